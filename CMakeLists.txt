@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.20)
+project(graphswitch LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "OpenMP was not found, so the kernels will use one thread.")
+endif()
+
+file(GLOB SOURCES CONFIGURE_DEPENDS eager/cpu/*.cpp)
+
+# Each instruction set is a module of its own. In a shared one, the linker could hand a CPU that
+# lacks AVX-512 the AVX-512 copy of an inline function.
+function(add_instruction_set isa)
+  nanobind_add_module(_${isa} NOMINSIZE ${SOURCES})
+  target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
+  # Without contraction, the source alone decides where a multiply and an add are fused.
+  target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(_${isa} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+  install(TARGETS _${isa} LIBRARY DESTINATION graphswitch/eager/cpu)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx512 ${AVX512})
+  add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
+endif()

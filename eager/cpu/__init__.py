@@ -1,0 +1,70 @@
+"""The C++ kernels. Importing this registers them, once for each instruction set that the CPU has."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from graphswitch import ops
+from graphswitch.ops.registry import Kernel
+
+from .quota import cpu_quota
+
+ISA_VARIABLE = "GRAPHSWITCH_CPU_ISA"
+
+INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).instruction_sets()
+"""Those that this CPU can run, fastest first."""
+
+_MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
+_NATIVE = _MODULES["portable"]
+_selected = INSTRUCTION_SETS[0]
+
+
+def select_instruction_set() -> str:
+    """Put the kernels of the set that GRAPHSWITCH_CPU_ISA names, or of the fastest, first. Returns its name."""
+    global _selected
+    isa = os.environ.get(ISA_VARIABLE, "").strip().lower() or INSTRUCTION_SETS[0]
+    if isa not in _MODULES:
+        raise ValueError(
+            f"{ISA_VARIABLE} is {isa!r}, but this CPU can run only {', '.join(INSTRUCTION_SETS)}"
+        )
+    if isa != _selected:
+        rank = {
+            f"cpu/{name}": 1 if name == isa else 2 for name in INSTRUCTION_SETS
+        }  # users' kernels stay ahead
+        for name in _NATIVE.ops:
+            op = getattr(ops, name)
+            op.kernels = tuple(sorted(op.kernels, key=lambda kernel: rank.get(kernel.name, 0)))
+        _selected = isa
+    return isa
+
+
+def thread_count() -> int:
+    """torch's thread count, capped by the CPUs that the process may use and by its container's quota."""
+    return int(_NATIVE.thread_count())
+
+
+@contextmanager
+def forced_threads(count: int) -> Iterator[None]:
+    """For tests: split every launch, however small, over exactly this many threads."""
+    for module in _MODULES.values():
+        module.force_threads(count)
+    try:
+        yield
+    finally:
+        for module in _MODULES.values():
+            module.force_threads(0)
+
+
+def _register() -> None:
+    quota = cpu_quota() or os.cpu_count() or 1
+    for isa, module in _MODULES.items():
+        module.connect(torch, ops.Dense, quota)
+        for name in module.ops:
+            getattr(ops, name).kernels += (Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True),)
+    os.register_at_fork(before=_NATIVE.release_threads)
+
+
+_register()

@@ -1,0 +1,56 @@
+#include "call.h"
+
+namespace gs {
+namespace {
+
+INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+INLINE Vec relu(Vec x) { return x < 0.0f ? Vec{} : x; }
+
+// (1 + tanh u) / 2 is the sigmoid of 2u.
+INLINE Vec gelu_tanh(Vec x) { return x / (1.0f + exp(-1.59576912f * x * fma(x * x, splat(0.044715f), splat(1)))); }
+
+// erfc by formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
+INLINE Vec gelu(Vec x) {
+  Vec z = larger(x, -x) * 0.707106781f, t = 1.0f / fma(z, splat(0.3275911f), splat(1));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fma(series, t, splat(term));
+  Vec tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+template <Vec (*Function)(Vec)>
+void apply(float* x, const float* up, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec y = Function(load(x + i));
+    store(x + i, up ? y * load(up + i) : y);
+  }
+}
+
+void plan_activations(Call& call, bool gated) {
+  Tensor x = call.input(floating, {any, any});
+  std::string_view kind = call.text();
+  auto function = kind == "silu"        ? apply<silu>
+                  : kind == "gelu"      ? apply<gelu>
+                  : kind == "gelu_tanh" ? apply<gelu_tanh>
+                  : kind == "relu"      ? apply<relu>
+                                        : nullptr;
+  accept(function && !(gated && x.shape[1] % 2));
+  int64_t tokens = x.shape[0], width = x.shape[1] / (gated ? 2 : 1);
+  Tensor out = call.output(x.dtype, {tokens, width});
+  auto gate = call.scratch(width), up = call.scratch(width);
+
+  call.launch(tokens * width * 2, [=](const Worker& worker) {
+    for (auto [token, end] = worker.share(tokens); token < end; ++token) {
+      load_row(worker[gate], row_of(x, token), width);
+      if (gated) load_row(worker[up], row_of(x, token, width), width);
+      function(worker[gate], gated ? worker[up] : nullptr, width);
+      store_row(row_of(out, token), worker[gate], width);
+    }
+  });
+}
+
+KERNEL(activation) { plan_activations(call, false); }
+KERNEL(gated_activation) { plan_activations(call, true); }
+
+}  // namespace
+}  // namespace gs

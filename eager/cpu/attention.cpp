@@ -1,0 +1,224 @@
+// paged_attention. The context is cut into spans at absolute positions. Each span gives every query a partial
+// softmax, and the partials are merged in order. So a query gets the same bits alone or in a tile, with any
+// block size, and whether one thread takes all of its spans or several threads share them.
+#include <cmath>
+
+#include "call.h"
+#include "packing.h"
+#include "panel.h"
+
+namespace gs {
+namespace {
+
+constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes;
+constexpr int64_t kTileQueries = 24;
+constexpr int64_t kFewTokens = 8;  // up to this many, threads share out spans as well as heads
+
+struct Plan {
+  Tensor q, keys, values, tables, starts, seq_lens, out;
+  float scale;
+  int64_t group, head_dim, block_size, tile_tokens;
+  int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
+  Scratch<float> queries, scores, partials, totals;
+  float* shared;  // partials as [token][head][span], when threads share out spans
+  int64_t max_spans;
+
+  float& maximum(float* partial) const { return partial[stride - kLanes]; }
+  float& sum(float* partial) const { return partial[stride - kLanes + 1]; }
+  float* shared_partial(int64_t token, int64_t head, int64_t span) const {
+    return shared + ((token * q.shape[1] + head) * max_spans + span) * stride;
+  }
+};
+
+// Neighbouring tokens of one row, with all the query heads of one KV head. Query i is token i / group.
+struct Tile {
+  int64_t row, kv_head, token, tokens, position;
+
+  int64_t spans() const { return ceil_div(position + tokens, kSpan); }
+};
+
+void check(const Plan& p) {
+  check_query_starts(p.starts, p.q.shape[0]);
+  int64_t room = p.tables.shape[1] * p.block_size;
+  for (int64_t row = 0; row < p.tables.shape[0]; ++row) {
+    int64_t queries = p.starts.integer(row + 1) - p.starts.integer(row);
+    int64_t blocks = ceil_div(checked("seq_lens", p.seq_lens.integer(row), queries, room + 1), p.block_size);
+    for (int64_t i = 0; i < blocks; ++i) checked("block_tables", p.tables.integer(row, i), 0, p.keys.shape[0]);
+  }
+}
+
+template <class Visit>
+void each_tile(const Plan& p, Visit visit) {
+  for (int64_t row = 0; row < p.tables.shape[0]; ++row) {
+    int64_t end = p.starts.integer(row + 1), length = p.seq_lens.integer(row);
+    for (int64_t kv_head = 0; kv_head < p.keys.shape[1]; ++kv_head)
+      for (int64_t token = p.starts.integer(row); token < end; token += p.tile_tokens)
+        visit(Tile{row, kv_head, token, std::min(p.tile_tokens, end - token), length - (end - token)});
+  }
+}
+
+// Visits each query of a tile as (index, token, head, position).
+template <class Visit>
+INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
+  for (int64_t t = 0, i = 0; t < tile.tokens; ++t)
+    for (int64_t g = 0; g < p.group; ++g) visit(i++, tile.token + t, tile.kv_head * p.group + g, tile.position + t);
+}
+
+void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
+  each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
+    load_row(worker[p.queries] + i * p.stride, row_of(p.q, token, head), p.head_dim);
+  });
+}
+
+// Turns the first `visible` of `count` scores into weights relative to their maximum, and the rest into zeros.
+void soften(const Plan& p, float* scores, int64_t visible, int64_t count, float* partial) {
+  Vec top = splat(-kInf), sum{};
+  for (int64_t i = 0; i < visible; i += kLanes) top = larger(first(load(scores + i) * p.scale, visible - i, -kInf), top);
+  float maximum = reduce(top, larger);
+  int64_t i = 0;
+  for (; i < visible; i += kLanes) {
+    Vec weights = first(exp(load(scores + i) * p.scale - maximum), visible - i, 0);
+    store(scores + i, weights);
+    sum += weights;
+  }
+  for (; i < count; i += kLanes) store(scores + i, Vec{});
+  p.maximum(partial) = maximum, p.sum(partial) = reduce(sum, add);
+}
+
+// Writes the partial of each of the tile's queries for one span, `stride` floats apart.
+template <class T>
+void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span, float* partials, int64_t stride) {
+  int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.position + tile.tokens);
+  int64_t queries = tile.tokens * p.group;
+  float* scores = worker[p.scores];
+  auto each_block = [&](auto visit) {
+    for (int64_t at = begin, count; at < end; at += count) {
+      int64_t offset = at % p.block_size;
+      count = std::min(p.block_size - offset, end - at);
+      visit(p.tables.integer(tile.row, at / p.block_size), offset, at - begin, count);
+    }
+  };
+  each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
+    // Whole vectors are faster, and the scores of unwritten slots are never used.
+    int64_t columns = std::min(round_up(count, kLanes), p.block_size - offset);
+    const char* keys = p.keys.at(block, tile.kv_head, 0, offset);
+    multiply<T>({scores + column, kScoreStride, worker[p.queries], p.stride, keys, p.keys.stride[2], queries,
+                 p.head_dim, columns, false, p.values.at(block, tile.kv_head) - keys});
+  });
+  each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
+    soften(p, scores + i * kScoreStride, std::min(end, position + 1) - begin, end - begin, partials + i * stride);
+  });
+  each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
+    const char* values = p.values.at(block, tile.kv_head, offset);
+    int64_t later = std::min(begin + column + kSpan, tile.position) / p.block_size;
+    multiply<T>({partials, stride, scores + column, kScoreStride, values, p.values.stride[2], queries, count,
+                 p.head_dim, column > 0, p.keys.at(p.tables.integer(tile.row, later), tile.kv_head) - values});
+  });
+}
+
+void merge(const Plan& p, float* total, float* partial) {
+  bool rises = p.maximum(partial) > p.maximum(total);
+  float fade = std::exp(-std::abs(p.maximum(partial) - p.maximum(total)));
+  float old_share = rises ? fade : 1, new_share = rises ? 1 : fade;
+  for (int64_t i = 0; i < p.head_dim; i += kLanes)
+    store(total + i, fma(load(partial + i), splat(new_share), load(total + i) * old_share));
+  p.sum(total) = p.sum(partial) * new_share + p.sum(total) * old_share;
+  if (rises) p.maximum(total) = p.maximum(partial);
+}
+
+void emit(const Plan& p, float* total, int64_t token, int64_t head) {
+  float inverse = 1 / p.sum(total);
+  for (int64_t i = 0; i < p.head_dim; i += kLanes) store(total + i, load(total + i) * inverse);
+  store_row(row_of(p.out, token, head * p.head_dim), total, p.head_dim);
+}
+
+void clear_padding(const Plan& p) {
+  int64_t real = p.starts.integer(p.tables.shape[0]);
+  if (real < p.out.shape[0]) std::memset(p.out.at(real), 0, (p.out.shape[0] - real) * p.out.shape[1] * size_of(p.out.dtype));
+}
+
+template <class T>
+void by_tiles(const Plan& p, const Worker& worker) {
+  float *totals = worker[p.totals], *partials = worker[p.partials];
+  int64_t turn = 0;
+  each_tile(p, [&](const Tile& tile) {
+    if (turn++ % worker.threads != worker.thread) return;
+    load_queries(p, worker, tile);
+    attend<T>(p, worker, tile, 0, totals, p.stride);
+    for (int64_t span = 1; span < tile.spans(); ++span) {
+      attend<T>(p, worker, tile, span, partials, p.stride);
+      each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
+        if (position >= span * kSpan) merge(p, totals + i * p.stride, partials + i * p.stride);
+      });
+    }
+    each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
+  });
+}
+
+// Tiles are single tokens here, so that a tile's partials are evenly spaced in the shared buffer.
+template <class T>
+void by_spans(const Plan& p, const Worker& worker) {
+  int64_t items = 0;
+  each_tile(p, [&](const Tile& tile) { items += tile.spans(); });
+  Range mine = worker.share(items);
+  int64_t item = 0;
+  each_tile(p, [&](const Tile& tile) {
+    int64_t begin = std::max<int64_t>(0, mine.begin - item), end = std::min(tile.spans(), mine.end - item);
+    item += tile.spans();
+    if (begin < end) load_queries(p, worker, tile);
+    for (int64_t span = begin; span < end; ++span)
+      attend<T>(p, worker, tile, span, p.shared_partial(tile.token, tile.kv_head * p.group, span), p.max_spans * p.stride);
+  });
+}
+
+void merge_spans(const Plan& p, const Worker& worker) {
+  int64_t turn = 0;
+  each_tile(p, [&](const Tile& tile) {
+    if (turn++ % worker.threads != worker.thread) return;
+    each_query(p, tile, [&](int64_t, int64_t token, int64_t head, int64_t) {
+      float* total = p.shared_partial(token, head, 0);
+      for (int64_t span = 1; span < tile.spans(); ++span) merge(p, total, total + span * p.stride);
+      emit(p, total, token, head);
+    });
+  });
+}
+
+KERNEL(paged_attention) {
+  Plan p{};
+  p.q = call.input(floating, {any, any, any});
+  int64_t tokens = p.q.shape[0], heads = p.q.shape[1];
+  p.head_dim = p.q.shape[2];
+  p.keys = call.input(p.q.dtype, {any, any, p.head_dim, any});
+  int64_t kv_heads = p.keys.shape[1];
+  p.block_size = p.keys.shape[3];
+  p.values = call.input(p.q.dtype, {p.keys.shape[0], kv_heads, p.block_size, p.head_dim});
+  p.tables = call.input(Dtype::i64, {any, any});
+  int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
+  p.starts = call.input(Dtype::i64, {rows + 1});
+  p.seq_lens = call.input(Dtype::i64, {rows});
+  p.scale = call.number();
+  accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
+  accept(p.keys.is_dense(3) && p.values.is_dense(3));
+  p.out = call.output(p.q.dtype, {tokens, heads * p.head_dim});
+
+  p.group = heads / kv_heads;
+  p.max_spans = ceil_div(room, kSpan);
+  bool shares_spans = tokens <= kFewTokens && p.max_spans > 1;
+  p.tile_tokens = shares_spans ? 1 : std::max<int64_t>(1, kTileQueries / p.group);
+  p.stride = round_up(p.head_dim, kLanes) + kLanes;
+  int64_t queries = p.tile_tokens * p.group;
+  p.queries = call.scratch(queries * p.stride), p.scores = call.scratch(queries * kScoreStride);
+  p.partials = call.scratch(queries * p.stride), p.totals = call.scratch(queries * p.stride);
+  if (shares_spans) p.shared = call.buffer(tokens * heads * p.max_spans * p.stride);
+
+  call.launch(tokens * heads * p.head_dim * room / 2, [p](const Worker& worker) {
+    check(p);
+    if (worker.thread == 0) clear_padding(p);
+    with_type(p.q.dtype, [&]<class T>(T) { p.shared ? by_spans<T>(p, worker) : by_tiles<T>(p, worker); });
+  });
+  if (shares_spans)
+    call.launch(tokens * heads * p.max_spans * p.stride, [p](const Worker& worker) { merge_spans(p, worker); });
+}
+
+}  // namespace
+}  // namespace gs

@@ -1,0 +1,62 @@
+// The launcher: the one owner of threads and working memory. An op call is a short list of launches.
+#pragma once
+
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "tensor.h"
+
+namespace gs {
+
+// A place in each thread's working memory.
+template <class T>
+struct Scratch {
+  int64_t offset;
+};
+
+struct Range {
+  int64_t begin, end;
+};
+
+// One thread's part in a launch. Threads share out outputs, never the terms of a sum.
+struct Worker {
+  int thread, threads;
+  char* memory;
+
+  Range share(int64_t items) const { return {items * thread / threads, items * (thread + 1) / threads}; }
+  template <class T>
+  T* operator[](Scratch<T> scratch) const {
+    return reinterpret_cast<T*>(memory + scratch.offset);
+  }
+};
+
+struct Launch {
+  const char* op;
+  std::function<void(const Worker&)> body;
+  bool parallel;
+};
+
+struct FreeMemory {
+  void operator()(char* memory) const { std::free(memory); }
+};
+using Memory = std::unique_ptr<char, FreeMemory>;
+Memory allocate(int64_t bytes);
+
+struct LaunchList {
+  std::vector<Launch> launches;
+  std::vector<Memory> buffers;  // written by one launch for the next
+  int64_t scratch_bytes = 0;
+
+  bool is_parallel() const;
+  // Runs the launches in order, in one parallel region, and rethrows the first error.
+  void run(int threads) const;
+};
+
+// How many threads can really run at once, given the CPUs that this process may use.
+int usable_cpus();
+// Ends the calling thread's pool. The child of a fork would otherwise wait for threads that it lacks.
+void release_threads();
+
+}  // namespace gs

@@ -1,0 +1,206 @@
+// The Python module: the only C++ that knows about Python. Tensors cross by DLPack's C exchange table, so the
+// build needs no torch and a crossing costs tens of nanoseconds.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "call.h"
+
+namespace nb = nanobind;
+using nb::dlpack::dltensor;
+
+namespace gs {
+namespace {
+
+// Two structures of the DLPack 1.3 ABI that nanobind does not declare.
+struct OwnedTensor {
+  uint32_t version[2];
+  void* context;
+  void (*release)(OwnedTensor*);
+  uint64_t flags;
+  dltensor view;
+};
+
+struct ExchangeTable {
+  uint32_t version[2];
+  void* older;
+  int (*allocate)(dltensor* like, OwnedTensor** out, void* context, void (*fail)(void*, const char*, const char*));
+  void* own;
+  int (*wrap)(OwnedTensor* tensor, void** object);
+  int (*view)(void* object, dltensor* out);
+};
+
+constexpr int32_t kCpu = 1;
+constexpr nb::dlpack::dtype kCodes[] = {{2, 32, 1}, {4, 16, 1}, {2, 16, 1}, {0, 64, 1}};  // in Dtype's order
+constexpr int64_t kGrain = 16384;
+
+// Set once by `connect`. The objects live as long as torch does.
+struct {
+  const ExchangeTable* table;
+  nb::handle tensor, parameter, dense, is_neg, thread_count;
+  int cpu_quota;
+} host;
+int forced_threads = 0;
+
+Tensor tensor_of(const dltensor& view, Dtype dtype) {
+  Tensor t{static_cast<char*>(view.data) + view.byte_offset, dtype, view.ndim};
+  for (int dim = 0; dim < t.rank; ++dim) {
+    t.shape[dim] = view.shape[dim];
+    t.stride[dim] = view.strides[dim] * size_of(dtype);
+  }
+  return t;
+}
+
+// Subclasses and lazily negated views are declined: their memory does not hold their values.
+Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape) {
+  accept(object.type().is(host.tensor) || object.type().is(host.parameter));
+  dltensor view;
+  if (host.table->view(object.ptr(), &view) != 0) {
+    PyErr_Clear();
+    throw Declined{};
+  }
+  auto found = Dtype(std::find(std::begin(kCodes), std::end(kCodes), view.dtype) - kCodes);
+  accept(dtype ? found == *dtype : found < Dtype::i64);
+  accept(view.device.device_type == kCpu && view.ndim == int(shape.size()));
+  accept(view.data || std::find(view.shape, view.shape + view.ndim, 0) != view.shape + view.ndim);
+  for (int dim = 0; int64_t size : shape) accept(view.shape[dim++] == size || size == any);
+  // Real negated views are the imaginary parts of conjugates, so their elements are never adjacent.
+  if (view.strides[view.ndim - 1] != 1) accept(host.is_neg(object).is(Py_False));
+  return tensor_of(view, found);
+}
+
+class PythonCall final : public Call {
+ public:
+  PythonCall(const char* op, const nb::args& args, LaunchList& list)
+      : Call(op, list, forced_threads ? 0 : kGrain), args_(args) {}
+
+  Tensor input(std::optional<Dtype> dtype, Shape shape) override { return view_of(next(), dtype, shape); }
+  double number() override { return scalar<double>(); }
+  int64_t integer() override { return scalar<int64_t>(); }
+  bool flag() override { return nb::bool_(next()).is(Py_True); }
+  std::string_view text() override { return scalar<const char*>(); }
+
+  bool skip_none() override {
+    if (next().is_none()) return true;
+    --position_;
+    return false;
+  }
+
+  std::vector<Dense> weights(Dtype dtype, int64_t inputs) override {
+    nb::handle items = next();
+    accept(nb::isinstance<nb::tuple>(items) || nb::isinstance<nb::list>(items));
+    std::vector<Dense> all;
+    for (nb::handle item : items) {
+      accept(item.type().is(host.dense));
+      nb::tuple pair = nb::borrow<nb::tuple>(item);
+      Tensor matrix = view_of(pair[0], dtype, {any, inputs});
+      all.push_back({matrix, pair[1].is_none() ? Tensor{} : view_of(pair[1], dtype, {matrix.shape[0]})});
+    }
+    accept(!all.empty());
+    return all;
+  }
+
+  Tensor output(Dtype dtype, Shape shape) override {
+    dltensor like{nullptr, {kCpu, 0}, int32_t(shape.size()), kCodes[int(dtype)], const_cast<int64_t*>(shape.begin())};
+    OwnedTensor* owned;
+    auto fail = [](void*, const char*, const char* message) { PyErr_SetString(PyExc_MemoryError, message); };
+    if (host.table->allocate(&like, &owned, nullptr, fail) != 0) throw nb::python_error();
+    Tensor t = tensor_of(owned->view, dtype);
+    void* object;
+    if (host.table->wrap(owned, &object) != 0) throw nb::python_error();
+    outputs_.append(nb::steal(static_cast<PyObject*>(object)));
+    return t;
+  }
+
+  nb::object result() const {
+    if (outputs_.size() == 0) return nb::none();
+    return outputs_.size() == 1 ? nb::object(outputs_[0]) : nb::tuple(outputs_);
+  }
+
+ private:
+  nb::handle next() {
+    accept(position_ < args_.size());
+    return args_[position_++];
+  }
+
+  template <class T>
+  T scalar() {
+    nb::handle object = next();
+    T value;
+    accept(!object.is_none() && nb::try_cast(object, value));
+    return value;
+  }
+
+  const nb::args& args_;
+  size_t position_ = 0;
+  nb::list outputs_;
+};
+
+// Asked of torch on each launch, since a new Python thread does not inherit OpenMP's count.
+int thread_count() {
+  if (forced_threads) return forced_threads;
+  return std::max(1, std::min({nb::cast<int>(host.thread_count()), usable_cpus(), host.cpu_quota}));
+}
+
+void run(const LaunchList& list) {
+  if (!list.is_parallel()) return list.run(1);
+  int threads = thread_count();
+  nb::gil_scoped_release unlocked;
+  list.run(threads);
+}
+
+nb::object call_kernel(const Kernel& kernel, const nb::args& args) {
+  LaunchList list;
+  PythonCall call(kernel.op, args, list);
+  try {
+    kernel.plan(call);
+  } catch (Declined) {
+    return nb::borrow(Py_NotImplemented);
+  }
+  run(list);
+  return call.result();
+}
+
+void connect(nb::handle torch, nb::handle dense, int cpu_quota) {
+  auto keep = [](nb::object object) { return object.release(); };
+  nb::handle tensor = keep(torch.attr("Tensor"));
+  nb::handle capsule = keep(tensor.attr("__dlpack_c_exchange_api__"));
+  auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (!table) throw nb::python_error();
+  if (table->version[0] != 1 || !table->view) throw nb::import_error("graphswitch needs a torch that speaks DLPack 1");
+  host = {table, tensor, keep(torch.attr("nn").attr("Parameter")), dense.inc_ref(), keep(tensor.attr("is_neg")),
+          keep(torch.attr("get_num_threads")), cpu_quota};
+}
+
+nb::list instruction_sets() {
+  nb::list names;
+#if defined(__x86_64__)
+  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) names.append("avx512_bf16");
+  if (avx512) names.append("avx512");
+  if (avx2) names.append("avx2");
+#endif
+  names.append("portable");
+  return names;
+}
+
+}  // namespace
+}  // namespace gs
+
+#define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+DEFINE_MODULE(MODULE_NAME, module) {
+  using namespace gs;
+  nb::list names;
+  for (const Kernel& kernel : kernels()) {
+    module.def(kernel.op, [kernel](const nb::args& args) { return call_kernel(kernel, args); });
+    names.append(kernel.op);
+  }
+  module.attr("ops") = names;
+  module.def("connect", connect);
+  module.def("instruction_sets", instruction_sets, "Those that this CPU can run, fastest first.");
+  module.def("thread_count", thread_count);
+  module.def("force_threads", [](int threads) { forced_threads = threads; });
+  module.def("release_threads", release_threads);
+}

@@ -1,0 +1,52 @@
+#include "norms.h"
+
+#include "call.h"
+
+namespace gs {
+namespace {
+
+void centre(float* x, int64_t count) {
+  Vec sums{};
+  for (int64_t i = 0; i < count; i += kLanes) sums += load(x + i);
+  float mean = reduce(sums, add) / count;
+  for (int64_t i = 0; i < count; i += kLanes) store(x + i, first(load(x + i) - mean, count - i, 0));
+}
+
+void plan_norm(Call& call, bool centred) {
+  Tensor x = call.input(floating, {any, any});
+  int64_t tokens = x.shape[0], hidden = x.shape[1];
+  Tensor weight = call.input(floating, {hidden});
+  Tensor bias = centred ? call.input(weight.dtype, {hidden}) : Tensor{};
+  float eps = call.number();
+  Tensor residual = call.skip_none() ? Tensor{} : call.updated(Dtype::f32, {tokens, hidden});
+  Tensor out = call.output(weight.dtype, {tokens, hidden});
+  auto values = call.scratch(hidden), stream = call.scratch(hidden);
+  auto weights = call.scratch(hidden), biases = call.scratch(hidden);
+
+  call.launch(tokens * hidden, [=](const Worker& worker) {
+    float* h = worker[values];
+    auto increase = [&](const float* by) {
+      for (int64_t i = 0; i < hidden; i += kLanes) store(h + i, load(h + i) + load(by + i));
+    };
+    load_row(worker[weights], row_of(weight), hidden);
+    if (centred) load_row(worker[biases], row_of(bias), hidden);
+    for (auto [token, end] = worker.share(tokens); token < end; ++token) {
+      load_row(h, row_of(x, token), hidden);
+      if (residual) {
+        load_row(worker[stream], row_of(residual, token), hidden);
+        increase(worker[stream]);
+        store_row(row_of(residual, token), h, hidden);
+      }
+      if (centred) centre(h, hidden);
+      normalise(h, worker[weights], hidden, eps);
+      if (centred) increase(worker[biases]);
+      store_row(row_of(out, token), h, hidden);
+    }
+  });
+}
+
+KERNEL(rms_norm) { plan_norm(call, false); }
+KERNEL(layer_norm) { plan_norm(call, true); }
+
+}  // namespace
+}  // namespace gs

@@ -1,0 +1,62 @@
+// C += A B, for float32 A and C, and B of any dtype with dense rows. It serves both of attention's products and
+// weights stored [in, out]. Each element of C takes its terms one by one in order, so neither the tile it
+// falls in nor the way the depth is cut into calls can change its bits.
+#pragma once
+
+#include "tensor.h"
+
+namespace gs {
+
+struct Panel {
+  float* c;  // rows must have room for whole vectors
+  int64_t c_stride;
+  const float* a;
+  int64_t a_stride;
+  const char* b;
+  int64_t b_stride;  // in bytes
+  int64_t rows, depth, columns;
+  bool accumulate;    // false starts C from zero
+  int64_t ahead = 0;  // B's memory this many bytes on is fetched meanwhile
+};
+
+constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
+
+template <class T, int Rows, int Vectors, bool Partial>
+void panel_tile(const Panel& p, int64_t row, int64_t column) {
+  float* c = p.c + row * p.c_stride + column;
+  const float* a = p.a + row * p.a_stride;
+  const char* b = p.b + column * sizeof(T);
+  const int64_t a_stride = p.a_stride, b_stride = p.b_stride, ahead = p.ahead;
+  Vec sums[Rows][Vectors];
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = p.accumulate ? load(c + r * p.c_stride + v * kLanes) : Vec{};
+  for (const float* end = a + p.depth; a < end; ++a, b += b_stride) {
+    Vec operand[Vectors];
+    UNROLL for (size_t line = 0; line < Vectors * kLanes * sizeof(T); line += 64) __builtin_prefetch(b + ahead + line);
+    UNROLL for (int v = 0; v < Vectors; ++v)
+      operand[v] = in_register(Partial ? load<T>(b, p.columns - column) : load<T>(b + v * kLanes * sizeof(T)));
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      Vec factor = splat(a[r * a_stride]);
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, operand[v], sums[r][v]);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * p.c_stride + v * kLanes, sums[r][v]);
+}
+
+template <class T, int Vectors, bool Partial = false, int Rows = kPanelRows>
+INLINE void panel_strip(const Panel& p, int64_t column, int64_t row = 0) {
+  for (; row + Rows <= p.rows; row += Rows) panel_tile<T, Rows, Vectors, Partial>(p, row, column);
+  if constexpr (Rows > 1)
+    if (row < p.rows) panel_strip<T, Vectors, Partial, Rows - 1>(p, column, row);
+}
+
+template <class T, int Vectors = kPanelVectors>
+void multiply(const Panel& p, int64_t column = 0) {
+  for (; column + Vectors * kLanes <= p.columns; column += Vectors * kLanes) panel_strip<T, Vectors>(p, column);
+  if (column == p.columns) return;
+  if constexpr (Vectors > 1) multiply<T, Vectors / 2>(p, column);
+  else panel_strip<T, 1, true>(p, column);
+}
+
+}  // namespace gs

@@ -1,0 +1,77 @@
+#include "call.h"
+#include "norms.h"
+
+namespace gs {
+namespace {
+
+KERNEL(rope_angles) {
+  Tensor positions = call.input(Dtype::i64, {any}), inv_freq = call.input(floating, {any});
+  float scale = call.number();
+  int64_t tokens = positions.shape[0], pairs = inv_freq.shape[0];
+  Tensor out = call.output(Dtype::f32, {tokens, 2, pairs});
+  auto frequencies = call.scratch(pairs);
+
+  call.launch(tokens * pairs * 32, [=](const Worker& worker) {
+    load_row(worker[frequencies], row_of(inv_freq), pairs);
+    for (auto [token, end] = worker.share(tokens); token < end; ++token)
+      for (int64_t pair = 0; pair < pairs; ++pair) {
+        float angle = float(positions.integer(token)) * worker[frequencies][pair];
+        write(out.at(token, 0, pair), std::cos(angle) * scale);
+        write(out.at(token, 1, pair), std::sin(angle) * scale);
+      }
+  });
+}
+
+// Turns the pairs (a[i * Step], b[i * Step]). The compiler vectorises it.
+template <int Step>
+void rotate(float* __restrict a, float* __restrict b, const float* cos, const float* sin, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; ++i) {
+    float x = a[i * Step], y = b[i * Step];
+    a[i * Step] = x * cos[i] - y * sin[i];
+    b[i * Step] = y * cos[i] + x * sin[i];
+  }
+}
+
+KERNEL(rope_cache_write) {
+  Tensor qkv = call.input(floating, {any, any});
+  int64_t tokens = qkv.shape[0];
+  Tensor slots = call.input(Dtype::i64, {tokens}), keys = call.updated(qkv.dtype, {any, any, any, any});
+  int64_t blocks = keys.shape[0], kv_heads = keys.shape[1], head_dim = keys.shape[2], block_size = keys.shape[3];
+  Tensor values = call.updated(qkv.dtype, {blocks, kv_heads, block_size, head_dim});
+  Tensor angles = call.optional(Dtype::f32, {tokens, 2, any});
+  bool interleaved = call.flag();
+  Tensor q_norm = call.optional(qkv.dtype, {head_dim}), k_norm = call.optional(qkv.dtype, {head_dim});
+  float eps = call.number();
+  int64_t pairs = angles.shape[2];
+  accept(blocks * kv_heads * head_dim * block_size > 0 && qkv.shape[1] % head_dim == 0 && 2 * pairs <= head_dim);
+  int64_t heads = qkv.shape[1] / head_dim - 2 * kv_heads;
+  accept(heads > 0);
+  Tensor q = call.output(qkv.dtype, {tokens, heads, head_dim});
+  auto head = call.scratch(head_dim), weight = call.scratch(head_dim);
+  auto cosines = call.scratch(pairs), sines = call.scratch(pairs);
+
+  call.launch(tokens * qkv.shape[1], [=](const Worker& worker) {
+    float *x = worker[head], *cos = worker[cosines], *sin = worker[sines];
+    for (int64_t token = 0; token < tokens; ++token)
+      checked("slot_mapping", slots.integer(token), -1, blocks * block_size);
+    for (auto [token, end] = worker.share(tokens); token < end; ++token) {
+      if (angles) load_row(cos, row_of(angles, token, 0), pairs), load_row(sin, row_of(angles, token, 1), pairs);
+      auto turned = [&, token = token](int64_t index, const Tensor& norm) {
+        load_row(x, row_of(qkv, token, index * head_dim), head_dim);
+        if (norm) load_row(worker[weight], row_of(norm), head_dim), normalise(x, worker[weight], head_dim, eps);
+        interleaved ? rotate<2>(x, x + 1, cos, sin, pairs) : rotate<1>(x, x + pairs, cos, sin, pairs);
+        return x;
+      };
+      for (int64_t h = 0; h < heads; ++h) store_row(row_of(q, token, h), turned(h, q_norm), head_dim);
+      int64_t slot = slots.integer(token), block = slot / block_size, offset = slot % block_size;
+      for (int64_t h = 0; h < kv_heads && slot >= 0; ++h) {
+        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]}, turned(heads + h, k_norm), head_dim);
+        load_row(x, row_of(qkv, token, (heads + kv_heads + h) * head_dim), head_dim);
+        store_row(row_of(values, block, h, offset), x, head_dim);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace gs

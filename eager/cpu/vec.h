@@ -1,0 +1,237 @@
+// The vector primitives that every kernel is written in. All code that depends on the instruction set is here.
+// Loads and stores take any address: memory-mapped weights need not be aligned even to their element.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace gs {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Four = float __attribute__((vector_size(16)));
+
+enum class BF16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+constexpr float kInf = std::numeric_limits<float>::infinity();
+
+template <class T>
+INLINE T read(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void write(void* address, T value) {
+  std::memcpy(address, &value, sizeof value);
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Ints lane_index() {
+  return []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(
+      std::make_integer_sequence<int, kLanes>{});
+}
+
+// The first `count` lanes of x, and `rest` in the others.
+INLINE Vec first(Vec x, int64_t count, float rest) {
+  return count >= kLanes ? x : lane_index() < int32_t(count) ? x : splat(rest);
+}
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairDot = true;
+// Each lane of a and b holds two bf16 numbers; adds both products to the lane of c.
+INLINE Vec pair_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+constexpr bool kHasPairDot = false;
+Vec pair_dot(Vec a, Vec b, Vec c);
+#endif
+
+// Keeps a loaded vector in a register; otherwise the compiler reloads it for each use.
+INLINE Vec in_register(Vec x) {
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// One bit for each lane in which a comparison held.
+INLINE uint32_t lanes_set(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  Ints bits = mask & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+INLINE Bits extend(Halves h) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)h);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)h);
+#else
+  return __builtin_convertvector(h, Bits);
+#endif
+}
+
+INLINE Vec widen(Halves h, BF16) { return (Vec)(extend(h) << 16); }
+
+INLINE Halves narrow(Vec x, BF16) {
+  Bits bits = (Bits)x;
+  Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+}
+
+INLINE Vec widen(Halves h, F16) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)h);
+#elif defined(__aarch64__)
+  return vcvt_f32_f16((float16x4_t)h);
+#else
+  Ints magnitude = (Ints)(extend(h) & 0x7fff);
+  Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23));
+  Ints subnormal = (Ints)(__builtin_convertvector(magnitude, Vec) * 0x1p-24f);
+  return (Vec)((Bits)(magnitude < 0x400 ? subnormal : normal) | (extend(h) >> 15 << 31));
+#endif
+}
+
+INLINE Halves narrow(Vec x, F16) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Halves)vcvt_f16_f32(x);
+#else
+  Bits magnitude = (Bits)x & 0x7fffffff;
+  Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  // Floats near 0.5 are 2^-24 apart, as subnormal halves are, so this addition does the rounding.
+  Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - (Bits)splat(0.5f);
+  Bits half = (Vec)magnitude < 0x1p-14f ? subnormal : (Vec)magnitude < 65520.0f ? normal : Bits{} + 0x7c00;
+  return __builtin_convertvector((x == x ? half : Bits{} + 0x7e00) | ((Bits)x >> 31 << 15), Halves);
+#endif
+}
+
+template <class T = float>
+INLINE Vec load(const void* address) {
+  if constexpr (std::is_same_v<T, float>) return read<Vec>(address);
+  else return widen(read<Halves>(address), T{});
+}
+
+template <class T = float>
+INLINE void store(void* address, Vec x) {
+  if constexpr (std::is_same_v<T, float>) write(address, x);
+  else write(address, narrow(x, T{}));
+}
+
+// Reads only `count` elements, at most one vector of them; the other lanes are zero.
+template <class T = float>
+INLINE Vec load(const void* address, int64_t count) {
+#if defined(__AVX512F__)
+  __mmask16 mask = (1u << count) - 1;
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps(mask, address);
+  else return widen((Halves)_mm256_maskz_loadu_epi16(mask, address), T{});
+#else
+  T padded[kLanes] = {};
+  std::memcpy(padded, address, count * sizeof(T));
+  return load<T>(padded);
+#endif
+}
+
+// Combines the 128-bit quarters of x, in the one order that all sums use.
+template <class Combine>
+INLINE Four fold(Vec x, Combine combine) {
+#if defined(__AVX512F__)
+  Four a = __builtin_shufflevector(x, x, 0, 1, 2, 3), b = __builtin_shufflevector(x, x, 4, 5, 6, 7);
+  Four c = __builtin_shufflevector(x, x, 8, 9, 10, 11), d = __builtin_shufflevector(x, x, 12, 13, 14, 15);
+  return combine(combine(a, c), combine(b, d));
+#elif defined(__AVX2__)
+  return combine(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7));
+#else
+  (void)combine;
+  return x;
+#endif
+}
+
+constexpr auto add = [](auto a, auto b) { return a + b; };
+constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
+
+template <class Combine>
+INLINE float reduce(Vec x, Combine combine) {
+  Four four = fold(x, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
+// Within each quarter, picks lanes I0 to I3, where 0 to 3 are those of a and 4 to 7 those of b.
+template <int I0, int I1, int I2, int I3>
+INLINE Vec pick(Vec a, Vec b) {
+  constexpr int pattern[] = {I0, I1, I2, I3};
+  return [&]<int... L>(std::integer_sequence<int, L...>) {
+    return __builtin_shufflevector(a, b, (L / 4 * 4 + pattern[L % 4] % 4 + pattern[L % 4] / 4 * kLanes)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// The sums of four vectors. Each has the same bits whichever of the four places it is given in.
+INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
+  Vec ab = pick<0, 4, 1, 5>(a, b) + pick<2, 6, 3, 7>(a, b);
+  Vec cd = pick<0, 4, 1, 5>(c, d) + pick<2, 6, 3, 7>(c, d);
+  return fold(pick<0, 1, 4, 5>(ab, cd) + pick<2, 3, 6, 7>(ab, cd), add);
+}
+
+// e^x to about one unit in the last place. Zero below -87, e^88 above 88, and NaN for NaN.
+INLINE Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Vec clamped = x > 88.0f ? splat(88.0f) : x;
+  Vec shifted = fma(clamped, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  Vec r = fma(n, splat(-1.42860682e-6f), fma(n, splat(-0.693145752f), clamped));  // ln 2, in two parts
+  Vec series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, r, splat(term));
+  return x < -87.0f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+}  // namespace gs

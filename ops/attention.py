@@ -1,0 +1,105 @@
+"""Causal grouped-query attention over the paged cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .draw import Draw
+from .packing import check_query_starts, locate_tokens
+from .registry import op
+from .rope import CACHE_SHAPES, check_cache
+from .shapes import check_range
+
+
+@op(
+    shapes={
+        "q": "T[tokens, heads, head_dim]",
+        **CACHE_SHAPES,
+        "block_tables": "int64[rows, width]",
+        "query_starts": "int64[starts]",
+        "seq_lens": "int64[rows]",
+    },
+    sums_over="head_dim",
+)
+def paged_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+) -> Tensor:
+    """Attend from each packed query to its row's cache, up to its own position: [tokens, heads * head_dim].
+
+    A row's queries are the last of its `seq_lens` tokens, so prefill, chunks and decode mix freely. Slots
+    past a row's length may hold anything. Padding tokens get zeros. Works in float32; rounds once.
+    """
+    tokens, heads, head_dim = q.shape
+    _, kv_heads, _, block_size = key_cache.shape
+    rows, width = block_tables.shape
+    key_row = torch.arange(rows, device=q.device).repeat_interleave(width * block_size)
+    key_position = torch.arange(width * block_size, device=q.device).repeat(rows)
+    written = key_position < seq_lens[key_row]
+    block = torch.where(written, block_tables[key_row, key_position // block_size], 0)
+    k = key_cache[block, :, :, key_position % block_size].float()  # [keys, kv_heads, head_dim]
+    v = value_cache[block, :, key_position % block_size].float().where(written[:, None, None], 0)
+
+    row, offset, real = locate_tokens(query_starts, tokens)
+    position = (seq_lens - query_starts.diff())[row] + offset
+    visible = real[:, None] & (row[:, None] == key_row) & (key_position <= position[:, None])
+    scores = torch.einsum("thgd,shd->hgts", q.float().unflatten(1, (kv_heads, heads // kv_heads)), k) * scale
+    weights = scores.where(visible, -torch.inf).softmax(-1).where(visible, 0)
+    return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * head_dim).to(q.dtype)
+
+
+@paged_attention.check
+def _check(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    tables: Tensor,
+    starts: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+) -> None:
+    check_cache(key_cache)
+    blocks, kv_heads, _, block_size = key_cache.shape
+    rows, width = tables.shape
+    if q.shape[1] % kv_heads:
+        raise ValueError(f"q has {q.shape[1]} heads, which is not a multiple of the cache's {kv_heads}")
+    if len(starts) != rows + 1:
+        raise ValueError(f"query_starts must have rows + 1 = {rows + 1} entries, but has {len(starts)}")
+    check_query_starts(starts, len(q))
+    check_range("seq_lens", seq_lens, 0, width * block_size + 1)
+    check_range("seq_lens less the query lengths", seq_lens - starts.diff(), 0, width * block_size + 1)
+    used = torch.arange(width, device=q.device) * block_size < seq_lens[:, None]
+    check_range("block_tables", tables.where(used, 0), 0, blocks)
+
+
+@paged_attention.inputs
+def _inputs(draw: Draw) -> dict[str, Any]:
+    rows, kv_heads, group = draw.size(1, 3), draw.size(1, 3), draw.choice([1, 2, 3, 7, 32])
+    head_dim, block_size = draw.choice([6, 16, 40, 64, 80, 96, 256]), draw.choice([1, 4, 5, 16, 32, 48])
+    longest = draw.choice([1, 5, 40]) if group < 32 else 2
+    query_lens = torch.tensor([draw.size(0, longest) for _ in range(rows)])
+    seq_lens = query_lens + torch.tensor(
+        [draw.choice([0, 9, 120, 270]) + draw.size(0, 9) for _ in range(rows)]
+    )
+    width = int(seq_lens.max()) // block_size + draw.size(1, 2)
+    tables = draw.permutation(rows * width).view(rows, width)
+
+    unwritten = torch.empty(rows * width, block_size, dtype=torch.bool)
+    unwritten[tables] = torch.arange(width * block_size).view(width, block_size) >= seq_lens[:, None, None]
+    keys = draw.floats(rows * width, kv_heads, head_dim, block_size)
+    values = draw.floats(rows * width, kv_heads, block_size, head_dim)
+    return {
+        "q": draw.floats(int(query_lens.sum()) + draw.size(0, 2), kv_heads * group, head_dim),
+        "key_cache": draw.place(keys.masked_fill(unwritten[:, None, None, :], torch.nan), dense=True),
+        "value_cache": draw.place(values.masked_fill(unwritten[:, None, :, None], torch.nan), dense=True),
+        "block_tables": draw.place(tables.masked_fill(unwritten[tables, 0], -1)),
+        "query_starts": draw.place(torch.cat([query_lens.new_zeros(1), query_lens.cumsum(0)])),
+        "seq_lens": draw.place(seq_lens),
+        "scale": head_dim**-0.5 * draw.choice([1, 2]),
+    }

@@ -1,0 +1,90 @@
+"""Changes to the logits that depend on what a row has already said."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .draw import Draw
+from .registry import op
+from .shapes import check_range
+
+
+@op(
+    shapes={
+        "logits": "float[rows, vocab]",
+        "history": "int64[rows, length]",
+        "lengths": "int64[rows]",
+        "prompt_lens": "int64[rows]",
+        "repetition": "float32[rows]",
+        "frequency": "float32[rows]",
+        "presence": "float32[rows]",
+        "banned_ids": "int64[rows, bans]",
+        "banned_until": "int64[rows, bans]",
+    },
+    exact=True,
+)
+def apply_penalties(
+    logits: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    prompt_lens: Tensor,
+    repetition: Tensor,
+    frequency: Tensor,
+    presence: Tensor,
+    banned_ids: Tensor,
+    banned_until: Tensor,
+) -> Tensor:
+    """Penalise the tokens among each row's first `lengths` of history, giving new float32 logits.
+
+    A token in the prompt or the output gets x * repetition if x < 0, else x / repetition. One that is
+    `count` times in the output then gets x - count * frequency - presence. A banned id gets -inf while the
+    output is shorter than its `banned_until`: the minimum length for an end token, or a huge number for good.
+    Ids outside the vocabulary, such as -1, are padding.
+    """
+    position = torch.arange(history.shape[1], device=history.device)
+    said = position < lengths[:, None]
+    seen = _count(logits, history, said) > 0
+    count = _count(logits, history, said & (position >= prompt_lens[:, None]))
+    x = logits.float()
+    x = torch.where(seen, torch.where(x < 0, x * repetition[:, None], x / repetition[:, None]), x)
+    x = torch.where(count > 0, x - count * frequency[:, None] - presence[:, None], x)
+    banned = _count(logits, banned_ids, (lengths - prompt_lens)[:, None] < banned_until) > 0
+    return x.masked_fill(banned, -torch.inf)
+
+
+def _count(logits: Tensor, ids: Tensor, chosen: Tensor) -> Tensor:
+    """How often each token of the vocabulary is among a row's chosen ids."""
+    chosen = chosen & (ids >= 0) & (ids < logits.shape[1])
+    return torch.zeros_like(logits, dtype=torch.float32).scatter_add(1, ids.where(chosen, 0), chosen.float())
+
+
+def check_vocabulary(logits: Tensor, *_: Any) -> None:
+    if not 0 < logits.shape[1] <= 2**24:
+        raise ValueError(f"the vocabulary must have 1 to {2**24:,} tokens, but has {logits.shape[1]:,}")
+
+
+@apply_penalties.check
+def _check(logits: Tensor, history: Tensor, lengths: Tensor, *_: Any) -> None:
+    check_vocabulary(logits)
+    check_range("lengths", lengths, 0, history.shape[1] + 1)
+
+
+@apply_penalties.inputs
+def _inputs(draw: Draw) -> dict[str, Any]:
+    rows, vocab, length, bans = draw.size(0, 5), draw.size(1, 60), draw.size(1, 30), draw.size(0, 3)
+
+    def setting(*options: float) -> Tensor:
+        return draw.place(torch.tensor([draw.choice(options) for _ in range(rows)], dtype=torch.float32))
+
+    return {
+        "logits": draw.floats(rows, vocab, scale=3),
+        "history": draw.integers(rows, length, low=-1, end=vocab + 1),
+        "lengths": draw.integers(rows, low=0, end=length + 1),
+        "prompt_lens": draw.integers(rows, low=0, end=length + 1),
+        "repetition": setting(1, 1.3, 0.7),
+        "frequency": setting(0, 0.3, -0.5),
+        "presence": setting(0, 0.25, -1.1),
+        "banned_ids": draw.integers(rows, bans, low=-1, end=vocab + 1),
+        "banned_until": draw.integers(rows, bans, low=0, end=length),
+    }

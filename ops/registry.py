@@ -1,0 +1,223 @@
+"""An op is one plain PyTorch definition plus kernels. The current mode decides which of them runs."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .draw import Draw
+from .scope import Scope, active_scope
+from .shapes import TensorType, bind_dims
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+Arguments = dict[str, Any]
+
+DEFINITION = "definition"
+REGISTRY: "dict[str, Op[..., Any]]" = {}
+"""Every op, by qualified name."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`run` takes all of the op's arguments by position, and returns NotImplemented for any it cannot take."""
+
+    name: str
+    device: str
+    run: Callable[..., Any]
+    native: bool = False  # one of our C++ kernels, which take every valid input at any address
+
+
+class Op(Generic[P, R]):
+    """What `@op` makes of a function. Its public methods are the decorators `kernel`, `check` and `inputs`."""
+
+    def __init__(
+        self,
+        definition: Callable[P, R],
+        shapes: Mapping[str, str],
+        mutates: Sequence[str],
+        sums_over: str | None,
+        exact: bool,
+    ) -> None:
+        functools.update_wrapper(self, definition)
+        self.name = definition.__name__
+        self.qualified_name = f"{definition.__module__}.{definition.__qualname__}"
+        self.definition = definition
+        self.signature = inspect.signature(definition)
+        self.types = {name: TensorType.parse(declaration) for name, declaration in shapes.items()}
+        self.mutates = tuple(mutates)
+        self.sums_over = sums_over
+        self.exact = exact
+        self.kernels: tuple[Kernel, ...] = ()
+        self.describe_inputs: Callable[[Draw], Arguments] | None = None
+        self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
+        self._checks: list[Callable[..., None]] = []
+
+        parameters = self.signature.parameters
+        if any(p.kind not in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters.values()):
+            raise TypeError(f"op {self.name} may not have *args, **kwargs or keyword-only parameters")
+        if unknown := {*shapes, *mutates} - parameters.keys():
+            raise TypeError(f"op {self.name} has no parameter named {sorted(unknown)[0]!r}")
+        self._arity = len(parameters)
+        self._defaults = tuple(p.default for p in parameters.values() if p.default is not p.empty)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_dynamo_compiling():  # Dynamo cannot read a ContextVar.
+            return self.definition(*args, **kwargs)
+        values = self.positional(args, kwargs) if kwargs or len(args) != self._arity else args
+        scope = active_scope()
+        if scope is not None and scope.mode == "eager" and _obstacle(values) is None:
+            for kernel in self.kernels:
+                result: R = kernel.run(*values)
+                if result is not NotImplemented:
+                    for tally in scope.tallies:
+                        tally[self.name, kernel.name] += 1
+                    return result
+        self.validate(values)
+        if scope is not None and scope.mode != "stock":
+            self._report_definition(scope, values)
+        return self.definition(*args, **kwargs)
+
+    @overload
+    def kernel(self, device: F, /) -> F: ...
+    @overload
+    def kernel(
+        self, device: str = "cpu", *, name: str | None = None, accepts: Callable[..., bool] | None = None
+    ) -> Callable[[F], F]: ...
+    def kernel(self, device: Any = "cpu", *, name: Any = None, accepts: Any = None) -> Any:
+        """Register a kernel, which takes the definition's arguments. The newest that accepts them runs.
+
+        Args:
+            device: the device type of the tensors that it works on.
+            name: what reports call it; by default, the device and the function's name.
+            accepts: given the arguments, says whether the kernel handles them.
+        """
+        if callable(device):
+            return self.kernel()(device)
+
+        def register(function: F) -> F:
+            def run(*values: Any) -> Any:
+                self.validate(values)
+                here = all(tensor.device.type == device for tensor in tensors_in(values))
+                return function(*values) if here and (accepts is None or accepts(*values)) else NotImplemented
+
+            kernel = Kernel(name or f"{device}/{function.__name__}", device, run)
+            self.kernels = (kernel, *(other for other in self.kernels if other.name != kernel.name))
+            return function
+
+        return register
+
+    def check(self, function: F) -> F:
+        """Register a function that takes the arguments and raises for those that `shapes` cannot rule out."""
+        self._checks.append(function)
+        return function
+
+    def inputs(self, function: Callable[[Draw], Arguments]) -> Callable[[Draw], Arguments]:
+        """Register the input description: a function that draws one valid set of arguments, by name."""
+        self.describe_inputs = function
+        return function
+
+    def positional(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """All arguments in order, with defaults filled in."""
+        missing = self._arity - len(args)
+        if not kwargs and 0 < missing <= len(self._defaults):
+            return args + self._defaults[-missing:]
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        return bound.args
+
+    def validate(self, values: Sequence[Any]) -> dict[str, int]:
+        """Raise for arguments that break the op's contract; otherwise return the sizes of its named dims."""
+        parameters = self.signature.parameters
+        arguments = dict(zip(parameters, values, strict=True))
+        given = {
+            name: declared
+            for name, declared in self.types.items()
+            if arguments[name] is not None or parameters[name].default is not None
+        }
+        try:
+            dims = bind_dims(given, arguments)
+            for check in self._checks:
+                check(*values)
+        except (TypeError, ValueError, IndexError) as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        return dims
+
+    def _report_definition(self, scope: Scope, values: Sequence[Any]) -> None:
+        if scope.mode == "eager" and self.kernels:
+            kinds = sorted({f"{tensor.dtype} on {tensor.device.type}" for tensor in tensors_in(values)})
+            why = _obstacle(values) or f"no kernel accepts its arguments ({', '.join(kinds)})"
+            scope.fall_back(f"{self.name} ran its PyTorch definition, because {why}")
+        for tally in scope.tallies:
+            tally[self.name, DEFINITION] += 1
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __reduce__(self) -> str:
+        """Pickle and copy by name, as a function does."""
+        return self.definition.__qualname__
+
+
+@overload
+def op(definition: Callable[P, R], /) -> Op[P, R]: ...
+@overload
+def op(
+    *,
+    shapes: Mapping[str, str] | None = None,
+    mutates: Sequence[str] = (),
+    sums_over: str | None = None,
+    exact: bool = False,
+) -> Callable[[Callable[P, R]], Op[P, R]]: ...
+def op(
+    definition: Any = None,
+    /,
+    *,
+    shapes: Mapping[str, str] | None = None,
+    mutates: Sequence[str] = (),
+    sums_over: str | None = None,
+    exact: bool = False,
+) -> Any:
+    """Make a plain PyTorch function an op. The function stays its meaning, its fallback and its test oracle.
+
+    Args:
+        shapes: declarations such as `{"x": "float[tokens, hidden]"}`, which every call must satisfy.
+        mutates: the arguments that it writes to.
+        sums_over: the dim of its longest sum, which sets the rounding error that tests allow.
+        exact: kernels must give the definition's very bits.
+    """
+
+    def register(function: Callable[P, R]) -> Op[P, R]:
+        made = Op(function, shapes or {}, mutates, sums_over, exact)
+        REGISTRY[made.qualified_name] = made
+        return made
+
+    return register if definition is None else register(definition)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in a value, through any lists and tuples."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def _obstacle(values: Sequence[Any]) -> str | None:
+    """What torch is being asked for that a kernel would ignore."""
+    if is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values)):
+        return "gradients are enabled; call it under torch.no_grad()"
+    if _is_any_autocast_enabled():
+        return "autocast is enabled; convert the tensors instead"
+    return None

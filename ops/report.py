@@ -1,0 +1,63 @@
+"""What ran inside a scope."""
+
+from collections import defaultdict
+from io import StringIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+class Report:
+    """The counts of one scope, including the scopes opened inside it.
+
+    Attributes:
+        accelerated: `generate` calls that ran on graphswitch's ops.
+        fallbacks: each distinct reason why something did not.
+        compiles: graphs compiled.
+        captures: steps captured.
+    """
+
+    def __init__(self, mode: str) -> None:
+        self.accelerated = 0
+        self.fallbacks: list[str] = []
+        self.compiles = 0
+        self.captures = 0
+        self._mode = mode
+        self._calls: defaultdict[tuple[str, str], int] = defaultdict(int)  # by (op, kernel)
+
+    @property
+    def kernels(self) -> dict[str, dict[str, int]]:
+        """For each op that ran, its number of calls by kernel name."""
+        by_op: dict[str, dict[str, int]] = {}
+        for (op, kernel), calls in self._calls.copy().items():
+            by_op.setdefault(op, {})[kernel] = calls
+        return by_op
+
+    def __str__(self) -> str:
+        text = StringIO()
+        console = Console(
+            file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False
+        )
+        console.print(self._summary(), soft_wrap=True)
+        if self._calls:
+            table = Table("op", "kernel", "calls", box=box.MARKDOWN, show_edge=False)
+            table.columns[2].justify = "right"
+            for op, kernels in self.kernels.items():
+                for kernel, calls in kernels.items():
+                    table.add_row(op, kernel, f"{calls:,}")
+            console.print(table)
+        else:
+            console.print("Nothing was switched in this scope.")
+        for reason in self.fallbacks:
+            console.print(f"Fallback: {reason}", soft_wrap=True)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def __repr__(self) -> str:
+        return f"<Report {self._summary()}>"
+
+    def _summary(self) -> str:
+        return (
+            f"mode {self._mode}: {self.accelerated} accelerated, {len(self.fallbacks)} fallbacks, "
+            f"{self.compiles} compiles, {self.captures} captures"
+        )

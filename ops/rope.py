@@ -1,0 +1,144 @@
+"""Rotary positions, and the write of a step's keys and values into the paged cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .draw import Draw
+from .norms import unit_rms
+from .registry import op
+from .shapes import check_range
+
+CACHE_SHAPES = {
+    "key_cache": "T[blocks, kv_heads, head_dim, block_size]",
+    "value_cache": "T[blocks, kv_heads, block_size, head_dim]",
+}
+"""Keys are transposed within a block, so that both of attention's products read whole vectors."""
+
+
+@op(shapes={"positions": "int64[tokens]", "inv_freq": "float[pairs]"})
+def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float = 1.0) -> Tensor:
+    """The cosine and sine of position * inv_freq, times scale, as float32 [tokens, 2, pairs]."""
+    angles = positions[:, None].float() * inv_freq.float()
+    return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
+
+
+@rope_angles.inputs
+def _angle_inputs(draw: Draw) -> dict[str, Any]:
+    return {
+        "positions": draw.integers(draw.size(0, 9), low=0, end=draw.choice([10, 200_000])),
+        "inv_freq": draw.floats(draw.size(1, 40)),
+        "scale": draw.choice([1.0, 1.25]),
+    }
+
+
+@op(
+    shapes={
+        "qkv": "T[tokens, width]",
+        "slot_mapping": "int64[tokens]",
+        **CACHE_SHAPES,
+        "angles": "float32[tokens, 2, pairs]",
+        "q_norm": "T[head_dim]",
+        "k_norm": "T[head_dim]",
+    },
+    mutates=["key_cache", "value_cache"],
+    sums_over="head_dim",
+)
+def rope_cache_write(
+    qkv: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    angles: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+) -> Tensor:
+    """Rotate queries and keys, store keys and values, and return the queries [tokens, heads, head_dim].
+
+    qkv is the query, key and value heads side by side. Slots are distinct, and -1 stores nothing. With the
+    weights `q_norm` or `k_norm`, those heads are RMS-normalised first. `angles` turn the first 2 * pairs dims
+    of a head, paired as split halves or as neighbours. Rounds once.
+    """
+    _, kv_heads, head_dim, _ = key_cache.shape
+    heads = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
+    q, k, v = (
+        heads[:, : -2 * kv_heads].float(),
+        heads[:, -2 * kv_heads : -kv_heads].float(),
+        heads[:, -kv_heads:],
+    )
+    q = q if q_norm is None else unit_rms(q, eps) * q_norm
+    k = k if k_norm is None else unit_rms(k, eps) * k_norm
+    if angles is not None:
+        q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
+    _store(key_cache.permute(0, 3, 1, 2), slot_mapping, k.to(qkv.dtype))
+    _store(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
+    return q.to(qkv.dtype, copy=True)
+
+
+def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    cos, sin, pairs = angles[:, None, 0], angles[:, None, 1], angles.shape[2]
+    turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    a, b = (
+        (turning[..., 0::2], turning[..., 1::2])
+        if interleaved
+        else (turning[..., :pairs], turning[..., pairs:])
+    )
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), rest], dim=-1)
+
+
+def _store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
+    """Write heads [tokens, kv_heads, head_dim] into cache [blocks, block_size, kv_heads, head_dim].
+
+    Leaving out the tokens of slot -1 would take a host read. Instead they repeat the write of the highest
+    slot or, when no token has one, put back what slot 0 holds.
+    """
+    slots, heads = torch.cat([slots, slots.new_zeros(1)]), torch.cat([heads, cache[:1, 0]])
+    index = torch.arange(slots.shape[0], device=slots.device)
+    source = torch.where((slots >= 0) & (index < slots.shape[0] - 1), index, slots.argmax())
+    cache[slots[source] // cache.shape[1], slots[source] % cache.shape[1]] = heads[source]
+
+
+def check_cache(key_cache: Tensor) -> None:
+    if 0 in key_cache.shape:
+        raise ValueError(f"the cache may have no empty dim, but key_cache is {list(key_cache.shape)}")
+
+
+@rope_cache_write.check
+def _check(
+    qkv: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor, angles: Tensor | None, *_: Any
+) -> None:
+    check_cache(key_cache)
+    blocks, kv_heads, head_dim, block_size = key_cache.shape
+    if qkv.shape[1] % head_dim or qkv.shape[1] <= 2 * kv_heads * head_dim:
+        raise ValueError(
+            f"qkv must hold query heads, {kv_heads} key heads and {kv_heads} value heads of size {head_dim}, "
+            f"but is {qkv.shape[1]} wide"
+        )
+    if angles is not None and 2 * angles.shape[2] > head_dim:
+        raise ValueError(f"angles has {angles.shape[2]} pairs, but a head of size {head_dim} holds fewer")
+    check_range("slot_mapping", slots, -1, blocks * block_size)
+
+
+@rope_cache_write.inputs
+def _inputs(draw: Draw) -> dict[str, Any]:
+    blocks, kv_heads, block_size = draw.size(1, 4), draw.size(1, 3), draw.choice([1, 4, 5, 32])
+    head_dim = draw.choice([2, 6, 40, 64, 80, 96, 256])
+    slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
+    tokens = len(slots)
+    padding = draw.integers(tokens, low=0, end=4) < draw.choice([0, 1, 4])
+    angles = draw.floats(tokens, 2, draw.choice([head_dim // 2, head_dim // 4]), dtype=torch.float32)
+    return {
+        "qkv": draw.floats(tokens, kv_heads * (draw.size(1, 3) + 2) * head_dim),
+        "slot_mapping": draw.place(slots.masked_fill(padding, -1)),
+        "key_cache": draw.place(draw.floats(blocks, kv_heads, head_dim, block_size), dense=True),
+        "value_cache": draw.place(draw.floats(blocks, kv_heads, block_size, head_dim), dense=True),
+        "angles": draw.choice([angles, None]),
+        "interleaved": draw.flag(),
+        "q_norm": draw.floats(head_dim) if draw.flag() else None,
+        "k_norm": draw.floats(head_dim) if draw.flag() else None,
+        "eps": draw.choice([1e-6, 0.5]),
+    }

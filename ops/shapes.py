@@ -1,0 +1,75 @@
+"""Declared shapes and dtypes of an op's tensors, and the errors for arguments that break them.
+
+A declaration reads `dtype[dim, dim]`. The dtype is a torch name (`int64`), `float` for any floating
+type, or a capital letter for a floating type that several arguments share. A dim is a number or a name;
+dims of one name must be equal.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str
+    dims: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, declaration: str) -> "TensorType":
+        match = re.fullmatch(r"(\w+)\[([\w, ]*)\]", declaration)
+        if not match or not (
+            _is_floating(match[1]) or isinstance(getattr(torch, match[1], None), torch.dtype)
+        ):
+            raise ValueError(f"cannot read the shape {declaration!r}; write it like 'float[tokens, hidden]'")
+        return cls(match[1], tuple(re.findall(r"\w+", match[2])))
+
+
+def _is_floating(dtype: str) -> bool:
+    return dtype == "float" or (len(dtype) == 1 and dtype.isupper())
+
+
+def bind_dims(types: Mapping[str, TensorType], arguments: Mapping[str, Any]) -> dict[str, int]:
+    """Check each argument against its declared type, and return the size of every named dim."""
+    sizes: dict[str, tuple[int, str]] = {}
+    dtypes: dict[str, tuple[torch.dtype, str]] = {}
+    for name, declared in types.items():
+        tensor = arguments[name]
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, but is {type(tensor).__name__}")
+        _check_dtype(name, tensor, declared.dtype, dtypes)
+        wrong = f"{name} must have shape [{', '.join(declared.dims)}], but has {list(tensor.shape)}"
+        if tensor.ndim != len(declared.dims):
+            raise ValueError(wrong)
+        for dim, size in zip(declared.dims, tensor.shape, strict=True):
+            expected, source = (int(dim), "") if dim.isdigit() else sizes.setdefault(dim, (size, name))
+            if size != expected:
+                raise ValueError(f"{wrong}; {dim} is {expected} in {source}" if source else wrong)
+    devices = {name: str(arguments[name].device) for name in types}
+    if len(set(devices.values())) > 1:
+        raise ValueError(f"tensors must share one device, but are on {devices}")
+    return {dim: size for dim, (size, _) in sizes.items()}
+
+
+def _check_dtype(
+    name: str, tensor: Tensor, declared: str, shared: dict[str, tuple[torch.dtype, str]]
+) -> None:
+    if not _is_floating(declared):
+        if tensor.dtype != getattr(torch, declared):
+            raise TypeError(f"{name} must have dtype torch.{declared}, but has {tensor.dtype}")
+    elif not tensor.is_floating_point():
+        raise TypeError(f"{name} must have a floating dtype, but has {tensor.dtype}")
+    elif declared != "float":
+        expected, source = shared.setdefault(declared, (tensor.dtype, name))
+        if tensor.dtype != expected:
+            raise TypeError(f"{name} must have the dtype of {source}, {expected}, but has {tensor.dtype}")
+
+
+def check_range(name: str, values: Tensor, low: int, end: int) -> None:
+    """Refuse indices outside [low, end). Only on the CPU, where reading them stalls nothing."""
+    if values.is_cpu and (outside := values[(values < low) | (values >= end)]).numel():
+        raise IndexError(f"{name} holds {int(outside[0])}, but must be at least {low} and below {end}")

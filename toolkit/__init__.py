@@ -1,0 +1,34 @@
+"""One decorator runs an unchanged transformers generate function on fast, exact kernels.
+
+The public interface is `__all__` here, in `graphswitch.ops` and in `graphswitch.testing`. Other modules
+may change in any release.
+"""
+
+from importlib import import_module
+from importlib.metadata import version
+from types import ModuleType
+
+from . import ops
+from .ops.registry import op
+from .ops.scope import FallbackError, FallbackWarning, current_mode
+from .switch.decorator import inference
+from .switch.scopes import disable, enable, mode
+
+__version__ = version("graphswitch")
+__all__ = [
+    "FallbackError",
+    "FallbackWarning",
+    "current_mode",
+    "disable",
+    "enable",
+    "inference",
+    "mode",
+    "op",
+    "ops",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "testing":  # loaded on demand, since it needs Hypothesis
+        return import_module(".testing", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

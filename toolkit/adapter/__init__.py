@@ -1,0 +1,1 @@
+"""Between transformers' generate and our loop: its arguments in, its return types out."""

@@ -1,0 +1,101 @@
+"""Runs a `generate` call on our loop, and gives back what stock transformers would."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from graphswitch.engine.loop import Loop
+from graphswitch.engine.request import Request
+
+from .call import Call
+from .paged_cache import PagedCache
+from .translate import translate_processors, with_stopping
+
+
+def generate_rows(call: Call) -> Any:
+    settings, processors = translate_processors(call)
+    # Unless Python code or the result can see them, finished rows need not be computed.
+    unobserved = None if processors or call.config.return_dict_in_generate else with_stopping(settings, call)
+    rows = len(call.input_ids)
+    # One draw from torch's generator for each row, so that torch.manual_seed decides the whole output.
+    seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
+    requests = [
+        Request(ids[mask].tolist(), unobserved or settings, seed)
+        for ids, mask, seed in zip(call.input_ids, call.mask, seeds, strict=True)
+    ]
+    with closing(Loop(call.decoder, call.kv_cache)) as loop:
+        for request in requests:
+            loop.submit(request)
+        result = (
+            _run_alone(call, loop, requests)
+            if unobserved
+            else _run_observed(call, loop, requests, processors)
+        )
+    if call.streamer is not None:
+        call.streamer.end()
+    return result
+
+
+def _run_alone(call: Call, loop: Loop, requests: Sequence[Request]) -> Tensor:
+    """The ops' stop flags end each row, and it leaves the batch."""
+    pad = call.config._pad_token_tensor
+    columns = []
+    while running := set(loop.running):
+        loop.advance()
+        columns.append([_newest_token(request) if request in running else int(pad) for request in requests])
+        if call.streamer is not None:
+            call.streamer.put(torch.tensor(columns[-1], device="cpu"))
+    sequences = torch.cat([call.input_ids, torch.tensor(columns, device="cpu").T], dim=1)
+    call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
+    return sequences
+
+
+def _run_observed(
+    call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList
+) -> Any:
+    """The caller's own criteria end the rows. As in stock, a finished row stays, and is fed padding."""
+    config, sequences = call.config, call.input_ids
+    scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
+    finished = torch.zeros(len(requests), dtype=torch.bool, device="cpu")
+    while not finished.all():
+        emitted = loop.advance(partial(_process, processors, sequences) if processors else None)
+        if scores is not None:
+            scores += (emitted.scores,)
+        if logits is not None:
+            logits += (emitted.logits,)
+        for request, is_finished in zip(requests, finished.tolist(), strict=True):
+            if is_finished and pads_finished_rows:
+                loop.replace_last_token(request, int(config._pad_token_tensor))
+        tokens = torch.tensor([_newest_token(request) for request in requests], device="cpu")
+        sequences = torch.cat([sequences, tokens[:, None]], dim=1)
+        finished |= call.criteria(sequences, scores).bool()
+        if call.streamer is not None:
+            call.streamer.put(tokens)
+    if not config.return_dict_in_generate:
+        return sequences
+    cache: dict[str, Any] = (
+        {call.cache_name: PagedCache(call.kv_cache, requests, call.mask)} if call.cache_name else {}
+    )
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
+
+
+def _process(processors: LogitsProcessorList, sequences: Tensor, logits: Tensor) -> Tensor:
+    processed: Tensor = processors(sequences, logits)
+    return processed.float()
+
+
+def _newest_token(request: Request) -> int:
+    if request.tokens[-1] < 0:
+        raise RuntimeError(
+            "cannot sample: the scores hold inf or nan, or every token is ruled out; "
+            "check the weights, the temperature and the logits processors"
+        )
+    return request.tokens[-1]

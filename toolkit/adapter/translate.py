@@ -1,0 +1,84 @@
+"""Turns transformers' logits processors and stopping criteria into settings for our ops, where that is exact."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from graphswitch.engine.request import FOREVER, Settings
+
+from .call import Call
+
+_WARPERS = (  # last first, as `filter_logits` applies them
+    (hf.MinPLogitsWarper, "min_p"),
+    (hf.TopPLogitsWarper, "top_p"),
+    (hf.TopKLogitsWarper, "top_k"),
+    (hf.TemperatureLogitsWarper, "temperature"),
+)
+
+
+def translate_processors(call: Call) -> tuple[Settings, hf.LogitsProcessorList]:
+    """Our ops take the penalties at the front of the list and the warpers at its end. Returns the rest too."""
+    rest = list(call.processors)
+    settings = Settings(temperature=1.0 if call.config.do_sample else 0.0)
+    while rest and (extended := _with_penalty(settings, rest[0], call.mask)) is not None:
+        settings, rest = extended, rest[1:]
+    for kind, name in _WARPERS if call.config.do_sample else ():
+        if rest and type(rest[-1]) is kind and _is_plain(rest[-1]):
+            value = getattr(rest.pop(), name)
+            settings = replace(settings, **{name: min(value, FOREVER)})
+    return settings, hf.LogitsProcessorList(rest)
+
+
+def with_stopping(settings: Settings, call: Call) -> Settings | None:
+    """The settings with the call's criteria as stop flags, or None if a criterion has to run in Python."""
+    for criterion in call.criteria:
+        if type(criterion) is hf.MaxLengthCriteria:
+            allowed = max(1, criterion.max_length - call.input_ids.shape[1])
+            settings = replace(settings, max_new_tokens=int(min(settings.max_new_tokens, allowed)))
+        elif type(criterion) is hf.EosTokenCriteria and call.config._pad_token_tensor is not None:
+            settings = replace(settings, end_ids=settings.end_ids + _ids(criterion.eos_token_id))
+        else:
+            return None
+    return settings
+
+
+def _with_penalty(settings: Settings, processor: Any, mask: Tensor) -> Settings | None:
+    width = mask.shape[1]
+    if type(processor) is hf.RepetitionPenaltyLogitsProcessor:
+        # Ours never sees padding, so it matches only a processor that skips exactly the padding.
+        skipped = torch.as_tensor(
+            0 if processor.prompt_ignore_length is None else processor.prompt_ignore_length
+        )
+        counted = torch.arange(width) >= skipped.view(-1, 1)
+        exact = (
+            len(counted) in (1, len(mask)) and bool((counted == mask).all()) and bool((skipped < width).all())
+        )
+        is_first = settings.repetition_penalty == 1
+        return replace(settings, repetition_penalty=processor.penalty) if exact and is_first else None
+    if type(processor) is hf.MinLengthLogitsProcessor:
+        ids, until = processor.eos_token_id, processor.min_length - width
+    elif type(processor) is hf.MinNewTokensLengthLogitsProcessor:
+        ids, until = (
+            processor.eos_token_id,
+            processor.prompt_length_to_skip + processor.min_new_tokens - width,
+        )
+    elif type(processor) is hf.SuppressTokensLogitsProcessor:
+        ids, until = processor.suppress_tokens, FOREVER
+    else:
+        return None
+    bans = dict(settings.bans)
+    bans |= {id_: min(max(until, bans.get(id_, 0)), FOREVER) for id_ in _ids(ids)}
+    return replace(settings, bans=tuple(bans.items()))
+
+
+def _is_plain(warper: Any) -> bool:
+    if type(warper) is hf.TemperatureLogitsWarper:
+        return bool(warper.temperature > 1e-30)  # smaller ones may be 0 in float32, which to us means greedy
+    return bool(warper.filter_value == -torch.inf and warper.min_tokens_to_keep == 1)
+
+
+def _ids(ids: Tensor) -> tuple[int, ...]:
+    return tuple(ids.flatten().long().tolist())

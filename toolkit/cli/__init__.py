@@ -1,0 +1,15 @@
+"""The `graphswitch` command."""
+
+import typer
+
+from .doctor import doctor
+from .generate import generate
+
+app = typer.Typer(
+    help="Run transformers models on fast, exact kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(doctor)

@@ -1,0 +1,40 @@
+"""`graphswitch doctor`: what this installation will run on."""
+
+import platform
+from importlib.metadata import version
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from graphswitch.eager import cpu
+from graphswitch.ops.registry import DEFINITION, REGISTRY
+from graphswitch.switch.names import mode_from_environment
+
+from .errors import refusing
+
+
+def doctor() -> None:
+    """Print the device, the instruction set and the kernel for each op."""
+    with refusing(ValueError):
+        mode, isa = mode_from_environment(), cpu.select_instruction_set()
+    facts = {
+        "versions": ", ".join(f"{name} {version(name)}" for name in ("graphswitch", "torch", "transformers")),
+        "device": f"cpu ({torch.cpu.get_capabilities().get('cpu_name') or platform.machine()})",
+        "threads": cpu.thread_count(),
+        "instruction set": f"{isa} (this CPU can run {', '.join(cpu.INSTRUCTION_SETS)})",
+        "default mode": mode,
+    }
+    if torch.cuda.is_available():
+        facts["cuda"] = (
+            f"{torch.cuda.get_device_name()}: there are no kernels for it, so its models run on stock"
+        )
+    for name, value in facts.items():
+        typer.echo(f"{name}: {value}")
+    table = Table("op", "eager kernel", box=box.MARKDOWN, show_edge=False)
+    for op in REGISTRY.values():
+        table.add_row(op.name, op.kernels[0].name if op.kernels else DEFINITION)
+    typer.echo()
+    Console(markup=False).print(table)

@@ -1,0 +1,22 @@
+"""Loads the model that a command names."""
+
+import os
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
+
+
+def load(name: str) -> tuple[Any, Any]:
+    """The model and tokenizer of a hub name or a folder. Raises ValueError if there is none to be had."""
+    if not os.isatty(2):
+        logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoModelForCausalLM.from_pretrained(name, config=config, trust_remote_code=False), tokenizer
+    except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(
+            f"cannot load the model {name!r}; give a Hugging Face name or a folder that holds one ({cause})"
+        ) from error

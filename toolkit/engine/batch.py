@@ -1,0 +1,83 @@
+"""The running requests as tensors. A step advances them in place, so plain decoding needs no rebuild."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .request import Request
+
+_SHORTEST_HISTORY = 128
+
+
+class Batch(NamedTuple):
+    """One row for each request. The fields are named for the ops' arguments."""
+
+    history: Tensor  # [rows, length]
+    lengths: Tensor
+    computed: Tensor
+    query_lens: Tensor
+    finish: Tensor
+    block_tables: Tensor  # [rows, width]
+    prompt_lens: Tensor
+    max_lengths: Tensor
+    end_ids: Tensor  # [rows, ends]
+    stops: Tensor  # [rows, count, longest]
+    banned_ids: Tensor  # [rows, bans]
+    banned_until: Tensor  # [rows, bans]
+    repetition: Tensor
+    frequency: Tensor
+    presence: Tensor
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    seeds: Tensor
+
+
+def build_batch(
+    requests: Sequence[Request], query_lens: Sequence[int], block_size: int, device: torch.device
+) -> Batch:
+    """The history has room to grow: its length is a power of two, with a place for at least the next token."""
+    settings = [request.settings for request in requests]
+    length = max(_SHORTEST_HISTORY, 1 << max(len(request.tokens) for request in requests).bit_length())
+
+    def integers(values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int64, device=device)
+
+    def floats(values: Iterable[float]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.float32, device=device)
+
+    def padded(rows: Sequence[Sequence[int]], width: int | None = None) -> Tensor:
+        table = np.full((len(rows), max(map(len, rows)) if width is None else width), -1, dtype=np.int64)
+        for index, row in enumerate(rows):
+            table[index, : len(row)] = row
+        return torch.from_numpy(table).to(device)
+
+    count = max(len(s.stops) for s in settings)
+    longest = max((len(stop) for s in settings for stop in s.stops), default=0)
+    stops = [[id_ for stop in s.stops for id_ in (-1,) * (longest - len(stop)) + stop] for s in settings]
+    return Batch(
+        history=padded([r.tokens for r in requests], length),
+        lengths=integers(len(r.tokens) for r in requests),
+        computed=integers(r.computed for r in requests),
+        query_lens=integers(query_lens),
+        finish=integers(r.finish for r in requests),
+        block_tables=padded([r.blocks for r in requests], -(-length // block_size)),
+        prompt_lens=integers(r.prompt_len for r in requests),
+        max_lengths=integers(r.prompt_len + r.settings.max_new_tokens for r in requests),
+        end_ids=padded([s.end_ids for s in settings]),
+        stops=padded(stops, count * longest).view(len(requests), count, longest),
+        banned_ids=padded([[id_ for id_, _ in s.bans] for s in settings]),
+        banned_until=padded([[until for _, until in s.bans] for s in settings]),
+        repetition=floats(s.repetition_penalty for s in settings),
+        frequency=floats(s.frequency_penalty for s in settings),
+        presence=floats(s.presence_penalty for s in settings),
+        temperature=floats(s.temperature for s in settings),
+        top_k=integers(s.top_k for s in settings),
+        top_p=floats(s.top_p for s in settings),
+        min_p=floats(s.min_p for s in settings),
+        seeds=integers(r.seed for r in requests),
+    )

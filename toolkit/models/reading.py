@@ -1,0 +1,150 @@
+"""Reading a user's model. Anything that might make it compute something else than we do is refused."""
+
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from transformers import activations
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from graphswitch.ops import Dense
+from graphswitch.ops.registry import tensors_in
+
+from .decoder import Decoder
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
+_ACTIVATIONS: dict[type, str] = {
+    activations.SiLUActivation: "silu",
+    nn.SiLU: "silu",
+    activations.GELUActivation: "gelu",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.GELUTanh: "gelu_tanh",
+    activations.FastGELUActivation: "gelu_tanh",
+    activations.AccurateGELUActivation: "gelu_tanh",
+    nn.ReLU: "relu",
+}
+
+
+class Unsupported(Exception):
+    """This cannot run on our ops exactly as asked. The message is the reason that the user sees."""
+
+
+def expect(module: Any, kind: type) -> Any:
+    """The module, if it is of exactly this class: a subclass or a wrapper may compute anything."""
+    if type(module) is not kind:
+        found = f"{type(module).__module__}.{type(module).__name__}"
+        raise Unsupported(
+            f"a {kind.__name__} has been replaced by {found}; merge or remove adapters and wrappers"
+        )
+    return module
+
+
+def linears(*modules: Any) -> tuple[Dense, ...]:
+    return tuple(Dense(expect(module, nn.Linear).weight, module.bias) for module in modules)
+
+
+def table_of(module: Any) -> Tensor:
+    if expect(module, nn.Embedding).max_norm is not None:
+        raise Unsupported("an embedding with max_norm is not supported")
+    weight: Tensor = module.weight
+    return weight
+
+
+def activation_of(module: Any) -> str:
+    if type(module) not in _ACTIVATIONS:
+        raise Unsupported(f"the activation {type(module).__name__} is not supported")
+    return _ACTIVATIONS[type(module)]
+
+
+def attention_of(module: Any, kind: type, index: int) -> Any:
+    if expect(module, kind).layer_idx != index:
+        raise Unsupported(f"layer {index} has layer_idx {module.layer_idx}; renumber the layers")
+    if not module.is_causal:
+        raise Unsupported("attention that is not causal is not supported")
+    if module.training and getattr(module, "attention_dropout", 0):
+        raise Unsupported("dropout is active; call model.eval()")
+    return module
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether a function, and all that it wraps, was written in transformers or torch and not patched in."""
+    if isinstance(
+        function, nn.Module
+    ):  # transformers makes some functions modules, for hub kernels to replace
+        return "forward" not in vars(function) and is_library_code(type(function).forward)
+    home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
+    inner = getattr(function, "__wrapped__", None)
+    return home.partition(".")[0] in _LIBRARIES and (inner is None or is_library_code(inner))
+
+
+def check_functions(module: ModuleType, *names: str) -> None:
+    for name in names:
+        if not is_library_code(getattr(module, name)):
+            raise Unsupported(f"{module.__name__}.{name} has been patched by other code")
+
+
+def check_untouched(model: Any) -> None:
+    """Refuse hooks, patched methods, dropout and unknown attention: our ops would skip them all."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise Unsupported("a global forward hook is registered; remove it")
+    classes = set()
+    for module in _walk(model):
+        classes.add(type(module))
+        if problem := _problem_with(module):
+            name = next(name for name, other in model.named_modules() if other is module)
+            raise Unsupported(f"{name or 'the model'} {problem}")
+    for kind in classes:
+        if kind.__module__.partition(".")[0] in _LIBRARIES and not is_library_code(kind.forward):
+            raise Unsupported(f"{kind.__name__}.forward has been patched by other code")
+    attention = model.config._attn_implementation
+    if attention != "eager" and not (
+        attention == "sdpa" and is_library_code(ALL_ATTENTION_FUNCTIONS["sdpa"])
+    ):
+        raise Unsupported(f"attn_implementation {attention!r} is not transformers' own 'sdpa' or 'eager'")
+    if not getattr(model.config, "is_causal", True):
+        raise Unsupported("attention that is not causal is not supported")
+
+
+def _walk(model: nn.Module) -> Iterator[nn.Module]:
+    """As `model.modules()`, without the cost of building every name."""
+    pending, seen = [model], set()
+    while pending:
+        if (module := pending.pop()) not in seen:
+            seen.add(module)
+            yield module
+            pending.extend(child for child in module._modules.values() if child is not None)
+
+
+def _problem_with(module: nn.Module) -> str | None:
+    # The hooks that output_hidden_states leaves behind only record, and only when asked to.
+    if module._forward_pre_hooks or any(
+        getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
+        for hook in module._forward_hooks.values()
+    ):
+        return "has a forward hook; remove it"
+    if "forward" in vars(module) or module._compiled_call_impl is not None:
+        return "has had its forward replaced or compiled; use the plain model"
+    if module.training and isinstance(module, nn.Dropout) and module.p > 0:
+        return "is an active dropout; call model.eval()"
+    if module.training and vars(module).get("gradient_checkpointing"):
+        return "is training with gradient checkpointing; call model.eval()"
+    return None
+
+
+def check_weights(decoder: Decoder) -> None:
+    dtype = decoder.embedding.dtype
+    if dtype not in DTYPES:
+        raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
+    for weight in tensors_in(decoder._replace(rope=None)):
+        if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
+            raise Unsupported("quantised, sparse or sharded weights are not supported")
+        if not weight.is_cpu:
+            raise Unsupported(f"a weight is on {weight.device.type}, and there are kernels for the CPU only")
+        if weight.dtype != dtype:
+            raise Unsupported(
+                f"the weights mix {dtype} and {weight.dtype}; convert them with model.to(dtype)"
+            )

@@ -1,0 +1,141 @@
+"""The stand-ins for transformers' methods. Each is transparent to a caller that has no scope.
+
+`generate` itself does all of its usual preparation and checking. The work is taken over one level down, at
+`_sample`, which receives the prepared processors, criteria and streamer.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, PreTrainedModel
+
+from graphswitch.adapter.call import prepare
+from graphswitch.adapter.generate import generate_rows
+from graphswitch.models.reading import Unsupported, is_library_code
+from graphswitch.ops.scope import Scope, active_scope, own_scope
+
+Method = Callable[..., Any]
+Continue = Callable[[Scope], AbstractContextManager[None]]
+
+_reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
+
+
+class Patches:
+    def __init__(self, continued: Continue) -> None:
+        self._makers: dict[tuple[type, str], Callable[[Method], object]] = {
+            (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
+            (GenerationMixin, "_sample"): _accelerated,
+            (GenerationMixin, "_beam_search"): partial(
+                _on_stock, "beam search is not supported; use num_beams=1"
+            ),
+            (GenerationMixin, "_assisted_decoding"): partial(
+                _on_stock, "assisted generation is not supported"
+            ),
+            (GenerationMixin, "generate_batch"): partial(
+                _on_stock, "generate_batch is not supported; use generate"
+            ),
+            (PreTrainedModel, "__call__"): _direct_call,
+        }
+        self._installed: dict[tuple[type, str], tuple[object, object | None]] = {}  # ours, and what it hides
+
+    def install(self) -> None:
+        for (owner, name), make in self._makers.items():
+            if (owner, name) not in self._installed:
+                ours = make(getattr(owner, name))
+                self._installed[owner, name] = ours, vars(owner).get(name)
+                setattr(owner, name, ours)
+
+    def remove(self) -> None:
+        while self._installed:
+            (owner, name), (ours, original) = self._installed.popitem()
+            if vars(owner).get(name) is not ours:  # someone else has patched it since, and it is theirs now
+                continue
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+class _ScopeCarrier:
+    """Notes the scope when `model.generate` is looked up, so that `Thread(target=model.generate)` runs in it."""
+
+    def __init__(self, continued: Continue, stock: Method) -> None:
+        self._continued, self._stock = continued, stock
+
+    def __get__(self, model: object, owner: type | None = None) -> Method:
+        if model is None:
+            return self._stock
+        origin, origin_thread = own_scope(), threading.current_thread()
+        if origin is None:
+            return MethodType(self._stock, model)
+
+        @wraps(self._stock)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            if own_scope() is not None or threading.current_thread() is origin_thread:
+                return self._stock(*args, **kwargs)
+            with self._continued(origin):
+                return self._stock(*args, **kwargs)
+
+        return MethodType(generate, model)
+
+
+def _switching_scope() -> Scope | None:
+    scope = active_scope()
+    return None if scope is None or scope.mode == "stock" or _reported.get() else scope
+
+
+def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
+    scope.fall_back(reason)
+    token = _reported.set(True)
+    try:
+        return run()
+    finally:
+        _reported.reset(token)
+
+
+def _accelerated(stock: Method) -> Method:
+    @wraps(stock)
+    def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
+        run_stock = partial(stock, model, *args, **kwargs)
+        if (scope := _switching_scope()) is None:
+            return run_stock()
+        try:
+            if not is_library_code(stock):
+                raise Unsupported("GenerationMixin._sample has been patched by other code")
+            call = prepare(model, *args, **kwargs)
+        except Unsupported as unsupported:
+            reason = str(unsupported)
+        else:
+            scope.count("accelerated")
+            return generate_rows(call)
+        return _fall_back(scope, reason, run_stock)
+
+    return sample
+
+
+def _on_stock(reason: str, stock: Method) -> Method:
+    @wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        run_stock = partial(stock, *args, **kwargs)
+        return run_stock() if (scope := _switching_scope()) is None else _fall_back(scope, reason, run_stock)
+
+    return method
+
+
+def _direct_call(stock: Method) -> Method:
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not isinstance(model, GenerationMixin):
+            return stock(model, *args, **kwargs)
+        if (scope := _switching_scope()) is None:
+            return stock(model, *args, **kwargs)
+        how = "with gradients enabled" if torch.is_grad_enabled() else "outside generate's own loop"
+        reason = f"{type(model).__name__} was called {how}; only model.generate(...) is accelerated"
+        return _fall_back(scope, reason, partial(stock, model, *args, **kwargs))
+
+    return call

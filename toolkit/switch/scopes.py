@@ -1,0 +1,108 @@
+"""Scopes open and close here. transformers is patched while any is open, and only then."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.ops.scope import Scope, active_scope, default, innermost, own_scope
+
+from .names import checked_mode, mode_from_environment
+from .patches import Patches
+
+# Reentrant, because the garbage collector may close an abandoned generator's scope at any moment.
+_lock = threading.RLock()
+_open: dict[Scope, int] = {}  # with the thread that opened each
+
+
+def open_scope(name: str | None, strict: bool, parent: Scope | None) -> Scope:
+    """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
+    scope = Scope(name or (parent.mode if parent else mode_from_environment()), strict, parent)
+    with _lock:
+        select_instruction_set()
+        _open[scope] = threading.get_ident()
+        _patches.install()
+    return scope
+
+
+def close_scope(scope: Scope) -> None:
+    with _lock:
+        scope.is_open = False
+        _open.pop(scope, None)
+        if not _open:
+            _patches.remove()
+
+
+class mode:
+    """Run a `with` block in a mode. Yields the scope, whose `report` says what ran.
+
+    Args:
+        name: the mode; by default the enclosing scope's, or else the one in DYNAMIC_INFERENCE_MODE.
+        strict: raise `FallbackError` instead of falling back, here and in inner scopes.
+    """
+
+    def __init__(self, name: str | None = None, *, strict: bool = False) -> None:
+        self._name = None if name is None else checked_mode(name)
+        self._strict = strict
+        self._scope: Scope | None = None
+
+    def __enter__(self) -> Scope:
+        if self._scope is not None:
+            raise RuntimeError("this gs.mode(...) is already open; make a new one for each with block")
+        self._outer = own_scope()
+        self._scope = open_scope(self._name, self._strict, active_scope())
+        innermost.set(self._scope)
+        return self._scope
+
+    def __exit__(self, *error: object) -> None:
+        if self._scope is not None:
+            if innermost.get() is self._scope:
+                innermost.set(self._outer)
+            close_scope(self._scope)
+            self._scope = self._outer = None
+
+
+def enable(name: str | None = None, *, strict: bool = False) -> Scope:
+    """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
+    with _lock:
+        scope = open_scope(None if name is None else checked_mode(name), strict, None)
+        _set_default(scope)
+        return scope
+
+
+def disable() -> None:
+    """Undo `enable`. Scopes that are open stay so."""
+    with _lock:
+        _set_default(None)
+
+
+def _set_default(scope: Scope | None) -> None:
+    previous, default.scope = default.scope, scope
+    if previous is not None:
+        close_scope(previous)
+
+
+@contextmanager
+def _continued(origin: Scope) -> Iterator[None]:
+    """Carry a scope into this thread. The origin may have closed by now; its report still counts the work."""
+    scope = open_scope(origin.mode, origin.strict, origin)
+    token = innermost.set(scope)
+    try:
+        yield
+    finally:
+        innermost.reset(token)
+        close_scope(scope)
+
+
+def _forget_other_threads() -> None:
+    """The child of a fork has one thread, so nothing would ever close the scopes of the others."""
+    global _lock
+    _lock = threading.RLock()
+    for scope, thread in list(_open.items()):
+        if thread != threading.get_ident() and scope not in (default.scope, own_scope()):
+            close_scope(scope)
+
+
+_patches = Patches(_continued)
+os.register_at_fork(after_in_child=_forget_other_threads)
