@@ -11,7 +11,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .draw import Draw
-from .scope import Scope, active_scope
+from .scope import Scope, active_scope, innermost
 from .shapes import TensorType, bind_dims
 
 P = ParamSpec("P")
@@ -64,15 +64,21 @@ class Op(Generic[P, R]):
             raise TypeError(f"op {self.name} may not have *args, **kwargs or keyword-only parameters")
         if unknown := {*shapes, *mutates} - parameters.keys():
             raise TypeError(f"op {self.name} has no parameter named {sorted(unknown)[0]!r}")
-        self._arity = len(parameters)
-        self._defaults = tuple(p.default for p in parameters.values() if p.default is not p.empty)
+        optional = tuple(p.default for p in parameters.values() if p.default is not p.empty)
+        required = len(parameters) - len(optional)
+        self._defaults = {required + i: optional[i:] for i in range(len(optional) + 1)}  # by arguments given
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():  # Dynamo cannot read a ContextVar.
             return self.definition(*args, **kwargs)
-        values = self.positional(args, kwargs) if kwargs or len(args) != self._arity else args
-        scope = active_scope()
-        if scope is not None and scope.mode == "eager" and _obstacle(values) is None:
+        # A decode step comes through here hundreds of times, so the usual case makes no further Python call.
+        defaults = None if kwargs else self._defaults.get(len(args))
+        values = self.positional(args, kwargs) if defaults is None else args + defaults
+        scope = innermost.get()
+        if scope is None or not scope.is_open:
+            scope = active_scope()
+        unusual = is_grad_enabled() or _is_any_autocast_enabled()
+        if scope is not None and scope.mode == "eager" and not (unusual and _obstacle(values)):
             for kernel in self.kernels:
                 result: R = kernel.run(*values)
                 if result is not NotImplemented:
@@ -125,9 +131,6 @@ class Op(Generic[P, R]):
 
     def positional(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """All arguments in order, with defaults filled in."""
-        missing = self._arity - len(args)
-        if not kwargs and 0 < missing <= len(self._defaults):
-            return args + self._defaults[-missing:]
         try:
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:

@@ -44,16 +44,19 @@ void pack_tiles(Vec* to, const Tensor& x, int64_t first, int64_t count) {
   }
 }
 
+// Whether a tile fetches the weights that follow it, and if so whether they will be read only once.
+enum class Fetch { none, kept, streamed };
+
 struct Dots {
   const char* rows[kDotRows];
   int64_t depth;
-  int64_t ahead;  // the weights this many bytes on are fetched meanwhile
+  const char* upcoming;  // fetched in address order, which memory serves faster than four rows side by side
   const Vec* x;
   float* out;
   int64_t out_stride;
 };
 
-template <class T, int Tokens, bool Prefetch>
+template <class T, int Tokens, Fetch How>
 void dot_tile(const Dots& d) {
   using O = Operand<T>;
   Vec sums[Tokens][kDotRows] = {};
@@ -82,8 +85,9 @@ void dot_tile(const Dots& d) {
   if (left)
     for (int r = 0; r < kDotRows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
   for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
-    if (Prefetch && offset % 64 == 0)
-      UNROLL for (int r = 0; r < kDotRows; ++r) __builtin_prefetch(d.rows[r] + d.ahead + offset);
+    if (How != Fetch::none)
+      UNROLL for (int line = 0; line < kDotRows * O::kBytes; line += 64)
+        __builtin_prefetch(d.upcoming + kDotRows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
     step([&](int r) { return O::load(d.rows[r] + offset); });
   }
   if (left) step([&](int r) { return tails[r]; });
@@ -91,10 +95,10 @@ void dot_tile(const Dots& d) {
     write(d.out + t * d.out_stride, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
 }
 
-template <class T, bool Prefetch, int Tokens = kDotTokens>
+template <class T, Fetch How, int Tokens = kDotTokens>
 INLINE void dots(const Dots& d, int64_t tokens) {
-  if (tokens >= Tokens) dot_tile<T, Tokens, Prefetch>(d);
-  else if constexpr (Tokens > 1) dots<T, Prefetch, Tokens - 1>(d, tokens);
+  if (tokens >= Tokens) dot_tile<T, Tokens, How>(d);
+  else if constexpr (Tokens > 1) dots<T, How, Tokens - 1>(d, tokens);
 }
 
 }  // namespace gs

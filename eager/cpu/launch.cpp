@@ -1,6 +1,5 @@
 #include "launch.h"
 
-#include <atomic>
 #include <exception>
 #include <thread>
 
@@ -32,6 +31,11 @@ void run_named(const Launch& launch, const Worker& worker) {
   }
 }
 
+void run_alone(const Launch& launch, char* memory) {
+  Taken taken;
+  run_named(launch, {0, 1, memory, &taken});
+}
+
 // Launches last microseconds, so waiting threads spin; they yield soon in case a teammate needs their core.
 class Barrier {
  public:
@@ -58,6 +62,22 @@ Memory allocate(int64_t bytes) {
   return memory;
 }
 
+Range Worker::claim(int64_t items, int64_t least) const {
+  for (int turn = 0; turn < threads; ++turn) {
+    int owner = (thread + turn) % threads;
+    Range whole = share(items, owner);
+    uint64_t counts = taken[owner].counts.load(std::memory_order_relaxed);
+    while (true) {
+      int64_t begin = whole.begin + uint32_t(counts), end = whole.end - (counts >> 32), left = end - begin;
+      if (left == 0) break;
+      int64_t count = threads == 1 ? left : std::min(left, round_up(ceil_div(left, 3), least));
+      if (taken[owner].counts.compare_exchange_weak(counts, counts + (count << (turn ? 32 : 0)), std::memory_order_relaxed))
+        return turn ? Range{end - count, end} : Range{begin, begin + count};
+    }
+  }
+  return {0, 0};
+}
+
 bool LaunchList::is_parallel() const {
   return std::any_of(launches.begin(), launches.end(), [](const Launch& launch) { return launch.parallel; });
 }
@@ -70,15 +90,22 @@ void LaunchList::run(int threads) const {
     Barrier barrier;
     std::atomic<bool> failed{false};
     std::exception_ptr error;
+    std::vector<Taken> taken(2 * threads);  // parallel launches use the halves in turn, and clear the idle one
 #pragma omp parallel num_threads(threads)
     {
-      int thread = omp_get_thread_num(), team = omp_get_num_threads();
+      int thread = omp_get_thread_num(), team = omp_get_num_threads(), half = 0;
       for (size_t i = 0; i < launches.size(); ++i) {
         const Launch& launch = launches[i];
         if (i > 0 && (launch.parallel || launches[i - 1].parallel)) barrier.wait(team);
         if (failed.load(std::memory_order_relaxed) || (thread > 0 && !launch.parallel)) continue;
         try {
-          run_named(launch, {thread, launch.parallel ? team : 1, memory + thread * each});
+          if (launch.parallel) {
+            taken[half * threads + thread].counts.store(0, std::memory_order_relaxed);
+            half ^= 1;
+            run_named(launch, {thread, team, memory + thread * each, &taken[half * threads]});
+          } else {
+            run_alone(launch, memory);
+          }
         } catch (...) {
           if (!failed.exchange(true)) error = std::current_exception();
         }
@@ -88,7 +115,7 @@ void LaunchList::run(int threads) const {
     return;
   }
 #endif
-  for (const Launch& launch : launches) run_named(launch, {0, 1, memory});
+  for (const Launch& launch : launches) run_alone(launch, memory);
 }
 
 int usable_cpus() {

@@ -1,6 +1,7 @@
 // The launcher: the one owner of threads and working memory. An op call is a short list of launches.
 #pragma once
 
+#include <atomic>
 #include <cstdlib>
 #include <functional>
 #include <memory>
@@ -20,12 +21,23 @@ struct Range {
   int64_t begin, end;
 };
 
+// How many items have been taken from the front (low half) and from the back of one thread's share.
+struct alignas(64) Taken {
+  std::atomic<uint64_t> counts{0};
+};
+
 // One thread's part in a launch. Threads share out outputs, never the terms of a sum.
 struct Worker {
   int thread, threads;
   char* memory;
+  Taken* taken;  // one for each thread
 
-  Range share(int64_t items) const { return {items * thread / threads, items * (thread + 1) / threads}; }
+  Range share(int64_t items) const { return share(items, thread); }
+  Range share(int64_t items, int owner) const { return {items * owner / threads, items * (owner + 1) / threads}; }
+  // The next run of at least `least` items: from the front of this thread's share, and then from the back of
+  // a slower thread's. Empty when all are taken. A launch may hand out only one set of items this way.
+  Range claim(int64_t items, int64_t least) const;
+
   template <class T>
   T* operator[](Scratch<T> scratch) const {
     return reinterpret_cast<T*>(memory + scratch.offset);

@@ -11,11 +11,18 @@ constexpr int64_t kBlockBytes = 256 * 1024;   // of packed tokens: they stay in 
 constexpr int64_t kSumsBytes = 32 * 1024;
 constexpr int64_t kStrip = 64, kSlab = 128;   // columns and depth of a widened panel: it stays in L1
 constexpr int64_t kStreamDepth = 8;
+constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
+constexpr int64_t kPageLead = 16384;           // one fetch this much further on gets the page walk done early
+constexpr int64_t kStreamedBytes = 16 * 1024;  // a streamed line lives only in L1, so it must be read soon
+
+// The extra vector keeps rows of a power-of-two length out of each other's cache sets.
+int64_t widened_stride(int64_t depth) { return round_up(depth, kLanes) + kLanes; }
 
 struct Plan {
   Tensor x, out;
   std::vector<Dense> weights;
   int64_t block, units;  // tokens in a block; column units over all weights
+  int64_t least_run;     // of units: weights stored [in, out] are read well only in wide runs
   Scratch<float> tokens, sums, panel;
 };
 
@@ -45,17 +52,19 @@ void along_inputs(const Piece& piece) {
   int64_t depth = matrix.shape[1], steps = ceil_div(depth, Operand<T>::kCount);
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  int64_t ahead = kDotRows * matrix.stride[0];
+  int64_t ahead = kDotRows * matrix.stride[0] + kFetchLead;
+  bool streamed = streaming_pays() && piece.count <= kDotTokens && ahead <= kStreamedBytes;
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
     for (int64_t column = 0; column < width; column += kDotRows) {
-      Dots d{{}, depth, ahead, tokens, sums + column, kStrip};
+      Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kStrip};
+      __builtin_prefetch(d.upcoming + kPageLead, 0, 2);
       for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
-      dots<T, true>(d, piece.count);
+      streamed ? dots<T, Fetch::streamed>(d, piece.count) : dots<T, Fetch::kept>(d, piece.count);
       for (int64_t token = kDotTokens; token < piece.count; token += kDotTokens) {
         d.x += kDotTokens * steps;
         d.out += kDotTokens * kStrip;
-        dots<T, false>(d, piece.count - token);
+        dots<T, Fetch::none>(d, piece.count - token);
       }
     }
     piece.finish(sums, kStrip, strip, width);
@@ -66,7 +75,7 @@ void along_inputs(const Piece& piece) {
 template <class T>
 void along_outputs(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
-  int64_t depth = matrix.shape[1], x_stride = round_up(depth, kLanes) + kLanes;
+  int64_t depth = matrix.shape[1], x_stride = widened_stride(depth);
   float *tokens = piece.worker[piece.plan.tokens], *sums = piece.worker[piece.plan.sums];
   float* panel = piece.worker[piece.plan.panel];
   bool in_place = piece.count <= kPanelRows && matrix.is_dense(0);
@@ -93,34 +102,42 @@ void along_outputs(const Piece& piece) {
   }
 }
 
+// What a thread's packed tokens are, so that they are packed once for all the runs that need them.
+struct Packed {
+  int64_t first = -1;
+  bool for_dots = false;
+};
+
+template <class T>
+void compute(const Piece& piece, Packed& packed) {
+  const Tensor& x = piece.plan.x;
+  bool use_dots = piece.weight.matrix.is_dense(1);
+  if (packed.first != piece.first || packed.for_dots != use_dots) {
+    float* to = piece.worker[piece.plan.tokens];
+    if (use_dots) pack_tiles<T>(reinterpret_cast<Vec*>(to), x, piece.first, piece.count);
+    else
+      for (int64_t t = 0; t < piece.count; ++t) load_row(to + t * widened_stride(x.shape[1]), row_of(x, piece.first + t), x.shape[1]);
+    packed = {piece.first, use_dots};
+  }
+  use_dots ? along_inputs<T>(piece) : along_outputs<T>(piece);
+}
+
 template <class T>
 void run(const Plan& plan, const Worker& worker) {
-  int64_t tokens = plan.x.shape[0], depth = plan.x.shape[1];
-  auto [begin, end] = worker.share(ceil_div(tokens, plan.block) * plan.units);
-  for (int64_t block = begin / plan.units; block * plan.units < end; ++block) {
-    int64_t first = block * plan.block, count = std::min(plan.block, tokens - first);
-    int64_t unit = block * plan.units, out_column = 0;
-    std::optional<bool> packed_for_dots;
-    for (const Dense& weight : plan.weights) {
-      int64_t outputs = weight.matrix.shape[0];
-      Piece piece{plan, worker, first, count, weight, out_column,
-                  std::max<int64_t>(0, begin - unit) * kUnit, std::min(outputs, (end - unit) * kUnit)};
-      unit += ceil_div(outputs, kUnit);
-      out_column += outputs;
-      if (piece.begin >= piece.end) continue;
-
-      bool use_dots = weight.matrix.is_dense(1);
-      float* packed = worker[plan.tokens];
-      if (packed_for_dots != use_dots) {
-        if (use_dots) pack_tiles<T>(reinterpret_cast<Vec*>(packed), plan.x, first, count);
-        else
-          for (int64_t t = 0; t < count; ++t)
-            load_row(packed + t * (round_up(depth, kLanes) + kLanes), row_of(plan.x, first + t), depth);
-        packed_for_dots = use_dots;
+  int64_t tokens = plan.x.shape[0], items = ceil_div(tokens, plan.block) * plan.units;
+  Packed packed;
+  for (Range run; run = worker.claim(items, plan.least_run), run.begin < run.end;)
+    for (int64_t block = run.begin / plan.units; block * plan.units < run.end; ++block) {
+      int64_t first = block * plan.block, unit = block * plan.units, out_column = 0;
+      for (const Dense& weight : plan.weights) {
+        int64_t outputs = weight.matrix.shape[0];
+        int64_t begin = std::max<int64_t>(0, run.begin - unit) * kUnit, end = std::min(outputs, (run.end - unit) * kUnit);
+        if (begin < end)
+          compute<T>({plan, worker, first, std::min(plan.block, tokens - first), weight, out_column, begin, end}, packed);
+        unit += ceil_div(outputs, kUnit);
+        out_column += outputs;
       }
-      use_dots ? along_inputs<T>(piece) : along_outputs<T>(piece);
     }
-  }
 }
 
 KERNEL(linear) {
@@ -136,10 +153,11 @@ KERNEL(linear) {
   plan.out = call.output(call.flag() ? Dtype::f32 : plan.x.dtype, {tokens, outputs});
   if (tokens == 0 || outputs == 0) return;
 
-  bool pairs = kHasPairDot && plan.x.dtype == Dtype::bf16 && plan.weights[0].matrix.is_dense(1);
+  bool dots = plan.weights[0].matrix.is_dense(1), pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16;
+  plan.least_run = dots ? 1 : tokens > kPanelRows ? kStrip / kUnit : plan.units;
   int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs ? 2 : 4)), 24, 256);
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
-  plan.tokens = call.scratch(plan.block * (round_up(depth, kLanes) + kLanes));
+  plan.tokens = call.scratch(plan.block * widened_stride(depth));
   plan.sums = call.scratch(std::max(plan.block * kStrip, kSumsBytes / 4));
   plan.panel = call.scratch(std::max(kSlab * kStrip, kSumsBytes / 4));
   call.launch(tokens * outputs * depth / 4, [plan = std::move(plan)](const Worker& worker) {

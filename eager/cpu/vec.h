@@ -86,6 +86,15 @@ constexpr bool kHasPairDot = false;
 Vec pair_dot(Vec a, Vec b, Vec c);
 #endif
 
+// Whether to fetch data that is read once past the L2 cache. That was measured to help on AMD only.
+INLINE bool streaming_pays() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // Keeps a loaded vector in a register; otherwise the compiler reloads it for each use.
 INLINE Vec in_register(Vec x) {
 #if defined(__AVX2__)
