@@ -44,4 +44,4 @@ def export(model: Any, path: Path) -> None:
 def _pairs_adjacent(weight: Tensor, head_dim: int) -> Tensor:
     """transformers rotates a head's two halves against each other; llama.cpp rotates neighbouring rows."""
     order = torch.arange(head_dim).view(2, -1).T.flatten()
-    return weight.unflatten(0, (-1, head_dim))[:, order].flatten(0, 1).contiguous()
+    return weight.view(-1, head_dim, weight.shape[1])[:, order].flatten(0, 1).contiguous()

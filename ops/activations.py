@@ -44,10 +44,10 @@ def _check_halves(x: Tensor, kind: str) -> None:
         raise ValueError(f"x holds gate and up side by side, so its width must be even, but is {x.shape[1]}")
 
 
-@activation.inputs
 def _inputs(draw: Draw, halves: int = 1) -> dict[str, Any]:
     x = draw.floats(draw.size(0, 9), halves * draw.size(1, 150), scale=draw.choice([1.0, 4.0, 40.0]))
     return {"x": x, "kind": draw.choice(list(_FUNCTIONS))}
 
 
+activation.inputs(_inputs)
 gated_activation.inputs(partial(_inputs, halves=2))

@@ -84,9 +84,7 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     head_dim, block_size = draw.choice([6, 16, 40, 64, 80, 96, 256]), draw.choice([1, 4, 5, 16, 32, 48])
     longest = draw.choice([1, 5, 40]) if group < 32 else 2
     query_lens = torch.tensor([draw.size(0, longest) for _ in range(rows)])
-    seq_lens = query_lens + torch.tensor(
-        [draw.choice([0, 9, 120, 270]) + draw.size(0, 9) for _ in range(rows)]
-    )
+    seq_lens = query_lens + torch.tensor([draw.choice([0, 9, 120, 270]) + draw.size(0, 9) for _ in range(rows)])
     width = int(seq_lens.max()) // block_size + draw.size(1, 2)
     tables = draw.permutation(rows * width).view(rows, width)
 

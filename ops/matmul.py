@@ -32,8 +32,7 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Tensor
     Sums in float32, and rounds once to x's dtype unless `float32` is set.
     """
     outputs = [
-        functional.linear(x.float(), matrix.float(), None if bias is None else bias.float())
-        for matrix, bias in weights
+        functional.linear(x.float(), matrix.float(), None if bias is None else bias.float()) for matrix, bias in weights
     ]
     return torch.cat(outputs, dim=1).to(torch.float32 if float32 else x.dtype)
 

@@ -55,9 +55,7 @@ def _check_pack(
     history: Tensor, computed: Tensor, query_lens: Tensor, block_tables: Tensor, block_size: int, tokens: int
 ) -> None:
     if not isinstance(block_size, int) or not isinstance(tokens, int) or block_size < 1 or tokens < 0:
-        raise ValueError(
-            f"block_size must be a positive integer and tokens a count, not {block_size}, {tokens}"
-        )
+        raise ValueError(f"block_size must be a positive integer and tokens a count, not {block_size}, {tokens}")
     if 0 in (*history.shape, *block_tables.shape):
         raise ValueError("history and block_tables need at least one row and one column")
     room = min(history.shape[1], block_tables.shape[1] * block_size)

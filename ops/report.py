@@ -36,9 +36,7 @@ class Report:
 
     def __str__(self) -> str:
         text = StringIO()
-        console = Console(
-            file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False
-        )
+        console = Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
         console.print(self._summary(), soft_wrap=True)
         if self._calls:
             table = Table("op", "kernel", "calls", box=box.MARKDOWN, show_edge=False)

@@ -63,7 +63,7 @@ def rope_cache_write(
     of a head, paired as split halves or as neighbours. Rounds once.
     """
     _, kv_heads, head_dim, _ = key_cache.shape
-    heads = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
+    heads: Tensor = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
     q, k, v = (
         heads[:, : -2 * kv_heads].float(),
         heads[:, -2 * kv_heads : -kv_heads].float(),
@@ -81,11 +81,7 @@ def rope_cache_write(
 def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin, pairs = angles[:, None, 0], angles[:, None, 1], angles.shape[2]
     turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    a, b = (
-        (turning[..., 0::2], turning[..., 1::2])
-        if interleaved
-        else (turning[..., :pairs], turning[..., pairs:])
-    )
+    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2)
     return torch.cat([turned.flatten(-2), rest], dim=-1)
 
@@ -108,9 +104,7 @@ def check_cache(key_cache: Tensor) -> None:
 
 
 @rope_cache_write.check
-def _check(
-    qkv: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor, angles: Tensor | None, *_: Any
-) -> None:
+def _check(qkv: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor, angles: Tensor | None, *_: Any) -> None:
     check_cache(key_cache)
     blocks, kv_heads, head_dim, block_size = key_cache.shape
     if qkv.shape[1] % head_dim or qkv.shape[1] <= 2 * kv_heads * head_dim:

@@ -22,9 +22,7 @@ class TensorType:
     @classmethod
     def parse(cls, declaration: str) -> "TensorType":
         match = re.fullmatch(r"(\w+)\[([\w, ]*)\]", declaration)
-        if not match or not (
-            _is_floating(match[1]) or isinstance(getattr(torch, match[1], None), torch.dtype)
-        ):
+        if not match or not (_is_floating(match[1]) or isinstance(getattr(torch, match[1], None), torch.dtype)):
             raise ValueError(f"cannot read the shape {declaration!r}; write it like 'float[tokens, hidden]'")
         return cls(match[1], tuple(re.findall(r"\w+", match[2])))
 
@@ -55,9 +53,7 @@ def bind_dims(types: Mapping[str, TensorType], arguments: Mapping[str, Any]) -> 
     return {dim: size for dim, (size, _) in sizes.items()}
 
 
-def _check_dtype(
-    name: str, tensor: Tensor, declared: str, shared: dict[str, tuple[torch.dtype, str]]
-) -> None:
+def _check_dtype(name: str, tensor: Tensor, declared: str, shared: dict[str, tuple[torch.dtype, str]]) -> None:
     if not _is_floating(declared):
         if tensor.dtype != getattr(torch, declared):
             raise TypeError(f"{name} must have dtype torch.{declared}, but has {tensor.dtype}")

@@ -27,13 +27,9 @@ def select_instruction_set() -> str:
     global _selected
     isa = os.environ.get(ISA_VARIABLE, "").strip().lower() or INSTRUCTION_SETS[0]
     if isa not in _MODULES:
-        raise ValueError(
-            f"{ISA_VARIABLE} is {isa!r}, but this CPU can run only {', '.join(INSTRUCTION_SETS)}"
-        )
+        raise ValueError(f"{ISA_VARIABLE} is {isa!r}, but this CPU can run only {', '.join(INSTRUCTION_SETS)}")
     if isa != _selected:
-        rank = {
-            f"cpu/{name}": 1 if name == isa else 2 for name in INSTRUCTION_SETS
-        }  # users' kernels stay ahead
+        rank = {f"cpu/{name}": 1 if name == isa else 2 for name in INSTRUCTION_SETS}  # users' kernels stay ahead
         for name in _NATIVE.ops:
             op = getattr(ops, name)
             op.kernels = tuple(sorted(op.kernels, key=lambda kernel: rank.get(kernel.name, 0)))

@@ -73,7 +73,8 @@ void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
 // Turns the first `visible` of `count` scores into weights relative to their maximum, and the rest into zeros.
 void soften(const Plan& p, float* scores, int64_t visible, int64_t count, float* partial) {
   Vec top = splat(-kInf), sum{};
-  for (int64_t i = 0; i < visible; i += kLanes) top = larger(first(load(scores + i) * p.scale, visible - i, -kInf), top);
+  for (int64_t i = 0; i < visible; i += kLanes)
+    top = larger(first(load(scores + i) * p.scale, visible - i, -kInf), top);
   float maximum = reduce(top, larger);
   int64_t i = 0;
   for (; i < visible; i += kLanes) {
@@ -134,7 +135,8 @@ void emit(const Plan& p, float* total, int64_t token, int64_t head) {
 
 void clear_padding(const Plan& p) {
   int64_t real = p.starts.integer(p.tables.shape[0]);
-  if (real < p.out.shape[0]) std::memset(p.out.at(real), 0, (p.out.shape[0] - real) * p.out.shape[1] * size_of(p.out.dtype));
+  if (real < p.out.shape[0])
+    std::memset(p.out.at(real), 0, (p.out.shape[0] - real) * p.out.shape[1] * size_of(p.out.dtype));
 }
 
 template <class T>
@@ -151,7 +153,8 @@ void by_tiles(const Plan& p, const Worker& worker) {
         if (position >= span * kSpan) merge(p, totals + i * p.stride, partials + i * p.stride);
       });
     }
-    each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
+    each_query(p, tile,
+               [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
   });
 }
 
@@ -167,7 +170,8 @@ void by_spans(const Plan& p, const Worker& worker) {
     item += tile.spans();
     if (begin < end) load_queries(p, worker, tile);
     for (int64_t span = begin; span < end; ++span)
-      attend<T>(p, worker, tile, span, p.shared_partial(tile.token, tile.kv_head * p.group, span), p.max_spans * p.stride);
+      attend<T>(p, worker, tile, span, p.shared_partial(tile.token, tile.kv_head * p.group, span),
+                p.max_spans * p.stride);
   });
 }
 

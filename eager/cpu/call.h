@@ -85,8 +85,8 @@ inline std::vector<Kernel>& kernels() {
 }
 
 // Defines the kernel of the op with this name. It is registered, and tested, with no further step.
-#define KERNEL(op)                                                                  \
-  void plan_##op(Call& call);                                                       \
+#define KERNEL(op)                                                                      \
+  void plan_##op(Call& call);                                                           \
   [[maybe_unused]] const bool has_##op = (kernels().push_back({#op, plan_##op}), true); \
   void plan_##op(Call& call)
 

@@ -87,12 +87,12 @@ void dot_tile(const Dots& d) {
   for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
     if (How != Fetch::none)
       UNROLL for (int line = 0; line < kDotRows * O::kBytes; line += 64)
-        __builtin_prefetch(d.upcoming + kDotRows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
+          __builtin_prefetch(d.upcoming + kDotRows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
     step([&](int r) { return O::load(d.rows[r] + offset); });
   }
   if (left) step([&](int r) { return tails[r]; });
   UNROLL for (int t = 0; t < Tokens; ++t)
-    write(d.out + t * d.out_stride, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
+      write(d.out + t * d.out_stride, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
 }
 
 template <class T, Fetch How, int Tokens = kDotTokens>

@@ -71,7 +71,8 @@ Range Worker::claim(int64_t items, int64_t least) const {
       int64_t begin = whole.begin + uint32_t(counts), end = whole.end - (counts >> 32), left = end - begin;
       if (left == 0) break;
       int64_t count = threads == 1 ? left : std::min(left, round_up(ceil_div(left, 3), least));
-      if (taken[owner].counts.compare_exchange_weak(counts, counts + (count << (turn ? 32 : 0)), std::memory_order_relaxed))
+      if (taken[owner].counts.compare_exchange_weak(counts, counts + (count << (turn ? 32 : 0)),
+                                                    std::memory_order_relaxed))
         return turn ? Range{end - count, end} : Range{begin, begin + count};
     }
   }

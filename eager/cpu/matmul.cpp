@@ -6,10 +6,10 @@
 namespace gs {
 namespace {
 
-constexpr int64_t kUnit = 16;                 // columns
-constexpr int64_t kBlockBytes = 256 * 1024;   // of packed tokens: they stay in the L2 cache
+constexpr int64_t kUnit = 16;                // columns
+constexpr int64_t kBlockBytes = 256 * 1024;  // of packed tokens: they stay in the L2 cache
 constexpr int64_t kSumsBytes = 32 * 1024;
-constexpr int64_t kStrip = 64, kSlab = 128;   // columns and depth of a widened panel: it stays in L1
+constexpr int64_t kStrip = 64, kSlab = 128;  // columns and depth of a widened panel: it stays in L1
 constexpr int64_t kStreamDepth = 8;
 constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
 constexpr int64_t kPageLead = 16384;           // one fetch this much further on gets the page walk done early
@@ -84,14 +84,24 @@ void along_outputs(const Piece& piece) {
   for (int64_t strip = piece.begin; strip < piece.end; strip += span) {
     int64_t width = std::min(span, piece.end - strip);
     for (int64_t k = 0; k < depth; k += slab) {
-      Panel p{sums, span, tokens + k, x_stride, matrix.at(strip, k), matrix.stride[1],
-              piece.count, std::min(slab, depth - k), width, k > 0, slab * matrix.stride[1]};
+      Panel p{sums,
+              span,
+              tokens + k,
+              x_stride,
+              matrix.at(strip, k),
+              matrix.stride[1],
+              piece.count,
+              std::min(slab, depth - k),
+              width,
+              k > 0,
+              slab * matrix.stride[1]};
       if (in_place) {
         multiply<T>(p);
         continue;
       }
       for (int64_t i = 0; i < p.depth; ++i) {
-        for (size_t line = 0; line <= kStrip * sizeof(T); line += 64) __builtin_prefetch(matrix.at(strip, k + i + 16) + line);
+        for (size_t line = 0; line <= kStrip * sizeof(T); line += 64)
+          __builtin_prefetch(matrix.at(strip, k + i + 16) + line);
         load_row(panel + i * kStrip, {matrix.at(strip, k + i), matrix.dtype, matrix.stride[0]}, width);
       }
       p.b = reinterpret_cast<char*>(panel), p.b_stride = kStrip * sizeof(float), p.ahead = 0;
@@ -116,7 +126,8 @@ void compute(const Piece& piece, Packed& packed) {
     float* to = piece.worker[piece.plan.tokens];
     if (use_dots) pack_tiles<T>(reinterpret_cast<Vec*>(to), x, piece.first, piece.count);
     else
-      for (int64_t t = 0; t < piece.count; ++t) load_row(to + t * widened_stride(x.shape[1]), row_of(x, piece.first + t), x.shape[1]);
+      for (int64_t t = 0; t < piece.count; ++t)
+        load_row(to + t * widened_stride(x.shape[1]), row_of(x, piece.first + t), x.shape[1]);
     packed = {piece.first, use_dots};
   }
   use_dots ? along_inputs<T>(piece) : along_outputs<T>(piece);
@@ -131,9 +142,11 @@ void run(const Plan& plan, const Worker& worker) {
       int64_t first = block * plan.block, unit = block * plan.units, out_column = 0;
       for (const Dense& weight : plan.weights) {
         int64_t outputs = weight.matrix.shape[0];
-        int64_t begin = std::max<int64_t>(0, run.begin - unit) * kUnit, end = std::min(outputs, (run.end - unit) * kUnit);
+        int64_t begin = std::max<int64_t>(0, run.begin - unit) * kUnit,
+                end = std::min(outputs, (run.end - unit) * kUnit);
         if (begin < end)
-          compute<T>({plan, worker, first, std::min(plan.block, tokens - first), weight, out_column, begin, end}, packed);
+          compute<T>({plan, worker, first, std::min(plan.block, tokens - first), weight, out_column, begin, end},
+                     packed);
         unit += ceil_div(outputs, kUnit);
         out_column += outputs;
       }

@@ -167,8 +167,13 @@ void connect(nb::handle torch, nb::handle dense, int cpu_quota) {
   auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   if (!table) throw nb::python_error();
   if (table->version[0] != 1 || !table->view) throw nb::import_error("graphswitch needs a torch that speaks DLPack 1");
-  host = {table, tensor, keep(torch.attr("nn").attr("Parameter")), dense.inc_ref(), keep(tensor.attr("is_neg")),
-          keep(torch.attr("get_num_threads")), cpu_quota};
+  host = {table,
+          tensor,
+          keep(torch.attr("nn").attr("Parameter")),
+          dense.inc_ref(),
+          keep(tensor.attr("is_neg")),
+          keep(torch.attr("get_num_threads")),
+          cpu_quota};
 }
 
 nb::list instruction_sets() {

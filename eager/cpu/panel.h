@@ -28,20 +28,20 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   const char* b = p.b + column * sizeof(T);
   const int64_t a_stride = p.a_stride, b_stride = p.b_stride, ahead = p.ahead;
   Vec sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = p.accumulate ? load(c + r * p.c_stride + v * kLanes) : Vec{};
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
+      p.accumulate ? load(c + r * p.c_stride + v * kLanes) : Vec{};
   for (const float* end = a + p.depth; a < end; ++a, b += b_stride) {
     Vec operand[Vectors];
     UNROLL for (size_t line = 0; line < Vectors * kLanes * sizeof(T); line += 64) __builtin_prefetch(b + ahead + line);
-    UNROLL for (int v = 0; v < Vectors; ++v)
-      operand[v] = in_register(Partial ? load<T>(b, p.columns - column) : load<T>(b + v * kLanes * sizeof(T)));
+    UNROLL for (int v = 0; v < Vectors; ++v) operand[v] =
+        in_register(Partial ? load<T>(b, p.columns - column) : load<T>(b + v * kLanes * sizeof(T)));
     UNROLL for (int r = 0; r < Rows; ++r) {
       Vec factor = splat(a[r * a_stride]);
       UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, operand[v], sums[r][v]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; ++r)
-    UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * p.c_stride + v * kLanes, sums[r][v]);
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v)
+      store(c + r * p.c_stride + v * kLanes, sums[r][v]);
 }
 
 template <class T, int Vectors, bool Partial = false, int Rows = kPanelRows>

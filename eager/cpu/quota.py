@@ -3,9 +3,7 @@
 from pathlib import Path
 
 
-def cpu_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int | None:
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
     """The whole CPUs' worth of time that this process's control groups allow, or None if they set no limit."""
     limits = []
     for line in _words(membership):

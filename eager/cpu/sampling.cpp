@@ -38,7 +38,8 @@ struct Candidates {
   void collect(const float* x, int64_t vocab, float floor) {
     floor = std::max(floor, std::numeric_limits<float>::lowest());
     count = 0;
-    each_passing(vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
+    each_passing(
+        vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
     store(scores + count, splat(-kInf));
   }
 

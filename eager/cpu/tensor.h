@@ -76,8 +76,7 @@ inline void store_row(Strided to, const float* from, int64_t count) {
     for (; i < count; i += kLanes) {
       T lanes[kLanes];
       store<T>(lanes, load(from + i));
-      for (int64_t l = 0; l < std::min<int64_t>(kLanes, count - i); ++l)
-        write(to.data + (i + l) * to.step, lanes[l]);
+      for (int64_t l = 0; l < std::min<int64_t>(kLanes, count - i); ++l) write(to.data + (i + l) * to.step, lanes[l]);
     }
   });
 }

@@ -56,8 +56,8 @@ INLINE void write(void* address, T value) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 INLINE Ints lane_index() {
-  return []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(
-      std::make_integer_sequence<int, kLanes>{});
+  return []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 // The first `count` lanes of x, and `rest` in the others.
@@ -221,7 +221,8 @@ INLINE Vec pick(Vec a, Vec b) {
   constexpr int pattern[] = {I0, I1, I2, I3};
   return [&]<int... L>(std::integer_sequence<int, L...>) {
     return __builtin_shufflevector(a, b, (L / 4 * 4 + pattern[L % 4] % 4 + pattern[L % 4] / 4 * kLanes)...);
-  }(std::make_integer_sequence<int, kLanes>{});
+  }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 // The sums of four vectors. Each has the same bits whichever of the four places it is given in.

@@ -41,6 +41,12 @@ class Call:
     streamer: Any
     cache_name: str | None  # under which the result carries a cache, if it has one
 
+    @property
+    def pad_id(self) -> int:
+        if self.config._pad_token_tensor is None:
+            raise ValueError("a row has ended before the others, but there is no token to pad it; set pad_token_id")
+        return int(self.config._pad_token_tensor)
+
 
 def prepare(
     model: nn.Module,
@@ -94,21 +100,13 @@ def kv_cache_of(model: nn.Module, decoder: Decoder) -> KVCache:
 def _check_cache(cache: Any) -> None:
     if getattr(cache, "_is_user_defined", False):
         raise Unsupported("a cache was passed in; leave it out, and generate makes its own")
-    if (
-        type(cache) is not DynamicCache
-        or cache.offloading
-        or any(type(x) is not DynamicLayer for x in cache.layers)
-    ):
-        raise Unsupported(
-            "only the default cache is supported; leave cache_implementation and sliding_window unset"
-        )
+    if type(cache) is not DynamicCache or cache.offloading or any(type(x) is not DynamicLayer for x in cache.layers):
+        raise Unsupported("only the default cache is supported; leave cache_implementation and sliding_window unset")
 
 
 def _check_prompt(input_ids: Tensor, vocab: int) -> None:
     if input_ids.numel() == 0:
-        raise InvalidPrompt(
-            f"the prompt is empty (input_ids has shape {list(input_ids.shape)}); give it a token"
-        )
+        raise InvalidPrompt(f"the prompt is empty (input_ids has shape {list(input_ids.shape)}); give it a token")
     if input_ids.ndim != 2 or input_ids.dtype not in (torch.int64, torch.int32):
         found = f"{input_ids.dtype} of shape {list(input_ids.shape)}"
         raise InvalidPrompt(f"input_ids must be integers of shape [rows, tokens], but is {found}")
@@ -123,9 +121,7 @@ def _check_prompt(input_ids: Tensor, vocab: int) -> None:
 
 def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask == 1
-    if attention_mask is not None and (
-        mask.shape != input_ids.shape or not (mask | (attention_mask == 0)).all()
-    ):
+    if attention_mask is not None and (mask.shape != input_ids.shape or not (mask | (attention_mask == 0)).all()):
         raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids")
     if not mask[:, -1].all():
         raise Unsupported("a row ends in padding; set the tokenizer's padding_side to 'left'")

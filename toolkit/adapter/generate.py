@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request
@@ -32,11 +32,7 @@ def generate_rows(call: Call) -> Any:
     with closing(Loop(call.decoder, call.kv_cache)) as loop:
         for request in requests:
             loop.submit(request)
-        result = (
-            _run_alone(call, loop, requests)
-            if unobserved
-            else _run_observed(call, loop, requests, processors)
-        )
+        result = _run_alone(call, loop, requests) if unobserved else _run_observed(call, loop, requests, processors)
     if call.streamer is not None:
         call.streamer.end()
     return result
@@ -44,11 +40,10 @@ def generate_rows(call: Call) -> Any:
 
 def _run_alone(call: Call, loop: Loop, requests: Sequence[Request]) -> Tensor:
     """The ops' stop flags end each row, and it leaves the batch."""
-    pad = call.config._pad_token_tensor
     columns = []
     while running := set(loop.running):
         loop.advance()
-        columns.append([_newest_token(request) if request in running else int(pad) for request in requests])
+        columns.append([_newest_token(request) if request in running else call.pad_id for request in requests])
         if call.streamer is not None:
             call.streamer.put(torch.tensor(columns[-1], device="cpu"))
     sequences = torch.cat([call.input_ids, torch.tensor(columns, device="cpu").T], dim=1)
@@ -56,11 +51,10 @@ def _run_alone(call: Call, loop: Loop, requests: Sequence[Request]) -> Tensor:
     return sequences
 
 
-def _run_observed(
-    call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList
-) -> Any:
+def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList) -> Any:
     """The caller's own criteria end the rows. As in stock, a finished row stays, and is fed padding."""
-    config, sequences = call.config, call.input_ids
+    config = call.config
+    sequences: Any = call.input_ids
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
@@ -73,7 +67,7 @@ def _run_observed(
             logits += (emitted.logits,)
         for request, is_finished in zip(requests, finished.tolist(), strict=True):
             if is_finished and pads_finished_rows:
-                loop.replace_last_token(request, int(config._pad_token_tensor))
+                loop.replace_last_token(request, call.pad_id)
         tokens = torch.tensor([_newest_token(request) for request in requests], device="cpu")
         sequences = torch.cat([sequences, tokens[:, None]], dim=1)
         finished |= call.criteria(sequences, scores).bool()
@@ -81,13 +75,11 @@ def _run_observed(
             call.streamer.put(tokens)
     if not config.return_dict_in_generate:
         return sequences
-    cache: dict[str, Any] = (
-        {call.cache_name: PagedCache(call.kv_cache, requests, call.mask)} if call.cache_name else {}
-    )
+    cache: dict[str, Any] = {call.cache_name: PagedCache(call.kv_cache, requests, call.mask)} if call.cache_name else {}
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
 
 
-def _process(processors: LogitsProcessorList, sequences: Tensor, logits: Tensor) -> Tensor:
+def _process(processors: LogitsProcessorList, sequences: Any, logits: Tensor) -> Tensor:
     processed: Tensor = processors(sequences, logits)
     return processed.float()
 

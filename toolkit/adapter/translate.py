@@ -38,7 +38,7 @@ def with_stopping(settings: Settings, call: Call) -> Settings | None:
         if type(criterion) is hf.MaxLengthCriteria:
             allowed = max(1, criterion.max_length - call.input_ids.shape[1])
             settings = replace(settings, max_new_tokens=int(min(settings.max_new_tokens, allowed)))
-        elif type(criterion) is hf.EosTokenCriteria and call.config._pad_token_tensor is not None:
+        elif type(criterion) is hf.EosTokenCriteria:
             settings = replace(settings, end_ids=settings.end_ids + _ids(criterion.eos_token_id))
         else:
             return None
@@ -49,13 +49,10 @@ def _with_penalty(settings: Settings, processor: Any, mask: Tensor) -> Settings 
     width = mask.shape[1]
     if type(processor) is hf.RepetitionPenaltyLogitsProcessor:
         # Ours never sees padding, so it matches only a processor that skips exactly the padding.
-        skipped = torch.as_tensor(
-            0 if processor.prompt_ignore_length is None else processor.prompt_ignore_length
-        )
-        counted = torch.arange(width) >= skipped.view(-1, 1)
-        exact = (
-            len(counted) in (1, len(mask)) and bool((counted == mask).all()) and bool((skipped < width).all())
-        )
+        ignored = processor.prompt_ignore_length
+        skipped = torch.as_tensor(0 if ignored is None else ignored, device=mask.device)
+        counted = torch.arange(width, device=mask.device) >= skipped.view(-1, 1)
+        exact = len(counted) in (1, len(mask)) and bool((counted == mask).all()) and bool((skipped < width).all())
         is_first = settings.repetition_penalty == 1
         return replace(settings, repetition_penalty=processor.penalty) if exact and is_first else None
     if type(processor) is hf.MinLengthLogitsProcessor:

@@ -28,9 +28,7 @@ def doctor() -> None:
         "default mode": mode,
     }
     if torch.cuda.is_available():
-        facts["cuda"] = (
-            f"{torch.cuda.get_device_name()}: there are no kernels for it, so its models run on stock"
-        )
+        facts["cuda"] = f"{torch.cuda.get_device_name()}: there are no kernels for it, so its models run on stock"
     for name, value in facts.items():
         typer.echo(f"{name}: {value}")
     table = Table("op", "eager kernel", box=box.MARKDOWN, show_edge=False)

@@ -17,13 +17,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def generate(
-    prompt: Annotated[
-        str, typer.Argument(help="A chat model takes it as the user's message; others continue it.")
-    ],
+    prompt: Annotated[str, typer.Argument(help="A chat model takes it as the user's message; others continue it.")],
     model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")] = DEFAULT_MODEL,
-    mode: Annotated[
-        str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")
-    ] = None,
+    mode: Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 256,
 ) -> None:
     """Stream a model's answer to standard output, and its speed to standard error."""
@@ -37,9 +33,7 @@ def generate(
         length = inputs["input_ids"].shape[1]
         context = getattr(network.config, "max_position_embeddings", None) or length + max_new_tokens
         if length >= context:
-            raise ValueError(
-                f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it"
-            )
+            raise ValueError(f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it")
         printer = _Printer(tokenizer)
         network.generate(**inputs, max_new_tokens=min(max_new_tokens, context - length), streamer=printer)
     ran_in = scope.mode if scope.report.accelerated else "stock"
@@ -52,9 +46,7 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
     if tokenizer.chat_template is None:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
     messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
 
 
 class _Printer:

@@ -37,9 +37,7 @@ class Batch(NamedTuple):
     seeds: Tensor
 
 
-def build_batch(
-    requests: Sequence[Request], query_lens: Sequence[int], block_size: int, device: torch.device
-) -> Batch:
+def build_batch(requests: Sequence[Request], query_lens: Sequence[int], block_size: int, device: torch.device) -> Batch:
     """The history has room to grow: its length is a power of two, with a place for at least the next token."""
     settings = [request.settings for request in requests]
     length = max(_SHORTEST_HISTORY, 1 << max(len(request.tokens) for request in requests).bit_length())

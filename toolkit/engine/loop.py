@@ -25,16 +25,12 @@ class Emitted(NamedTuple):
 class Loop:
     """Drives requests through a decoder. Several loops may share a cache; each belongs to one thread."""
 
-    def __init__(
-        self, decoder: Decoder, cache: KVCache, max_prefill_tokens: int = MAX_PREFILL_TOKENS
-    ) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache, max_prefill_tokens: int = MAX_PREFILL_TOKENS) -> None:
         self._decoder = decoder
         self._cache = cache
         self._scheduler = Scheduler(cache.pool, cache.block_size, max_prefill_tokens)
         self._batch: Batch | None = None
-        self._mirrored: list[
-            tuple[Request, int, int]
-        ] = []  # each row of the batch: request, query length, blocks
+        self._mirrored: list[tuple[Request, int, int]] = []  # each row of the batch: request, query length, blocks
 
     @property
     def running(self) -> list[Request]:
@@ -72,26 +68,23 @@ class Loop:
             logits, penalised = score(self._decoder, layers, batch, self._cache.block_size, sum(query_lens))
         tokens, scores = sample(process(penalised) if process and emits else penalised, batch)
 
+        self._mirrored = []
         for request, count, token, flag in zip(
             requests, query_lens, tokens.tolist(), batch.finish.tolist(), strict=True
         ):
             request.computed += count
             if request.pending == 0:
                 request.tokens.append(token)
+            self._mirrored.append((request, request.pending if count else 0, len(request.blocks)))
             if flag != Finish.RUNNING:
                 request.finish = Finish(flag)
                 self._scheduler.remove(request)
-        self._mirrored = [(request, request.pending, len(request.blocks)) for request in requests]
         return Emitted(logits, scores) if emits else None
 
     def _batch_for(self, requests: list[Request], query_lens: list[int]) -> Batch:
         """The last step's batch, if the state update left it just as this step needs it."""
-        wanted = [
-            (request, count, len(request.blocks)) for request, count in zip(requests, query_lens, strict=True)
-        ]
+        wanted = [(request, count, len(request.blocks)) for request, count in zip(requests, query_lens, strict=True)]
         longest = max(len(request.tokens) for request in requests)
         if self._batch is None or wanted != self._mirrored or longest >= self._batch.history.shape[1]:
-            self._batch = build_batch(
-                requests, query_lens, self._cache.block_size, self._decoder.embedding.device
-            )
+            self._batch = build_batch(requests, query_lens, self._cache.block_size, self._decoder.embedding.device)
         return self._batch

@@ -13,9 +13,7 @@ class Scheduler:
     in which all rows finish theirs, so logits processors always see the whole batch.
     """
 
-    def __init__(
-        self, pool: BlockPool, block_size: int, max_prefill_tokens: int = MAX_PREFILL_TOKENS
-    ) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, max_prefill_tokens: int = MAX_PREFILL_TOKENS) -> None:
         self.running: list[Request] = []
         self._pool = pool
         self._block_size = block_size

@@ -15,13 +15,9 @@ def describe_llama(model: stock.LlamaForCausalLM) -> Decoder:
     body = expect(model.model, stock.LlamaModel)
     rotary = expect(body.rotary_emb, stock.LlamaRotaryEmbedding)
     if rotary.rope_type not in _FIXED_ROPE:
-        raise Unsupported(
-            f"RoPE of type {rotary.rope_type!r} is not supported; these are: {', '.join(_FIXED_ROPE)}"
-        )
+        raise Unsupported(f"RoPE of type {rotary.rope_type!r} is not supported; these are: {', '.join(_FIXED_ROPE)}")
     blocks = list(body.layers)[: body.config.num_hidden_layers]
-    layers = tuple(
-        _layer(expect(block, stock.LlamaDecoderLayer), index) for index, block in enumerate(blocks)
-    )
+    layers = tuple(_layer(expect(block, stock.LlamaDecoderLayer), index) for index, block in enumerate(blocks))
     head_dim = 2 * len(rotary.inv_freq)
     return Decoder(
         embedding=table_of(body.embed_tokens),

@@ -37,9 +37,7 @@ def expect(module: Any, kind: type) -> Any:
     """The module, if it is of exactly this class: a subclass or a wrapper may compute anything."""
     if type(module) is not kind:
         found = f"{type(module).__module__}.{type(module).__name__}"
-        raise Unsupported(
-            f"a {kind.__name__} has been replaced by {found}; merge or remove adapters and wrappers"
-        )
+        raise Unsupported(f"a {kind.__name__} has been replaced by {found}; merge or remove adapters and wrappers")
     return module
 
 
@@ -72,9 +70,7 @@ def attention_of(module: Any, kind: type, index: int) -> Any:
 
 def is_library_code(function: Any) -> bool:
     """Whether a function, and all that it wraps, was written in transformers or torch and not patched in."""
-    if isinstance(
-        function, nn.Module
-    ):  # transformers makes some functions modules, for hub kernels to replace
+    if isinstance(function, nn.Module):  # transformers makes some functions modules, for hub kernels to replace
         return "forward" not in vars(function) and is_library_code(type(function).forward)
     home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
     inner = getattr(function, "__wrapped__", None)
@@ -101,9 +97,7 @@ def check_untouched(model: Any) -> None:
         if kind.__module__.partition(".")[0] in _LIBRARIES and not is_library_code(kind.forward):
             raise Unsupported(f"{kind.__name__}.forward has been patched by other code")
     attention = model.config._attn_implementation
-    if attention != "eager" and not (
-        attention == "sdpa" and is_library_code(ALL_ATTENTION_FUNCTIONS["sdpa"])
-    ):
+    if attention != "eager" and not (attention == "sdpa" and is_library_code(ALL_ATTENTION_FUNCTIONS["sdpa"])):
         raise Unsupported(f"attn_implementation {attention!r} is not transformers' own 'sdpa' or 'eager'")
     if not getattr(model.config, "is_causal", True):
         raise Unsupported("attention that is not causal is not supported")
@@ -145,6 +139,4 @@ def check_weights(decoder: Decoder) -> None:
         if not weight.is_cpu:
             raise Unsupported(f"a weight is on {weight.device.type}, and there are kernels for the CPU only")
         if weight.dtype != dtype:
-            raise Unsupported(
-                f"the weights mix {dtype} and {weight.dtype}; convert them with model.to(dtype)"
-            )
+            raise Unsupported(f"the weights mix {dtype} and {weight.dtype}; convert them with model.to(dtype)")

@@ -93,9 +93,7 @@ def _function(target: Callable[..., Any], name: str | None, strict: bool) -> Cal
             return _generator(lambda: result, scope.mode, strict)()
         if inspect.iscoroutine(result):
             return _coroutine(lambda: result, scope.mode, strict)()
-        return (
-            _async_generator(lambda: result, scope.mode, strict)() if inspect.isasyncgen(result) else result
-        )
+        return _async_generator(lambda: result, scope.mode, strict)() if inspect.isasyncgen(result) else result
 
     return call
 

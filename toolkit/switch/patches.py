@@ -31,15 +31,9 @@ class Patches:
         self._makers: dict[tuple[type, str], Callable[[Method], object]] = {
             (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
             (GenerationMixin, "_sample"): _accelerated,
-            (GenerationMixin, "_beam_search"): partial(
-                _on_stock, "beam search is not supported; use num_beams=1"
-            ),
-            (GenerationMixin, "_assisted_decoding"): partial(
-                _on_stock, "assisted generation is not supported"
-            ),
-            (GenerationMixin, "generate_batch"): partial(
-                _on_stock, "generate_batch is not supported; use generate"
-            ),
+            (GenerationMixin, "_beam_search"): partial(_on_stock, "beam search is not supported; use num_beams=1"),
+            (GenerationMixin, "_assisted_decoding"): partial(_on_stock, "assisted generation is not supported"),
+            (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (PreTrainedModel, "__call__"): _direct_call,
         }
         self._installed: dict[tuple[type, str], tuple[object, object | None]] = {}  # ours, and what it hides

@@ -9,9 +9,7 @@ def test_my_op():
 from importlib.util import find_spec
 
 if find_spec("hypothesis") is None:
-    raise ModuleNotFoundError(
-        "graphswitch.testing needs Hypothesis; run: pip install hypothesis", name="hypothesis"
-    )
+    raise ModuleNotFoundError("graphswitch.testing needs Hypothesis; run: pip install hypothesis", name="hypothesis")
 
 from graphswitch.ops.draw import Draw
 

@@ -16,9 +16,7 @@ LAYOUTS = ("contiguous", "sliced", "transposed", "strided", "broadcast")
 class Guarded:
     """An unwritten tensor, with the memory around and between its elements."""
 
-    def __init__(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, shift: int = 0
-    ) -> None:
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, shift: int = 0) -> None:
         elements = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         self._layout = tuple(shape), tuple(strides), dtype, shift
         self._memory = torch.full((2 * GUARD + shift + elements * dtype.itemsize,), _FILL, dtype=torch.uint8)
@@ -29,9 +27,7 @@ class Guarded:
         shape, strides, dtype, shift = self._layout
         size, outside = dtype.itemsize, self._memory.clone()
         own = [min(count, 1) if stride == 0 else count for count, stride in zip(shape, strides, strict=True)]
-        outside.as_strided((*own, size), (*(stride * size for stride in strides), 1), GUARD + shift).fill_(
-            _FILL
-        )
+        outside.as_strided((*own, size), (*(stride * size for stride in strides), 1), GUARD + shift).fill_(_FILL)
         return bool((outside == _FILL).all())
 
 
@@ -77,7 +73,7 @@ class GuardedAllocations(TorchDispatchMode):
     _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.made: list[Guarded] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -39,9 +39,7 @@ def check_op(op: Op[..., Any], kernel: str | None = None, *, examples: int = 100
     kernels = [k for k in op.kernels if k.device == "cpu" and kernel in (None, k.name)]
     if not kernels:
         names = ", ".join(k.name for k in op.kernels) or "none"
-        raise ValueError(
-            f"{op.name} has no CPU kernel{f' named {kernel!r}' if kernel else ''}; it has {names}"
-        )
+        raise ValueError(f"{op.name} has no CPU kernel{f' named {kernel!r}' if kernel else ''}; it has {names}")
     if op.describe_inputs is None:
         raise ValueError(f"{op.name} has no input description; add one with @{op.name}.inputs")
     for each in kernels:
@@ -69,9 +67,7 @@ def _check_kernel(
         draw = HypothesisDraw(data, _DTYPES)
         arguments = dict(zip(op.signature.parameters, op.positional((), describe(draw)), strict=True))
         for name in op.mutates:  # a broadcast tensor cannot be written
-            arguments[name] = tree_map_only(
-                Tensor, lambda t: t.contiguous() if 0 in t.stride() else t, arguments[name]
-            )
+            arguments[name] = tree_map_only(Tensor, lambda t: t.contiguous() if 0 in t.stride() else t, arguments[name])
         shift, threads = draw.choice((0, 1, 8, 19)) if kernel.native else 0, draw.choice((2, 3, 5))
         hypothesis.note(f"{op.name}({_describe(arguments)}), {shift} bytes off alignment, {threads} threads")
         accepted.append(_check_case(op, kernel, arguments, shift, threads))
@@ -131,9 +127,7 @@ def _run_definition(op: Op[..., Any], arguments: Arguments) -> dict[str, Tensor]
 
 def _results(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str, Tensor]:
     named = {"output": output} | {name: arguments[name] for name in op.mutates}
-    return {
-        f"{name} {i}": tensor for name, value in named.items() for i, tensor in enumerate(tensors_in(value))
-    }
+    return {f"{name} {i}": tensor for name, value in named.items() for i, tensor in enumerate(tensors_in(value))}
 
 
 def _compare(label: str, actual: Tensor, oracles: Sequence[Tensor], terms: int | None) -> None:
