@@ -1,11 +1,24 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import hypothesis
 import pytest
-from transformers import GenerationMixin, PreTrainedModel
+import tiny
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, PreTrainedModel
 
 import graphswitch as gs
 
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=60, help="Hypothesis cases for each kernel")
+    parser.addoption("--examples", type=int, default=150, help="Hypothesis cases for each kernel")
     parser.addoption("--seed", type=int, default=0, help="which cases are drawn")
 
 
@@ -18,3 +31,35 @@ def no_trace(monkeypatch):
     monkeypatch.undo()
     assert gs.current_mode() is None
     assert [dict(vars(owner)) for owner in (GenerationMixin, PreTrainedModel)] == before
+
+
+@pytest.fixture
+def model():
+    return tiny.llama()
+
+
+@pytest.fixture(params=tiny.SWITCHED)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def smol():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name, padding_side="left")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a fresh interpreter, outside the checkout, and returns what it printed."""
+
+    def run(script, **variables):
+        (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        done = subprocess.run(
+            [sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

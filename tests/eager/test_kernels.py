@@ -10,9 +10,7 @@ CASES = [(op, kernel) for op, kernel in gs.testing.kernel_cases() if op in OPS]
 
 @pytest.mark.parametrize(("op", "kernel"), CASES, ids=[f"{op.name}-{kernel}" for op, kernel in CASES])
 def test_kernel_matches_its_definition(op, kernel, pytestconfig):
-    gs.testing.check_op(
-        op, kernel, examples=pytestconfig.getoption("examples"), seed=pytestconfig.getoption("seed")
-    )
+    gs.testing.check_op(op, kernel, examples=pytestconfig.getoption("examples"), seed=pytestconfig.getoption("seed"))
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)

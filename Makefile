@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := toolkit ops eager
+# An editable install serves Python files live, but must be made again when one is added or any C++ changes.
+NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
+MODULES := $(shell find $(SOURCES) -name '*.py' | sort | cksum | cut -d' ' -f1)
+INSTALLED := $(VENV)/installed-$(MODULES)
+
+.PHONY: demo test lint bench install
+
+demo: $(INSTALLED)
+	$(BIN)/graphswitch generate "Why is the sky blue?" --max-new-tokens 96
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED) build/view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=build/view $(BIN)/mypy --strict -p graphswitch
+	MYPYPATH=build/view $(BIN)/mypy --strict benchmarks
+	@# -S keeps the editable install's import hook out of the way, so that the links are what is read.
+	PYTHONPATH=build/view:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S $(BIN)/lint-imports --no-cache
+
+bench: $(INSTALLED)
+	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
+	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
+
+install: $(INSTALLED)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml constraints.txt $(NATIVE) | $(BIN)/python
+	@echo "Installing into $(VENV) and compiling the kernels; this takes a few minutes."
+	$(PIP) scikit-build-core nanobind cmake ninja
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[dev]'
+	@rm -f $(VENV)/installed-* && touch $@
+
+# Links shaped like the installed package, for mypy, the import check and editors.
+.PHONY: build/view
+build/view:
+	@rm -rf $@ && mkdir -p $@/graphswitch
+	@ln -s $(addprefix ../../../,$(wildcard toolkit/*) $(filter-out toolkit,$(SOURCES))) $@/graphswitch

@@ -1,0 +1,16 @@
+"""Every Python example in the manual runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order_without_a_fallback(page, python):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    strict = "import warnings, graphswitch\nwarnings.simplefilter('error', graphswitch.FallbackWarning)\n"
+    assert python(strict + "\n".join(blocks) + "\nprint('done')").endswith("done\n")

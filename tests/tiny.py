@@ -1,0 +1,78 @@
+"""Small random models, and ways to run them."""
+
+import torch
+import transformers as hf
+
+import graphswitch as gs
+
+VOCAB = 97
+PAD, EOS = 0, 2
+SWITCHED = ["eager", "reference"]
+
+
+def randomised(model, dtype, seed):
+    """Norms and biases start as ones and zeros, which would hide their being ignored."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        is_norm = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_norm
+    return model.to(dtype).eval()
+
+
+def llama(dtype=torch.float32, seed=0, **changes):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    options = sizes | {"num_hidden_layers": 2, "vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": None}
+    return randomised(hf.LlamaForCausalLM(hf.LlamaConfig(**options | changes)), dtype, seed)
+
+
+def gpt2(dtype=torch.float32, seed=0, **changes):
+    options = {"n_embd": 48, "n_layer": 2, "n_head": 4, "vocab_size": VOCAB, "pad_token_id": PAD}
+    options |= {"bos_token_id": 1, "eos_token_id": None}
+    return randomised(hf.GPT2LMHeadModel(hf.GPT2Config(**options | changes)), dtype, seed)
+
+
+def prompts(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return padded([torch.randint(3, VOCAB, (length,), generator=generator).tolist() for length in lengths])
+
+
+def padded(rows, pad=PAD):
+    width = max(map(len, rows))
+    return {
+        "input_ids": torch.tensor([[pad] * (width - len(row)) + row for row in rows]),
+        "attention_mask": torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows]),
+    }
+
+
+def rows_of(inputs):
+    return [ids[mask == 1].tolist() for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)]
+
+
+def generate(model, inputs, mode="eager", **options):
+    """Generate in a mode, and assert that our ops ran as that mode says they should."""
+    with gs.mode(mode, strict=True) as scope:
+        result = model.generate(**inputs, **{"max_new_tokens": 8} | options)
+    assert scope.report.accelerated == (mode != "stock")
+    if mode != "stock":
+        assert ("definition" in scope.report.kernels["linear"]) == (mode == "reference")
+    return result
+
+
+def logits(model, inputs, mode="eager", **options):
+    """[rows, steps, vocab]"""
+    result = generate(model, inputs, mode, return_dict_in_generate=True, output_logits=True, **options)
+    return torch.stack(result.logits, dim=1)
+
+
+def forcing(tokens):
+    """Options that make every mode follow the same tokens [rows, steps], whatever its logits say."""
+    columns = iter(tokens.T)
+
+    def force(input_ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, next(columns)[:, None], 0)
+
+    return {"logits_processor": [force], "max_new_tokens": tokens.shape[1], "eos_token_id": None}
+
+
+def cache_of(result):
+    return result["cache" if "cache" in result else "past_key_values"]
