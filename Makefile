@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-SOURCES := toolkit ops eager
+SOURCES := toolkit graphs eager ops
 # An editable install serves Python files live, but must be made again when one is added or any C++ changes.
 NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' | sort | cksum | cut -d' ' -f1)

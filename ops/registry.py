@@ -4,11 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
+from torch._guards import TracingContext
+from torch.compiler import assume_constant_result, is_dynamo_compiling
 
 from .draw import Draw
 from .scope import Scope, active_scope, innermost
@@ -22,6 +24,14 @@ Arguments = dict[str, Any]
 DEFINITION = "definition"
 REGISTRY: "dict[str, Op[..., Any]]" = {}
 """Every op, by qualified name."""
+_traced_ops: WeakKeyDictionary[TracingContext, list[str]] = WeakKeyDictionary()
+
+
+class Program(Protocol):
+    """Calls of C++ kernels, which run as they are added and again, together, at each replay."""
+
+    def add(self, op: str, values: tuple[Any, ...], /) -> Any: ...
+    def replay(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,8 @@ class Kernel:
     name: str
     device: str
     run: Callable[..., Any]
-    native: bool = False  # one of our C++ kernels, which take every valid input at any address
+    native: bool = False  # one of our own, which take every valid input at any address
+    program: type[Program] | None = None  # what records it, on the CPU
 
 
 class Op(Generic[P, R]):
@@ -48,6 +59,7 @@ class Op(Generic[P, R]):
         functools.update_wrapper(self, definition)
         self.name = definition.__name__
         self.qualified_name = f"{definition.__module__}.{definition.__qualname__}"
+        self.is_built_in = self.qualified_name.startswith("graphswitch.")
         self.definition = definition
         self.signature = inspect.signature(definition)
         self.types = {name: TensorType.parse(declaration) for name, declaration in shapes.items()}
@@ -57,6 +69,7 @@ class Op(Generic[P, R]):
         self.kernels: tuple[Kernel, ...] = ()
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
+        self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
         self._checks: list[Callable[..., None]] = []
 
         parameters = self.signature.parameters
@@ -64,31 +77,38 @@ class Op(Generic[P, R]):
             raise TypeError(f"op {self.name} may not have *args, **kwargs or keyword-only parameters")
         if unknown := {*shapes, *mutates} - parameters.keys():
             raise TypeError(f"op {self.name} has no parameter named {sorted(unknown)[0]!r}")
+        self._names = tuple(parameters)
+        self._optional_tensors = tuple(name for name in shapes if parameters[name].default is None)
         optional = tuple(p.default for p in parameters.values() if p.default is not p.empty)
         required = len(parameters) - len(optional)
         self._defaults = {required + i: optional[i:] for i in range(len(optional) + 1)}  # by arguments given
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():  # Dynamo cannot read a ContextVar.
-            return self.definition(*args, **kwargs)
-        # A decode step comes through here hundreds of times, so the usual case makes no further Python call.
+            return cast(R, self._traced(args, kwargs))
+        # A decode step comes through here hundreds of times, so the usual case makes few Python calls.
         defaults = None if kwargs else self._defaults.get(len(args))
         values = self.positional(args, kwargs) if defaults is None else args + defaults
         scope = innermost.get()
         if scope is None or not scope.is_open:
             scope = active_scope()
         unusual = is_grad_enabled() or _is_any_autocast_enabled()
-        if scope is not None and scope.mode == "eager" and not (unusual and _obstacle(values)):
-            for kernel in self.kernels:
-                result: R = kernel.run(*values)
-                if result is not NotImplemented:
-                    for tally in scope.tallies:
-                        tally[self.name, kernel.name] += 1
-                    return result
-        self.validate(values)
-        if scope is not None and scope.mode != "stock":
-            self._report_definition(scope, values)
-        return self.definition(*args, **kwargs)
+        if scope is None or not scope.is_fast or (unusual and obstacle(values)):
+            return self._run_definition(scope, values)
+        if scope.interceptor is None:
+            return self.run_kernel(scope, values)
+        result: R = scope.interceptor(self, scope, values)
+        return result
+
+    def run_kernel(self, scope: Scope, values: tuple[Any, ...]) -> R:
+        """Run the newest kernel that accepts the arguments, or else the definition."""
+        for kernel in self.kernels:
+            result: R = kernel.run(*values)
+            if result is not NotImplemented:
+                for tally in scope.tallies:
+                    tally[self.name, kernel.name] += 1
+                return result
+        return self._run_definition(scope, values)
 
     @overload
     def kernel(self, device: F, /) -> F: ...
@@ -138,17 +158,14 @@ class Op(Generic[P, R]):
         bound.apply_defaults()
         return bound.args
 
+    def mutated(self, values: Sequence[Any]) -> list[Tensor]:
+        """The tensors that a call writes to."""
+        return list(tensors_in([values[self._names.index(name)] for name in self.mutates]))
+
     def validate(self, values: Sequence[Any]) -> dict[str, int]:
         """Raise for arguments that break the op's contract; otherwise return the sizes of its named dims."""
-        parameters = self.signature.parameters
-        arguments = dict(zip(parameters, values, strict=True))
-        given = {
-            name: declared
-            for name, declared in self.types.items()
-            if arguments[name] is not None or parameters[name].default is not None
-        }
         try:
-            dims = bind_dims(given, arguments)
+            dims = self._bind_dims(dict(zip(self._names, values, strict=True)))
             for check in self._checks:
                 check(*values)
         except (TypeError, ValueError, IndexError) as error:
@@ -156,10 +173,33 @@ class Op(Generic[P, R]):
             raise
         return dims
 
+    def _bind_dims(self, arguments: Mapping[str, Any]) -> dict[str, int]:
+        given = {
+            name: declared
+            for name, declared in self.types.items()
+            if arguments.get(name) is not None or name not in self._optional_tensors
+        }
+        return bind_dims(given, arguments)
+
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What torch.compile sees of a call. Shapes are checked now, since the definition might broadcast them."""
+        if self.opaque is not None and not obstacle((*args, *kwargs.values())):
+            return self.opaque(*args, **kwargs)
+        self._bind_dims(dict(zip(self._names, args, strict=False)) | kwargs)
+        _note_traced(self.name)
+        return self.definition(*args, **kwargs)
+
+    def _run_definition(self, scope: Scope | None, values: tuple[Any, ...]) -> R:
+        self.validate(values)
+        if scope is not None and scope.mode != "stock":
+            self._report_definition(scope, values)
+        definition: Callable[..., R] = self.definition
+        return definition(*values)
+
     def _report_definition(self, scope: Scope, values: Sequence[Any]) -> None:
-        if scope.mode == "eager" and self.kernels:
+        if scope.is_fast and (self.kernels or scope.mode == "graph"):
             kinds = sorted({f"{tensor.dtype} on {tensor.device.type}" for tensor in tensors_in(values)})
-            why = _obstacle(values) or f"no kernel accepts its arguments ({', '.join(kinds)})"
+            why = obstacle(values) or f"no kernel accepts its arguments ({', '.join(kinds)})"
             scope.fall_back(f"{self.name} ran its PyTorch definition, because {why}")
         for tally in scope.tallies:
             tally[self.name, DEFINITION] += 1
@@ -208,6 +248,18 @@ def op(
     return register if definition is None else register(definition)
 
 
+def traced_ops() -> list[str]:
+    """The ops whose definitions have gone into the graph that Dynamo is working on."""
+    return _traced_ops.setdefault(TracingContext.get(), [])
+
+
+def _note_traced(name: str) -> None:
+    traced_ops().append(name)
+
+
+assume_constant_result(_note_traced)  # so Dynamo really calls it, once, as it traces
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in a value, through any lists and tuples."""
     if isinstance(value, Tensor):
@@ -217,7 +269,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def _obstacle(values: Sequence[Any]) -> str | None:
+def obstacle(values: Sequence[Any]) -> str | None:
     """What torch is being asked for that a kernel would ignore."""
     if is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values)):
         return "gradients are enabled; call it under torch.no_grad()"

@@ -2,28 +2,43 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from types import FrameType
+from typing import Any, Literal, Protocol
 
 from .report import Report
 
-MODES = ("eager", "reference", "stock")
+FAST_MODES = ("eager", "graph", "replay")
+MODES = (*FAST_MODES, "reference", "stock")
 _LIBRARIES = ("graphswitch", "transformers", "torch", "contextlib")
 
 
 class FallbackWarning(UserWarning):
-    """Something in a scope ran on stock transformers, or on an op's definition, instead of a kernel."""
+    """Something in a scope ran in a slower way than its mode stands for."""
 
 
 class FallbackError(RuntimeError):
     """Raised under `strict=True` in place of a `FallbackWarning`."""
 
 
+class Interceptor(Protocol):
+    """Takes a scope's op calls in place of their kernels. `graphswitch.graphs` compiles and records through it."""
+
+    reaches_inner_scopes: bool
+
+    def __call__(self, op: Any, scope: "Scope", values: tuple[Any, ...]) -> Any: ...
+
+
 class Scope:
     """One stretch of code under one mode. Its public attributes are `mode`, `strict` and `report`."""
 
-    def __init__(self, mode: str, strict: bool, parent: "Scope | None") -> None:
+    def __init__(self, mode: str, strict: bool, parent: "Scope | None", interceptor: Interceptor | None = None) -> None:
         self.mode = mode
+        self.is_fast = mode in FAST_MODES
+        outer = parent.interceptor if parent else None
+        self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.report = Report(mode)
         self.parent = parent
@@ -35,6 +50,18 @@ class Scope:
         for report in self.reports:
             vars(report)[event] += 1
 
+    @contextmanager
+    def inner(self, mode: str, interceptor: Interceptor | None = None) -> Iterator["Scope"]:
+        """A scope inside this one, for the length of one of our own calls."""
+        scope = Scope(mode, self.strict, self)
+        scope.interceptor = interceptor
+        token = innermost.set(scope)
+        try:
+            yield scope
+        finally:
+            innermost.reset(token)
+            scope.is_open = False
+
     def fall_back(self, reason: str) -> None:
         """Record that something takes the slow path. Warns once for each reason, or raises if strict."""
         is_news = reason not in self.reports[-1].fallbacks
@@ -44,7 +71,7 @@ class Scope:
         if self.strict:
             raise FallbackError(f"strict=True forbids a fallback: {reason}")
         if is_news:
-            warnings.warn(f"graphswitch fell back: {reason}", FallbackWarning, stacklevel=_user_depth())
+            warnings.warn(f"graphswitch fell back: {reason}", FallbackWarning, stacklevel=user_frame()[1])
 
 
 class _Default:
@@ -75,9 +102,9 @@ def current_mode() -> str | None:
     return None if scope is None else scope.mode
 
 
-def _user_depth() -> int:
-    """The `stacklevel` at which the caller's warning points at the user's own line."""
+def user_frame() -> tuple[FrameType | None, int]:
+    """The innermost frame of the user's own code, and the `stacklevel` at which the caller finds it."""
     frame, depth = inspect.currentframe(), 0
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, depth = frame.f_back, depth + 1
-    return depth
+    return frame, depth

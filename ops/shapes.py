@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,21 @@ def bind_dims(types: Mapping[str, TensorType], arguments: Mapping[str, Any]) -> 
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, but is {type(tensor).__name__}")
         _check_dtype(name, tensor, declared.dtype, dtypes)
-        wrong = f"{name} must have shape [{', '.join(declared.dims)}], but has {list(tensor.shape)}"
         if tensor.ndim != len(declared.dims):
-            raise ValueError(wrong)
+            raise ValueError(_wrong_shape(name, declared, tensor))
         for dim, size in zip(declared.dims, tensor.shape, strict=True):
             expected, source = (int(dim), "") if dim.isdigit() else sizes.setdefault(dim, (size, name))
-            if size != expected:
+            if guard_or_false(size != expected):  # a compiler may be holding the size open
+                wrong = _wrong_shape(name, declared, tensor)
                 raise ValueError(f"{wrong}; {dim} is {expected} in {source}" if source else wrong)
     devices = {name: str(arguments[name].device) for name in types}
     if len(set(devices.values())) > 1:
         raise ValueError(f"tensors must share one device, but are on {devices}")
     return {dim: size for dim, (size, _) in sizes.items()}
+
+
+def _wrong_shape(name: str, declared: TensorType, tensor: Tensor) -> str:
+    return f"{name} must have shape [{', '.join(declared.dims)}], but has {list(tensor.shape)}"
 
 
 def _check_dtype(name: str, tensor: Tensor, declared: str, shared: dict[str, tuple[torch.dtype, str]]) -> None:

@@ -7,7 +7,7 @@ import graphswitch as gs
 
 VOCAB = 97
 PAD, EOS = 0, 2
-SWITCHED = ["eager", "reference"]
+SWITCHED = ["eager", "graph", "replay", "reference"]
 
 
 def randomised(model, dtype, seed):
@@ -55,6 +55,7 @@ def generate(model, inputs, mode="eager", **options):
     assert scope.report.accelerated == (mode != "stock")
     if mode != "stock":
         assert ("definition" in scope.report.kernels["linear"]) == (mode == "reference")
+        assert any("inductor" in kernels for kernels in scope.report.kernels.values()) == (mode == "graph")
     return result
 
 

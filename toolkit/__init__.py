@@ -9,22 +9,31 @@ from importlib.metadata import version
 from types import ModuleType
 
 from . import ops
+from .graphs.capture import capture
 from .ops.registry import op
 from .ops.scope import FallbackError, FallbackWarning, current_mode
 from .switch.decorator import inference
+from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
 from .switch.scopes import disable, enable, mode
+from .switch.swaps import swap
+from .switch.warm_up import warm_up
 
 __version__ = version("graphswitch")
 __all__ = [
     "FallbackError",
     "FallbackWarning",
+    "auto_dynamic_graph_pybind",
+    "capture",
     "current_mode",
     "disable",
+    "dynamic_graph_pybind_context",
     "enable",
     "inference",
     "mode",
     "op",
     "ops",
+    "swap",
+    "warm_up",
 ]
 
 

@@ -43,6 +43,17 @@ def thread_count() -> int:
 
 
 @contextmanager
+def capped_threads() -> Iterator[None]:
+    """Hold this thread's other parallel regions, such as those in compiled code, to our own thread count."""
+    wanted = torch.get_num_threads()
+    _NATIVE.set_pool_size(min(wanted, thread_count()))
+    try:
+        yield
+    finally:
+        _NATIVE.set_pool_size(wanted)
+
+
+@contextmanager
 def forced_threads(count: int) -> Iterator[None]:
     """For tests: split every launch, however small, over exactly this many threads."""
     for module in _MODULES.values():
@@ -59,7 +70,8 @@ def _register() -> None:
     for isa, module in _MODULES.items():
         module.connect(torch, ops.Dense, quota)
         for name in module.ops:
-            getattr(ops, name).kernels += (Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True),)
+            kernel = Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True, program=module.Program)
+            getattr(ops, name).kernels += (kernel,)
     os.register_at_fork(before=_NATIVE.release_threads)
 
 

@@ -79,6 +79,12 @@ Range Worker::claim(int64_t items, int64_t least) const {
   return {0, 0};
 }
 
+void LaunchList::append(LaunchList&& more) {
+  std::ranges::move(more.launches, std::back_inserter(launches));
+  std::ranges::move(more.buffers, std::back_inserter(buffers));
+  scratch_bytes = std::max(scratch_bytes, more.scratch_bytes);
+}
+
 bool LaunchList::is_parallel() const {
   return std::any_of(launches.begin(), launches.end(), [](const Launch& launch) { return launch.parallel; });
 }
@@ -124,6 +130,12 @@ int usable_cpus() {
   return omp_get_num_procs();
 #else
   return 1;
+#endif
+}
+
+void set_pool_size([[maybe_unused]] int threads) {
+#ifdef _OPENMP
+  omp_set_num_threads(threads);
 #endif
 }
 

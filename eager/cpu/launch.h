@@ -1,4 +1,5 @@
-// The launcher: the one owner of threads and working memory. An op call is a short list of launches.
+// The launcher: the one owner of threads and working memory. An op call is a short list of launches,
+// and a replay is a long one.
 #pragma once
 
 #include <atomic>
@@ -61,6 +62,7 @@ struct LaunchList {
   std::vector<Memory> buffers;  // written by one launch for the next
   int64_t scratch_bytes = 0;
 
+  void append(LaunchList&& more);
   bool is_parallel() const;
   // Runs the launches in order, in one parallel region, and rethrows the first error.
   void run(int threads) const;
@@ -68,6 +70,8 @@ struct LaunchList {
 
 // How many threads can really run at once, given the CPUs that this process may use.
 int usable_cpus();
+// Sets how many threads the calling thread's parallel regions get when they name no number, as Inductor's do.
+void set_pool_size(int threads);
 // Ends the calling thread's pool. The child of a fork would otherwise wait for threads that it lacks.
 void release_threads();
 

@@ -4,6 +4,7 @@
 #include <nanobind/ndarray.h>
 
 #include "call.h"
+#include "pool.h"
 
 namespace nb = nanobind;
 using nb::dlpack::dltensor;
@@ -68,10 +69,39 @@ Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape) {
   return tensor_of(view, found);
 }
 
+OwnedTensor* allocate_in_torch(dltensor like) {
+  OwnedTensor* owned;
+  auto fail = [](void*, const char*, const char* message) { PyErr_SetString(PyExc_MemoryError, message); };
+  if (host.table->allocate(&like, &owned, nullptr, fail) != 0) throw nb::python_error();
+  return owned;
+}
+
+OwnedTensor* allocate_in(std::shared_ptr<Pool> pool, dltensor like) {
+  struct Pooled : OwnedTensor {
+    std::shared_ptr<Pool> pool;
+    int64_t bytes, shape[Tensor::kMaxRank], strides[Tensor::kMaxRank];
+  };
+  auto made = std::make_unique<Pooled>();
+  int64_t elements = 1;
+  for (int dim = like.ndim - 1; dim >= 0; --dim) {
+    made->shape[dim] = like.shape[dim], made->strides[dim] = elements;
+    elements *= std::max<int64_t>(like.shape[dim], 1);
+  }
+  made->bytes = elements * like.dtype.bits / 8;
+  made->view = {pool->take(made->bytes), like.device, like.ndim, like.dtype, made->shape, made->strides};
+  made->version[0] = 1;
+  made->pool = std::move(pool);
+  made->release = [](OwnedTensor* owned) {
+    std::unique_ptr<Pooled> dead(static_cast<Pooled*>(owned));
+    dead->pool->give_back(static_cast<char*>(dead->view.data), dead->bytes);
+  };
+  return made.release();
+}
+
 class PythonCall final : public Call {
  public:
-  PythonCall(const char* op, const nb::args& args, LaunchList& list)
-      : Call(op, list, forced_threads ? 0 : kGrain), args_(args) {}
+  PythonCall(const char* op, const nb::tuple& args, LaunchList& list, std::shared_ptr<Pool> pool)
+      : Call(op, list, forced_threads ? 0 : kGrain), args_(args), pool_(std::move(pool)) {}
 
   Tensor input(std::optional<Dtype> dtype, Shape shape) override { return view_of(next(), dtype, shape); }
   double number() override { return scalar<double>(); }
@@ -101,9 +131,7 @@ class PythonCall final : public Call {
 
   Tensor output(Dtype dtype, Shape shape) override {
     dltensor like{nullptr, {kCpu, 0}, int32_t(shape.size()), kCodes[int(dtype)], const_cast<int64_t*>(shape.begin())};
-    OwnedTensor* owned;
-    auto fail = [](void*, const char*, const char* message) { PyErr_SetString(PyExc_MemoryError, message); };
-    if (host.table->allocate(&like, &owned, nullptr, fail) != 0) throw nb::python_error();
+    OwnedTensor* owned = pool_ ? allocate_in(pool_, like) : allocate_in_torch(like);
     Tensor t = tensor_of(owned->view, dtype);
     void* object;
     if (host.table->wrap(owned, &object) != 0) throw nb::python_error();
@@ -130,7 +158,8 @@ class PythonCall final : public Call {
     return value;
   }
 
-  const nb::args& args_;
+  const nb::tuple& args_;
+  std::shared_ptr<Pool> pool_;
   size_t position_ = 0;
   nb::list outputs_;
 };
@@ -148,9 +177,8 @@ void run(const LaunchList& list) {
   list.run(threads);
 }
 
-nb::object call_kernel(const Kernel& kernel, const nb::args& args) {
-  LaunchList list;
-  PythonCall call(kernel.op, args, list);
+nb::object call_kernel(const Kernel& kernel, const nb::tuple& args, LaunchList& list, std::shared_ptr<Pool> pool) {
+  PythonCall call(kernel.op, args, list, std::move(pool));
   try {
     kernel.plan(call);
   } catch (Declined) {
@@ -191,6 +219,37 @@ nb::list instruction_sets() {
 }
 
 }  // namespace
+
+// nanobind knows a class by its name, so each instruction set's needs a namespace of its own.
+inline namespace MODULE_NAME {
+
+// Op calls that run as they are added, and again as one launch list. The caller keeps their inputs in place.
+class Program {
+ public:
+  Program() = default;
+  Program(const Program&) = delete;
+
+  nb::object add(const char* op, const nb::tuple& args) {
+    auto kernel = std::ranges::find(kernels(), std::string_view(op), &Kernel::op);
+    if (kernel == kernels().end()) return nb::borrow(Py_NotImplemented);
+    LaunchList added;
+    nb::object result = call_kernel(*kernel, args, added, pool_);
+    if (!result.is(Py_NotImplemented)) list_.append(std::move(added));
+    return result;
+  }
+
+  void replay() const {
+    int threads = list_.is_parallel() ? thread_count() : 1;
+    nb::gil_scoped_release unlocked;
+    list_.run(threads);
+  }
+
+ private:
+  LaunchList list_;
+  std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
+};
+
+}  // namespace MODULE_NAME
 }  // namespace gs
 
 #define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
@@ -199,13 +258,18 @@ DEFINE_MODULE(MODULE_NAME, module) {
   using namespace gs;
   nb::list names;
   for (const Kernel& kernel : kernels()) {
-    module.def(kernel.op, [kernel](const nb::args& args) { return call_kernel(kernel, args); });
+    module.def(kernel.op, [kernel](const nb::args& args) {
+      LaunchList list;
+      return call_kernel(kernel, args, list, nullptr);
+    });
     names.append(kernel.op);
   }
   module.attr("ops") = names;
+  nb::class_<Program>(module, "Program").def(nb::init<>()).def("add", &Program::add).def("replay", &Program::replay);
   module.def("connect", connect);
   module.def("instruction_sets", instruction_sets, "Those that this CPU can run, fastest first.");
   module.def("thread_count", thread_count);
   module.def("force_threads", [](int threads) { forced_threads = threads; });
+  module.def("set_pool_size", set_pool_size);
   module.def("release_threads", release_threads);
 }

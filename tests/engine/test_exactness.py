@@ -13,12 +13,13 @@ from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
 from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
+from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
 
 SAMPLED = Settings(max_new_tokens=4, temperature=0.8, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.1)
 
 
-def run(model, rows, *, threads=1, block_size=32, chunk=512, poison=False):
+def run(model, rows, *, mode="eager", threads=1, block_size=32, chunk=512, poison=False):
     """The last row's tokens and logits."""
     decoder = read_model(model)
     cache = KVCache(decoder, block_size)
@@ -29,29 +30,34 @@ def run(model, rows, *, threads=1, block_size=32, chunk=512, poison=False):
                 keys.fill_(torch.nan), values.fill_(torch.nan)
     requests = [Request(list(row), SAMPLED, seed=7) for row in rows]
     with (
-        gs.mode("eager", strict=True),
+        gs.mode(mode, strict=True) as scope,
         torch.no_grad(),
         forced_threads(threads),
-        closing(Loop(decoder, cache, chunk)) as loop,
+        closing(Loop(decoder, cache, Runner(), chunk)) as loop,
     ):
         for request in requests:
             loop.submit(request)
-        logits = [loop.advance().logits[-1] for _ in range(SAMPLED.max_new_tokens)]
+        logits = []
+        for _ in range(SAMPLED.max_new_tokens):
+            loop.advance()
+            logits.append(loop.emitted().logits[-1])
         assert not loop.running
     assert cache.pool.in_use == 0
+    assert (scope.report.captures > 0) == (mode == "replay")
     return requests[-1].tokens, torch.stack(logits)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_bits_do_not_depend_on_batch_chunks_blocks_threads_or_stale_slots(isa, make, dtype, monkeypatch):
+def test_bits_do_not_depend_on_replay_batch_chunks_blocks_threads_or_stale_slots(isa, make, dtype, monkeypatch):
     monkeypatch.setenv("GRAPHSWITCH_CPU_ISA", isa)
     model = make(dtype)
 
-    @settings(max_examples=12)
+    @settings(max_examples=16)
     @given(
         lengths=st.lists(st.sampled_from([1, 5, 8, 33, 126, 129, 290]), min_size=1, max_size=9),
+        mode=st.sampled_from(["eager", "replay"]),
         threads=st.integers(1, 4),
         block_size=st.sampled_from([4, 7, 16, 48]),
         chunk=st.sampled_from([3, 17, 100, 2000]),

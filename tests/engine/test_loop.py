@@ -1,3 +1,5 @@
+from functools import partial
+
 import tiny
 import torch
 from torch.utils._pytree import tree_map_only
@@ -9,7 +11,9 @@ from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
 from graphswitch.engine.step import sample, score
+from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
+from graphswitch.models.decoder import forward
 from graphswitch.ops import Finish
 
 
@@ -24,7 +28,7 @@ def test_each_request_ends_by_its_own_settings(model, mode):
         Request(list(prompt), Settings(max_new_tokens=8, stops=((7, output[0]),))),
     ]
     decoder = read_model(model)
-    loop = Loop(decoder, KVCache(decoder))
+    loop = Loop(decoder, KVCache(decoder), Runner())
     with gs.mode(mode, strict=True), torch.no_grad():
         for request in requests:
             loop.submit(request)
@@ -41,7 +45,7 @@ def test_the_whole_step_runs_on_the_meta_device_so_it_reads_nothing_on_the_host(
         request = Request([5, 6, 7], Settings(temperature=1, stops=((1, 2),)), blocks=cache.pool.allocate(1))
         batch = build_batch([request], [3], cache.block_size, torch.device("meta"))
         with gs.mode("reference"), torch.no_grad(), cache.locked() as layers:
-            tokens, scores = sample(score(decoder, layers, batch, cache.block_size, 4)[1], batch)
+            scores, tokens = sample(score(partial(forward, decoder), layers, batch, cache.block_size, 4)[1], batch)
         assert (tokens.shape, scores.shape, scores.device.type) == ((1,), (1, tiny.VOCAB), "meta")
 
 

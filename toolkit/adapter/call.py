@@ -1,16 +1,14 @@
 """Reads the arguments that `generate` prepared, and decides whether we can honour all of them."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import DynamicLayer
 
-from graphswitch.engine.kv_cache import KVCache
+from graphswitch.engine.resources import Resources, resources_of
 from graphswitch.models import read_model
 from graphswitch.models.decoder import Decoder
 from graphswitch.models.reading import Unsupported, is_library_code
@@ -18,9 +16,6 @@ from graphswitch.models.reading import Unsupported, is_library_code
 _CACHE_NAMES = ("cache", "past_key_values")  # in newer and older transformers
 _HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *_CACHE_NAMES)
 _SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
-
-_kv_caches: WeakKeyDictionary[nn.Module, KVCache] = WeakKeyDictionary()
-os.register_at_fork(after_in_child=_kv_caches.clear)  # a thread that the child lacks may hold a cache's lock
 
 
 class InvalidPrompt(ValueError, RuntimeError):
@@ -32,7 +27,7 @@ class Call:
     """One `generate` call that we can run."""
 
     decoder: Decoder
-    kv_cache: KVCache
+    resources: Resources
     input_ids: Tensor  # [rows, width], padded
     mask: Tensor  # [rows, width], True for real tokens
     processors: LogitsProcessorList
@@ -76,10 +71,9 @@ def prepare(
         _check_cache(model_kwargs[cache_name])
     _check_prompt(input_ids, vocab=len(decoder.embedding))
     mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
-    kv_cache = kv_cache_of(model, decoder)
     return Call(
         decoder,
-        kv_cache,
+        resources_of(model, decoder),
         input_ids,
         mask,
         logits_processor,
@@ -88,13 +82,6 @@ def prepare(
         streamer,
         cache_name,
     )
-
-
-def kv_cache_of(model: nn.Module, decoder: Decoder) -> KVCache:
-    """The model's cache. It is kept off the model, which so still pickles and copies, and is freed with it."""
-    if model not in _kv_caches or not _kv_caches[model].suits(decoder):
-        _kv_caches[model] = KVCache(decoder)
-    return _kv_caches[model]
 
 
 def _check_cache(cache: Any) -> None:

@@ -29,7 +29,7 @@ def generate_rows(call: Call) -> Any:
         Request(ids[mask].tolist(), unobserved or settings, seed)
         for ids, mask, seed in zip(call.input_ids, call.mask, seeds, strict=True)
     ]
-    with closing(Loop(call.decoder, call.kv_cache)) as loop:
+    with closing(Loop(call.decoder, *call.resources)) as loop:
         for request in requests:
             loop.submit(request)
         result = _run_alone(call, loop, requests) if unobserved else _run_observed(call, loop, requests, processors)
@@ -59,12 +59,13 @@ def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processor
     logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
     finished = torch.zeros(len(requests), dtype=torch.bool, device="cpu")
+    inference_mode = torch.is_inference_mode_enabled()
     while not finished.all():
-        emitted = loop.advance(partial(_process, processors, sequences) if processors else None)
-        if scores is not None:
-            scores += (emitted.scores,)
-        if logits is not None:
-            logits += (emitted.logits,)
+        loop.advance(partial(_process, processors, sequences, inference_mode) if processors else None)
+        if scores is not None or logits is not None:
+            emitted = loop.emitted()
+            scores = None if scores is None else (*scores, emitted.scores)
+            logits = None if logits is None else (*logits, emitted.logits)
         for request, is_finished in zip(requests, finished.tolist(), strict=True):
             if is_finished and pads_finished_rows:
                 loop.replace_last_token(request, call.pad_id)
@@ -75,12 +76,15 @@ def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processor
             call.streamer.put(tokens)
     if not config.return_dict_in_generate:
         return sequences
-    cache: dict[str, Any] = {call.cache_name: PagedCache(call.kv_cache, requests, call.mask)} if call.cache_name else {}
+    cache: dict[str, Any] = (
+        {call.cache_name: PagedCache(call.resources.kv_cache, requests, call.mask)} if call.cache_name else {}
+    )
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
 
 
-def _process(processors: LogitsProcessorList, sequences: Any, logits: Tensor) -> Tensor:
-    processed: Tensor = processors(sequences, logits)
+def _process(processors: LogitsProcessorList, sequences: Any, inference_mode: bool, logits: Tensor) -> Tensor:
+    with torch.inference_mode(inference_mode), torch.no_grad():  # as the caller had it
+        processed: Tensor = processors(sequences, logits)
     return processed.float()
 
 

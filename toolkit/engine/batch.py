@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.runner import padded_width
+
 from .request import Request
 
 _SHORTEST_HISTORY = 128
@@ -37,10 +39,19 @@ class Batch(NamedTuple):
     seeds: Tensor
 
 
+_FILLS = {"block_tables": -1, "end_ids": -1, "stops": -1, "banned_ids": -1, "repetition": 1}
+PADDING = tuple(_FILLS.get(name, 0) for name in Batch._fields)
+"""What each field holds beyond its real entries. A padding row has no query, so it writes nothing."""
+
+
+def history_length(tokens: int) -> int:
+    """It has room to grow: a power of two, with a place for at least the next token."""
+    return max(_SHORTEST_HISTORY, 1 << tokens.bit_length())
+
+
 def build_batch(requests: Sequence[Request], query_lens: Sequence[int], block_size: int, device: torch.device) -> Batch:
-    """The history has room to grow: its length is a power of two, with a place for at least the next token."""
     settings = [request.settings for request in requests]
-    length = max(_SHORTEST_HISTORY, 1 << max(len(request.tokens) for request in requests).bit_length())
+    length = history_length(max(len(request.tokens) for request in requests))
 
     def integers(values: Iterable[int]) -> Tensor:
         return torch.tensor(list(values), dtype=torch.int64, device=device)
@@ -55,7 +66,8 @@ def build_batch(requests: Sequence[Request], query_lens: Sequence[int], block_si
         return torch.from_numpy(table).to(device)
 
     count = max(len(s.stops) for s in settings)
-    longest = max((len(stop) for s in settings for stop in s.stops), default=0)
+    # Stops are padded on the left, so they must fill a bucket's width already.
+    longest = padded_width(max((len(stop) for s in settings for stop in s.stops), default=0))
     stops = [[id_ for stop in s.stops for id_ in (-1,) * (longest - len(stop)) + stop] for s in settings]
     return Batch(
         history=padded([r.tokens for r in requests], length),

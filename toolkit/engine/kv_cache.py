@@ -12,6 +12,7 @@ from graphswitch.models.decoder import Decoder, LayerCache
 from .blocks import BlockPool
 
 BLOCK_SIZE = 32
+_LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
 
 
 def _geometry(decoder: Decoder) -> tuple[object, ...]:
@@ -30,6 +31,7 @@ class KVCache:
     def __init__(self, decoder: Decoder, block_size: int = BLOCK_SIZE) -> None:
         self.pool = BlockPool()
         self.block_size = block_size
+        self.version = object()  # replaced whenever the tensors move
         self._geometry = _geometry(decoder)
         self._lock = threading.RLock()
         keys = decoder.embedding.new_empty(0, decoder.kv_heads, decoder.head_dim, block_size)
@@ -42,9 +44,10 @@ class KVCache:
     def locked(self) -> Iterator[Sequence[LayerCache]]:
         """Each layer's tensors, grown to hold the whole pool. They do not move until the block ends."""
         with self._lock:
-            capacity = self.pool.capacity
+            capacity = max(self.pool.capacity, _LEAST_TOKENS // self.block_size)
             for index, (keys, values) in enumerate(self._layers):  # one at a time, so the peak stays low
                 if len(keys) < capacity:
+                    self.version = object()
                     self._layers[index] = _grown(keys, capacity), _grown(values, capacity)
             yield self._layers
 

@@ -1,6 +1,6 @@
 """The decoder that every architecture shares, written in ops. It reads no tensor's value on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -59,23 +59,19 @@ class Step(NamedTuple):
 LayerCache = tuple[Tensor, Tensor]  # keys and values
 
 
-def forward(decoder: Decoder, step: Step, cache: Sequence[LayerCache]) -> Tensor:
-    """Run a step through the model, filling the cache. Returns float32 logits [rows, vocab] of the last tokens."""
-    positions = None if decoder.position_table is None else step.positions
-    residual = ops.embedding(step.token_ids, decoder.embedding, positions, decoder.position_table)
-    angles = None if decoder.rope is None else ops.rope_angles(step.positions, *decoder.rope)
-    norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
-    x = normalise(residual, norms[0], None)
-    for layer, next_norm, layer_cache in zip(decoder.layers, norms[1:], cache, strict=True):
-        x = decoder_layer(x, residual, layer, next_norm, layer_cache, step, angles)
-    return ops.linear(ops.last_tokens(x, step.query_starts), decoder.head, True)
+def embed(
+    table: Tensor, token_ids: Tensor, positions: Tensor, position_table: Tensor | None, rope: Rope | None, norm: Norm
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The first layer's normalised input, the residual stream, and the rotary angles."""
+    residual = ops.embedding(token_ids, table, None if position_table is None else positions, position_table)
+    return normalise(residual, norm, None), residual, None if rope is None else ops.rope_angles(positions, *rope)
 
 
 def decoder_layer(
-    x: Tensor,
-    residual: Tensor,
     layer: Layer,
     next_norm: Norm,
+    x: Tensor,
+    residual: Tensor,
     cache: LayerCache,
     step: Step,
     angles: Tensor | None,
@@ -93,3 +89,29 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     if norm.bias is None:
         return ops.rms_norm(x, norm.weight, norm.eps, residual)
     return ops.layer_norm(x, norm.weight, norm.bias, norm.eps, residual)
+
+
+def project(head: tuple[Dense, ...], x: Tensor, query_starts: Tensor) -> Tensor:
+    return ops.linear(ops.last_tokens(x, query_starts), head, True)
+
+
+class Parts(NamedTuple):
+    """What `forward` is made of, plain or compiled. Each takes its weights first."""
+
+    embed: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = embed
+    layer: Callable[..., Tensor] = decoder_layer
+    project: Callable[..., Tensor] = project
+
+
+_PLAIN = Parts()
+
+
+def forward(decoder: Decoder, step: Step, cache: Sequence[LayerCache], parts: Parts = _PLAIN) -> Tensor:
+    """Run a step through the model, filling the cache. Returns float32 logits [rows, vocab] of the last tokens."""
+    norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
+    x, residual, angles = parts.embed(
+        decoder.embedding, step.token_ids, step.positions, decoder.position_table, decoder.rope, norms[0]
+    )
+    for layer, next_norm, layer_cache in zip(decoder.layers, norms[1:], cache, strict=True):
+        x = parts.layer(layer, next_norm, x, residual, layer_cache, step, angles)
+    return parts.project(decoder.head, x, step.query_starts)

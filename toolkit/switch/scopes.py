@@ -6,32 +6,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.scope import Scope, active_scope, default, innermost, own_scope
 
+from . import swaps
 from .names import checked_mode, mode_from_environment
 from .patches import Patches
 
-# Reentrant, because the garbage collector may close an abandoned generator's scope at any moment.
-_lock = threading.RLock()
 _open: dict[Scope, int] = {}  # with the thread that opened each
 
 
 def open_scope(name: str | None, strict: bool, parent: Scope | None) -> Scope:
     """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
-    scope = Scope(name or (parent.mode if parent else mode_from_environment()), strict, parent)
-    with _lock:
+    name = name or (parent.mode if parent else mode_from_environment())
+    scope = Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None)
+    with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()
         _patches.install()
+        swaps.DISPATCHERS.install()
     return scope
 
 
 def close_scope(scope: Scope) -> None:
-    with _lock:
+    with swaps.lock:
         scope.is_open = False
         _open.pop(scope, None)
         if not _open:
             _patches.remove()
+            swaps.DISPATCHERS.remove()
 
 
 class mode:
@@ -65,7 +68,7 @@ class mode:
 
 def enable(name: str | None = None, *, strict: bool = False) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
-    with _lock:
+    with swaps.lock:
         scope = open_scope(None if name is None else checked_mode(name), strict, None)
         _set_default(scope)
         return scope
@@ -73,7 +76,7 @@ def enable(name: str | None = None, *, strict: bool = False) -> Scope:
 
 def disable() -> None:
     """Undo `enable`. Scopes that are open stay so."""
-    with _lock:
+    with swaps.lock:
         _set_default(None)
 
 
@@ -97,8 +100,7 @@ def _continued(origin: Scope) -> Iterator[None]:
 
 def _forget_other_threads() -> None:
     """The child of a fork has one thread, so nothing would ever close the scopes of the others."""
-    global _lock
-    _lock = threading.RLock()
+    swaps.lock = threading.RLock()
     for scope, thread in list(_open.items()):
         if thread != threading.get_ident() and scope not in (default.scope, own_scope()):
             close_scope(scope)

@@ -1,0 +1,35 @@
+// The memory of a recording's outputs. A block is handed out again as soon as its tensor has died, so a replay
+// keeps writing the same few cache lines. None is freed while the recording or one of its tensors lives.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "launch.h"
+
+namespace gs {
+
+class Pool {
+ public:
+  char* take(int64_t bytes) {
+    std::lock_guard lock(mutex_);
+    std::vector<char*>& idle = idle_[bytes];
+    if (idle.empty()) return blocks_.emplace_back(allocate(bytes)).get();
+    char* block = idle.back();
+    idle.pop_back();
+    return block;
+  }
+
+  // Tensors die in any thread, with or without the GIL.
+  void give_back(char* block, int64_t bytes) {
+    std::lock_guard lock(mutex_);
+    idle_[bytes].push_back(block);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Memory> blocks_;
+  std::map<int64_t, std::vector<char*>> idle_;  // by size
+};
+
+}  // namespace gs

@@ -1,0 +1,134 @@
+"""Functions under torch.compile: whole, with no graph break, and with no limit shared between them."""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch.utils._pytree import tree_map_only
+
+from .guard import at_line
+from .identity import describe
+from .inductor import backend, missing_compiler, remove_broken_library
+
+OpenDims = Callable[..., Iterable[tuple[Tensor, int]]]
+"""Given a function's arguments, names each (tensor, dim) whose size one compile must leave open."""
+
+_first_calls = threading.RLock()
+
+
+class CannotCompile(Exception):
+    """Nothing has run. The message is the reason that the user sees."""
+
+
+class Compiled:
+    """One function, compiled at its first call.
+
+    With `open_dims`, all other sizes and all plain arguments are constants, and it must be called without
+    gradients or autocast. Without, Dynamo works out what varies.
+    """
+
+    def __init__(self, function: Callable[..., Any], label: str, open_dims: OpenDims | None = None) -> None:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # Dynamo stops at eight compiles of one code object, so each of us has its own.
+        own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+        options: Any = {"guard_filter_fn": _without_global_state} if open_dims else None
+        self._run = torch.compile(
+            own, fullgraph=True, dynamic=not open_dims, backend=partial(_backend, label), options=options
+        )
+        self._open_dims = open_dims
+        self._is_ready = False
+        self.problem: str | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_ready:
+            return self._attempt(args, kwargs)
+        with _first_calls:
+            if problem := self.problem or missing_compiler():
+                raise CannotCompile(problem)
+            if self._open_dims is not None and not self._is_ready:
+                args = tree_map_only(Tensor, Tensor.detach, args)  # the marks must not stay on the caller's tensors
+                for tensor, dim in self._open_dims(*args):
+                    torch._dynamo.decorators.mark_unbacked(tensor, dim)
+            result = self._attempt(args, kwargs)
+            self._is_ready = True
+            return result
+
+    def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._run(*args, **kwargs)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if not remove_broken_library(error):
+                self.problem, self._is_ready = _explain(error), False
+                raise CannotCompile(self.problem) from error
+        return self._attempt(args, kwargs)
+
+
+def _backend(label: str, graph: Any, inputs: list[Any], **options: Any) -> Any:
+    return backend(label, graph, inputs)
+
+
+def _without_global_state(guards: Sequence[Any]) -> list[bool]:
+    """The thread count is among the global state, and does not shape the code."""
+    return [guard.guard_type != "GLOBAL_STATE" for guard in guards]
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, FailOnRecompileLimitHit):
+        return "it has been compiled for too many kinds of argument"
+    cause = getattr(error, "inner_exception", error)
+    problem = f"torch.compile refused it ({str(cause).strip().partition(chr(10))[0] or type(cause).__name__})"
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if not _is_ours(frame.filename)]
+    return at_line(problem, frames[-1].filename, frames[-1].lineno) if frames else problem
+
+
+def _is_ours(file: str) -> bool:
+    return any(
+        getattr(module, "__file__", None) == file
+        for name, module in list(sys.modules.items())
+        if name.startswith("graphswitch")
+    )
+
+
+_specialised: dict[Hashable, Compiled] = {}
+
+
+def specialised(function: Callable[..., Any], label: str, args: Sequence[Any], open_dims: OpenDims) -> Compiled:
+    """The compile for arguments like these, shared by all who have them. They must need no gradient."""
+    opened = {(id(tensor), dim) for tensor, dim in open_dims(*args)}
+
+    def form(tensor: Tensor) -> Hashable:
+        shape = tuple(None if (id(tensor), dim) in opened else size for dim, size in enumerate(tensor.shape))
+        return shape, tensor.is_contiguous() or tensor.stride(), tensor.dtype, tensor.device, tensor.is_inference()
+
+    key = function, describe(args, form)
+    return _specialised.get(key) or _specialised.setdefault(key, Compiled(function, label, open_dims))
+
+
+class Variants:
+    """A user's function. Arguments of another kind get another compile; their sizes and numbers may vary."""
+
+    def __init__(self, function: Callable[..., Any], label: str) -> None:
+        self._function, self._label = function, label
+        self._compiled: dict[Hashable, Compiled] = {}
+
+    def suiting(self, arguments: Any) -> Compiled:
+        key = torch.is_grad_enabled(), _kind(arguments)
+        return self._compiled.get(key) or self._compiled.setdefault(key, Compiled(self._function, self._label))
+
+
+def _kind(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return type(value), value.ndim, value.dtype, value.device, value.is_contiguous(), value.is_inference()
+    if isinstance(value, list | tuple | dict):
+        return type(value), *map(_kind, value.items() if isinstance(value, dict) else value)
+    if isinstance(value, nn.Module):
+        return id(value)
+    return value if isinstance(value, str | bool) else type(value)

@@ -1,0 +1,136 @@
+"""The CUDA back end: a piece is a `torch.cuda.CUDAGraph`."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from graphswitch.ops.registry import Op, tensors_in
+from graphswitch.ops.scope import Scope
+
+from .guard import here
+from .recording import Break, Recording, Values, copy_result, first_kernel
+
+
+class _Device:
+    """What one GPU's graphs share. They have one memory pool, so they take turns, whatever thread or stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.side_stream = torch.cuda.Stream(device)
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._device = device
+        self._lock = threading.RLock()
+        self._idle = torch.cuda.Event()
+
+    @contextmanager
+    def turn(self) -> Iterator[torch.cuda.Stream]:
+        with self._lock, torch.cuda.device(self._device):
+            stream = torch.cuda.current_stream()
+            stream.wait_event(self._idle)
+            try:
+                yield stream
+            finally:
+                self._idle.record(stream)
+
+
+_devices: dict[torch.device, _Device] = {}
+
+
+class CudaRecording(Recording):
+    """The one real run is the warm-up, on a side stream. The capture that follows executes nothing.
+
+    Results are copied out of the pool within the graph, since the pool's other graphs may overwrite it.
+    """
+
+    _graph: torch.cuda.CUDAGraph | None = None
+    _breaks: Iterator[Break] | None = None  # while capturing, those of the warm-up
+
+    def replay(self, scope: Scope) -> None:
+        with self._shared.turn():
+            super().replay(scope)
+
+    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
+        if any(tensor.device != self.device for tensor in tensors_in((values, result))):
+            self.refuse(here(f"it computes with a tensor that is not on {self.device}"))
+        elif _sized_by_data(function, values):
+            self.refuse(here("it makes a tensor whose size must be read on the host"))
+        elif self.footprint is not None:
+            written = list(tensors_in(values[0] if result is None else result))
+            self.footprint.note(function, values, written if function._schema.is_mutable else (), result)
+
+    def _record(self, function: Callable[[], Any], scope: Scope) -> None:
+        self._shared = _devices.get(self.device) or _devices.setdefault(self.device, _Device(self.device))
+        side = self._shared.side_stream
+        with self._shared.turn() as stream:
+            side.wait_stream(stream)
+            try:
+                with torch.cuda.stream(side):
+                    # Dynamo does not run compiled code under the guard; it has refused host reads itself.
+                    result = self._listen(function, scope, guard=scope.mode != "graph")
+                    self.result = tree_map_only(Tensor, Tensor.clone, result)
+                    if self.problem is None:
+                        self._capture(function, scope)
+            finally:
+                stream.wait_stream(side)
+
+    def _capture(self, function: Callable[[], Any], scope: Scope) -> None:
+        self._breaks = iter([piece for piece in self._pieces if isinstance(piece, Break)])
+        self._pieces = []
+        footprint, self.footprint = self.footprint, None
+        unreported = Scope(scope.mode, False, None)
+        unreported.report.fallbacks = list(scope.reports[-1].fallbacks)  # the warm-up has warned of these
+        collecting = gc.isenabled()
+        gc.disable()  # collecting another graph in the middle of a capture would spoil it
+        try:
+            self._begin()
+            try:
+                copy_result(self.result, self._listen(function, unreported, guard=False), "the function")
+            finally:
+                self._end()
+        except RuntimeError as error:
+            self.refuse(f"CUDA could not capture it ({str(error).strip().splitlines()[0]})")
+        else:
+            self._calls.update(unreported.tallies[0])
+        finally:
+            self.footprint, self._breaks = footprint, None
+            if collecting:
+                gc.enable()
+
+    def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        kernel = first_kernel(op, self.device)
+        if kernel.native if kernel else op.is_built_in:  # our own definitions read nothing on the host
+            return op.run_kernel(scope, values)
+        if self._breaks is None:
+            return self._add_break(op, scope, values)
+        if (warmed := next(self._breaks, None)) is None:
+            raise RuntimeError("it called other ops than in the warm-up")
+        self._end()
+        self._pieces.append(Break(op, values, warmed.result))
+        self._begin()
+        return warmed.result
+
+    def _begin(self) -> None:
+        # A pool ends with its last graph, and its handle is then of no use; so it is taken from a living one.
+        living = next(iter(self._shared.graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=living.pool() if living else None, capture_error_mode="thread_local")
+        self._graph = graph
+
+    def _end(self) -> None:
+        graph, self._graph = self._graph, None
+        if graph is not None:
+            graph.capture_end()
+            self._shared.graphs.add(graph)
+            self._pieces.append(graph.replay)
+
+
+def _sized_by_data(function: Any, values: Sequence[Any]) -> bool:
+    if function.overloadpacket is torch.ops.aten.index:
+        return any(index.dtype == torch.bool for index in tensors_in(values[1]))
+    return torch.Tag.dynamic_output_shape in function.tags

@@ -1,0 +1,63 @@
+"""In `graph`, an op that the user's code calls directly runs its compiled definition."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphswitch.eager.cpu import capped_threads
+from graphswitch.ops.registry import Op
+from graphswitch.ops.scope import Scope
+
+from .compiler import CannotCompile, Compiled, Variants, specialised
+
+
+class _CompiledDefinitions:
+    reaches_inner_scopes = False
+
+    def __call__(self, op: Op[..., Any], scope: Scope, values: tuple[Any, ...]) -> Any:
+        if op.opaque is not None:
+            return op.run_kernel(scope, values)
+        op.validate(values)
+        with torch.no_grad():
+            plain = [value.detach() if isinstance(value, Tensor) else value for value in values]
+            if op.is_built_in:
+                compiled = specialised(op.definition, op.name, plain, partial(_token_dims, op))
+            else:
+                compiled = _variants(op).suiting(plain)
+            result = run_or_fall_back(compiled, scope, f"the op {op.name}", plain, {}, lambda: op(*values))
+        return result
+
+
+COMPILED_DEFINITIONS = _CompiledDefinitions()
+
+
+def run_or_fall_back(
+    compiled: Compiled, scope: Scope, what: str, args: Any, kwargs: dict[str, Any], directly: Callable[[], Any]
+) -> Any:
+    try:
+        with capped_threads():
+            return compiled(*args, **kwargs)
+    except CannotCompile as error:
+        problem = str(error)
+    try:
+        with scope.inner("replay"):
+            result = directly()
+    except Exception:
+        compiled.problem = None  # the arguments were at fault, and this is the error that says how
+        raise
+    scope.fall_back(f"{what} cannot be compiled, because {problem}; it runs as in replay")
+    return result
+
+
+@cache
+def _variants(op: Op[..., Any]) -> Variants:
+    return Variants(op.definition, op.name)
+
+
+def _token_dims(op: Op[..., Any], *values: Any) -> Iterator[tuple[Tensor, int]]:
+    for name, value in zip(op.signature.parameters, values, strict=True):
+        if value is not None and name in op.types and "tokens" in op.types[name].dims:
+            yield value, op.types[name].dims.index("tokens")

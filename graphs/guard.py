@@ -1,0 +1,89 @@
+"""Notices, while a function is recorded, whatever it does that a replay would leave out."""
+
+import linecache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphswitch.ops.registry import tensors_in
+from graphswitch.ops.scope import user_frame
+
+from .identity import aliases
+
+# These reach a tensor's memory without passing torch's dispatcher.
+_HOST_READS = frozenset(
+    {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "__reduce_ex__"}
+    | {"__repr__", "__format__", "apply_", "map_"}
+)
+
+
+class Listener(Protocol):
+    def refuse(self, problem: str) -> None: ...
+
+    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
+        """Told of each call that computes something."""
+
+
+def at_line(problem: str, file: str, line: int | None) -> str:
+    source = linecache.getline(file, line or 0).strip()
+    return f"{problem} at {file}:{line}" + (f" (`{source}`)" if source else "")
+
+
+def here(problem: str) -> str:
+    """The problem, with the user's line that is running."""
+    frame, _ = user_frame()
+    return problem if frame is None else at_line(problem, frame.f_code.co_filename, frame.f_lineno)
+
+
+@contextmanager
+def guarded(listener: Listener) -> Iterator[None]:
+    with _Methods(listener), _Dispatches(listener):
+        yield
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+class _Methods(TorchFunctionMode):
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _HOST_READS:
+            self._listener.refuse(here("it reads a tensor on the host"))
+        elif name == "__set__":
+            self._listener.refuse(here("it assigns to an attribute of a tensor"))
+        return func(*args, **(kwargs or {}))
+
+
+class _Dispatches(TorchDispatchMode):
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._listener = listener
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        values = (*args, *(kwargs or {}).values())
+        with unguarded():
+            if isinstance(result, bool | int | float | complex):
+                self._listener.refuse(here("it reads a tensor on the host"))
+            elif not _only_views(func, values, result):
+                self._listener.torch_call(func, values, result)
+        return result
+
+
+def _only_views(function: Any, values: Sequence[Any], result: Any) -> bool:
+    """Judged by the result, since `reshape`, `to` and `contiguous` copy only when they must."""
+    if function._schema.is_mutable or function.overloadpacket is torch.ops.aten.lift_fresh:
+        return False
+    given: list[Tensor] = list(tensors_in(values))
+    return all(aliases(made, given) for made in tensors_in(result))

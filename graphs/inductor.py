@@ -1,0 +1,88 @@
+"""The back end that we give torch.compile: Inductor, with our options, a progress line and the report's counts."""
+
+import os
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from graphswitch.ops.registry import traced_ops
+from graphswitch.ops.scope import active_scope
+
+INDUCTOR = "inductor"
+"""What the report calls the kernel of an op that was generated."""
+
+_OPTIONS = {
+    "emulate_precision_casts": True,  # round where the definitions round
+    "cpp.dynamic_threads": True,  # one compile for every thread count
+    "size_asserts": False,  # Dynamo's guards have checked the inputs, and the opaque ops keep their promises
+    "alignment_asserts": False,
+}
+
+
+def missing_compiler() -> str | None:
+    """Why Inductor could not build anything, if that is plain without asking it."""
+    name = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    return None if shutil.which(name) else f"there is no C++ compiler ({name!r} was not found; install it or set CXX)"
+
+
+def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    generated = Counter((name, INDUCTOR) for name in traced_ops())
+    with _progress(label):
+        run = _compile(graph, inputs)
+    if (scope := active_scope()) is not None:
+        scope.count("compiles")
+
+    def counted(*args: Any) -> Any:
+        if (scope := active_scope()) is not None:
+            for tally in scope.tallies:
+                for call, count in generated.items():
+                    tally[call] += count
+        return run(*args)
+
+    return counted
+
+
+def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Inductor keys its cache on the graph, constants included, the options and torch; we add our version."""
+    tag = f"{torch.compiler.config.cache_key_tag} graphswitch {version('graphswitch')}"
+    with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        return torch._inductor.compile(graph, inputs, dict(_OPTIONS))
+
+
+def remove_broken_library(error: BaseException) -> bool:
+    """A compiler that was killed can leave half a library in the cache, which Inductor would try for ever."""
+    from torch._inductor import codecache
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    found = re.search(rf"{re.escape(cache_dir())}/[\w/.]+\.so\b", str(error))
+    if found is None or not Path(found[0]).exists():
+        return False
+    Path(found[0]).unlink(missing_ok=True)
+    for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache):
+        cache.cache_clear()
+    return True
+
+
+@contextmanager
+def _progress(label: str) -> Iterator[None]:
+    console, start = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), time.perf_counter()
+    message = f"graphswitch: compiling {label}"
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    spinner.add_task(message)
+    if not console.is_terminal:
+        console.print(f"{message} ...")
+    with spinner if console.is_terminal else nullcontext():
+        yield
+    console.print(f"graphswitch: compiled {label} in {time.perf_counter() - start:.1f} s")

@@ -1,0 +1,112 @@
+"""The ops that a compiler calls and does not generate.
+
+Their kernels beat any generated code (matmul, attention, the sampler), or take indices, which our kernels check
+and generated code would wrap around or abort on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphswitch import ops
+from graphswitch.ops import Dense
+from graphswitch.ops.registry import Op
+
+_library = torch.library.Library("graphswitch", "DEF")
+
+
+def _define(name: str, run: Callable[..., Any], schema: str, result_like: Callable[..., Any]) -> Any:
+    _library.define(name + schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"graphswitch::{name}", result_like, lib=_library)
+    return getattr(torch.ops.graphswitch, name).default
+
+
+def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], None]:
+    """Decorates a function that takes the op's arguments and makes unwritten tensors like its result."""
+
+    def register(result_like: Callable[..., Any]) -> None:
+        def run(*values: Any) -> Any:
+            return _contiguous(op(*values))
+
+        schema = torch.library.infer_schema(op.definition, mutates_args=op.mutates)
+        op.opaque = _define(op.name, run, schema, result_like)
+
+    return register
+
+
+def _contiguous(result: Any) -> Any:
+    """Compiled code counts on the strides that it was promised, which a user's kernel need not keep."""
+    if isinstance(result, Tensor):
+        return result.contiguous()
+    return result and tuple(tensor.contiguous() for tensor in result)
+
+
+def _run_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], float32: bool) -> Tensor:
+    return ops.linear(x, list(map(Dense._make, zip(matrices, biases, strict=True))), float32).contiguous()
+
+
+def _like_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], float32: bool) -> Tensor:
+    outputs = sum(matrix.shape[0] for matrix in matrices)
+    return x.new_empty(x.shape[0], outputs, dtype=torch.float32 if float32 else x.dtype)
+
+
+_linear = _define(
+    "linear", _run_linear, "(Tensor x, Tensor[] matrices, Tensor?[] biases, bool float32) -> Tensor", _like_linear
+)
+
+
+def _flat_linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Any:
+    return _linear(x, [weight.matrix for weight in weights], [weight.bias for weight in weights], float32)
+
+
+ops.linear.opaque = _flat_linear
+
+
+@_opaque(ops.embedding)
+def _(token_ids: Tensor, table: Tensor, *_: Any) -> Tensor:
+    return table.new_empty(token_ids.shape[0], table.shape[1], dtype=torch.float32)
+
+
+@_opaque(ops.pack_tokens)
+def _(history: Tensor, computed: Tensor, query_lens: Tensor, tables: Tensor, block_size: int, tokens: int) -> Any:
+    rows = history.shape[0]
+    return tuple(history.new_empty(size) for size in (tokens, tokens, tokens, rows + 1, rows))
+
+
+@_opaque(ops.last_tokens)
+def _(x: Tensor, query_starts: Tensor) -> Tensor:
+    return x.new_empty(query_starts.shape[0] - 1, x.shape[1])
+
+
+@_opaque(ops.rope_cache_write)
+def _(qkv: Tensor, slot_mapping: Tensor, key_cache: Tensor, *_: Any) -> Tensor:
+    kv_heads, head_dim = key_cache.shape[1:3]
+    return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
+
+
+@_opaque(ops.paged_attention)
+def _(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+
+
+@_opaque(ops.apply_penalties)
+def _(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape, dtype=torch.float32)
+
+
+@_opaque(ops.filter_logits)
+def _(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape, dtype=torch.float32)
+
+
+@_opaque(ops.sample_tokens)
+def _(scores: Tensor, *_: Any) -> Tensor:
+    return scores.new_empty(scores.shape[0], dtype=torch.int64)
+
+
+@_opaque(ops.update_state)
+def _(*_: Any) -> None:
+    return None

@@ -1,0 +1,165 @@
+"""A function of ops, recorded once: pieces that a back end replays, with breaks for Python between them."""
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from graphswitch.ops.registry import Kernel, Op, tensors_in
+from graphswitch.ops.scope import Scope
+
+from .guard import guarded, here, unguarded
+from .identity import aliases, describe, layout
+
+Values = tuple[Any, ...]
+
+
+class Recording:
+    """Runs a function once, for real, and can then replay it on the same memory. Each back end is a subclass.
+
+    Attributes:
+        result: what the function returned. Each replay overwrites its tensors.
+        problem: why it cannot be replayed, if so.
+        footprint: what it touched. Our own functions are trusted and have none.
+    """
+
+    reaches_inner_scopes = True
+
+    def __init__(self, function: Callable[[], Any], scope: Scope, device: torch.device, *, trusted: bool) -> None:
+        self.device = device
+        self.result: Any = None
+        self.problem: str | None = None
+        self.footprint = None if trusted else Footprint()
+        self._pieces: list[Callable[[], None] | Break] = []
+        self._calls: Counter[tuple[str, str]] = Counter()  # within the pieces, by (op, kernel)
+        self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
+        self._thread: int | None = None  # the one being listened to
+        self._record(function, scope)
+
+    def is_current(self) -> bool:
+        """False once an op's kernels have changed, or memory that it uses has moved."""
+        same_kernels = all(op.kernels is kernels for op, kernels in self._kernels.items())
+        return same_kernels and (self.footprint is None or self.footprint.is_in_place())
+
+    def replay(self, scope: Scope) -> None:
+        for piece in self._pieces:
+            piece.run(scope) if isinstance(piece, Break) else piece()
+        for tally in scope.tallies:
+            for call, count in self._calls.items():
+                tally[call] += count
+
+    def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        if not is_recording(scope):
+            return op.run_kernel(scope, values)
+        self._thread = None  # the ops that a Python kernel calls are its own affair
+        try:
+            with nullcontext() if self.footprint is None else unguarded():
+                self._kernels[op] = op.kernels
+                result = self._add(op, scope, values)
+                if self.footprint is not None:
+                    self.footprint.note(op, values, op.mutated(values), result)
+                return result
+        except Exception:
+            self.refuse(here(f"it carries on after an error in {op.name}"))
+            raise
+        finally:
+            self._thread = threading.get_ident()
+
+    def refuse(self, problem: str) -> None:
+        self.problem = self.problem or problem
+
+    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
+        self.refuse(here(f"it calls torch's {function.overloadpacket.__name__}, which is not a graphswitch op,"))
+
+    def _record(self, function: Callable[[], Any], scope: Scope) -> None:
+        raise NotImplementedError
+
+    def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        """Add one call to the open piece, or a break after it."""
+        raise NotImplementedError
+
+    def _listen(self, function: Callable[[], Any], scope: Scope, *, guard: bool) -> Any:
+        self._thread = threading.get_ident()
+        try:
+            with scope.inner(scope.mode, self), guarded(self) if guard else nullcontext():
+                return function()
+        finally:
+            self._thread = None
+
+    def _add_break(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        result = op.run_kernel(scope, values)
+        if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
+            self.refuse(here(f"the op {op.name} returns a Python value, which is a read on the host,"))
+            return result
+        # A kernel may hand back a tensor that is not its to overwrite, unless it is one that the op mutates.
+        mutated = op.mutated(values)
+        result = tree_map_only(Tensor, lambda t: t if aliases(t, mutated) else t.clone(), result)
+        self._pieces.append(Break(op, values, result))
+        return result
+
+
+def is_recording(scope: Scope) -> bool:
+    recording = scope.interceptor
+    return isinstance(recording, Recording) and recording._thread == threading.get_ident() and not recording.problem
+
+
+def first_kernel(op: Op[..., Any], device: torch.device) -> Kernel | None:
+    return next((kernel for kernel in op.kernels if kernel.device == device.type), None)
+
+
+def copy_result(static: Any, fresh: Any, source: str) -> None:
+    """Put a new result into the tensors of the recorded one."""
+    if describe(static, _form) != describe(fresh, _form):
+        raise RuntimeError(f"the shape or dtype of what {source} returns has changed since it was captured")
+    for old, new in zip(tree_leaves(static), tree_leaves(fresh), strict=True):
+        if isinstance(old, Tensor) and not old.is_set_to(new):
+            old.copy_(new)
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype
+
+
+class Break:
+    """An op that runs in Python at each replay, on the recorded arguments and into the recorded result."""
+
+    def __init__(self, op: Op[..., Any], values: Values, result: Any) -> None:
+        self._op, self.result = op, result
+        self._values = tree_map_only(Tensor, lambda tensor: tensor, values)  # the caller may reuse its lists
+
+    def run(self, scope: Scope) -> None:
+        with scope.inner("eager") if scope.interceptor else nullcontext(scope) as direct:
+            copy_result(self.result, self._op.run_kernel(direct, self._values), f"the op {self._op.name}")
+
+
+class Footprint:
+    """The calls of a recording, and the memory from outside it that they use. It keeps none of that alive."""
+
+    def __init__(self) -> None:
+        self.calls: list[Hashable] = []
+        self.written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._made: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._outside: dict[int, weakref.ref[UntypedStorage]] = {}  # by address
+
+    def note(self, call: Hashable, values: Any, written: Sequence[Tensor] = (), result: Any = None) -> None:
+        self.calls.append((call, describe(values, self._origin)))
+        self.written.update(tensor.untyped_storage() for tensor in written)
+        for tensor in tensors_in(tree_leaves(result)):
+            if (storage := tensor.untyped_storage()) not in self.written:
+                self._made.setdefault(storage, len(self.calls))
+
+    def is_in_place(self) -> bool:
+        return all((s := ref()) is not None and s.data_ptr() == at for at, ref in self._outside.items())
+
+    def _origin(self, tensor: Tensor) -> Hashable:
+        """Which call made the tensor, or else its address."""
+        storage = tensor.untyped_storage()
+        if storage not in self._made:
+            self._outside.setdefault(storage.data_ptr(), weakref.ref(storage))
+        return self._made.get(storage) or -storage.data_ptr(), tensor.storage_offset(), layout(tensor)

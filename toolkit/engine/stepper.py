@@ -1,0 +1,109 @@
+"""Runs a loop's steps as the current mode says: op by op, compiled, or replayed."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from graphswitch.graphs.compiler import CannotCompile
+from graphswitch.graphs.identity import Addresses, describe, placement
+from graphswitch.graphs.runner import Bucket, Runner
+from graphswitch.models.compiled import CompiledForward
+from graphswitch.models.decoder import Decoder, forward
+from graphswitch.ops.registry import tensors_in
+from graphswitch.ops.scope import Scope, active_scope
+
+from .batch import PADDING, Batch
+from .kv_cache import KVCache
+from .step import Forward, sample, score
+
+Process = Callable[[Tensor], Tensor]
+
+
+class Stepped(NamedTuple):
+    """One row for each request, and perhaps padding rows after them. The next step may overwrite them."""
+
+    logits: Tensor
+    scores: Tensor
+    tokens: Tensor
+
+
+class Stepper:
+    """Holds one loop's batch. Once a step is to be captured, the batch moves into a bucket's static buffers."""
+
+    batch: Batch
+
+    def __init__(self, decoder: Decoder, cache: KVCache, runner: Runner) -> None:
+        self._decoder, self._cache, self._runner = decoder, cache, runner
+        self._bucket: Bucket | None = None
+        self._rows = 0
+        self._weights: Addresses | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._bucket is not None
+
+    def load(self, batch: Batch) -> None:
+        self.close()
+        self.batch, self._rows = batch, len(batch.lengths)
+
+    def close(self) -> None:
+        bucket, self._bucket = self._bucket, None
+        if bucket is not None:
+            self._runner.release(bucket)
+
+    def step(self, tokens: int, is_decode: bool, process: Process | None) -> Stepped:
+        """`process` runs between the penalties and the temperature, with no lock held, and splits a capture."""
+        scope = active_scope()
+        if scope is None or scope.mode not in ("graph", "replay"):
+            return self._step(partial(forward, self._decoder), tokens, process, None)
+        if self._weights is None or self._weights.have_moved():
+            self._weights = Addresses(tensors_in(self._decoder))
+            self._placement: Hashable = None
+            self._compiled: CompiledForward | None = None
+        if scope.mode == "replay":
+            return self._step(partial(forward, self._decoder), tokens, process, scope if is_decode else None)
+        self._compiled = self._compiled or CompiledForward(self._decoder)
+        try:
+            is_captured = is_decode and self._decoder.embedding.is_cuda
+            return self._step(self._compiled, tokens, process, scope if is_captured else None)
+        except CannotCompile as problem:  # only the cache has been written, and the same values go there again
+            scope.fall_back(f"the decoder cannot be compiled, because {problem}; it runs as in replay")
+        with scope.inner("replay"):
+            return self.step(tokens, is_decode, process)
+
+    def _step(self, run_decoder: Forward, tokens: int, process: Process | None, capturing: Scope | None) -> Stepped:
+        if capturing is not None:
+            if self._bucket is None:
+                self._bucket = self._runner.lease_padded(self.batch, PADDING)
+                self.batch = Batch(*self._bucket.buffers)
+            tokens = len(self.batch.lengths)
+        batch, block_size = self.batch, self._cache.block_size
+
+        def whole() -> Stepped:
+            logits, penalised = score(run_decoder, layers, batch, block_size, tokens)
+            return Stepped(logits, *sample(penalised, batch))
+
+        with self._cache.locked() as layers:
+            if capturing is not None:
+                self._placement = self._placement or describe(self._decoder, placement)
+                self._runner.anchor((self._placement, self._cache.version))
+            if process is None:
+                stepped: Stepped = self._run("whole", whole, capturing)
+                return stepped
+            scoring = partial(score, run_decoder, layers, batch, block_size, tokens)
+            logits, penalised = self._run("score", scoring, capturing)
+        if self._bucket is None:
+            processed = process(penalised)
+        else:
+            processed = process(penalised[: self._rows].clone())  # a processor may keep what it is given
+            if processed.ndim != 2 or len(processed) != self._rows:
+                raise ValueError(f"a logits processor must return [{self._rows}, vocab], not {list(processed.shape)}")
+            processed = self._bucket.stage(processed, 0)
+        return Stepped(logits, *self._run("sample", partial(sample, processed, batch), capturing, processed.shape))
+
+    def _run(self, name: str, function: Callable[[], Any], capturing: Scope | None, *key: Hashable) -> Any:
+        if capturing is None or self._bucket is None:
+            return function()
+        return self._bucket.run((name, capturing.mode, *key), function, capturing)
