@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .guard import at_line
 from .identity import describe
@@ -41,7 +41,7 @@ class Compiled:
         own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
         options: Any = {"guard_filter_fn": _without_global_state} if open_dims else None
         self._run = torch.compile(
-            own, fullgraph=True, dynamic=not open_dims, backend=partial(_backend, label), options=options
+            own, fullgraph=True, dynamic=not open_dims, backend=partial(backend, label), options=options
         )
         self._open_dims = open_dims
         self._is_ready = False
@@ -54,7 +54,7 @@ class Compiled:
             if problem := self.problem or missing_compiler():
                 raise CannotCompile(problem)
             if self._open_dims is not None and not self._is_ready:
-                args = tree_map_only(Tensor, Tensor.detach, args)  # the marks must not stay on the caller's tensors
+                args = tree_map_only(Tensor, _restrided, args)  # the marks must not stay on the caller's tensors
                 for tensor, dim in self._open_dims(*args):
                     torch._dynamo.decorators.mark_unbacked(tensor, dim)
             result = self._attempt(args, kwargs)
@@ -71,8 +71,9 @@ class Compiled:
         return self._attempt(args, kwargs)
 
 
-def _backend(label: str, graph: Any, inputs: list[Any], **options: Any) -> Any:
-    return backend(label, graph, inputs)
+def _restrided(tensor: Tensor) -> Tensor:
+    """A new view. A dim of size one may have any stride, which must not be compiled in for the other sizes."""
+    return tensor.detach().view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor.detach()
 
 
 def _without_global_state(guards: Sequence[Any]) -> list[bool]:
@@ -120,8 +121,14 @@ class Variants:
         self._compiled: dict[Hashable, Compiled] = {}
 
     def suiting(self, arguments: Any) -> Compiled:
-        key = torch.is_grad_enabled(), _kind(arguments)
+        storages = [leaf.untyped_storage().data_ptr() for leaf in tree_leaves(arguments) if _has_memory(leaf)]
+        sharing = tuple(map(storages.index, storages))  # Dynamo assumes that what was apart stays apart
+        key = torch.is_grad_enabled(), _kind(arguments), sharing
         return self._compiled.get(key) or self._compiled.setdefault(key, Compiled(self._function, self._label))
+
+
+def _has_memory(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and value.numel() > 0
 
 
 def _kind(value: Any) -> object:

@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphswitch.ops.registry import Op, Program
+from graphswitch.ops.registry import Op, Program, Values
 from graphswitch.ops.scope import Scope
 
-from .recording import Recording, Values, first_kernel
+from .recording import Recording, first_kernel
 
 
 class CpuRecording(Recording):
     _program: Program | None = None
 
+    def add_piece(self, piece: Callable[[], None]) -> None:
+        self._program = None
+        self._pieces.append(piece)
+
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
-        self.result = self._listen(function, scope, guard=True)
+        # Dynamo runs nothing compiled under the guard, so in `graph` each compiled part puts it up for itself.
+        self.result = self._listen(function, scope, guard=scope.mode != "graph")
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         kernel = first_kernel(op, self.device)
@@ -22,7 +27,7 @@ class CpuRecording(Recording):
                 self._program = kernel.program()
                 self._pieces.append(self._program.replay)
             if (result := self._program.add(op.name, values)) is not NotImplemented:
-                self._calls[op.name, kernel.name] += 1
+                self.calls[op.name, kernel.name] += 1
                 for tally in scope.tallies:
                     tally[op.name, kernel.name] += 1
                 return result

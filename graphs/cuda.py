@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from graphswitch.ops.registry import Op, tensors_in
+from graphswitch.ops.registry import Op, Values, tensors_in
 from graphswitch.ops.scope import Scope
 
 from .guard import here
-from .recording import Break, Recording, Values, copy_result, first_kernel
+from .recording import Break, Recording, copy_result, first_kernel
 
 
 class _Device:
@@ -96,7 +96,7 @@ class CudaRecording(Recording):
         except RuntimeError as error:
             self.refuse(f"CUDA could not capture it ({str(error).strip().splitlines()[0]})")
         else:
-            self._calls.update(unreported.tallies[0])
+            self.calls.update(unreported.tallies[0])
         finally:
             self.footprint, self._breaks = footprint, None
             if collecting:

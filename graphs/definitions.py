@@ -8,23 +8,24 @@ import torch
 from torch import Tensor
 
 from graphswitch.eager.cpu import capped_threads
-from graphswitch.ops.registry import Op
+from graphswitch.ops.registry import Op, Values
 from graphswitch.ops.scope import Scope
 
 from .compiler import CannotCompile, Compiled, Variants, specialised
+from .identity import aliases
 
 
 class _CompiledDefinitions:
     reaches_inner_scopes = False
 
-    def __call__(self, op: Op[..., Any], scope: Scope, values: tuple[Any, ...]) -> Any:
+    def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         if op.opaque is not None:
             return op.run_kernel(scope, values)
         op.validate(values)
         with torch.no_grad():
-            plain = [value.detach() if isinstance(value, Tensor) else value for value in values]
+            plain = list(_plain(op, values))
             if op.is_built_in:
-                compiled = specialised(op.definition, op.name, plain, partial(_token_dims, op))
+                compiled = specialised(op.traced_definition, op.name, plain, partial(_token_dims, op))
             else:
                 compiled = _variants(op).suiting(plain)
             result = run_or_fall_back(compiled, scope, f"the op {op.name}", plain, {}, lambda: op(*values))
@@ -52,9 +53,21 @@ def run_or_fall_back(
     return result
 
 
+def _plain(op: Op[..., Any], values: Values) -> Iterator[Any]:
+    """What is only read is made contiguous and apart from what is written, so that one compile serves all cases."""
+    mutated = op.mutated(values)
+    for name, value in zip(op.signature.parameters, values, strict=True):
+        if not isinstance(value, Tensor):
+            yield value
+        elif name in op.mutates:
+            yield value.detach()
+        else:
+            yield (value.clone() if aliases(value, mutated) else value).detach().contiguous()
+
+
 @cache
 def _variants(op: Op[..., Any]) -> Variants:
-    return Variants(op.definition, op.name)
+    return Variants(op.traced_definition, op.name)
 
 
 def _token_dims(op: Op[..., Any], *values: Any) -> Iterator[tuple[Tensor, int]]:

@@ -72,6 +72,8 @@ class _Dispatches(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func.namespace == "graphswitch":  # one of our ops, called by compiled code
+            return result
         values = (*args, *(kwargs or {}).values())
         with unguarded():
             if isinstance(result, bool | int | float | complex):

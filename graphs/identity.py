@@ -11,6 +11,10 @@ PLAIN = (type(None), bool, int, float, str, bytes, Enum, torch.dtype, torch.devi
 """Types whose value says all there is to say."""
 
 
+def form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype
+
+
 def layout(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 

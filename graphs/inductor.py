@@ -19,6 +19,9 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from graphswitch.ops.registry import traced_ops
 from graphswitch.ops.scope import active_scope
 
+from .generated import cpu_recording, expose_kernels
+from .guard import guarded
+
 INDUCTOR = "inductor"
 """What the report calls the kernel of an op that was generated."""
 
@@ -36,10 +39,10 @@ def missing_compiler() -> str | None:
     return None if shutil.which(name) else f"there is no C++ compiler ({name!r} was not found; install it or set CXX)"
 
 
-def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Callable[..., Any]:
     generated = Counter((name, INDUCTOR) for name in traced_ops())
     with _progress(label):
-        run = _compile(graph, inputs)
+        run, unrecordable = _compile(graph, inputs)
     if (scope := active_scope()) is not None:
         scope.count("compiles")
 
@@ -48,16 +51,38 @@ def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Calla
             for tally in scope.tallies:
                 for call, count in generated.items():
                     tally[call] += count
-        return run(*args)
+        if (recording := cpu_recording()) is None:
+            return run(*args)
+        if unrecordable is not None:
+            recording.refuse(unrecordable)
+        recording.calls.update(generated)
+        with guarded(recording):
+            return run(*args)
 
     return counted
 
 
-def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    """Inductor keys its cache on the graph, constants included, the options and torch; we add our version."""
+def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str | None]:
+    """The compiled graph, and why a CPU recording could not hold it, if so.
+
+    Inductor keys its disk cache on the graph, constants included, the options and torch; we add our version.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
+
+    problems: list[str | None] = []
+
+    def compile_inner(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_fx_inner(*args, **kwargs)
+        problems.append(expose_kernels(compiled))
+        return compiled
+
     tag = f"{torch.compiler.config.cache_key_tag} graphswitch {version('graphswitch')}"
-    with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-        return torch._inductor.compile(graph, inputs, dict(_OPTIONS))
+    with (
+        torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
+        torch._functorch.config.patch(enable_autograd_cache=False),  # a hit in that outer cache would skip the above
+    ):
+        run = compile_fx(graph, inputs, compile_inner, config_patches=dict(_OPTIONS))
+    return run, problems[0] if len(problems) == 1 else "it was not compiled as one graph"
 
 
 def remove_broken_library(error: BaseException) -> bool:

@@ -14,38 +14,38 @@ from graphswitch import ops
 from graphswitch.ops import Dense
 from graphswitch.ops.registry import Op
 
+from .guard import unguarded
+from .identity import describe, form
+
 _library = torch.library.Library("graphswitch", "DEF")
 
 
-def _define(name: str, run: Callable[..., Any], schema: str, result_like: Callable[..., Any]) -> Any:
-    _library.define(name + schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"graphswitch::{name}", result_like, lib=_library)
-    return getattr(torch.ops.graphswitch, name).default
+def _define(op: Op[..., Any], call: Callable[..., Any], schema: str, result_like: Callable[..., Any]) -> Any:
+    def run(*args: Any) -> Any:
+        result = call(*args)
+        if not op.kernels[0].native:  # generated code reads a result unchecked, and a user's kernel may return anything
+            with unguarded():
+                if describe(result, form) != describe(result_like(*args), form):
+                    raise RuntimeError(f"a kernel of {op.name} returned another shape or dtype than its definition")
+        return result.contiguous() if isinstance(result, Tensor) else result and tuple(map(Tensor.contiguous, result))
+
+    _library.define(op.name + schema)
+    _library.impl(op.name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"graphswitch::{op.name}", result_like, lib=_library)
+    return getattr(torch.ops.graphswitch, op.name).default
 
 
 def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], None]:
     """Decorates a function that takes the op's arguments and makes unwritten tensors like its result."""
 
     def register(result_like: Callable[..., Any]) -> None:
-        def run(*values: Any) -> Any:
-            return _contiguous(op(*values))
-
-        schema = torch.library.infer_schema(op.definition, mutates_args=op.mutates)
-        op.opaque = _define(op.name, run, schema, result_like)
+        op.opaque = _define(op, op, torch.library.infer_schema(op.definition, mutates_args=op.mutates), result_like)
 
     return register
 
 
-def _contiguous(result: Any) -> Any:
-    """Compiled code counts on the strides that it was promised, which a user's kernel need not keep."""
-    if isinstance(result, Tensor):
-        return result.contiguous()
-    return result and tuple(tensor.contiguous() for tensor in result)
-
-
 def _run_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], float32: bool) -> Tensor:
-    return ops.linear(x, list(map(Dense._make, zip(matrices, biases, strict=True))), float32).contiguous()
+    return ops.linear(x, list(map(Dense, matrices, biases)), float32)
 
 
 def _like_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], float32: bool) -> Tensor:
@@ -54,7 +54,7 @@ def _like_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None],
 
 
 _linear = _define(
-    "linear", _run_linear, "(Tensor x, Tensor[] matrices, Tensor?[] biases, bool float32) -> Tensor", _like_linear
+    ops.linear, _run_linear, "(Tensor x, Tensor[] matrices, Tensor?[] biases, bool float32) -> Tensor", _like_linear
 )
 
 

@@ -11,13 +11,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphswitch.ops.registry import Kernel, Op, tensors_in
+from graphswitch.ops.registry import Kernel, Op, Values, tensors_in
 from graphswitch.ops.scope import Scope
 
 from .guard import guarded, here, unguarded
-from .identity import aliases, describe, layout
-
-Values = tuple[Any, ...]
+from .identity import aliases, describe, form, layout, placement
 
 
 class Recording:
@@ -27,6 +25,7 @@ class Recording:
         result: what the function returned. Each replay overwrites its tensors.
         problem: why it cannot be replayed, if so.
         footprint: what it touched. Our own functions are trusted and have none.
+        calls: how many its pieces make, by (op, kernel).
     """
 
     reaches_inner_scopes = True
@@ -36,10 +35,11 @@ class Recording:
         self.result: Any = None
         self.problem: str | None = None
         self.footprint = None if trusted else Footprint()
+        self.calls: Counter[tuple[str, str]] = Counter()
         self._pieces: list[Callable[[], None] | Break] = []
-        self._calls: Counter[tuple[str, str]] = Counter()  # within the pieces, by (op, kernel)
         self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
         self._thread: int | None = None  # the one being listened to
+        self._is_guarded = False
         self._record(function, scope)
 
     def is_current(self) -> bool:
@@ -51,7 +51,7 @@ class Recording:
         for piece in self._pieces:
             piece.run(scope) if isinstance(piece, Break) else piece()
         for tally in scope.tallies:
-            for call, count in self._calls.items():
+            for call, count in self.calls.items():
                 tally[call] += count
 
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
@@ -59,7 +59,7 @@ class Recording:
             return op.run_kernel(scope, values)
         self._thread = None  # the ops that a Python kernel calls are its own affair
         try:
-            with nullcontext() if self.footprint is None else unguarded():
+            with unguarded() if self._is_guarded else nullcontext():
                 self._kernels[op] = op.kernels
                 result = self._add(op, scope, values)
                 if self.footprint is not None:
@@ -85,7 +85,7 @@ class Recording:
         raise NotImplementedError
 
     def _listen(self, function: Callable[[], Any], scope: Scope, *, guard: bool) -> Any:
-        self._thread = threading.get_ident()
+        self._thread, self._is_guarded = threading.get_ident(), guard
         try:
             with scope.inner(scope.mode, self), guarded(self) if guard else nullcontext():
                 return function()
@@ -115,15 +115,11 @@ def first_kernel(op: Op[..., Any], device: torch.device) -> Kernel | None:
 
 def copy_result(static: Any, fresh: Any, source: str) -> None:
     """Put a new result into the tensors of the recorded one."""
-    if describe(static, _form) != describe(fresh, _form):
+    if describe(static, form) != describe(fresh, form):
         raise RuntimeError(f"the shape or dtype of what {source} returns has changed since it was captured")
     for old, new in zip(tree_leaves(static), tree_leaves(fresh), strict=True):
-        if isinstance(old, Tensor) and not old.is_set_to(new):
+        if isinstance(old, Tensor) and placement(old) != placement(new):
             old.copy_(new)
-
-
-def _form(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype
 
 
 class Break:
@@ -134,7 +130,7 @@ class Break:
         self._values = tree_map_only(Tensor, lambda tensor: tensor, values)  # the caller may reuse its lists
 
     def run(self, scope: Scope) -> None:
-        with scope.inner("eager") if scope.interceptor else nullcontext(scope) as direct:
+        with scope.inner(scope.mode) if scope.interceptor else nullcontext(scope) as direct:
             copy_result(self.result, self._op.run_kernel(direct, self._values), f"the op {self._op.name}")
 
 

@@ -20,6 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 Arguments = dict[str, Any]
+Values = tuple[Any, ...]  # all of an op's arguments, in order
 
 DEFINITION = "definition"
 REGISTRY: "dict[str, Op[..., Any]]" = {}
@@ -30,7 +31,7 @@ _traced_ops: WeakKeyDictionary[TracingContext, list[str]] = WeakKeyDictionary()
 class Program(Protocol):
     """Calls of C++ kernels, which run as they are added and again, together, at each replay."""
 
-    def add(self, op: str, values: tuple[Any, ...], /) -> Any: ...
+    def add(self, op: str, values: Values, /) -> Any: ...
     def replay(self) -> None: ...
 
 
@@ -100,7 +101,7 @@ class Op(Generic[P, R]):
         result: R = scope.interceptor(self, scope, values)
         return result
 
-    def run_kernel(self, scope: Scope, values: tuple[Any, ...]) -> R:
+    def run_kernel(self, scope: Scope, values: Values) -> R:
         """Run the newest kernel that accepts the arguments, or else the definition."""
         for kernel in self.kernels:
             result: R = kernel.run(*values)
@@ -186,10 +187,13 @@ class Op(Generic[P, R]):
         if self.opaque is not None and not obstacle((*args, *kwargs.values())):
             return self.opaque(*args, **kwargs)
         self._bind_dims(dict(zip(self._names, args, strict=False)) | kwargs)
+        return self.traced_definition(*args, **kwargs)
+
+    def traced_definition(self, *args: Any, **kwargs: Any) -> Any:
         _note_traced(self.name)
         return self.definition(*args, **kwargs)
 
-    def _run_definition(self, scope: Scope | None, values: tuple[Any, ...]) -> R:
+    def _run_definition(self, scope: Scope | None, values: Values) -> R:
         self.validate(values)
         if scope is not None and scope.mode != "stock":
             self._report_definition(scope, values)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from graphswitch.eager.cpu import capped_threads
 from graphswitch.graphs.compiler import CannotCompile
 from graphswitch.graphs.identity import Addresses, describe, placement
 from graphswitch.graphs.runner import Bucket, Runner
@@ -66,8 +67,8 @@ class Stepper:
             return self._step(partial(forward, self._decoder), tokens, process, scope if is_decode else None)
         self._compiled = self._compiled or CompiledForward(self._decoder)
         try:
-            is_captured = is_decode and self._decoder.embedding.is_cuda
-            return self._step(self._compiled, tokens, process, scope if is_captured else None)
+            with capped_threads():
+                return self._step(self._compiled, tokens, process, scope if is_decode else None)
         except CannotCompile as problem:  # only the cache has been written, and the same values go there again
             scope.fall_back(f"the decoder cannot be compiled, because {problem}; it runs as in replay")
         with scope.inner("replay"):

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from graphswitch.eager.cpu import capped_threads
 from graphswitch.graphs.compiler import Compiled, specialised
 
 from .decoder import Decoder, LayerCache, Parts, Step, decoder_layer, embed, forward, project
@@ -27,8 +26,7 @@ class CompiledForward:
         )
 
     def __call__(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
-        with capped_threads():
-            return forward(self._decoder, step, cache, self._parts)
+        return forward(self._decoder, step, cache, self._parts)
 
     def _part(self, function: Callable[..., Any], label: str, dims: Callable[..., Dims]) -> Callable[..., Any]:
         def run(weights: Any, *args: Any) -> Any:

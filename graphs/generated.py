@@ -1,0 +1,46 @@
+"""Lets a CPU recording take in compiled code: its calls of our ops, and of the kernels that Inductor generated."""
+
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType
+from typing import Any
+
+from graphswitch.ops.scope import active_scope
+
+from .cpu import CpuRecording
+from .recording import is_recording
+
+# These allocate, view or check. Whatever goes through `torch` or `aten` is seen by the recording's guard.
+_HARMLESS = {"torch", "aten", "empty_strided_cpu", "reinterpret_tensor", "assert_size_stride", "assert_alignment"}
+
+
+def cpu_recording() -> CpuRecording | None:
+    """The one that this thread is making, if any."""
+    scope = active_scope()
+    if scope is not None and isinstance(scope.interceptor, CpuRecording) and is_recording(scope):
+        return scope.interceptor
+    return None
+
+
+def expose_kernels(compiled: Any) -> str | None:
+    """Make the kernels in one of Inductor's modules report to a recording. Returns why that is not enough, if so."""
+    call = getattr(compiled, "current_callable", None)
+    namespace = getattr(call, "__globals__", {})
+    if call is None or "async_compile" in namespace or "AsyncCompile" not in namespace:
+        return "this version of torch lays out compiled code in an unknown way"
+    for name in set(call.__code__.co_names) & namespace.keys() - _HARMLESS:
+        if name.startswith("cpp_") and isinstance(namespace[name], BuiltinFunctionType):
+            namespace[name] = _Kernel(namespace[name])
+        elif not isinstance(namespace[name], _Kernel):
+            return f"its compiled code calls {name}, which cannot be recorded"
+    return None
+
+
+class _Kernel:
+    def __init__(self, run: Callable[..., None]) -> None:
+        self._run = run
+
+    def __call__(self, *args: Any) -> None:
+        if (recording := cpu_recording()) is not None:
+            recording.add_piece(partial(self._run, *args))  # which keeps its buffers where they are
+        self._run(*args)

@@ -1,0 +1,148 @@
+"""The CUDA back end: on a GPU, and on the CPU over an imitation of torch.cuda that keeps its rules."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import fake_cuda
+import pytest
+import tiny
+import torch
+from torch.utils._pytree import tree_map_only
+
+import graphswitch as gs
+from graphswitch import ops
+from graphswitch.engine.kv_cache import KVCache
+from graphswitch.engine.loop import Loop
+from graphswitch.engine.request import Request, Settings
+from graphswitch.graphs.runner import Runner
+from graphswitch.models import read_model
+
+needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")]
+# Where an op has no kernel for the device, its definition runs, and that is what is captured.
+pytestmark = pytest.mark.filterwarnings("ignore:.*ran its PyTorch definition:graphswitch.FallbackWarning")
+
+
+@pytest.fixture(params=["imitation", pytest.param("gpu", marks=needs_gpu)])
+def cuda(request, monkeypatch):
+    """The device, and every CUDA graph that is made."""
+    return fake_cuda.install(monkeypatch) if request.param == "imitation" else fake_cuda.spy(monkeypatch)
+
+
+def rows(cuda, seed, count=3):
+    return torch.randn(count, 8, generator=torch.Generator().manual_seed(seed)).to(cuda.device)
+
+
+def layer(cuda):
+    weight = torch.linspace(0.5, 1.5, 8, device=cuda.device)
+    return lambda x: ops.activation(ops.rms_norm(x, weight, 1e-6), "silu") * 2  # a graph can hold torch's calls too
+
+
+def eagerly(function, *args):
+    with gs.mode("eager"):
+        return function(*args)
+
+
+def decode(cuda, mode, lengths, process=None, make=tiny.llama):
+    decoder = tree_map_only(torch.Tensor, lambda weight: weight.detach().to(cuda.device), read_model(make()))
+    settings = Settings(max_new_tokens=9, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
+    requests = [Request(row, settings, seed) for seed, row in enumerate(tiny.rows_of(tiny.prompts(*lengths)))]
+    logits = []
+    with gs.mode(mode) as scope, closing(Loop(decoder, KVCache(decoder), Runner())) as loop:
+        for request in requests:
+            loop.submit(request)
+        while loop.running:
+            loop.advance(process)
+            logits.append(loop.emitted().logits)
+    assert all("ran its PyTorch definition" in reason for reason in scope.report.fallbacks)
+    return [request.output for request in requests], torch.stack(logits), scope.report
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
+@pytest.mark.parametrize("lengths", [(5,), (5, 1, 30)])
+def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
+    tokens, logits, report = decode(cuda, "replay", lengths, make=make)
+    expected_tokens, expected_logits, expected_report = decode(cuda, "eager", lengths, make=make)
+    assert tokens == expected_tokens
+    torch.testing.assert_close(logits, expected_logits)
+    assert report.kernels == expected_report.kernels
+    assert [graph.replays for graph in cuda.graphs] == [7]  # after the prefill and the warm-up
+
+
+def test_a_processor_runs_between_two_graphs_that_share_a_pool(cuda):
+    def process(scores):
+        return scores.roll(1, 1)
+
+    assert decode(cuda, "replay", (5, 3, 4), process)[0] == decode(cuda, "eager", (5, 3, 4), process)[0]
+    first, second = cuda.graphs
+    assert (first.replays, second.replays, first.pool()) == (7, 7, second.pool())
+
+
+@pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=needs_gpu)], indirect=True)
+def test_graph_captures_the_compiled_step(cuda):
+    tokens, logits, report = decode(cuda, "graph", (5, 1, 30))
+    expected_tokens, expected_logits, _ = decode(cuda, "eager", (5, 1, 30))
+    assert tokens == expected_tokens
+    torch.testing.assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
+    assert report.kernels["gated_activation"] == {"inductor": 18}
+    assert [graph.replays for graph in cuda.graphs] == [7]
+
+
+def test_buckets_are_captured_lazily_on_a_side_stream_and_keep_their_results(cuda):
+    captured = gs.capture(function := layer(cuda))
+    inputs = [rows(cuda, seed, 3 + seed % 2) for seed in range(10)]
+    with gs.mode("replay") as scope:
+        assert cuda.graphs == []
+        results = [captured(x) for x in inputs]
+    assert all(torch.equal(result, eagerly(function, x)) for result, x in zip(results, inputs, strict=True))
+    assert (scope.report.captures, sum(graph.replays for graph in cuda.graphs)) == (2, 6)
+    assert all(graph.stream != torch.cuda.current_stream() for graph in cuda.graphs)
+
+
+def test_the_capture_itself_does_not_write_a_second_time(cuda):
+    weight, residual = torch.ones(8, device=cuda.device), torch.zeros(3, 8, device=cuda.device)
+    captured = gs.capture(lambda x: ops.rms_norm(x, weight, 1e-6, residual))
+    with gs.mode("replay"):
+        for _ in range(5):
+            captured(torch.ones(3, 8, device=cuda.device))
+    assert residual.unique().tolist() == [5]
+    assert cuda.graphs[-1].replays == 3
+
+
+def test_a_python_kernel_is_a_break_between_graphs(cuda):
+    @gs.op
+    def centre(x):
+        return x - x.mean()
+
+    centre.kernel(cuda.device.type, name="python")(lambda x: x - x.mean().item())
+    half = layer(cuda)
+    captured = gs.capture(function := lambda x: half(centre(half(x))))
+    with gs.mode("replay"):
+        for seed in range(5):
+            assert torch.equal(captured(rows(cuda, seed)), eagerly(function, rows(cuda, seed)))
+    assert [graph.replays for graph in cuda.graphs[-2:]] == [3, 3]
+
+
+@pytest.mark.parametrize("function", [lambda x: x * x[0, 0].item(), lambda x: x[x > 0], lambda x: x.nonzero()])
+def test_a_host_read_is_named_before_cuda_sees_it(cuda, function):
+    captured = gs.capture(function)
+    with gs.mode("replay"), pytest.warns(gs.FallbackWarning, match=r"on the host at .*test_cuda.py:\d+"):
+        for seed in range(4):
+            assert torch.equal(captured(rows(cuda, seed)), function(rows(cuda, seed)))
+    assert cuda.graphs == []
+
+
+def test_threads_on_their_own_streams_capture_and_replay_together(cuda):
+    captured, start = gs.capture(function := layer(cuda)), threading.Barrier(4)
+
+    @gs.inference(mode="replay")
+    def work(seed):
+        start.wait()
+        with torch.cuda.stream(torch.cuda.Stream(cuda.device)):
+            return [captured(rows(cuda, seed + i, 3 + seed % 2)).cpu() for i in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for seed, results in enumerate(list(pool.map(work, range(4)))):
+            expected = [eagerly(function, rows(cuda, seed + i, 3 + seed % 2)).cpu() for i in range(20)]
+            assert all(map(torch.equal, results, expected))
+    assert sum(graph.replays for graph in cuda.graphs) >= 4 * 20 - 2 * 8
