@@ -1,7 +1,10 @@
 """The programs being compared. Each runs in a process of its own, and times the same work from outside."""
 
+import os
+import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -39,7 +42,11 @@ class _Clock:
 class Transformers:
     """`model.generate`, plain or under the decorator."""
 
-    def __init__(self, name: str, threads: int, mode: str | None) -> None:
+    def __init__(self, name: str, threads: int, mode: str | None, compile_cache: Path) -> None:
+        compile_cache.mkdir(exist_ok=True)
+        # Inductor keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
+        os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = str(compile_cache)
+
         import torch
         from transformers import AutoModelForCausalLM
         from transformers.utils import logging
@@ -67,6 +74,26 @@ class Transformers:
     def logits(self, prompt: list[int]) -> Any:
         result = self._generate(prompt, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
         return result.logits[0][0].numpy()
+
+
+class CompiledTransformers(Transformers):
+    """With a static cache, transformers compiles its decode step by itself. Its prefill stays uncompiled."""
+
+    def __init__(self, name: str, threads: int, compile_cache: Path) -> None:
+        super().__init__(name, threads, None, compile_cache)
+        from transformers import CompileConfig
+
+        config = self._model.generation_config
+        config.cache_implementation, config.compile_config = "static", CompileConfig(fullgraph=True, mode="default")
+        config.compile_config._compile_all_devices = True  # otherwise it does so only on a GPU
+
+    def run(self, work: Work) -> list[float]:
+        from torch._dynamo.utils import counters
+
+        times = super().run(work)
+        if not counters["stats"]["unique_graphs"]:
+            raise RuntimeError("transformers compiled nothing")
+        return times
 
 
 class LlamaCpp:

@@ -5,18 +5,28 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from contenders import Contender, LlamaCpp, Transformers, Work
+from contenders import CompiledTransformers, Contender, LlamaCpp, Transformers, Work
 from worker import Worker
 
-MODES = ("eager",)
+MODES = ("eager", "replay", "graph")
+COMPILED = "compiled transformers"
 Rates = dict[tuple[str, str], list[float]]  # tokens/s in each round, by (work, contender)
+
+
+class Start(NamedTuple):
+    """A process's first call, in seconds."""
+
+    first_token: float  # over what later calls take
+    whole: float  # over what later calls take: the time to compile
+    second_token: float  # from the first: a whole step, in which a capture falls
 
 
 def main() -> None:
@@ -35,10 +45,12 @@ def main() -> None:
         "sampled decode": Work(ids[:32], 128, sampling=True),
         "prefill": Work(ids[:512], 1),
     }
-    makers: dict[str, Callable[[], Contender]] = {
-        mode or "transformers": partial(Transformers, options.model, options.threads, mode) for mode in (None, *MODES)
-    }
     with tempfile.TemporaryDirectory() as folder:
+        makers: dict[str, Callable[[], Contender]] = {
+            mode or "transformers": partial(Transformers, options.model, options.threads, mode, Path(folder, str(mode)))
+            for mode in (None, *MODES)
+        }
+        makers[COMPILED] = partial(CompiledTransformers, options.model, options.threads, Path(folder, "compiled"))
         if find_spec("llama_cpp") and find_spec("gguf"):
             from gguf_export import export
 
@@ -49,21 +61,24 @@ def main() -> None:
         else:
             print('llama.cpp is left out; to add it, run: pip install ".[bench]"')
         workers = {name: Worker(make) for name, make in makers.items()}
-        delays = {name: first_call_delay(worker, Work(ids[:32], 1)) for name, worker in workers.items()}
+        starts = {name: first_call(worker, works["decode"]) for name, worker in workers.items()}
+        with closing(Worker(makers["graph"])) as again:
+            warm = first_call(again, works["decode"])
         check_same_model(workers, ids[:32])
         rates = measure(workers, works, options.rounds)
         peaks = {name: worker.peak_megabytes() for name, worker in workers.items()}
         for worker in workers.values():
             worker.close()
     print(f"{options.model}, bf16, {options.threads} threads, medians of {options.rounds} rounds\n")
-    print_figures(rates, list(works), delays, peaks)
+    print_figures(rates, list(works), starts, peaks)
     print_ratios(rates, peaks)
+    print_preparation(starts, warm)
 
 
-def first_call_delay(worker: Worker, work: Work) -> float:
-    """How much longer a process's first call takes to its first token than later ones."""
-    first, *later = (worker.run(work)[0] for _ in range(4))
-    return first - median(later)
+def first_call(worker: Worker, work: Work) -> Start:
+    first, *later = (worker.run(work) for _ in range(3))
+    extra = np.array(first) - np.min(later, axis=0)
+    return Start(extra[0], extra[-1], first[1] - first[0])
 
 
 def check_same_model(workers: dict[str, Worker], prompt: list[int]) -> None:
@@ -74,7 +89,12 @@ def check_same_model(workers: dict[str, Worker], prompt: list[int]) -> None:
 
 
 def measure(workers: dict[str, Worker], works: dict[str, Work], rounds: int) -> Rates:
-    turns = [(job, name) for name in workers for job, work in works.items() if name in MODES or not work.sampling]
+    turns = [
+        (job, name)
+        for name in workers
+        for job, work in works.items()
+        if name in MODES or job == "decode" or (name != COMPILED and not work.sampling)
+    ]
     rates: Rates = defaultdict(list)
     for round_ in range(-1, rounds):  # the first round only warms up
         for job, name in turns[:: 1 if round_ % 2 else -1]:
@@ -87,11 +107,11 @@ def measure(workers: dict[str, Worker], works: dict[str, Work], rounds: int) -> 
     return dict(rates)
 
 
-def print_figures(rates: Rates, jobs: list[str], delays: dict[str, float], peaks: dict[str, float]) -> None:
-    rows: list[list[Any]] = [["", *(f"{job}, tokens/s" for job in jobs), "first call, extra s", "peak MB"]]
-    for name in delays:
+def print_figures(rates: Rates, jobs: list[str], starts: dict[str, Start], peaks: dict[str, float]) -> None:
+    rows: list[list[Any]] = [["", *(f"{job}, tokens/s" for job in jobs), "first token, extra s", "peak MB"]]
+    for name, start in starts.items():
         speeds = [f"{median(rates[job, name]):,.1f}" if (job, name) in rates else "" for job in jobs]
-        rows.append([name, *speeds, f"{delays[name]:.2f}", f"{peaks[name]:,.0f}"])
+        rows.append([name, *speeds, f"{start.first_token:.2f}", f"{peaks[name]:,.0f}"])
     print_table(rows)
 
 
@@ -100,17 +120,26 @@ def print_ratios(rates: Rates, peaks: dict[str, float]) -> None:
 
     def ratio(ours: tuple[str, str], job: str, peer: str) -> str:
         settings = [values for (work, name), values in rates.items() if work == job and name.startswith(peer)]
-        if not settings:
+        if not settings or ours == (job, peer):
             return ""
         each = [a / b for a, b in zip(rates[ours], max(settings, key=median), strict=True)]
         return f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
 
     rows = [["ratio, median (range)", *MODES]]
     for job in ("decode", "prefill"):
-        for peer in ("transformers", "llama.cpp"):
+        for peer in ("transformers", "llama.cpp", *([COMPILED, "eager"] if job == "decode" else [])):
             rows.append([f"{job} over {peer}", *(ratio((job, mode), job, peer) for mode in MODES)])
     rows.append(["sampled over greedy", *(ratio(("sampled decode", mode), "decode", mode) for mode in MODES)])
     rows.append(["peak memory over transformers", *(f"{peaks[mode] / peaks['transformers']:.2f}" for mode in MODES)])
+    print_table(rows)
+
+
+def print_preparation(starts: dict[str, Start], warm: Start) -> None:
+    compiles = {COMPILED: starts[COMPILED], "graph, cold cache": starts["graph"], "graph, warm cache": warm}
+    rows = [["preparation", "time", f"over {COMPILED}"]]
+    for name, start in compiles.items():
+        rows.append([name, f"{start.whole:.1f} s", f"{start.whole / starts[COMPILED].whole:.2f}"])
+    rows.append(["replay, the step that captures", f"{1000 * starts['replay'].second_token:.0f} ms", ""])
     print_table(rows)
 
 
