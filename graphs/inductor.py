@@ -28,6 +28,7 @@ INDUCTOR = "inductor"
 _OPTIONS = {
     "emulate_precision_casts": True,  # round where the definitions round
     "cpp.dynamic_threads": True,  # one compile for every thread count
+    "cpp.vec_isa_ok": True,  # trust the CPU's flags; trial builds for each instruction set take seconds
     "size_asserts": False,  # Dynamo's guards have checked the inputs, and the opaque ops keep their promises
     "alignment_asserts": False,
 }
