@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := toolkit graphs eager ops
 # An editable install serves Python files live, but must be made again when one is added or any C++ changes.
 NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
-MODULES := $(shell find $(SOURCES) -name '*.py' | sort | cksum | cut -d' ' -f1)
+MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
 
 .PHONY: demo test lint bench install

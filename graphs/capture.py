@@ -85,7 +85,7 @@ class _Captured:
     def _replay(self, scope: Scope, leaves: list[Any], structure: Any) -> Any:
         copied = self._to_copy(leaves)
         places = [layout(leaf) if i in copied else describe(leaf, placement) for i, leaf in enumerate(leaves)]
-        key = structure, tuple(places), torch.is_grad_enabled()
+        key = structure, tuple(places), torch.is_grad_enabled(), scope.invariant
         bucket = self._runner.lease(key, lambda: [_like(leaves[i]) for i in copied])
         try:
             entry: _Entry = bucket.recordings.get(None) or self._new_entry(bucket, leaves)

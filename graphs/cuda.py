@@ -18,18 +18,16 @@ from .guard import here
 from .recording import Break, Recording, copy_result, first_kernel
 
 
-class _Device:
-    """What one GPU's graphs share. They have one memory pool, so they take turns, whatever thread or stream."""
+class Turns:
+    """A lock that orders its holders' work on the GPU too, whatever stream each is on."""
 
     def __init__(self, device: torch.device) -> None:
-        self.side_stream = torch.cuda.Stream(device)
-        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._device = device
         self._lock = threading.RLock()
         self._idle = torch.cuda.Event()
 
     @contextmanager
-    def turn(self) -> Iterator[torch.cuda.Stream]:
+    def take(self) -> Iterator[torch.cuda.Stream]:
         with self._lock, torch.cuda.device(self._device):
             stream = torch.cuda.current_stream()
             stream.wait_event(self._idle)
@@ -37,6 +35,15 @@ class _Device:
                 yield stream
             finally:
                 self._idle.record(stream)
+
+
+class _Device:
+    """What one GPU's graphs share. They have one memory pool, so they take turns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.side_stream = torch.cuda.Stream(device)
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self.turn = Turns(device).take
 
 
 _devices: dict[torch.device, _Device] = {}
@@ -48,6 +55,7 @@ class CudaRecording(Recording):
     Results are copied out of the pool within the graph, since the pool's other graphs may overwrite it.
     """
 
+    padding_changes_bits = True  # cuBLAS chooses its kernel by the row count
     _graph: torch.cuda.CUDAGraph | None = None
     _breaks: Iterator[Break] | None = None  # while capturing, those of the warm-up
 
@@ -83,7 +91,7 @@ class CudaRecording(Recording):
         self._breaks = iter([piece for piece in self._pieces if isinstance(piece, Break)])
         self._pieces = []
         footprint, self.footprint = self.footprint, None
-        unreported = Scope(scope.mode, False, None)
+        unreported = Scope(scope.mode, False, None, invariant=scope.invariant)
         unreported.report.fallbacks = list(scope.reports[-1].fallbacks)  # the warm-up has warned of these
         collecting = gc.isenabled()
         gc.disable()  # collecting another graph in the middle of a capture would spoil it

@@ -29,6 +29,7 @@ class Recording:
     """
 
     reaches_inner_scopes = True
+    padding_changes_bits = False
 
     def __init__(self, function: Callable[[], Any], scope: Scope, device: torch.device, *, trusted: bool) -> None:
         self.device = device

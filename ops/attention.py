@@ -72,6 +72,8 @@ def _check(
     if len(starts) != rows + 1:
         raise ValueError(f"query_starts must have rows + 1 = {rows + 1} entries, but has {len(starts)}")
     check_query_starts(starts, len(q))
+    if not q.is_cpu:
+        return
     check_range("seq_lens", seq_lens, 0, width * block_size + 1)
     check_range("seq_lens less the query lengths", seq_lens - starts.diff(), 0, width * block_size + 1)
     used = torch.arange(width, device=q.device) * block_size < seq_lens[:, None]
@@ -81,7 +83,7 @@ def _check(
 @paged_attention.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
     rows, kv_heads, group = draw.size(1, 3), draw.size(1, 3), draw.choice([1, 2, 3, 7, 32])
-    head_dim, block_size = draw.choice([6, 16, 40, 64, 80, 96, 256]), draw.choice([1, 4, 5, 16, 32, 48])
+    head_dim, block_size = draw.choice([6, 16, 40, 64, 80, 96, 128, 256]), draw.choice([1, 4, 5, 16, 32, 48])
     longest = draw.choice([1, 5, 40]) if group < 32 else 2
     query_lens = torch.tensor([draw.size(0, longest) for _ in range(rows)])
     seq_lens = query_lens + torch.tensor([draw.choice([0, 9, 120, 270]) + draw.size(0, 9) for _ in range(rows)])

@@ -20,6 +20,8 @@ def locate_tokens(query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Te
 def check_query_starts(query_starts: Tensor, tokens: int) -> None:
     if len(query_starts) < 2:
         raise ValueError("query_starts needs at least one row, and so two entries")
+    if not query_starts.is_cpu:
+        return
     check_range("query_starts[0]", query_starts[:1], 0, 1)
     check_range("query_starts", query_starts, 0, tokens + 1)
     check_range("a row's query length", query_starts.diff(), 0, tokens + 1)
@@ -58,6 +60,8 @@ def _check_pack(
         raise ValueError(f"block_size must be a positive integer and tokens a count, not {block_size}, {tokens}")
     if 0 in (*history.shape, *block_tables.shape):
         raise ValueError("history and block_tables need at least one row and one column")
+    if not history.is_cpu:
+        return
     room = min(history.shape[1], block_tables.shape[1] * block_size)
     check_range("computed", computed, 0, room + 1)
     check_range("query_lens", query_lens, 0, room + 1)

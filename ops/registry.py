@@ -42,8 +42,9 @@ class Kernel:
     name: str
     device: str
     run: Callable[..., Any]
-    native: bool = False  # one of our own, which take every valid input at any address
+    native: bool = False  # one of our own, which take every valid input and read nothing on the host
     program: type[Program] | None = None  # what records it, on the CPU
+    explain: Callable[[Values], str | None] = lambda values: None  # why it has declined
 
 
 class Op(Generic[P, R]):
@@ -200,10 +201,11 @@ class Op(Generic[P, R]):
         definition: Callable[..., R] = self.definition
         return definition(*values)
 
-    def _report_definition(self, scope: Scope, values: Sequence[Any]) -> None:
+    def _report_definition(self, scope: Scope, values: Values) -> None:
         if scope.is_fast and (self.kernels or scope.mode == "graph"):
             kinds = sorted({f"{tensor.dtype} on {tensor.device.type}" for tensor in tensors_in(values)})
-            why = obstacle(values) or f"no kernel accepts its arguments ({', '.join(kinds)})"
+            why = obstacle(values) or next(filter(None, (kernel.explain(values) for kernel in self.kernels)), None)
+            why = why or f"no kernel accepts its arguments ({', '.join(kinds)})"
             scope.fall_back(f"{self.name} ran its PyTorch definition, because {why}")
         for tally in scope.tallies:
             tally[self.name, DEFINITION] += 1

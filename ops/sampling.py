@@ -95,7 +95,7 @@ sample_tokens.check(check_vocabulary)
 
 
 def _draw_logits(draw: Draw) -> Tensor:
-    rows, vocab = draw.size(0, 4), draw.size(1, draw.choice([20, 300, 5000]))
+    rows, vocab = draw.size(0, 4), draw.size(1, draw.choice([20, 300, 9000]))
     logits = draw.floats(rows, vocab, scale=draw.choice([3, 0.1, 10]))
     if draw.flag():
         logits = logits.round()

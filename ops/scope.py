@@ -32,14 +32,15 @@ class Interceptor(Protocol):
 
 
 class Scope:
-    """One stretch of code under one mode. Its public attributes are `mode`, `strict` and `report`."""
+    """One stretch of code under one mode. Its public attributes are `mode`, `strict`, `invariant` and `report`."""
 
-    def __init__(self, mode: str, strict: bool, parent: "Scope | None", interceptor: Interceptor | None = None) -> None:
+    def __init__(self, mode: str, strict: bool, parent: "Scope | None", interceptor: Interceptor | None = None, invariant: bool = False) -> None:
         self.mode = mode
         self.is_fast = mode in FAST_MODES
         outer = parent.interceptor if parent else None
         self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
+        self.invariant: bool = invariant or (parent is not None and parent.invariant)
         self.report = Report(mode)
         self.parent = parent
         self.is_open = True
@@ -100,6 +101,11 @@ def current_mode() -> str | None:
     """The name of the mode in force here, or None outside any scope."""
     scope = active_scope()
     return None if scope is None else scope.mode
+
+
+def is_invariant() -> bool:
+    scope = active_scope()
+    return scope is not None and scope.invariant
 
 
 def user_frame() -> tuple[FrameType | None, int]:

@@ -84,8 +84,9 @@ def _check(
 ) -> None:
     if history.shape[1] == 0:
         raise ValueError("history needs at least one column")
-    live = (finish == Finish.RUNNING) & (query_lens > 0)
-    check_range("lengths", lengths.where(live, 0), 0, history.shape[1])
+    if history.is_cpu:
+        live = (finish == Finish.RUNNING) & (query_lens > 0)
+        check_range("lengths", lengths.where(live, 0), 0, history.shape[1])
 
 
 @update_state.inputs

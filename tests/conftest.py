@@ -6,6 +6,12 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers may do
+
+import emulation
 import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, PreTrainedModel
 
@@ -15,6 +21,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """In pyproject.toml, this would import graphswitch before the variable above is set."""
+    config.addinivalue_line("filterwarnings", "error::graphswitch.FallbackWarning")
 
 
 def pytest_addoption(parser):
@@ -41,6 +52,14 @@ def model():
 @pytest.fixture(params=tiny.SWITCHED)
 def mode(request):
     return request.param
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.cuda)])
+def cuda(request, monkeypatch):
+    """A GPU or an imitation of one: its `device`, and all the CUDA `graphs` that are made."""
+    if torch.cuda.is_available() != (request.param == "gpu"):
+        pytest.skip("there is no CUDA GPU" if request.param == "gpu" else "Triton is set to compile for the GPU")
+    return emulation.streams.spy(monkeypatch) if request.param == "gpu" else emulation.install(monkeypatch)
 
 
 @pytest.fixture(scope="session")

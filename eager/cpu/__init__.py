@@ -29,10 +29,10 @@ def select_instruction_set() -> str:
     if isa not in _MODULES:
         raise ValueError(f"{ISA_VARIABLE} is {isa!r}, but this CPU can run only {', '.join(INSTRUCTION_SETS)}")
     if isa != _selected:
-        rank = {f"cpu/{name}": 1 if name == isa else 2 for name in INSTRUCTION_SETS}  # users' kernels stay ahead
         for name in _NATIVE.ops:
             op = getattr(ops, name)
-            op.kernels = tuple(sorted(op.kernels, key=lambda kernel: rank.get(kernel.name, 0)))
+            # Users' kernels stay ahead.
+            op.kernels = tuple(sorted(op.kernels, key=lambda kernel: kernel.native and 1 + (kernel.name != f"cpu/{isa}")))
         _selected = isa
     return isa
 

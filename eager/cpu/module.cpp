@@ -177,7 +177,17 @@ void run(const LaunchList& list) {
   list.run(threads);
 }
 
+// A call on a GPU passes every instruction set's kernel on its way, and an exception would take microseconds.
+bool is_elsewhere(const nb::tuple& args) {
+  if (args.size() == 0 || !args[0].type().is(host.tensor)) return false;
+  dltensor view;
+  if (host.table->view(args[0].ptr(), &view) == 0) return view.device.device_type != kCpu;
+  PyErr_Clear();
+  return true;
+}
+
 nb::object call_kernel(const Kernel& kernel, const nb::tuple& args, LaunchList& list, std::shared_ptr<Pool> pool) {
+  if (is_elsewhere(args)) return nb::borrow(Py_NotImplemented);
   PythonCall call(kernel.op, args, list, std::move(pool));
   try {
     kernel.plan(call);

@@ -1,10 +1,9 @@
-"""The CUDA back end: on a GPU, and on the CPU over an imitation of torch.cuda that keeps its rules."""
+"""The CUDA back end: emulated, and on a GPU where there is one."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import fake_cuda
 import pytest
 import tiny
 import torch
@@ -17,16 +16,6 @@ from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
 from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
-
-needs_gpu = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")]
-# Where an op has no kernel for the device, its definition runs, and that is what is captured.
-pytestmark = pytest.mark.filterwarnings("ignore:.*ran its PyTorch definition:graphswitch.FallbackWarning")
-
-
-@pytest.fixture(params=["imitation", pytest.param("gpu", marks=needs_gpu)])
-def cuda(request, monkeypatch):
-    """The device, and every CUDA graph that is made."""
-    return fake_cuda.install(monkeypatch) if request.param == "imitation" else fake_cuda.spy(monkeypatch)
 
 
 def rows(cuda, seed, count=3):
@@ -48,13 +37,12 @@ def decode(cuda, mode, lengths, process=None, make=tiny.llama):
     settings = Settings(max_new_tokens=9, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
     requests = [Request(row, settings, seed) for seed, row in enumerate(tiny.rows_of(tiny.prompts(*lengths)))]
     logits = []
-    with gs.mode(mode) as scope, closing(Loop(decoder, KVCache(decoder), Runner())) as loop:
+    with gs.mode(mode, strict=True) as scope, closing(Loop(decoder, KVCache(decoder), Runner())) as loop:
         for request in requests:
             loop.submit(request)
         while loop.running:
             loop.advance(process)
             logits.append(loop.emitted().logits)
-    assert all("ran its PyTorch definition" in reason for reason in scope.report.fallbacks)
     return [request.output for request in requests], torch.stack(logits), scope.report
 
 
@@ -64,7 +52,7 @@ def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
     tokens, logits, report = decode(cuda, "replay", lengths, make=make)
     expected_tokens, expected_logits, expected_report = decode(cuda, "eager", lengths, make=make)
     assert tokens == expected_tokens
-    torch.testing.assert_close(logits, expected_logits)
+    assert torch.equal(logits, expected_logits)
     assert report.kernels == expected_report.kernels
     assert [graph.replays for graph in cuda.graphs] == [7]  # after the prefill and the warm-up
 
@@ -78,7 +66,7 @@ def test_a_processor_runs_between_two_graphs_that_share_a_pool(cuda):
     assert (first.replays, second.replays, first.pool()) == (7, 7, second.pool())
 
 
-@pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=needs_gpu)], indirect=True)
+@pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
 def test_graph_captures_the_compiled_step(cuda):
     tokens, logits, report = decode(cuda, "graph", (5, 1, 30))
     expected_tokens, expected_logits, _ = decode(cuda, "eager", (5, 1, 30))
@@ -97,6 +85,23 @@ def test_buckets_are_captured_lazily_on_a_side_stream_and_keep_their_results(cud
     assert all(torch.equal(result, eagerly(function, x)) for result, x in zip(results, inputs, strict=True))
     assert (scope.report.captures, sum(graph.replays for graph in cuda.graphs)) == (2, 6)
     assert all(graph.stream != torch.cuda.current_stream() for graph in cuda.graphs)
+
+
+def test_kernels_launch_on_torchs_current_stream_and_so_join_a_users_own_capture(cuda):
+    x, starts = rows(cuda, 0), torch.tensor([0, 3], device=cuda.device)
+
+    def function():
+        return ops.activation(ops.last_tokens(x, starts), "relu")  # a CuPy kernel, then a Triton one
+
+    graph = torch.cuda.CUDAGraph()
+    with gs.mode("eager", strict=True), torch.cuda.stream(torch.cuda.Stream(cuda.device)):
+        function()
+        graph.capture_begin(pool=None, capture_error_mode="global")
+        result = function()
+        graph.capture_end()
+        x.copy_(rows(cuda, 1))
+        graph.replay()
+        assert torch.equal(result, x[2:].relu())
 
 
 def test_the_capture_itself_does_not_write_a_second_time(cuda):

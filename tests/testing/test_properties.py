@@ -73,7 +73,7 @@ def test_a_wrong_kernel_fails(kernel, complaint):
 
 def test_an_op_that_cannot_be_tested_says_what_it_lacks():
     bare = gs.op(lambda x: x)
-    with pytest.raises(ValueError, match="no CPU kernel"):
+    with pytest.raises(ValueError, match="no kernel that can run here"):
         gs.testing.check_op(bare)
     bare.kernel(lambda x: x)
     with pytest.raises(ValueError, match="no input description"):

@@ -69,7 +69,7 @@ def prepare(
     cache_name = next((name for name in _CACHE_NAMES if model_kwargs.get(name) is not None), None)
     if cache_name is not None:
         _check_cache(model_kwargs[cache_name])
-    _check_prompt(input_ids, vocab=len(decoder.embedding))
+    _check_prompt(input_ids, len(decoder.embedding), decoder.embedding.device)
     mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
     return Call(
         decoder,
@@ -91,14 +91,14 @@ def _check_cache(cache: Any) -> None:
         raise Unsupported("only the default cache is supported; leave cache_implementation and sliding_window unset")
 
 
-def _check_prompt(input_ids: Tensor, vocab: int) -> None:
+def _check_prompt(input_ids: Tensor, vocab: int, device: torch.device) -> None:
     if input_ids.numel() == 0:
         raise InvalidPrompt(f"the prompt is empty (input_ids has shape {list(input_ids.shape)}); give it a token")
     if input_ids.ndim != 2 or input_ids.dtype not in (torch.int64, torch.int32):
         found = f"{input_ids.dtype} of shape {list(input_ids.shape)}"
         raise InvalidPrompt(f"input_ids must be integers of shape [rows, tokens], but is {found}")
-    if not input_ids.is_cpu:
-        raise Unsupported(f"input_ids is on {input_ids.device.type}, but the model is on the CPU")
+    if input_ids.device != device:
+        raise Unsupported(f"input_ids is on {input_ids.device}, but the model is on {device}; move it there")
     if (outside := input_ids[(input_ids < 0) | (input_ids >= vocab)]).numel():
         raise IndexError(
             f"token id {int(outside[0])} is out of range: the model's ids are 0 to {vocab - 1:,}; "
@@ -108,8 +108,8 @@ def _check_prompt(input_ids: Tensor, vocab: int) -> None:
 
 def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask == 1
-    if attention_mask is not None and (mask.shape != input_ids.shape or not (mask | (attention_mask == 0)).all()):
-        raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids")
+    if attention_mask is not None and (mask.shape != input_ids.shape or mask.device != input_ids.device or not (mask | (attention_mask == 0)).all()):
+        raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
     if not mask[:, -1].all():
         raise Unsupported("a row ends in padding; set the tokenizer's padding_side to 'left'")
     if position_ids is not None and (

@@ -23,11 +23,11 @@ def generate_rows(call: Call) -> Any:
     # Unless Python code or the result can see them, finished rows need not be computed.
     unobserved = None if processors or call.config.return_dict_in_generate else with_stopping(settings, call)
     rows = len(call.input_ids)
-    # One draw from torch's generator for each row, so that torch.manual_seed decides the whole output.
-    seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
+    # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
+    seeds = torch.randint(2**62, (rows,), device="cpu").tolist()  if call.config.do_sample else [0] * rows
     requests = [
         Request(ids[mask].tolist(), unobserved or settings, seed)
-        for ids, mask, seed in zip(call.input_ids, call.mask, seeds, strict=True)
+        for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True)
     ]
     with closing(Loop(call.decoder, *call.resources)) as loop:
         for request in requests:
@@ -46,7 +46,7 @@ def _run_alone(call: Call, loop: Loop, requests: Sequence[Request]) -> Tensor:
         columns.append([_newest_token(request) if request in running else call.pad_id for request in requests])
         if call.streamer is not None:
             call.streamer.put(torch.tensor(columns[-1], device="cpu"))
-    sequences = torch.cat([call.input_ids, torch.tensor(columns, device="cpu").T], dim=1)
+    sequences = torch.cat([call.input_ids, torch.tensor(columns, device=call.input_ids.device).T], dim=1)
     call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
     return sequences
 
@@ -58,7 +58,7 @@ def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processor
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
-    finished = torch.zeros(len(requests), dtype=torch.bool, device="cpu")
+    finished = torch.zeros(len(requests), dtype=torch.bool, device=sequences.device)
     inference_mode = torch.is_inference_mode_enabled()
     while not finished.all():
         loop.advance(partial(_process, processors, sequences, inference_mode) if processors else None)
@@ -70,7 +70,7 @@ def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processor
             if is_finished and pads_finished_rows:
                 loop.replace_last_token(request, call.pad_id)
         tokens = torch.tensor([_newest_token(request) for request in requests], device="cpu")
-        sequences = torch.cat([sequences, tokens[:, None]], dim=1)
+        sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], dim=1)
         finished |= call.criteria(sequences, scores).bool()
         if call.streamer is not None:
             call.streamer.put(tokens)

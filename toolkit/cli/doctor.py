@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from graphswitch.eager import cpu
+from graphswitch.eager.cuda import missing_library
+from graphswitch.graphs.recording import first_kernel
 from graphswitch.ops.registry import DEFINITION, REGISTRY
 from graphswitch.switch.names import mode_from_environment
 
@@ -28,11 +30,14 @@ def doctor() -> None:
         "default mode": mode,
     }
     if torch.cuda.is_available():
-        facts["cuda"] = f"{torch.cuda.get_device_name()}: there are no kernels for it, so its models run on stock"
+        facts["cuda"] = f"{torch.cuda.get_device_name()} ({missing_library() or 'Triton and CuPy are installed'})"
+    else:
+        facts["cuda"] = "no GPU"
     for name, value in facts.items():
         typer.echo(f"{name}: {value}")
-    table = Table("op", "eager kernel", box=box.MARKDOWN, show_edge=False)
+    table = Table("op", "CPU kernel", "CUDA kernel", box=box.MARKDOWN, show_edge=False)
     for op in REGISTRY.values():
-        table.add_row(op.name, op.kernels[0].name if op.kernels else DEFINITION)
+        firsts = (first_kernel(op, torch.device(device)) for device in ("cpu", "cuda"))
+        table.add_row(op.name, *(kernel.name if kernel else DEFINITION for kernel in firsts))
     typer.echo()
     Console(markup=False).print(table)

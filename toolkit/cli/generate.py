@@ -11,7 +11,7 @@ from torch import Tensor
 from graphswitch.switch import scopes
 
 from .errors import refusing
-from .loading import load
+from .loading import chosen_device, load
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,6 +21,7 @@ def generate(
     model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")] = DEFAULT_MODEL,
     mode: Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 256,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")] = None,
 ) -> None:
     """Stream a model's answer to standard output, and its speed to standard error."""
     with refusing(ValueError, IndexError), scopes.mode(mode) as scope:
@@ -28,8 +29,9 @@ def generate(
             raise ValueError("the prompt is empty; give some text")
         if any("\ud800" <= character <= "\udfff" for character in prompt):
             raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
+        device = chosen_device(device)
         network, tokenizer = load(model)
-        inputs = _encode(tokenizer, prompt)
+        network, inputs = network.to(device), _encode(tokenizer, prompt).to(device)
         length = inputs["input_ids"].shape[1]
         context = getattr(network.config, "max_position_embeddings", None) or length + max_new_tokens
         if length >= context:

@@ -3,8 +3,21 @@
 import os
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
+
+from graphswitch.eager.cuda import missing_library
+
+
+def chosen_device(name: str | None) -> str:
+    """By default, the GPU if there is one and its kernels can be had."""
+    if name is None:
+        return "cuda" if torch.cuda.is_available() and not missing_library() else "cpu"
+    known = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name not in known:
+        raise ValueError(f"there is no device {name!r} here; use one of {', '.join(known)}")
+    return name
 
 
 def load(name: str) -> tuple[Any, Any]:

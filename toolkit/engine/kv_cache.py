@@ -1,12 +1,14 @@
 """The paged keys and values of one model."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.cuda import Turns
 from graphswitch.models.decoder import Decoder, LayerCache
 
 from .blocks import BlockPool
@@ -34,6 +36,8 @@ class KVCache:
         self.version = object()  # replaced whenever the tensors move
         self._geometry = _geometry(decoder)
         self._lock = threading.RLock()
+        device = decoder.embedding.device
+        self._turn: Callable[[], Any] = Turns(device).take if device.type == "cuda" else nullcontext
         keys = decoder.embedding.new_empty(0, decoder.kv_heads, decoder.head_dim, block_size)
         self._layers: list[LayerCache] = [(keys, keys.mT)] * len(decoder.layers)
 
@@ -43,7 +47,7 @@ class KVCache:
     @contextmanager
     def locked(self) -> Iterator[Sequence[LayerCache]]:
         """Each layer's tensors, grown to hold the whole pool. They do not move until the block ends."""
-        with self._lock:
+        with self._lock, self._turn():
             capacity = max(self.pool.capacity, _LEAST_TOKENS // self.block_size)
             for index, (keys, values) in enumerate(self._layers):  # one at a time, so the peak stays low
                 if len(keys) < capacity:
@@ -66,4 +70,6 @@ def _grown(old: Tensor, blocks: int) -> Tensor:
     with torch.inference_mode(False):  # later calls, outside inference mode, must be able to write it
         new = torch.empty(blocks, *old.shape[1:], dtype=old.dtype, device=old.device)
         new[: len(old)] = old
+    if old.is_cuda:  # its memory goes back to the stream that made it, which need not be this one
+        old.record_stream(torch.cuda.current_stream(old.device))
     return new

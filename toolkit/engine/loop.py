@@ -30,6 +30,7 @@ class Loop:
         self, decoder: Decoder, cache: KVCache, runner: Runner, max_prefill_tokens: int = MAX_PREFILL_TOKENS
     ) -> None:
         self._device = decoder.embedding.device
+        self._context = None if decoder.position_table is None else len(decoder.position_table)
         self._block_size = cache.block_size
         self._scheduler = Scheduler(cache.pool, cache.block_size, max_prefill_tokens)
         self._stepper = Stepper(decoder, cache, runner)
@@ -94,5 +95,7 @@ class Loop:
         """Keep the last step's batch, if the state update left it just as this step needs it."""
         wanted = [(request, count, len(request.blocks)) for request, count in zip(requests, query_lens, strict=True)]
         longest = max(len(request.tokens) for request in requests)
+        if self._context is not None and longest > self._context:  # a GPU's kernels cannot raise
+            raise IndexError(f"a row has {longest:,} tokens but the model's context is {self._context:,}; ask for fewer")
         if wanted != self._mirrored or longest >= self._stepper.batch.history.shape[1]:
             self._stepper.load(build_batch(requests, query_lens, self._block_size, self._device))

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphswitch.eager.cpu import capped_threads
 from graphswitch.graphs.compiler import CannotCompile
 from graphswitch.graphs.identity import Addresses, describe, placement
-from graphswitch.graphs.runner import Bucket, Runner
+from graphswitch.graphs.runner import BACK_ENDS, Bucket, Runner
 from graphswitch.models.compiled import CompiledForward
 from graphswitch.models.decoder import Decoder, forward
 from graphswitch.ops.registry import tensors_in
@@ -39,11 +39,8 @@ class Stepper:
         self._decoder, self._cache, self._runner = decoder, cache, runner
         self._bucket: Bucket | None = None
         self._rows = 0
+        self._always_pads = BACK_ENDS[decoder.embedding.device.type].padding_changes_bits  # so eager has replay's
         self._weights: Addresses | None = None
-
-    @property
-    def is_captured(self) -> bool:
-        return self._bucket is not None
 
     def load(self, batch: Batch) -> None:
         self.close()
@@ -57,7 +54,13 @@ class Stepper:
     def step(self, tokens: int, is_decode: bool, process: Process | None) -> Stepped:
         """`process` runs between the penalties and the temperature, with no lock held, and splits a capture."""
         scope = active_scope()
-        if scope is None or scope.mode not in ("graph", "replay"):
+        is_captured = scope is not None and scope.mode in ("graph", "replay")
+        if is_decode and (is_captured or self._always_pads):
+            if self._bucket is None:
+                self._bucket = self._runner.lease_padded(self.batch, PADDING)
+                self.batch = Batch(*self._bucket.buffers)
+            tokens = len(self.batch.lengths)
+        if scope is None or not is_captured:
             return self._step(partial(forward, self._decoder), tokens, process, None)
         if self._weights is None or self._weights.have_moved():
             self._weights = Addresses(tensors_in(self._decoder))
@@ -75,11 +78,6 @@ class Stepper:
             return self.step(tokens, is_decode, process)
 
     def _step(self, run_decoder: Forward, tokens: int, process: Process | None, capturing: Scope | None) -> Stepped:
-        if capturing is not None:
-            if self._bucket is None:
-                self._bucket = self._runner.lease_padded(self.batch, PADDING)
-                self.batch = Batch(*self._bucket.buffers)
-            tokens = len(self.batch.lengths)
         batch, block_size = self.batch, self._cache.block_size
 
         def whole() -> Stepped:
@@ -107,4 +105,4 @@ class Stepper:
     def _run(self, name: str, function: Callable[[], Any], capturing: Scope | None, *key: Hashable) -> Any:
         if capturing is None or self._bucket is None:
             return function()
-        return self._bucket.run((name, capturing.mode, *key), function, capturing)
+        return self._bucket.run((name, capturing.mode, capturing.invariant, *key), function, capturing)

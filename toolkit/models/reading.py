@@ -10,6 +10,7 @@ from torch.nn.modules import module as torch_module
 from transformers import activations
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from graphswitch.eager.cuda import missing_library
 from graphswitch.ops import Dense
 from graphswitch.ops.registry import tensors_in
 
@@ -130,13 +131,19 @@ def _problem_with(module: nn.Module) -> str | None:
 
 
 def check_weights(decoder: Decoder) -> None:
-    dtype = decoder.embedding.dtype
+    dtype, device = decoder.embedding.dtype, decoder.embedding.device
+    if device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"the model is on {device.type}, and there are kernels for the CPU and CUDA only")
+    if device.type == "cuda" and (missing := missing_library()):
+        raise Unsupported(missing)
+    if decoder.rope is not None and decoder.rope.inv_freq.device != device:
+        raise Unsupported(f"the rotary frequencies are not on {device}; put the model on one device")
     if dtype not in DTYPES:
         raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
     for weight in tensors_in(decoder._replace(rope=None)):
         if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
             raise Unsupported("quantised, sparse or sharded weights are not supported")
-        if not weight.is_cpu:
-            raise Unsupported(f"a weight is on {weight.device.type}, and there are kernels for the CPU only")
+        if weight.device != device:
+            raise Unsupported(f"the weights are on both {device} and {weight.device}; put the model on one device")
         if weight.dtype != dtype:
             raise Unsupported(f"the weights mix {dtype} and {weight.dtype}; convert them with model.to(dtype)")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.scope import Scope, active_scope, default, innermost, own_scope
@@ -16,10 +17,10 @@ from .patches import Patches
 _open: dict[Scope, int] = {}  # with the thread that opened each
 
 
-def open_scope(name: str | None, strict: bool, parent: Scope | None) -> Scope:
+def open_scope(name: str | None, strict: bool, invariant: bool, parent: Scope | None) -> Scope:
     """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
     name = name or (parent.mode if parent else mode_from_environment())
-    scope = Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None)
+    scope = Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
     with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()
@@ -43,18 +44,20 @@ class mode:
     Args:
         name: the mode; by default the enclosing scope's, or else the one in DYNAMIC_INFERENCE_MODE.
         strict: raise `FallbackError` instead of falling back, here and in inner scopes.
+        invariant: on CUDA, make a request's bits independent of its batch, here and in inner scopes, at some
+            cost in speed. On the CPU they always are.
     """
 
-    def __init__(self, name: str | None = None, *, strict: bool = False) -> None:
+    def __init__(self, name: str | None = None, *, strict: bool = False, invariant: bool = False) -> None:
         self._name = None if name is None else checked_mode(name)
-        self._strict = strict
+        self._strict, self._invariant = strict, invariant
         self._scope: Scope | None = None
 
     def __enter__(self) -> Scope:
         if self._scope is not None:
             raise RuntimeError("this gs.mode(...) is already open; make a new one for each with block")
         self._outer = own_scope()
-        self._scope = open_scope(self._name, self._strict, active_scope())
+        self._scope = open_scope(self._name, self._strict, self._invariant, active_scope())
         innermost.set(self._scope)
         return self._scope
 
@@ -66,10 +69,10 @@ class mode:
             self._scope = self._outer = None
 
 
-def enable(name: str | None = None, *, strict: bool = False) -> Scope:
+def enable(name: str | None = None, *, strict: bool = False, invariant: bool = False) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
     with swaps.lock:
-        scope = open_scope(None if name is None else checked_mode(name), strict, None)
+        scope = open_scope(None if name is None else checked_mode(name), strict, invariant, None)
         _set_default(scope)
         return scope
 
@@ -89,7 +92,7 @@ def _set_default(scope: Scope | None) -> None:
 @contextmanager
 def _continued(origin: Scope) -> Iterator[None]:
     """Carry a scope into this thread. The origin may have closed by now; its report still counts the work."""
-    scope = open_scope(origin.mode, origin.strict, origin)
+    scope = open_scope(origin.mode, origin.strict, origin.invariant, origin)
     token = innermost.set(scope)
     try:
         yield

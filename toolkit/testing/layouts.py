@@ -16,11 +16,14 @@ LAYOUTS = ("contiguous", "sliced", "transposed", "strided", "broadcast")
 class Guarded:
     """An unwritten tensor, with the memory around and between its elements."""
 
-    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, shift: int = 0) -> None:
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, shift: int = 0) -> None:
         elements = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         self._layout = tuple(shape), tuple(strides), dtype, shift
-        self._memory = torch.full((2 * GUARD + shift + elements * dtype.itemsize,), _FILL, dtype=torch.uint8)
-        flat = torch.frombuffer(self._memory.numpy(), dtype=dtype, count=elements, offset=GUARD + shift)
+        self._memory = torch.full((2 * GUARD + shift + elements * dtype.itemsize,), _FILL, dtype=torch.uint8, device=device)
+        if self._memory.is_cpu:  # where it may start in the middle of an element
+            flat = torch.frombuffer(self._memory.numpy(), dtype=dtype, count=elements, offset=GUARD + shift)
+        else:
+            flat = self._memory[GUARD + shift : -GUARD].view(dtype)
         self.tensor = flat.as_strided(tuple(shape), tuple(strides))
 
     def guards_intact(self) -> bool:
@@ -32,7 +35,7 @@ class Guarded:
 
 
 def aligned_copy(tensor: Tensor) -> Tensor:
-    """A contiguous copy, made bytewise, because torch's own kernels may assume aligned elements."""
+    """A contiguous copy on the CPU, made bytewise, because torch's own kernels may assume aligned elements."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype)
     _bytes(copy).copy_(_bytes(tensor))
     return copy
@@ -43,12 +46,12 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(_bytes(a), _bytes(b))
+    return a.dtype == b.dtype and torch.equal(_bytes(a).cpu(), _bytes(b).cpu())
 
 
-def guarded_copy(values: Tensor, shift: int) -> Guarded:
+def guarded_copy(values: Tensor, shift: int, device: str) -> Guarded:
     """The same values and strides, starting `shift` bytes past an aligned address."""
-    guarded = Guarded(values.shape, values.stride(), values.dtype, shift)
+    guarded = Guarded(values.shape, values.stride(), values.dtype, device, shift)
     once = tuple(slice(1) if stride == 0 else slice(None) for stride in values.stride())
     _bytes(guarded.tensor[once]).copy_(_bytes(values[once]))
     return guarded
@@ -72,13 +75,14 @@ class GuardedAllocations(TorchDispatchMode):
 
     _EMPTY = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
         self.made: list[Guarded] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ not in self._EMPTY or not result.is_cpu or result.numel() == 0:
+        if func.overloadpacket.__name__ not in self._EMPTY or result.device.type != self._device or result.numel() == 0:
             return result
-        self.made.append(Guarded(result.shape, result.stride(), result.dtype))
+        self.made.append(Guarded(result.shape, result.stride(), result.dtype, result.device))
         return self.made[-1].tensor

@@ -1,6 +1,6 @@
 """The properties that every kernel must have."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import hypothesis
@@ -10,40 +10,44 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.eager.cpu import forced_threads
+from graphswitch.ops.oracle import disagreement, results_of, type_of
 from graphswitch.ops.registry import REGISTRY, Arguments, Kernel, Op, tensors_in
 from graphswitch.switch.scopes import mode
 
 from .drawing import HypothesisDraw
 from .layouts import Guarded, GuardedAllocations, aligned_copy, guarded_copy, same_bits
-from .tolerance import agrees
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def kernel_cases() -> list[tuple[Op[..., Any], str]]:
-    """Each registered op with the name of each of its CPU kernels, to parametrise a test with."""
-    return [(op, kernel.name) for op in REGISTRY.values() for kernel in op.kernels if kernel.device == "cpu"]
+    """Each registered op with the name of each of its kernels that can run here, to parametrise a test with."""
+    return [(op, kernel.name) for op in REGISTRY.values() for kernel in op.kernels if _can_run(kernel)]
 
 
 def check_op(op: Op[..., Any], kernel: str | None = None, *, examples: int = 100, seed: int = 0) -> None:
-    """Test an op's CPU kernels against its definition. Raises AssertionError, with a shrunk case, if one fails.
+    """Test an op's kernels against its definition. Raises AssertionError, with a shrunk case, if one fails.
 
     Over drawn shapes, dtypes, strides and alignments, a kernel must match the definition, change only the
     arguments that the op mutates, write nothing outside its tensors, and give the same bits on more threads.
 
     Args:
-        kernel: the name of one kernel; by default, all of them.
+        kernel: the name of one kernel; by default, all of them, leaving out CUDA's where there is no GPU.
         examples: how many cases to draw for each.
         seed: the same seed draws the same cases.
     """
-    kernels = [k for k in op.kernels if k.device == "cpu" and kernel in (None, k.name)]
+    kernels = [k for k in op.kernels if _can_run(k) and kernel in (None, k.name)]
     if not kernels:
         names = ", ".join(k.name for k in op.kernels) or "none"
-        raise ValueError(f"{op.name} has no CPU kernel{f' named {kernel!r}' if kernel else ''}; it has {names}")
+        raise ValueError(f"{op.name} has no kernel{f' named {kernel!r}' if kernel else ''} that can run here; it has {names}")
     if op.describe_inputs is None:
         raise ValueError(f"{op.name} has no input description; add one with @{op.name}.inputs")
     for each in kernels:
         _check_kernel(op, op.describe_inputs, each, examples, seed)
+
+
+def _can_run(kernel: Kernel) -> bool:
+    return kernel.device == "cpu" or (kernel.device == "cuda" and torch.cuda.is_available())
 
 
 def _check_kernel(
@@ -68,7 +72,9 @@ def _check_kernel(
         arguments = dict(zip(op.signature.parameters, op.positional((), describe(draw)), strict=True))
         for name in op.mutates:  # a broadcast tensor cannot be written
             arguments[name] = tree_map_only(Tensor, lambda t: t.contiguous() if 0 in t.stride() else t, arguments[name])
-        shift, threads = draw.choice((0, 1, 8, 19)) if kernel.native else 0, draw.choice((2, 3, 5))
+        # Only the C++ kernels take an element at any address; a GPU needs it on a multiple of its size.
+        shifts = (0, 1, 8, 19) if kernel.program else (0, 8) if kernel.native else (0,)
+        shift, threads = draw.choice(shifts), draw.choice((2, 3, 5))
         hypothesis.note(f"{op.name}({_describe(arguments)}), {shift} bytes off alignment, {threads} threads")
         accepted.append(_check_case(op, kernel, arguments, shift, threads))
 
@@ -80,17 +86,13 @@ def _check_kernel(
 def _check_case(op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: int, threads: int) -> bool:
     """Returns whether the kernel accepted the arguments."""
     label = f"kernel {kernel.name} of {op.name}"
-    dims = op.validate(list(arguments.values()))
+    op.validate(list(arguments.values()))
     results = _run_guarded(op, kernel, arguments, shift, 1, label)
     if results is None:
-        _require(not kernel.native, f"{label} declined valid arguments")
         return False
-    oracles = [_run_definition(op, case) for case in (arguments, *op.near_ties(arguments))]
-    _require(results.keys() == oracles[0].keys(), f"{label} gave {list(results)}, not {list(oracles[0])}")
-    terms = None if op.exact else dims.get(op.sums_over or "", 1)
-    for name, actual in results.items():
-        _compare(f"{label}: {name}", actual, [oracle[name] for oracle in oracles], terms)
-    again = _run_guarded(op, kernel, arguments, 0, threads, label) or {}
+    difference = disagreement(op, arguments, results)
+    _require(difference is None, f"{label}: {difference}")
+    again = _run_guarded(op, kernel, arguments, 0 if kernel.program else shift, threads, label) or {}
     for name, actual in results.items():
         _require(
             name in again and same_bits(actual, again[name]),
@@ -105,52 +107,24 @@ def _run_guarded(
     guarded: list[Guarded] = []
 
     def guard(tensor: Tensor) -> Tensor:
-        guarded.append(guarded_copy(tensor, shift))
+        guarded.append(guarded_copy(tensor, shift, kernel.device))
         return guarded[-1].tensor
 
     copies = tree_map_only(Tensor, guard, arguments)
-    with forced_threads(threads), GuardedAllocations() as allocations:
+    with forced_threads(threads), GuardedAllocations(kernel.device) as allocations:
         output = kernel.run(*copies.values())
     if output is NotImplemented:
+        _require(not kernel.native, f"{label} declined valid arguments ({kernel.explain(tuple(copies.values()))})")
         return None
     _require(all(g.guards_intact() for g in guarded + allocations.made), f"{label} wrote outside a tensor")
     for name in arguments.keys() - op.mutates:
         pairs = zip(tensors_in(arguments[name]), tensors_in(copies[name]), strict=True)
         _require(all(same_bits(*pair) for pair in pairs), f"{label} changed its input {name}")
-    return {name: aligned_copy(tensor) for name, tensor in _results(op, output, copies).items()}
-
-
-def _run_definition(op: Op[..., Any], arguments: Arguments) -> dict[str, Tensor]:
-    copies = tree_map_only(Tensor, aligned_copy, arguments)
-    return _results(op, op.definition(*copies.values()), copies)
-
-
-def _results(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str, Tensor]:
-    named = {"output": output} | {name: arguments[name] for name in op.mutates}
-    return {f"{name} {i}": tensor for name, value in named.items() for i, tensor in enumerate(tensors_in(value))}
-
-
-def _compare(label: str, actual: Tensor, oracles: Sequence[Tensor], terms: int | None) -> None:
-    expected = oracles[0]
-    _require(
-        _describe_type(actual) == _describe_type(expected),
-        f"{label} is {_describe_type(actual)}, not {_describe_type(expected)}",
-    )
-    wrong = ~torch.stack([agrees(actual, oracle, terms) for oracle in oracles]).any(0)
-    if wrong.any():
-        index = tuple(wrong.nonzero()[0].tolist())
-        raise AssertionError(
-            f"{label} differs from the definition in {int(wrong.sum())} of {wrong.numel()} places; "
-            f"at {list(index)} it is {actual[index].item()}, not {expected[index].item()}"
-        )
-
-
-def _describe_type(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    return {name: aligned_copy(tensor) for name, tensor in results_of(op, output, copies).items()}
 
 
 def _describe(arguments: Arguments) -> str:
-    shown = tree_map_only(Tensor, lambda t: f"{_describe_type(t)} strides {t.stride()}", arguments)
+    shown = tree_map_only(Tensor, lambda t: f"{type_of(t)} strides {t.stride()}", arguments)
     return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 

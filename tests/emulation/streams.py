@@ -1,26 +1,25 @@
-"""Enough of torch.cuda's streams and graphs to run the CUDA back end on CPU tensors.
+"""torch.cuda's streams and graphs.
 
-As on a GPU, a capture changes no memory, refuses the default stream and host reads, and replays on the very
-tensors that it saw. It says nothing about real streams, pools or kernels.
+As on a GPU, a capture changes no memory, refuses the default stream and host reads, takes only the launches on its
+own stream, and replays on the very memory that it saw.
 """
 
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from graphswitch.graphs import cuda, runner
-from graphswitch.ops import registry
-
 local = threading.local()
+capturing = {}  # graphs, by their stream's handle
 
 
 class Stream:
     def __init__(self, device=None):
-        pass
+        self.cuda_stream = id(self)
 
     def wait_stream(self, other):
         pass
@@ -31,7 +30,7 @@ class Stream:
 DEFAULT = Stream()
 
 
-def current_stream():
+def current_stream(device=None):
     return getattr(local, "stream", DEFAULT)
 
 
@@ -44,35 +43,50 @@ def stream(chosen):
         local.stream = before
 
 
+def enqueue(handle, launch):
+    if handle in capturing:
+        capturing[handle].launches.append(launch)
+    else:
+        launch()
+
+
 class Graph(TorchDispatchMode):
     def capture_begin(self, pool, capture_error_mode):
         if current_stream() is DEFAULT:
             raise RuntimeError("a graph must be captured on a side stream")
-        self.calls, self.overwritten, self.handle = [], [], pool or object()
+        self.launches, self.overwritten, self.handle = [], [], pool or object()
+        capturing[current_stream().cuda_stream] = self
         self.__enter__()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
         if function._schema.is_mutable:
-            self.overwritten.append((args[0], args[0].clone()))
-        result = function(*args, **(kwargs or {}))
+            written = kwargs.get("out", args[0])
+            self.overwritten.append((written, written.clone()))
+        result = function(*args, **kwargs)
         if isinstance(result, bool | int | float):
             raise RuntimeError("a host read while capturing")
-        if not function.is_view and torch.Tag.inplace_view not in function.tags:
-            self.calls.append((function, args, kwargs or {}, result))
+        if not function.is_view:
+            self.launches.append(partial(repeat, function, args, kwargs, result))
         return result
 
     def capture_end(self):
         self.__exit__(None, None, None)
+        del capturing[current_stream().cuda_stream]
         for tensor, old in reversed(self.overwritten):
             tensor.copy_(old)
 
     def replay(self):
-        for function, args, kwargs, result in self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
-                old.copy_(new)
+        for launch in self.launches:
+            launch()
 
     def pool(self):
         return self.handle
+
+
+def repeat(function, args, kwargs, result):
+    for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+        old.copy_(new)
 
 
 def spy(monkeypatch, device="cuda:0"):
@@ -96,11 +110,6 @@ def spy(monkeypatch, device="cuda:0"):
 
 def install(monkeypatch):
     parts = {"CUDAGraph": Graph, "Stream": Stream, "Event": Stream, "stream": stream, "current_stream": current_stream}
-    for name, part in (parts | {"device": nullcontext}).items():
+    parts["is_current_stream_capturing"] = lambda: current_stream().cuda_stream in capturing
+    for name, part in parts.items():
         monkeypatch.setattr(torch.cuda, name, part)
-    monkeypatch.setitem(runner.BACK_ENDS, "cpu", cuda.CudaRecording)
-    monkeypatch.setattr(cuda, "_devices", {})
-    for op in registry.REGISTRY.values():  # as on a GPU: no C++ kernels, and no checks that read indices
-        monkeypatch.setattr(op, "kernels", ())
-        monkeypatch.setattr(op, "_checks", [])
-    return spy(monkeypatch, "cpu")

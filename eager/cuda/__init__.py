@@ -1,0 +1,39 @@
+"""Registers the CUDA kernels. Triton and CuPy are imported only when a CUDA tensor first reaches one."""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from graphswitch import ops
+from graphswitch.eager import cpu as cpu  # its kernels come first, since they are the quicker to decline
+from graphswitch.ops.registry import Kernel, Op
+
+from .checked import CheckedKernel
+
+_LIBRARIES = ("triton", "cupy")
+
+
+@cache
+def missing_library() -> str | None:
+    missing = [name for name in _LIBRARIES if find_spec(name) is None]
+    return f"the CUDA kernels need {' and '.join(missing)}; install graphswitch[cuda]" if missing else None
+
+
+def kernel_for(op: Op[..., Any], device: str = "cuda") -> Kernel | None:
+    """It is the function of the op's name, in whichever library's folder has a file with the op's stem."""
+    stem = op.definition.__module__.rpartition(".")[2]
+    for library in _LIBRARIES:
+        if (Path(__file__).parents[1] / library / f"{stem}.py").exists():
+            checked = CheckedKernel(op, library, stem, device)
+            return Kernel(f"cuda/{library}", device, checked, native=True, explain=checked.explain)
+    return None
+
+
+def _register() -> None:
+    for op in vars(ops).values():
+        if isinstance(op, Op) and (kernel := kernel_for(op)) is not None:
+            op.kernels += (kernel,)
+
+
+_register()

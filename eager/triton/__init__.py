@@ -1,0 +1,6 @@
+"""The Triton kernels, under the ops' file stems. Each op's launcher is the function of its name.
+
+Offsets are 64-bit. Values are widened as they are loaded, and rounded once as they are stored. A tile's shape
+follows from the model's sizes alone, so nothing is tuned at run time. Counts that change from step to step are
+not specialised on. An index out of range is masked, since raising would take a host read.
+"""

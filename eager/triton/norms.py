@@ -1,0 +1,44 @@
+"""One program a token, which reads its row once and holds it in registers."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import program, run_of, warps_for, widened
+
+
+@triton.jit
+def _norm(
+    out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, residual: tl.tensor, residual_strides: tl.tuple,
+    weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = program(0), run_of(0, WIDTH)
+    inside = column < HIDDEN
+    h = widened(x + token * x_strides[0] + column * x_strides[1], inside)
+    if residual is not None:
+        stream = residual + token * residual_strides[0] + column * residual_strides[1]
+        h += widened(stream, inside)
+        tl.debug_barrier()  # a short row is held by several threads, which must all read it before one writes
+        tl.store(stream, h, inside)
+    if bias is not None:
+        h = tl.where(inside, h - tl.sum(h) / HIDDEN, 0.0)
+    y = h * tl.div_rn(1.0, tl.sqrt_rn(tl.sum(h * h) / HIDDEN + eps)) * widened(weight + column, inside)
+    if bias is not None:
+        y += widened(bias + column, inside)
+    tl.store(out + token * HIDDEN + column, y, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+    return layer_norm(x, weight, None, eps, residual)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None) -> Tensor:
+    out, (tokens, hidden) = weight.new_empty(x.shape), x.shape
+    if out.numel():
+        width = triton.next_power_of_2(hidden)
+        _norm[(tokens,)](
+            out, x, x.stride(), residual, (x if residual is None else residual).stride(),
+            weight.contiguous(), None if bias is None else bias.contiguous(), float(eps), hidden, width,
+            num_warps=warps_for(width),
+        )  # fmt: skip
+    return out

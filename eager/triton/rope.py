@@ -1,0 +1,111 @@
+"""Rotary angles, and the rotation with the paged write. A program takes one head of a few tokens."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import program, run_of, warps_for, widened
+
+_TOKENS = 8  # neighbours in the transposed key cache, so their writes fall in the same sectors
+
+
+@triton.jit
+def _angles(
+    out: tl.tensor, positions: tl.tensor, inv_freq: tl.tensor, scale: tl.tensor, PAIRS: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    token, pair = program(0), run_of(0, WIDTH)
+    inside = pair < PAIRS
+    angle = tl.load(positions + token).to(tl.float32) * widened(inv_freq + pair, inside)
+    tl.store(out + 2 * token * PAIRS + pair, tl.cos(angle) * scale, inside)
+    tl.store(out + (2 * token + 1) * PAIRS + pair, tl.sin(angle) * scale, inside)
+
+
+def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+    out = inv_freq.new_empty(len(positions), 2, len(inv_freq), dtype=torch.float32)
+    if out.numel():
+        width = triton.next_power_of_2(len(inv_freq))
+        _angles[(len(out),)](
+            out, positions.contiguous(), inv_freq.contiguous(), float(scale), len(inv_freq), width, num_warps=2
+        )
+    return out
+
+
+@triton.jit
+def _turned(
+    head: tl.tensor, step: tl.tensor, dim: tl.tensor, inside: tl.tensor, angles: tl.tensor, norm: tl.tensor,
+    eps: tl.tensor, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Heads [tokens, dims], normalised and rotated. Each dim loads its partner too, which L1 then serves."""
+    x = widened(head + dim * step, inside)
+    if norm is not None:
+        inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps))
+        x = x * inverse * widened(norm + dim, dim < HEAD_DIM)
+    if PAIRS > 0:
+        if INTERLEAVED:
+            is_first, pair, partner = dim % 2 == 0, dim // 2, dim ^ 1
+        else:
+            is_first, pair, partner = dim < PAIRS, dim % PAIRS, (dim + PAIRS) % (2 * PAIRS)
+        turns = inside & (dim < 2 * PAIRS)
+        other = widened(head + partner * step, turns)
+        if norm is not None:
+            other = other * inverse * widened(norm + partner, dim < 2 * PAIRS)
+        cos, sin = widened(angles + pair, turns), widened(angles + PAIRS + pair, turns)
+        x = tl.where(turns, x * cos + tl.where(is_first, -other, other) * sin, x)
+    return x
+
+
+@triton.jit(do_not_specialize=["tokens", "blocks"])
+def _rotate_and_store(
+    q: tl.tensor, qkv: tl.tensor, qkv_strides: tl.tuple, slots: tl.tensor,
+    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
+    angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, tokens: tl.tensor, blocks: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, TOKENS: tl.constexpr, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head, dim = run_of(program(0), TOKENS)[:, None], program(1), run_of(0, DIMS)[None, :]
+    inside = (token < tokens) & (dim < HEAD_DIM)
+    step = qkv_strides[1]
+    source = qkv + token * qkv_strides[0] + head * HEAD_DIM * step
+    if PAIRS > 0:
+        angles += token * (2 * PAIRS)
+    if head < HEADS:
+        query = _turned(source, step, dim, inside, angles, q_norm, eps, HEAD_DIM, PAIRS, INTERLEAVED)
+        tl.store(q + (token * HEADS + head) * HEAD_DIM + dim, query, inside)
+    else:
+        slot = tl.load(slots + token, token < tokens, -1)
+        block, offset, kv_head = slot // BLOCK_SIZE, slot % BLOCK_SIZE, head - HEADS
+        stored = inside & (slot >= 0) & (block < blocks)
+        key = _turned(source, step, dim, inside, angles, k_norm, eps, HEAD_DIM, PAIRS, INTERLEAVED)
+        key_head = keys + block * key_strides[0] + kv_head * key_strides[1]
+        tl.store(key_head + dim * key_strides[2] + offset * key_strides[3], key, stored)
+        value = tl.load(source + (KV_HEADS * HEAD_DIM + dim) * step, inside)
+        value_head = values + block * value_strides[0] + kv_head * value_strides[1]
+        tl.store(value_head + offset * value_strides[2] + dim * value_strides[3], value, stored)
+
+
+def rope_cache_write(
+    qkv: Tensor,
+    slot_mapping: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    angles: Tensor | None,
+    interleaved: bool,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    blocks, kv_heads, head_dim, block_size = key_cache.shape
+    tokens, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
+    q = qkv.new_empty(tokens, heads, head_dim)
+    if tokens:
+        pairs, dims = 0 if angles is None else angles.shape[2], triton.next_power_of_2(head_dim)
+        small = [None if tensor is None else tensor.contiguous() for tensor in (angles, q_norm, k_norm)]
+        _rotate_and_store[triton.cdiv(tokens, _TOKENS), heads + kv_heads](
+            q, qkv, qkv.stride(), slot_mapping.contiguous(),
+            key_cache, key_cache.stride(), value_cache, value_cache.stride(),
+            *small, float(eps), tokens, blocks,
+            heads, kv_heads, head_dim, block_size, pairs, bool(interleaved), _TOKENS, dims,
+            num_warps=warps_for(_TOKENS * dims),
+        )  # fmt: skip
+    return q

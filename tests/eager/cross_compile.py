@@ -1,0 +1,111 @@
+"""Builds every CUDA kernel for one architecture, with no GPU, and prints what each needs as JSON lines.
+
+The real launchers run on meta tensors, so that Triton specialises each kernel just as it would on a GPU.
+Usage: python cross_compile.py 90 [head size]
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from cupy_backends.cuda.libs import nvrtc
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import graphswitch as gs
+from graphswitch import ops
+from graphswitch.eager.cupy import launch
+
+ARCH = int(sys.argv[1])
+HEAD_DIM = int(sys.argv[2]) if len(sys.argv) > 2 else 128
+HIDDEN, MLP, HEADS, KV_HEADS, VOCAB = 4096, 14336, 32, 8, 128_256  # Llama 3 8B
+
+
+def assemble(ptx):
+    """For each kernel: its name, registers, bytes spilt and static shared memory."""
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.ptx").write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "k.ptx"]
+        return resources(subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr)
+
+
+def resources(log):
+    for name, text in re.findall(r"entry function '(\w+)'(.*?Used [^\n]*)", log, re.DOTALL):
+        spilt, shared = re.findall(r"(\d+) bytes spill", text), re.findall(r"(\d+) bytes smem", text)
+        assert spilt, log
+        registers = int(re.search(r"Used (\d+) registers", text)[1])
+        yield {"kernel": name, "registers": registers, "spilt": sum(map(int, spilt)), "shared": sum(map(int, shared))}
+
+
+def build_cuda_c():
+    for path in sorted(Path(launch.__file__).parent.glob("*.cu")):
+        program = nvrtc.createProgram(launch.source_of(path.stem), path.name, (), ())
+        try:
+            nvrtc.compileProgram(program, [*launch.OPTIONS, "-ftz=true", f"-arch=sm_{ARCH}", "--ptxas-options=-v"])
+        except nvrtc.NVRTCError:
+            sys.exit(nvrtc.getProgramLog(program))
+        for found in resources(nvrtc.getProgramLog(program)):
+            print(json.dumps(found))
+
+
+def build_triton(dtype):
+    def build(function, *args, grid, warmup, **kwargs):
+        kernel = stock_run(function, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.hash not in built:
+            built.add(kernel.hash)
+            (found,) = assemble(ptx := kernel.asm["ptx"])
+            found |= {"shared": found["shared"] + kernel.metadata.shared, "dtype": str(dtype)}
+            print(json.dumps(found | {"tensor_cores": "mma" in ptx, "wide_loads": bool(re.search(WIDE, ptx))}))
+
+    def floats(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def integers(*shape):
+        return floats(*shape, dtype=torch.int64)
+
+    def call(op, *args, **kwargs):
+        getattr(op.kernels[-1].run.module, op.name)(*op.positional(args, kwargs))
+
+    built, stock_run = set(), JITFunction.run
+    JITFunction.run = build
+    cache = floats(4096, KV_HEADS, HEAD_DIM, 32), floats(4096, KV_HEADS, 32, HEAD_DIM)
+    for tokens in (1, 512):
+        x, residual, ids = floats(tokens, HIDDEN), floats(tokens, HIDDEN, dtype=torch.float32), integers(tokens)
+        qkv, angles = floats(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM), floats(tokens, 2, HEAD_DIM // 2).float()
+        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, integers(1, 256), integers(2), integers(1), 0.1)
+        call(ops.rope_cache_write, qkv, ids, *cache, angles)
+        call(ops.rope_cache_write, qkv, ids, *cache, angles, True, floats(HEAD_DIM), floats(HEAD_DIM))
+        if HEAD_DIM != 128:
+            continue
+        call(ops.rope_angles, ids, floats(HEAD_DIM // 2).float())
+        call(ops.embedding, ids, floats(VOCAB, HIDDEN))
+        call(ops.embedding, ids, floats(VOCAB, HIDDEN), ids, floats(8192, HIDDEN))
+        call(ops.rms_norm, residual, floats(HIDDEN), 1e-5)
+        call(ops.rms_norm, x, floats(HIDDEN), 1e-5, residual)
+        call(ops.layer_norm, x, floats(HIDDEN), floats(HIDDEN), 1e-5, residual)
+        call(ops.gated_activation, floats(tokens, 2 * MLP), "silu")
+        for kind in ("gelu", "gelu_tanh", "relu"):
+            call(ops.activation, floats(tokens, MLP), kind)
+        with gs.mode(invariant=True):
+            call(ops.linear, x, [ops.Dense(floats(size, HIDDEN), floats(size)) for size in (4096, 1024, 1024)])
+            call(ops.linear, x, [ops.Dense(floats(MLP, HIDDEN))] * 2)
+            call(ops.linear, floats(tokens, MLP), [ops.Dense(floats(HIDDEN, MLP))])
+            call(ops.linear, x, [ops.Dense(floats(VOCAB, HIDDEN))], True)
+    JITFunction.run = stock_run
+
+
+WIDE = r"ld\.global\S*\.v4|cp\.async\.cg"
+target = GPUTarget("cuda", ARCH, 32)
+driver = {"get_current_device": lambda: 0, "get_current_stream": lambda device: 0, "get_current_target": lambda: target}
+triton.runtime.driver.set_active(SimpleNamespace(**driver))
+if HEAD_DIM == 128:
+    build_cuda_c()
+for each in (torch.bfloat16, torch.float16, torch.float32):
+    build_triton(each)

@@ -1,0 +1,57 @@
+"""Triton's interpreter, with bfloat16 as a GPU has it: rounded to nearest, and widened for a product."""
+
+import threading
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+from graphswitch.graphs.guard import unguarded
+
+from . import streams
+
+lock = threading.RLock()  # the interpreter's state is global
+stock_cast, stock_run = InterpreterBuilder.cast_impl, InterpretedFunction.run
+stock_patch = interpreter._patch_lang_tensor
+
+
+def widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def cast(builder, source, kind):
+    if kind.scalar != tl.bfloat16:
+        return stock_cast(builder, widened(source), kind)
+    rounded = torch.tensor(np.array(widened(source).data, np.float32)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def dot(builder, a, b, total, *options):
+    """Term by term in order, since a BLAS may sum different rows in different orders."""
+    a, b = (widened(side).data.astype(np.float32) for side in (a, b))
+    return TensorHandle(total.data + np.einsum("mk,kn->mn", np.ascontiguousarray(a), np.ascontiguousarray(b)), tl.float32)
+
+
+def patch_tensor(tensor, scope):
+    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses."""
+    stock_patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def run(function, *args, **kwargs):
+    def launch():
+        with lock, unguarded(), np.errstate(all="ignore"):
+            stock_run(function, *args, **kwargs)
+
+    streams.enqueue(streams.current_stream().cuda_stream, launch)
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(InterpretedFunction, "run", run)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)

@@ -1,0 +1,83 @@
+"""Whole models on the CUDA kernels: emulated, and on a GPU where there is one."""
+
+import pytest
+import tiny
+import torch
+
+import graphswitch as gs
+from graphswitch.engine.loop import Loop
+
+only_on_a_gpu = pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
+
+
+def prompts(cuda, *lengths):
+    return {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(*lengths).items()}
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_model_generates_on_the_kernels_and_agrees_with_reference(cuda, make, dtype):
+    model, inputs = make(dtype).to(cuda.device), prompts(cuda, 5, 40, 1)
+    expected = tiny.logits(model, inputs, "reference", max_new_tokens=4)
+    with gs.mode() as scope:
+        logits = tiny.logits(model, inputs, "eager", **tiny.forcing(expected.argmax(-1)))
+    assert {name for kernels in scope.report.kernels.values() for name in kernels} == {"cuda/triton", "cuda/cupy"}
+    steps = 64 if dtype == torch.float32 else 4  # as between graph and eager
+    assert (logits - expected).abs().max() <= steps * torch.finfo(dtype).eps * expected.abs().max()
+
+
+@pytest.mark.parametrize("mode", ["eager", "replay"])
+def test_a_seed_gives_references_tokens(cuda, mode):
+    model, inputs = tiny.llama().to(cuda.device), prompts(cuda, 5, 9, 1)
+    options = {"do_sample": True, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "eos_token_id": [*range(3, 12)]}
+
+    def generate(mode):
+        torch.manual_seed(0)
+        return tiny.generate(model, inputs, mode, **options)
+
+    tokens = generate(mode)
+    assert torch.equal(tokens, generate("reference"))
+    assert tokens.device == cuda.device
+    assert tiny.PAD in tokens[:, -1]
+    assert bool(cuda.graphs) == (mode == "replay")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cuda, dtype, monkeypatch):
+    model, inputs = tiny.llama(dtype).to(cuda.device), prompts(cuda, 70, 3, 9)
+    first = {name: tensor[:1] for name, tensor in inputs.items()}
+    tiny.logits(model, inputs, "replay", max_new_tokens=3)  # whose captures must not be used below
+    with gs.mode(invariant=True):
+        alone = tiny.generate(model, first, max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+        recomputed = tiny.logits(model, {"input_ids": alone.sequences[:, :-1]}, max_new_tokens=1)
+        monkeypatch.setattr(Loop.__init__, "__defaults__", (23,))
+        batched = tiny.logits(model, inputs, "replay", max_new_tokens=3)
+    assert torch.equal(batched[:1], torch.stack(alone.logits, dim=1))
+    assert torch.equal(recomputed[:, 0], alone.logits[-1])
+
+
+def test_a_warm_up_captures_every_bucket(cuda):
+    model = tiny.llama().to(cuda.device)
+    report = gs.warm_up(model, "replay", max_batch_size=2, max_length=100)
+    assert (report.captures, report.fallbacks) == (6, [])
+    tiny.generate(model, prompts(cuda, 5, 3), "replay", max_new_tokens=3)
+    assert (len(cuda.graphs), sum(graph.replays for graph in cuda.graphs)) == (6, 2)
+
+
+@only_on_a_gpu
+@pytest.mark.parametrize("mode", ["eager", "replay", "graph"])
+def test_float32_gives_stocks_tokens_and_a_cache_that_stock_can_continue(cuda, mode):
+    model, inputs = tiny.llama().to(cuda.device), prompts(cuda, 150)
+    expected = tiny.generate(model, inputs, "stock", max_new_tokens=12)
+    result = tiny.generate(model, inputs, mode, return_dict_in_generate=True)
+    assert torch.equal(result.sequences, expected[:, :-4])
+    continued = model.generate(result.sequences, past_key_values=tiny.cache_of(result), max_new_tokens=4)
+    assert torch.equal(continued, expected)
+
+
+@only_on_a_gpu
+def test_a_model_split_between_devices_falls_back(cuda):
+    model = tiny.llama().to(cuda.device)
+    model.lm_head.cpu()
+    with pytest.raises(gs.FallbackError, match="put the model on one device"):
+        tiny.generate(model, prompts(cuda, 3))
