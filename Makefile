@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/graphswitch generate "Why is the sky blue?" --max-new-tokens 96
@@ -27,6 +27,15 @@ lint: $(INSTALLED) build/view
 bench: $(INSTALLED)
 	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
+
+# For a machine with a GPU and no network: it uses $(PYTHON) as it is, and builds into a folder of its own.
+gpu:
+	@$(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || \
+	{ echo "$(PYTHON) has no torch that sees a CUDA GPU; name one that has: make gpu PYTHON=..." >&2; exit 2; }
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
+	export PYTHONPATH=$(abspath build/gpu); \
+	$(PYTHON) -m pytest -m cuda $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null); tests=$$?; \
+	$(PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
 
 install: $(INSTALLED)
 

@@ -25,7 +25,7 @@ class Contender(Protocol):
         """The next token's logits, to show that all contenders run the same model."""
 
 
-class _Clock:
+class Clock:
     """A streamer that notes when each token arrives."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Transformers:
 
     def run(self, work: Work) -> list[float]:
         options = {"do_sample": True, "top_p": 0.95, "top_k": 0, "repetition_penalty": 1.1} if work.sampling else {}
-        clock = _Clock()
+        clock = Clock()
         self._generate(work.prompt, max_new_tokens=work.new_tokens, eos_token_id=None, streamer=clock, **options)
         clock.put()
         return clock.times[1:]  # a streamer is given the prompt first
@@ -126,7 +126,7 @@ class LlamaCpp:
 
     def run(self, work: Work) -> list[float]:
         self._forget()
-        clock, tokens = _Clock(), work.prompt
+        clock, tokens = Clock(), work.prompt
         for _ in range(work.new_tokens):
             tokens = [int(self._decode(tokens).argmax())]
             clock.put()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from contenders import CompiledTransformers, Contender, LlamaCpp, Transformers, Work
+from tables import print_table
 from worker import Worker
 
 MODES = ("eager", "replay", "graph")
@@ -141,12 +142,6 @@ def print_preparation(starts: dict[str, Start], warm: Start) -> None:
         rows.append([name, f"{start.whole:.1f} s", f"{start.whole / starts[COMPILED].whole:.2f}"])
     rows.append(["replay, the step that captures", f"{1000 * starts['replay'].second_token:.0f} ms", ""])
     print_table(rows)
-
-
-def print_table(rows: list[list[Any]]) -> None:
-    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
-        print("| " + " | ".join(row) + " |")
-    print()
 
 
 if __name__ == "__main__":

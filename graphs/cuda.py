@@ -41,7 +41,9 @@ class _Device:
     """What one GPU's graphs share. They have one memory pool, so they take turns."""
 
     def __init__(self, device: torch.device) -> None:
-        self.side_stream = torch.cuda.Stream(device)
+        self.side_stream = torch.cuda.Stream(
+            device, priority=-1
+        )  # torch shares out 32 of each; users seldom ask for these
         self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self.turn = Turns(device).take
 

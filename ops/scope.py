@@ -34,7 +34,14 @@ class Interceptor(Protocol):
 class Scope:
     """One stretch of code under one mode. Its public attributes are `mode`, `strict`, `invariant` and `report`."""
 
-    def __init__(self, mode: str, strict: bool, parent: "Scope | None", interceptor: Interceptor | None = None, invariant: bool = False) -> None:
+    def __init__(
+        self,
+        mode: str,
+        strict: bool,
+        parent: "Scope | None",
+        interceptor: Interceptor | None = None,
+        invariant: bool = False,
+    ) -> None:
         self.mode = mode
         self.is_fast = mode in FAST_MODES
         outer = parent.interceptor if parent else None

@@ -32,7 +32,9 @@ def select_instruction_set() -> str:
         for name in _NATIVE.ops:
             op = getattr(ops, name)
             # Users' kernels stay ahead.
-            op.kernels = tuple(sorted(op.kernels, key=lambda kernel: kernel.native and 1 + (kernel.name != f"cpu/{isa}")))
+            op.kernels = tuple(
+                sorted(op.kernels, key=lambda kernel: kernel.native and 1 + (kernel.name != f"cpu/{isa}"))
+            )
         _selected = isa
     return isa
 

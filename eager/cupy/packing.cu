@@ -17,7 +17,8 @@ extern "C" __global__ void pack_tokens(View token_ids, View positions, View slot
     bool is_real = position >= 0 && position < room;
     token_ids.integer(token) = is_real ? history.integer(row, position) : 0;
     positions.integer(token) = is_real ? position : 0;
-    slots.integer(token) = is_real ? tables.integer(row, position / block_size) * block_size + position % block_size : -1;
+    slots.integer(token) =
+        is_real ? tables.integer(row, position / block_size) * block_size + position % block_size : -1;
   });
 }
 

@@ -77,7 +77,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     double total = total_of(mine), share = larger(p, 0.0f);
     // Tokens below this cannot together hold the 1 - p that is dropped, so all of them are.
     unsigned floor = rank_of(float(best + log((1 - share) * total * 0x1p-39 / vocab / 2))) - 1;
-    edge = edge_keeping(x, vocab, larger(edge, smaller(floor, top)), top, u64(ceil(share * total)), candidates, mass_of);
+    edge =
+        edge_keeping(x, vocab, larger(edge, smaller(floor, top)), top, u64(ceil(share * total)), candidates, mass_of);
   }
   float gap = least > 0 ? logf(smaller(least, 1.0f)) : -infinity();
   each(0, vocab, [&](i64 i) {
@@ -107,9 +108,8 @@ struct Draw {
   template <class Token>
   __device__ i64 best_of(i64 begin, i64 end, Token token) const {
     u64 mine = 0;
-    each(begin, end, [&](i64 i) {
-      mine = larger(mine, u64(rank_of(scores.widened(row, token(i)))) << 32 | ~unsigned(token(i)));
-    });
+    each(begin, end,
+         [&](i64 i) { mine = larger(mine, u64(rank_of(scores.widened(row, token(i)))) << 32 | ~unsigned(token(i))); });
     return ~unsigned(largest_of(mine));
   }
 
@@ -136,7 +136,8 @@ extern "C" __global__ void nominate_tokens(View nominees, View scores, View temp
   i64 top = draw.best_of(slice.begin, slice.end, itself), drawn = top;
   if (float best = scores.widened(slice.row, top); temperatures.real(slice.row) > 0 && is_finite(best))
     drawn = draw.drawn_of(slice.begin, slice.end, itself, best);
-  if (threadIdx.x == 0) nominees.integer(slice.row, blockIdx.y, 0) = top, nominees.integer(slice.row, blockIdx.y, 1) = drawn;
+  if (threadIdx.x == 0)
+    nominees.integer(slice.row, blockIdx.y, 0) = top, nominees.integer(slice.row, blockIdx.y, 1) = drawn;
 }
 
 // One block a row.
@@ -146,6 +147,8 @@ extern "C" __global__ void elect_tokens(View out, View nominees, View scores, Vi
   Draw draw(scores, row, seeds.integer(row), positions.integer(row));
   i64 token = draw.best_of(0, slices, [&](i64 i) { return nominees.integer(row, i, 0); });
   if (float best = scores.widened(row, token); temperatures.real(row) > 0)
-    token = is_finite(best) ? draw.drawn_of(0, slices, [&](i64 i) { return nominees.integer(row, i, 1); }, best) : -1;
+    token = is_finite(best) ? draw.drawn_of(
+                                  0, slices, [&](i64 i) { return nominees.integer(row, i, 1); }, best)
+                            : -1;
   if (threadIdx.x == 0) out.integer(row) = token;
 }

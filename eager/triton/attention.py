@@ -22,7 +22,9 @@ _FULL_GPU = 1024  # programs, past which splitting the context gains nothing
 
 
 @triton.jit
-def _row_of(index: tl.tensor, starts: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+def _row_of(
+    index: tl.tensor, starts: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
     """The row that a token is in or, given QUERIES, a tile. Row r's tiles begin at start * GROUP // QUERIES + r."""
     row = tl.zeros((), tl.int64)
     for run in range(tl.cdiv(rows, 128)):
@@ -147,7 +149,9 @@ def _merge(
         span_tops = tl.load(tops + place, is_used, float("-inf"))
         higher = tl.maximum(top, tl.max(span_tops))
         fade, shares = tl.exp2(top - higher), tl.exp2(span_tops - higher)
-        parts = tl.load(totals + place[:, None] * HEAD_DIM + dim[None, :], is_used[:, None] & (dim < HEAD_DIM)[None, :], 0.0)
+        parts = tl.load(
+            totals + place[:, None] * HEAD_DIM + dim[None, :], is_used[:, None] & (dim < HEAD_DIM)[None, :], 0.0
+        )
         total = total * fade + tl.sum(parts * shares[:, None], 0)
         top, mass = higher, mass * fade + tl.sum(tl.load(masses + place, is_used, 0.0) * shares)
     tl.store(out + query * HEAD_DIM + dim, total / tl.where(used > 0, mass, 1.0), dim < HEAD_DIM)
@@ -179,8 +183,8 @@ def paged_attention(
         block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e),
     )  # fmt: skip
     sizes = heads, group, head_dim, block_size
-    queries, keys, warps = _tile(dims, q.itemsize)
     if variant(q, key_cache, value_cache, block_tables) == "by tiles":
+        queries, keys, warps = _tile(dims, q)
         out = q.new_zeros(tokens, heads * head_dim)  # no tile covers the padding tokens
         _by_tiles[tokens * group // queries + rows, kv_heads](
             out, *inputs, tokens, rows, width, blocks, *sizes, queries, keys, dims, num_warps=warps, num_stages=2
@@ -189,16 +193,21 @@ def paged_attention(
     out, spans = q.new_empty(tokens, heads * head_dim), triton.cdiv(width * block_size, _SPAN)
     totals = q.new_empty(tokens, heads, spans, head_dim, dtype=torch.float32)
     partials = totals, totals.new_empty(tokens, heads, spans), totals.new_empty(tokens, heads, spans)
-    queries = max(16, triton.next_power_of_2(group))
+    queries, keys = max(16, triton.next_power_of_2(group)), 16 if q.itemsize == 4 else 64 if dims <= 128 else 32
     _by_spans[tokens, kv_heads, spans](
         *partials, *inputs, rows, width, blocks, *sizes, queries, keys, dims, _SPAN, num_warps=4, num_stages=2
     )
-    _merge[tokens, heads](out, *partials, starts, seq_lens, rows, width * block_size, spans, head_dim, dims, _SPAN, _MERGED)
+    _merge[tokens, heads](
+        out, *partials, starts, seq_lens, rows, width * block_size, spans, head_dim, dims, _SPAN, _MERGED
+    )
     return out
 
 
-def _tile(dims: int, itemsize: int) -> tuple[int, int, int]:
-    """Queries, keys and warps: the largest tiles that spill no register on sm_80 or sm_90."""
-    if itemsize == 4:
-        return (32, 32, 4) if dims <= 64 else (16, 16, 4)
-    return (64, 64, 4) if dims <= 128 else (64, 32, 8)
+def _tile(dims: int, q: Tensor) -> tuple[int, int, int]:
+    """Queries, keys and warps: large, yet spilling no register, except for float32 heads wider than 128."""
+    if q.itemsize == 4:
+        return 16, 16, 4 if dims <= 128 else 8
+    if dims > 128:
+        return 32, 32, 8
+    is_hopper = torch.cuda.get_device_capability(q.device)[0] == 9  # whose products read from shared memory
+    return (128, 64, 8) if dims <= 64 or is_hopper else (64, 32, 4)

@@ -15,7 +15,9 @@ def _row(
     table: tl.tensor, strides: tl.tuple, rows: tl.tensor, index: tl.tensor, column: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     is_valid = (index >= 0) & (index < rows)
-    return tl.where(is_valid, widened(table + index * strides[0] + column * strides[1], inside & is_valid), float("nan"))
+    return tl.where(
+        is_valid, widened(table + index * strides[0] + column * strides[1], inside & is_valid), float("nan")
+    )
 
 
 @triton.jit

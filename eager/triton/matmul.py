@@ -27,7 +27,9 @@ def _matmul(
     total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for step in range(tl.cdiv(INPUTS, DEPTH)):
         k = run_of(step, DEPTH)
-        left = tl.load(x + token * x_strides[0] + k[None, :] * x_strides[1], (token < tokens) & (k[None, :] < INPUTS), 0.0)
+        left = tl.load(
+            x + token * x_strides[0] + k[None, :] * x_strides[1], (token < tokens) & (k[None, :] < INPUTS), 0.0
+        )
         weights = matrix + column * matrix_strides[0] + k[:, None] * matrix_strides[1]
         total = dot(left, tl.load(weights, (column < OUTPUTS) & (k[:, None] < INPUTS), 0.0), total)
     if bias is not None:
@@ -36,13 +38,21 @@ def _matmul(
 
 
 def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
-    widths = [len(weight.matrix) for weight in weights]
-    out = x.new_empty(len(x), sum(widths), dtype=torch.float32 if float32 else x.dtype)
-    multiply = _invariant if is_invariant() else _cublas
+    widths, kind = [len(weight.matrix) for weight in weights], variant(x)
+    out = x.new_empty(len(x), sum(widths), dtype=torch.float32 if float32 or kind == "widened" else x.dtype)
     for part, (matrix, bias) in zip(out.split(widths, 1), weights, strict=True):
         if part.numel():
-            multiply(part, x, matrix, bias)
-    return out
+            (_invariant if kind == "invariant" else _cublas)(part, x, matrix, bias)
+    return out if float32 else out.to(x.dtype)
+
+
+def variant(x: Tensor, *_: object) -> str:
+    """Unless torch's settings forbid it, cuBLAS may round partial sums to its output's dtype; so that is widened."""
+    if is_invariant():
+        return "invariant"
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(x.dtype)
+    rounds_early = name and getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")
+    return "widened" if rounds_early else "direct"
 
 
 def _cublas(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:

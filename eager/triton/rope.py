@@ -12,7 +12,12 @@ _TOKENS = 8  # neighbours in the transposed key cache, so their writes fall in t
 
 @triton.jit
 def _angles(
-    out: tl.tensor, positions: tl.tensor, inv_freq: tl.tensor, scale: tl.tensor, PAIRS: tl.constexpr, WIDTH: tl.constexpr
+    out: tl.tensor,
+    positions: tl.tensor,
+    inv_freq: tl.tensor,
+    scale: tl.tensor,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     token, pair = program(0), run_of(0, WIDTH)
     inside = pair < PAIRS

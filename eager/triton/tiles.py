@@ -23,11 +23,7 @@ def widened(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """On tensor cores. Triton's default would cut float32 to 10 bits; three products keep nearly all 23."""
-    if a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision="tf32x3")
-    else:
-        total = tl.dot(a, b, total)
-    return total
+    return tl.dot(a, b, total, input_precision="tf32x3")
 
 
 def warps_for(elements: int) -> int:

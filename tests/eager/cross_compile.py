@@ -79,7 +79,15 @@ def build_triton(dtype):
     for tokens in (1, 512):
         x, residual, ids = floats(tokens, HIDDEN), floats(tokens, HIDDEN, dtype=torch.float32), integers(tokens)
         qkv, angles = floats(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM), floats(tokens, 2, HEAD_DIM // 2).float()
-        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, integers(1, 256), integers(2), integers(1), 0.1)
+        call(
+            ops.paged_attention,
+            floats(tokens, HEADS, HEAD_DIM),
+            *cache,
+            integers(1, 256),
+            integers(2),
+            integers(1),
+            0.1,
+        )
         call(ops.rope_cache_write, qkv, ids, *cache, angles)
         call(ops.rope_cache_write, qkv, ids, *cache, angles, True, floats(HEAD_DIM), floats(HEAD_DIM))
         if HEAD_DIM != 128:
@@ -105,6 +113,7 @@ WIDE = r"ld\.global\S*\.v4|cp\.async\.cg"
 target = GPUTarget("cuda", ARCH, 32)
 driver = {"get_current_device": lambda: 0, "get_current_stream": lambda device: 0, "get_current_target": lambda: target}
 triton.runtime.driver.set_active(SimpleNamespace(**driver))
+torch.cuda.get_device_capability = lambda device: divmod(ARCH, 10)
 if HEAD_DIM == 128:
     build_cuda_c()
 for each in (torch.bfloat16, torch.float16, torch.float32):

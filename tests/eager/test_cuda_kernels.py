@@ -6,6 +6,8 @@ import torch
 
 import graphswitch as gs
 from graphswitch import ops
+from graphswitch.eager.cuda import kernel_for
+from graphswitch.eager.cupy import launch
 
 WITHOUT_A_KERNEL = {}
 """The ops that have no CUDA kernel, each with the reason."""
@@ -28,6 +30,25 @@ def test_kernel_matches_its_definition(cuda, op, invariant, pytestconfig):
     with gs.mode(invariant=invariant):
         gs.testing.check_op(op, op.kernels[-1].name, examples=examples, seed=pytestconfig.getoption("seed"))
     assert op.kernels[-1].name.startswith("cuda/")
+
+
+def test_linear_where_cublas_may_not_round_early(cuda, monkeypatch):
+    for name in ("bf16", "fp16"):
+        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", False)
+    kernel = ops.linear.kernels[-1]
+    gs.testing.check_op(ops.linear, kernel.name, examples=50)
+    assert kernel.run.module.variant(torch.ones(1, dtype=torch.bfloat16)) == "direct"
+
+
+@pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
+@pytest.mark.parametrize(("op", "stem"), [(ops.apply_penalties, "penalties"), (ops.sample_tokens, "sampling")])
+def test_the_shim_notices_a_missing_barrier(cuda, op, stem, monkeypatch):
+    source = launch.source_of(stem)
+    before, _, after = source.rpartition("  __syncthreads();\n" if stem == "penalties" else "  __syncthreads();  //")
+    monkeypatch.setattr(launch, "source_of", lambda stem: before + "//" * (stem == "sampling") + after)
+    monkeypatch.setattr(op, "kernels", (kernel_for(op, "cpu"),))
+    with pytest.raises(AssertionError, match="differs from the definition"):
+        gs.testing.check_op(op)
 
 
 def run(cuda, op, *values):
@@ -67,7 +88,14 @@ def test_attention_over_many_spans_and_many_rows(cuda, query_lens):
     q = torch.randn(sum(query_lens), 2, 16, generator=generator)
     keys = torch.randn(rows * width, 1, 16, 32, generator=generator)
     cache = keys, torch.randn(rows * width, 1, 32, 16, generator=generator)
-    values = q, *cache, torch.arange(rows * width).view(rows, -1), torch.tensor([0, *query_lens]).cumsum(0), seq_lens, 0.5
+    values = (
+        q,
+        *cache,
+        torch.arange(rows * width).view(rows, -1),
+        torch.tensor([0, *query_lens]).cumsum(0),
+        seq_lens,
+        0.5,
+    )
     torch.testing.assert_close(run(cuda, ops.paged_attention, *values), ops.paged_attention(*values))
 
 

@@ -43,7 +43,10 @@ def test_each_dtype_and_variant_is_tried_once(untried):
     [
         (lambda real, x, kind: real(x, kind) * 1.001, "failed its check on .* differs from the definition"),
         (broken, r"could not be built or run on .* \(RuntimeError: out of resources\)"),
-        (lambda real, x, kind: (broken if x.shape[1] == 300 else lambda real, *args: real(*args))(real, x, kind), "built"),
+        (
+            lambda real, x, kind: (broken if x.shape[1] == 300 else lambda real, *args: real(*args))(real, x, kind),
+            "built",
+        ),
     ],
     ids=["wrong", "does not build", "does not build at the real size"],
 )

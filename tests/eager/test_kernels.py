@@ -15,4 +15,6 @@ def test_kernel_matches_its_definition(op, kernel, pytestconfig):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_every_op_has_a_kernel_for_every_instruction_set(op):
-    assert {kernel.name for kernel in op.kernels if kernel.device == "cpu"} == {f"cpu/{isa}" for isa in INSTRUCTION_SETS}
+    assert {kernel.name for kernel in op.kernels if kernel.device == "cpu"} == {
+        f"cpu/{isa}" for isa in INSTRUCTION_SETS
+    }

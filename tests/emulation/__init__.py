@@ -33,6 +33,7 @@ def install(monkeypatch, make_kernel=tried_kernel):
     host_cupy.install(monkeypatch)
     interpreter.install(monkeypatch)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setitem(runner.BACK_ENDS, "cpu", cuda.CudaRecording)
     monkeypatch.setattr(cuda, "_devices", {})
     for op in OPS:

@@ -33,7 +33,9 @@ def cast(builder, source, kind):
 def dot(builder, a, b, total, *options):
     """Term by term in order, since a BLAS may sum different rows in different orders."""
     a, b = (widened(side).data.astype(np.float32) for side in (a, b))
-    return TensorHandle(total.data + np.einsum("mk,kn->mn", np.ascontiguousarray(a), np.ascontiguousarray(b)), tl.float32)
+    return TensorHandle(
+        total.data + np.einsum("mk,kn->mn", np.ascontiguousarray(a), np.ascontiguousarray(b)), tl.float32
+    )
 
 
 def patch_tensor(tensor, scope):

@@ -78,7 +78,8 @@ static bool run_block() {
     fiber.shuffles = fiber.counts = 0;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
-    makecontext(&fiber.context, [] { body(), wait_as(finished); }, 0);
+    makecontext(
+        &fiber.context, [] { body(), wait_as(finished); }, 0);
   }
   for (State block = at_barrier; block != finished;) {
     backwards = !backwards;
@@ -107,9 +108,8 @@ const char* launch(void (*kernel)(Arguments...), const unsigned* shape, void** a
   if (!((sizes[i++] == sizeof(Arguments)) && ...) || sizes[i] != 0) return "the arguments do not fit the kernel";
   if (shape[2] % 32 || shape[2] > 1024 || shape[1] > 65535) return "the launch has a shape that CUDA refuses";
   body = [&] {
-    [&]<size_t... I>(std::index_sequence<I...>) {
-      kernel(*static_cast<Arguments*>(arguments[I])...);
-    }(std::index_sequence_for<Arguments...>{});
+    [&]<size_t... I>(std::index_sequence<I...>) { kernel(*static_cast<Arguments*>(arguments[I])...); }
+    (std::index_sequence_for<Arguments...>{});
   };
   blockDim.x = shape[2];
   if (fibers.size() < blockDim.x) fibers.resize(blockDim.x);

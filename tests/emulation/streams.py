@@ -18,7 +18,7 @@ capturing = {}  # graphs, by their stream's handle
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.cuda_stream = id(self)
 
     def wait_stream(self, other):

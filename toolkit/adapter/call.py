@@ -108,7 +108,9 @@ def _check_prompt(input_ids: Tensor, vocab: int, device: torch.device) -> None:
 
 def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
     mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask == 1
-    if attention_mask is not None and (mask.shape != input_ids.shape or mask.device != input_ids.device or not (mask | (attention_mask == 0)).all()):
+    if attention_mask is not None and (
+        mask.shape != input_ids.shape or mask.device != input_ids.device or not (mask | (attention_mask == 0)).all()
+    ):
         raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
     if not mask[:, -1].all():
         raise Unsupported("a row ends in padding; set the tokenizer's padding_side to 'left'")

@@ -24,7 +24,7 @@ def generate_rows(call: Call) -> Any:
     unobserved = None if processors or call.config.return_dict_in_generate else with_stopping(settings, call)
     rows = len(call.input_ids)
     # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
-    seeds = torch.randint(2**62, (rows,), device="cpu").tolist()  if call.config.do_sample else [0] * rows
+    seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
     requests = [
         Request(ids[mask].tolist(), unobserved or settings, seed)
         for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True)

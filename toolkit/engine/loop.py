@@ -96,6 +96,8 @@ class Loop:
         wanted = [(request, count, len(request.blocks)) for request, count in zip(requests, query_lens, strict=True)]
         longest = max(len(request.tokens) for request in requests)
         if self._context is not None and longest > self._context:  # a GPU's kernels cannot raise
-            raise IndexError(f"a row has {longest:,} tokens but the model's context is {self._context:,}; ask for fewer")
+            raise IndexError(
+                f"a row has {longest:,} tokens but the model's context is {self._context:,}; ask for fewer"
+            )
         if wanted != self._mirrored or longest >= self._stepper.batch.history.shape[1]:
             self._stepper.load(build_batch(requests, query_lens, self._block_size, self._device))

@@ -21,7 +21,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 def inference(function: F, /) -> F: ...
 @overload
 def inference(*, mode: str | None = None, strict: bool = False, invariant: bool = False) -> Callable[[F], F]: ...
-def inference(function: Any = None, /, *, mode: str | None = None, strict: bool = False, invariant: bool = False) -> Any:
+def inference(
+    function: Any = None, /, *, mode: str | None = None, strict: bool = False, invariant: bool = False
+) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
     A generator's scope opens when it is first advanced, and is in force only while its body runs.

@@ -16,10 +16,14 @@ LAYOUTS = ("contiguous", "sliced", "transposed", "strided", "broadcast")
 class Guarded:
     """An unwritten tensor, with the memory around and between its elements."""
 
-    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, shift: int = 0) -> None:
+    def __init__(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, shift: int = 0
+    ) -> None:
         elements = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
         self._layout = tuple(shape), tuple(strides), dtype, shift
-        self._memory = torch.full((2 * GUARD + shift + elements * dtype.itemsize,), _FILL, dtype=torch.uint8, device=device)
+        self._memory = torch.full(
+            (2 * GUARD + shift + elements * dtype.itemsize,), _FILL, dtype=torch.uint8, device=device
+        )
         if self._memory.is_cpu:  # where it may start in the middle of an element
             flat = torch.frombuffer(self._memory.numpy(), dtype=dtype, count=elements, offset=GUARD + shift)
         else:

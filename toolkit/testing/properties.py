@@ -39,7 +39,9 @@ def check_op(op: Op[..., Any], kernel: str | None = None, *, examples: int = 100
     kernels = [k for k in op.kernels if _can_run(k) and kernel in (None, k.name)]
     if not kernels:
         names = ", ".join(k.name for k in op.kernels) or "none"
-        raise ValueError(f"{op.name} has no kernel{f' named {kernel!r}' if kernel else ''} that can run here; it has {names}")
+        raise ValueError(
+            f"{op.name} has no kernel{f' named {kernel!r}' if kernel else ''} that can run here; it has {names}"
+        )
     if op.describe_inputs is None:
         raise ValueError(f"{op.name} has no input description; add one with @{op.name}.inputs")
     for each in kernels:
