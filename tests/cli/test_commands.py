@@ -34,6 +34,7 @@ def test_a_model_without_a_chat_template_continues_the_prompt_and_stops_at_its_c
         (["hi", "--mode", "eagre"], "unknown mode 'eagre'"),
         (["hi", "--model", "./no/such/[model]"], "cannot load the model './no/such/[model]'"),
         (["a " * 9000], "but the model's context is 8,192; shorten it"),
+        (["hi", "--device", "tpu"], "there is no device 'tpu' here"),
         (["hi", "--max-new-tokens", "0"], "max-new-tokens"),
     ],
 )
@@ -55,4 +56,4 @@ def test_doctor_names_the_device_the_instruction_set_and_each_kernel(isa):
     result = run("doctor", GRAPHSWITCH_CPU_ISA=isa)
     assert "device: cpu" in result.stdout
     assert f"instruction set: {isa} " in result.stdout
-    assert ["paged_attention", "|", f"cpu/{isa}"] in [line.split() for line in result.stdout.splitlines()]
+    assert ["paged_attention", "|", f"cpu/{isa}", "|", "cuda/triton"] in [line.split() for line in result.stdout.splitlines()]

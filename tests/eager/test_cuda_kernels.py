@@ -32,12 +32,14 @@ def test_kernel_matches_its_definition(cuda, op, invariant, pytestconfig):
     assert op.kernels[-1].name.startswith("cuda/")
 
 
-def test_linear_where_cublas_may_not_round_early(cuda, monkeypatch):
-    for name in ("bf16", "fp16"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", False)
-    kernel = ops.linear.kernels[-1]
-    gs.testing.check_op(ops.linear, kernel.name, examples=50)
-    assert kernel.run.module.variant(torch.ones(1, dtype=torch.bfloat16)) == "direct"
+def test_linear_where_cublas_may_not_round_early(cuda):
+    settings, kernel = torch.backends.cuda.matmul, ops.linear.kernels[-1]
+    settings.allow_bf16_reduced_precision_reduction = False
+    try:
+        gs.testing.check_op(ops.linear, kernel.name, examples=50)
+        assert kernel.run.module.variant(torch.ones(1, dtype=torch.bfloat16)) == "direct"
+    finally:
+        settings.allow_bf16_reduced_precision_reduction = True
 
 
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)

@@ -1,11 +1,12 @@
 // Runs CUDA C on the host, with a fiber for each thread. A warp runs as far ahead of the others as its barriers
-// allow, and blocks and warps go in alternating orders, so code that lacks a barrier gives wrong results.
+// allow, and blocks and warps go forwards or backwards at random, so code that lacks a barrier gives wrong results.
 #include <ucontext.h>
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <random>
 #include <utility>
 #include <vector>
 
@@ -69,7 +70,7 @@ static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 
 namespace shim {
 
-static bool backwards = false;
+static std::minstd_rand orders;
 
 // False if some threads wait where the others never arrive.
 static bool run_block() {
@@ -82,7 +83,7 @@ static bool run_block() {
         &fiber.context, [] { body(), wait_as(finished); }, 0);
   }
   for (State block = at_barrier; block != finished;) {
-    backwards = !backwards;
+    bool backwards = orders() % 2;
     for (unsigned warp = 0; warp < blockDim.x; warp += 32) {
       auto thread = [&](unsigned lane) { return backwards ? blockDim.x - 1 - warp - lane : warp + lane; };
       State state;
@@ -113,7 +114,7 @@ const char* launch(void (*kernel)(Arguments...), const unsigned* shape, void** a
   };
   blockDim.x = shape[2];
   if (fibers.size() < blockDim.x) fibers.resize(blockDim.x);
-  bool last_first = backwards;
+  bool last_first = orders() % 2;
   for (unsigned block = 0, blocks = shape[0] * shape[1]; block < blocks; ++block) {
     unsigned index = last_first ? blocks - 1 - block : block;
     blockIdx = {index % shape[0], index / shape[0]};
