@@ -49,6 +49,9 @@ class _Entry:
     attempts: int = 0
     owners: list[Any] = field(default_factory=list)  # of the ids in the key
 
+    def is_replayable(self) -> bool:
+        return bool(self.recording and self.watch and self.watch.holds() and self.recording.is_current())
+
 
 class _Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -71,7 +74,18 @@ class _Captured:
         if torch.compiler.is_dynamo_compiling():
             return self._function(*args, **kwargs)
         scope = active_scope()
-        if scope is None or scope.mode not in ("graph", "replay") or is_recording(scope):
+        if scope is None or is_recording(scope):
+            return self._function(*args, **kwargs)
+        if scope.observer is None:
+            return self._in_mode(scope, args, kwargs)
+        with scope.inner(scope.mode, scope.interceptor) as inner:
+            inner.observer = None  # a captured function within this one is a part of it in every mode
+            result = self._in_mode(inner, args, kwargs)
+        scope.observer.returned_from(self._name, (args, kwargs), result)
+        return result
+
+    def _in_mode(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if scope.mode != "replay" and (scope.mode != "graph" or scope.audit is not None):
             return self._function(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
         if why := obstacle(leaves) or _unusual(leaves):
@@ -96,11 +110,16 @@ class _Captured:
                 for i, buffer in zip(copied, bucket.buffers, strict=True):
                     static[i] = buffer
                     _once(buffer).copy_(_once(leaves[i]))
-                recording = self._run(entry, scope, static, structure)
+                if scope.audit is None:
+                    recording = self._run(entry, scope, static, structure)
+                    result = recording.result
+                else:
+                    stored, recording = entry.recording if entry.is_replayable() else None, None
+                    result = scope.audit.in_place_of(stored, partial(self._call, static, structure))
                 for i in copied:
                     if _was_written(recording, static[i], leaves[i]):
                         _once(leaves[i]).copy_(_once(static[i]))
-                result = tree_map_only(Tensor, Tensor.clone, recording.result)
+                result = tree_map_only(Tensor, Tensor.clone, result)
             problem = entry.problem
         finally:
             self._runner.release(bucket)
@@ -148,7 +167,7 @@ class _Captured:
     def _run(self, entry: _Entry, scope: Scope, leaves: list[Any], structure: Any) -> Recording:
         """Replay, once two calls in a row have made the same recording. Until then, run and record."""
         if entry.recording is not None and entry.watch is not None:
-            if entry.watch.holds() and entry.recording.is_current():
+            if entry.is_replayable():
                 entry.recording.replay(scope)
                 return entry.recording
             entry.recording, entry.watch, entry.attempts = None, None, 0
@@ -207,7 +226,9 @@ def _once(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
 
 
-def _was_written(recording: Recording, buffer: Tensor, original: Tensor) -> bool:
-    if recording.problem is not None or recording.footprint is None:  # it may have written in any way
+def _was_written(recording: Recording | None, buffer: Tensor, original: Tensor) -> bool:
+    if (
+        recording is None or recording.problem is not None or recording.footprint is None
+    ):  # it may have written in any way
         return not torch.equal(buffer, original)
     return buffer.untyped_storage() in recording.footprint.written

@@ -91,7 +91,7 @@ class CudaRecording(Recording):
 
     def _capture(self, function: Callable[[], Any], scope: Scope) -> None:
         self._breaks = iter([piece for piece in self._pieces if isinstance(piece, Break)])
-        self._pieces = []
+        self._pieces, self.log = [], []
         footprint, self.footprint = self.footprint, None
         unreported = Scope(scope.mode, False, None, invariant=scope.invariant)
         unreported.report.fallbacks = list(scope.reports[-1].fallbacks)  # the warm-up has warned of these

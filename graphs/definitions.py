@@ -21,6 +21,8 @@ class _CompiledDefinitions:
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         if op.opaque is not None:
             return op.run_kernel(scope, values)
+        if scope.audit is not None:
+            return scope.audit.op_call(op, scope, values, partial(self, op, values=values))
         op.validate(values)
         with torch.no_grad():
             plain = list(_plain(op, values))

@@ -26,6 +26,7 @@ class Recording:
         problem: why it cannot be replayed, if so.
         footprint: what it touched. Our own functions are trusted and have none.
         calls: how many its pieces make, by (op, kernel).
+        log: each call's op and arguments as they were, by which `gs.verify` knows a stale recording.
     """
 
     reaches_inner_scopes = True
@@ -37,6 +38,7 @@ class Recording:
         self.problem: str | None = None
         self.footprint = None if trusted else Footprint()
         self.calls: Counter[tuple[str, str]] = Counter()
+        self.log: list[tuple[Op[..., Any], list[Hashable]]] = []
         self._pieces: list[Callable[[], None] | Break] = []
         self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
         self._thread: int | None = None  # the one being listened to
@@ -62,6 +64,7 @@ class Recording:
         try:
             with unguarded() if self._is_guarded else nullcontext():
                 self._kernels[op] = op.kernels
+                self.log.append((op, logged(values)))
                 result = self._add(op, scope, values)
                 if self.footprint is not None:
                     self.footprint.note(op, values, op.mutated(values), result)
@@ -108,6 +111,10 @@ class Recording:
 def is_recording(scope: Scope) -> bool:
     recording = scope.interceptor
     return isinstance(recording, Recording) and recording._thread == threading.get_ident() and not recording.problem
+
+
+def logged(values: Values) -> list[Hashable]:
+    return [describe(value, placement) for value in values]
 
 
 def first_kernel(op: Op[..., Any], device: torch.device) -> Kernel | None:

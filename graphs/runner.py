@@ -50,7 +50,11 @@ class Bucket:
     def run(self, name: Hashable, function: Callable[[], Any], scope: Scope) -> Any:
         """Replay one of our own functions, or run and record it. The result lasts until it is run again."""
         recording: Recording | None = self.recordings.get(name)
-        if recording is None or not recording.is_current():
+        if recording is not None and not recording.is_current():
+            recording = None
+        if scope.audit is not None:
+            return scope.audit.in_place_of(recording if recording and not recording.problem else None, function)
+        if recording is None:
             recording = self.recordings[name] = record(function, scope, self.buffers[0].device, trusted=True)
             if recording.problem is None:
                 scope.count("captures")

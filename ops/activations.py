@@ -18,13 +18,13 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@op(shapes={"x": "float[tokens, width]"})
+@op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
 def activation(x: Tensor, kind: str) -> Tensor:
     """Apply "silu", "gelu", "gelu_tanh" or "relu". Works in float32; rounds once."""
     return _FUNCTIONS[kind](x.float()).to(x.dtype)
 
 
-@op(shapes={"x": "float[tokens, width]"})
+@op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
 def gated_activation(x: Tensor, kind: str) -> Tensor:
     """The middle of a gated MLP: activation(gate) * up, where x is gate and up side by side. Rounds once."""
     half = x.shape[1] // 2

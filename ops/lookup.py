@@ -17,6 +17,7 @@ from .shapes import check_range
         "position_table": "T[context, hidden]",
     },
     exact=True,
+    invariant_over="tokens",
 )
 def embedding(
     token_ids: Tensor, table: Tensor, positions: Tensor | None = None, position_table: Tensor | None = None

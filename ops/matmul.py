@@ -25,7 +25,7 @@ class Dense(NamedTuple):
     bias: Tensor | None = None
 
 
-@op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs")
+@op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
 def linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Tensor:
     """x @ matrix.T + bias for each weight, side by side: fused QKV or gate-up without a fused copy.
 

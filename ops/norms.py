@@ -15,7 +15,7 @@ def unit_rms(h: Tensor, eps: float) -> Tensor:
     return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
 
 
-@op(shapes=_SHAPES, mutates=["residual"], sums_over="hidden")
+@op(shapes=_SHAPES, mutates=["residual"], sums_over="hidden", invariant_over="tokens")
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
     """Scale each row to unit root mean square, then by weight. Works in float32; rounds once, to weight's dtype.
 
@@ -25,7 +25,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     return (unit_rms(h, eps) * weight).to(weight.dtype)
 
 
-@op(shapes=_SHAPES | {"bias": "T[hidden]"}, mutates=["residual"], sums_over="hidden")
+@op(shapes=_SHAPES | {"bias": "T[hidden]"}, mutates=["residual"], sums_over="hidden", invariant_over="tokens")
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
     """As `rms_norm`, but each row is centred first and bias is added last."""
     h = x.float() if residual is None else residual.add_(x)

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .registry import Arguments, Op, tensors_in
-from .tolerance import agrees
+from .tolerance import agrees, allowance
+
+_NOISE = 2**-12
 
 
 def results_of(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str, Tensor]:
@@ -16,31 +18,77 @@ def results_of(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str,
     return {f"{name} {i}": tensor for name, value in named.items() for i, tensor in enumerate(tensors_in(value))}
 
 
-def disagreement(op: Op[..., Any], arguments: Arguments, results: dict[str, Tensor]) -> str | None:
-    """How results differ from the definition's, if they do. All are on the CPU, and the arguments are untouched."""
-    dims = op.validate(list(arguments.values()))
-    oracles = [_run_definition(op, case) for case in (arguments, *op.near_ties(arguments))]
-    if results.keys() != oracles[0].keys():
-        return f"it gave {list(results)}, not {list(oracles[0])}"
-    terms = None if op.exact else dims.get(op.sums_over or "", 1)
+def disagreement(
+    op: Op[..., Any], arguments: Arguments, results: dict[str, Tensor], *, as_met: bool = False
+) -> str | None:
+    """How results differ from the definition's, if they do. All are on the CPU, and the arguments are untouched.
+
+    Args:
+        as_met: the arguments are a real model's, not drawn, and only some of the results may be given.
+    """
+    terms, expected = _terms(op, arguments), _run_definition(op, arguments)
+    if not (results.keys() <= expected.keys() if as_met else results.keys() == expected.keys()):
+        return f"it gave {list(results)}, not {list(expected)}"
+    before = results_of(op, None, arguments)
     for name, actual in results.items():
-        expected = oracles[0][name]
-        if type_of(actual) != type_of(expected):
-            return f"{name} is {type_of(actual)}, not {type_of(expected)}"
-        wrong = ~torch.stack([agrees(actual, oracle[name], terms) for oracle in oracles]).any(0)
+        if type_of(actual) != type_of(expected[name]):
+            return f"{name} is {type_of(actual)}, not {type_of(expected[name])}"
+        if torch.equal(actual, expected[name]):
+            continue
+        # Of a cache, only what was written counts: the rest may hold anything, and would set the size.
+        judged = ... if name not in before else _differs(actual, before[name]) | _differs(expected[name], before[name])
+        wrong = ~agrees(actual[judged], expected[name][judged], terms)
+        for case in op.near_ties(arguments) if wrong.any() else ():
+            wrong &= ~agrees(actual[judged], _run_definition(op, case)[name][judged], terms)
+        if as_met and terms is not None and wrong.any():
+            wrong &= ~agrees(actual[judged], expected[name][judged], terms, _size_of_terms(op, arguments, name))
         if wrong.any():
-            index = tuple(wrong.nonzero()[0].tolist())
+            places = torch.zeros_like(actual, dtype=torch.bool)
+            places[judged] = wrong
+            index = tuple(places.nonzero()[0].tolist())
             return (
-                f"{name} differs from the definition in {int(wrong.sum())} of {wrong.numel()} places; "
-                f"at {list(index)} it is {actual[index].item()}, not {expected[index].item()}"
+                f"{name} differs from the definition in {int(wrong.sum())} of {actual.numel()} places; "
+                f"at {list(index)} it is {actual[index].item()}, not {expected[name][index].item()}"
             )
     return None
+
+
+def tolerances(op: Op[..., Any], arguments: Arguments) -> tuple[dict[str, Tensor], dict[str, tuple[float, float]]]:
+    """The definition's results for a real model's arguments, and the relative and absolute error allowed in each."""
+    terms, expected, before = _terms(op, arguments), _run_definition(op, arguments), results_of(op, None, arguments)
+    written = {name: t[_differs(t, before[name])] if name in before else t for name, t in expected.items()}
+    return expected, {name: allowance(t, terms, _size_of_terms(op, arguments, name)) for name, t in written.items()}
 
 
 def type_of(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
+def _terms(op: Op[..., Any], arguments: Arguments) -> int | None:
+    dims = op.validate(list(arguments.values()))
+    return None if op.exact else dims.get(op.sums_over or "", 1)
+
+
 def _run_definition(op: Op[..., Any], arguments: Arguments) -> dict[str, Tensor]:
-    copies = tree_map_only(Tensor, lambda tensor: tensor.clone(memory_format=torch.contiguous_format), arguments)
+    copies = arguments | {name: tree_map_only(Tensor, Tensor.clone, arguments[name]) for name in op.mutates}
     return results_of(op, op.definition(*copies.values()), copies)
+
+
+def _differs(a: Tensor, b: Tensor) -> Tensor:
+    """Bit for bit, so that NaN equals itself."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
+    return a.view(bits) != b.view(bits)
+
+
+def _size_of_terms(op: Op[..., Any], arguments: Arguments, name: str) -> float:
+    """In a real model, large terms cancel and large scores pass through exp, so the result understates them.
+
+    Their size is measured instead: how far the result moves for each unit of relative noise in the first argument.
+    """
+    first, value = next(iter(arguments.items()))
+    if not isinstance(value, Tensor) or not value.is_floating_point() or op.exact:
+        return 1.0
+    wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, arguments)
+    signs = torch.randint(2, value.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+    plain, moved = (_run_definition(op, wide | {first: wide[first] * (1 + signs * by)})[name] for by in (0, _NOISE))
+    return float((moved - plain).nan_to_num(0, 0, 0).abs().max()) / _NOISE if plain.numel() else 1.0

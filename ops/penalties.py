@@ -23,6 +23,7 @@ from .shapes import check_range
         "banned_until": "int64[rows, bans]",
     },
     exact=True,
+    invariant_over="rows",
 )
 def apply_penalties(
     logits: Tensor,

@@ -45,6 +45,7 @@ class Kernel:
     native: bool = False  # one of our own, which take every valid input and read nothing on the host
     program: type[Program] | None = None  # what records it, on the CPU
     explain: Callable[[Values], str | None] = lambda values: None  # why it has declined
+    module: str = ""  # whose import registers it, if it is a user's
 
 
 class Op(Generic[P, R]):
@@ -57,6 +58,7 @@ class Op(Generic[P, R]):
         mutates: Sequence[str],
         sums_over: str | None,
         exact: bool,
+        invariant_over: str | None,
     ) -> None:
         functools.update_wrapper(self, definition)
         self.name = definition.__name__
@@ -68,6 +70,7 @@ class Op(Generic[P, R]):
         self.mutates = tuple(mutates)
         self.sums_over = sums_over
         self.exact = exact
+        self.invariant_over = invariant_over
         self.kernels: tuple[Kernel, ...] = ()
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
@@ -79,6 +82,8 @@ class Op(Generic[P, R]):
             raise TypeError(f"op {self.name} may not have *args, **kwargs or keyword-only parameters")
         if unknown := {*shapes, *mutates} - parameters.keys():
             raise TypeError(f"op {self.name} has no parameter named {sorted(unknown)[0]!r}")
+        if invariant_over is not None and not any(invariant_over in declared.dims for declared in self.types.values()):
+            raise TypeError(f"op {self.name} has no dim named {invariant_over!r} in its shapes")
         self._names = tuple(parameters)
         self._optional_tensors = tuple(name for name in shapes if parameters[name].default is None)
         optional = tuple(p.default for p in parameters.values() if p.default is not p.empty)
@@ -104,6 +109,8 @@ class Op(Generic[P, R]):
 
     def run_kernel(self, scope: Scope, values: Values) -> R:
         """Run the newest kernel that accepts the arguments, or else the definition."""
+        if scope.audit is not None:
+            return cast(R, scope.audit.op_call(self, scope, values, functools.partial(self.run_kernel, values=values)))
         for kernel in self.kernels:
             result: R = kernel.run(*values)
             if result is not NotImplemented:
@@ -135,7 +142,9 @@ class Op(Generic[P, R]):
                 here = all(tensor.device.type == device for tensor in tensors_in(values))
                 return function(*values) if here and (accepts is None or accepts(*values)) else NotImplemented
 
-            kernel = Kernel(name or f"{device}/{function.__name__}", device, run)
+            kernel = Kernel(
+                name or f"{device}/{function.__name__}", device, run, module=getattr(function, "__module__", "")
+            )
             self.kernels = (kernel, *(other for other in self.kernels if other.name != kernel.name))
             return function
 
@@ -150,6 +159,12 @@ class Op(Generic[P, R]):
         """Register the input description: a function that draws one valid set of arguments, by name."""
         self.describe_inputs = function
         return function
+
+    def with_only(self, kernel: Kernel) -> "Op[P, R]":
+        """A copy, for tests, that has no other kernel."""
+        twin = object.__new__(Op)
+        vars(twin).update(vars(self), kernels=(kernel,))
+        return twin
 
     def positional(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """All arguments in order, with defaults filled in."""
@@ -227,6 +242,7 @@ def op(
     mutates: Sequence[str] = (),
     sums_over: str | None = None,
     exact: bool = False,
+    invariant_over: str | None = None,
 ) -> Callable[[Callable[P, R]], Op[P, R]]: ...
 def op(
     definition: Any = None,
@@ -236,6 +252,7 @@ def op(
     mutates: Sequence[str] = (),
     sums_over: str | None = None,
     exact: bool = False,
+    invariant_over: str | None = None,
 ) -> Any:
     """Make a plain PyTorch function an op. The function stays its meaning, its fallback and its test oracle.
 
@@ -244,10 +261,11 @@ def op(
         mutates: the arguments that it writes to.
         sums_over: the dim of its longest sum, which sets the rounding error that tests allow.
         exact: kernels must give the definition's very bits.
+        invariant_over: a dim, such as the rows, along which no entry's bits depend on the other entries.
     """
 
     def register(function: Callable[P, R]) -> Op[P, R]:
-        made = Op(function, shapes or {}, mutates, sums_over, exact)
+        made = Op(function, shapes or {}, mutates, sums_over, exact, invariant_over)
         REGISTRY[made.qualified_name] = made
         return made
 

@@ -17,7 +17,7 @@ CACHE_SHAPES = {
 """Keys are transposed within a block, so that both of attention's products read whole vectors."""
 
 
-@op(shapes={"positions": "int64[tokens]", "inv_freq": "float[pairs]"})
+@op(shapes={"positions": "int64[tokens]", "inv_freq": "float[pairs]"}, invariant_over="tokens")
 def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float = 1.0) -> Tensor:
     """The cosine and sine of position * inv_freq, times scale, as float32 [tokens, 2, pairs]."""
     angles = positions[:, None].float() * inv_freq.float()

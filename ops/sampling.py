@@ -22,6 +22,7 @@ _LOW_32 = 0xFFFFFFFF
         "min_p": "float32[rows]",
     },
     exact=True,
+    invariant_over="rows",
 )
 def filter_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Divide by temperature, then set to -inf what top-k, top-p and min-p drop, in that order. Gives float32.
@@ -66,6 +67,7 @@ filter_logits.check(check_vocabulary)
         "positions": "int64[rows]",
     },
     exact=True,
+    invariant_over="rows",
 )
 def sample_tokens(scores: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Draw from softmax(scores) for rows with a temperature above 0, and take the first maximum for the rest.
@@ -73,15 +75,19 @@ def sample_tokens(scores: Tensor, temperature: Tensor, seeds: Tensor, positions:
     The draw is the maximum of score plus Gumbel noise. A token's noise is a hash of (seed, position, token), so
     there is no generator state, and other rows have no effect. A sampled row with no finite maximum gives -1.
     """
-    low, high = seeds & _LOW_32, (seeds >> 32) & _LOW_32
-    first = _mix(low ^ _mix(high ^ _mix(positions & _LOW_32)))
-    second = _mix((high + _mix((low + (positions & _LOW_32) + 1) & _LOW_32)) & _LOW_32)
-    token = torch.arange(scores.shape[1], device=scores.device)
-    bits = _mix((_mix(token ^ first[:, None]) + second[:, None]) & _LOW_32)
-    noise = -torch.log(-torch.log1p(-(bits.double() + 0.5) / 2**32))
+    noise = gumbel_noise(seeds, positions, torch.arange(scores.shape[1], device=scores.device))
     best = scores.amax(-1, keepdim=True).double()
     drawn = (scores.double() - best + noise).argmax(-1).where(best[:, 0].isfinite(), -1)
     return torch.where(temperature > 0, drawn, scores.argmax(-1))
+
+
+def gumbel_noise(seeds: Tensor, positions: Tensor, token: Tensor) -> Tensor:
+    """In float64, as [rows, tokens]."""
+    low, high = seeds & _LOW_32, (seeds >> 32) & _LOW_32
+    first = _mix(low ^ _mix(high ^ _mix(positions & _LOW_32)))
+    second = _mix((high + _mix((low + (positions & _LOW_32) + 1) & _LOW_32)) & _LOW_32)
+    bits = _mix((_mix(token ^ first[:, None]) + second[:, None]) & _LOW_32)
+    return -torch.log(-torch.log1p(-(bits.double() + 0.5) / 2**32))
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -31,6 +31,30 @@ class Interceptor(Protocol):
     def __call__(self, op: Any, scope: "Scope", values: tuple[Any, ...]) -> Any: ...
 
 
+class Observer(Protocol):
+    """`gs.verify`, watching a scope. Every scope inside it is held to its mode."""
+
+    mode: str
+
+    def generating(self, call: Any, requests: Any, is_plain: bool) -> Any:
+        """Gives what is to be told of each step of a `generate` call, and of its end."""
+
+    def returned_from(self, name: str, arguments: Any, result: Any) -> None:
+        """Told of each call of a captured function."""
+
+
+class Auditor(Protocol):
+    """`gs.verify`, judging each op call of a scope. Nothing is then recorded or replayed."""
+
+    def op_call(self, op: Any, scope: "Scope", values: tuple[Any, ...], run: Callable[["Scope"], Any]) -> Any: ...
+
+    def in_place_of(self, recording: Any, function: Callable[[], Any]) -> Any: ...
+
+    def compiled_part(
+        self, scope: "Scope", compiled: Callable[..., Any], plain: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Any: ...
+
+
 class Scope:
     """One stretch of code under one mode. Its public attributes are `mode`, `strict`, `invariant` and `report`."""
 
@@ -48,6 +72,8 @@ class Scope:
         self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
+        self.observer: Observer | None = parent.observer if parent else None
+        self.audit: Auditor | None = parent.audit if parent else None
         self.report = Report(mode)
         self.parent = parent
         self.is_open = True

@@ -33,6 +33,7 @@ _PER_ROW = ("tokens", "lengths", "computed", "query_lens", "finish", "prompt_len
     },
     mutates=["history", "lengths", "computed", "query_lens", "finish"],
     exact=True,
+    invariant_over="rows",
 )
 def update_state(
     tokens: Tensor,

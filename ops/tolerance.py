@@ -1,25 +1,47 @@
-"""How far a kernel may be from its definition."""
+"""How far a kernel may be from its definition, and one run of a model from another."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 _FLOAT32_STEPS = 4
+_MODEL_STEPS = 8  # of a model's dtype, in the RMS of its logits
+_MODEL_TERMS = 2**20  # hidden size times layers, for a model whose sizes are not known
 
 
-def agrees(actual: Tensor, expected: Tensor, terms: int | None) -> Tensor:
+def summing_error(terms: int, size: float) -> float:
+    """Of a float32 sum taken in another order. It grows as the root of the length."""
+    return _FLOAT32_STEPS * torch.finfo(torch.float32).eps * math.sqrt(terms) * size
+
+
+def model_error(dtypes: Iterable[torch.dtype]) -> float:
+    """The relative RMS error between two sound runs of a model, where there is no float32 run to judge by."""
+    return max([summing_error(_MODEL_TERMS, 1), *(_MODEL_STEPS * torch.finfo(dtype).eps for dtype in dtypes)])
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
+
+
+def allowance(expected: Tensor, terms: int | None, size: float = 1.0) -> tuple[float, float]:
+    """The relative and the absolute error that `agrees` allows."""
+    if terms is None or not expected.is_floating_point() or expected.numel() == 0:
+        return 0, 0
+    size = max(size, 1.0, float(expected.nan_to_num(0, 0, 0).abs().max()))
+    return torch.finfo(expected.dtype).eps, summing_error(terms, size)
+
+
+def agrees(actual: Tensor, expected: Tensor, terms: int | None, size: float = 1.0) -> Tensor:
     """Which elements agree. `terms` is the length of the longest sum, or None if the values must be equal.
 
     Both sides work in float32 and round once. So they may differ by one step of the result's dtype, plus the
-    float32 error of a sum taken in another order, which grows as the root of its length and is relative to
-    the size of the terms. The largest value, or 1, stands for that size.
+    summing error, which is relative to the size of the terms. The largest of the values, `size` and 1 stands for that.
     """
     equal = (actual == expected) | (actual.isnan() & expected.isnan())
-    if terms is None or not expected.is_floating_point() or expected.numel() == 0:
+    relative, absolute = allowance(expected, terms, size)
+    if relative == 0:
         return equal
     wanted = expected.double()
-    size = max(1.0, float(wanted.nan_to_num(0, 0, 0).abs().max()))
-    summing = _FLOAT32_STEPS * torch.finfo(torch.float32).eps * math.sqrt(terms) * size
-    allowed = torch.finfo(expected.dtype).eps * wanted.abs() + summing
-    return equal | (wanted.isfinite() & ((actual.double() - wanted).abs() <= allowed))
+    return equal | (wanted.isfinite() & ((actual.double() - wanted).abs() <= relative * wanted.abs() + absolute))

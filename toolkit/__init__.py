@@ -9,6 +9,8 @@ from importlib.metadata import version
 from types import ModuleType
 
 from . import ops
+from .equivalence.saved_logits import compare_logits
+from .equivalence.verify import verify
 from .graphs.capture import capture
 from .ops.registry import op
 from .ops.scope import FallbackError, FallbackWarning, current_mode
@@ -24,6 +26,7 @@ __all__ = [
     "FallbackWarning",
     "auto_dynamic_graph_pybind",
     "capture",
+    "compare_logits",
     "current_mode",
     "disable",
     "dynamic_graph_pybind_context",
@@ -33,6 +36,7 @@ __all__ = [
     "op",
     "ops",
     "swap",
+    "verify",
     "warm_up",
 ]
 

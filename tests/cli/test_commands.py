@@ -56,4 +56,6 @@ def test_doctor_names_the_device_the_instruction_set_and_each_kernel(isa):
     result = run("doctor", GRAPHSWITCH_CPU_ISA=isa)
     assert "device: cpu" in result.stdout
     assert f"instruction set: {isa} " in result.stdout
-    assert ["paged_attention", "|", f"cpu/{isa}", "|", "cuda/triton"] in [line.split() for line in result.stdout.splitlines()]
+    assert ["paged_attention", "|", f"cpu/{isa}", "|", "cuda/triton"] in [
+        line.split() for line in result.stdout.splitlines()
+    ]

@@ -28,7 +28,9 @@ def test_kernel_matches_its_definition(cuda, op, invariant, pytestconfig):
     # A case takes a second in the interpreter, and as long on a GPU, where each shape is compiled.
     examples = pytestconfig.getoption("examples") // (3 if cuda.device.type == "cpu" else 10)
     with gs.mode(invariant=invariant):
-        gs.testing.check_op(op, op.kernels[-1].name, examples=examples, seed=pytestconfig.getoption("seed"))
+        gs.testing.check_op(
+            op, op.kernels[-1].name, examples=examples, seed=pytestconfig.getoption("seed"), compiled=False
+        )
     assert op.kernels[-1].name.startswith("cuda/")
 
 
@@ -36,7 +38,7 @@ def test_linear_where_cublas_may_not_round_early(cuda):
     settings, kernel = torch.backends.cuda.matmul, ops.linear.kernels[-1]
     settings.allow_bf16_reduced_precision_reduction = False
     try:
-        gs.testing.check_op(ops.linear, kernel.name, examples=50)
+        gs.testing.check_op(ops.linear, kernel.name, examples=50, compiled=False)
         assert kernel.run.module.variant(torch.ones(1, dtype=torch.bfloat16)) == "direct"
     finally:
         settings.allow_bf16_reduced_precision_reduction = True
@@ -50,7 +52,7 @@ def test_the_shim_notices_a_missing_barrier(cuda, op, stem, monkeypatch):
     monkeypatch.setattr(launch, "source_of", lambda stem: before + "//" * (stem == "sampling") + after)
     monkeypatch.setattr(op, "kernels", (kernel_for(op, "cpu"),))
     with pytest.raises(AssertionError, match="differs from the definition"):
-        gs.testing.check_op(op)
+        gs.testing.check_op(op, compiled=False)
 
 
 def run(cuda, op, *values):

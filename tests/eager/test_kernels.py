@@ -10,7 +10,14 @@ CASES = [(op, kernel) for op, kernel in gs.testing.kernel_cases() if op in OPS a
 
 @pytest.mark.parametrize(("op", "kernel"), CASES, ids=[f"{op.name}-{kernel}" for op, kernel in CASES])
 def test_kernel_matches_its_definition(op, kernel, pytestconfig):
-    gs.testing.check_op(op, kernel, examples=pytestconfig.getoption("examples"), seed=pytestconfig.getoption("seed"))
+    options = {name: pytestconfig.getoption(name) for name in ("examples", "seed")}
+    gs.testing.check_op(op, kernel, compiled=kernel == op.kernels[0].name, **options)
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_a_right_kernel_raises_no_false_alarm_over_50_seeds(op):
+    for seed in range(1, 51):
+        gs.testing.check_op(op, op.kernels[0].name, examples=3, seed=seed, compiled=False)
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)

@@ -132,7 +132,7 @@ SPOILERS = [
 @hypothesis.settings(max_examples=80)
 @hypothesis.given(data=st.data())
 def test_kernels_refuse_exactly_the_arguments_that_the_op_refuses(op, data):
-    draw = HypothesisDraw(data, [torch.float32, torch.bfloat16])
+    draw = HypothesisDraw(data.draw, [torch.float32, torch.bfloat16])
     values = tree_map_only(torch.Tensor, torch.clone, op.positional((), op.describe_inputs(draw)))
     victim, spoil = draw.choice(list(tensors_in(values))), draw.choice(SPOILERS)
     values = tree_map_only(torch.Tensor, lambda t: spoil(t) if t is victim else t, values)

@@ -26,6 +26,7 @@ class InvalidPrompt(ValueError, RuntimeError):
 class Call:
     """One `generate` call that we can run."""
 
+    model: nn.Module
     decoder: Decoder
     resources: Resources
     input_ids: Tensor  # [rows, width], padded
@@ -72,6 +73,7 @@ def prepare(
     _check_prompt(input_ids, len(decoder.embedding), decoder.embedding.device)
     mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
     return Call(
+        model,
         decoder,
         resources_of(model, decoder),
         input_ids,

@@ -11,17 +11,20 @@ from transformers import LogitsProcessorList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from graphswitch.engine.loop import Loop
-from graphswitch.engine.request import Request
+from graphswitch.engine.request import Request, Settings
+from graphswitch.ops.scope import Observer
 
 from .call import Call
 from .paged_cache import PagedCache
 from .translate import translate_processors, with_stopping
 
 
-def generate_rows(call: Call) -> Any:
+def generate_rows(call: Call, observer: Observer | None) -> Any:
     settings, processors = translate_processors(call)
     # Unless Python code or the result can see them, finished rows need not be computed.
-    unobserved = None if processors or call.config.return_dict_in_generate else with_stopping(settings, call)
+    unobserved = (
+        None if processors or observer or call.config.return_dict_in_generate else with_stopping(settings, call)
+    )
     rows = len(call.input_ids)
     # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
     seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
@@ -29,10 +32,13 @@ def generate_rows(call: Call) -> Any:
         Request(ids[mask].tolist(), unobserved or settings, seed)
         for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True)
     ]
+    watcher = observer and observer.generating(call, requests, not processors and settings == Settings())
     with closing(Loop(call.decoder, *call.resources)) as loop:
         for request in requests:
             loop.submit(request)
-        result = _run_alone(call, loop, requests) if unobserved else _run_observed(call, loop, requests, processors)
+        result = (
+            _run_alone(call, loop, requests) if unobserved else _run_observed(call, loop, requests, processors, watcher)
+        )
     if call.streamer is not None:
         call.streamer.end()
     return result
@@ -51,7 +57,9 @@ def _run_alone(call: Call, loop: Loop, requests: Sequence[Request]) -> Tensor:
     return sequences
 
 
-def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList) -> Any:
+def _run_observed(
+    call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList, watcher: Any
+) -> Any:
     """The caller's own criteria end the rows. As in stock, a finished row stays, and is fed padding."""
     config = call.config
     sequences: Any = call.input_ids
@@ -62,6 +70,8 @@ def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processor
     inference_mode = torch.is_inference_mode_enabled()
     while not finished.all():
         loop.advance(partial(_process, processors, sequences, inference_mode) if processors else None)
+        if watcher is not None:
+            watcher.stepped(loop, finished.tolist())
         if scores is not None or logits is not None:
             emitted = loop.emitted()
             scores = None if scores is None else (*scores, emitted.scores)
@@ -74,6 +84,8 @@ def _run_observed(call: Call, loop: Loop, requests: Sequence[Request], processor
         finished |= call.criteria(sequences, scores).bool()
         if call.streamer is not None:
             call.streamer.put(tokens)
+    if watcher is not None:
+        watcher.ended()
     if not config.return_dict_in_generate:
         return sequences
     cache: dict[str, Any] = (

@@ -4,6 +4,7 @@ import typer
 
 from .doctor import doctor
 from .generate import generate
+from .verify import verify
 
 app = typer.Typer(
     help="Run transformers models on fast, exact kernels.",
@@ -12,4 +13,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(verify)
 app.command()(doctor)

@@ -31,7 +31,7 @@ def generate(
             raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
         device = chosen_device(device)
         network, tokenizer = load(model)
-        network, inputs = network.to(device), _encode(tokenizer, prompt).to(device)
+        network, inputs = network.to(device), encode(tokenizer, prompt).to(device)
         length = inputs["input_ids"].shape[1]
         context = getattr(network.config, "max_position_embeddings", None) or length + max_new_tokens
         if length >= context:
@@ -44,7 +44,7 @@ def generate(
         typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
 
 
-def _encode(tokenizer: Any, prompt: str) -> Any:
+def encode(tokenizer: Any, prompt: str) -> Any:
     if tokenizer.chat_template is None:
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
     messages = [{"role": "user", "content": prompt}]

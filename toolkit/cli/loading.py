@@ -20,14 +20,17 @@ def chosen_device(name: str | None) -> str:
     return name
 
 
-def load(name: str) -> tuple[Any, Any]:
+def load(name: str, dtype: str | None = None) -> tuple[Any, Any]:
     """The model and tokenizer of a hub name or a folder. Raises ValueError if there is none to be had."""
     if not os.isatty(2):
         logging.disable_progress_bar()
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return AutoModelForCausalLM.from_pretrained(name, config=config, trust_remote_code=False), tokenizer
+        model = AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=dtype or "auto", trust_remote_code=False
+        )
+        return model, tokenizer
     except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ValueError(

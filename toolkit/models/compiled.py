@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.graphs.compiler import Compiled, specialised
+from graphswitch.ops.scope import active_scope
 
 from .decoder import Decoder, LayerCache, Parts, Step, decoder_layer, embed, forward, project
 
@@ -33,6 +34,8 @@ class CompiledForward:
             key = function, id(weights)
             if key not in self._found:
                 self._found[key] = specialised(function, label, (weights, *args), dims)
+            if (scope := active_scope()) is not None and scope.audit is not None:
+                return scope.audit.compiled_part(scope, self._found[key], function, (weights, *args))
             return self._found[key](weights, *args)
 
         return run

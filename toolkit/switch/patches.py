@@ -107,7 +107,7 @@ def _accelerated(stock: Method) -> Method:
             reason = str(unsupported)
         else:
             scope.count("accelerated")
-            return generate_rows(call)
+            return generate_rows(call, scope.observer)
         return _fall_back(scope, reason, run_stock)
 
     return sample

@@ -13,6 +13,7 @@ if find_spec("hypothesis") is None:
 
 from graphswitch.ops.draw import Draw
 
+from .drawing import arguments
 from .properties import check_op, kernel_cases
 
-__all__ = ["Draw", "check_op", "kernel_cases"]
+__all__ = ["Draw", "arguments", "check_op", "kernel_cases"]

@@ -1,6 +1,8 @@
 """The properties that every kernel must have."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import hypothesis
@@ -10,14 +12,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.eager.cpu import forced_threads
+from graphswitch.ops import linear
 from graphswitch.ops.oracle import disagreement, results_of, type_of
 from graphswitch.ops.registry import REGISTRY, Arguments, Kernel, Op, tensors_in
+from graphswitch.ops.scope import is_invariant
 from graphswitch.switch.scopes import mode
 
-from .drawing import HypothesisDraw
+from .drawing import arguments as arguments_of
 from .layouts import Guarded, GuardedAllocations, aligned_copy, guarded_copy, same_bits
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from .paths import check_as_operator, check_compiled, check_replayed
 
 
 def kernel_cases() -> list[tuple[Op[..., Any], str]]:
@@ -25,63 +28,94 @@ def kernel_cases() -> list[tuple[Op[..., Any], str]]:
     return [(op, kernel.name) for op in REGISTRY.values() for kernel in op.kernels if _can_run(kernel)]
 
 
-def check_op(op: Op[..., Any], kernel: str | None = None, *, examples: int = 100, seed: int = 0) -> None:
-    """Test an op's kernels against its definition. Raises AssertionError, with a shrunk case, if one fails.
+def check_op(
+    op: Op[..., Any], kernel: str | None = None, *, examples: int = 100, seed: int = 0, compiled: bool = True
+) -> None:
+    """Test an op against its definition. Raises AssertionError, with a shrunk case, if it fails.
 
-    Over drawn shapes, dtypes, strides and alignments, a kernel must match the definition, change only the
-    arguments that the op mutates, write nothing outside its tensors, and give the same bits on more threads.
+    Over drawn shapes, dtypes, strides and alignments, each kernel must match the definition, change only the
+    arguments that the op mutates, write nothing outside its tensors, give the same bits on more threads, and be
+    batch-invariant if the op says so. It must also be right when replayed, and pass `torch.library.opcheck`.
 
     Args:
         kernel: the name of one kernel; by default, all of them, leaving out CUDA's where there is no GPU.
-        examples: how many cases to draw for each.
+        examples: how many cases to draw for each. The slower properties take a share of that.
         seed: the same seed draws the same cases.
+        compiled: also test the op as `graph` compiles it, which takes some seconds.
     """
+    if not isinstance(op, Op):
+        raise TypeError(f"check_op takes an op made with @gs.op, not {op!r}")
+    if type(examples) is not int or examples < 1:
+        raise ValueError(f"examples must be a positive integer, but is {examples!r}")
     kernels = [k for k in op.kernels if _can_run(k) and kernel in (None, k.name)]
-    if not kernels:
+    if not kernels and (kernel is not None or not compiled):
         names = ", ".join(k.name for k in op.kernels) or "none"
         raise ValueError(
             f"{op.name} has no kernel{f' named {kernel!r}' if kernel else ''} that can run here; it has {names}"
         )
-    if op.describe_inputs is None:
-        raise ValueError(f"{op.name} has no input description; add one with @{op.name}.inputs")
-    for each in kernels:
-        _check_kernel(op, op.describe_inputs, each, examples, seed)
+    strategy = arguments_of(op)
+    with mode("stock"), torch.no_grad():
+        for each in kernels:
+            _check_kernel(op, each, examples, seed)
+            label = f"kernel {each.name} of {op.name}"
+            _for_all(op, f"{label}, replayed", partial(check_replayed, op, each), strategy, -(-examples // 10), seed)
+            _for_all(op, f"{label}, opcheck", partial(check_as_operator, op, each, traced=compiled), strategy, 2, seed)
+        for device in sorted({each.device for each in kernels} or {"cpu"}) if compiled else ():
+            _for_all(op, f"{op.name}, compiled", partial(check_compiled, op, device), strategy, 3, seed)
 
 
 def _can_run(kernel: Kernel) -> bool:
     return kernel.device == "cpu" or (kernel.device == "cuda" and torch.cuda.is_available())
 
 
-def _check_kernel(
-    op: Op[..., Any],
-    describe: Callable[[HypothesisDraw], Arguments],
-    kernel: Kernel,
-    examples: int,
-    seed: int,
-) -> None:
-    accepted = []
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
+def _settings(examples: int, seed: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    phases = hypothesis.Phase.generate, hypothesis.Phase.shrink
+    checks = list(hypothesis.HealthCheck)
+    settings = hypothesis.settings(
         max_examples=examples,
         deadline=None,
         database=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
+        phases=phases,
+        suppress_health_check=checks,
+        report_multiple_bugs=False,
     )
+    return lambda test: hypothesis.seed(seed)(settings(test))
+
+
+def _for_all(
+    op: Op[..., Any],
+    label: str,
+    problem_with: Callable[[Arguments], str | None],
+    strategy: st.SearchStrategy[Arguments],
+    examples: int,
+    seed: int,
+) -> None:
+    @_settings(examples, seed)
+    @hypothesis.given(st.data())
+    def holds(data: st.DataObject) -> None:
+        case = data.draw(strategy)
+        hypothesis.assume(all(tensor.numel() for tensor in islice(tensors_in(list(case.values())), 1)))
+        hypothesis.note(f"{op.name}({_describe(case)})")
+        problem = problem_with(case)
+        _require(problem is None, f"{label}: {problem}")
+
+    holds()
+
+
+def _check_kernel(op: Op[..., Any], kernel: Kernel, examples: int, seed: int) -> None:
+    accepted = []
+    # Only the C++ kernels take an element at any address; a GPU needs it on a multiple of its size.
+    shifts = (0, 1, 8, 19) if kernel.program else (0, 8) if kernel.native else (0,)
+
+    @_settings(examples, seed)
     @hypothesis.given(st.data())
     def matches_definition(data: st.DataObject) -> None:
-        draw = HypothesisDraw(data, _DTYPES)
-        arguments = dict(zip(op.signature.parameters, op.positional((), describe(draw)), strict=True))
-        for name in op.mutates:  # a broadcast tensor cannot be written
-            arguments[name] = tree_map_only(Tensor, lambda t: t.contiguous() if 0 in t.stride() else t, arguments[name])
-        # Only the C++ kernels take an element at any address; a GPU needs it on a multiple of its size.
-        shifts = (0, 1, 8, 19) if kernel.program else (0, 8) if kernel.native else (0,)
-        shift, threads = draw.choice(shifts), draw.choice((2, 3, 5))
-        hypothesis.note(f"{op.name}({_describe(arguments)}), {shift} bytes off alignment, {threads} threads")
-        accepted.append(_check_case(op, kernel, arguments, shift, threads))
+        case = data.draw(arguments_of(op))
+        shift, threads = data.draw(st.tuples(st.sampled_from(shifts), st.sampled_from((2, 3, 5))))
+        hypothesis.note(f"{op.name}({_describe(case)}), {shift} bytes off alignment, {threads} threads")
+        accepted.append(_check_case(op, kernel, case, shift, threads))
 
-    with mode("stock"), torch.no_grad():
-        matches_definition()
+    matches_definition()
     _require(any(accepted), f"kernel {kernel.name} of {op.name} accepted none of the drawn inputs")
 
 
@@ -100,7 +134,29 @@ def _check_case(op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: i
             name in again and same_bits(actual, again[name]),
             f"{label}: {name} changed with threads or alignment",
         )
+    is_cublas = op is linear and kernel.native and not kernel.program and not is_invariant()
+    if op.invariant_over is not None and not is_cublas:
+        _check_invariance(op, kernel, arguments, results, label)
     return True
+
+
+def _check_invariance(
+    op: Op[..., Any], kernel: Kernel, arguments: Arguments, whole: dict[str, Tensor], label: str
+) -> None:
+    """The last entry alone, and the second half, give the bits that they had in the batch. Outputs have it first."""
+    places = {
+        name: declared.dims.index(op.invariant_over)
+        for name, declared in op.types.items()
+        if op.invariant_over in declared.dims and arguments[name] is not None
+    }
+    size = next((arguments[name].shape[dim] for name, dim in places.items()), 0)
+    for start in {size - 1, size // 2} if size > 1 else ():
+        part = arguments | {name: arguments[name].narrow(dim, start, size - start) for name, dim in places.items()}
+        for name, alone in (_run_guarded(op, kernel, part, 0, 1, label) or {}).items():
+            argument = name.rpartition(" ")[0]
+            if argument == "output" or argument in places:
+                expected = whole[name].narrow(places.get(argument, 0), start, size - start)
+                _require(same_bits(alone, expected), f"{label}: {name} changed with the other {op.invariant_over}")
 
 
 def _run_guarded(

@@ -1,0 +1,199 @@
+"""Judges every op call of a run on its own inputs, so that the first wrong one is not blamed on those after it."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from graphswitch import ops
+from graphswitch.graphs.inductor import INDUCTOR
+from graphswitch.graphs.recording import Recording
+from graphswitch.models.decoder import Decoder
+from graphswitch.ops.oracle import disagreement, results_of
+from graphswitch.ops.registry import DEFINITION, Arguments, Op, Values, tensors_in
+from graphswitch.ops.scope import FallbackError, Scope
+from graphswitch.ops.tolerance import same_values
+
+from .generated import Judge, Retrace
+from .result import Fault
+from .staleness import CallLog
+
+_LARGE = 2**20  # bytes
+
+
+@dataclass
+class Finding:
+    """A fault, with what it takes to show it again."""
+
+    fault: Fault
+    op: Op[..., Any] | None = None
+    arguments: Arguments | None = None
+    observed: dict[str, Tensor] | None = None
+    kernel: str | None = None
+    device: str = "cpu"
+
+
+class Seen(NamedTuple):
+    """One op call. The checksums are of its results, so that a padded run's first rows can be compared."""
+
+    op: Op[..., Any]
+    layer: int | None
+    step: int | None
+    checksums: list[tuple[int, int]]  # rows, and their CRC
+
+
+class Audit:
+    """While it is in force nothing is replayed: what a recording stands for runs op by op, and is compared with it."""
+
+    def __init__(self, earlier: Sequence[Seen] = ()) -> None:
+        self.finding: Finding | None = None
+        self.seen: list[Seen] = []
+        self.first_changed: Seen | None = None  # the first call whose bits are not those in `earlier`
+        self.dtypes: set[torch.dtype] = set()
+        self.step = 0
+        self._earlier = earlier
+        self._layers: dict[int, int | None] | None = None  # by a weight's address
+        self._layer: int | None = None
+        self._log: CallLog | None = None
+        self._heavy: list[tuple[Values, Any]] | None = None
+
+    def begin(self, decoder: Decoder) -> None:
+        self.step = 0
+        self._layers = {w.data_ptr(): index for index, layer in enumerate(decoder.layers) for w in tensors_in(layer)}
+        self._layers |= {w.data_ptr(): None for w in tensors_in((decoder.embedding, decoder.final_norm, decoder.head))}
+
+    def op_call(self, op: Op[..., Any], scope: Scope, values: Values, run: Callable[[Scope], Any]) -> Any:
+        self._place(op, values)
+        self.dtypes.update(tensor.dtype for tensor in tensors_in(values) if tensor.is_floating_point())
+        arguments = dict(zip(op.signature.parameters, values, strict=True))
+        before = _snapshot(op, values) if self.finding is None else None
+        with scope.inner(scope.mode) as inner:
+            inner.audit = None  # the ops that a kernel calls are its own affair
+            try:
+                output = run(inner)
+            except Exception as error:
+                if self.finding is None and not isinstance(error, FallbackError):
+                    op.validate(values)  # which raises if the arguments were at fault
+                    self.finding = Finding(Fault("kernel", f"it raised {error!r}", op.name, self._layer, self._step))
+                raise
+        results = results_of(op, output, arguments)
+        kernel = [*inner.report.kernels.get(op.name, ()), DEFINITION][0]
+        if before is not None and kernel != DEFINITION:
+            observed = {name: tensor.cpu() for name, tensor in results.items()}
+            if wrong := disagreement(op, before, observed, as_met=True) or _changed_input(op, before, arguments):
+                self._find(op, kernel, self._layer, wrong, before, results)
+        self._note(op, values, output)
+        return output
+
+    def in_place_of(self, recording: Recording | None, function: Callable[[], Any]) -> Any:
+        self._log = log = CallLog()
+        try:
+            result = function()
+        finally:
+            self._log = None
+        if recording is not None and self.finding is None and (stale := log.first_stale(recording)):
+            op, layer, problem = stale
+            self.finding = Finding(Fault("capture", problem, op.name, layer, self._step))
+        return result
+
+    def compiled_part(self, scope: Scope, compiled: Callable[..., Any], plain: Callable[..., Any], args: Values) -> Any:
+        copies = [args[0], *(arg.clone() if isinstance(arg, Tensor) else arg for arg in args[1:])]
+        heavy: list[tuple[Values, Any]] = []
+        self._heavy = heavy
+        try:
+            result = compiled(*args)
+        finally:
+            self._heavy = None
+        if self._log is not None:
+            self._log.made(result)
+        if self.finding is None:
+            retrace = Retrace(heavy, self._expect)
+            with scope.inner(scope.mode, retrace):
+                retrace.match(plain(*copies), result)
+        return result
+
+    def _expect(self, op: Op[..., Any], values: Values) -> Judge:
+        self._place(op, values)
+        before, layer = None if op.opaque else _snapshot(op, values), self._layer
+
+        def judge(output: Tensor) -> None:
+            if before is not None and (difference := disagreement(op, before, {"output 0": output.cpu()}, as_met=True)):
+                self._find(op, INDUCTOR, layer, difference, before, {"output 0": output})
+
+        return judge
+
+    @property
+    def _step(self) -> int | None:
+        return None if self._layers is None else self.step
+
+    def _place(self, op: Op[..., Any], values: Values) -> None:
+        if op in (ops.pack_tokens, ops.rope_angles):
+            self._layer = None
+        for tensor in tensors_in(values) if self._layers else ():
+            self._layer = (self._layers or {}).get(tensor.data_ptr(), self._layer)
+
+    def _find(
+        self,
+        op: Op[..., Any],
+        kernel: str,
+        layer: int | None,
+        detail: str,
+        before: Arguments,
+        observed: dict[str, Tensor],
+    ) -> None:
+        if self.finding is None:
+            call = "" if self._layers else f", in call {sum(seen.op is op for seen in self.seen) + 1} of this op"
+            fault = Fault(
+                "compiler" if kernel == INDUCTOR else "kernel", f"{kernel}{call}: {detail}", op.name, layer, self._step
+            )
+            device = str(next((tensor.device for tensor in observed.values()), "cpu"))
+            copies = {name: tensor.to("cpu", copy=True) for name, tensor in observed.items()}
+            self.finding = Finding(fault, op, tree_map_only(Tensor, _copy, before), copies, kernel, device)
+
+    def _note(self, op: Op[..., Any], values: Values, output: Any) -> None:
+        outputs = [tensor.reshape(1) if tensor.ndim == 0 else tensor for tensor in tensors_in(output)]
+        self.seen.append(Seen(op, self._layer, self._step, [(len(tensor), _checksum(tensor)) for tensor in outputs]))
+        if self.first_changed is None and len(self.seen) <= len(self._earlier):
+            pairs = zip(outputs, self._earlier[len(self.seen) - 1].checksums, strict=False)
+            if any(_checksum(tensor[:rows]) != checksum for tensor, (rows, checksum) in pairs):
+                self.first_changed = self.seen[-1]
+        if self._log is not None:
+            self._log.add(op, self._layer, values)
+            self._log.made(output)
+        if self._heavy is not None:  # compiled code reuses its buffers, so the activations are copied
+            first = values[0].clone() if values[0].is_floating_point() else values[0]
+            self._heavy.append(((first, *values[1:]), tree_map_only(Tensor, Tensor.clone, output)))
+
+
+def _snapshot(op: Op[..., Any], values: Values) -> Arguments:
+    """On the CPU. What is large and not declared to be written is taken to be a weight, and is not copied."""
+    return {
+        name: _copy(value)
+        if isinstance(value, Tensor) and (name in op.mutates or value.nbytes < _LARGE)
+        else tree_map_only(Tensor, _copy if name in op.mutates else lambda tensor: tensor.detach().cpu(), value)
+        for name, value in zip(op.signature.parameters, values, strict=True)
+    }
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which may be what a kernel gets wrong."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).to("cpu", copy=True)
+    return memory.as_strided(tensor.shape, tensor.stride())
+
+
+def _changed_input(op: Op[..., Any], before: Arguments, after: Arguments) -> str | None:
+    for name, value in after.items():
+        is_copied = isinstance(value, Tensor) and name not in op.mutates and value.nbytes < _LARGE
+        if is_copied and not same_values(before[name], value.cpu()):
+            return f"it changed its input {name}"
+    return None
+
+
+def _checksum(tensor: Tensor) -> int:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)

@@ -1,0 +1,114 @@
+"""How far a run's numbers are from float32's, and which of its tokens flipped."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+
+import torch
+from torch import Tensor
+
+from graphswitch.ops.sampling import gumbel_noise
+from graphswitch.ops.tolerance import summing_error
+
+from .baseline import Numbers, run_stock
+from .result import Flip, ModeResult
+from .runs import Row
+
+_OVER_STOCK = 4  # times its RMS error in its worst step; two sound runs differ by chance too
+
+
+class Yardstick:
+    """The float32 model's and stock's numbers for the tokens that the leader picked."""
+
+    def __init__(self, rows: Sequence[Row], decode: Callable[[list[int]], str]) -> None:
+        self._rows, self._decode = rows, decode
+        self._exact = [run_stock(row.model, row.request.tokens, len(row.logits), float32=True) for row in rows]
+        self._stock = [
+            exact
+            if row.numbers().cached.dtype == torch.float32
+            else run_stock(row.model, row.request.tokens, len(row.logits), float32=False)
+            for row, exact in zip(rows, self._exact, strict=True)
+        ]
+        self._floors = [
+            summing_error(row.hidden * len(exact.cached), float(rms(exact.logits).max()))
+            for row, exact in zip(rows, self._exact, strict=True)
+        ]
+        self.exact_logits = [exact.logits for exact in self._exact]
+        self.stock = self._errors(self._stock)
+        self.stock.verdict = "baseline"
+        self.allowed = max(_OVER_STOCK * (self.stock.rms_error or 0), *self._floors)
+        if all(row.is_plain for row in rows):
+            self._add_picks(self.stock, [list(stock.logits) for stock in self._stock], None)
+
+    def measure(self, rows: Sequence[Row]) -> ModeResult:
+        result = self._errors([row.numbers() for row in rows])
+        self._add_picks(result, [row.scores for row in rows], [row.picks for row in rows])
+        return result
+
+    def first_wrong_layer(self, result: ModeResult) -> int | None:
+        """A layer's mistake shows in the next one's keys and values, so this is the last that may be sound."""
+        for layer, (ours, stock) in enumerate(zip(result.heat, self.stock.heat, strict=True)):
+            if max(ours) > max(_OVER_STOCK * max(stock), summing_error(2**14, 1)):
+                return max(layer - 1, 0)
+        return None
+
+    def _errors(self, numbers: Sequence[Numbers]) -> ModeResult:
+        pairs = list(zip(numbers, self._exact, strict=True))
+        wrong = [(ours.logits - exact.logits).nan_to_num(math.inf, math.inf, math.inf) for ours, exact in pairs]
+        worst = max(float(rms(centred(each)).max()) for each in wrong)
+        result = ModeResult("within rounding", max(float(each.abs().max()) for each in wrong), worst)
+        maps = [_heat(ours, exact).tolist() for ours, exact in pairs]
+        layers = zip_longest(*(each[:-1] for each in maps), fillvalue=[])
+        for by_row in (*layers, [each[-1] for each in maps]):
+            result.heat.append([max(step) for step in zip_longest(*by_row, fillvalue=0.0)])
+        return result
+
+    def _add_picks(self, result: ModeResult, scores: list[list[Tensor]], picks: list[list[int]] | None) -> None:
+        for index, leader in enumerate(self._rows):
+            ours = [int(step.argmax()) for step in scores[index]] if picks is None else picks[index]
+            ours = ours[: len(leader.picks)]
+            result.texts.append(self._decode(ours))
+            # A tie is near if stock's own error on each of the two logits could turn it.
+            noise = (
+                centred(self._stock[index].logits - self._exact[index].logits)
+                .abs()
+                .amax(1)
+                .clamp(min=self._floors[index])
+            )
+            for step, (expected, picked) in enumerate(zip(leader.picks, ours, strict=True)):
+                if picked != expected:
+                    margin = _margin(leader, step, (expected, picked), scores[index][step])
+                    result.flips.append(Flip(index, step, expected, picked, margin, margin <= 2 * float(noise[step])))
+
+
+def rms(values: Tensor) -> Tensor:
+    return values.double().square().mean(-1).sqrt()
+
+
+def centred(errors: Tensor) -> Tensor:
+    """An error that all of a step's logits share changes no probability, and varies too much by chance to judge by."""
+    return (errors - errors.mean(-1, keepdim=True)).nan_to_num(math.inf, math.inf, -math.inf)
+
+
+def _heat(ours: Numbers, exact: Numbers) -> Tensor:
+    """Relative errors [layers + 1, steps]. The first step stands for the whole prompt."""
+    steps = len(exact.logits)
+    cached = rms(ours.cached.float() - exact.cached) / rms(exact.cached).clamp(min=1e-30)
+    prompt = cached.shape[1] - steps + 1
+    by_step = torch.cat([cached[:, :prompt].amax(1, keepdim=True), cached[:, prompt:]], dim=1)
+    logits = rms(centred(ours.logits - exact.logits)) / rms(exact.logits).clamp(min=1e-30)
+    return torch.cat([by_step, logits[None]]).nan_to_num(math.inf, math.inf)
+
+
+def _margin(leader: Row, step: int, tokens: tuple[int, int], ours: Tensor) -> float:
+    """In the leader's scores, with the draw's noise; or in the mode's own, if the leader's had cut one token off."""
+    request = leader.request
+    if not all(0 <= token < len(ours) for token in tokens):
+        return math.inf
+    pair, temperature = torch.tensor(tokens), request.settings.temperature
+    noise = gumbel_noise(torch.tensor([request.seed]), torch.tensor([request.prompt_len + step]), pair)[0]
+    for scores in (leader.scores[step], ours):
+        first, second = (scores[pair] + noise) * temperature if temperature > 0 else scores[pair]
+        if math.isfinite(margin := abs(float(first - second))):
+            return margin
+    return math.inf

@@ -1,0 +1,40 @@
+"""Finds what each op that Inductor generated gave, inside a compiled part of the decoder.
+
+The part is run again uncompiled, with its heavy ops answered as they were. So whatever the compiled code passed
+to one of those, or returned, is one generated op away from the very same inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from graphswitch.ops.registry import Op, Values, tensors_in
+from graphswitch.ops.scope import Scope
+
+Judge = Callable[[Tensor], None]
+
+
+class Retrace:
+    """The `Interceptor` of the uncompiled run. `expect` is told of each call, and gives the judge of its result."""
+
+    reaches_inner_scopes = False
+
+    def __init__(self, heavy: Sequence[tuple[Values, Any]], expect: Callable[[Op[..., Any], Values], Judge]) -> None:
+        self._heavy, self._expect = iter(heavy), expect
+        self._unjudged: dict[int, tuple[Tensor, Judge]] = {}  # by the identity of the uncompiled result
+
+    def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        judge = self._expect(op, values)
+        if op.opaque is not None:
+            given, output = next(self._heavy)
+            self.match(values, given)
+        else:
+            output = op.definition(*values)
+            self._unjudged[id(output)] = output, judge
+        return output
+
+    def match(self, uncompiled: Any, compiled: Any) -> None:
+        for ours, theirs in zip(tensors_in(uncompiled), tensors_in(compiled), strict=True):
+            if id(ours) in self._unjudged:
+                self._unjudged.pop(id(ours))[1](theirs)

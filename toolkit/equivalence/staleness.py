@@ -1,0 +1,48 @@
+"""Compares the calls that a recording holds with those that its function makes now."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import UntypedStorage
+
+from graphswitch.graphs.recording import Recording, logged
+from graphswitch.ops.registry import Op, Values, tensors_in
+
+
+class _Call(NamedTuple):
+    op: Op[..., Any]
+    layer: int | None
+    described: list[Any]
+    storages: list[list[weakref.ref[UntypedStorage]]]  # of each argument
+    numbers: list[Any]  # the arguments that hold no tensor
+
+
+class CallLog:
+    """It keeps no tensor alive, so that at the end what has died is known to have been made on the way."""
+
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def add(self, op: Op[..., Any], layer: int | None, values: Values) -> None:
+        storages = [[weakref.ref(tensor.untyped_storage()) for tensor in tensors_in(value)] for value in values]
+        numbers = [None if held else value for value, held in zip(values, storages, strict=True)]
+        self._calls.append(_Call(op, layer, logged(values), storages, numbers))
+
+    def made(self, result: Any) -> None:
+        self._made.update(tensor.untyped_storage() for tensor in tensors_in(result))
+
+    def first_stale(self, recording: Recording) -> tuple[Op[..., Any], int | None, str] | None:
+        """The op, its layer and what is stale: another number, or another place for memory that lasts."""
+        for index, call in enumerate(self._calls):
+            op, recorded = recording.log[index] if index < len(recording.log) else (None, [])
+            if op is not call.op:
+                return call.op, call.layer, "the recording does not make this call"
+            for place, name in enumerate(call.op.signature.parameters):
+                held = [ref() for ref in call.storages[place]]
+                if recorded[place] != call.described[place] and all(
+                    s is not None and s not in self._made for s in held
+                ):
+                    what = f"tensor as {name}" if held else f"{name} than {call.numbers[place]!r}"
+                    return call.op, call.layer, f"the recording holds another {what}"
+        return None

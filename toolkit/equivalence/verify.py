@@ -1,0 +1,194 @@
+"""Runs a function in each mode, gives each a verdict, and finds what is at fault."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphswitch.ops.registry import DEFINITION
+from graphswitch.ops.scope import FAST_MODES, FallbackError, is_invariant
+from graphswitch.ops.tolerance import model_error, same_values
+from graphswitch.switch.names import checked_mode
+
+from .audit import Audit, Finding
+from .errors import Yardstick, rms
+from .reproducer import write_op_case, write_results_case
+from .result import Cause, Fault, ModeResult, Verification
+from .runs import Run, Unrepeatable
+
+
+def verify(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    modes: Sequence[str] = ("eager", "replay", "graph"),
+    tokenizer: Any = None,
+    folder: str | os.PathLike[str] | None = None,
+    **kwargs: Any,
+) -> Verification:
+    """Run `function(*args, **kwargs)` in each mode, on the same tokens, and compare. The result has `.ok`.
+
+    Args:
+        modes: those to check. `reference` and `eager` always run, since the others are judged by them.
+        tokenizer: to show text in place of token ids.
+        folder: where the scripts that reproduce faults go; by default, the temporary folder.
+    """
+    if not callable(function):
+        raise TypeError(f"gs.verify takes a function and its arguments, not {type(function).__name__}")
+    names = [checked_mode(name) for name in ([modes] if isinstance(modes, str) else modes)]
+    decode = tokenizer.decode if tokenizer is not None else lambda tokens: " ".join(map(str, tokens))
+    comparison = _Comparison(
+        lambda: _finished(function(*args, **kwargs)),
+        lambda tokens: str(decode([token for token in tokens if token >= 0])),
+        None if folder is None else Path(folder),
+    )
+    results = {"reference": comparison.reference(), "eager": comparison.eager()}
+    results |= {name: comparison.other(name) for name in dict.fromkeys(names) if name in FAST_MODES and name != "eager"}
+    if comparison.yardstick is None:
+        return Verification(results)
+    return Verification(results | {"stock": comparison.yardstick.stock}, comparison.yardstick.allowed)
+
+
+def _finished(result: Any) -> Any:
+    """A generator or a coroutine has yet to do its work."""
+
+    async def items() -> list[Any]:
+        return [item async for item in result]
+
+    if inspect.isasyncgen(result) or inspect.iscoroutine(result):
+        return asyncio.run(items() if inspect.isasyncgen(result) else result)
+    return list(result) if inspect.isgenerator(result) else result
+
+
+class _Comparison:
+    def __init__(self, function: Callable[[], Any], decode: Callable[[list[int]], str], folder: Path | None) -> None:
+        self._function, self._folder = function, folder
+        self._leader = Run(function, "reference", None, None)
+        self._has_rows = bool(self._leader.rows) and all(row.cached is not None for row in self._leader.rows)
+        self.yardstick = Yardstick(self._leader.rows, decode) if self._has_rows else None
+        self._audit = Audit()
+        self._eager = Run(function, "eager", self._leader, self._audit)
+
+    def reference(self) -> ModeResult:
+        result = self._measure(self._leader)
+        if self._is_off(result):
+            self._blame(result, "model", "the ops' own definitions do not give the model's logits", self._leader)
+        return result
+
+    def eager(self) -> ModeResult:
+        result = self._measure(self._eager)
+        if self._audit.finding is not None:
+            self._report(result, self._audit.finding, self._eager)
+        elif self._is_off(result):
+            self._blame(result, "model", "each op is right on its own inputs, but the logits are not", self._eager)
+        self._eager_result = result
+        return result
+
+    def other(self, mode: str) -> ModeResult:
+        run = Run(self._function, mode, self._leader, None)
+        result = self._measure(run)
+        if set(result.fallbacks) - set(self._eager_result.fallbacks):  # it could not compile, or not capture
+            result.verdict = "fell back"
+        if result.verdict == "fell back":
+            return result
+        evidence, eagers = _evidence(run), _evidence(self._eager)
+        is_identical = run.error is None and len(evidence) == len(eagers) and all(map(same_values, evidence, eagers))
+        if is_identical and any(tensor.is_floating_point() for tensor in evidence):
+            result.fault = self._eager_result.fault
+            result.verdict = "identical bits" if result.fault is None else "diverged"
+            return result
+
+        audit = Audit(self._audit.seen)
+        shadow = Run(self._function, mode, self._leader, audit)
+        # An exact op cannot be the first to round differently, so it must have been given something else.
+        is_misfed = mode == "replay" and audit.first_changed is not None and audit.first_changed.op.exact
+        if audit.finding is not None:
+            self._report(result, audit.finding, run)
+        elif is_misfed or self._is_off(result) or self._drifts(run):
+            is_compiled = mode == "graph" and all(map(same_values, evidence, _evidence(shadow))) and run.error is None
+            detail = "its results are off, though each op is right on its own inputs"
+            self._blame(
+                result,
+                "compiler" if is_compiled or (mode == "graph" and not run.rows) else "capture",
+                detail,
+                run,
+                audit,
+            )
+        elif is_identical and audit.first_changed is None and len(audit.seen) == len(self._audit.seen):
+            result.verdict = "identical bits"
+        return result
+
+    def _measure(self, run: Run) -> ModeResult:
+        kernels = {kernel for each in run.report.kernels.values() for kernel in each}
+        fallbacks = list(run.report.fallbacks)
+        if isinstance(run.error, FallbackError):
+            return ModeResult("fell back", fallbacks=fallbacks)
+        if run.error is not None:
+            return ModeResult("diverged", fault=Fault("error", repr(run.error)), fallbacks=fallbacks)
+        if self._has_rows and len(run.rows) != len(self._leader.rows):
+            raise Unrepeatable(run.mode)
+        result = ModeResult("within rounding") if self.yardstick is None else self.yardstick.measure(run.rows)
+        result.fallbacks = fallbacks
+        ran = kernels if run.mode == "reference" else kernels - {DEFINITION}
+        if not ran:
+            result.verdict = "fell back"
+            result.fallbacks = fallbacks or ["nothing that the function does ran on a kernel of graphswitch's"]
+        return result
+
+    def _is_off(self, result: ModeResult) -> bool:
+        return self.yardstick is not None and (result.rms_error or 0) > self.yardstick.allowed
+
+    def _drifts(self, run: Run) -> bool:
+        """Whether a captured function's results are further from eager's than rounding takes a whole model."""
+        allowed = model_error(self._audit.dtypes)
+        for ours, eagers in zip(run.captured, self._eager.captured, strict=False):
+            if len(ours.indices) != len(eagers.indices) or not all(map(same_values, ours.indices, eagers.indices)):
+                return False  # a token has flipped, so the inputs are no longer the same
+            for actual, expected in zip(ours.results, eagers.results, strict=False):
+                if expected.is_floating_point() and not same_values(actual, expected):
+                    finite = expected.isfinite()
+                    if actual.shape != expected.shape or not rms((actual - expected)[finite]) <= allowed * rms(
+                        expected[finite]
+                    ):
+                        return True
+        return False
+
+    def _blame(self, result: ModeResult, cause: Cause, detail: str, run: Run, audit: Audit | None = None) -> None:
+        """For a fault that no single op shows."""
+        fault = Fault(cause, detail)
+        if audit is not None and run.mode == "replay" and audit.first_changed is not None:
+            fault.op, fault.layer, fault.step = audit.first_changed.op.name, *audit.first_changed[1:3]
+            fault.detail = "on the static buffers, this op is the first whose result is not eager's"
+        elif self.yardstick is not None and result.heat:
+            fault.layer = self.yardstick.first_wrong_layer(result)
+        self._report(result, Finding(fault), run)
+
+    def _report(self, result: ModeResult, finding: Finding, run: Run) -> None:
+        result.verdict, result.fault = "diverged", finding.fault
+        try:
+            if finding.arguments is not None:
+                finding.fault.script = write_op_case(finding, run.mode, is_invariant(), self._folder)
+            elif run.error is None:
+                expected = _evidence(self._eager)
+                if finding.fault.cause == "model" and self.yardstick is not None:
+                    expected = self.yardstick.exact_logits
+                finding.fault.script = write_results_case(
+                    finding, _evidence(run)[: len(expected)], expected, self._folder
+                )
+        except OSError as error:  # the verdict matters more than the script
+            finding.fault.detail += f" (its script could not be written: {error})"
+
+
+def _evidence(run: Run) -> list[Tensor]:
+    """All that a run computed, logits first."""
+    rows = [row for row in run.rows if row.logits]
+    tensors = [torch.stack(row.logits) for row in rows]
+    tensors += [each for row in rows for each in (torch.stack(row.scores), torch.tensor(row.picks))]
+    tensors += [result for call in run.captured for result in call.results]
+    numbers = [torch.tensor(leaf) for leaf in run.returned if type(leaf) is int and abs(leaf) < 2**63]
+    return tensors + ([] if rows else numbers + [leaf for leaf in run.returned if isinstance(leaf, Tensor)])
