@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import tiny
@@ -6,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from graphswitch import ops
-from graphswitch.cli import app, verify
+from graphswitch.cli import app
 from graphswitch.cli.prompts import read_prompts
 
 
@@ -41,7 +42,7 @@ def test_a_divergence_gives_status_1_and_strict_json(saved, monkeypatch):
 
 
 def test_ops_runs_the_properties(monkeypatch):
-    monkeypatch.setattr(verify, "REGISTRY", {op.name: op for op in (ops.last_tokens, ops.activation)})
+    monkeypatch.setattr(sys.modules["graphswitch.cli.verify"], "REGISTRY", {op.name: op for op in (ops.last_tokens, ops.activation)})
     assert run("--ops").stdout == "last_tokens: ok\nactivation: ok\nOK\n"
     monkeypatch.setattr(ops.activation, "kernels", ops.activation.kernels)
     ops.activation.kernel(name="same")(lambda x, kind: x.clone())

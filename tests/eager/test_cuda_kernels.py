@@ -45,13 +45,13 @@ def test_linear_where_cublas_may_not_round_early(cuda):
 
 
 @pytest.mark.parametrize("cuda", ["emulated"], indirect=True)
-@pytest.mark.parametrize(("op", "stem"), [(ops.apply_penalties, "penalties"), (ops.sample_tokens, "sampling")])
+@pytest.mark.parametrize(("op", "stem"), [(ops.apply_penalties, "penalties"), (ops.filter_logits, "sampling")])
 def test_the_shim_notices_a_missing_barrier(cuda, op, stem, monkeypatch):
     source = launch.source_of(stem)
     before, _, after = source.rpartition("  __syncthreads();\n" if stem == "penalties" else "  __syncthreads();  //")
     monkeypatch.setattr(launch, "source_of", lambda stem: before + "//" * (stem == "sampling") + after)
     monkeypatch.setattr(op, "kernels", (kernel_for(op, "cpu"),))
-    with pytest.raises(AssertionError, match="differs from the definition"):
+    with pytest.raises(AssertionError, match=r"differs from the definition|different barriers"):
         gs.testing.check_op(op, compiled=False)
 
 

@@ -125,7 +125,7 @@ def keep_the_caches_old_address(model, monkeypatch):
 )
 def test_verify_names_a_wrong_capture(spoil, monkeypatch, tmp_path):
     model = tiny.llama()
-    gs.inference(mode="replay")(generate)(model)
+    tiny.generate(model, tiny.prompts(40, 40, 40, seed=1), "replay")
     op, layer = spoil(model, monkeypatch)
     result = gs.verify(generate, model, modes=["replay"], folder=tmp_path)
     fault = result.modes["replay"].fault

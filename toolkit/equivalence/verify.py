@@ -189,6 +189,7 @@ def _evidence(run: Run) -> list[Tensor]:
     rows = [row for row in run.rows if row.logits]
     tensors = [torch.stack(row.logits) for row in rows]
     tensors += [each for row in rows for each in (torch.stack(row.scores), torch.tensor(row.picks))]
+    tensors += [row.cached for row in rows if row.cached is not None]
     tensors += [result for call in run.captured for result in call.results]
     numbers = [torch.tensor(leaf) for leaf in run.returned if type(leaf) is int and abs(leaf) < 2**63]
     return tensors + ([] if rows else numbers + [leaf for leaf in run.returned if isinstance(leaf, Tensor)])
