@@ -1,5 +1,6 @@
 """`gs.capture`: a user's function of ops, run as a whole."""
 
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -68,7 +69,9 @@ class _Captured:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return capture, (self._function,)
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self  # as it is when used as a decorator
+        return name if is_global else (capture, (self._function,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -3,7 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
+from contextlib import suppress
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -20,10 +21,15 @@ OpenDims = Callable[..., Iterable[tuple[Tensor, int]]]
 """Given a function's arguments, names each (tensor, dim) whose size one compile must leave open."""
 
 _first_calls = threading.RLock()
+_marking = ContextVar("graphswitch_marking", default=False)
 
 
 class CannotCompile(Exception):
     """Nothing has run. The message is the reason that the user sees."""
+
+
+class _Unmarked(Exception):
+    """Dynamo wants to compile again, for arguments whose open dims are not marked."""
 
 
 class Compiled:
@@ -35,29 +41,39 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any], label: str, open_dims: OpenDims | None = None) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling():
+                raise CannotCompile("torch.compile is disabled here")
             return function(*args, **kwargs)
+
+        def compile_graph(graph: Any, inputs: list[Any], **options: Any) -> Any:
+            if open_dims is not None and not _marking.get():  # as after torch.compiler.reset()
+                raise _Unmarked
+            return backend(label, graph, inputs)
 
         # Dynamo stops at eight compiles of one code object, so each of us has its own.
         own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
         options: Any = {"guard_filter_fn": _without_global_state} if open_dims else None
-        self._run = torch.compile(
-            own, fullgraph=True, dynamic=not open_dims, backend=partial(backend, label), options=options
-        )
+        self._run = torch.compile(own, fullgraph=True, dynamic=not open_dims, backend=compile_graph, options=options)
         self._open_dims = open_dims
         self._is_ready = False
         self.problem: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_ready:
-            return self._attempt(args, kwargs)
+            with suppress(_Unmarked):
+                return self._attempt(args, kwargs)
         with _first_calls:
             if problem := self.problem or missing_compiler():
                 raise CannotCompile(problem)
-            if self._open_dims is not None and not self._is_ready:
-                args = tree_map_only(Tensor, _restrided, args)  # the marks must not stay on the caller's tensors
+            if self._open_dims is not None:
+                args = tree_map_only(Tensor, Tensor.detach, args)  # the marks must not stay on the caller's tensors
                 for tensor, dim in self._open_dims(*args):
                     torch._dynamo.decorators.mark_unbacked(tensor, dim)
-            result = self._attempt(args, kwargs)
+            token = _marking.set(True)
+            try:
+                result = self._attempt(args, kwargs)
+            finally:
+                _marking.reset(token)
             self._is_ready = True
             return result
 
@@ -65,15 +81,12 @@ class Compiled:
         try:
             return self._run(*args, **kwargs)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if isinstance(getattr(error, "inner_exception", None), _Unmarked):
+                raise _Unmarked from None
             if not remove_broken_library(error):
                 self.problem, self._is_ready = _explain(error), False
                 raise CannotCompile(self.problem) from error
         return self._attempt(args, kwargs)
-
-
-def _restrided(tensor: Tensor) -> Tensor:
-    """A new view. A dim of size one may have any stride, which must not be compiled in for the other sizes."""
-    return tensor.detach().view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor.detach()
 
 
 def _without_global_state(guards: Sequence[Any]) -> list[bool]:

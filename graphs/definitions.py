@@ -62,9 +62,14 @@ def _plain(op: Op[..., Any], values: Values) -> Iterator[Any]:
         if not isinstance(value, Tensor):
             yield value
         elif name in op.mutates:
-            yield value.detach()
+            yield _restrided(value)
         else:
-            yield (value.clone() if aliases(value, mutated) else value).detach().contiguous()
+            yield _restrided((value.clone() if aliases(value, mutated) else value).contiguous())
+
+
+def _restrided(tensor: Tensor) -> Tensor:
+    """A dim of size one may have any stride, which would be compiled in."""
+    return tensor.detach().view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor.detach()
 
 
 @cache

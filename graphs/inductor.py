@@ -40,7 +40,7 @@ def missing_compiler() -> str | None:
     return None if shutil.which(name) else f"there is no C++ compiler ({name!r} was not found; install it or set CXX)"
 
 
-def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Callable[..., Any]:
+def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     generated = Counter((name, INDUCTOR) for name in traced_ops())
     with _progress(label):
         run, unrecordable = _compile(graph, inputs)

@@ -75,6 +75,16 @@ def test_in_other_modes_it_is_simply_called(mode):
     assert (body.runs, scope.report.captures, scope.report.compiles) == (CALLS, 0, 0)
 
 
+@gs.capture
+def decorated(x):
+    return norm(x)
+
+
+def test_it_pickles_as_a_function_does():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert torch.equal(pickle.loads(pickle.dumps(gs.capture(norm)))(rows(0)), norm(rows(0)))
+
+
 def test_each_shape_layout_and_plain_argument_has_its_own_recording():
     inputs = [
         args

@@ -113,6 +113,22 @@ def test_ops_work_inside_a_users_own_compile(mode):
         assert scope.report.kernels == {"linear": {ops.linear.kernels[0].name: 1}}
 
 
+def test_after_torch_forgets_its_compiles_one_again_serves_every_size(model):
+    tiny.generate(model, tiny.prompts(5), "graph")
+    torch.compiler.reset()
+    with gs.mode() as scope:
+        for length in range(1, 12):
+            tiny.generate(model, tiny.prompts(length), "graph", max_new_tokens=1)
+    assert scope.report.compiles == 3
+
+
+def test_where_torch_compile_is_disabled_graph_says_so_and_works_afterwards(model):
+    inputs = tiny.prompts(5)
+    with torch.compiler.set_stance("force_eager"), gs.mode("graph"), pytest.warns(gs.FallbackWarning, match="disabled"):
+        result = model.generate(**inputs, max_new_tokens=8)
+    assert torch.equal(result, tiny.generate(model, inputs, "graph"))
+
+
 def test_without_a_compiler_graph_says_so_and_runs_as_replay(monkeypatch):
     model, inputs = tiny.llama(intermediate_size=40), tiny.prompts(5)
     monkeypatch.setenv("CXX", "no-such-compiler")

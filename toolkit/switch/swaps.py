@@ -86,13 +86,13 @@ class _Dispatchers:
         self.refresh()
 
     def refresh(self) -> None:
-        swaps = (*_everywhere, *_in_blocks) if self._scopes_are_open else ()
-        self._hook.watch({each._module_name for each in swaps})
+        swaps = {(each._module_name, each._prefix) for each in (*_everywhere, *_in_blocks) if self._scopes_are_open}
+        self._hook.watch({module_name for module_name, _ in swaps})
         wanted = {
             (module, name)
-            for each in swaps
-            if (module := sys.modules.get(each._module_name)) is not None
-            for name in _twinned(module, each._prefix)
+            for module_name, prefix in swaps
+            if (module := sys.modules.get(module_name)) is not None
+            for name in _twinned(module, prefix)
         }
         for (module, name), (ours, original) in list(self._installed.items()):
             if vars(module).get(name) is not ours:  # patched or reloaded since, so it is not ours to restore
