@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from .registry import Arguments, Op, tensors_in
 from .tolerance import agrees, allowance
 
-_NOISE = 2**-12
+_NOISE = 2**-16
 
 
 def results_of(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str, Tensor]:
@@ -83,12 +83,21 @@ def _differs(a: Tensor, b: Tensor) -> Tensor:
 def _size_of_terms(op: Op[..., Any], arguments: Arguments, name: str) -> float:
     """In a real model, large terms cancel and large scores pass through exp, so the result understates them.
 
-    Their size is measured instead: how far the result moves for each unit of relative noise in the first argument.
+    Their size is measured instead: how far the result moves for each unit of relative noise in the arguments.
     """
-    first, value = next(iter(arguments.items()))
-    if not isinstance(value, Tensor) or not value.is_floating_point() or op.exact:
+    generator = torch.Generator().manual_seed(0)
+
+    def run(noise: float) -> Tensor:
+        def shaken(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2 - 1
+            return tensor.float() * (1 + signs * noise)
+
+        return _run_definition(op, tree_map_only(Tensor, shaken, arguments))[name]
+
+    if op.exact or (moved := run(_NOISE).double() - run(0)).numel() == 0:
         return 1.0
-    wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, arguments)
-    signs = torch.randint(2, value.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
-    plain, moved = (_run_definition(op, wide | {first: wide[first] * (1 + signs * by)})[name] for by in (0, _NOISE))
-    return float((moved - plain).nan_to_num(0, 0, 0).abs().max()) / _NOISE if plain.numel() else 1.0
+    if name in (before := results_of(op, None, arguments)):  # what was not written has merely been shaken
+        moved = moved.where(_differs(_run_definition(op, arguments)[name], before[name]), 0)
+    return float(moved.nan_to_num(0, 0, 0).abs().max()) / _NOISE

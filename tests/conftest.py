@@ -16,6 +16,7 @@ import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, PreTrainedModel
 
 import graphswitch as gs
+from graphswitch.eager.cpu import select_instruction_set
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -40,6 +41,7 @@ def no_trace(monkeypatch):
     before = [dict(vars(owner)) for owner in (GenerationMixin, PreTrainedModel)]
     yield
     monkeypatch.undo()
+    select_instruction_set()
     assert gs.current_mode() is None
     assert [dict(vars(owner)) for owner in (GenerationMixin, PreTrainedModel)] == before
 

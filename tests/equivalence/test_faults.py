@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import wrong_kernels
+from torch._inductor import config as inductor_config
 
 import graphswitch as gs
 from graphswitch import ops
@@ -133,9 +134,9 @@ def test_verify_names_a_wrong_capture(spoil, monkeypatch, tmp_path):
     assert (fault.cause, fault.op, fault.layer) == ("capture", op, layer)
 
 
-def test_verify_names_a_compiler_fault(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch._inductor.config.cpp, "inject_relu_bug_TESTING_ONLY", "accuracy")
-    result = gs.verify(generate, tiny.llama(hidden_act="relu", intermediate_size=56), folder=tmp_path)
+def test_verify_names_a_compiler_fault(tmp_path):
+    with inductor_config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}):
+        result = gs.verify(generate, tiny.llama(hidden_act="relu", intermediate_size=56), folder=tmp_path)
     fault = result.modes["graph"].fault
     assert [result.modes[name].verdict for name in ("replay", "graph")] == ["identical bits", "diverged"]
     assert (fault.cause, fault.op, fault.layer, fault.step) == ("compiler", "gated_activation", 0, 0)

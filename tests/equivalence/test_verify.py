@@ -156,3 +156,13 @@ def test_a_number_that_a_users_capture_has_frozen_is_found(tmp_path):
 
     fault = gs.verify(function, modes=["replay"], folder=tmp_path).modes["replay"].fault
     assert (fault.cause, fault.op, fault.detail) == ("capture", "rms_norm", "the recording holds another eps than 2.0")
+
+
+def test_large_attention_scores_raise_no_false_alarm_yet_a_wrong_scale_does(monkeypatch, tmp_path):
+    model = tiny.llama(hidden_size=128, num_attention_heads=2, attention_bias=True, num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.bias.data[30::32] = attention.k_proj.bias.data[30::32] = 100  # as some real checkpoints have
+    assert gs.verify(generate, model, modes=[]).modes["eager"].fault is None
+    monkeypatch.setattr(ops.paged_attention, "kernels", ops.paged_attention.kernels)
+    ops.paged_attention.kernel(lambda *values: ops.paged_attention.definition(*values[:-1], values[-1] * 1.1))
+    assert gs.verify(generate, model, modes=[], folder=tmp_path).modes["eager"].fault.op == "paged_attention"

@@ -22,23 +22,27 @@ class Yardstick:
 
     def __init__(self, rows: Sequence[Row], decode: Callable[[list[int]], str]) -> None:
         self._rows, self._decode = rows, decode
-        self._exact = [run_stock(row.model, row.request.tokens, len(row.logits), float32=True) for row in rows]
-        self._stock = [
-            exact
-            if row.numbers().cached.dtype == torch.float32
-            else run_stock(row.model, row.request.tokens, len(row.logits), float32=False)
-            for row, exact in zip(rows, self._exact, strict=True)
+        self._exact = [_stock(row, torch.float32) for row in rows]
+        self.exact_logits = [exact.logits for exact in self._exact]
+        is_float32 = [row.numbers().cached.dtype == torch.float32 for row in rows]
+        stock = [
+            exact if same else _stock(row, None) for row, exact, same in zip(rows, self._exact, is_float32, strict=True)
         ]
+        self.stock = self._errors(stock)
+        self.stock.verdict = "baseline"
+        # A float32 model's stock run is the float32 run, so its rounding shows only against a float64 one.
+        self._others = [
+            _stock(row, torch.float64) if same else each
+            for row, each, same in zip(rows, stock, is_float32, strict=True)
+        ]
+        self._rounding = self._errors(self._others)
         self._floors = [
             summing_error(row.hidden * len(exact.cached), float(rms(exact.logits).max()))
             for row, exact in zip(rows, self._exact, strict=True)
         ]
-        self.exact_logits = [exact.logits for exact in self._exact]
-        self.stock = self._errors(self._stock)
-        self.stock.verdict = "baseline"
-        self.allowed = max(_OVER_STOCK * (self.stock.rms_error or 0), *self._floors)
+        self.allowed = max(_OVER_STOCK * (self._rounding.rms_error or 0), *self._floors)
         if all(row.is_plain for row in rows):
-            self._add_picks(self.stock, [list(stock.logits) for stock in self._stock], None)
+            self._add_picks(self.stock, [list(each.logits) for each in stock], None)
 
     def measure(self, rows: Sequence[Row]) -> ModeResult:
         result = self._errors([row.numbers() for row in rows])
@@ -47,7 +51,7 @@ class Yardstick:
 
     def first_wrong_layer(self, result: ModeResult) -> int | None:
         """A layer's mistake shows in the next one's keys and values, so this is the last that may be sound."""
-        for layer, (ours, stock) in enumerate(zip(result.heat, self.stock.heat, strict=True)):
+        for layer, (ours, stock) in enumerate(zip(result.heat, self._rounding.heat, strict=True)):
             if max(ours) > max(_OVER_STOCK * max(stock), summing_error(2**14, 1)):
                 return max(layer - 1, 0)
         return None
@@ -70,7 +74,7 @@ class Yardstick:
             result.texts.append(self._decode(ours))
             # A tie is near if stock's own error on each of the two logits could turn it.
             noise = (
-                centred(self._stock[index].logits - self._exact[index].logits)
+                centred(self._others[index].logits - self._exact[index].logits)
                 .abs()
                 .amax(1)
                 .clamp(min=self._floors[index])
@@ -79,6 +83,10 @@ class Yardstick:
                 if picked != expected:
                     margin = _margin(leader, step, (expected, picked), scores[index][step])
                     result.flips.append(Flip(index, step, expected, picked, margin, margin <= 2 * float(noise[step])))
+
+
+def _stock(row: Row, dtype: torch.dtype | None) -> Numbers:
+    return run_stock(row.model, row.request.tokens, len(row.logits), dtype)
 
 
 def rms(values: Tensor) -> Tensor:
