@@ -35,6 +35,7 @@ class KVCache:
         self.block_size = block_size
         self.version = object()  # replaced whenever the tensors move
         self._geometry = _geometry(decoder)
+        self._blocks = 0  # that every layer has room for
         self._lock = threading.RLock()
         device = decoder.embedding.device
         self._turn: Callable[[], Any] = Turns(device).take if device.type == "cuda" else nullcontext
@@ -49,10 +50,11 @@ class KVCache:
         """Each layer's tensors, grown to hold the whole pool. They do not move until the block ends."""
         with self._lock, self._turn():
             capacity = max(self.pool.capacity, _LEAST_TOKENS // self.block_size)
-            for index, (keys, values) in enumerate(self._layers):  # one at a time, so the peak stays low
-                if len(keys) < capacity:
-                    self.version = object()
+            if self._blocks < capacity:
+                self.version = object()
+                for index, (keys, values) in enumerate(self._layers):  # one at a time, so the peak stays low
                     self._layers[index] = _grown(keys, capacity), _grown(values, capacity)
+                self._blocks = capacity
             yield self._layers
 
     def read(self, blocks: Sequence[int], length: int) -> Iterator[tuple[Tensor, Tensor]]:

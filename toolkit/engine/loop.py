@@ -62,9 +62,11 @@ class Loop:
         `process` may change the logits between the penalties and the temperature. No lock is held while it runs.
         """
         # Steps see one grad mode and one kind of tensor, so that one compile serves every caller.
-        with torch.inference_mode(False), torch.no_grad():
-            while not self._step(process):
-                pass
+        if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.advance(process)
+        while not self._step(process):
+            pass
 
     def emitted(self) -> Emitted:
         """Copies from the last `advance`."""
