@@ -63,17 +63,18 @@ class _Printer:
     def put(self, tokens: Tensor) -> None:
         if tokens.ndim == 1:  # the prompt comes first, as a matrix
             self.arrivals.append(time.perf_counter())
-            self._write(self._stream.step(self._tokenizer, int(tokens[0])) or "")
+            write(self._stream.step(self._tokenizer, int(tokens[0])) or "")
 
     def end(self) -> None:
-        self._write("\n")
+        write("\n")
 
     def speed(self, prompt_tokens: int) -> str:
         first, last, count = self.arrivals[0], self.arrivals[-1], len(self.arrivals)
         rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
         return f"{prompt_tokens:,} prompt tokens in {first - self._start:.2f} s, {count:,} new tokens{rate}"
 
-    @staticmethod
-    def _write(text: str) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+def write(text: str, end: str = "") -> None:
+    """To standard output, at once. A character that its encoding lacks is replaced."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end=end, flush=True)

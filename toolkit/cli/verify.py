@@ -1,7 +1,6 @@
 """`graphswitch verify`: a model in every mode, every op on this machine, or two folders of saved logits."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from graphswitch.ops.registry import REGISTRY
 from graphswitch.switch.names import checked_mode
 
 from .errors import refusing
-from .generate import DEFAULT_MODEL, encode
+from .generate import DEFAULT_MODEL, encode, write
 from .loading import chosen_device, load
 from .prompts import BUILT_IN, read_prompts
 
@@ -55,7 +54,7 @@ def verify(
             texts, device = BUILT_IN if prompts is None else read_prompts(prompts), chosen_device(device)
             network, tokenizer = load(model or DEFAULT_MODEL, dtype)
             result = _check_model(network.to(device), tokenizer, texts, max_new_tokens, modes, folder)
-    _print(result.to_json() if as_json else str(result))
+    write(result.to_json() if as_json else str(result), "\n")
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -95,13 +94,8 @@ def _check_ops(compiled: bool, as_json: bool) -> bool:
                 [str(error), *(note for note in getattr(error, "__notes__", ()) if op.name in note)]
             )
         if not as_json:
-            _print(f"{op.name}: {'FAILED: ' + failure if (failure := failures.get(op.name)) else 'ok'}")
+            write(f"{op.name}: {'FAILED: ' + failure if (failure := failures.get(op.name)) else 'ok'}", "\n")
         failures.setdefault(op.name, None)
     ok = not any(failures.values())
-    _print(json.dumps({"format": FORMAT, "ok": ok, "ops": failures}) if as_json else "OK" if ok else "FAILED")
+    write(json.dumps({"format": FORMAT, "ok": ok, "ops": failures}) if as_json else "OK" if ok else "FAILED", "\n")
     return ok
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)

@@ -23,7 +23,7 @@ os.register_at_fork(after_in_child=_by_model.clear)  # a thread that the child l
 
 def resources_of(model: nn.Module, decoder: Decoder) -> Resources:
     """They are freed with the model, or when its dtype, device or shape has changed."""
-    found = _by_model.setdefault(model, Resources(KVCache(decoder), Runner()))
+    found = _by_model.get(model) or _by_model.setdefault(model, Resources(KVCache(decoder), Runner()))
     if not found.kv_cache.suits(decoder):
         found = _by_model[model] = Resources(KVCache(decoder), Runner())
     return found
