@@ -15,6 +15,12 @@ class Work:
     prompt: list[int]
     new_tokens: int
     sampling: bool = False  # top-p 0.95 over the whole vocabulary, with a repetition penalty
+    rows: int = 1
+
+    @property
+    def prompts(self) -> list[list[int]]:
+        """Rotated, so that no two rows share a prefix."""
+        return [self.prompt[row:] + self.prompt[:row] for row in range(self.rows)]
 
 
 class Contender(Protocol):
@@ -60,19 +66,19 @@ class Transformers:
 
             self._generate = gs.inference(mode=mode, strict=True)(self._generate)  # type: ignore[method-assign]
 
-    def _generate(self, prompt: list[int], **options: Any) -> Any:
-        ids = self._torch.tensor([prompt])
+    def _generate(self, prompts: list[list[int]], **options: Any) -> Any:
+        ids = self._torch.tensor(prompts)
         return self._model.generate(ids, attention_mask=self._torch.ones_like(ids), **options)
 
     def run(self, work: Work) -> list[float]:
         options = {"do_sample": True, "top_p": 0.95, "top_k": 0, "repetition_penalty": 1.1} if work.sampling else {}
         clock = Clock()
-        self._generate(work.prompt, max_new_tokens=work.new_tokens, eos_token_id=None, streamer=clock, **options)
+        self._generate(work.prompts, max_new_tokens=work.new_tokens, eos_token_id=None, streamer=clock, **options)
         clock.put()
         return clock.times[1:]  # a streamer is given the prompt first
 
     def logits(self, prompt: list[int]) -> Any:
-        result = self._generate(prompt, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+        result = self._generate([prompt], max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
         return result.logits[0][0].numpy()
 
 
@@ -106,33 +112,45 @@ class LlamaCpp:
         _logger.set_verbose(False)
         llama_cpp.llama_backend_init()
         self._api = llama_cpp
-        model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
-        assert model is not None
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_batch, settings.n_ubatch = 1024, 512, 512
-        settings.n_threads = settings.n_threads_batch = threads
-        settings.flash_attn_type = int(flash_attention)
-        self._context: Any = llama_cpp.llama_init_from_model(model, settings)
-        self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._model: Any = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
+        self._threads, self._flash_attention = threads, flash_attention
+        self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._batch = llama_cpp.llama_batch_init(8192, 0, 1)
+        self._contexts: dict[tuple[int, int], Any] = {}
 
-    def _decode(self, tokens: list[int]) -> Any:
-        array = (self._api.llama_token * len(tokens))(*tokens)
-        if status := self._api.llama_decode(self._context, self._api.llama_batch_get_one(array, len(tokens))):
-            raise RuntimeError(f"llama_decode failed with status {status}")
-        return np.ctypeslib.as_array(self._api.llama_get_logits_ith(self._context, -1), (self._vocab,))
-
-    def _forget(self) -> None:
+    def _begin(self, rows: int, length: int) -> None:
+        """An empty context of the right size."""
+        if (key := (rows, -(-length // 256) * 256)) not in self._contexts:
+            settings = self._api.llama_context_default_params()
+            settings.n_ctx, settings.n_seq_max, settings.n_batch, settings.n_ubatch = rows * key[1], rows, 8192, 512
+            settings.n_threads = settings.n_threads_batch = self._threads
+            settings.flash_attn_type = int(self._flash_attention)
+            self._contexts[key] = self._api.llama_init_from_model(self._model, settings)
+        self._context, self._position = self._contexts[key], 0
         self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
 
+    def _decode(self, rows: list[list[int]]) -> Any:
+        batch, width = self._batch, len(rows[0])
+        batch.n_tokens = len(rows) * width
+        for row, tokens in enumerate(rows):
+            for offset, token in enumerate(tokens):
+                at = row * width + offset
+                batch.token[at], batch.pos[at], batch.logits[at] = token, self._position + offset, offset == width - 1
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
+        self._position += width
+        if status := self._api.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode failed with status {status}")
+        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), (len(rows), self._vocab))
+
     def run(self, work: Work) -> list[float]:
-        self._forget()
-        clock, tokens = Clock(), work.prompt
+        self._begin(work.rows, len(work.prompt) + work.new_tokens)
+        clock, rows = Clock(), work.prompts
         for _ in range(work.new_tokens):
-            tokens = [int(self._decode(tokens).argmax())]
+            rows = self._decode(rows).argmax(1)[:, None].tolist()
             clock.put()
         clock.put()
         return clock.times
 
     def logits(self, prompt: list[int]) -> Any:
-        self._forget()
-        return self._decode(prompt).copy()
+        self._begin(1, len(prompt))
+        return self._decode([prompt])[0].copy()

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from contenders import CompiledTransformers, Contender, LlamaCpp, Transformers, Work
-from tables import print_table
+from tables import print_table, ratio
 from worker import Worker
 
 MODES = ("eager", "replay", "graph")
-COMPILED = "compiled transformers"
+COMPILED, BATCHED = "compiled transformers", "decode, batch 16"
 Rates = dict[tuple[str, str], list[float]]  # tokens/s in each round, by (work, contender)
 
 
@@ -44,6 +44,7 @@ def main() -> None:
     works = {
         "decode": Work(ids[:32], 128),
         "sampled decode": Work(ids[:32], 128, sampling=True),
+        BATCHED: Work(ids[:32], 64, rows=16),
         "prefill": Work(ids[:512], 1),
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +105,7 @@ def measure(workers: dict[str, Worker], works: dict[str, Work], rounds: int) -> 
             decoding = work.new_tokens > 1
             rate = (work.new_tokens - 1) / (times[-1] - times[0]) if decoding else len(work.prompt) / times[-1]
             if round_ >= 0:
-                rates[job, name].append(rate)
+                rates[job, name].append(rate * work.rows)
     return dict(rates)
 
 
@@ -119,18 +120,17 @@ def print_figures(rates: Rates, jobs: list[str], starts: dict[str, Start], peaks
 def print_ratios(rates: Rates, peaks: dict[str, float]) -> None:
     """Each ratio is taken within a round. llama.cpp is represented by its faster setting for that work."""
 
-    def ratio(ours: tuple[str, str], job: str, peer: str) -> str:
+    def over(ours: tuple[str, str], job: str, peer: str) -> str:
         settings = [values for (work, name), values in rates.items() if work == job and name.startswith(peer)]
         if not settings or ours == (job, peer):
             return ""
-        each = [a / b for a, b in zip(rates[ours], max(settings, key=median), strict=True)]
-        return f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+        return ratio(rates[ours], max(settings, key=median))
 
     rows = [["ratio, median (range)", *MODES]]
-    for job in ("decode", "prefill"):
+    for job in ("decode", BATCHED, "prefill"):
         for peer in ("transformers", "llama.cpp", *([COMPILED, "eager"] if job == "decode" else [])):
-            rows.append([f"{job} over {peer}", *(ratio((job, mode), job, peer) for mode in MODES)])
-    rows.append(["sampled over greedy", *(ratio(("sampled decode", mode), "decode", mode) for mode in MODES)])
+            rows.append([f"{job} over {peer}", *(over((job, mode), job, peer) for mode in MODES)])
+    rows.append(["sampled over greedy", *(over(("sampled decode", mode), "decode", mode) for mode in MODES)])
     rows.append(["peak memory over transformers", *(f"{peaks[mode] / peaks['transformers']:.2f}" for mode in MODES)])
     print_table(rows)
 

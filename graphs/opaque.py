@@ -110,3 +110,8 @@ def _(scores: Tensor, *_: Any) -> Tensor:
 @_opaque(ops.update_state)
 def _(*_: Any) -> None:
     return None
+
+
+@_opaque(ops.speculate_verify)
+def _(logits: Tensor, sampled: Tensor, starts: Tensor, drafts: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return drafts.new_empty(drafts.shape[0], drafts.shape[1] + 1), drafts.new_empty(drafts.shape[0])

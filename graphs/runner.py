@@ -26,7 +26,7 @@ def padded_rows(rows: int) -> int:
 
 
 def padded_width(width: int) -> int:
-    return 1 << (max(width, 4) - 1).bit_length()
+    return 1 << (max(width, 2) - 1).bit_length()
 
 
 class Bucket:

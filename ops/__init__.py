@@ -9,11 +9,13 @@ from .packing import last_tokens, pack_tokens
 from .penalties import apply_penalties
 from .rope import rope_angles, rope_cache_write
 from .sampling import filter_logits, sample_tokens
+from .speculation import Reasoning, speculate_verify
 from .state import Finish, update_state
 
 __all__ = [
     "Dense",
     "Finish",
+    "Reasoning",
     "activation",
     "apply_penalties",
     "embedding",
@@ -28,5 +30,6 @@ __all__ = [
     "rope_angles",
     "rope_cache_write",
     "sample_tokens",
+    "speculate_verify",
     "update_state",
 ]

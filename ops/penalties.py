@@ -21,6 +21,7 @@ from .shapes import check_range
         "presence": "float32[rows]",
         "banned_ids": "int64[rows, bans]",
         "banned_until": "int64[rows, bans]",
+        "allowed_ids": "int64[rows, allowed]",
     },
     exact=True,
     invariant_over="rows",
@@ -35,13 +36,14 @@ def apply_penalties(
     presence: Tensor,
     banned_ids: Tensor,
     banned_until: Tensor,
+    allowed_ids: Tensor | None = None,
 ) -> Tensor:
     """Penalise the tokens among each row's first `lengths` of history, giving new float32 logits.
 
     A token in the prompt or the output gets x * repetition if x < 0, else x / repetition. One that is
     `count` times in the output then gets x - count * frequency - presence. A banned id gets -inf while the
     output is shorter than its `banned_until`: the minimum length for an end token, or a huge number for good.
-    Ids outside the vocabulary, such as -1, are padding.
+    A row that lists `allowed_ids` gets -inf for all others. Ids outside the vocabulary, such as -1, are padding.
     """
     position = torch.arange(history.shape[1], device=history.device)
     said = position < lengths[:, None]
@@ -51,6 +53,9 @@ def apply_penalties(
     x = torch.where(seen, torch.where(x < 0, x * repetition[:, None], x / repetition[:, None]), x)
     x = torch.where(count > 0, x - count * frequency[:, None] - presence[:, None], x)
     banned = _count(logits, banned_ids, (lengths - prompt_lens)[:, None] < banned_until) > 0
+    if allowed_ids is not None:
+        allowed = _count(logits, allowed_ids, allowed_ids >= 0) > 0
+        banned = banned | (allowed.any(1, keepdim=True) & ~allowed)
     return x.masked_fill(banned, -torch.inf)
 
 
@@ -88,4 +93,5 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         "presence": setting(0, 0.25, -1.1),
         "banned_ids": draw.integers(rows, bans, low=-1, end=vocab + 1),
         "banned_until": draw.integers(rows, bans, low=0, end=length),
+        "allowed_ids": draw.integers(rows, draw.size(0, 3), low=-vocab, end=vocab + 1) if draw.flag() else None,
     }

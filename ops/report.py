@@ -16,6 +16,8 @@ class Report:
         fallbacks: each distinct reason why something did not.
         compiles: graphs compiled.
         captures: steps captured.
+        drafted: draft tokens that speculative decoding checked.
+        accepted: those of them that it kept.
     """
 
     def __init__(self, mode: str) -> None:
@@ -23,8 +25,15 @@ class Report:
         self.fallbacks: list[str] = []
         self.compiles = 0
         self.captures = 0
+        self.drafted = 0
+        self.accepted = 0
         self._mode = mode
         self._calls: defaultdict[tuple[str, str], int] = defaultdict(int)  # by (op, kernel)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of drafts that were accepted, or None if there were none."""
+        return self.accepted / self.drafted if self.drafted else None
 
     @property
     def kernels(self) -> dict[str, dict[str, int]]:
@@ -58,4 +67,5 @@ class Report:
         return (
             f"mode {self._mode}: {self.accelerated} accelerated, {len(self.fallbacks)} fallbacks, "
             f"{self.compiles} compiles, {self.captures} captures"
+            + (f", {self.acceptance_rate:.0%} of {self.drafted:,} drafts accepted" if self.drafted else "")
         )

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -80,9 +80,16 @@ class Scope:
         self.reports: tuple[Report, ...] = (self.report, *(parent.reports if parent else ()))
         self.tallies = tuple(report._calls for report in self.reports)
 
-    def count(self, event: Literal["accelerated", "compiles", "captures"]) -> None:
+    def count(
+        self, event: Literal["accelerated", "compiles", "captures", "drafted", "accepted"], times: int = 1
+    ) -> None:
         for report in self.reports:
-            vars(report)[event] += 1
+            vars(report)[event] += times
+
+    def report_to(self, reports: Iterable[Report]) -> None:
+        """Count in these reports too, as work that is done for several callers at once must."""
+        self.reports = tuple(dict.fromkeys((*self.reports, *reports)))
+        self.tallies = tuple(report._calls for report in self.reports)
 
     @contextmanager
     def inner(self, mode: str, interceptor: Interceptor | None = None) -> Iterator["Scope"]:

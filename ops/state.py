@@ -21,16 +21,16 @@ class Finish(IntEnum):
     NO_VALID_TOKEN = 4
 
 
-_PER_ROW = ("tokens", "lengths", "computed", "query_lens", "finish", "prompt_lens", "max_lengths")
+STATE_SHAPES = {
+    "history": "int64[rows, length]",
+    **dict.fromkeys(("lengths", "computed", "query_lens", "finish", "prompt_lens", "max_lengths"), "int64[rows]"),
+    "end_ids": "int64[rows, ends]",
+    "stops": "int64[rows, count, longest]",
+}
 
 
 @op(
-    shapes=dict.fromkeys(_PER_ROW, "int64[rows]")
-    | {
-        "history": "int64[rows, length]",
-        "end_ids": "int64[rows, ends]",
-        "stops": "int64[rows, count, longest]",
-    },
+    shapes={"tokens": "int64[rows]", **STATE_SHAPES},
     mutates=["history", "lengths", "computed", "query_lens", "finish"],
     exact=True,
     invariant_over="rows",

@@ -1,5 +1,6 @@
 """Small random models, and ways to run them."""
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -77,3 +78,23 @@ def forcing(tokens):
 
 def cache_of(result):
     return result["cache" if "cache" in result else "past_key_values"]
+
+
+def tokenizer():
+    """A token for each printable character, with a chat template."""
+    names = ["<pad>", "<s>", "</s>", *map(chr, range(32, 32 + VOCAB - 3))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({name: id_ for id_, name in enumerate(names)}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}{% endfor %}<s>"
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **specials)
+
+
+def ids(*lengths, seed=0):
+    return rows_of(prompts(*lengths, seed=seed))
+
+
+def alone(model, prompt, params, mode="eager"):
+    """A request's result on an engine of its own."""
+    with gs.Engine(model, tokenizer(), mode=mode, prefix_cache=False, strict=True) as engine:
+        return engine.generate([prompt], params)[0]

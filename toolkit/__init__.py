@@ -14,6 +14,9 @@ from .equivalence.verify import verify
 from .graphs.capture import capture
 from .ops.registry import op
 from .ops.scope import FallbackError, FallbackWarning, current_mode
+from .serving.delivery import OutputQueue
+from .serving.engine import Engine
+from .serving.params import SamplingParams
 from .switch.decorator import inference
 from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
 from .switch.scopes import disable, enable, mode
@@ -22,8 +25,11 @@ from .switch.warm_up import warm_up
 
 __version__ = version("graphswitch")
 __all__ = [
+    "Engine",
     "FallbackError",
     "FallbackWarning",
+    "OutputQueue",
+    "SamplingParams",
     "auto_dynamic_graph_pybind",
     "capture",
     "compare_logits",

@@ -44,6 +44,11 @@ def thread_count() -> int:
     return int(_NATIVE.thread_count())
 
 
+def release_threads() -> None:
+    """End this thread's OpenMP team. While a second team exists, GNU OpenMP lets each sleep between ops."""
+    _NATIVE.release_threads()
+
+
 @contextmanager
 def capped_threads() -> Iterator[None]:
     """Hold this thread's other parallel regions, such as those in compiled code, to our own thread count."""
@@ -74,7 +79,7 @@ def _register() -> None:
         for name in module.ops:
             kernel = Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True, program=module.Program)
             getattr(ops, name).kernels += (kernel,)
-    os.register_at_fork(before=_NATIVE.release_threads)
+    os.register_at_fork(before=release_threads)
 
 
 _register()

@@ -7,20 +7,6 @@
 namespace gs {
 namespace {
 
-// Loads a row with its last vector padded by -inf, so that later passes need no tail.
-void load_scores(float* x, const Tensor& logits, int64_t row) {
-  load_row(x, row_of(logits, row), logits.shape[1]);
-  std::fill(x + logits.shape[1], x + round_up(logits.shape[1], kLanes), -kInf);
-}
-
-// NaN if any of them is.
-float maximum(const float* x, int64_t count) {
-  Vec top = splat(-kInf);
-  Ints invalid{};
-  for (int64_t i = 0; i < count; i += kLanes) top = larger(load(x + i), top), invalid |= load(x + i) != load(x + i);
-  return lanes_set(invalid) ? NAN : reduce(top, larger);
-}
-
 // Visits, in order, each index whose lane passes `test(first index of the vector)`.
 template <class Test, class Visit>
 INLINE void each_passing(int64_t count, Test test, Visit visit) {

@@ -74,7 +74,7 @@ def test_a_change_to_the_model_after_a_first_call_takes_effect(reason):
     ("reason", "options"),
     [
         ("beam search", {"num_beams": 2}),
-        ("assisted", {"prompt_lookup_num_tokens": 2, **tiny.prompts(6)}),
+        ("assistant_early_exit", {"assistant_early_exit": 1, **tiny.prompts(6)}),
         ("output_hidden_states", {"output_hidden_states": True}),
         ("default cache", {"cache_implementation": "static"}),
         ("padding_side", {"attention_mask": torch.tensor([[1] * 4 + [0] * 3, [1] * 7])}),

@@ -1,9 +1,9 @@
+import csv
+
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from graphswitch.cli import app
-from graphswitch.cli.generate import _Printer
 from graphswitch.eager.cpu import INSTRUCTION_SETS
 
 
@@ -34,6 +34,9 @@ def test_a_model_without_a_chat_template_continues_the_prompt_and_stops_at_its_c
         (["hi", "--mode", "eagre"], "unknown mode 'eagre'"),
         (["hi", "--model", "./no/such/[model]"], "cannot load the model './no/such/[model]'"),
         (["a " * 9000], "but the model's context is 8,192; shorten it"),
+        ([], "give either a prompt or --input"),
+        (["hi", "--resume"], "use --input FILE"),
+        (["hi", "--top-p", "nan"], "top_p must be from 0 to 1"),
         (["hi", "--device", "tpu"], "there is no device 'tpu' here"),
         (["hi", "--max-new-tokens", "0"], "max-new-tokens"),
     ],
@@ -44,11 +47,30 @@ def test_bad_input_is_one_clear_message(arguments, message):
     assert message in result.stderr
 
 
-def test_streamed_pieces_join_to_the_whole_text(smol, capsys):
-    text, printer = "你好, wörld 👩‍🚀 [bold]!", _Printer(smol[1])
-    for token in smol[1](text)["input_ids"]:
-        printer.put(torch.tensor([token]))
-    assert capsys.readouterr().out == text
+def test_one_prompt_takes_stop_strings_seeds_and_drafts():
+    assert run("generate", "What is the capital of France?", "--stop", "ce is Pa").stdout == "The capital of Fran\n"
+    sampled = ["generate", "one two one two one", "--raw", "--temperature", "0.7", "--max-new-tokens", "12", "--seed"]
+    plain, drafted = run(*sampled, "1"), run(*sampled, "1", "--speculate", "ngram")
+    assert plain.stdout == drafted.stdout != run(*sampled, "2").stdout
+    assert "of drafts accepted" in drafted.stderr
+
+
+def test_bench_prints_a_table_and_writes_atb_s_columns(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    (table := tmp_path / "times.csv").write_text("old")
+    options = ["--input-len", "5", "--output-len", "4", "--batch-size", "1", "--batch-size", "3", "--csv", str(table)]
+    result = run("bench", "--model", str(tmp_path), "--mode", "stock", "--mode", "replay", *options)
+    assert result.exit_code == 0
+    assert "decoder_token_time(ms)" in result.stdout
+    assert "decode_token_times" not in result.stdout
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert ",".join(rows[0]) == (
+        "batch_size,input_seq_len,output_seq_len,e2e_time(ms),prefill_time(ms),decoder_token_time(ms),prefill_count,"
+        "prefill_token_times,decode_token_times,max_generate_batch_size,mode"
+    )
+    assert [(row["batch_size"], row["mode"]) for row in rows] == [(n, m) for n in "13" for m in ("stock", "replay")]
+    assert all(len(row["decode_token_times"].split(",")) == 3 for row in rows)
+    assert run("bench", "--model", str(tmp_path), "--input-len", "9000").exit_code == 2
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

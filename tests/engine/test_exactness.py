@@ -13,6 +13,7 @@ from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
 from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
+from graphswitch.engine.scheduler import Policy
 from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
 
@@ -33,7 +34,7 @@ def run(model, rows, *, mode="eager", threads=1, block_size=32, chunk=512, poiso
         gs.mode(mode, strict=True) as scope,
         torch.no_grad(),
         forced_threads(threads),
-        closing(Loop(decoder, cache, Runner(), chunk)) as loop,
+        closing(Loop(decoder, cache, Runner(), Policy(max_prefill_tokens=chunk, in_step=True))) as loop,
     ):
         for request in requests:
             loop.submit(request)

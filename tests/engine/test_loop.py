@@ -10,6 +10,7 @@ from graphswitch.engine.blocks import BlockPool
 from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
+from graphswitch.engine.speculation import Verification
 from graphswitch.engine.step import sample, score
 from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
@@ -45,7 +46,9 @@ def test_the_whole_step_runs_on_the_meta_device_so_it_reads_nothing_on_the_host(
         request = Request([5, 6, 7], Settings(temperature=1, stops=((1, 2),)), blocks=cache.pool.allocate(1))
         batch = build_batch([request], [3], cache.block_size, torch.device("meta"))
         with gs.mode("reference"), torch.no_grad(), cache.locked() as layers:
-            scores, tokens = sample(score(partial(forward, decoder), layers, batch, cache.block_size, 4)[1], batch)
+            _, logits = score(partial(forward, decoder), layers, batch, cache.block_size, 4)
+            scores, tokens, _ = sample(logits, batch)
+            assert sample(logits, batch, Verification("top_p"))[2].shape == (1,)
         assert (tokens.shape, scores.shape, scores.device.type) == ((1,), (1, tiny.VOCAB), "meta")
 
 

@@ -9,6 +9,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, St
 from transformers.cache_utils import DynamicLayer
 
 from graphswitch.engine.resources import Resources, resources_of
+from graphswitch.engine.speculation import Speculator
 from graphswitch.models import read_model
 from graphswitch.models.decoder import Decoder
 from graphswitch.models.reading import Unsupported, is_library_code
@@ -36,6 +37,7 @@ class Call:
     config: GenerationConfig
     streamer: Any
     cache_name: str | None  # under which the result carries a cache, if it has one
+    speculator: Speculator | None = None
 
     @property
     def pad_id(self) -> int:

@@ -21,10 +21,10 @@ from .translate import translate_processors, with_stopping
 
 def generate_rows(call: Call, observer: Observer | None) -> Any:
     settings, processors = translate_processors(call)
+    speculator = None if observer else call.speculator  # `gs.verify` follows one token a step
     # Unless Python code or the result can see them, finished rows need not be computed.
-    unobserved = (
-        None if processors or observer or call.config.return_dict_in_generate else with_stopping(settings, call)
-    )
+    is_observed = processors or observer or speculator or call.config.return_dict_in_generate
+    unobserved = None if is_observed else with_stopping(settings, call)
     rows = len(call.input_ids)
     # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
     seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
@@ -33,7 +33,7 @@ def generate_rows(call: Call, observer: Observer | None) -> Any:
         for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True)
     ]
     watcher = observer and observer.generating(call, requests, not processors and settings == Settings())
-    with closing(Loop(call.decoder, *call.resources)) as loop:
+    with closing(Loop(call.decoder, *call.resources, speculator=speculator)) as loop:
         for request in requests:
             loop.submit(request)
         result = (
@@ -68,22 +68,28 @@ def _run_observed(
     pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
     finished = torch.zeros(len(requests), dtype=torch.bool, device=sequences.device)
     inference_mode = torch.is_inference_mode_enabled()
+    first = requests[0]  # only a call of one row has drafts
     while not finished.all():
-        loop.advance(partial(_process, processors, sequences, inference_mode) if processors else None)
+        length, width = len(first.tokens), sequences.shape[1]
+        loop.advance(partial(_process, processors, sequences, first, inference_mode) if processors else None)
         if watcher is not None:
             watcher.stepped(loop, finished.tolist())
-        if scores is not None or logits is not None:
-            emitted = loop.emitted()
-            scores = None if scores is None else (*scores, emitted.scores)
-            logits = None if logits is None else (*logits, emitted.logits)
         for request, is_finished in zip(requests, finished.tolist(), strict=True):
             if is_finished and pads_finished_rows:
                 loop.replace_last_token(request, call.pad_id)
-        tokens = torch.tensor([_newest_token(request) for request in requests], device="cpu")
-        sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], dim=1)
-        finished |= call.criteria(sequences, scores).bool()
+        for place, back in enumerate(range(length - len(first.tokens), 0)):
+            if scores is not None or logits is not None:
+                emitted = loop.emitted(slice(place, place + len(requests)))
+                scores = None if scores is None else (*scores, emitted.scores)
+                logits = None if logits is None else (*logits, emitted.logits)
+            tokens = torch.tensor([_newest_token(request, back) for request in requests], device="cpu")
+            sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], dim=1)
+            finished |= call.criteria(sequences, scores).bool()
+            if back < -1 and finished.all():
+                loop.rewrite(first, length + place, [first.tokens[back]])
+                break
         if call.streamer is not None:
-            call.streamer.put(tokens)
+            call.streamer.put(tokens if call.speculator is None else sequences[:, width:].cpu())
     if watcher is not None:
         watcher.ended()
     if not config.return_dict_in_generate:
@@ -94,16 +100,21 @@ def _run_observed(
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
 
 
-def _process(processors: LogitsProcessorList, sequences: Any, inference_mode: bool, logits: Tensor) -> Tensor:
+def _process(processors: Any, sequences: Tensor, first: Request, inference_mode: bool, logits: Tensor) -> Tensor:
     with torch.inference_mode(inference_mode), torch.no_grad():  # as the caller had it
-        processed: Tensor = processors(sequences, logits)
+        if not first.drafts:
+            processed: Tensor = processors(sequences, logits)
+        else:
+            drafted = torch.cat([sequences, sequences.new_tensor([first.drafts])], dim=1)
+            places = enumerate(logits[:, None], sequences.shape[1])
+            processed = torch.cat([processors(drafted[:, :width], row) for width, row in places])
     return processed.float()
 
 
-def _newest_token(request: Request) -> int:
-    if request.tokens[-1] < 0:
+def _newest_token(request: Request, back: int = -1) -> int:
+    if request.tokens[back] < 0:
         raise RuntimeError(
             "cannot sample: the scores hold inf or nan, or every token is ruled out; "
             "check the weights, the temperature and the logits processors"
         )
-    return request.tokens[-1]
+    return request.tokens[back]

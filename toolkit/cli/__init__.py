@@ -2,6 +2,7 @@
 
 import typer
 
+from .bench import bench
 from .doctor import doctor
 from .generate import generate
 from .verify import verify
@@ -14,4 +15,5 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(verify)
+app.command()(bench)
 app.command()(doctor)

@@ -15,7 +15,7 @@ from graphswitch.graphs.recording import first_kernel
 from graphswitch.ops.registry import DEFINITION, REGISTRY
 from graphswitch.switch.names import mode_from_environment
 
-from .errors import refusing
+from .terminal import refusing
 
 
 def doctor() -> None:

@@ -1,80 +1,71 @@
-"""`graphswitch generate`: one prompt in, streamed text out."""
+"""`graphswitch generate`: its options, for one prompt or for a file of them."""
 
-import sys
-import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from tokenizers.decoders import DecodeStream
-from torch import Tensor
+from typer import Option
 
-from graphswitch.switch import scopes
+from graphswitch.serving.params import SamplingParams
 
-from .errors import refusing
-from .loading import chosen_device, load
+from .answer import stream_answer
+from .batch import run_file
+from .model import DEFAULT_MODEL, Device, Dtype, Model
+from .terminal import refusing
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+def _sampling(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Sampling")
+
+
+def _files(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="With --input")
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="A chat model takes it as the user's message; others continue it.")],
-    model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")] = DEFAULT_MODEL,
-    mode: Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 256,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="A chat model takes it as the user's message; others continue it.")
+    ] = None,
+    model: Model = DEFAULT_MODEL,
+    mode: Annotated[str | None, Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    speculate: Annotated[str | None, Option(help="ngram for prompt lookup, or a smaller model's name.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
+    max_new_tokens: Annotated[
+        int, Option(min=1, help="The most tokens to generate.", rich_help_panel="Sampling")
+    ] = 256,
+    temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
+    top_k: Annotated[int, _sampling("0 is off.")] = 0,
+    top_p: Annotated[float, _sampling("1 is off.")] = 1.0,
+    min_p: Annotated[float, _sampling("0 is off.")] = 0.0,
+    repetition_penalty: Annotated[float, _sampling("1 is off.")] = 1.0,
+    seed: Annotated[int | None, _sampling("For a file's first prompt; each later one gets the next.")] = None,
+    stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,
+    source: Annotated[Path | None, _files("A prompt on each line, or JSON Lines.", "--input")] = None,
+    output: Annotated[Path | None, _files("For the results, as JSON Lines; by default standard output.")] = None,
+    resume: Annotated[bool, _files("Keep the results that the output has, and do the rest.", "--resume")] = False,
+    overwrite: Annotated[bool, _files("Replace an output that exists.", "--overwrite")] = False,
+    max_batch_size: Annotated[int | None, _files("The most prompts in a step.")] = None,
+    max_prefill_tokens: Annotated[int | None, _files("The most prompt tokens in a step.")] = None,
+    num_blocks: Annotated[int | None, _files("The size of the cache, in blocks of 32 tokens.")] = None,
+    save_logits: Annotated[Path | None, _files("A folder for each step's logits.")] = None,
 ) -> None:
-    """Stream a model's answer to standard output, and its speed to standard error."""
-    with refusing(ValueError, IndexError), scopes.mode(mode) as scope:
-        if not prompt.strip():
-            raise ValueError("the prompt is empty; give some text")
-        if any("\ud800" <= character <= "\udfff" for character in prompt):
-            raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
-        device = chosen_device(device)
-        network, tokenizer = load(model)
-        network, inputs = network.to(device), encode(tokenizer, prompt).to(device)
-        length = inputs["input_ids"].shape[1]
-        context = getattr(network.config, "max_position_embeddings", None) or length + max_new_tokens
-        if length >= context:
-            raise ValueError(f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it")
-        printer = _Printer(tokenizer)
-        network.generate(**inputs, max_new_tokens=min(max_new_tokens, context - length), streamer=printer)
-    ran_in = scope.mode if scope.report.accelerated else "stock"
-    typer.echo(f"{ran_in}: {printer.speed(length)}", err=True)
-    if length + len(printer.arrivals) == context:
-        typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
-
-
-def encode(tokenizer: Any, prompt: str) -> Any:
-    if tokenizer.chat_template is None:
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
-    messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-
-
-class _Printer:
-    """A streamer that writes each token as soon as its characters are whole, and notes when it came."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.arrivals: list[float] = []
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
-        self._start = time.perf_counter()
-
-    def put(self, tokens: Tensor) -> None:
-        if tokens.ndim == 1:  # the prompt comes first, as a matrix
-            self.arrivals.append(time.perf_counter())
-            write(self._stream.step(self._tokenizer, int(tokens[0])) or "")
-
-    def end(self) -> None:
-        write("\n")
-
-    def speed(self, prompt_tokens: int) -> str:
-        first, last, count = self.arrivals[0], self.arrivals[-1], len(self.arrivals)
-        rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
-        return f"{prompt_tokens:,} prompt tokens in {first - self._start:.2f} s, {count:,} new tokens{rate}"
-
-
-def write(text: str, end: str = "") -> None:
-    """To standard output, at once. A character that its encoding lacks is replaced."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end=end, flush=True)
+    """Stream a model's answer to one prompt, or run a file of prompts."""
+    with refusing(ValueError, IndexError, OSError):
+        params = SamplingParams(
+            max_new_tokens, temperature, top_k, top_p, min_p, seed, stop or (), repetition_penalty=repetition_penalty
+        )
+        limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
+        limits = {name: value for name, value in limits.items() if value is not None}
+        options: dict[str, Any] = {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate}
+        if (prompt is None) == (source is None):
+            raise ValueError("give either a prompt or --input FILE")
+        if source is not None:
+            if (resume and overwrite) or (resume and output is None):
+                raise ValueError("--resume needs --output, and cannot go with --overwrite")
+            keep = "resume" if resume else "overwrite" if overwrite else None
+            raise typer.Exit(run_file(source, output, keep, params, raw, save_logits, model, options | limits))
+        if limits or output or resume or overwrite or save_logits:
+            raise ValueError("an option for files was given with one prompt; use --input FILE, or leave it out")
+        stream_answer(prompt or "", params, raw, model, **options)

@@ -11,14 +11,12 @@ from graphswitch.equivalence.result import FORMAT, Verification
 from graphswitch.equivalence.saved_logits import compare_logits
 from graphswitch.equivalence.verify import verify as verify_function
 from graphswitch.ops.registry import REGISTRY
+from graphswitch.serving.loading import chosen_dtype
 from graphswitch.switch.names import checked_mode
 
-from .errors import refusing
-from .generate import DEFAULT_MODEL, encode, write
-from .loading import chosen_device, load
+from .model import DEFAULT_MODEL, Device, Dtype, encode, load
 from .prompts import BUILT_IN, read_prompts
-
-_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
+from .terminal import refusing, write
 
 
 def verify(
@@ -28,10 +26,8 @@ def verify(
     prompts: Annotated[Path | None, typer.Option(help="A text file with one prompt on each line.")] = None,
     mode: Annotated[list[str] | None, typer.Option(help="A mode to check; may be repeated. By default, all.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, max=512, help="For each prompt.")] = 16,
-    dtype: Annotated[
-        str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")] = None,
+    dtype: Dtype = None,
+    device: Device = None,
     folder: Annotated[Path | None, typer.Option(help="Where the scripts that reproduce faults go.")] = None,
     ops: Annotated[bool, typer.Option("--ops", help="Instead, run the property tests of every op.")] = False,
     logits: Annotated[
@@ -43,17 +39,15 @@ def verify(
     with refusing(ValueError, IndexError, ModuleNotFoundError):
         if ops + (logits is not None) + (model is not None or prompts is not None) > 1:
             raise ValueError("give only one of --ops, --logits, and --model with --prompts")
-        if dtype is not None and dtype not in _DTYPES:
-            raise ValueError(f"unknown dtype {dtype!r}; use one of {', '.join(_DTYPES)}")
         modes = [checked_mode(name) for name in mode or ("eager", "replay", "graph")]
         if ops:
             raise typer.Exit(0 if _check_ops("graph" in modes, as_json) else 1)
         if logits is not None:
-            result = compare_logits(*logits, _DTYPES.get(dtype or ""))
+            result = compare_logits(*logits, chosen_dtype(dtype))
         else:
-            texts, device = BUILT_IN if prompts is None else read_prompts(prompts), chosen_device(device)
-            network, tokenizer = load(model or DEFAULT_MODEL, dtype)
-            result = _check_model(network.to(device), tokenizer, texts, max_new_tokens, modes, folder)
+            texts = BUILT_IN if prompts is None else read_prompts(prompts)
+            network, tokenizer = load(model or DEFAULT_MODEL, device, dtype)
+            result = _check_model(network, tokenizer, texts, max_new_tokens, modes, folder)
     write(result.to_json() if as_json else str(result), "\n")
     raise typer.Exit(0 if result.ok else 1)
 

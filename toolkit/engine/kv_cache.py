@@ -12,6 +12,7 @@ from graphswitch.graphs.cuda import Turns
 from graphswitch.models.decoder import Decoder, LayerCache
 
 from .blocks import BlockPool
+from .request import FOREVER
 
 BLOCK_SIZE = 32
 _LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
@@ -27,12 +28,17 @@ def _geometry(decoder: Decoder) -> tuple[object, ...]:
     )
 
 
+def block_bytes(decoder: Decoder, block_size: int) -> int:
+    return 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * block_size * decoder.embedding.itemsize
+
+
 class KVCache:
     """Storage for a pool of blocks. It holds nothing derived from the weights once its blocks are released."""
 
-    def __init__(self, decoder: Decoder, block_size: int = BLOCK_SIZE) -> None:
-        self.pool = BlockPool()
+    def __init__(self, decoder: Decoder, block_size: int = BLOCK_SIZE, limit: int = FOREVER) -> None:
+        self.pool = BlockPool(limit)
         self.block_size = block_size
+        self.least_blocks = min(max(_LEAST_TOKENS // block_size, 1), limit)
         self.version = object()  # replaced whenever the tensors move
         self._geometry = _geometry(decoder)
         self._blocks = 0  # that every layer has room for
@@ -49,7 +55,7 @@ class KVCache:
     def locked(self) -> Iterator[Sequence[LayerCache]]:
         """Each layer's tensors, grown to hold the whole pool. They do not move until the block ends."""
         with self._lock, self._turn():
-            capacity = max(self.pool.capacity, _LEAST_TOKENS // self.block_size)
+            capacity = max(self.pool.capacity, self.least_blocks)
             if self._blocks < capacity:
                 self.version = object()
                 for index, (keys, values) in enumerate(self._layers):  # one at a time, so the peak stays low

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from graphswitch.ops import Finish
+from graphswitch.ops import Finish, Reasoning
 
 FOREVER = 2**62
 
@@ -22,6 +22,8 @@ class Settings:
     bans: tuple[tuple[int, int], ...] = ()  # a token id, and the output length below which it is banned
     end_ids: tuple[int, ...] = ()
     stops: tuple[tuple[int, ...], ...] = ()
+    reasoning_ids: tuple[int, int] = (-1, -1)  # end-of-thinking and newline
+    ids_after_reasoning: tuple[int, ...] = ()  # if any, the only ones allowed in `Reasoning.ENDED`
 
 
 @dataclass(eq=False)
@@ -33,6 +35,11 @@ class Request:
     computed: int = 0  # how many of the tokens are in the cache
     blocks: list[int] = field(default_factory=list)
     finish: Finish = Finish.RUNNING
+    reasoning: Reasoning = Reasoning.THINKING
+    drafts: list[int] = field(default_factory=list)  # for the coming step to check
+    is_paused: bool = False  # it keeps its blocks, and is left out of steps
+    takes_prefix: bool = True  # False if every position must be computed
+    block_keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
@@ -40,6 +47,14 @@ class Request:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_len <= self.computed == len(self.tokens) - 1
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self.settings.reasoning_ids[0] >= 0 and self.reasoning != Reasoning.ANSWERING
 
     @property
     def output(self) -> list[int]:

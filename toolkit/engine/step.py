@@ -1,31 +1,46 @@
 """One step, in two halves that can each run alone. Only ops, and no host read, so that it can be captured."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.models.decoder import LayerCache, Step
+from graphswitch.models.decoder import LayerCache, Output, Step
 
 from .batch import Batch
+from .speculation import Verification
 
-Forward = Callable[[Step, Sequence[LayerCache]], Tensor]
+Forward = Callable[[Step, Sequence[LayerCache]], Output]
+
+
+class Stepped(NamedTuple):
+    """One row for each of the batch's, padding included."""
+
+    hidden: Tensor  # [tokens, hidden]
+    logits: Tensor
+    scores: Tensor  # what the tokens were picked from
+    tokens: Tensor  # [rows], or [rows, most] if drafts were checked
+    counts: Tensor | None  # of each row's tokens, if drafts were checked
 
 
 def score(
     forward: Forward, cache: Sequence[LayerCache], b: Batch, block_size: int, tokens: int
-) -> tuple[Tensor, Tensor]:
-    """Compute the rows' queries, packed into `tokens` places. Returns logits before and after the penalties."""
+) -> tuple[Output, Tensor]:
+    """Compute the rows' queries, packed into `tokens` places. Also returns the logits after the penalties."""
     packed = ops.pack_tokens(b.history, b.computed, b.query_lens, b.block_tables, block_size, tokens)
-    logits = forward(Step(*packed, b.block_tables), cache)
-    penalties = b.repetition, b.frequency, b.presence, b.banned_ids, b.banned_until
-    return logits, ops.apply_penalties(logits, b.history, b.lengths, b.prompt_lens, *penalties)
+    output = forward(Step(*packed, b.block_tables), cache)
+    penalties = b.repetition, b.frequency, b.presence, b.banned_ids, b.banned_until, b.allowed_ids
+    return output, ops.apply_penalties(output.logits, b.history, b.lengths, b.prompt_lens, *penalties)
 
 
-def sample(logits: Tensor, b: Batch) -> tuple[Tensor, Tensor]:
-    """Pick each row's token and advance the batch. Returns the scores that were picked from, and the tokens."""
+def sample(logits: Tensor, b: Batch, verification: Verification | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Pick each row's token and advance the batch. Returns the last three fields of `Stepped`."""
     scores = ops.filter_logits(logits, b.temperature, b.top_k, b.top_p, b.min_p)
     tokens = ops.sample_tokens(scores, b.temperature, b.seeds, b.lengths)
-    state = b.history, b.lengths, b.computed, b.query_lens, b.finish
-    ops.update_state(tokens, *state, b.prompt_lens, b.max_lengths, b.end_ids, b.stops)
-    return scores, tokens
+    state = b.history, b.lengths, b.computed, b.query_lens, b.finish, b.prompt_lens, b.max_lengths, b.end_ids, b.stops
+    if verification is None:
+        ops.update_state(tokens, *state)
+        return scores, tokens, None
+    settings = b.reasoning, b.reasoning_ids, b.temperature, b.top_p
+    return scores, *ops.speculate_verify(logits, tokens, b.starts, b.drafts, *state, *settings, *verification)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -17,17 +17,10 @@ from graphswitch.ops.scope import Scope, active_scope
 
 from .batch import PADDING, Batch
 from .kv_cache import KVCache
-from .step import Forward, sample, score
+from .speculation import Verification
+from .step import Forward, Stepped, sample, score
 
 Process = Callable[[Tensor], Tensor]
-
-
-class Stepped(NamedTuple):
-    """One row for each request, and perhaps padding rows after them. The next step may overwrite them."""
-
-    logits: Tensor
-    scores: Tensor
-    tokens: Tensor
 
 
 class Stepper:
@@ -51,7 +44,9 @@ class Stepper:
         if bucket is not None:
             self._runner.release(bucket)
 
-    def step(self, tokens: int, is_decode: bool, process: Process | None) -> Stepped:
+    def step(
+        self, tokens: int, is_decode: bool, process: Process | None = None, verification: Verification | None = None
+    ) -> Stepped:
         """`process` runs between the penalties and the temperature, with no lock held, and splits a capture."""
         scope = active_scope()
         is_captured = scope is not None and scope.mode in ("graph", "replay")
@@ -60,39 +55,47 @@ class Stepper:
                 self._bucket = self._runner.lease_padded(self.batch, PADDING)
                 self.batch = Batch(*self._bucket.buffers)
             tokens = len(self.batch.lengths)
+        run = partial(self._step, tokens, process, verification)
         if scope is None or not is_captured:
-            return self._step(partial(forward, self._decoder), tokens, process, None)
+            return run(partial(forward, self._decoder), None)
         if self._weights is None or self._weights.have_moved():
             self._weights = Addresses(tensors_in(self._decoder))
             self._placement: Hashable = None
             self._compiled: CompiledForward | None = None
         if scope.mode == "replay":
-            return self._step(partial(forward, self._decoder), tokens, process, scope if is_decode else None)
+            return run(partial(forward, self._decoder), scope if is_decode else None)
         self._compiled = self._compiled or CompiledForward(self._decoder)
         try:
             with capped_threads():
-                return self._step(self._compiled, tokens, process, scope if is_decode else None)
+                return run(self._compiled, scope if is_decode else None)
         except CannotCompile as problem:  # only the cache has been written, and the same values go there again
             scope.fall_back(f"the decoder cannot be compiled, because {problem}; it runs as in replay")
         with scope.inner("replay"):
-            return self.step(tokens, is_decode, process)
+            return self.step(tokens, is_decode, process, verification)
 
-    def _step(self, run_decoder: Forward, tokens: int, process: Process | None, capturing: Scope | None) -> Stepped:
+    def _step(
+        self,
+        tokens: int,
+        process: Process | None,
+        verification: Verification | None,
+        run_decoder: Forward,
+        capturing: Scope | None,
+    ) -> Stepped:
         batch, block_size = self.batch, self._cache.block_size
 
         def whole() -> Stepped:
-            logits, penalised = score(run_decoder, layers, batch, block_size, tokens)
-            return Stepped(logits, *sample(penalised, batch))
+            output, penalised = score(run_decoder, layers, batch, block_size, tokens)
+            return Stepped._make((*output, *sample(penalised, batch, verification)))
 
         with self._cache.locked() as layers:
             if capturing is not None:
                 self._placement = self._placement or describe(self._decoder, placement)
                 self._runner.anchor((self._placement, self._cache.version))
             if process is None:
-                stepped: Stepped = self._run("whole", whole, capturing)
+                stepped: Stepped = self._run("whole", whole, capturing, verification)
                 return stepped
             scoring = partial(score, run_decoder, layers, batch, block_size, tokens)
-            logits, penalised = self._run("score", scoring, capturing)
+            output, penalised = self._run("score", scoring, capturing)
         if self._bucket is None:
             processed = process(penalised)
         else:
@@ -100,7 +103,8 @@ class Stepper:
             if processed.ndim != 2 or len(processed) != self._rows:
                 raise ValueError(f"a logits processor must return [{self._rows}, vocab], not {list(processed.shape)}")
             processed = self._bucket.stage(processed, 0)
-        return Stepped(logits, *self._run("sample", partial(sample, processed, batch), capturing, processed.shape))
+        sampling = partial(sample, processed, batch, verification)
+        return Stepped._make((*output, *self._run("sample", sampling, capturing, processed.shape, verification)))
 
     def _run(self, name: str, function: Callable[[], Any], capturing: Scope | None, *key: Hashable) -> Any:
         if capturing is None or self._bucket is None:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from graphswitch.graphs.compiler import Compiled, specialised
 from graphswitch.ops.scope import active_scope
 
-from .decoder import Decoder, LayerCache, Parts, Step, decoder_layer, embed, forward, project
+from .decoder import Decoder, LayerCache, Output, Parts, Step, decoder_layer, embed, forward, project
 
 Dims = Iterator[tuple[Tensor, int]]
 
@@ -26,7 +26,7 @@ class CompiledForward:
             self._part(project, "the output layer", _project_dims),
         )
 
-    def __call__(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
+    def __call__(self, step: Step, cache: Sequence[LayerCache]) -> Output:
         return forward(self._decoder, step, cache, self._parts)
 
     def _part(self, function: Callable[..., Any], label: str, dims: Callable[..., Dims]) -> Callable[..., Any]:

@@ -56,6 +56,11 @@ class Step(NamedTuple):
     block_tables: Tensor  # [rows, width]
 
 
+class Output(NamedTuple):
+    hidden: Tensor  # [tokens, hidden], after the final norm
+    logits: Tensor  # [rows, vocab], in float32, of each row's last token
+
+
 LayerCache = tuple[Tensor, Tensor]  # keys and values
 
 
@@ -106,12 +111,12 @@ class Parts(NamedTuple):
 _PLAIN = Parts()
 
 
-def forward(decoder: Decoder, step: Step, cache: Sequence[LayerCache], parts: Parts = _PLAIN) -> Tensor:
-    """Run a step through the model, filling the cache. Returns float32 logits [rows, vocab] of the last tokens."""
+def forward(decoder: Decoder, step: Step, cache: Sequence[LayerCache], parts: Parts = _PLAIN) -> Output:
+    """Run a step through the model, filling the cache."""
     norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
     x, residual, angles = parts.embed(
         decoder.embedding, step.token_ids, step.positions, decoder.position_table, decoder.rope, norms[0]
     )
     for layer, next_norm, layer_cache in zip(decoder.layers, norms[1:], cache, strict=True):
         x = parts.layer(layer, next_norm, x, residual, layer_cache, step, angles)
-    return parts.project(decoder.head, x, step.query_starts)
+    return Output(x, parts.project(decoder.head, x, step.query_starts))

@@ -1,4 +1,4 @@
-"""Mode names, from an argument or from the environment."""
+"""Mode names and flags, from an argument or from the environment."""
 
 import os
 
@@ -15,6 +15,13 @@ def checked_mode(name: object) -> str:
     if name.strip().lower() not in MODES:
         raise ValueError(f"unknown mode {name!r}; use one of {', '.join(MODES)}")
     return name.strip().lower()
+
+
+def flag_from_environment(variable: str) -> bool | None:
+    word = os.environ.get(variable, "").strip().lower()
+    if word and word not in _ALIASES:
+        raise ValueError(f"{variable} is {os.environ[variable]!r}; use one of {' '.join(_TRUE + _FALSE)}")
+    return word in _TRUE if word else None
 
 
 def mode_from_environment() -> str:

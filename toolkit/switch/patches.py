@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
-from graphswitch.adapter.call import prepare
+from graphswitch.adapter.assisted import prepare_assisted
+from graphswitch.adapter.call import Call, prepare
 from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.reading import Unsupported, is_library_code
 from graphswitch.ops.scope import Scope, active_scope, own_scope
@@ -30,9 +31,9 @@ class Patches:
     def __init__(self, continued: Continue) -> None:
         self._makers: dict[tuple[type, str], Callable[[Method], object]] = {
             (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
-            (GenerationMixin, "_sample"): _accelerated,
+            (GenerationMixin, "_sample"): partial(_accelerated, prepare),
             (GenerationMixin, "_beam_search"): partial(_on_stock, "beam search is not supported; use num_beams=1"),
-            (GenerationMixin, "_assisted_decoding"): partial(_on_stock, "assisted generation is not supported"),
+            (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (PreTrainedModel, "__call__"): _direct_call,
         }
@@ -93,7 +94,7 @@ def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
         _reported.reset(token)
 
 
-def _accelerated(stock: Method) -> Method:
+def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
     @wraps(stock)
     def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
         run_stock = partial(stock, model, *args, **kwargs)
@@ -101,8 +102,8 @@ def _accelerated(stock: Method) -> Method:
             return run_stock()
         try:
             if not is_library_code(stock):
-                raise Unsupported("GenerationMixin._sample has been patched by other code")
-            call = prepare(model, *args, **kwargs)
+                raise Unsupported(f"GenerationMixin's decoding method {stock.__name__} has been patched by other code")
+            call = read(model, *args, **kwargs)
         except Unsupported as unsupported:
             reason = str(unsupported)
         else:

@@ -17,12 +17,17 @@ from .patches import Patches
 _open: dict[Scope, int] = {}  # with the thread that opened each
 
 
+def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = None) -> Scope:
+    """One that governs ops. It patches nothing."""
+    return Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
+
+
 def open_scope(name: str | None, strict: bool, invariant: bool, parent: Scope | None) -> Scope:
     """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
     if parent is not None and parent.observer is not None:
         name = parent.observer.mode
     name = name or (parent.mode if parent else mode_from_environment())
-    scope = Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
+    scope = new_scope(name, strict, invariant, parent)
     with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()

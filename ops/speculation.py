@@ -1,0 +1,201 @@
+"""The end of a step that checks drafts: a row takes as many of them as the target model agrees with."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .draw import Draw
+from .penalties import check_vocabulary
+from .registry import op
+from .shapes import check_range
+from .state import STATE_SHAPES, Finish, update_state
+
+RULES = ("target", "top1", "top_p", "all", "none")  # in the kernels' order
+
+
+class Reasoning(IntEnum):
+    """How far a row is in ending its thinking."""
+
+    THINKING = 0
+    ENDING = 1  # the end-of-thinking token is among the last four
+    ENDED = 2  # the last four are newline, end-of-thinking, newline, newline
+    ANSWERING = 3
+
+
+@op(
+    shapes={
+        "logits": "float[places, vocab]",
+        "sampled": "int64[places]",
+        "starts": "int64[rows]",
+        "drafts": "int64[rows, most]",
+        **STATE_SHAPES,
+        "reasoning": "int64[rows]",
+        "reasoning_ids": "int64[rows, 2]",
+        "temperature": "float32[rows]",
+        "top_p": "float32[rows]",
+    },
+    mutates=[*update_state.mutates, "reasoning"],
+    exact=True,
+)
+def speculate_verify(
+    logits: Tensor,
+    sampled: Tensor,
+    starts: Tensor,
+    drafts: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    computed: Tensor,
+    query_lens: Tensor,
+    finish: Tensor,
+    prompt_lens: Tensor,
+    max_lengths: Tensor,
+    end_ids: Tensor,
+    stops: Tensor,
+    reasoning: Tensor,
+    reasoning_ids: Tensor,
+    temperature: Tensor,
+    top_p: Tensor,
+    rule: str = "target",
+    window: int = 2,
+    max_candidates: int = 5,
+    one_step_stop: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Emit each row's drafts up to the first that is rejected, and then the target's own token.
+
+    Returns the tokens [rows, most + 1], padded with -1, and their counts. Each is appended as `update_state` does
+    it, so a row stops at an end token or its limit, and one that is finished or has no query is skipped.
+
+    Place starts + i of `logits` and `sampled` is the target's after the row's first i drafts, which are padded with
+    -1. A row whose query is in its prompt accepts none. The rule accepts a draft if it is:
+
+    - "target": the sampled token. This gives the tokens of plain decoding.
+    - "top1": the best token.
+    - "top_p": among the best tokens up to the one that reaches top_p, at most `max_candidates`, and one for a greedy
+      row. Failing that, the second best with `window` best drafts after it; those are accepted and the walk ends.
+    - "all", "none": always, never.
+
+    `reasoning` moves on with each token, by the end-of-thinking and newline ids in `reasoning_ids`. No draft is
+    accepted while it is `Reasoning.ENDING`. With `one_step_stop`, every row finishes at its first token.
+    """
+    most = drafts.shape[1]
+    places = (starts[:, None] + torch.arange(most + 1, device=starts.device)).clamp(0, logits.shape[0] - 1)
+    offered = ((drafts >= 0) & (drafts < logits.shape[1]) & (computed >= prompt_lens)[:, None]).cumprod(1) > 0
+    if rule in ("top1", "top_p"):
+        share = top_p.where(temperature > 0, 0) * (rule == "top_p")
+        rank, mass = _standing(logits[places[:, :most]].float(), drafts.where(offered, 0), temperature)
+        inside = (mass < share[:, None]) | (share[:, None] >= 1)
+        accepted = (offered & (rank < max_candidates) & (inside | (rank == 0))).cumprod(1).sum(1)
+        if rule == "top_p":
+            after = torch.arange(most, device=starts.device) - accepted[:, None]
+            fits = offered & (after >= 0) & (after <= window) & (rank == (after == 0))
+            accepted = accepted + (window + 1) * (fits.sum(1) == window + 1)
+    else:
+        agreed = drafts == sampled[places[:, :most]] if rule == "target" else torch.full_like(offered, rule == "all")
+        accepted = (offered & agreed).cumprod(1).sum(1)
+
+    limits = max_lengths * (not one_step_stop)
+    going, emitted = torch.ones_like(starts, dtype=torch.bool), []
+    for index in range(most + 1):
+        takes = (index < accepted) & (reasoning != Reasoning.ENDING)
+        token = sampled[places[:, index]]
+        token = drafts[:, index].where(takes, token) if index < most else token
+        before, queries = lengths.clone(), query_lens * going
+        update_state.definition(token, history, lengths, computed, queries, finish, prompt_lens, limits, end_ids, stops)
+        query_lens.copy_(queries.where(going, query_lens))
+        emits = lengths > before
+        reasoning.copy_(_advanced(reasoning, reasoning_ids, history, lengths, prompt_lens).where(emits, reasoning))
+        emitted.append(torch.stack([token.where(emits, -1), emits.long()]))
+        going = emits & takes
+    tokens, counts = torch.stack(emitted, dim=2)
+    return tokens.clone(), counts.sum(1)
+
+
+def _standing(logits: Tensor, drafts: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """How many tokens come before each draft, and their probability. Ties go by id; a banned draft has no rank."""
+    own = logits.gather(2, drafts[..., None])
+    ahead = (logits > own) | ((logits == own) & (torch.arange(logits.shape[2], device=own.device) < drafts[..., None]))
+    behind = (logits - logits.amax(2, keepdim=True)) / temperature.where(temperature > 0, 1)[:, None, None]
+    return ahead.sum(2).where(own[..., 0] > -torch.inf, 2**62), (behind.double().softmax(2) * ahead).sum(2)
+
+
+def _advanced(status: Tensor, ids: Tensor, history: Tensor, lengths: Tensor, prompt_lens: Tensor) -> Tensor:
+    recent = lengths[:, None] - torch.arange(4, 0, -1, device=history.device)
+    last = history.gather(1, recent.clamp(0, history.shape[1] - 1))
+    is_output = (recent >= prompt_lens[:, None].clamp(min=0)) & (last >= 0)
+    is_end, is_newline = is_output & (last == ids[:, :1]), is_output & (last == ids[:, 1:])
+    has_ended = is_newline[:, 0] & is_end[:, 1] & is_newline[:, 2] & is_newline[:, 3]
+    otherwise = (status != Reasoning.THINKING) * int(Reasoning.ANSWERING)
+    moved = torch.where(is_end.any(1), int(Reasoning.ENDING) + has_ended, otherwise)
+    return moved.masked_fill(status >= Reasoning.ENDED, int(Reasoning.ANSWERING))
+
+
+@speculate_verify.check
+def _check(logits: Tensor, sampled: Tensor, starts: Tensor, drafts: Tensor, history: Tensor, *rest: Any) -> None:
+    (lengths, _, query_lens, finish), (rule, window, max_candidates, _) = rest[:4], rest[-4:]
+    check_vocabulary(logits)
+    if rule not in RULES:
+        raise ValueError(f"rule must be one of {', '.join(RULES)}, but is {rule!r}")
+    for name, value, least in (("window", window, 0), ("max_candidates", max_candidates, 1)):
+        if type(value) is not int or not least <= value <= 2**24:
+            raise ValueError(f"{name} must be an integer from {least} to {2**24:,}, but is {value!r}")
+    if 0 in (len(logits), history.shape[1]):
+        raise ValueError("logits needs at least one place, and history at least one column")
+    if history.is_cpu:
+        live, counts = (finish == Finish.RUNNING) & (query_lens > 0), (drafts >= 0).cumprod(1).sum(1)
+        for name, firsts, end in (("starts", starts, len(logits)), ("lengths", lengths, history.shape[1])):
+            check_range(name, firsts.where(live, 0), 0, end)
+            check_range(f"{name} plus the drafts", (firsts + counts).where(live, 0), 0, end)
+
+
+def _nudged_thresholds(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A draft within float32 rounding of the top-p edge may land on either side."""
+    top_p = arguments["top_p"]
+    return (arguments | {"top_p": top_p.where(top_p >= 1, top_p * factor)} for factor in (1 - 1e-5, 1 + 1e-5))
+
+
+speculate_verify.near_ties = _nudged_thresholds
+
+
+@speculate_verify.inputs
+def _inputs(draw: Draw) -> dict[str, Any]:
+    rows, most, vocab = draw.size(0, 8), draw.size(0, 6), draw.choice([3, 3, 9, 700])
+    logits = draw.floats(max(1, rows * (most + 1)), vocab, scale=draw.choice([1, 4]))
+    logits = logits.round() if draw.flag() else logits
+    logits = logits.masked_fill(draw.integers(*logits.shape, low=0, end=8) == 0, -torch.inf)
+    starts = draw.permutation(rows) * (most + 1)
+    # Mostly the best tokens, so that walks get far.
+    ranks = (draw.integers(2, len(logits), low=-draw.choice([2, 9]), end=3)).clamp(min=0)
+    sampled, proposed = logits.argsort(descending=True, stable=True).gather(1, ranks.T).T
+    drafts = proposed[starts[:, None] + torch.arange(most)]
+    lengths = draw.integers(rows, low=1, end=8)
+    query_lens = torch.minimum(torch.tensor([1, 1, 1, 1, 1, 1, 0, 2])[draw.integers(rows, low=0, end=8)], lengths)
+
+    def setting(*options: float) -> Tensor:
+        return draw.place(torch.tensor([draw.choice(options) for _ in range(rows)], dtype=torch.float32))
+
+    return {
+        "logits": draw.place(logits),
+        "sampled": draw.place(sampled.masked_fill(draw.integers(len(logits), low=0, end=40) == 0, -1)),
+        "starts": draw.place(starts),
+        "drafts": draw.place(drafts.masked_fill(draw.integers(rows, most, low=0, end=12) == 0, -1)),
+        "history": draw.integers(rows, 8 + most, low=0, end=2),
+        "lengths": lengths,
+        "computed": (lengths - query_lens - (draw.integers(rows, low=0, end=9) == 0).long()).clamp(min=0),
+        "query_lens": query_lens,
+        "finish": (draw.integers(rows, low=0, end=9) == 0).long(),
+        "prompt_lens": draw.integers(rows, low=0, end=3),
+        "max_lengths": draw.integers(rows, low=1, end=30),
+        "end_ids": draw.integers(rows, draw.size(0, 2), low=-1, end=12),
+        "stops": draw.integers(rows, draw.size(0, 2), draw.size(2, 4), low=-1, end=3),
+        "reasoning": draw.integers(rows, low=0, end=draw.choice([1, 4])),
+        "reasoning_ids": draw.integers(rows, 2, low=-1, end=draw.choice([0, 2])),
+        "temperature": setting(1, 0.6, 0),
+        "top_p": setting(0.9, 1, 0.55, 0),
+        "rule": draw.choice([*RULES, "top_p", "top_p"]),
+        "window": draw.size(0, 2),
+        "max_candidates": draw.choice([1, 2, 5]),
+        "one_step_stop": draw.size(0, 5) == 5,
+    }

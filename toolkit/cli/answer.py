@@ -1,0 +1,94 @@
+"""One prompt in, streamed text out. It goes through the decorator, so that any model can answer."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import typer
+from torch import Tensor
+
+from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.serving.params import SamplingParams
+from graphswitch.serving.text import TextStream
+from graphswitch.switch import scopes
+
+from .model import encode, load, load_network
+from .terminal import write
+
+
+def stream_answer(
+    prompt: str,
+    params: SamplingParams,
+    raw: bool,
+    model: str,
+    mode: str | None,
+    device: str | None,
+    dtype: str | None,
+    speculate: str | None,
+) -> None:
+    with scopes.mode(mode) as scope:
+        if not prompt.strip():
+            raise ValueError("the prompt is empty; give some text")
+        if any("\ud800" <= character <= "\udfff" for character in prompt):
+            raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
+        network, tokenizer = load(model, device, dtype)
+        inputs = encode(tokenizer, prompt, raw).to(network.device)
+        length = inputs["input_ids"].shape[1]
+        context = getattr(network.config, "max_position_embeddings", None) or length + params.max_new_tokens
+        if length >= context:
+            raise ValueError(f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it")
+        options = _generate_options(params)
+        if speculate == "ngram":
+            options["prompt_lookup_num_tokens"] = MOST_DRAFTS
+        elif speculate is not None:
+            options["assistant_model"] = load_network(speculate, device, dtype)
+        printer = _Printer(tokenizer, params.stop)
+        if params.stop:
+            options["stopping_criteria"] = [lambda ids, scores: torch.tensor([printer.has_stopped], device=ids.device)]
+        if params.seed is not None:
+            torch.manual_seed(params.seed)
+        network.generate(
+            **inputs, **options, max_new_tokens=min(params.max_new_tokens, context - length), streamer=printer
+        )
+    ran_in, rate = scope.mode if scope.report.accelerated else "stock", scope.report.acceptance_rate
+    typer.echo(
+        f"{ran_in}: {printer.speed(length)}" + ("" if rate is None else f", {rate:.0%} of drafts accepted"), err=True
+    )
+    if length + len(printer.arrivals) == context:
+        typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
+
+
+def _generate_options(params: SamplingParams) -> dict[str, Any]:
+    warpers = ("temperature", "top_k", "top_p", "min_p") if params.temperature else ()
+    return {"do_sample": bool(warpers)} | {name: getattr(params, name) for name in ("repetition_penalty", *warpers)}
+
+
+class _Printer:
+    """A streamer that writes each token as soon as its text is certain, and notes when it came."""
+
+    def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
+        self.arrivals: list[float] = []
+        self._text = TextStream(tokenizer, stops)
+        self._start = time.perf_counter()
+        self._has_prompt = False
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._text.has_stopped
+
+    def put(self, tokens: Tensor) -> None:
+        for token in tokens.flatten().tolist() if self._has_prompt else ():
+            if not self.has_stopped:
+                self.arrivals.append(time.perf_counter())
+                write(self._text.add(token))
+        self._has_prompt = True
+
+    def end(self) -> None:
+        write(self._text.end(), "\n")
+
+    def speed(self, prompt_tokens: int) -> str:
+        first, last, count = self.arrivals[0], self.arrivals[-1], len(self.arrivals)
+        rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
+        return f"{prompt_tokens:,} prompt tokens in {first - self._start:.2f} s, {count:,} new tokens{rate}"

@@ -1,0 +1,111 @@
+"""Where drafts come from: the request's own tokens, or a smaller model."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from graphswitch.models.decoder import Decoder
+from graphswitch.ops.registry import tensors_in
+
+from .loop import Loop
+from .request import FOREVER, Request
+from .resources import Resources
+from .scheduler import Policy
+from .speculation import MOST_DRAFTS, Outlook
+
+LONGEST_NGRAM = 6
+_PRIORS = (0.15, 0.3, 0.5, 0.65, 0.75, 0.85)  # by the length of the match
+
+
+class PromptLookup:
+    """Finds the longest run of a request's last tokens earlier in it, and drafts what followed its first occurrence."""
+
+    cost = 0.0
+
+    def __init__(self, longest: int = LONGEST_NGRAM) -> None:
+        self._longest = longest
+        self._copies: dict[Request, array[int]] = {}
+        self._found: dict[Request, int] = {}  # where the drafts begin
+
+    def outlook(self, request: Request) -> Outlook | None:
+        copy = self._copies.setdefault(request, array("q"))
+        copy.extend(request.tokens[len(copy) :])
+        tokens = np.frombuffer(copy, np.int64)
+        ends, size = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
+        if not len(ends):
+            return None
+        while size < min(self._longest, len(tokens)):
+            longer = ends[(ends >= size) & (tokens[ends - size] == tokens[-1 - size])]
+            if not len(longer):
+                break
+            ends, size = longer, size + 1
+        start = self._found[request] = int(ends[0]) + 1
+        kind = min(size, len(_PRIORS))
+        return Outlook(kind, _PRIORS[kind - 1], request.tokens[start])
+
+    def draft(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
+        return {r: r.tokens[self._found[r] : self._found[r] + count] for r, count in counts.items()}
+
+    def forget(self, request: Request) -> None:
+        self._copies.pop(request, None)
+        self._found.pop(request, None)
+
+    def close(self) -> None:
+        self._copies, self._found = {}, {}
+
+
+class DraftModel:
+    """Runs a twin of each request on another model. It has the same seed, so even sampled drafts often agree."""
+
+    def __init__(self, decoder: Decoder, resources: Resources, target: Decoder) -> None:
+        self.cost = _size(decoder) / _size(target)
+        self._loop = Loop(decoder, *resources, Policy())
+        self._vocab, self._target_vocab = len(decoder.embedding), len(target.embedding)
+        self._context = FOREVER if decoder.position_table is None else len(decoder.position_table)
+        self._twins: dict[Request, Request] = {}
+        self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be the request's
+
+    def outlook(self, request: Request) -> Outlook | None:
+        fits = len(request.tokens) + MOST_DRAFTS <= self._context
+        return Outlook(0, 0.75) if fits and max(request.tokens[self._agreed.get(request, 0) :]) < self._vocab else None
+
+    def draft(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
+        goals = {self._caught_up(request): len(request.tokens) + count for request, count in counts.items()}
+        while not all(twin.is_paused or twin.finish for twin in goals):
+            self._loop.step()
+            for twin, goal in goals.items():
+                twin.is_paused = len(twin.tokens) >= goal
+        drafts = {request: self._twins[request].tokens[len(request.tokens) :] for request in counts}
+        for request, tokens in drafts.items():
+            del tokens[next((i for i, id_ in enumerate(tokens) if not 0 <= id_ < self._target_vocab), len(tokens)) :]
+            if self._twins[request].finish:
+                self.forget(request)
+        return drafts
+
+    def forget(self, request: Request) -> None:
+        self._agreed.pop(request, None)
+        if (twin := self._twins.pop(request, None)) is not None and not twin.finish:
+            self._loop.remove(twin)
+
+    def close(self) -> None:
+        self._twins, self._agreed = {}, {}
+        self._loop.close()
+
+    def _caught_up(self, request: Request) -> Request:
+        if request not in self._twins:
+            endless = replace(request.settings, max_new_tokens=FOREVER, end_ids=(), stops=(), reasoning_ids=(-1, -1))
+            self._twins[request] = Request(request.tokens[: request.prompt_len], endless, request.seed)
+            self._loop.submit(self._twins[request])
+        twin, agreed = self._twins[request], self._agreed.get(request, 0)
+        while agreed < min(twin.computed, len(request.tokens) - 1) and twin.tokens[agreed] == request.tokens[agreed]:
+            agreed += 1
+        self._loop.rewrite(twin, agreed, request.tokens[agreed:])
+        self._agreed[request], twin.is_paused = len(request.tokens), False
+        return twin
+
+
+def _size(decoder: Decoder) -> int:
+    """The bytes that a step reads."""
+    return sum(weight.nbytes for weight in tensors_in((decoder.layers, decoder.head)))

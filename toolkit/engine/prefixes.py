@@ -1,0 +1,64 @@
+"""The prefix cache: a full block is known by all the tokens up to its end, and shared by those who begin with them."""
+
+from array import array
+from hashlib import blake2b
+
+import torch
+from torch import Tensor
+
+from graphswitch import ops
+from graphswitch.models.decoder import Decoder
+from graphswitch.ops.registry import tensors_in
+from graphswitch.ops.scope import Scope
+
+from .blocks import BlockPool
+from .request import Request
+
+
+class PrefixCache:
+    def __init__(self, pool: BlockPool, block_size: int) -> None:
+        self._pool, self._block_size = pool, block_size
+        self._published: dict[Request, int] = {}  # how many blocks, for each request whose blocks may be shared
+
+    def claim(self, request: Request) -> None:
+        """Give a request with no blocks those that are known. Its last token is always left to compute."""
+        for index in range((len(request.tokens) - 1) // self._block_size * request.takes_prefix):
+            if (block := self._pool.claim(self._key(request, index))) is None:
+                break
+            request.blocks.append(block)
+        request.computed = len(request.blocks) * self._block_size
+        self._published[request] = len(request.blocks)
+
+    def publish(self, request: Request) -> None:
+        """Offer the blocks that are now written in full."""
+        for index in range(self._published.get(request, 2**62), request.computed // self._block_size):
+            self._pool.publish(request.blocks[index], self._key(request, index))
+            self._published[request] = index + 1
+
+    def leave(self, request: Request) -> None:
+        self._published.pop(request, None)
+
+    def clear(self) -> None:
+        """What has been computed so far is of no use to others, nor is what running requests build on it."""
+        self._published.clear()
+        self._pool.forget_keys()
+
+    def _key(self, request: Request, index: int) -> bytes:
+        keys, size = request.block_keys, self._block_size
+        while len(keys) <= index:
+            tokens = array("q", request.tokens[len(keys) * size : (len(keys) + 1) * size])
+            keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=16).digest())
+        return keys[index]
+
+
+def fingerprint(decoder: Decoder) -> Tensor:
+    """Every weight times one fixed vector, which takes as long as a decode step.
+
+    Weights can change with no trace (`weight.data += x`), and a prefix computed from the old ones would be wrong.
+    """
+    matrices = [weight.detach().reshape(-1, weight.shape[-1]) for weight in tensors_in(decoder) if weight.ndim]
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.rand(1, max(m.shape[1] for m in matrices), generator=generator, device="cpu") + 0.5
+    probe = probe.to(decoder.embedding.device)
+    with torch.no_grad(), Scope("eager", False, None).inner("eager"):
+        return torch.cat([ops.linear(probe[:, : m.shape[1]].to(m.dtype), [ops.Dense(m)], True) for m in matrices], 1)

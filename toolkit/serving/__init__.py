@@ -1,0 +1,1 @@
+"""`gs.Engine`: requests from any thread, on the same loop as the decorator's."""

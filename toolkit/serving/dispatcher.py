@@ -1,0 +1,184 @@
+"""An engine's requests, one step at a time. It has no thread or lock of its own."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import Tensor
+
+from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.engine.drafts import DraftModel, PromptLookup
+from graphswitch.engine.kv_cache import KVCache
+from graphswitch.engine.loop import Loop
+from graphswitch.engine.prefixes import fingerprint
+from graphswitch.engine.request import Request
+from graphswitch.engine.resources import Resources
+from graphswitch.engine.scheduler import Policy
+from graphswitch.engine.speculation import Speculator, Verification
+from graphswitch.graphs.runner import Runner
+from graphswitch.models.decoder import Decoder
+from graphswitch.ops.report import Report
+from graphswitch.ops.scope import innermost
+from graphswitch.ops.tolerance import same_values
+from graphswitch.switch.scopes import new_scope
+
+from .results import Piece, Result
+from .ticket import Ticket
+
+
+class Plan(NamedTuple):
+    """What an engine was made with."""
+
+    policy: Policy
+    block_size: int
+    num_blocks: int
+    reserves_all: bool  # or else the cache grows as it is needed
+    draft_tokens: int  # 0 without speculation
+    verification: Verification
+    weights_may_change: bool
+
+
+class Way(NamedTuple):
+    """How steps run."""
+
+    mode: str
+    strict: bool = False
+    invariant: bool = False
+
+
+class Reading(NamedTuple):
+    """The models, as they were when a request came."""
+
+    decoder: Decoder
+    drafter: Decoder | None = None
+
+
+class Stats(NamedTuple):
+    """Attributes:
+    running, waiting: requests.
+    reused_tokens: prompt tokens that the prefix cache supplied.
+    """
+
+    running: int
+    waiting: int
+    blocks_in_use: int
+    num_blocks: int
+    steps: int
+    preemptions: int
+    reused_tokens: int
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan, report: Report, send: Callable[[Piece], None] | None = None) -> None:
+        self.tickets: dict[int, Ticket] = {}  # the unfinished, by id
+        self._plan, self._report, self._send = plan, report, send
+        self._by_request: dict[Request, Ticket] = {}
+        self._reports: Counter[Report] = Counter()
+        self._resources: dict[str, Resources] = {}
+        self._loop: Loop | None = None
+        self._weights: Tensor | None = None  # a fingerprint
+        self._bits: tuple[object, ...] = ()  # what else the cached prefixes depend on
+        self._totals: Counter[str] = Counter()
+
+    @property
+    def stats(self) -> Stats:
+        loop, resources = self._loop, self._resources.get("target")
+        running = 0 if loop is None else len(loop.running)
+        counts = self._totals + (Counter() if loop is None else loop.scheduler.counts)
+        in_use = 0 if resources is None else resources.kv_cache.pool.in_use
+        history = (counts[name] for name in ("steps", "preemptions", "reused_tokens"))
+        return Stats(running, max(len(self.tickets) - running, 0), in_use, self._plan.num_blocks, *history)
+
+    def add(self, ticket: Ticket, reading: Reading) -> None:
+        self.tickets[ticket.job.id] = self._by_request[ticket.request] = ticket
+        self._reports.update(ticket.reports)
+        try:
+            self._loop = self._loop or self._start(reading)
+            self._loop.submit(ticket.request)
+        except Exception as error:
+            self._end(ticket, error)
+
+    def cancel(self, id_: int) -> None:
+        if (ticket := self.tickets.get(id_)) is not None:
+            self._end(ticket, ticket.last_piece("cancelled"))
+
+    def step(self, way: Way) -> None:
+        """If it fails, so do the requests that were running. Those that waited go on."""
+        loop = self._loop
+        assert loop is not None
+        scope = new_scope(*way)
+        scope.report_to([*self._reports, self._report])
+        token = innermost.set(scope)
+        try:
+            bits = "eager" if way.mode == "replay" else way.mode, way.invariant, select_instruction_set()
+            if bits != self._bits and loop.scheduler.prefixes is not None:
+                loop.scheduler.prefixes.clear()
+            self._bits = bits
+            progress = loop.step()
+        except BaseException as error:  # a user's kernel may raise anything, and nobody else would tell the callers
+            spared = set(loop.scheduler.waiting) if loop.running else set()
+            for ticket in [ticket for ticket in self.tickets.values() if ticket.request not in spared]:
+                self._end(ticket, error)
+            return
+        finally:
+            innermost.reset(token)
+            scope.is_open = False
+        for each in progress:
+            ticket = self._by_request[each.request]
+            try:
+                piece = ticket.take(each, loop.stepped)
+            except Exception as error:
+                self._end(ticket, error)
+                continue
+            if piece is not None and piece.finish_reason:
+                self._end(ticket, piece)
+            elif piece is not None:
+                self._deliver(ticket, piece, None)
+
+    def free(self) -> None:
+        self._resources = {}
+
+    def _start(self, reading: Reading) -> Loop:
+        plan, decoder = self._plan, reading.decoder
+        cache, runner = self._resources_for("target", decoder, KVCache(decoder, plan.block_size, plan.num_blocks))
+        if not cache.pool.capacity:  # growth drops the captured steps, and only blocks that exist keep prefixes
+            cache.pool.release(cache.pool.allocate(plan.num_blocks if plan.reserves_all else cache.least_blocks))
+        if plan.policy.prefix_cache and plan.weights_may_change:
+            earlier, self._weights = self._weights, fingerprint(decoder)
+            if earlier is None or earlier.device != self._weights.device or not same_values(earlier, self._weights):
+                cache.pool.forget_keys()
+        speculator = None
+        if plan.draft_tokens:
+            source: PromptLookup | DraftModel = PromptLookup()
+            if (drafter := reading.drafter) is not None:
+                source = DraftModel(drafter, self._resources_for("drafter", drafter, KVCache(drafter)), decoder)
+            speculator = Speculator(source, decoder.embedding.device, plan.draft_tokens, plan.verification.rule)
+        return Loop(decoder, cache, runner, plan.policy, speculator, plan.verification)
+
+    def _resources_for(self, role: str, decoder: Decoder, fresh: KVCache) -> Resources:
+        if role not in self._resources or not self._resources[role].kv_cache.suits(decoder):
+            self._resources[role] = Resources(fresh, Runner())
+        return self._resources[role]
+
+    def _end(self, ticket: Ticket, last: Piece | BaseException) -> None:
+        """The caller is told last, so that it finds the blocks free, and may then change the model."""
+        del self.tickets[ticket.job.id], self._by_request[ticket.request]
+        self._reports -= Counter(ticket.reports)
+        if self._loop is not None:
+            if not ticket.request.finish:
+                with suppress(ValueError):  # it never got in
+                    self._loop.remove(ticket.request)
+            if not self.tickets:
+                loop, self._loop = self._loop, None
+                self._totals = self._totals + loop.scheduler.counts
+                loop.close()
+        if isinstance(last, BaseException):
+            self._deliver(ticket, Piece("", ticket.job.id, (), "error", f"{type(last).__name__}: {last}"), last)
+        else:
+            self._deliver(ticket, last, ticket.result(last.finish_reason or ""))
+
+    def _deliver(self, ticket: Ticket, piece: Piece, outcome: Result | BaseException | None) -> None:
+        if self._send is not None:
+            self._send(piece)
+        ticket.job._deliver(None if piece.error else piece, outcome)

@@ -1,0 +1,250 @@
+"""`gs.Engine`: checks requests in the caller's thread, and hands them to the worker."""
+
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import wait as wait_for
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.engine.kv_cache import BLOCK_SIZE
+from graphswitch.engine.request import Request
+from graphswitch.engine.scheduler import MAX_PREFILL_TOKENS, Policy
+from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.ops.report import Report
+from graphswitch.ops.scope import active_scope
+from graphswitch.switch.names import checked_mode, mode_from_environment
+
+from . import checks, options
+from .delivery import OutputQueue, Producer
+from .dispatcher import Dispatcher, Plan, Reading, Stats, Way
+from .job import Job, Stream
+from .logit_files import LogitFiles
+from .params import SamplingParams, settings_for
+from .prompts import Prompt, as_list, encode
+from .results import Result
+from .served import Served
+from .ticket import Ticket
+from .worker import Worker
+
+
+class Engine:
+    """Continuous batching. Requests join and leave between steps, from any thread or asyncio task.
+
+    Args:
+        model: a loaded model, a Hugging Face name or a folder.
+        tokenizer: by default the model's own, if it is at hand. Without one, prompts are token ids.
+        mode: by default, that of the scope or DYNAMIC_INFERENCE_MODE at the latest request.
+        max_batch_size: the most requests in a step. The others wait.
+        max_prefill_tokens: the most prompt tokens in a step.
+        block_size, num_blocks: the cache. By default it grows as needed, up to half of the memory.
+        prefix_cache: reuse the blocks of prompts that begin alike.
+        speculate: "ngram" for prompt lookup, or a smaller model with the same vocabulary, loaded or by name.
+        draft_tokens: the most drafts for a request in a step.
+        verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
+        strict, invariant: as in `gs.mode`.
+        device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
+        deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
+
+    Attributes:
+        report: what has run, as a scope's report says it.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        mode: str | None = None,
+        max_batch_size: int = 64,
+        max_prefill_tokens: int = MAX_PREFILL_TOKENS,
+        block_size: int = BLOCK_SIZE,
+        num_blocks: int | None = None,
+        prefix_cache: bool = True,
+        speculate: Any = None,
+        draft_tokens: int = MOST_DRAFTS,
+        verify_rule: str | None = None,
+        verify_window: int = 2,
+        verify_candidates: int = 5,
+        one_step_stop: bool | None = None,
+        strict: bool = False,
+        invariant: bool = False,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        deliver_to: OutputQueue | str | None = None,
+    ) -> None:
+        # First, so that the reader learns of a failure to load.
+        self._producer = None if deliver_to is None else Producer(deliver_to)
+        with ExitStack() as on_error:
+            if self._producer is not None:
+                on_error.callback(self._producer.close, has_ended=False)
+            self._mode = None if mode is None else checked_mode(mode)
+            self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
+            self.report = Report(self._way().mode)
+            policy = Policy(
+                checks.integer("max_batch_size", max_batch_size, 1),
+                checks.integer("max_prefill_tokens", max_prefill_tokens, 1),
+                checks.flag("prefix_cache", prefix_cache),
+            )
+            block_size = checks.integer("block_size", block_size, 1, 4096)
+            num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
+            drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
+            verification = options.verification(verify_rule, verify_window, verify_candidates, one_step_stop)
+            served = Served(model, tokenizer, speculate, device, dtype)
+            limit = options.pool_size(served.read().decoder, block_size, num_blocks)
+            on_error.pop_all()
+        self._served: Served | None = served
+        self._plan = Plan(policy, block_size, limit, num_blocks is not None, drafts, verification, served.is_borrowed)
+        self._ids = itertools.count()
+        self._begin()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._open().tokenizer
+
+    @property
+    def mode(self) -> str:
+        """The mode of the next step. It may be set while requests are in flight, or to None to follow the caller."""
+        return self._worker.way.mode
+
+    @mode.setter
+    def mode(self, name: str | None) -> None:
+        self._mode = None if name is None else checked_mode(name)
+        self._follow_caller()
+
+    @property
+    def stats(self) -> Stats:
+        stats = self._worker.dispatcher.stats
+        return stats._replace(waiting=stats.waiting + len(self._worker.arrivals))
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | Prompt,
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        save_logits: str | os.PathLike[str] | None = None,
+    ) -> list[Result]:
+        """Run the prompts, and return their results in order. All are checked before any starts.
+
+        Args:
+            params: one for all, or one for each.
+            save_logits: a folder for `logits_<step>.pth`, which has a row for each prompt that got that far.
+        """
+        prompts = as_list(prompts)
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts):,} prompts but {len(each):,} params; give one, or one for each")
+        reading, requests = self._open().read(), []
+        for index, (prompt, its) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._request(prompt, its, reading))
+            except (TypeError, ValueError) as error:
+                raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
+        with ExitStack() as stack:
+            files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
+            jobs = self._start(requests, reading, files)
+            try:
+                return [job.result() for job in jobs]
+            finally:
+                for job in jobs:
+                    job.cancel()
+                wait_for([job._future for job in jobs])
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
+        """Start a request and return at once. One that can never run raises ValueError here."""
+        reading = self._open().read()
+        return self._start([self._request(prompt, params, reading)], reading)[0]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+        """Start a request, to be read piece by piece with `for` or `async for`."""
+        return Stream(self.submit(prompt, params))
+
+    def close(self, wait: bool = False) -> None:
+        """Cancel the requests in flight, or `wait` for them, and free the cache."""
+        self._close(wait, has_ended=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(wait=False, has_ended=kind is None)
+
+    def _begin(self) -> None:
+        send = None if self._producer is None else self._producer.send
+        self._worker = Worker(Dispatcher(self._plan, self.report, send), self._way())
+        self._tokenizing, self._process = threading.Lock(), os.getpid()
+
+    def _open(self) -> Served:
+        if (served := self._served) is None:
+            raise RuntimeError("this engine is closed; make a new one")
+        if self._process != os.getpid():  # the child of a fork has neither the worker's thread nor its locks
+            self._begin()
+        return served
+
+    def _close(self, wait: bool, has_ended: bool) -> None:
+        if self._served is not None:
+            self._open()
+            self._worker.close(wait)
+            self._worker.dispatcher.free()
+            self._served = None
+            if self._producer is not None:
+                self._producer.close(has_ended)
+
+    def _way(self) -> Way:
+        scope = active_scope()
+        select_instruction_set()
+        mode = self._mode or (mode_from_environment() if scope is None else scope.mode)
+        mode = scope.observer.mode if scope is not None and scope.observer is not None else mode
+        strict, invariant = (False, False) if scope is None else (scope.strict, scope.invariant)
+        return Way(mode, self._strict or strict, self._invariant or invariant)
+
+    def _follow_caller(self) -> None:
+        self._worker.way = self._way()
+        self.report._mode = self.mode
+
+    def _checked_ids(self, prompt: Any, params: SamplingParams) -> list[int]:
+        """The prompt's ids, if the request could run."""
+        return self._request(prompt, params, self._open().read())[0].tokens
+
+    def _request(self, prompt: Any, params: Any, reading: Reading) -> tuple[Request, SamplingParams]:
+        served, plan, vocab = self._open(), self._plan, len(reading.decoder.embedding)
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"params must be a gs.SamplingParams, not {type(params).__name__}")
+        if params.stop and served.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
+        with self._tokenizing:
+            ids = encode(prompt, served.tokenizer, served.context)
+        checks.in_vocabulary("the prompt", ids, vocab)
+        new_tokens = min(params.max_new_tokens, served.context - len(ids))
+        cached = len(ids) + (0 if plan.verification.one_step_stop else new_tokens - 1)
+        if (blocks := -(-cached // plan.block_size)) > plan.num_blocks:
+            raise ValueError(
+                f"a prompt of {len(ids):,} tokens with {new_tokens:,} more needs {blocks:,} blocks of "
+                f"{plan.block_size}, but the cache has {plan.num_blocks:,}; lower max_new_tokens or raise num_blocks"
+            )
+        seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
+        settings = settings_for(params, new_tokens, vocab, served.end_ids)
+        return Request(ids, settings, seed, takes_prefix=not params.hidden_states), params
+
+    def _start(
+        self, requests: Sequence[tuple[Request, SamplingParams]], reading: Reading, files: LogitFiles | None = None
+    ) -> list[Job]:
+        self._follow_caller()
+        scope, tickets = active_scope(), []
+        for index, (request, params) in enumerate(requests):
+            if params.seed is None and params.temperature:
+                request.seed = int(torch.randint(2**62, (), device="cpu"))
+            ticket = Ticket(Job(next(self._ids), self._worker.cancelled.append), request, params, self.tokenizer)
+            ticket.reports = () if scope is None else scope.reports
+            ticket.on_logits = None if files is None else partial(files.add, index)
+            tickets.append(ticket)
+        self._worker.submit(tickets, reading)
+        for report in (self.report, *(() if scope is None else scope.reports)):
+            report.accelerated += 1
+        return [ticket.job for ticket in tickets]

@@ -1,0 +1,57 @@
+"""Loads the model that a name or a folder holds."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from graphswitch.eager.cuda import missing_library
+
+DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def chosen_device(name: str | torch.device | None) -> str:
+    """By default, the GPU if there is one and its kernels can be had."""
+    if name is None:
+        return "cuda" if torch.cuda.is_available() and not missing_library() else "cpu"
+    known = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if str(name) not in known:
+        raise ValueError(f"there is no device {str(name)!r} here; use one of {', '.join(known)}")
+    return str(name)
+
+
+def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
+    if name is not None and str(name).removeprefix("torch.") not in DTYPES:
+        raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(DTYPES)}")
+    return DTYPES.get(str(name).removeprefix("torch."))
+
+
+def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
+    """Raises ValueError if there is none to be had. No code from the checkpoint is run."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype or "auto", trust_remote_code=False)
+    except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
+        raise ValueError(
+            f"cannot load the model {str(name)!r}; "
+            f"give a Hugging Face name or a folder that holds one ({_cause(error)})"
+        ) from error
+
+
+def load_tokenizer(name: str | os.PathLike[str], *, is_at_hand: bool = False) -> Any:
+    """None for a folder without one. With `is_at_hand`, nothing is downloaded."""
+    if Path(name).is_dir() and not any(Path(name, file).exists() for file in _TOKENIZER_FILES):
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, local_files_only=is_at_hand)
+    except Exception as error:
+        raise ValueError(f"cannot load the tokenizer of {str(name)!r} ({_cause(error)})") from error
+    # Without its vocabulary file, transformers makes one of special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,61 @@
+"""An engine's options, checked, with the defaults that come from the environment and the machine."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from graphswitch.engine.kv_cache import block_bytes
+from graphswitch.engine.speculation import Verification
+from graphswitch.models.decoder import Decoder
+from graphswitch.ops.registry import tensors_in
+from graphswitch.ops.speculation import RULES
+from graphswitch.switch.names import flag_from_environment
+
+from . import checks
+
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def verification(rule: str | None, window: int, candidates: int, one_step_stop: bool | None) -> Verification:
+    """An argument beats FastDeploy's variables."""
+    if rule is None:
+        target = flag_from_environment("SPECULATE_VERIFY_USE_TARGET_SAMPLING")
+        top1 = flag_from_environment("SPECULATE_VERIFY_USE_TOPK")
+        rule = "top1" if top1 and not target else "top_p" if target is False else "target"
+    if rule not in RULES:
+        raise ValueError(f"verify_rule must be one of {', '.join(RULES)}, but is {rule!r}")
+    if one_step_stop is None:
+        one_step_stop = bool(flag_from_environment("PREFILL_NODE_ONE_STEP_STOP"))
+    return Verification(
+        rule,
+        checks.integer("verify_window", window, 0, 2**24),
+        checks.integer("verify_candidates", candidates, 1, 2**24),
+        checks.flag("one_step_stop", one_step_stop),
+    )
+
+
+def pool_size(decoder: Decoder, block_size: int, num_blocks: int | None) -> int:
+    """By default, half of the memory that the weights leave."""
+    each, room = block_bytes(decoder, block_size), _room(decoder)
+    if num_blocks is not None and num_blocks * each > room:
+        raise ValueError(
+            f"num_blocks={num_blocks:,} needs {num_blocks * each / 2**30:,.1f} GiB, but there is room for "
+            f"{room / 2**30:,.1f} GiB; use at most {room // each:,}"
+        )
+    return num_blocks or max(room // 2 // each, 1)
+
+
+def _room(decoder: Decoder) -> int:
+    if (device := decoder.embedding.device).type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(path).read_text()))
+    return max(memory - sum(weight.nbytes for weight in tensors_in(decoder)), memory // 8)

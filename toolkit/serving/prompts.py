@@ -1,0 +1,65 @@
+"""Prompts, as text, chat messages or token ids, into token ids."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from . import checks
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_MOST_CHARACTERS = 100  # for each token of the context; longer text is refused without being tokenised
+
+
+def as_list(prompts: Any) -> list[Any]:
+    """One prompt counts as a list of one."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        raise TypeError(f"prompts must be a list of strings, id lists or chats, but is {reprlib.repr(prompts)}")
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Integral | Mapping) else prompts
+
+
+def encode(prompt: Any, tokenizer: Any, context: int) -> list[int]:
+    """Text is continued as it is. Messages go through the chat template."""
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise TypeError(f"a prompt is a string, a list of token ids or a list of messages, not {reprlib.repr(prompt)}")
+    if not prompt:
+        raise ValueError("the prompt is empty; give some text or a token")
+    if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
+        if tokenizer is None:
+            raise ValueError("this engine has no tokenizer; give it one, or give prompts as token ids")
+        text = prompt if isinstance(prompt, str) else _chat(prompt, tokenizer)
+        if len(text) > _MOST_CHARACTERS * context:
+            raise ValueError(f"the prompt has {len(text):,} characters but the model's context is {context:,} tokens")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the prompt is not valid Unicode at character {error.start:,}; convert it first"
+            ) from None
+        prompt = tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"]
+        if not prompt:
+            raise ValueError("the prompt has no tokens; give some text")
+    if len(prompt) >= context:
+        raise ValueError(f"the prompt has {len(prompt):,} tokens but the model's context is {context:,}; shorten it")
+    return list(checks.token_ids("the prompt", prompt, context))
+
+
+def _chat(messages: Sequence[Any], tokenizer: Any) -> str:
+    for index, message in enumerate(messages, 1):
+        has_text = isinstance(message, Mapping) and (isinstance(message.get("content"), str) or "tool_calls" in message)
+        if not has_text or not isinstance(message.get("role"), str):
+            raise ValueError(
+                f"message {index} needs a 'role' and a 'content', both text, but is {reprlib.repr(message)}"
+            )
+    if tokenizer.chat_template is None:
+        raise ValueError("the tokenizer has no chat template; give the prompt as text")
+    try:
+        text: str = tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise ValueError(f"the chat template refuses these messages: {error}") from error
+    return text

@@ -1,0 +1,89 @@
+"""The engine's side of a request: its steps' results become pieces, and then a result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphswitch.engine.loop import Progress
+from graphswitch.engine.request import Request
+from graphswitch.engine.step import Stepped
+from graphswitch.ops import Finish
+from graphswitch.ops.report import Report
+
+from .job import Job
+from .params import SamplingParams
+from .results import Piece, Result
+from .text import TextStream
+
+_REASONS = {Finish.END_TOKEN: "stop", Finish.STOP_SEQUENCE: "stop", Finish.LENGTH: "length"}
+
+
+class Ticket:
+    """Attributes:
+    reports: the caller's, in which the steps count.
+    on_logits: is given the logits [vocab] of each token in turn.
+    """
+
+    def __init__(self, job: Job, request: Request, params: SamplingParams, tokenizer: Any) -> None:
+        self.job, self.request = job, request
+        self.reports: tuple[Report, ...] = ()
+        self.on_logits: Callable[[Tensor], None] | None = None
+        self._params = params
+        self._text = None if tokenizer is None else TextStream(tokenizer, params.stop)
+        self._tokens: list[int] = []
+        self._texts: list[str] = []
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self._hidden: list[Tensor] = []
+        self._positions = 0  # that `_hidden` covers
+
+    def take(self, progress: Progress, stepped: Stepped) -> Piece | None:
+        """The piece that a step gave, if any."""
+        request, given, texts = self.request, len(self._tokens), len(self._texts)
+        if self._params.hidden_states and request.computed > self._positions:  # after a preemption, some come twice
+            self._hidden.append(stepped.hidden[progress.tokens][self._positions - request.computed :].clone())
+            self._positions = request.computed
+        if request.finish == Finish.NO_VALID_TOKEN:
+            raise RuntimeError("cannot sample: the logits hold inf or nan; check the weights and the dtype")
+        for row, token in enumerate(request.tokens[request.prompt_len + given :], progress.rows.start):
+            self._tokens.append(token)
+            if self._params.logprobs is not None:
+                self._score(stepped.logits[row], token, self._params.logprobs)
+            if self.on_logits is not None:
+                self.on_logits(stepped.logits[row])
+            if self._text is not None:
+                self._texts.append(self._text.add(token))
+                if self._text.has_stopped:
+                    break
+        if request.finish or (self._text is not None and self._text.has_stopped):
+            return self.last_piece(_REASONS.get(request.finish, "stop"), given, texts)
+        return Piece("".join(self._texts[texts:]), self.job.id, self._tokens[given:]) if self._tokens[given:] else None
+
+    def last_piece(self, reason: str, given: int | None = None, texts: int | None = None) -> Piece:
+        """With the tokens and texts from those places on, and what was held back."""
+        given, texts = len(self._tokens) if given is None else given, len(self._texts) if texts is None else texts
+        if self._text is not None:
+            self._texts.append(self._text.end())
+            reason = "stop" if self._text.has_stopped else reason
+        return Piece("".join(self._texts[texts:]), self.job.id, self._tokens[given:], reason)
+
+    def result(self, reason: str) -> Result:
+        prompt = self.request.tokens[: self.request.prompt_len]
+        return Result(
+            self._tokens,
+            "".join(self._texts),
+            reason,
+            prompt,
+            None if self._params.logprobs is None else self._logprobs,
+            self._top_logprobs if self._params.logprobs else None,
+            torch.cat(self._hidden)[: len(prompt) + max(len(self._tokens) - 1, 0)] if self._hidden else None,
+        )
+
+    def _score(self, logits: Tensor, token: int, likeliest: int) -> None:
+        logprobs = logits.log_softmax(0)
+        self._logprobs.append(float(logprobs[token]))
+        if likeliest:
+            values, ids = logprobs.topk(min(likeliest, len(logprobs)))
+            self._top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))
