@@ -6,10 +6,11 @@
 namespace gs {
 namespace {
 
-constexpr int64_t kUnit = 16;                // columns
-constexpr int64_t kBlockBytes = 256 * 1024;  // of packed tokens: they stay in the L2 cache
+constexpr int64_t kUnit = kFullRows == 3 ? 24 : 16;  // columns
+constexpr int64_t kBlockBytes = 256 * 1024;          // of packed tokens: they stay in the L2 cache
 constexpr int64_t kSumsBytes = 32 * 1024;
-constexpr int64_t kStrip = 64, kSlab = 128;  // columns and depth of a widened panel: it stays in L1
+constexpr int64_t kStrip = kFullRows == 3 ? 48 : 64, kSlab = 128;  // columns and depth of a widened panel, for L1
+constexpr int64_t kSumsStride = kStrip + kLanes;
 constexpr int64_t kStreamDepth = 8;
 constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
 constexpr int64_t kPageLead = 16384;           // one fetch this much further on gets the page walk done early
@@ -24,6 +25,7 @@ struct Plan {
   int64_t block, units;  // tokens in a block; column units over all weights
   int64_t least_run;     // of units: weights stored [in, out] are read well only in wide runs
   Scratch<float> tokens, sums, panel;
+  Scratch<Vec> carry;
 };
 
 // One thread's current block of tokens, and the columns [begin, end) of one weight.
@@ -46,28 +48,34 @@ struct Piece {
   }
 };
 
-template <class T>
+template <class T, int Rows>
 void along_inputs(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
   int64_t depth = matrix.shape[1], steps = ceil_div(depth, Operand<T>::kCount);
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  int64_t ahead = kDotRows * matrix.stride[0] + kFetchLead;
+  int64_t ahead = Rows * matrix.stride[0] + kFetchLead;
   bool streamed = streaming_pays() && piece.count <= kDotTokens && ahead <= kStreamedBytes;
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
-    for (int64_t column = 0; column < width; column += kDotRows) {
-      Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kStrip};
+    for (int64_t column = 0; column < width; column += Rows) {
+      Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kSumsStride};
       __builtin_prefetch(d.upcoming + kPageLead, 0, 2);
-      for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
-      streamed ? dots<T, Fetch::streamed>(d, piece.count) : dots<T, Fetch::kept>(d, piece.count);
+      for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
+      if constexpr (Rows == kFullRows && sizeof(T) == 2 && !Operand<T>::kPairs)
+        if (piece.count > kDotTokens) {
+          d.copy = reinterpret_cast<Vec*>(piece.worker[piece.plan.panel]), d.carry = piece.worker[piece.plan.carry];
+          dots_by_copy<T>(d, piece.count);
+          continue;
+        }
+      streamed ? dots<T, Rows, Fetch::streamed>(d, piece.count) : dots<T, Rows, Fetch::kept>(d, piece.count);
       for (int64_t token = kDotTokens; token < piece.count; token += kDotTokens) {
         d.x += kDotTokens * steps;
-        d.out += kDotTokens * kStrip;
-        dots<T, Fetch::none>(d, piece.count - token);
+        d.out += kDotTokens * kSumsStride;
+        dots<T, Rows, Fetch::none>(d, piece.count - token);
       }
     }
-    piece.finish(sums, kStrip, strip, width);
+    piece.finish(sums, kSumsStride, strip, width);
   }
 }
 
@@ -130,7 +138,8 @@ void compute(const Piece& piece, Packed& packed) {
         load_row(to + t * widened_stride(x.shape[1]), row_of(x, piece.first + t), x.shape[1]);
     packed = {piece.first, use_dots};
   }
-  use_dots ? along_inputs<T>(piece) : along_outputs<T>(piece);
+  if (!use_dots) along_outputs<T>(piece);
+  else piece.count < kDotTokens ? along_inputs<T, kDotRows>(piece) : along_inputs<T, kFullRows>(piece);
 }
 
 template <class T>
@@ -171,7 +180,8 @@ KERNEL(linear) {
   int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs ? 2 : 4)), 24, 256);
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
   plan.tokens = call.scratch(plan.block * widened_stride(depth));
-  plan.sums = call.scratch(std::max(plan.block * kStrip, kSumsBytes / 4));
+  plan.sums = call.scratch(std::max(plan.block * kSumsStride, kSumsBytes / 4));
+  plan.carry = call.scratch<Vec>(plan.block * kFullRows);
   plan.panel = call.scratch(std::max(kSlab * kStrip, kSumsBytes / 4));
   call.launch(tokens * outputs * depth / 4, [plan = std::move(plan)](const Worker& worker) {
     with_type(plan.x.dtype, [&]<class T>(T) { run<T>(plan, worker); });

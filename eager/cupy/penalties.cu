@@ -1,7 +1,7 @@
 // Each block reads a row's whole history, and tallies in shared memory the tokens that fall in its slice.
 extern "C" __global__ void apply_penalties(View out, View logits, View history, View lengths, View prompt_lens,
-                                           View repetitions, View frequencies, View presences, View banned,
-                                           View until, View allowed) {
+                                           View repetitions, View frequencies, View presences, View banned, View until,
+                                           View allowed) {
   constexpr unsigned kInPrompt = 1u << 29, kAllowed = 1u << 30, kBanned = 1u << 31;  // the lower bits count the output
   __shared__ unsigned tallies[kSlice];
   Slice slice(logits.shape[1]);

@@ -70,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(512)
     if (!state.advance(row, token, one_step_stop)) break;
     if (threadIdx.x == 0) {
       tokens.integer(row, count) = token;
-      reasoning.integer(row) = advanced(status, state, row, reasoning_ids.integer(row, 0), reasoning_ids.integer(row, 1));
+      reasoning.integer(row) =
+          advanced(status, state, row, reasoning_ids.integer(row, 0), reasoning_ids.integer(row, 1));
     }
     __syncthreads();
     ++count, goes_on = takes && state.is_live(row);
