@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--mode", default="replay")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     hf.utils.logging.disable_progress_bar()
@@ -69,7 +69,7 @@ def continuous(model: Any, requests: Requests) -> None:
     """`generate_batch`'s own manager, which also takes a length for each request."""
     config = hf.GenerationConfig(do_sample=True, eos_token_id=-1, pad_token_id=0, **SAMPLING)
     limits = hf.ContinuousBatchingConfig(
-        block_size=32, num_blocks=256, max_batch_tokens=512, max_requests_per_batch=AT_ONCE
+        page_size=32, num_blocks=256, max_batch_tokens=512, max_requests_per_batch=AT_ONCE
     )
     with model.continuous_batching_context_manager(config, continuous_batching_config=limits) as manager:
         for prompt, count in requests:
@@ -107,7 +107,7 @@ def lookup(mode: str, rounds: int) -> None:
         runs = {name: partial(engine.generate, [chat], params) for name, engine in engines.items()}
         if runs["None"]() != runs["ngram"]():
             raise SystemExit("speculation changed the answer")
-        plain, drafted = in_turn(runs, 2 * rounds - 1).values()
+        plain, drafted = in_turn(runs, 2 * rounds + 1).values()
         accepted = f"{engines['ngram'].report.acceptance_rate or 0:.0%}"
         rows.append([task, f"{median(plain):.2f}", f"{median(drafted):.2f}", ratio(plain, drafted), accepted])
     print_table(rows)

@@ -38,7 +38,7 @@ class Engine:
 
     Args:
         model: a loaded model, a Hugging Face name or a folder.
-        tokenizer: by default the model's own, if it is at hand. Without one, prompts are token ids.
+        tokenizer: by default the one saved beside the model. Without one, prompts are token ids.
         mode: by default, that of the scope or DYNAMIC_INFERENCE_MODE at the latest request.
         max_batch_size: the most requests in a step. The others wait.
         max_prefill_tokens: the most prompt tokens in a step.
