@@ -41,12 +41,12 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
         ) from error
 
 
-def load_tokenizer(name: str | os.PathLike[str], *, is_at_hand: bool = False) -> Any:
-    """None for a folder without one. With `is_at_hand`, nothing is downloaded."""
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    """None for a folder without one."""
     if Path(name).is_dir() and not any(Path(name, file).exists() for file in _TOKENIZER_FILES):
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, local_files_only=is_at_hand)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"cannot load the tokenizer of {str(name)!r} ({_cause(error)})") from error
     # Without its vocabulary file, transformers makes one of special tokens alone.

@@ -38,7 +38,7 @@ class Served:
             tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
         elif tokenizer is None and (origin := vars(model).get("name_or_path")):
             with suppress(ValueError):
-                tokenizer = load_tokenizer(origin, is_at_hand=not getattr(model.config, "_commit_hash", None))
+                tokenizer = load_tokenizer(origin)
         self.model, self.tokenizer = model, _checked(tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
         if isinstance(self.drafter, str | os.PathLike):
