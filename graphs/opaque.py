@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.ops import Dense
+from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.registry import Op
 
 from .guard import unguarded
@@ -35,11 +35,12 @@ def _define(op: Op[..., Any], call: Callable[..., Any], schema: str, result_like
     return getattr(torch.ops.graphswitch, op.name).default
 
 
-def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], None]:
+def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates a function that takes the op's arguments and makes unwritten tensors like its result."""
 
-    def register(result_like: Callable[..., Any]) -> None:
+    def register(result_like: Callable[..., Any]) -> Callable[..., Any]:
         op.opaque = _define(op, op, torch.library.infer_schema(op.definition, mutates_args=op.mutates), result_like)
+        return result_like
 
     return register
 
@@ -62,7 +63,40 @@ def _flat_linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> 
     return _linear(x, [weight.matrix for weight in weights], [weight.bias for weight in weights], float32)
 
 
-ops.linear.opaque = _flat_linear
+def _run_routed(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], *routes: Any) -> Tensor:
+    return ops.routed_linear(x, list(map(Dense, matrices, biases)), *routes)
+
+
+def _like_routed(x: Tensor, matrices: list[Tensor], biases: Any, experts: Tensor | None, parts: int) -> Tensor:
+    outputs = sum(matrix.shape[1] for matrix in matrices[:: len(matrices) // parts])
+    return x.new_empty(*(x if experts is None else experts).shape[:2], outputs)
+
+
+_routed = _define(
+    ops.routed_linear,
+    _run_routed,
+    "(Tensor x, Tensor[] matrices, Tensor?[] biases, Tensor? experts, int parts) -> Tensor",
+    _like_routed,
+)
+
+
+def _flat_routed(x: Tensor, weights: Sequence[Dense], experts: Tensor | None = None, parts: int = 1) -> Any:
+    return _routed(x, [weight.matrix for weight in weights], [weight.bias for weight in weights], experts, parts)
+
+
+_low_rank = _define(
+    ops.add_low_rank,
+    lambda y, x, *fields: ops.add_low_rank(y, x, list(map(LowRank, *fields))),
+    "(Tensor(a!) y, Tensor x, Tensor[] downs, Tensor[] ups, float[] scales, int[] columns) -> ()",
+    lambda *_: None,
+)
+
+
+def _flat_low_rank(y: Tensor, x: Tensor, adapters: Sequence[LowRank]) -> None:
+    _low_rank(y, x, *([adapter[field] for adapter in adapters] for field in range(4)))
+
+
+ops.linear.opaque, ops.routed_linear.opaque, ops.add_low_rank.opaque = _flat_linear, _flat_routed, _flat_low_rank
 
 
 @_opaque(ops.embedding)
@@ -88,8 +122,23 @@ def _(qkv: Tensor, slot_mapping: Tensor, key_cache: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.paged_attention)
-def _(q: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1] * value_cache.shape[3])
+
+
+@_opaque(ops.stretched_rope_angles)
+def _(positions: Tensor, query_starts: Tensor, prompt_lens: Tensor, inv_freq: Tensor, *_: Any) -> Tensor:
+    return inv_freq.new_empty(positions.shape[0], 2, inv_freq.shape[0], dtype=torch.float32)
+
+
+@_opaque(ops.route_experts)
+def _(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(logits.new_empty(logits.shape[0], top_k, dtype=dtype) for dtype in (torch.int64, torch.float32))
+
+
+@_opaque(ops.expert_load)
+def _(logits: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(logits.new_empty(logits.shape[1], dtype=dtype) for dtype in (torch.int64, torch.float32))
 
 
 @_opaque(ops.apply_penalties)
@@ -108,6 +157,7 @@ def _(scores: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.update_state)
+@_opaque(ops.latent_cache_write)
 def _(*_: Any) -> None:
     return None
 

@@ -1,35 +1,51 @@
 """The ops that a step is made of. The names in `__all__` are public; the submodules are not."""
 
 from .activations import activation, gated_activation
+from .adapters import LowRank, add_low_rank
 from .attention import paged_attention
+from .experts import combine_experts, routed_linear
+from .latent import latent_cache_write, rope_join
 from .lookup import embedding
 from .matmul import Dense, linear
 from .norms import layer_norm, rms_norm
 from .packing import last_tokens, pack_tokens
 from .penalties import apply_penalties
 from .rope import rope_angles, rope_cache_write
+from .routing import expert_load, route_experts
 from .sampling import filter_logits, sample_tokens
+from .scaling import rescale
 from .speculation import Reasoning, speculate_verify
 from .state import Finish, update_state
+from .stretch import stretched_rope_angles
 
 __all__ = [
     "Dense",
     "Finish",
+    "LowRank",
     "Reasoning",
     "activation",
+    "add_low_rank",
     "apply_penalties",
+    "combine_experts",
     "embedding",
+    "expert_load",
     "filter_logits",
     "gated_activation",
     "last_tokens",
+    "latent_cache_write",
     "layer_norm",
     "linear",
     "pack_tokens",
     "paged_attention",
+    "rescale",
     "rms_norm",
     "rope_angles",
     "rope_cache_write",
+    "rope_join",
+    "route_experts",
+    "routed_linear",
     "sample_tokens",
     "speculate_verify",
+    "stretched_rope_angles",
     "update_state",
 ]

@@ -15,7 +15,8 @@ from .shapes import check_range
 @op(
     shapes={
         "q": "T[tokens, heads, head_dim]",
-        **CACHE_SHAPES,
+        "key_cache": CACHE_SHAPES["key_cache"],
+        "value_cache": "T[blocks, kv_heads, block_size, value_dim]",
         "block_tables": "int64[rows, width]",
         "query_starts": "int64[starts]",
         "seq_lens": "int64[rows]",
@@ -30,13 +31,15 @@ def paged_attention(
     query_starts: Tensor,
     seq_lens: Tensor,
     scale: float,
+    window: int = 0,
 ) -> Tensor:
-    """Attend from each packed query to its row's cache, up to its own position: [tokens, heads * head_dim].
+    """Attend from each packed query to its row's cache, up to its own position: [tokens, heads * value_dim].
 
     A row's queries are the last of its `seq_lens` tokens, so prefill, chunks and decode mix freely. Slots
-    past a row's length may hold anything. Padding tokens get zeros. Works in float32; rounds once.
+    past a row's length may hold anything. Padding tokens get zeros. With a window, a query sees only that many
+    tokens, itself included. The caches may be two views of one latent cache. Works in float32; rounds once.
     """
-    tokens, heads, head_dim = q.shape
+    tokens, heads, _ = q.shape
     _, kv_heads, _, block_size = key_cache.shape
     rows, width = block_tables.shape
     key_row = torch.arange(rows, device=q.device).repeat_interleave(width * block_size)
@@ -49,9 +52,11 @@ def paged_attention(
     row, offset, real = locate_tokens(query_starts, tokens)
     position = (seq_lens - query_starts.diff())[row] + offset
     visible = real[:, None] & (row[:, None] == key_row) & (key_position <= position[:, None])
+    if window:
+        visible = visible & (key_position > position[:, None] - window)
     scores = torch.einsum("thgd,shd->hgts", q.float().unflatten(1, (kv_heads, heads // kv_heads)), k) * scale
     weights = scores.where(visible, -torch.inf).softmax(-1).where(visible, 0)
-    return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * head_dim).to(q.dtype)
+    return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * v.shape[2]).to(q.dtype)
 
 
 @paged_attention.check
@@ -63,8 +68,13 @@ def _check(
     starts: Tensor,
     seq_lens: Tensor,
     scale: float,
+    window: int,
 ) -> None:
     check_cache(key_cache)
+    if not 0 < value_cache.shape[3] <= q.shape[2]:
+        raise ValueError(f"a value must have 1 to {q.shape[2]} dims, as a key has, but has {value_cache.shape[3]}")
+    if type(window) is not int or not 0 <= window < 2**31:
+        raise ValueError(f"window must be a count of tokens, or 0 for none, but is {window!r}")
     blocks, kv_heads, _, block_size = key_cache.shape
     rows, width = tables.shape
     if q.shape[1] % kv_heads:
@@ -93,13 +103,16 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     unwritten = torch.empty(rows * width, block_size, dtype=torch.bool)
     unwritten[tables] = torch.arange(width * block_size).view(width, block_size) >= seq_lens[:, None, None]
     keys = draw.floats(rows * width, kv_heads, head_dim, block_size)
-    values = draw.floats(rows * width, kv_heads, block_size, head_dim)
+    keys = keys.masked_fill(unwritten[:, None, None, :], torch.nan)
+    is_latent = draw.size(0, 3) == 3
+    values = draw.floats(rows * width, kv_heads, block_size, head_dim * 2 // 3 if is_latent else head_dim)
     return {
         "q": draw.floats(int(query_lens.sum()) + draw.size(0, 2), kv_heads * group, head_dim),
-        "key_cache": draw.place(keys.masked_fill(unwritten[:, None, None, :], torch.nan), dense=True),
+        "key_cache": draw.place(keys.mT, dense=True).mT if is_latent else draw.place(keys, dense=True),
         "value_cache": draw.place(values.masked_fill(unwritten[:, None, :, None], torch.nan), dense=True),
         "block_tables": draw.place(tables.masked_fill(unwritten[tables, 0], -1)),
         "query_starts": draw.place(torch.cat([query_lens.new_zeros(1), query_lens.cumsum(0)])),
         "seq_lens": draw.place(seq_lens),
         "scale": head_dim**-0.5 * draw.choice([1, 2]),
+        "window": draw.choice([0, 0, 1, 7, 130]),
     }

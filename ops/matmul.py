@@ -11,12 +11,6 @@ from .draw import Draw
 from .registry import op
 from .shapes import TensorType, bind_dims
 
-_TYPES = {
-    "x": TensorType.parse("T[tokens, inputs]"),
-    "matrix": TensorType.parse("T[outputs, inputs]"),
-    "bias": TensorType.parse("T[outputs]"),
-}
-
 
 class Dense(NamedTuple):
     """An unquantised weight: a matrix [outputs, inputs] and a bias. Pass `w.T` for one stored the other way."""
@@ -39,10 +33,16 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Tensor
 
 @linear.check
 def _check(x: Tensor, weights: Sequence[Dense], float32: bool) -> None:
+    check_dense(x, weights, "T[tokens, inputs]", "T[outputs, inputs]", "T[outputs]")
+
+
+def check_dense(x: Tensor, weights: Sequence[Dense], *shapes: str) -> None:
+    """The shapes are those of x, a matrix and a bias."""
+    every = dict(zip(("x", "matrix", "bias"), map(TensorType.parse, shapes), strict=True))
     if not isinstance(weights, list | tuple) or not weights or not all(isinstance(w, Dense) for w in weights):
         raise TypeError("weights must be a list of one or more gs.ops.Dense(matrix, bias)")
     for matrix, bias in weights:
-        types = {name: declared for name, declared in _TYPES.items() if name != "bias" or bias is not None}
+        types = {name: declared for name, declared in every.items() if name != "bias" or bias is not None}
         bind_dims(types, {"x": x, "matrix": matrix, "bias": bias})
 
 

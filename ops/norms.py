@@ -16,24 +16,26 @@ def unit_rms(h: Tensor, eps: float) -> Tensor:
 
 
 @op(shapes=_SHAPES, mutates=["residual"], sums_over="hidden", invariant_over="tokens")
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-    """Scale each row to unit root mean square, then by weight. Works in float32; rounds once, to weight's dtype.
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0, offset: float = 0.0
+) -> Tensor:
+    """Scale each row of x * scale to unit root mean square, then by weight + offset.
 
-    With a residual, x is first added into it in place, and the sum is what is normalised.
+    With a residual, x * scale is first added into it in place, and the sum is what is normalised. Works in float32;
+    rounds once, to weight's dtype.
     """
-    h = x.float() if residual is None else residual.add_(x)
-    return (unit_rms(h, eps) * weight).to(weight.dtype)
+    h = x.float() * scale if residual is None else residual.add_(x.float() * scale)
+    return (unit_rms(h, eps) * (weight.float() + offset)).to(weight.dtype)
 
 
 @op(shapes=_SHAPES | {"bias": "T[hidden]"}, mutates=["residual"], sums_over="hidden", invariant_over="tokens")
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-    """As `rms_norm`, but each row is centred first and bias is added last."""
+    """As a plain `rms_norm`, but each row is centred first and bias is added last."""
     h = x.float() if residual is None else residual.add_(x)
     return (unit_rms(h - h.mean(-1, keepdim=True), eps) * weight + bias).to(weight.dtype)
 
 
-@rms_norm.inputs
-def _rms_inputs(draw: Draw) -> dict[str, Any]:
+def _norm_inputs(draw: Draw) -> dict[str, Any]:
     # Centring a very short row cancels nearly all of its digits, which no rounding bound covers.
     tokens, hidden = draw.size(0, 9), draw.size(5, draw.choice([40, 700]))
     residual = draw.floats(tokens, hidden, dtype=torch.float32)
@@ -45,7 +47,12 @@ def _rms_inputs(draw: Draw) -> dict[str, Any]:
     }
 
 
+@rms_norm.inputs
+def _rms_inputs(draw: Draw) -> dict[str, Any]:
+    return _norm_inputs(draw) | {"scale": draw.choice([1.0, 0.22]), "offset": draw.choice([0.0, 1.0])}
+
+
 @layer_norm.inputs
 def _layer_inputs(draw: Draw) -> dict[str, Any]:
-    arguments = _rms_inputs(draw)
+    arguments = _norm_inputs(draw)
     return arguments | {"bias": draw.floats(len(arguments["weight"]))}

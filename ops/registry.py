@@ -11,7 +11,10 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch._guards import TracingContext
 from torch.compiler import assume_constant_result, is_dynamo_compiling
+from torch.nn import Parameter
+from torch.utils._pytree import tree_leaves
 
+from .dlpack import call_with_arrays, is_foreign
 from .draw import Draw
 from .scope import Scope, active_scope, innermost
 from .shapes import TensorType, bind_dims
@@ -25,6 +28,7 @@ Values = tuple[Any, ...]  # all of an op's arguments, in order
 DEFINITION = "definition"
 REGISTRY: "dict[str, Op[..., Any]]" = {}
 """Every op, by qualified name."""
+_OWN_TYPES = frozenset((Tensor, Parameter, tuple, list, type(None), bool, int, float, str))
 _traced_ops: WeakKeyDictionary[TracingContext, list[str]] = WeakKeyDictionary()
 
 
@@ -96,6 +100,8 @@ class Op(Generic[P, R]):
         # A decode step comes through here hundreds of times, so the usual case makes few Python calls.
         defaults = None if kwargs else self._defaults.get(len(args))
         values = self.positional(args, kwargs) if defaults is None else args + defaults
+        if not _OWN_TYPES.issuperset(map(type, values)) and any(map(is_foreign, values)):
+            return self._run_on_arrays(values)
         scope = innermost.get()
         if scope is None or not scope.is_open:
             scope = active_scope()
@@ -209,7 +215,12 @@ class Op(Generic[P, R]):
         _note_traced(self.name)
         return self.definition(*args, **kwargs)
 
+    def _run_on_arrays(self, values: Values) -> R:
+        return cast(R, call_with_arrays(self, self.name, dict(zip(self._names, values, strict=True)), self.mutates))
+
     def _run_definition(self, scope: Scope | None, values: Values) -> R:
+        if any(map(is_foreign, tree_leaves([value for value in values if isinstance(value, list | tuple)]))):
+            return self._run_on_arrays(values)
         self.validate(values)
         if scope is not None and scope.mode != "stock":
             self._report_definition(scope, values)

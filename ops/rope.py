@@ -55,30 +55,30 @@ def rope_cache_write(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    alternating: bool = False,
 ) -> Tensor:
     """Rotate queries and keys, store keys and values, and return the queries [tokens, heads, head_dim].
 
-    qkv is the query, key and value heads side by side. Slots are distinct, and -1 stores nothing. With the
-    weights `q_norm` or `k_norm`, those heads are RMS-normalised first. `angles` turn the first 2 * pairs dims
-    of a head, paired as split halves or as neighbours. Rounds once.
+    qkv is the query, key and value heads side by side, or with `alternating` the queries and then k0, v0, k1, v1.
+    Slots are distinct, and -1 stores nothing. With the weights `q_norm` or `k_norm`, plus their offset, those heads
+    are RMS-normalised first. `angles` turn the first 2 * pairs dims of a head, paired as split halves or as
+    neighbours. Rounds once.
     """
     _, kv_heads, head_dim, _ = key_cache.shape
     heads: Tensor = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
-    q, k, v = (
-        heads[:, : -2 * kv_heads].float(),
-        heads[:, -2 * kv_heads : -kv_heads].float(),
-        heads[:, -kv_heads:],
-    )
-    q = q if q_norm is None else unit_rms(q, eps) * q_norm
-    k = k if k_norm is None else unit_rms(k, eps) * k_norm
+    q, kv = heads[:, : -2 * kv_heads].float(), heads[:, -2 * kv_heads :]
+    k, v = (kv[:, 0::2].float(), kv[:, 1::2]) if alternating else (kv[:, :kv_heads].float(), kv[:, kv_heads:])
+    q = q if q_norm is None else unit_rms(q, eps) * (q_norm.float() + norm_offset)
+    k = k if k_norm is None else unit_rms(k, eps) * (k_norm.float() + norm_offset)
     if angles is not None:
-        q, k = _rotate(q, angles, interleaved), _rotate(k, angles, interleaved)
-    _store(key_cache.permute(0, 3, 1, 2), slot_mapping, k.to(qkv.dtype))
-    _store(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
+        q, k = rotate(q, angles, interleaved), rotate(k, angles, interleaved)
+    store(key_cache.permute(0, 3, 1, 2), slot_mapping, k.to(qkv.dtype))
+    store(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
     return q.to(qkv.dtype, copy=True)
 
 
-def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin, pairs = angles[:, None, 0], angles[:, None, 1], angles.shape[2]
     turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
     a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
@@ -86,7 +86,7 @@ def _rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([turned.flatten(-2), rest], dim=-1)
 
 
-def _store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
+def store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
     """Write heads [tokens, kv_heads, head_dim] into cache [blocks, block_size, kv_heads, head_dim].
 
     Leaving out the tokens of slot -1 would take a host read. Instead they repeat the write of the highest
@@ -100,7 +100,7 @@ def _store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
 
 def check_cache(key_cache: Tensor) -> None:
     if 0 in key_cache.shape:
-        raise ValueError(f"the cache may have no empty dim, but key_cache is {list(key_cache.shape)}")
+        raise ValueError(f"the cache may have no empty dim, but is {list(key_cache.shape)}")
 
 
 @rope_cache_write.check
@@ -135,4 +135,6 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         "q_norm": draw.floats(head_dim) if draw.flag() else None,
         "k_norm": draw.floats(head_dim) if draw.flag() else None,
         "eps": draw.choice([1e-6, 0.5]),
+        "alternating": draw.flag(),
+        "norm_offset": draw.choice([0.0, 1.0]),
     }

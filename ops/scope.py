@@ -77,6 +77,7 @@ class Scope:
         self.report = Report(mode)
         self.parent = parent
         self.is_open = True
+        self.kept: dict[str, Any] = {}  # by the layers above, until it closes
         self.reports: tuple[Report, ...] = (self.report, *(parent.reports if parent else ()))
         self.tallies = tuple(report._calls for report in self.reports)
 

@@ -21,9 +21,41 @@ def randomised(model, dtype, seed):
 
 
 def llama(dtype=torch.float32, seed=0, **changes):
+    return model("Llama", dtype, seed, **changes)
+
+
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_WINDOW = {"sliding_window": 6}
+_LAYERS = _WINDOW | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
+ARCHITECTURES = {
+    "Mistral": _WINDOW,
+    "Qwen2": _LAYERS,
+    "Qwen3": _LAYERS | {"head_dim": 24},
+    "SmolLM3": _LAYERS | {"no_rope_layers": [1, 0]},
+    "Granite": _GRANITE,
+    "Phi3": _WINDOW | {"partial_rotary_factor": 0.5},
+    "Gemma3": _LAYERS | {"head_dim": 24, "query_pre_attn_scalar": 40, "final_logit_softcapping": 4.0},
+    "GraniteMoe": _GRANITE | _EXPERTS,
+    "Mixtral": _WINDOW | _EXPERTS,
+    "Qwen3Moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "mlp_only_layers": [0]},
+    "DeepseekV3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+    | {"moe_intermediate_size": 20, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10},
+}
+
+
+def model(name, dtype=torch.float32, seed=0, **changes):
+    kind = getattr(hf, f"{name}ForCausalLM")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     options = sizes | {"num_hidden_layers": 2, "vocab_size": VOCAB, "pad_token_id": PAD, "eos_token_id": None}
-    return randomised(hf.LlamaForCausalLM(hf.LlamaConfig(**options | changes)), dtype, seed)
+    made = randomised(
+        kind(kind.config_class(**options | {"bos_token_id": 1} | ARCHITECTURES.get(name, {}) | changes)), dtype, seed
+    )
+    for buffer_name, buffer in made.named_buffers():
+        if buffer_name.endswith("correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=torch.Generator().manual_seed(seed)) * 0.3 - 1)
+    return made
 
 
 def gpt2(dtype=torch.float32, seed=0, **changes):

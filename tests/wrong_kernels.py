@@ -52,20 +52,20 @@ def rounds_the_logits(x, weights, float32):
 
 
 @wrong(ops.rms_norm)
-def has_its_epsilon_frozen(x, weight, eps, residual):
-    return ops.rms_norm.definition(x, weight, 1e-4, residual)
+def has_its_epsilon_frozen(x, weight, eps, *rest):
+    return ops.rms_norm.definition(x, weight, 1e-4, *rest)
 
 
 @wrong(ops.rms_norm)
-def does_not_write_the_residual(x, weight, eps, residual):
-    return ops.rms_norm.definition(x, weight, eps, None if residual is None else residual.clone())
+def does_not_write_the_residual(x, weight, eps, residual, *rest):
+    return ops.rms_norm.definition(x, weight, eps, None if residual is None else residual.clone(), *rest)
 
 
 @wrong(ops.rms_norm, None)
-def splits_its_sum_for_a_small_batch(x, weight, eps, residual):
-    h = x.float() if residual is None else residual.add_(x)
+def splits_its_sum_for_a_small_batch(x, weight, eps, residual, scale, offset):
+    h = x.float() * scale if residual is None else residual.add_(x.float() * scale)
     total = sum(part.square().sum(1, keepdim=True) for part in h.contiguous().chunk(4 if len(x) < 3 else 1, dim=1))
-    return (h * torch.rsqrt(total / h.shape[1] + eps) * weight).to(weight.dtype)
+    return (h * torch.rsqrt(total / h.shape[1] + eps) * (weight.float() + offset)).to(weight.dtype)
 
 
 @wrong(ops.layer_norm, "gpt2")
@@ -120,15 +120,15 @@ def lets_a_padding_row_write(qkv, slots, *rest):
 
 
 @wrong(ops.paged_attention)
-def has_its_mask_off_by_one(q, keys, values, tables, starts, seq_lens, scale):
-    return ops.paged_attention.definition(q, keys, values, tables, starts, seq_lens - 1, scale)
+def has_its_mask_off_by_one(q, keys, values, tables, starts, seq_lens, *rest):
+    return ops.paged_attention.definition(q, keys, values, tables, starts, seq_lens - 1, *rest)
 
 
 @wrong(ops.paged_attention)
 def maps_heads_to_kv_heads_in_turn(q, keys, values, *rest):
     order = torch.arange(q.shape[1]).view(-1, keys.shape[1]).T.flatten()
     out = ops.paged_attention.definition(q[:, order], keys, values, *rest)
-    return out.view(q.shape)[:, order.argsort()].flatten(1)
+    return out.unflatten(1, (q.shape[1], -1))[:, order.argsort()].flatten(1)
 
 
 @wrong(ops.paged_attention)

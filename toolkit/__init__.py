@@ -1,6 +1,6 @@
 """One decorator runs an unchanged transformers generate function on fast, exact kernels.
 
-The public interface is `__all__` here, in `graphswitch.ops` and in `graphswitch.testing`. Other modules
+The public interface is `__all__` here, and in `graphswitch.ops`, `.models` and `.testing`. Other modules
 may change in any release.
 """
 
@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from . import ops
+from . import models, ops
 from .equivalence.saved_logits import compare_logits
 from .equivalence.verify import verify
 from .graphs.capture import capture
@@ -39,6 +39,7 @@ __all__ = [
     "enable",
     "inference",
     "mode",
+    "models",
     "op",
     "ops",
     "swap",

@@ -75,7 +75,7 @@ def forced_threads(count: int) -> Iterator[None]:
 def _register() -> None:
     quota = cpu_quota() or os.cpu_count() or 1
     for isa, module in _MODULES.items():
-        module.connect(torch, ops.Dense, quota)
+        module.connect(torch, vars(ops), quota)
         for name in module.ops:
             kernel = Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True, program=module.Program)
             getattr(ops, name).kernels += (kernel,)

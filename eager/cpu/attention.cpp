@@ -11,18 +11,21 @@ namespace gs {
 namespace {
 
 constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes;
-constexpr int64_t kTileQueries = 24;
+constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
 constexpr int64_t kFewTokens = 8;  // up to this many, threads share out spans as well as heads
 
 struct Plan {
   Tensor q, keys, values, tables, starts, seq_lens, out;
   float scale;
-  int64_t group, head_dim, block_size, tile_tokens;
+  int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
+  bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
   int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
-  Scratch<float> queries, scores, partials, totals;
+  Scratch<float> queries, scores, partials, totals, staged, row;
   float* shared;  // partials as [token][head][span], when threads share out spans
   int64_t max_spans;
 
+  int64_t oldest(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
+  int64_t first_span(int64_t position) const { return oldest(position) / kSpan; }
   float& maximum(float* partial) const { return partial[stride - kLanes]; }
   float& sum(float* partial) const { return partial[stride - kLanes + 1]; }
   float* shared_partial(int64_t token, int64_t head, int64_t span) const {
@@ -66,24 +69,36 @@ INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
 
 void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
   each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
-    load_row(worker[p.queries] + i * p.stride, row_of(p.q, token, head), p.head_dim);
+    load_row(worker[p.queries] + i * p.query_stride, row_of(p.q, token, head), p.head_dim);
   });
 }
 
-// Turns the first `visible` of `count` scores into weights relative to their maximum, and the rest into zeros.
-void soften(const Plan& p, float* scores, int64_t visible, int64_t count, float* partial) {
+// Turns scores [oldest, visible) of `count` into weights relative to their maximum, and the rest into zeros.
+void soften(const Plan& p, float* scores, int64_t oldest, int64_t visible, int64_t count, float* partial) {
+  auto seen = [=](Vec x, int64_t i, float rest) {
+    return first(i >= oldest ? x : lane_index() < int32_t(oldest - i) ? splat(rest) : x, visible - i, rest);
+  };
   Vec top = splat(-kInf), sum{};
-  for (int64_t i = 0; i < visible; i += kLanes)
-    top = larger(first(load(scores + i) * p.scale, visible - i, -kInf), top);
+  for (int64_t i = 0; i < visible; i += kLanes) top = larger(seen(load(scores + i) * p.scale, i, -kInf), top);
   float maximum = reduce(top, larger);
   int64_t i = 0;
   for (; i < visible; i += kLanes) {
-    Vec weights = first(exp(load(scores + i) * p.scale - maximum), visible - i, 0);
+    Vec weights = seen(exp(load(scores + i) * p.scale - maximum), i, 0);
     store(scores + i, weights);
     sum += weights;
   }
   for (; i < count; i += kLanes) store(scores + i, Vec{});
   p.maximum(partial) = maximum, p.sum(partial) = reduce(sum, add);
+}
+
+// Copies `count` slots' keys of one block into float32 [dim][kScoreStride].
+const char* staged_keys(const Plan& p, const Worker& worker, const char* keys, int64_t count) {
+  float *staged = worker[p.staged], *row = worker[p.row];
+  for (int64_t slot = 0; slot < count; ++slot) {
+    load_row(row, {const_cast<char*>(keys) + slot * p.keys.stride[3], p.keys.dtype, p.keys.stride[2]}, p.head_dim);
+    for (int64_t dim = 0; dim < p.head_dim; ++dim) staged[dim * kScoreStride + slot] = row[dim];
+  }
+  return reinterpret_cast<char*>(staged);
 }
 
 // Writes the partial of each of the tile's queries for one span, `stride` floats apart.
@@ -103,17 +118,22 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span,
     // Whole vectors are faster, and the scores of unwritten slots are never used.
     int64_t columns = std::min(round_up(count, kLanes), p.block_size - offset);
     const char* keys = p.keys.at(block, tile.kv_head, 0, offset);
-    multiply<T>({scores + column, kScoreStride, worker[p.queries], p.stride, keys, p.keys.stride[2], queries,
+    if (p.is_staged)
+      return multiply<float>({scores + column, kScoreStride, worker[p.queries], p.query_stride,
+                              staged_keys(p, worker, keys, count), kScoreStride * sizeof(float), queries, p.head_dim,
+                              count, false});
+    multiply<T>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys, p.keys.stride[2], queries,
                  p.head_dim, columns, false, p.values.at(block, tile.kv_head) - keys});
   });
   each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
-    soften(p, scores + i * kScoreStride, std::min(end, position + 1) - begin, end - begin, partials + i * stride);
+    soften(p, scores + i * kScoreStride, p.oldest(position) - begin, std::min(end, position + 1) - begin, end - begin,
+           partials + i * stride);
   });
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     const char* values = p.values.at(block, tile.kv_head, offset);
     int64_t later = std::min(begin + column + kSpan, tile.position) / p.block_size;
     multiply<T>({partials, stride, scores + column, kScoreStride, values, p.values.stride[2], queries, count,
-                 p.head_dim, column > 0, p.keys.at(p.tables.integer(tile.row, later), tile.kv_head) - values});
+                 p.value_dim, column > 0, p.keys.at(p.tables.integer(tile.row, later), tile.kv_head) - values});
   });
 }
 
@@ -121,7 +141,7 @@ void merge(const Plan& p, float* total, float* partial) {
   bool rises = p.maximum(partial) > p.maximum(total);
   float fade = std::exp(-std::abs(p.maximum(partial) - p.maximum(total)));
   float old_share = rises ? fade : 1, new_share = rises ? 1 : fade;
-  for (int64_t i = 0; i < p.head_dim; i += kLanes)
+  for (int64_t i = 0; i < p.value_dim; i += kLanes)
     store(total + i, fma(load(partial + i), splat(new_share), load(total + i) * old_share));
   p.sum(total) = p.sum(partial) * new_share + p.sum(total) * old_share;
   if (rises) p.maximum(total) = p.maximum(partial);
@@ -129,8 +149,8 @@ void merge(const Plan& p, float* total, float* partial) {
 
 void emit(const Plan& p, float* total, int64_t token, int64_t head) {
   float inverse = 1 / p.sum(total);
-  for (int64_t i = 0; i < p.head_dim; i += kLanes) store(total + i, load(total + i) * inverse);
-  store_row(row_of(p.out, token, head * p.head_dim), total, p.head_dim);
+  for (int64_t i = 0; i < p.value_dim; i += kLanes) store(total + i, load(total + i) * inverse);
+  store_row(row_of(p.out, token, head * p.value_dim), total, p.value_dim);
 }
 
 void clear_padding(const Plan& p) {
@@ -146,11 +166,13 @@ void by_tiles(const Plan& p, const Worker& worker) {
   each_tile(p, [&](const Tile& tile) {
     if (turn++ % worker.threads != worker.thread) return;
     load_queries(p, worker, tile);
-    attend<T>(p, worker, tile, 0, totals, p.stride);
-    for (int64_t span = 1; span < tile.spans(); ++span) {
+    attend<T>(p, worker, tile, p.first_span(tile.position), totals, p.stride);
+    for (int64_t span = p.first_span(tile.position) + 1; span < tile.spans(); ++span) {
       attend<T>(p, worker, tile, span, partials, p.stride);
       each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
-        if (position >= span * kSpan) merge(p, totals + i * p.stride, partials + i * p.stride);
+        if (span == p.first_span(position)) std::copy_n(partials + i * p.stride, p.stride, totals + i * p.stride);
+        else if (span > p.first_span(position) && position >= span * kSpan)
+          merge(p, totals + i * p.stride, partials + i * p.stride);
       });
     }
     each_query(p, tile,
@@ -162,12 +184,13 @@ void by_tiles(const Plan& p, const Worker& worker) {
 template <class T>
 void by_spans(const Plan& p, const Worker& worker) {
   int64_t items = 0;
-  each_tile(p, [&](const Tile& tile) { items += tile.spans(); });
+  each_tile(p, [&](const Tile& tile) { items += tile.spans() - p.first_span(tile.position); });
   Range mine = worker.share(items);
   int64_t item = 0;
   each_tile(p, [&](const Tile& tile) {
-    int64_t begin = std::max<int64_t>(0, mine.begin - item), end = std::min(tile.spans(), mine.end - item);
-    item += tile.spans();
+    int64_t skipped = p.first_span(tile.position), begin = skipped + std::max<int64_t>(0, mine.begin - item);
+    int64_t end = std::min(tile.spans(), skipped + mine.end - item);
+    item += tile.spans() - skipped;
     if (begin < end) load_queries(p, worker, tile);
     for (int64_t span = begin; span < end; ++span)
       attend<T>(p, worker, tile, span, p.shared_partial(tile.token, tile.kv_head * p.group, span),
@@ -179,9 +202,10 @@ void merge_spans(const Plan& p, const Worker& worker) {
   int64_t turn = 0;
   each_tile(p, [&](const Tile& tile) {
     if (turn++ % worker.threads != worker.thread) return;
-    each_query(p, tile, [&](int64_t, int64_t token, int64_t head, int64_t) {
-      float* total = p.shared_partial(token, head, 0);
-      for (int64_t span = 1; span < tile.spans(); ++span) merge(p, total, total + span * p.stride);
+    each_query(p, tile, [&](int64_t, int64_t token, int64_t head, int64_t position) {
+      float* total = p.shared_partial(token, head, p.first_span(position));
+      for (int64_t span = p.first_span(position) + 1; span < tile.spans(); ++span)
+        merge(p, total, p.shared_partial(token, head, span));
       emit(p, total, token, head);
     });
   });
@@ -195,23 +219,27 @@ KERNEL(paged_attention) {
   p.keys = call.input(p.q.dtype, {any, any, p.head_dim, any});
   int64_t kv_heads = p.keys.shape[1];
   p.block_size = p.keys.shape[3];
-  p.values = call.input(p.q.dtype, {p.keys.shape[0], kv_heads, p.block_size, p.head_dim});
+  p.values = call.input(p.q.dtype, {p.keys.shape[0], kv_heads, p.block_size, any});
+  p.value_dim = p.values.shape[3];
   p.tables = call.input(Dtype::i64, {any, any});
   int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
   p.starts = call.input(Dtype::i64, {rows + 1});
   p.seq_lens = call.input(Dtype::i64, {rows});
-  p.scale = call.number();
+  p.scale = call.number(), p.window = call.integer();
+  accept(p.window >= 0 && p.window < int64_t(1) << 31 && p.value_dim > 0 && p.value_dim <= p.head_dim);
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
-  accept(p.keys.is_dense(3) && p.values.is_dense(3));
-  p.out = call.output(p.q.dtype, {tokens, heads * p.head_dim});
+  accept(p.values.is_dense(3));
+  p.is_staged = !p.keys.is_dense(3);
+  p.out = call.output(p.q.dtype, {tokens, heads * p.value_dim});
 
   p.group = heads / kv_heads;
   p.max_spans = ceil_div(room, kSpan);
   bool shares_spans = tokens <= kFewTokens && p.max_spans > 1;
-  p.tile_tokens = shares_spans ? 1 : std::max<int64_t>(1, kTileQueries / p.group);
-  p.stride = round_up(p.head_dim, kLanes) + kLanes;
+  p.tile_tokens = shares_spans ? 1 : std::max<int64_t>(1, (p.is_staged ? kStagedTileQueries : kTileQueries) / p.group);
+  p.stride = round_up(p.value_dim, kLanes) + kLanes, p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
+  if (p.is_staged) p.staged = call.scratch(p.head_dim * kScoreStride), p.row = call.scratch(p.head_dim);
   int64_t queries = p.tile_tokens * p.group;
-  p.queries = call.scratch(queries * p.stride), p.scores = call.scratch(queries * kScoreStride);
+  p.queries = call.scratch(queries * p.query_stride), p.scores = call.scratch(queries * kScoreStride);
   p.partials = call.scratch(queries * p.stride), p.totals = call.scratch(queries * p.stride);
   if (shares_spans) p.shared = call.buffer(tokens * heads * p.max_spans * p.stride);
 

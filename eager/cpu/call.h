@@ -21,15 +21,12 @@ using Shape = std::initializer_list<int64_t>;
 constexpr int64_t any = -1;
 constexpr std::optional<Dtype> floating;
 
-struct Dense {
-  Tensor matrix, bias;
-};
-
 class Call {
  public:
   virtual Tensor input(std::optional<Dtype> dtype, Shape shape) = 0;
   virtual bool skip_none() = 0;
-  virtual std::vector<Dense> weights(Dtype dtype, int64_t inputs) = 0;
+  // For a list of the named tuples of that name: runs `read` on each, whose fields are then the arguments.
+  virtual void each(const char* kind, const std::function<void()>& read) = 0;
   virtual double number() = 0;
   virtual int64_t integer() = 0;
   virtual bool flag() = 0;

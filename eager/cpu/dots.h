@@ -29,19 +29,19 @@ struct Operand {
   }
 };
 
-// Copies tokens [first, first + count) of x into tiles laid out [step along the sum][token].
-template <class T>
-void pack_tiles(Vec* to, const Tensor& x, int64_t first, int64_t count) {
+// Copies the tokens that `row_at` gives into tiles laid out [step along the sum][token].
+template <class T, class RowAt>
+void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
   using O = Operand<T>;
-  int64_t depth = x.shape[1], steps = ceil_div(depth, O::kCount);
-  int64_t whole = x.is_dense(1) ? depth / O::kCount : 0;
+  int64_t steps = ceil_div(depth, O::kCount);
   for (int64_t token = 0; token < count; ++token) {
     int64_t tile = token / kDotTokens * kDotTokens, width = std::min<int64_t>(kDotTokens, count - tile);
     Vec* slot = to + tile * steps + token - tile;
-    const char* row = x.at(first + token);
-    for (int64_t step = 0; step < whole; ++step) slot[step * width] = O::load(row + step * O::kBytes);
+    Strided row = row_at(token);
+    int64_t whole = row.step == sizeof(T) ? depth / O::kCount : 0;
+    for (int64_t step = 0; step < whole; ++step) slot[step * width] = O::load(row.data + step * O::kBytes);
     for (int64_t step = whole, k; (k = step * O::kCount) < depth; ++step)
-      slot[step * width] = O::gather(row + k * x.stride[1], x.stride[1], std::min(O::kCount, depth - k));
+      slot[step * width] = O::gather(row.data + k * row.step, row.step, std::min(O::kCount, depth - k));
   }
 }
 

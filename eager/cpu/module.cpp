@@ -37,7 +37,7 @@ constexpr int64_t kGrain = 16384;
 // Set once by `connect`. The objects live as long as torch does.
 struct {
   const ExchangeTable* table;
-  nb::handle tensor, parameter, dense, is_neg, thread_count;
+  nb::handle tensor, parameter, ops, is_neg, thread_count;
   int cpu_quota;
 } host;
 int forced_threads = 0;
@@ -115,18 +115,16 @@ class PythonCall final : public Call {
     return false;
   }
 
-  std::vector<Dense> weights(Dtype dtype, int64_t inputs) override {
-    nb::handle items = next();
+  void each(const char* kind, const std::function<void()>& read) override {
+    nb::handle items = next(), outer = args_, type = PyDict_GetItemString(host.ops.ptr(), kind);
     accept(nb::isinstance<nb::tuple>(items) || nb::isinstance<nb::list>(items));
-    std::vector<Dense> all;
+    size_t position = position_;
     for (nb::handle item : items) {
-      accept(item.type().is(host.dense));
-      nb::tuple pair = nb::borrow<nb::tuple>(item);
-      Tensor matrix = view_of(pair[0], dtype, {any, inputs});
-      all.push_back({matrix, pair[1].is_none() ? Tensor{} : view_of(pair[1], dtype, {matrix.shape[0]})});
+      accept(item.type().is(type));
+      args_ = item, position_ = 0;
+      read();
     }
-    accept(!all.empty());
-    return all;
+    args_ = outer, position_ = position;
   }
 
   Tensor output(Dtype dtype, Shape shape) override {
@@ -146,8 +144,8 @@ class PythonCall final : public Call {
 
  private:
   nb::handle next() {
-    accept(position_ < args_.size());
-    return args_[position_++];
+    accept(position_ < size_t(PyTuple_GET_SIZE(args_.ptr())));
+    return PyTuple_GET_ITEM(args_.ptr(), position_++);
   }
 
   template <class T>
@@ -158,7 +156,7 @@ class PythonCall final : public Call {
     return value;
   }
 
-  const nb::tuple& args_;
+  nb::handle args_;  // a tuple
   std::shared_ptr<Pool> pool_;
   size_t position_ = 0;
   nb::list outputs_;
@@ -198,7 +196,7 @@ nb::object call_kernel(const Kernel& kernel, const nb::tuple& args, LaunchList& 
   return call.result();
 }
 
-void connect(nb::handle torch, nb::handle dense, int cpu_quota) {
+void connect(nb::handle torch, nb::dict ops, int cpu_quota) {
   auto keep = [](nb::object object) { return object.release(); };
   nb::handle tensor = keep(torch.attr("Tensor"));
   nb::handle capsule = keep(tensor.attr("__dlpack_c_exchange_api__"));
@@ -208,7 +206,7 @@ void connect(nb::handle torch, nb::handle dense, int cpu_quota) {
   host = {table,
           tensor,
           keep(torch.attr("nn").attr("Parameter")),
-          dense.inc_ref(),
+          ops.inc_ref(),
           keep(tensor.attr("is_neg")),
           keep(torch.attr("get_num_threads")),
           cpu_quota};

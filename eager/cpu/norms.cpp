@@ -19,6 +19,7 @@ void plan_norm(Call& call, bool centred) {
   Tensor bias = centred ? call.input(weight.dtype, {hidden}) : Tensor{};
   float eps = call.number();
   Tensor residual = call.skip_none() ? Tensor{} : call.updated(Dtype::f32, {tokens, hidden});
+  float scale = centred ? 1 : call.number(), offset = centred ? 0 : call.number();
   Tensor out = call.output(weight.dtype, {tokens, hidden});
   auto values = call.scratch(hidden), stream = call.scratch(hidden);
   auto weights = call.scratch(hidden), biases = call.scratch(hidden);
@@ -28,10 +29,11 @@ void plan_norm(Call& call, bool centred) {
     auto increase = [&](const float* by) {
       for (int64_t i = 0; i < hidden; i += kLanes) store(h + i, load(h + i) + load(by + i));
     };
-    load_row(worker[weights], row_of(weight), hidden);
+    load_weights(worker[weights], weight, offset);
     if (centred) load_row(worker[biases], row_of(bias), hidden);
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
       load_row(h, row_of(x, token), hidden);
+      for (int64_t i = 0; scale != 1 && i < hidden; i += kLanes) store(h + i, load(h + i) * scale);
       if (residual) {
         load_row(worker[stream], row_of(residual, token), hidden);
         increase(worker[stream]);

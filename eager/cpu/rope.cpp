@@ -41,8 +41,8 @@ KERNEL(rope_cache_write) {
   Tensor angles = call.optional(Dtype::f32, {tokens, 2, any});
   bool interleaved = call.flag();
   Tensor q_norm = call.optional(qkv.dtype, {head_dim}), k_norm = call.optional(qkv.dtype, {head_dim});
-  float eps = call.number();
-  int64_t pairs = angles.shape[2];
+  float eps = call.number(), norm_offset = call.number();
+  int64_t pairs = angles.shape[2], apart = call.flag() ? 2 : 1;  // from one key head to the next
   accept(blocks * kv_heads * head_dim * block_size > 0 && qkv.shape[1] % head_dim == 0 && 2 * pairs <= head_dim);
   int64_t heads = qkv.shape[1] / head_dim - 2 * kv_heads;
   accept(heads > 0);
@@ -58,15 +58,15 @@ KERNEL(rope_cache_write) {
       if (angles) load_row(cos, row_of(angles, token, 0), pairs), load_row(sin, row_of(angles, token, 1), pairs);
       auto turned = [&, token = token](int64_t index, const Tensor& norm) {
         load_row(x, row_of(qkv, token, index * head_dim), head_dim);
-        if (norm) load_row(worker[weight], row_of(norm), head_dim), normalise(x, worker[weight], head_dim, eps);
+        if (norm) load_weights(worker[weight], norm, norm_offset), normalise(x, worker[weight], head_dim, eps);
         interleaved ? rotate<2>(x, x + 1, cos, sin, pairs) : rotate<1>(x, x + pairs, cos, sin, pairs);
         return x;
       };
       for (int64_t h = 0; h < heads; ++h) store_row(row_of(q, token, h), turned(h, q_norm), head_dim);
       int64_t slot = slots.integer(token), block = slot / block_size, offset = slot % block_size;
       for (int64_t h = 0; h < kv_heads && slot >= 0; ++h) {
-        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]}, turned(heads + h, k_norm), head_dim);
-        load_row(x, row_of(qkv, token, (heads + kv_heads + h) * head_dim), head_dim);
+        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]}, turned(heads + apart * h, k_norm), head_dim);
+        load_row(x, row_of(qkv, token, (heads + apart * h + (apart == 2 ? 1 : kv_heads)) * head_dim), head_dim);
         store_row(row_of(values, block, h, offset), x, head_dim);
       }
     }

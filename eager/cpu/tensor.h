@@ -38,6 +38,15 @@ struct Tensor {
   int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const { return read<int64_t>(at(i, j, k)); }
   float real(int64_t i) const { return read<float>(at(i)); }
   bool is_dense(int dim) const { return shape[dim] == 1 || stride[dim] == size_of(dtype); }
+
+  // As t[i], t[:, None] and t[:, begin : begin + count] in torch.
+  Tensor entry(int64_t i) const {
+    return {at(i), dtype, rank - 1, {shape[1], shape[2], shape[3]}, {stride[1], stride[2], stride[3]}};
+  }
+  Tensor with_middle() const { return {data, dtype, 3, {shape[0], 1, shape[1]}, {stride[0], 0, stride[1]}}; }
+  Tensor columns(int64_t begin, int64_t count) const {
+    return {at(0, begin), dtype, 2, {shape[0], count}, {stride[0], stride[1]}};
+  }
 };
 
 // Elements that lie `step` bytes apart.

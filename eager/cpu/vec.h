@@ -79,11 +79,13 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairDot = true;
+enum class WideBF16 : uint16_t {};  // bf16 in a product with another type, for which it must be widened
 // Each lane of a and b holds two bf16 numbers; adds both products to the lane of c.
 INLINE Vec pair_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 #else
 constexpr bool kHasPairDot = false;
 Vec pair_dot(Vec a, Vec b, Vec c);
+using WideBF16 = BF16;
 #endif
 
 // Whether to fetch data that is read once past the L2 cache. That was measured to help on AMD only.
@@ -125,7 +127,10 @@ INLINE Bits extend(Halves h) {
 #endif
 }
 
-INLINE Vec widen(Halves h, BF16) { return (Vec)(extend(h) << 16); }
+template <class T>
+requires std::is_same_v<T, BF16> || std::is_same_v<T, WideBF16> INLINE Vec widen(Halves h, T) {
+  return (Vec)(extend(h) << 16);
+}
 
 INLINE Halves narrow(Vec x, BF16) {
   Bits bits = (Bits)x;

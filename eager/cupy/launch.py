@@ -28,8 +28,8 @@ def _kernel(stem: str, name: str) -> Any:
     return cupy.RawKernel(source_of(stem), name, OPTIONS)
 
 
-def launch(stem: str, name: str, grid: tuple[int, ...], threads: int, *arguments: Tensor | int) -> None:
-    """Tensors arrive as `View`s and integers as `i64`. The first argument's device is the one that is used."""
+def launch(stem: str, name: str, grid: tuple[int, ...], threads: int, *arguments: Tensor | float) -> None:
+    """Tensors arrive as `View`s, integers as `i64` and floats as `double`. The first argument's device is used."""
     if 0 in grid:
         return
     assert isinstance(arguments[0], Tensor)
@@ -56,9 +56,9 @@ class _TorchStream:
         return 0, self._handle
 
 
-def _by_value(argument: Tensor | int) -> Any:
+def _by_value(argument: Tensor | float) -> Any:
     if not isinstance(argument, Tensor):
-        return np.int64(argument)
+        return np.float64(argument) if isinstance(argument, float) else np.int64(argument)
     unused = (0,) * (3 - argument.ndim)
     view = argument.data_ptr(), (*argument.shape, *unused), (*argument.stride(), *unused), _DTYPES[argument.dtype]
     return np.array([view], _VIEW)

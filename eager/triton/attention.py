@@ -14,36 +14,31 @@ from torch import Tensor
 
 from graphswitch.ops.scope import is_invariant
 
-from .tiles import dot, program, run_of
+from .tiles import dot, program, row_of, run_of
 
 _SPAN = 128
 _MERGED = 16  # spans at a time
+_GROUPED = 16  # query heads in a decode program
 _FULL_GPU = 1024  # programs, past which splitting the context gains nothing
 
 
 @triton.jit
-def _row_of(
-    index: tl.tensor, starts: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
-) -> tl.tensor:
-    """The row that a token is in or, given QUERIES, a tile. Row r's tiles begin at start * GROUP // QUERIES + r."""
-    row = tl.zeros((), tl.int64)
-    for run in range(tl.cdiv(rows, 128)):
-        later = run_of(run, 128) + 1
-        first = tl.load(starts + later, later < rows, 0)
-        if QUERIES is not None:
-            first = first * GROUP // QUERIES + later
-        row += tl.sum(((later < rows) & (first <= index)).to(tl.int64))
-    return row
-
-
-@triton.jit
 def _attend(
-    q: tl.tensor, position: tl.tensor, begin: tl.tensor, end: tl.tensor, table: tl.tensor, blocks: tl.tensor,
+    queries: tl.tensor, q_step: tl.tensor, is_real: tl.tensor, position: tl.tensor, window: tl.tensor,
+    begin: tl.tensor, end: tl.tensor, table: tl.tensor, blocks: tl.tensor,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple, scale: tl.tensor,
-    HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Queries [queries, dims] over keys [begin, end): the weighted values, the top score in bits, the weights' sum."""
-    dim = run_of(0, q.shape[1])
+    """Queries [queries, 1] over keys [begin, end): the weighted values, the top score in bits, the weights' sum.
+
+    A latent key is a little wider than its value, so the dims past DIMS are a second, narrow tile of TAIL.
+    """
+    dim = run_of(0, DIMS)
+    q = tl.load(queries + dim[None, :] * q_step, is_real & (dim[None, :] < HEAD_DIM), 0.0)
+    if TAIL > 0:
+        extra = DIMS + run_of(0, TAIL)
+        q_tail = tl.load(queries + extra[None, :] * q_step, is_real & (extra[None, :] < HEAD_DIM), 0.0)
     total = tl.zeros(q.shape, tl.float32)
     top, mass = tl.full((q.shape[0],), float("-inf"), tl.float32), tl.zeros((q.shape[0],), tl.float32)
     for run in range(begin // KEYS, tl.cdiv(end, KEYS)):
@@ -51,15 +46,22 @@ def _attend(
         # Keys are masked by whole blocks, which keeps their loads vectors; a stale one spoils only its own score.
         block = tl.load(table + key // BLOCK_SIZE, key // BLOCK_SIZE * BLOCK_SIZE < end, -1)
         is_held, offset = (block >= 0) & (block < blocks), (key % BLOCK_SIZE).to(tl.int64)
-        k = keys + (block * key_strides[0] + offset * key_strides[3])[None, :] + dim[:, None] * key_strides[2]
-        k = tl.load(k, is_held[None, :] & (dim[:, None] < HEAD_DIM), 0.0)
-        scores = dot(q, k, tl.zeros((q.shape[0], KEYS), tl.float32)) * scale
-        scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
+        slots = keys + (block * key_strides[0] + offset * key_strides[3])[None, :]
+        k = tl.load(slots + dim[:, None] * key_strides[2], is_held[None, :] & (dim[:, None] < HEAD_DIM), 0.0)
+        scores = dot(q, k, tl.zeros((q.shape[0], KEYS), tl.float32))
+        if TAIL > 0:
+            k_tail = slots + extra[:, None] * key_strides[2]
+            scores = dot(q_tail, tl.load(k_tail, is_held[None, :] & (extra[:, None] < HEAD_DIM), 0.0), scores)
+        is_seen = key[None, :] <= position[:, None]
+        if window is not None:
+            is_seen &= key[None, :] > position[:, None] - window
+        scores = tl.where(is_seen, scores * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
-        fade, weights = tl.exp2(top - higher), tl.exp2(scores - higher[:, None])
+        level = higher if window is None else tl.where(higher > float("-inf"), higher, 0.0)  # it may have seen none yet
+        fade, weights = tl.exp2(top - level), tl.exp2(scores - level[:, None])
         top, mass = higher, mass * fade + tl.sum(weights, 1)
         v = values + (block * value_strides[0] + offset * value_strides[2])[:, None] + dim[None, :] * value_strides[3]
-        v = tl.load(v, (is_held & (key < end))[:, None] & (dim[None, :] < HEAD_DIM), 0.0)
+        v = tl.load(v, (is_held & (key < end))[:, None] & (dim[None, :] < VALUE_DIM), 0.0)
         rounded = weights.to(v.dtype)
         total = dot(rounded, v, total * fade[:, None])
         if v.dtype != tl.float32:  # the op rounds only once, so what rounding took from the weights is added too
@@ -67,39 +69,47 @@ def _attend(
     return total, top, mass
 
 
+@triton.jit
+def _oldest(position: tl.tensor, window: tl.tensor) -> tl.tensor:
+    oldest = position * 0
+    if window is not None:
+        oldest = tl.maximum(position - window + 1, 0)
+    return oldest
+
+
 @triton.jit(do_not_specialize=["tokens", "rows", "width", "blocks"])
 def _by_tiles(
     out: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
-    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor,
+    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor,
     tokens: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    DIMS: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, kv_head = tl.num_programs(0) - 1 - program(0), program(1)  # late tiles have the most keys, so they go first
-    row = _row_of(tile, starts, rows, GROUP, QUERIES)
+    row = row_of(tile, starts, rows, GROUP, QUERIES)
     first, length = tl.load(starts + row), tl.load(seq_lens + row)
     count = tl.load(starts + row + 1) - first
     tile -= first * GROUP // QUERIES + row
     if (tile >= 0) & (tile * QUERIES < count * GROUP):
         query, dim = run_of(tile, QUERIES), run_of(0, DIMS)[None, :]
         token, head = (first + query // GROUP)[:, None], (kv_head * GROUP + query % GROUP)[:, None]
-        inside = (token >= 0) & (token < tl.minimum(first + count, tokens)) & (dim < HEAD_DIM)
+        is_real = (token >= 0) & (token < tl.minimum(first + count, tokens))
         position = length - count + tl.minimum(query // GROUP, count - 1)
         position = tl.minimum(tl.maximum(position, 0), width * BLOCK_SIZE - 1).to(tl.int32)
         total, _, mass = _attend(
-            tl.load(q + token * q_strides[0] + head * q_strides[1] + dim * q_strides[2], inside, 0.0),
-            position, 0, tl.max(position) + 1, tables + row * width, blocks,
+            q + token * q_strides[0] + head * q_strides[1], q_strides[2], is_real, position, window,
+            _oldest(tl.min(position), window), tl.max(position) + 1, tables + row * width, blocks,
             keys + kv_head * key_strides[1], key_strides, values + kv_head * value_strides[1], value_strides,
-            scale, HEAD_DIM, BLOCK_SIZE, KEYS,
+            scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
-        tl.store(out + (token * HEADS + head) * HEAD_DIM + dim, total / mass[:, None], inside)
+        tl.store(out + (token * HEADS + head) * VALUE_DIM + dim, total / mass[:, None], is_real & (dim < VALUE_DIM))
 
 
 @triton.jit
 def _visible(token: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, rows: tl.tensor, room: tl.tensor) -> tl.tuple:
     """A token's row, and how many keys it sees. A padding token sees none."""
-    row = _row_of(token, starts, rows, 1, None)
+    row = row_of(token, starts, rows, 1, None)
     to_end = tl.load(starts + row + 1) - token
     count = tl.where(to_end > 0, tl.load(seq_lens + row) - to_end + 1, 0)
     return row, tl.minimum(tl.maximum(count, 0), room).to(tl.int32)
@@ -109,26 +119,25 @@ def _visible(token: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, rows: tl.
 def _by_spans(
     totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
-    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor,
+    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor,
     rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, SPAN: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    DIMS: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, kv_head, span = program(0), program(1), tl.program_id(2)
+    token, kv_head, span = program(0), program(1) // tl.cdiv(GROUP, QUERIES), tl.program_id(2)
     row, visible = _visible(token, starts, seq_lens, rows, width * BLOCK_SIZE)
-    if span * SPAN < visible:
-        query, dim = run_of(0, QUERIES), run_of(0, DIMS)[None, :]
-        head = kv_head * GROUP + query
-        inside = (query < GROUP)[:, None] & (dim < HEAD_DIM)
+    if (span * SPAN < visible) & (span >= _oldest(visible - 1, window) // SPAN):
+        query, dim = run_of(program(1) % tl.cdiv(GROUP, QUERIES), QUERIES), run_of(0, DIMS)[None, :]
+        head, is_real = kv_head * GROUP + query, (query < GROUP)[:, None]
         total, top, mass = _attend(
-            tl.load(q + token * q_strides[0] + head[:, None] * q_strides[1] + dim * q_strides[2], inside, 0.0),
-            tl.zeros((QUERIES,), tl.int32) + visible - 1, span * SPAN, tl.minimum((span + 1) * SPAN, visible),
+            q + token * q_strides[0] + head[:, None] * q_strides[1], q_strides[2], is_real,
+            tl.zeros((QUERIES,), tl.int32) + visible - 1, window, span * SPAN, tl.minimum((span + 1) * SPAN, visible),
             tables + row * width, blocks,
             keys + kv_head * key_strides[1], key_strides, values + kv_head * value_strides[1], value_strides,
-            scale, HEAD_DIM, BLOCK_SIZE, KEYS,
+            scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
         place = (token * HEADS + head) * tl.num_programs(2) + span
-        tl.store(totals + place[:, None] * HEAD_DIM + dim, total, inside)
+        tl.store(totals + place[:, None] * VALUE_DIM + dim, total, is_real & (dim < VALUE_DIM))
         tl.store(tops + place, top, query < GROUP)
         tl.store(masses + place, mass, query < GROUP)
 
@@ -136,16 +145,16 @@ def _by_spans(
 @triton.jit(do_not_specialize=["rows", "room", "spans"])
 def _merge(
     out: tl.tensor, totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor,
-    rows: tl.tensor, room: tl.tensor, spans: tl.tensor,
+    window: tl.tensor, rows: tl.tensor, room: tl.tensor, spans: tl.tensor,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, SPAN: tl.constexpr, MERGED: tl.constexpr,
 ) -> None:  # fmt: skip
     query, dim = program(0) * tl.num_programs(1) + program(1), run_of(0, DIMS)
     _, visible = _visible(program(0), starts, seq_lens, rows, room)
-    used = tl.cdiv(visible, SPAN)
+    first, used = _oldest(visible - 1, window) // SPAN, tl.cdiv(visible, SPAN)
     total, top, mass = tl.zeros((DIMS,), tl.float32), tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
-    for run in range(tl.cdiv(used, MERGED)):
+    for run in range(first // MERGED, tl.cdiv(used, MERGED)):
         span = run_of(run, MERGED)
-        place, is_used = query * spans + span, span < used
+        place, is_used = query * spans + span, (span >= first) & (span < used)
         span_tops = tl.load(tops + place, is_used, float("-inf"))
         higher = tl.maximum(top, tl.max(span_tops))
         fade, shares = tl.exp2(top - higher), tl.exp2(span_tops - higher)
@@ -157,10 +166,10 @@ def _merge(
     tl.store(out + query * HEAD_DIM + dim, total / tl.where(used > 0, mass, 1.0), dim < HEAD_DIM)
 
 
-def variant(q: Tensor, key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, *_: object) -> str:
-    """Which kernel runs. The two round differently, so `invariant=True` keeps to one."""
+def variant(q: Tensor, key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, *rest: object) -> tuple[bool, ...]:
+    """Whether it goes by spans, has a window, and has a tail. Spans round differently, so `invariant=True` has none."""
     is_decode = len(q) <= len(block_tables) and len(q) * key_cache.shape[1] <= _FULL_GPU
-    return "by spans" if is_decode and not is_invariant() else "by tiles"
+    return is_decode and not is_invariant(), bool(rest[-1]), q.shape[2] > _dims(value_cache.shape[3])
 
 
 def paged_attention(
@@ -171,41 +180,50 @@ def paged_attention(
     query_starts: Tensor,
     seq_lens: Tensor,
     scale: float,
+    window: int,
 ) -> Tensor:
     (tokens, heads, head_dim), (rows, width) = q.shape, block_tables.shape
-    blocks, kv_heads, _, block_size = key_cache.shape
+    blocks, kv_heads, block_size, value_dim = value_cache.shape
     if 0 in (tokens, heads, width):
-        return q.new_zeros(tokens, heads * head_dim)
-    group, dims = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
+        return q.new_zeros(tokens, heads * value_dim)
+    by_spans, _, has_tail = variant(q, key_cache, value_cache, block_tables, window)
+    group, dims = heads // kv_heads, _dims(value_dim)
     starts, seq_lens = query_starts.contiguous(), seq_lens.contiguous()
     inputs = (
         q, q.stride(), key_cache, key_cache.stride(), value_cache, value_cache.stride(),
-        block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e),
+        block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e), window or None,
     )  # fmt: skip
-    sizes = heads, group, head_dim, block_size
-    if variant(q, key_cache, value_cache, block_tables) == "by tiles":
+    sizes = heads, group, head_dim, value_dim, block_size, dims, _dims(head_dim - dims) * has_tail
+    stages = 2 if dims <= 256 else 1
+    if not by_spans:
         queries, keys, warps = _tile(dims, q)
-        out = q.new_zeros(tokens, heads * head_dim)  # no tile covers the padding tokens
+        out = q.new_zeros(tokens, heads * value_dim)  # no tile covers the padding tokens
         _by_tiles[tokens * group // queries + rows, kv_heads](
-            out, *inputs, tokens, rows, width, blocks, *sizes, queries, keys, dims, num_warps=warps, num_stages=2
+            out, *inputs, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, num_stages=stages
         )
         return out
-    out, spans = q.new_empty(tokens, heads * head_dim), triton.cdiv(width * block_size, _SPAN)
-    totals = q.new_empty(tokens, heads, spans, head_dim, dtype=torch.float32)
+    out, spans = q.new_empty(tokens, heads * value_dim), triton.cdiv(width * block_size, _SPAN)
+    totals = q.new_empty(tokens, heads, spans, value_dim, dtype=torch.float32)
     partials = totals, totals.new_empty(tokens, heads, spans), totals.new_empty(tokens, heads, spans)
-    queries, keys = max(16, triton.next_power_of_2(group)), 16 if q.itemsize == 4 else 64 if dims <= 128 else 32
-    _by_spans[tokens, kv_heads, spans](
-        *partials, *inputs, rows, width, blocks, *sizes, queries, keys, dims, _SPAN, num_warps=4, num_stages=2
-    )
+    keys = 16 if q.itemsize == 4 or dims > 256 else 64 if dims <= 128 else 32
+    _by_spans[tokens, kv_heads * triton.cdiv(group, _GROUPED), spans](
+        *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN,
+        num_warps=4 if dims <= 256 else 8, num_stages=stages,
+    )  # fmt: skip
     _merge[tokens, heads](
-        out, *partials, starts, seq_lens, rows, width * block_size, spans, head_dim, dims, _SPAN, _MERGED
-    )
+        out, *partials, starts, seq_lens, window or None, rows, width * block_size, spans,
+        value_dim, dims, _SPAN, _MERGED,
+    )  # fmt: skip
     return out
+
+
+def _dims(size: int) -> int:
+    return int(triton.next_power_of_2(max(16, size)))
 
 
 def _tile(dims: int, q: Tensor) -> tuple[int, int, int]:
     """Queries, keys and warps: large, yet spilling no register, except for float32 heads wider than 128."""
-    if q.itemsize == 4:
+    if q.itemsize == 4 or dims > 256:
         return 16, 16, 4 if dims <= 128 else 8
     if dims > 128:
         return 32, 32, 8

@@ -42,7 +42,7 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
     out = x.new_empty(len(x), sum(widths), dtype=torch.float32 if float32 or kind == "widened" else x.dtype)
     for part, (matrix, bias) in zip(out.split(widths, 1), weights, strict=True):
         if part.numel():
-            (_invariant if kind == "invariant" else _cublas)(part, x, matrix, bias)
+            (own_product if kind == "invariant" else _cublas)(part, x, matrix, bias)
     return out if float32 else out.to(x.dtype)
 
 
@@ -66,7 +66,7 @@ def _cublas(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None
         torch.addmm(bias, x, matrix.T, out=out)
 
 
-def _invariant(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
+def own_product(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
     outputs, inputs = matrix.shape
     # The tile follows the weight alone: as wide as still gives each of some 128 SMs a program for one token.
     columns = 128 if outputs >= 12_288 and x.itemsize == 2 else 64 if outputs >= 6_144 else 32

@@ -10,11 +10,12 @@ from .tiles import program, run_of, warps_for, widened
 @triton.jit
 def _norm(
     out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, residual: tl.tensor, residual_strides: tl.tuple,
-    weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
+    weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, scale: tl.tensor, offset: tl.tensor,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = program(0), run_of(0, WIDTH)
     inside = column < HIDDEN
-    h = widened(x + token * x_strides[0] + column * x_strides[1], inside)
+    h = widened(x + token * x_strides[0] + column * x_strides[1], inside) * scale
     if residual is not None:
         stream = residual + token * residual_strides[0] + column * residual_strides[1]
         h += widened(stream, inside)
@@ -22,23 +23,27 @@ def _norm(
         tl.store(stream, h, inside)
     if bias is not None:
         h = tl.where(inside, h - tl.sum(h) / HIDDEN, 0.0)
-    y = h * tl.div_rn(1.0, tl.sqrt_rn(tl.sum(h * h) / HIDDEN + eps)) * widened(weight + column, inside)
+    y = h * tl.div_rn(1.0, tl.sqrt_rn(tl.sum(h * h) / HIDDEN + eps)) * (widened(weight + column, inside) + offset)
     if bias is not None:
         y += widened(bias + column, inside)
     tl.store(out + token * HIDDEN + column, y, inside)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
-    return layer_norm(x, weight, None, eps, residual)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, scale: float, offset: float) -> Tensor:
+    return _launch(x, weight, None, residual, eps, scale, offset)
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None) -> Tensor:
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+    return _launch(x, weight, bias, residual, eps, 1, 0)
+
+
+def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *numbers: float) -> Tensor:
     out, (tokens, hidden) = weight.new_empty(x.shape), x.shape
     if out.numel():
         width = triton.next_power_of_2(hidden)
         _norm[(tokens,)](
             out, x, x.stride(), residual, (x if residual is None else residual).stride(),
-            weight.contiguous(), None if bias is None else bias.contiguous(), float(eps), hidden, width,
+            weight.contiguous(), None if bias is None else bias.contiguous(), *map(float, numbers), hidden, width,
             num_warps=warps_for(width),
         )  # fmt: skip
     return out

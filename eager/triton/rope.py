@@ -39,13 +39,13 @@ def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
 @triton.jit
 def _turned(
     head: tl.tensor, step: tl.tensor, dim: tl.tensor, inside: tl.tensor, angles: tl.tensor, norm: tl.tensor,
-    eps: tl.tensor, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    eps: tl.tensor, offset: tl.tensor, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Heads [tokens, dims], normalised and rotated. Each dim loads its partner too, which L1 then serves."""
     x = widened(head + dim * step, inside)
     if norm is not None:
         inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps))
-        x = x * inverse * widened(norm + dim, dim < HEAD_DIM)
+        x = x * inverse * (widened(norm + dim, dim < HEAD_DIM) + offset)
     if PAIRS > 0:
         if INTERLEAVED:
             is_first, pair, partner = dim % 2 == 0, dim // 2, dim ^ 1
@@ -54,7 +54,7 @@ def _turned(
         turns = inside & (dim < 2 * PAIRS)
         other = widened(head + partner * step, turns)
         if norm is not None:
-            other = other * inverse * widened(norm + partner, dim < 2 * PAIRS)
+            other = other * inverse * (widened(norm + partner, dim < 2 * PAIRS) + offset)
         cos, sin = widened(angles + pair, turns), widened(angles + PAIRS + pair, turns)
         x = tl.where(turns, x * cos + tl.where(is_first, -other, other) * sin, x)
     return x
@@ -64,7 +64,8 @@ def _turned(
 def _rotate_and_store(
     q: tl.tensor, qkv: tl.tensor, qkv_strides: tl.tuple, slots: tl.tensor,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
-    angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, tokens: tl.tensor, blocks: tl.tensor,
+    angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.tensor, norm_offset: tl.tensor,
+    tokens: tl.tensor, blocks: tl.tensor, ALTERNATING: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, TOKENS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -75,16 +76,18 @@ def _rotate_and_store(
     if PAIRS > 0:
         angles += token * (2 * PAIRS)
     if head < HEADS:
-        query = _turned(source, step, dim, inside, angles, q_norm, eps, HEAD_DIM, PAIRS, INTERLEAVED)
+        query = _turned(source, step, dim, inside, angles, q_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
         tl.store(q + (token * HEADS + head) * HEAD_DIM + dim, query, inside)
     else:
         slot = tl.load(slots + token, token < tokens, -1)
         block, offset, kv_head = slot // BLOCK_SIZE, slot % BLOCK_SIZE, head - HEADS
         stored = inside & (slot >= 0) & (block < blocks)
-        key = _turned(source, step, dim, inside, angles, k_norm, eps, HEAD_DIM, PAIRS, INTERLEAVED)
+        if ALTERNATING:
+            source += kv_head * HEAD_DIM * step
+        key = _turned(source, step, dim, inside, angles, k_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
         key_head = keys + block * key_strides[0] + kv_head * key_strides[1]
         tl.store(key_head + dim * key_strides[2] + offset * key_strides[3], key, stored)
-        value = tl.load(source + (KV_HEADS * HEAD_DIM + dim) * step, inside)
+        value = tl.load(source + ((1 if ALTERNATING else KV_HEADS) * HEAD_DIM + dim) * step, inside)
         value_head = values + block * value_strides[0] + kv_head * value_strides[1]
         tl.store(value_head + offset * value_strides[2] + dim * value_strides[3], value, stored)
 
@@ -99,6 +102,8 @@ def rope_cache_write(
     q_norm: Tensor | None,
     k_norm: Tensor | None,
     eps: float,
+    norm_offset: float,
+    alternating: bool,
 ) -> Tensor:
     blocks, kv_heads, head_dim, block_size = key_cache.shape
     tokens, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
@@ -109,7 +114,7 @@ def rope_cache_write(
         _rotate_and_store[triton.cdiv(tokens, _TOKENS), heads + kv_heads](
             q, qkv, qkv.stride(), slot_mapping.contiguous(),
             key_cache, key_cache.stride(), value_cache, value_cache.stride(),
-            *small, float(eps), tokens, blocks,
+            *small, float(eps), float(norm_offset), tokens, blocks, bool(alternating),
             heads, kv_heads, head_dim, block_size, pairs, bool(interleaved), _TOKENS, dims,
             num_warps=warps_for(_TOKENS * dims),
         )  # fmt: skip

@@ -26,6 +26,19 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(a, b, total, input_precision="tf32x3")
 
 
+@triton.jit
+def row_of(index: tl.tensor, starts: tl.tensor, rows: tl.tensor, GROUP: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The row that a token is in or, given TILE, a tile. Row r's tiles begin at start * GROUP // TILE + r."""
+    row = tl.zeros((), tl.int64)
+    for run in range(tl.cdiv(rows, 128)):
+        later = run_of(run, 128) + 1
+        first = tl.load(starts + later, later < rows, 0)
+        if TILE is not None:
+            first = first * GROUP // TILE + later
+        row += tl.sum(((later < rows) & (first <= index)).to(tl.int64))
+    return row
+
+
 def warps_for(elements: int) -> int:
     """For a tile that is only streamed: about eight elements a thread, which is one 16-byte load."""
     return min(max(elements // 256, 1), 16)

@@ -73,23 +73,29 @@ def test_a_change_to_the_model_after_a_first_call_takes_effect(reason):
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("beam search", {"num_beams": 2}),
         ("assistant_early_exit", {"assistant_early_exit": 1, **tiny.prompts(6)}),
-        ("output_hidden_states", {"output_hidden_states": True}),
+        ("output_attentions", {"output_attentions": True}),
         ("default cache", {"cache_implementation": "static"}),
-        ("padding_side", {"attention_mask": torch.tensor([[1] * 4 + [0] * 3, [1] * 7])}),
-        ("padding_side", {"attention_mask": torch.tensor([[0] * 7, [1] * 7])}),
-        ("position_ids", {"position_ids": 2 * torch.arange(7).expand(2, 7)}),
-        ("inputs_embeds", {"inputs_embeds": torch.ones(2, 7, 64)}),
-        ("outside generate's own loop", {"custom_generate": lambda model, ids, **_: model(ids).logits}),
     ],
 )
 def test_unsupported_arguments(model, reason, options):
     falls_back(generating(model, **options), reason)
 
 
-def test_a_cache_of_the_callers_own(model):
-    falls_back(lambda: generating(model, past_key_values=hf.DynamicCache())(), "cache was passed in")
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("attention_mask must be", {"attention_mask": torch.ones(1, 1, 4, 4, dtype=torch.bool)}),
+        ("pack several sequences", {"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}),
+        ("output_attentions", {"output_attentions": True}),
+    ],
+)
+def test_unsupported_arguments_of_a_direct_call(model, reason, options):
+    falls_back(torch.no_grad()(lambda: model(tiny.prompts(4)["input_ids"], **options).logits), reason)
+
+
+def test_calling_the_body_alone(model):
+    falls_back(torch.no_grad()(lambda: model.forward(**tiny.prompts(4)).logits), "call the whole model")
 
 
 def test_another_architecture():
@@ -97,9 +103,13 @@ def test_another_architecture():
     falls_back(generating(hf.OPTForCausalLM(config).eval()), "OPTForCausalLM is not a supported architecture")
 
 
-def test_dynamic_rope():
-    model = tiny.llama(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    falls_back(generating(model), "RoPE of type 'dynamic'")
+def test_a_config_setting_that_is_not_understood():
+    falls_back(generating(tiny.model("Gemma3", attn_logit_softcapping=5.0)), "sets attn_logit_softcapping to 5.0")
+
+
+def test_padding_after_a_token_under_a_sliding_window():
+    model, mask = tiny.model("Mistral", sliding_window=3), torch.tensor([[1, 0, 0, 1, 1, 1, 1]] * 2)
+    falls_back(generating(model, attention_mask=mask), "pad on the left")
 
 
 @pytest.mark.parametrize("make", [tiny.gpt2, functools.partial(tiny.llama, attention_dropout=0.5)])

@@ -16,7 +16,7 @@ def returned(model, inputs, mode="eager"):
     return result.sequences, tiny.cache_of(result)
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, lambda: tiny.model("DeepseekV3")])
 def test_it_holds_stocks_keys_and_values_after_later_calls_and_without_the_model(make, mode):
     model, inputs = make(), tiny.prompts(3, 9)
     (_, cache), (_, expected) = returned(model, inputs, mode), returned(model, inputs, "stock")
@@ -47,7 +47,9 @@ def test_its_blocks_are_freed_when_it_is_read_or_dropped(model):
     assert read.get_seq_length() == 38
     assert pool.in_use == 4
     read.crop(-8)
-    assert (read.get_seq_length(), pool.in_use) == (30, 2)
+    assert (read.get_seq_length(), pool.in_use) == (30, 3)
+    assert [layer.keys.shape[2] for layer in read.layers] == [30, 30]
+    assert pool.in_use == 2
     del dropped
     gc.collect()
     assert pool.in_use == 0

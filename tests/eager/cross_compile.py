@@ -79,19 +79,23 @@ def build_triton(dtype):
     for tokens in (1, 512):
         x, residual, ids = floats(tokens, HIDDEN), floats(tokens, HIDDEN, dtype=torch.float32), integers(tokens)
         qkv, angles = floats(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM), floats(tokens, 2, HEAD_DIM // 2).float()
-        call(
-            ops.paged_attention,
-            floats(tokens, HEADS, HEAD_DIM),
-            *cache,
-            integers(1, 256),
-            integers(2),
-            integers(1),
-            0.1,
-        )
+        where = integers(1, 256), integers(2), integers(1)
+        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1)
         call(ops.rope_cache_write, qkv, ids, *cache, angles)
         call(ops.rope_cache_write, qkv, ids, *cache, angles, True, floats(HEAD_DIM), floats(HEAD_DIM))
         if HEAD_DIM != 128:
             continue
+        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1, 4096)
+        call(ops.rescale, floats(tokens, VOCAB).float(), 0.5, 30.0)
+        chosen, stack = integers(tokens, 2), [ops.Dense(floats(8, 2 * MLP, HIDDEN))]
+        call(ops.routed_linear, x[:, None], stack, chosen)
+        call(ops.combine_experts, floats(tokens, 2, HIDDEN), chosen.float(), x)
+        if dtype != torch.float32:  # DeepSeek-V3's shapes
+            latent = floats(4096, 1, 32, 576)
+            call(ops.rope_join, floats(tokens, 128, 512), floats(tokens, 128, 64), angles[..., :32], True)
+            call(ops.latent_cache_write, floats(tokens, 576), ids, latent[:, 0])
+            call(ops.paged_attention, floats(tokens, 128, 576), latent.mT, latent[..., :512], *where, 0.1)
+            call(ops.routed_linear, floats(tokens, 128, 128), [ops.Dense(floats(128, 128, 512).mT)])
         call(ops.rope_angles, ids, floats(HEAD_DIM // 2).float())
         call(ops.embedding, ids, floats(VOCAB, HIDDEN))
         call(ops.embedding, ids, floats(VOCAB, HIDDEN), ids, floats(8192, HIDDEN))

@@ -11,7 +11,7 @@ import pytest
 
 FOLDER = Path(__file__).parents[2] / "eager"
 SHARED_LIMIT = 99 * 1024  # a block's on sm_86 and sm_89; sm_80 allows 163 KB and sm_90 227 KB
-MATRIX_KERNELS = {"_matmul", "_by_tiles", "_by_spans"}
+MATRIX_KERNELS = {"_matmul", "_by_tiles", "_by_spans", "_routed"}
 
 
 def build(arch, head_dim):

@@ -1,5 +1,3 @@
-from functools import partial
-
 import tiny
 import torch
 from torch.utils._pytree import tree_map_only
@@ -14,7 +12,7 @@ from graphswitch.engine.speculation import Verification
 from graphswitch.engine.step import sample, score
 from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
-from graphswitch.models.decoder import forward
+from graphswitch.models.decoder import Forward
 from graphswitch.ops import Finish
 
 
@@ -46,7 +44,7 @@ def test_the_whole_step_runs_on_the_meta_device_so_it_reads_nothing_on_the_host(
         request = Request([5, 6, 7], Settings(temperature=1, stops=((1, 2),)), blocks=cache.pool.allocate(1))
         batch = build_batch([request], [3], cache.block_size, torch.device("meta"))
         with gs.mode("reference"), torch.no_grad(), cache.locked() as layers:
-            _, logits = score(partial(forward, decoder), layers, batch, cache.block_size, 4)
+            _, logits = score(Forward(decoder), layers, batch, cache.block_size, 4)
             scores, tokens, _ = sample(logits, batch)
             assert sample(logits, batch, Verification("top_p"))[2].shape == (1,)
         assert (tokens.shape, scores.shape, scores.device.type) == ((1,), (1, tiny.VOCAB), "meta")

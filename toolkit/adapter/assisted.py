@@ -26,7 +26,7 @@ def prepare_assisted(
 ) -> Call:
     """Takes the arguments of `GenerationMixin._assisted_decoding`."""
     call = prepare(model, *args, **kwargs)
-    config, device = call.config, call.decoder.embedding.device
+    config, device = call.config, call.decoder.device
     asked = {name: getattr(config, name, None) for name in _OTHER_KINDS} | {"assistant_tokenizer": assistant_tokenizer}
     for name, value in asked.items():
         if value is not None and value is not False:

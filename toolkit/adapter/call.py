@@ -5,18 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from graphswitch.engine.request import FOREVER
 from graphswitch.engine.resources import Resources, resources_of
 from graphswitch.engine.speculation import Speculator
 from graphswitch.models import read_model
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported, is_library_code
+from graphswitch.models.registry import description_of
 
-_CACHE_NAMES = ("cache", "past_key_values")  # in newer and older transformers
-_HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *_CACHE_NAMES)
+from .paged_cache import check_cache
+
+CACHE_NAMES = ("cache", "past_key_values")  # in newer and older transformers
+_HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES)
 _SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+
+
+class NeedsStockLoop(Unsupported):
+    """Our loop cannot run this call, but transformers' own can, with each call of the model on our ops."""
 
 
 class InvalidPrompt(ValueError, RuntimeError):
@@ -37,7 +44,15 @@ class Call:
     config: GenerationConfig
     streamer: Any
     cache_name: str | None  # under which the result carries a cache, if it has one
+    cache: Any
     speculator: Speculator | None = None
+
+    @property
+    def returns_cache(self) -> bool:
+        """In the result, or by updating the caller's own."""
+        return self.cache is not None and bool(
+            self.config.return_dict_in_generate or vars(self.cache).get("_is_user_defined")
+        )
 
     @property
     def pad_id(self) -> int:
@@ -58,56 +73,69 @@ def prepare(
 ) -> Call:
     """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported before anything has been changed."""
     decoder = read_model(model)
-    if torch.is_grad_enabled():
-        raise Unsupported("gradients are enabled; generate under torch.no_grad()")
-    if torch._C._is_any_autocast_enabled():
-        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
+    check_torch_state()
     for name in _SKIPPED_METHODS:
-        if not is_library_code(getattr(model, name)):
-            raise Unsupported(f"the model's {name} has been replaced by other code")
+        if not is_library_code(getattr(model, name)) and (
+            name in vars(model) or not description_of(model).keeps_no_cache
+        ):
+            raise NeedsStockLoop(f"the model's {name} has been replaced by other code")
     asked = {name: getattr(generation_config, name) for name in ("output_attentions", "output_hidden_states")}
     for name, value in (model_kwargs | asked | {"synced_gpus": synced_gpus}).items():
         if name not in _HARMLESS and value is not None and value is not False:
-            raise Unsupported(f"generate's argument {name} is not supported")
-    cache_name = next((name for name in _CACHE_NAMES if model_kwargs.get(name) is not None), None)
-    if cache_name is not None:
-        _check_cache(model_kwargs[cache_name])
-    _check_prompt(input_ids, len(decoder.embedding), decoder.embedding.device)
+            kind = NeedsStockLoop if name in ("inputs_embeds", "output_hidden_states", "synced_gpus") else Unsupported
+            raise kind(f"generate's argument {name} is not supported")
+    _check_prompt(input_ids, decoder)
+    cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
+    cache = None if cache_name is None else model_kwargs[cache_name]
+    past = 0 if cache is None else check_cache(cache, decoder, len(input_ids))
     mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
-    return Call(
-        model,
-        decoder,
-        resources_of(model, decoder),
-        input_ids,
-        mask,
-        logits_processor,
-        stopping_criteria,
-        generation_config,
-        streamer,
-        cache_name,
-    )
+    if past >= input_ids.shape[1] or (past and not _covers_the_cache(model_kwargs, generation_config, input_ids)):
+        raise NeedsStockLoop("input_ids does not begin with the cached tokens")
+    if any(layer.attention.window for layer in decoder.layers) and (mask[:, :-1] > mask[:, 1:]).any():
+        raise NeedsStockLoop("a sliding window counts padding")
+    if decoder.exact_up_to is not None and (generation_config.max_length or FOREVER) - 1 > decoder.exact_up_to:
+        raise NeedsStockLoop("the output may pass the length up to which the model is supported")
+    resources = resources_of(model, decoder)
+    prepared = logits_processor, stopping_criteria, generation_config, streamer
+    return Call(model, decoder, resources, input_ids, mask, *prepared, cache_name, cache)
 
 
-def _check_cache(cache: Any) -> None:
-    if getattr(cache, "_is_user_defined", False):
-        raise Unsupported("a cache was passed in; leave it out, and generate makes its own")
-    if type(cache) is not DynamicCache or cache.offloading or any(type(x) is not DynamicLayer for x in cache.layers):
-        raise Unsupported("only the default cache is supported; leave cache_implementation and sliding_window unset")
+def check_torch_state() -> None:
+    if torch.is_grad_enabled():
+        raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
+    if torch._C._is_any_autocast_enabled():
+        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
+    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+        raise Unsupported("the model is being traced or transformed; do that outside the scope")
 
 
-def _check_prompt(input_ids: Tensor, vocab: int, device: torch.device) -> None:
+def check_tokens(lowest: int, highest: int, vocab: int) -> None:
+    if lowest < 0 or highest >= vocab:
+        raise IndexError(
+            f"token id {lowest if lowest < 0 else highest} is out of range: the model's ids are 0 to {vocab - 1:,}; "
+            "check that the tokenizer is the model's own"
+        )
+
+
+def check_length(decoder: Decoder, length: int) -> None:
+    if decoder.exact_up_to is not None and length > decoder.exact_up_to:
+        raise Unsupported(f"LongRoPE is supported up to its original length of {decoder.exact_up_to:,} tokens")
+
+
+def _check_prompt(input_ids: Tensor, decoder: Decoder) -> None:
     if input_ids.numel() == 0:
         raise InvalidPrompt(f"the prompt is empty (input_ids has shape {list(input_ids.shape)}); give it a token")
     if input_ids.ndim != 2 or input_ids.dtype not in (torch.int64, torch.int32):
         found = f"{input_ids.dtype} of shape {list(input_ids.shape)}"
         raise InvalidPrompt(f"input_ids must be integers of shape [rows, tokens], but is {found}")
-    if input_ids.device != device:
-        raise Unsupported(f"input_ids is on {input_ids.device}, but the model is on {device}; move it there")
-    if (outside := input_ids[(input_ids < 0) | (input_ids >= vocab)]).numel():
-        raise IndexError(
-            f"token id {int(outside[0])} is out of range: the model's ids are 0 to {vocab - 1:,}; "
-            "check that the tokenizer is the model's own"
-        )
+    if input_ids.device != decoder.device:
+        raise Unsupported(f"input_ids is on {input_ids.device}, but the model is on {decoder.device}; move it there")
+    check_tokens(int(input_ids.min()), int(input_ids.max()), decoder.vocab)
+
+
+def _covers_the_cache(model_kwargs: dict[str, Any], config: GenerationConfig, input_ids: Tensor) -> bool:
+    """`generate` drops a mask of all ones, and notes its length."""
+    return model_kwargs.get("attention_mask") is not None or getattr(config, "_mask_length", -1) == input_ids.shape[1]
 
 
 def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
@@ -115,12 +143,12 @@ def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: T
     if attention_mask is not None and (
         mask.shape != input_ids.shape or mask.device != input_ids.device or not (mask | (attention_mask == 0)).all()
     ):
-        raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
+        raise NeedsStockLoop("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
     if not mask[:, -1].all():
-        raise Unsupported("a row ends in padding; set the tokenizer's padding_side to 'left'")
+        raise NeedsStockLoop("a row ends in padding; set the tokenizer's padding_side to 'left'")
     if position_ids is not None and (
         position_ids.shape not in (mask.shape, (1, mask.shape[1]))
         or (mask & (position_ids != mask.cumsum(1) - 1)).any()
     ):
-        raise Unsupported("custom position_ids are not supported")
+        raise NeedsStockLoop("custom position_ids are not supported")
     return mask

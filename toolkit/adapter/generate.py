@@ -5,56 +5,93 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from graphswitch.engine.loop import Loop
-from graphswitch.engine.request import Request, Settings
-from graphswitch.ops.scope import Observer
+from graphswitch.engine.pages import Pages
+from graphswitch.engine.request import FOREVER, Request, Settings
+from graphswitch.engine.sharing import Seat
+from graphswitch.ops.scope import Scope
 
 from .call import Call
-from .paged_cache import PagedCache
+from .paged_cache import attach, pages_in
 from .translate import translate_processors, with_stopping
 
 
-def generate_rows(call: Call, observer: Observer | None) -> Any:
+def generate_rows(call: Call, scope: Scope) -> Any:
     settings, processors = translate_processors(call)
-    speculator = None if observer else call.speculator  # `gs.verify` follows one token a step
-    # Unless Python code or the result can see them, finished rows need not be computed.
-    is_observed = processors or observer or speculator or call.config.return_dict_in_generate
-    unobserved = None if is_observed else with_stopping(settings, call)
+    stopping, needs_python = with_stopping(settings, call)
+    most = call.decoder.most_positions
+    # Unless something can see a step as a whole, rows may finish apart, run ahead and share steps with other calls.
+    is_shared = not (
+        processors
+        or scope.observer
+        or call.speculator
+        or call.config.return_dict_in_generate
+        or call.returns_cache
+        or (most is not None and call.input_ids.shape[1] + stopping.max_new_tokens - 1 > most)
+    )
     rows = len(call.input_ids)
     # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
     seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
     requests = [
-        Request(ids[mask].tolist(), unobserved or settings, seed)
+        Request(ids[mask].tolist(), stopping if is_shared else settings, seed)
         for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True)
     ]
-    watcher = observer and observer.generating(call, requests, not processors and settings == Settings())
-    with closing(Loop(call.decoder, *call.resources, speculator=speculator)) as loop:
-        for request in requests:
-            loop.submit(request)
-        result = (
-            _run_alone(call, loop, requests) if unobserved else _run_observed(call, loop, requests, processors, watcher)
+    if is_shared:
+        with closing(Seat(call.decoder, call.resources, scope, requests)) as seat:
+            result = _run_shared(call, seat, needs_python)
+    else:
+        watcher = scope.observer and scope.observer.generating(
+            call, requests, not processors and settings == Settings()
         )
+        speculator = None if scope.observer else call.speculator  # `gs.verify` follows one token a step
+        with closing(Loop(call.decoder, *call.resources, speculator=speculator)) as loop:
+            for request in requests:
+                loop.submit(request)
+            _resume(call, requests)
+            result = _run_observed(call, loop, requests, processors, watcher)
     if call.streamer is not None:
         call.streamer.end()
     return result
 
 
-def _run_alone(call: Call, loop: Loop, requests: Sequence[Request]) -> Tensor:
-    """The ops' stop flags end each row, and it leaves the batch."""
-    columns = []
-    while running := set(loop.running):
-        loop.advance()
-        columns.append([_newest_token(request) if request in running else call.pad_id for request in requests])
+def _run_shared(call: Call, seat: Seat, needs_python: bool) -> Tensor:
+    """The ops' stop flags end each row, and it leaves the batch. Other criteria are asked as the tokens come."""
+    sequences: Any = call.input_ids
+    columns: list[list[int]] = []
+    finished = [False] * len(seat.requests)
+    pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
+    while not all(finished):
+        seat.wait_for(len(columns) + 1 if needs_python or call.streamer is not None else FOREVER)
+        rows = [(request, request.prompt_len + len(columns)) for request in seat.requests]
+        padded = (done and pads_finished_rows for done in finished)
+        columns.append([call.pad_id if pad else _token(*row) for row, pad in zip(rows, padded, strict=True)])
+        if needs_python:
+            sequences = torch.cat([sequences, torch.tensor(columns[-1:], device=sequences.device).T], dim=1)
+            ended = call.criteria(sequences, None).bool().tolist()
+        else:
+            ended = [bool(request.finish) and len(request.tokens) == place + 1 for request, place in rows]
+        finished = [before or now for before, now in zip(finished, ended, strict=True)]
         if call.streamer is not None:
             call.streamer.put(torch.tensor(columns[-1], device="cpu"))
-    sequences = torch.cat([call.input_ids, torch.tensor(columns, device=call.input_ids.device).T], dim=1)
-    call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
-    return sequences
+    sequences = torch.cat([call.input_ids, torch.tensor(columns, device=sequences.device).T], dim=1)
+    if not needs_python:
+        call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
+    result: Tensor = sequences
+    return result
+
+
+def _resume(call: Call, requests: Sequence[Request]) -> None:
+    """Start each request after what the caller's cache holds."""
+    if past := 0 if call.cache is None else call.cache.get_seq_length():
+        pages = pages_in(call.cache, call.resources.kv_cache, call.mask[:, :past].cpu().numpy())
+        for request, blocks, length in zip(requests, pages.writable([1] * len(requests)), pages.lengths, strict=True):
+            request.blocks, request.computed = blocks, length
 
 
 def _run_observed(
@@ -82,7 +119,7 @@ def _run_observed(
                 emitted = loop.emitted(slice(place, place + len(requests)))
                 scores = None if scores is None else (*scores, emitted.scores)
                 logits = None if logits is None else (*logits, emitted.logits)
-            tokens = torch.tensor([_newest_token(request, back) for request in requests], device="cpu")
+            tokens = torch.tensor([_token(request, back) for request in requests], device="cpu")
             sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], dim=1)
             finished |= call.criteria(sequences, scores).bool()
             if back < -1 and finished.all():
@@ -92,11 +129,13 @@ def _run_observed(
             call.streamer.put(tokens if call.speculator is None else sequences[:, width:].cpu())
     if watcher is not None:
         watcher.ended()
+    if call.returns_cache:
+        mask = np.pad(call.mask.cpu().numpy(), ((0, 0), (0, first.computed - first.prompt_len)), constant_values=True)
+        pages = Pages(call.resources.kv_cache, mask, [request.blocks for request in requests])
+        attach(call.cache, pages.marked([1] * len(requests)))
     if not config.return_dict_in_generate:
         return sequences
-    cache: dict[str, Any] = (
-        {call.cache_name: PagedCache(call.resources.kv_cache, requests, call.mask)} if call.cache_name else {}
-    )
+    cache: dict[str, Any] = {call.cache_name: call.cache} if call.cache_name else {}
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
 
 
@@ -111,10 +150,10 @@ def _process(processors: Any, sequences: Tensor, first: Request, inference_mode:
     return processed.float()
 
 
-def _newest_token(request: Request, back: int = -1) -> int:
-    if request.tokens[back] < 0:
+def _token(request: Request, place: int) -> int:
+    if request.tokens[place] < 0:
         raise RuntimeError(
             "cannot sample: the scores hold inf or nan, or every token is ruled out; "
             "check the weights, the temperature and the logits processors"
         )
-    return request.tokens[back]
+    return request.tokens[place]

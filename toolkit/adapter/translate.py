@@ -32,8 +32,9 @@ def translate_processors(call: Call) -> tuple[Settings, hf.LogitsProcessorList]:
     return settings, hf.LogitsProcessorList(rest)
 
 
-def with_stopping(settings: Settings, call: Call) -> Settings | None:
-    """The settings with the call's criteria as stop flags, or None if a criterion has to run in Python."""
+def with_stopping(settings: Settings, call: Call) -> tuple[Settings, bool]:
+    """The settings with the call's criteria as stop flags, and whether some have to run in Python."""
+    needs_python = False
     for criterion in call.criteria:
         if type(criterion) is hf.MaxLengthCriteria:
             allowed = max(1, criterion.max_length - call.input_ids.shape[1])
@@ -41,8 +42,8 @@ def with_stopping(settings: Settings, call: Call) -> Settings | None:
         elif type(criterion) is hf.EosTokenCriteria:
             settings = replace(settings, end_ids=settings.end_ids + _ids(criterion.eos_token_id))
         else:
-            return None
-    return settings
+            needs_python = True
+    return settings, needs_python
 
 
 def _with_penalty(settings: Settings, processor: Any, mask: Tensor) -> Settings | None:

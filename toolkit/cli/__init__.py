@@ -5,6 +5,7 @@ import typer
 from .bench import bench
 from .doctor import doctor
 from .generate import generate
+from .run import CONTEXT, run
 from .verify import verify
 
 app = typer.Typer(
@@ -14,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command(context_settings=CONTEXT)(run)
 app.command()(verify)
 app.command()(bench)
 app.command()(doctor)

@@ -20,6 +20,7 @@ class BlockPool:
         self._kept: OrderedDict[int, None] = OrderedDict()  # with a key and no owner, least recently used first
         self._keys: dict[int, bytes] = {}
         self._by_key: dict[bytes, int] = {}
+        self._tails: dict[int, int] = {}  # how many slots are written, in blocks that someone may append to
         self._released: deque[int] = deque()
         self._lock = threading.Lock()
 
@@ -76,6 +77,15 @@ class BlockPool:
                 self._owners[block] += 1
             return block
 
+    def mark_tail(self, block: int, filled: int) -> None:
+        with self._lock:
+            self._tails[block] = filled
+
+    def claim_tail(self, block: int, filled: int) -> bool:
+        """Whether the caller may append to a shared block: it ends there, and nobody else has been told so."""
+        with self._lock:
+            return self._tails.get(block) == filled and bool(self._tails.pop(block))
+
     def forget_keys(self) -> None:
         with self._lock:
             self._free += self._kept
@@ -94,4 +104,5 @@ class BlockPool:
             if self._owners[block] == 0 and block in self._keys:
                 self._kept[block] = None
             elif self._owners[block] == 0:
+                self._tails.pop(block, None)
                 self._free.append(block)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder, Mixture
 from graphswitch.ops.registry import tensors_in
 
 from .loop import Loop
@@ -62,8 +62,8 @@ class DraftModel:
     def __init__(self, decoder: Decoder, resources: Resources, target: Decoder) -> None:
         self.cost = _size(decoder) / _size(target)
         self._loop = Loop(decoder, *resources, Policy())
-        self._vocab, self._target_vocab = len(decoder.embedding), len(target.embedding)
-        self._context = FOREVER if decoder.position_table is None else len(decoder.position_table)
+        self._vocab, self._target_vocab = decoder.vocab, target.vocab
+        self._context = decoder.most_positions or FOREVER
         self._twins: dict[Request, Request] = {}
         self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be the request's
 
@@ -108,4 +108,8 @@ class DraftModel:
 
 def _size(decoder: Decoder) -> int:
     """The bytes that a step reads."""
-    return sum(weight.nbytes for weight in tensors_in((decoder.layers, decoder.head)))
+    size = sum(weight.nbytes for weight in tensors_in((decoder.layers, decoder.head)))
+    for mixture in (layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Mixture)):
+        idle = 1 - mixture.router.top_k / len(mixture.router.weight.matrix)
+        size -= int(idle * sum(weight.nbytes for weight in tensors_in((mixture.up, mixture.down))))
+    return max(size, 1)

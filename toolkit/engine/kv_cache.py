@@ -1,5 +1,6 @@
 """The paged keys and values of one model."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from graphswitch.graphs.cuda import Turns
-from graphswitch.models.decoder import Decoder, LayerCache
+from graphswitch.models.decoder import LayerCache
+from graphswitch.models.parts import Decoder
 
 from .blocks import BlockPool
 from .request import FOREVER
@@ -18,18 +20,8 @@ BLOCK_SIZE = 32
 _LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
 
 
-def _geometry(decoder: Decoder) -> tuple[object, ...]:
-    return (
-        len(decoder.layers),
-        decoder.kv_heads,
-        decoder.head_dim,
-        decoder.embedding.dtype,
-        decoder.embedding.device,
-    )
-
-
 def block_bytes(decoder: Decoder, block_size: int) -> int:
-    return 2 * len(decoder.layers) * decoder.kv_heads * decoder.head_dim * block_size * decoder.embedding.itemsize
+    return decoder.cache.layers * sum(map(math.prod, decoder.cache.of_block(block_size))) * decoder.dtype.itemsize
 
 
 class KVCache:
@@ -40,16 +32,15 @@ class KVCache:
         self.block_size = block_size
         self.least_blocks = min(max(_LEAST_TOKENS // block_size, 1), limit)
         self.version = object()  # replaced whenever the tensors move
-        self._geometry = _geometry(decoder)
+        self.shape, self.dtype, self.device = decoder.cache, decoder.dtype, decoder.device
         self._blocks = 0  # that every layer has room for
         self._lock = threading.RLock()
-        device = decoder.embedding.device
-        self._turn: Callable[[], Any] = Turns(device).take if device.type == "cuda" else nullcontext
-        keys = decoder.embedding.new_empty(0, decoder.kv_heads, decoder.head_dim, block_size)
-        self._layers: list[LayerCache] = [(keys, keys.mT)] * len(decoder.layers)
+        self._turn: Callable[[], Any] = Turns(self.device).take if self.device.type == "cuda" else nullcontext
+        empty = tuple(decoder.final_norm.weight.new_empty(0, *block) for block in self.shape.of_block(block_size))
+        self._layers: list[LayerCache] = [empty] * self.shape.layers
 
     def suits(self, decoder: Decoder) -> bool:
-        return self._geometry == _geometry(decoder)
+        return (self.shape, self.dtype, self.device) == (decoder.cache, decoder.dtype, decoder.device)
 
     @contextmanager
     def locked(self) -> Iterator[Sequence[LayerCache]]:
@@ -58,20 +49,34 @@ class KVCache:
             capacity = max(self.pool.capacity, self.least_blocks)
             if self._blocks < capacity:
                 self.version = object()
-                for index, (keys, values) in enumerate(self._layers):  # one at a time, so the peak stays low
-                    self._layers[index] = _grown(keys, capacity), _grown(values, capacity)
+                for index, layer in enumerate(self._layers):  # one at a time, so the peak stays low
+                    self._layers[index] = tuple(_grown(tensor, capacity) for tensor in layer)
                 self._blocks = capacity
             yield self._layers
 
-    def read(self, blocks: Sequence[int], length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Copies of one sequence's keys and values, as [kv_heads, length, head_dim] for each layer."""
-        for index in range(len(self._layers)):
-            with self.locked() as layers:
-                keys, values = (tensor[list(blocks)] for tensor in layers[index])
-            yield (
-                keys.permute(1, 0, 3, 2).flatten(1, 2)[:, :length],
-                values.transpose(0, 1).flatten(1, 2)[:, :length],
-            )
+    def read(self, layer: int, slots: Tensor) -> list[Tensor]:
+        """Copies of the keys and values, or the latents and rotary keys, as [*slots, heads, dims]."""
+        with self.locked() as layers:
+            return [view[slots // self.block_size, slots % self.block_size] for view in self._by_slot(layers[layer])]
+
+    def write(self, layer: int, slots: Tensor, parts: Sequence[Tensor]) -> None:
+        with self.locked() as layers:
+            for view, part in zip(self._by_slot(layers[layer]), parts, strict=True):
+                view[slots // self.block_size, slots % self.block_size] = part
+
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """From the first of each pair to the second."""
+        with self.locked() as layers:
+            tensors = [tensor for layer in layers for tensor in layer]
+            if tensors:
+                sources, targets = ([t[pair[side]] for pair in pairs for t in tensors] for side in range(2))
+                torch._foreach_copy_(targets, sources)
+
+    def _by_slot(self, layer: LayerCache) -> Sequence[Tensor]:
+        """Views [blocks, block_size, heads, dims]."""
+        if self.shape.latent:
+            return layer[0][:, :, None].tensor_split([self.shape.latent], dim=3)
+        return layer[0].permute(0, 3, 1, 2), layer[1].permute(0, 2, 1, 3)
 
 
 def _grown(old: Tensor, blocks: int) -> Tensor:

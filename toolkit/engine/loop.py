@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from graphswitch.graphs.runner import Runner
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 from graphswitch.ops import Finish, Reasoning
 from graphswitch.ops.scope import active_scope
 
 from .batch import build_batch
+from .driver import Driver
 from .kv_cache import KVCache
 from .request import Request
 from .scheduler import Policy, Scheduler
@@ -55,11 +56,11 @@ class Loop:
         speculator: Speculator | None = None,
         verification: Verification = _EXACT,
     ) -> None:
-        self.scheduler = Scheduler(cache.pool, cache.block_size, policy)
-        self._device = decoder.embedding.device
-        self._context = None if decoder.position_table is None else len(decoder.position_table)
+        self.scheduler = Scheduler(cache.pool, cache.block_size, policy, decoder.stretches_from)
+        self._device = decoder.device
+        self._context = decoder.most_positions
         self._block_size = cache.block_size
-        self._stepper = Stepper(decoder, cache, runner)
+        self._stepper = Stepper(Driver(decoder, cache, runner))
         self._speculator, self._verification, self._in_step = speculator, verification, policy.in_step
         self._mirrored: list[tuple[Request, int, int]] = []  # each row of the batch: request, query length, blocks
         self._emitted_rows = 0

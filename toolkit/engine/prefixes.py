@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Scope
 
@@ -16,8 +16,8 @@ from .request import Request
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
-        self._pool, self._block_size = pool, block_size
+    def __init__(self, pool: BlockPool, block_size: int, stretches_from: int | None) -> None:
+        self._pool, self._block_size, self._stretches_from = pool, block_size, stretches_from
         self._published: dict[Request, int] = {}  # how many blocks, for each request whose blocks may be shared
 
     def claim(self, request: Request) -> None:
@@ -45,9 +45,12 @@ class PrefixCache:
 
     def _key(self, request: Request, index: int) -> bytes:
         keys, size = request.block_keys, self._block_size
+        # Under dynamic RoPE, a long prompt's keys depend on its length.
+        is_stretched = self._stretches_from is not None and request.prompt_len > self._stretches_from
+        start = (request.prompt_len * is_stretched).to_bytes(16)
         while len(keys) <= index:
             tokens = array("q", request.tokens[len(keys) * size : (len(keys) + 1) * size])
-            keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=16).digest())
+            keys.append(blake2b((keys[-1] if keys else start) + tokens.tobytes(), digest_size=16).digest())
         return keys[index]
 
 
@@ -56,9 +59,13 @@ def fingerprint(decoder: Decoder) -> Tensor:
 
     Weights can change with no trace (`weight.data += x`), and a prefix computed from the old ones would be wrong.
     """
-    matrices = [weight.detach().reshape(-1, weight.shape[-1]) for weight in tensors_in(decoder) if weight.ndim]
+    matrices = [weight.detach().reshape(-1, weight.shape[-1]) for weight in map(_as_stored, tensors_in(decoder))]
     generator = torch.Generator().manual_seed(0)
     probe = torch.rand(1, max(m.shape[1] for m in matrices), generator=generator, device="cpu") + 0.5
-    probe = probe.to(decoder.embedding.device)
+    probe = probe.to(decoder.device)
     with torch.no_grad(), Scope("eager", False, None).inner("eager"):
         return torch.cat([ops.linear(probe[:, : m.shape[1]].to(m.dtype), [ops.Dense(m)], True) for m in matrices], 1)
+
+
+def _as_stored(weight: Tensor) -> Tensor:
+    return weight.mT if weight.ndim > 1 and weight.stride(-1) != 1 else weight

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from graphswitch.graphs.runner import Runner
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 
 from .kv_cache import KVCache
 

@@ -28,10 +28,10 @@ class Scheduler:
     No request may need more blocks than the pool's limit. So the oldest can always go on, and all of them end.
     """
 
-    def __init__(self, pool: BlockPool, block_size: int, policy: Policy) -> None:
+    def __init__(self, pool: BlockPool, block_size: int, policy: Policy, stretches_from: int | None) -> None:
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
-        self.prefixes = PrefixCache(pool, block_size) if policy.prefix_cache else None
+        self.prefixes = PrefixCache(pool, block_size, stretches_from) if policy.prefix_cache else None
         self.counts = Counter(steps=0, preemptions=0, reused_tokens=0)
         self._pool, self._block_size, self._policy = pool, block_size, policy
 

@@ -1,17 +1,15 @@
 """One step, in two halves that can each run alone. Only ops, and no host read, so that it can be captured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.models.decoder import LayerCache, Output, Step
+from graphswitch.models.decoder import Forward, LayerCache, Output, Step
 
 from .batch import Batch
 from .speculation import Verification
-
-Forward = Callable[[Step, Sequence[LayerCache]], Output]
 
 
 class Stepped(NamedTuple):
@@ -29,7 +27,7 @@ def score(
 ) -> tuple[Output, Tensor]:
     """Compute the rows' queries, packed into `tokens` places. Also returns the logits after the penalties."""
     packed = ops.pack_tokens(b.history, b.computed, b.query_lens, b.block_tables, block_size, tokens)
-    output = forward(Step(*packed, b.block_tables), cache)
+    output = forward(Step(*packed, b.block_tables, b.prompt_lens), cache)
     penalties = b.repetition, b.frequency, b.presence, b.banned_ids, b.banned_until, b.allowed_ids
     return output, ops.apply_penalties(output.logits, b.history, b.lengths, b.prompt_lens, *penalties)
 

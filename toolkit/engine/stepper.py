@@ -1,4 +1,4 @@
-"""Runs a loop's steps as the current mode says: op by op, compiled, or replayed."""
+"""Runs a loop's steps on its batch."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -6,19 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from graphswitch.eager.cpu import capped_threads
-from graphswitch.graphs.compiler import CannotCompile
-from graphswitch.graphs.identity import Addresses, describe, placement
-from graphswitch.graphs.runner import BACK_ENDS, Bucket, Runner
-from graphswitch.models.compiled import CompiledForward
-from graphswitch.models.decoder import Decoder, forward
-from graphswitch.ops.registry import tensors_in
-from graphswitch.ops.scope import Scope, active_scope
+from graphswitch.graphs.runner import Bucket
+from graphswitch.models.decoder import Forward
+from graphswitch.ops.scope import Scope
 
 from .batch import PADDING, Batch
-from .kv_cache import KVCache
+from .driver import Driver
 from .speculation import Verification
-from .step import Forward, Stepped, sample, score
+from .step import Stepped, sample, score
 
 Process = Callable[[Tensor], Tensor]
 
@@ -28,12 +23,10 @@ class Stepper:
 
     batch: Batch
 
-    def __init__(self, decoder: Decoder, cache: KVCache, runner: Runner) -> None:
-        self._decoder, self._cache, self._runner = decoder, cache, runner
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._bucket: Bucket | None = None
         self._rows = 0
-        self._always_pads = BACK_ENDS[decoder.embedding.device.type].padding_changes_bits  # so eager has replay's
-        self._weights: Addresses | None = None
 
     def load(self, batch: Batch) -> None:
         self.close()
@@ -42,60 +35,42 @@ class Stepper:
     def close(self) -> None:
         bucket, self._bucket = self._bucket, None
         if bucket is not None:
-            self._runner.release(bucket)
+            self._driver.runner.release(bucket)
 
     def step(
         self, tokens: int, is_decode: bool, process: Process | None = None, verification: Verification | None = None
     ) -> Stepped:
         """`process` runs between the penalties and the temperature, with no lock held, and splits a capture."""
-        scope = active_scope()
-        is_captured = scope is not None and scope.mode in ("graph", "replay")
-        if is_decode and (is_captured or self._always_pads):
+        if is_decode and self._driver.pads:
             if self._bucket is None:
-                self._bucket = self._runner.lease_padded(self.batch, PADDING)
+                self._bucket = self._driver.runner.lease_padded(self.batch, PADDING)
                 self.batch = Batch(*self._bucket.buffers)
             tokens = len(self.batch.lengths)
-        run = partial(self._step, tokens, process, verification)
-        if scope is None or not is_captured:
-            return run(partial(forward, self._decoder), None)
-        if self._weights is None or self._weights.have_moved():
-            self._weights = Addresses(tensors_in(self._decoder))
-            self._placement: Hashable = None
-            self._compiled: CompiledForward | None = None
-        if scope.mode == "replay":
-            return run(partial(forward, self._decoder), scope if is_decode else None)
-        self._compiled = self._compiled or CompiledForward(self._decoder)
-        try:
-            with capped_threads():
-                return run(self._compiled, scope if is_decode else None)
-        except CannotCompile as problem:  # only the cache has been written, and the same values go there again
-            scope.fall_back(f"the decoder cannot be compiled, because {problem}; it runs as in replay")
-        with scope.inner("replay"):
-            return self.step(tokens, is_decode, process, verification)
+        return self._driver.drive(
+            lambda forward, scope: self._step(tokens, process, verification, forward, scope if is_decode else None)
+        )
 
     def _step(
         self,
         tokens: int,
         process: Process | None,
         verification: Verification | None,
-        run_decoder: Forward,
+        forward: Forward,
         capturing: Scope | None,
     ) -> Stepped:
-        batch, block_size = self.batch, self._cache.block_size
+        batch, block_size = self.batch, self._driver.cache.block_size
 
         def whole() -> Stepped:
-            output, penalised = score(run_decoder, layers, batch, block_size, tokens)
+            output, penalised = score(forward, layers, batch, block_size, tokens)
             return Stepped._make((*output, *sample(penalised, batch, verification)))
 
-        with self._cache.locked() as layers:
-            if capturing is not None:
-                self._placement = self._placement or describe(self._decoder, placement)
-                self._runner.anchor((self._placement, self._cache.version))
+        with self._driver.locked(capturing) as layers:
             if process is None:
                 stepped: Stepped = self._run("whole", whole, capturing, verification)
                 return stepped
-            scoring = partial(score, run_decoder, layers, batch, block_size, tokens)
-            output, penalised = self._run("score", scoring, capturing)
+            output, penalised = self._run(
+                "score", partial(score, forward, layers, batch, block_size, tokens), capturing
+            )
         if self._bucket is None:
             processed = process(penalised)
         else:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from graphswitch import ops
 from graphswitch.graphs.inductor import INDUCTOR
 from graphswitch.graphs.recording import Recording
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 from graphswitch.ops.oracle import disagreement, results_of
 from graphswitch.ops.registry import DEFINITION, Arguments, Op, Values, tensors_in
 from graphswitch.ops.scope import FallbackError, Scope

@@ -1,5 +1,6 @@
 """What stock transformers makes of the same tokens: in float32, and in the model's own dtype."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from transformers import DynamicCache
 
+from graphswitch.adapter.call import CACHE_NAMES
 from graphswitch.switch.scopes import mode
 
 
@@ -19,19 +22,30 @@ class Numbers(NamedTuple):
     cached: Tensor  # [layers, tokens, keys and values]: a view of every layer that needs no hook in a capture
 
 
-def run_stock(model: nn.Module, tokens: list[int], steps: int, dtype: torch.dtype | None) -> Numbers:
-    """One forward pass over a row's prompt and all but the last of its output, in a wider dtype if one is given."""
+def run_stock(
+    model: nn.Module, tokens: list[int], steps: int, dtype: torch.dtype | None, is_stretched: bool
+) -> Numbers:
+    """A row's prompt and all but the last of its output, in a wider dtype if one is given.
+
+    That is one forward pass, except under dynamic RoPE, where the result depends on how the tokens came.
+    """
     ids = torch.tensor([tokens[:-1]], device=next(model.parameters()).device)
+    chunks = ids.split([len(tokens) - steps, *[1] * (steps - 1)], dim=1) if is_stretched else [ids]
+    cache: Any = DynamicCache()  # without the config, so that sliding layers keep everything
+    options: dict[str, Any] = {
+        next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters): cache
+    }
+    options |= {"use_cache": True, "logits_to_keep": 1 if is_stretched else steps, "return_dict": True}
     with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else _Widened(dtype):
-        output = model(ids, attention_mask=torch.ones_like(ids), use_cache=True, logits_to_keep=steps, return_dict=True)
-    cache = output["cache" if "cache" in output else "past_key_values"]
-    cached = [by_token(layer.keys[0], layer.values[0]) for layer in cache.layers]
-    return Numbers(output.logits[0].float().cpu(), torch.stack(cached))
+        if is_stretched:
+            model(ids[:, :1], use_cache=False)  # after which it has forgotten any longer call
+        logits = torch.cat([model(chunk, **options).logits[0] for chunk in chunks])
+    return Numbers(logits.float().cpu(), torch.stack([by_token(layer.keys, layer.values) for layer in cache.layers]))
 
 
-def by_token(keys: Tensor, values: Tensor) -> Tensor:
-    """From [kv_heads, tokens, head_dim] each."""
-    return torch.cat([keys, values]).transpose(0, 1).flatten(1).cpu()
+def by_token(keys: Any, values: Any) -> Tensor:
+    """From [1, heads, tokens, dims] each."""
+    return torch.cat([part[0].transpose(0, 1).flatten(1) for part in (keys, values)], dim=1).cpu()
 
 
 class _Widened(TorchFunctionMode):

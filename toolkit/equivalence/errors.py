@@ -86,7 +86,8 @@ class Yardstick:
 
 
 def _stock(row: Row, dtype: torch.dtype | None) -> Numbers:
-    return run_stock(row.model, row.request.tokens, len(row.logits), dtype)
+    is_stretched = row.stretches_from is not None and len(row.request.tokens) > row.stretches_from
+    return run_stock(row.model, row.request.tokens, len(row.logits), dtype, is_stretched)
 
 
 def rms(values: Tensor) -> Tensor:

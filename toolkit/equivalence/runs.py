@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from graphswitch.adapter.call import Call
 from graphswitch.engine.loop import Loop
+from graphswitch.engine.pages import Pages
 from graphswitch.engine.request import Request
 from graphswitch.ops.scope import FallbackError, FallbackWarning, innermost, is_invariant
 from graphswitch.switch import scopes
@@ -33,6 +35,7 @@ class Row:
 
     model: nn.Module
     hidden: int
+    stretches_from: int | None
     request: Request
     is_plain: bool  # its token is simply the highest logit
     picks: list[int] = field(default_factory=list)  # up to the step at which it finished
@@ -79,7 +82,10 @@ class Run:
             scopes.close_scope(scope)
 
     def generating(self, call: Call, requests: Sequence[Request], is_plain: bool) -> "_Generation":
-        rows = [Row(call.model, call.decoder.embedding.shape[1], request, is_plain) for request in requests]
+        rows = [
+            Row(call.model, len(call.decoder.final_norm.weight), call.decoder.stretches_from, request, is_plain)
+            for request in requests
+        ]
         fed = None if self._leader is None else self._leader.rows[len(self.rows) : len(self.rows) + len(rows)]
         if fed is not None and list(map(_prompt, fed)) != list(map(_prompt, rows)):
             raise Unrepeatable(self.mode)
@@ -117,9 +123,10 @@ class _Generation(NamedTuple):
     def ended(self) -> None:
         if self.fed is not None and len(self.fed[0].logits) != len(self.rows[0].logits):
             raise Unrepeatable(self.run.mode)
+        cache = self.call.resources.kv_cache
         for row in self.rows:
-            layers = self.call.resources.kv_cache.read(row.request.blocks, row.request.computed)
-            row.cached = torch.stack([by_token(keys, values) for keys, values in layers])
+            pages = Pages(cache, np.ones((1, row.request.computed), bool), [row.request.blocks])
+            row.cached = torch.stack([by_token(*pages.read(i, slice(None))) for i in range(cache.shape.layers)])
 
 
 def _prompt(row: Row) -> list[int]:

@@ -1,56 +1,67 @@
 """The decoder under torch.compile. One layer is compiled, and serves every layer and every model of its shape."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.graphs.compiler import Compiled, specialised
+from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import active_scope
 
-from .decoder import Decoder, LayerCache, Output, Parts, Step, decoder_layer, embed, forward, project
+from .decoder import Forward, LayerCache, Step, decoder_layer, embed, logits_of
+from .parts import Decoder, Embedding
 
 Dims = Iterator[tuple[Tensor, int]]
 
 
-class CompiledForward:
-    """`forward` for one reading of a model. Tokens, rows, blocks and the block tables' width are left open."""
+class CompiledForward(Forward):
+    """For one reading of a model. Tokens, rows, blocks and the block tables' width are left open."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder: Decoder = tree_map_only(Tensor, Tensor.detach, decoder)  # frozen or not, one compile
-        self._found: dict[tuple[Callable[..., Any], int], Compiled] = {}
-        self._parts = Parts(
-            self._part(embed, "the embedding", _embed_dims),
-            self._part(decoder_layer, "the decoder layer", _layer_dims),
-            self._part(project, "the output layer", _project_dims),
-        )
+        self._given = decoder
+        self._found: dict[Hashable, tuple[Compiled, Any]] = {}  # with the weights, so that their id stays theirs
 
-    def __call__(self, step: Step, cache: Sequence[LayerCache]) -> Output:
-        return forward(self._decoder, step, cache, self._parts)
+    @cached_property
+    def decoder(self) -> Decoder:  # type: ignore[override]
+        """Frozen or not, one compile. A step that is replayed never asks."""
+        detached: Decoder = tree_map_only(Tensor, Tensor.detach, self._given)
+        return detached
 
-    def _part(self, function: Callable[..., Any], label: str, dims: Callable[..., Dims]) -> Callable[..., Any]:
-        def run(weights: Any, *args: Any) -> Any:
-            key = function, id(weights)
-            if key not in self._found:
-                self._found[key] = specialised(function, label, (weights, *args), dims)
-            if (scope := active_scope()) is not None and scope.audit is not None:
-                return scope.audit.compiled_part(scope, self._found[key], function, (weights, *args))
-            return self._found[key](weights, *args)
-
-        return run
+    def run(self, part: Callable[..., Any], weights: Any, *args: Any) -> Any:
+        key, (label, dims) = (part, id(weights), args[-1] is None), _PARTS[part]
+        if key not in self._found:
+            self._found[key] = specialised(part, label, (weights, *args), dims), weights
+        if (scope := active_scope()) is not None and scope.audit is not None:
+            return scope.audit.compiled_part(scope, self._found[key][0], part, (weights, *args))
+        return self._found[key][0](weights, *args)
 
 
-def _embed_dims(table: Tensor, token_ids: Tensor, positions: Tensor, *_: Any) -> Dims:
-    yield from ((token_ids, 0), (positions, 0))
+def _step_dims(step: Step) -> Dims:
+    yield from ((tensor, 0) for tensor in step)
+    yield step.block_tables, 1
+
+
+def _embed_dims(embedding: Embedding, ropes: Any, norm: Any, step: Step) -> Dims:
+    yield from ((table, 0) for table in tensors_in([embedding.table]))  # which may be a call's `inputs_embeds`
+    yield from _step_dims(step)
 
 
 def _layer_dims(
     layer: Any, next_norm: Any, x: Tensor, residual: Tensor, cache: LayerCache, step: Step, angles: Tensor | None
 ) -> Dims:
-    yield from ((tensor, 0) for tensor in (x, residual, *cache, *step, angles) if tensor is not None)
-    yield step.block_tables, 1
+    yield from ((tensor, 0) for tensor in tensors_in((x, residual, cache, angles)))
+    yield from _step_dims(step)
 
 
-def _project_dims(head: Any, x: Tensor, query_starts: Tensor) -> Dims:
-    yield from ((x, 0), (query_starts, 0))
+def _head_dims(head: Any, *tensors: Tensor | None) -> Dims:
+    yield from ((tensor, 0) for tensor in tensors_in(tensors))
+
+
+_PARTS: dict[Callable[..., Any], tuple[str, Callable[..., Dims]]] = {
+    embed: ("the embedding", _embed_dims),
+    decoder_layer: ("the decoder layer", _layer_dims),
+    logits_of: ("the output layer", _head_dims),
+}

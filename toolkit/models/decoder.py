@@ -1,48 +1,13 @@
 """The decoder that every architecture shares, written in ops. It reads no tensor's value on the host."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.ops import Dense
 
-
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None  # a layer norm has one; an RMS norm does not
-
-
-class Layer(NamedTuple):
-    attention_norm: Norm
-    qkv: tuple[Dense, ...]
-    scale: float
-    attention_out: tuple[Dense, ...]
-    mlp_norm: Norm
-    up: tuple[Dense, ...]  # gate and up, if gated
-    activation: str
-    gated: bool
-    down: tuple[Dense, ...]
-
-
-class Rope(NamedTuple):
-    inv_freq: Tensor
-    scale: float
-
-
-class Decoder(NamedTuple):
-    """References to a model's weights, and the few numbers that say how to use them."""
-
-    embedding: Tensor
-    layers: tuple[Layer, ...]
-    final_norm: Norm
-    head: tuple[Dense, ...]
-    kv_heads: int
-    head_dim: int
-    rope: Rope | None = None
-    position_table: Tensor | None = None
+from .parts import Attention, Decoder, Embedding, Head, LatentAttention, Layer, Linear, Mixture, Mlp, Norm, Rope
 
 
 class Step(NamedTuple):
@@ -54,6 +19,7 @@ class Step(NamedTuple):
     query_starts: Tensor  # [rows + 1]
     seq_lens: Tensor  # [rows]
     block_tables: Tensor  # [rows, width]
+    prompt_lens: Tensor  # [rows]
 
 
 class Output(NamedTuple):
@@ -61,62 +27,132 @@ class Output(NamedTuple):
     logits: Tensor  # [rows, vocab], in float32, of each row's last token
 
 
-LayerCache = tuple[Tensor, Tensor]  # keys and values
+LayerCache = tuple[Tensor, ...]  # keys and values, or the one latent cache
 
 
-def embed(
-    table: Tensor, token_ids: Tensor, positions: Tensor, position_table: Tensor | None, rope: Rope | None, norm: Norm
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The first layer's normalised input, the residual stream, and the rotary angles."""
-    residual = ops.embedding(token_ids, table, None if position_table is None else positions, position_table)
-    return normalise(residual, norm, None), residual, None if rope is None else ops.rope_angles(positions, *rope)
+def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -> tuple[Tensor, ...]:
+    """The first layer's normalised input, the residual stream, and the angles of each RoPE."""
+    table, scale, position_table, own_norm, _ = embedding
+    residual = ops.embedding(step.token_ids, table, None if position_table is None else step.positions, position_table)
+    if own_norm is not None:
+        residual = normalise(residual, own_norm)
+    if own_norm is not None or scale != 1:
+        residual = ops.rescale(residual, scale)
+    return normalise(residual, norm), residual, *(_angles(rope, step) for rope in ropes)
+
+
+def _angles(rope: Rope, step: Step) -> Tensor:
+    if rope.stretch is None:
+        return ops.rope_angles(step.positions, rope.inv_freq, rope.scale)
+    return ops.stretched_rope_angles(step.positions, step.query_starts, step.prompt_lens, rope.inv_freq, *rope.stretch)
 
 
 def decoder_layer(
-    layer: Layer,
-    next_norm: Norm,
-    x: Tensor,
-    residual: Tensor,
-    cache: LayerCache,
-    step: Step,
-    angles: Tensor | None,
+    layer: Layer, next_norm: Norm, x: Tensor, residual: Tensor, cache: LayerCache, step: Step, angles: Tensor | None
 ) -> Tensor:
     """From one layer's normalised input [tokens, hidden] to the next one's. Adds to residual in place."""
+    if isinstance(layer.attention, Attention):
+        x = attend(x, layer.attention, cache, step, angles)
+    else:
+        assert angles is not None
+        x = attend_to_latents(x, layer.attention, cache[0], step, angles)
+    if layer.after_attention is not None:
+        x = normalise(x, layer.after_attention)
+    x = normalise(x, layer.mlp_norm, residual, layer.residual_scale)
+    x = feed_forward(x, layer.mlp) if isinstance(layer.mlp, Mlp) else mix(x, layer.mlp)
+    if layer.after_mlp is not None:
+        x = normalise(x, layer.after_mlp)
+    return normalise(x, next_norm, residual, layer.residual_scale)
+
+
+def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
     keys, values = cache
-    q = ops.rope_cache_write(ops.linear(x, layer.qkv), step.slot_mapping, keys, values, angles)
-    x = ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, layer.scale)
-    x = normalise(ops.linear(x, layer.attention_out), layer.mlp_norm, residual)
-    x = (ops.gated_activation if layer.gated else ops.activation)(ops.linear(x, layer.up), layer.activation)
-    return normalise(ops.linear(x, layer.down), next_norm, residual)
+    q_norm, eps, _, offset = a.q_norm or (None, 0.0, None, 0.0)
+    k_norm = None if a.k_norm is None else a.k_norm.weight
+    q = ops.rope_cache_write(
+        project(x, a.qkv), step.slot_mapping, keys, values, angles, False, q_norm, k_norm, eps, offset, a.alternating
+    )
+    x = ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
+    return project(x, a.out)
 
 
-def normalise(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+def attend_to_latents(x: Tensor, a: LatentAttention, cache: Tensor, step: Step, angles: Tensor) -> Tensor:
+    heads, rank, plain = a.into_latent.matrix.shape
+    q = project(x if a.q_down is None else normalise(project(x, a.q_down[0]), a.q_down[1]), a.q)
+    q, kv = q.unflatten(1, (heads, q.shape[1] // heads)), project(x, a.kv)
+    entries = ops.rope_join(normalise(kv[:, :rank], a.kv_norm)[:, None], kv[:, None, rank:], angles, a.interleaved)
+    ops.latent_cache_write(entries[:, 0], step.slot_mapping, cache)
+    q = ops.rope_join(ops.routed_linear(q[..., :plain], (a.into_latent,)), q[..., plain:], angles, a.interleaved)
+    keys, values = cache[:, None].mT, cache[:, None, :, :rank]
+    x = ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
+    return project(ops.routed_linear(x.unflatten(1, (heads, rank)), (a.out_of_latent,)).flatten(1), a.out)
+
+
+def feed_forward(x: Tensor, mlp: Mlp) -> Tensor:
+    x = (ops.gated_activation if mlp.gated else ops.activation)(project(x, mlp.up), mlp.activation)
+    return project(x, mlp.down)
+
+
+def mix(x: Tensor, m: Mixture) -> Tensor:
+    gate, top_k = m.router.weight, m.router.top_k
+    logits = ops.linear(x if x.dtype == gate.matrix.dtype else ops.rescale(x), (gate,), True)
+    experts, weights = ops.route_experts(logits, *m.router[1:])
+    y = ops.gated_activation(ops.routed_linear(x[:, None], m.up, experts, m.parts).flatten(0, 1), m.activation)
+    y = ops.routed_linear(y.unflatten(0, (x.shape[0], top_k)), m.down, experts)
+    return ops.combine_experts(y, weights, None if m.shared is None else feed_forward(x, m.shared))
+
+
+def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+    y = ops.linear(x, linear.weights, float32)
+    if linear.adapters:
+        ops.add_low_rank(y, x, linear.adapters)
+    return y
+
+
+def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     if norm.bias is None:
-        return ops.rms_norm(x, norm.weight, norm.eps, residual)
+        return ops.rms_norm(x, norm.weight, norm.eps, residual, scale, norm.offset)
     return ops.layer_norm(x, norm.weight, norm.bias, norm.eps, residual)
 
 
-def project(head: tuple[Dense, ...], x: Tensor, query_starts: Tensor) -> Tensor:
-    return ops.linear(ops.last_tokens(x, query_starts), head, True)
+def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
+    """Of each row's last token or, without rows, of every token."""
+    logits = project(x if query_starts is None else ops.last_tokens(x, query_starts), head.linear, True)
+    return logits if head.scale == 1 and head.cap is None else ops.rescale(logits, head.scale, head.cap)
 
 
-class Parts(NamedTuple):
-    """What `forward` is made of, plain or compiled. Each takes its weights first."""
+class Forward:
+    """Runs steps through a decoder, filling the cache. A subclass may replace its three parts by compiled ones."""
 
-    embed: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = embed
-    layer: Callable[..., Tensor] = decoder_layer
-    project: Callable[..., Tensor] = project
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
 
+    def __call__(self, step: Step, cache: Sequence[LayerCache]) -> Output:
+        if self.decoder.foreign is not None:
+            return Output(*self.decoder.foreign(step, cache))
+        x = self.hidden(step, cache)
+        return Output(x, self.logits(x, step.query_starts))
 
-_PLAIN = Parts()
+    def hidden(
+        self, step: Step, cache: Sequence[LayerCache], vectors: Tensor | None = None, taps: list[Tensor] | None = None
+    ) -> Tensor:
+        """The final hidden states. With `vectors`, token ids index those. `taps` gets each layer's input."""
+        decoder, embedding = self.decoder, self.decoder.embedding
+        if vectors is not None:
+            embedding = embedding._replace(table=vectors, scale=embedding.scale if embedding.scales_given else 1.0)
+        norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
+        x, residual, *angles = self.run(embed, embedding, decoder.ropes, norms[0], step)
+        for layer, next_norm, layer_cache in zip(decoder.layers, norms[1:], cache, strict=True):
+            if taps is not None:
+                taps.append(residual.to(decoder.dtype, copy=True))
+            own_angles = None if layer.rope is None else angles[layer.rope]
+            x = self.run(decoder_layer, layer, next_norm, x, residual, layer_cache, step, own_angles)
+        hidden: Tensor = x
+        return hidden
 
+    def logits(self, x: Tensor, query_starts: Tensor | None = None) -> Tensor:
+        logits: Tensor = self.run(logits_of, self.decoder.head, x, query_starts)
+        return logits
 
-def forward(decoder: Decoder, step: Step, cache: Sequence[LayerCache], parts: Parts = _PLAIN) -> Output:
-    """Run a step through the model, filling the cache."""
-    norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
-    x, residual, angles = parts.embed(
-        decoder.embedding, step.token_ids, step.positions, decoder.position_table, decoder.rope, norms[0]
-    )
-    for layer, next_norm, layer_cache in zip(decoder.layers, norms[1:], cache, strict=True):
-        x = parts.layer(layer, next_norm, x, residual, layer_cache, step, angles)
-    return Output(x, parts.project(decoder.head, x, step.query_starts))
+    def run(self, part: Callable[..., Any], weights: Any, *args: Any) -> Any:
+        return part(weights, *args)

@@ -4,52 +4,46 @@ from typing import Any
 
 from torch import nn
 from transformers.models.gpt2 import modeling_gpt2 as stock
-from transformers.pytorch_utils import Conv1D
 
-from graphswitch.ops import Dense
-
-from .decoder import Decoder, Layer, Norm
+from .parts import Attention, CacheShape, Decoder, Embedding, Head, Layer, Mlp, Norm
 from .reading import Unsupported, activation_of, attention_of, check_functions, expect, linears, table_of
+from .registry import Description, register
 
 
-def describe_gpt2(model: stock.GPT2LMHeadModel) -> Decoder:
-    check_functions(stock, "eager_attention_forward")
-    body = expect(model.transformer, stock.GPT2Model)
-    if body.config.add_cross_attention:
-        raise Unsupported("GPT-2 with cross-attention is not supported")
-    expect(body.drop, nn.Dropout)
-    return Decoder(
-        embedding=table_of(body.wte),
-        layers=tuple(_layer(expect(block, stock.GPT2Block), index) for index, block in enumerate(body.h)),
-        final_norm=_norm(body.ln_f),
-        head=linears(model.lm_head),
-        kv_heads=body.config.n_head,
-        head_dim=body.config.n_embd // body.config.n_head,
-        position_table=table_of(body.wpe),
-    )
+@register("GPT2LMHeadModel")
+class Gpt2(Description):
+    summary = "Layer norms, learned positions, a plain MLP"
+    settings = """n_positions n_embd n_layer n_head n_inner activation_function resid_pdrop embd_pdrop attn_pdrop
+    layer_norm_epsilon summary_type summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
+    scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn"""
+
+    def decoder(self) -> Decoder:
+        check_functions(stock, "eager_attention_forward")
+        body, config = expect(self.model.transformer, stock.GPT2Model), self.config
+        expect(body.drop, nn.Dropout)
+        return Decoder(
+            embedding=Embedding(table_of(body.wte), position_table=table_of(body.wpe)),
+            layers=tuple(_layer(expect(block, stock.GPT2Block), index) for index, block in enumerate(body.h)),
+            final_norm=_norm(body.ln_f),
+            head=Head(linears(self.model.lm_head)),
+            cache=CacheShape(len(body.h), config.n_head, config.n_embd // config.n_head),
+            context=len(body.wpe.weight),
+        )
 
 
 def _layer(block: Any, index: int) -> Layer:
-    attention, mlp = attention_of(block.attn, stock.GPT2Attention, index), expect(block.mlp, stock.GPT2MLP)
+    attention, mlp = attention_of(expect(block.attn, stock.GPT2Attention), index), expect(block.mlp, stock.GPT2MLP)
     if (attention.num_heads, attention.split_size) != (attention.config.n_head, attention.config.n_embd):
         raise Unsupported(f"layer {index} does not have the config's number of heads")
     for dropout in (attention.attn_dropout, attention.resid_dropout, mlp.dropout):
         expect(dropout, nn.Dropout)
     return Layer(
         attention_norm=_norm(block.ln_1),
-        qkv=_transposed(attention.c_attn),
-        scale=attention.scaling,
-        attention_out=_transposed(attention.c_proj),
+        attention=Attention(linears(attention.c_attn), linears(attention.c_proj), attention.scaling),
         mlp_norm=_norm(block.ln_2),
-        up=_transposed(mlp.c_fc),
-        activation=activation_of(mlp.act),
-        gated=False,
-        down=_transposed(mlp.c_proj),
+        mlp=Mlp(linears(mlp.c_fc), linears(mlp.c_proj), activation_of(mlp.act), gated=False),
+        rope=None,
     )
-
-
-def _transposed(module: Any) -> tuple[Dense]:
-    return (Dense(expect(module, Conv1D).weight.T, module.bias),)
 
 
 def _norm(module: Any) -> Norm:

@@ -1,55 +1,117 @@
-"""Llama: RMS norms, rotary positions, grouped-query attention and a gated MLP."""
+"""Llama: RMS norms, rotary positions, grouped-query attention and a gated MLP. The other descriptions change a part."""
 
-from typing import Any
+import sys
+from typing import Any, ClassVar
 
-from transformers.models.llama import modeling_llama as stock
-
-from .decoder import Decoder, Layer, Norm, Rope
+from .parts import (
+    Attention,
+    CacheShape,
+    Decoder,
+    Embedding,
+    Head,
+    LatentAttention,
+    Layer,
+    Mixture,
+    Mlp,
+    Norm,
+    Rope,
+    Stretch,
+)
 from .reading import Unsupported, activation_of, attention_of, check_functions, expect, linears, table_of
+from .registry import Description, register
 
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # their frequencies do not depend on the length
+_FUNCTIONS = (
+    "apply_rotary_pos_emb",
+    "apply_rotary_pos_emb_interleave",
+    "rotate_half",
+    "repeat_kv",
+    "eager_attention_forward",
+)
 
 
-def describe_llama(model: stock.LlamaForCausalLM) -> Decoder:
-    check_functions(stock, "apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward")
-    body = expect(model.model, stock.LlamaModel)
-    rotary = expect(body.rotary_emb, stock.LlamaRotaryEmbedding)
-    if rotary.rope_type not in _FIXED_ROPE:
-        raise Unsupported(f"RoPE of type {rotary.rope_type!r} is not supported; these are: {', '.join(_FIXED_ROPE)}")
-    blocks = list(body.layers)[: body.config.num_hidden_layers]
-    layers = tuple(_layer(expect(block, stock.LlamaDecoderLayer), index) for index, block in enumerate(blocks))
-    head_dim = 2 * len(rotary.inv_freq)
-    return Decoder(
-        embedding=table_of(body.embed_tokens),
-        layers=layers,
-        final_norm=_norm(body.norm),
-        head=linears(model.lm_head),
-        kv_heads=body.config.num_key_value_heads,
-        head_dim=head_dim,
-        rope=Rope(rotary.inv_freq, float(rotary.attention_scaling)),
-    )
+@register("LlamaForCausalLM")
+class LlamaLike(Description):
+    """For models laid out as transformers' Llama. Each method reads one kind of module, and may be overridden."""
 
+    summary = "RMS norms, RoPE, grouped-query attention, a gated MLP"
+    settings = """intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim hidden_act
+    max_position_embeddings rms_norm_eps pretraining_tp rope_parameters attention_bias attention_dropout mlp_bias"""
+    body_name: ClassVar[str] = "Model"
 
-def _layer(block: Any, index: int) -> Layer:
-    attention, mlp = (
-        attention_of(block.self_attn, stock.LlamaAttention, index),
-        expect(block.mlp, stock.LlamaMLP),
-    )
-    qkv = linears(attention.q_proj, attention.k_proj, attention.v_proj)
-    if len(qkv[1].matrix) != attention.config.num_key_value_heads * attention.head_dim:
-        raise Unsupported(f"layer {index} does not have the config's number of KV heads")
-    return Layer(
-        attention_norm=_norm(block.input_layernorm),
-        qkv=qkv,
-        scale=attention.scaling,
-        attention_out=linears(attention.o_proj),
-        mlp_norm=_norm(block.post_attention_layernorm),
-        up=linears(mlp.gate_proj, mlp.up_proj),
-        activation=activation_of(mlp.act_fn),
-        gated=True,
-        down=linears(mlp.down_proj),
-    )
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._home, self._prefix = sys.modules[type(model).__module__], type(model).__name__.removesuffix("ForCausalLM")
+        self.body = self.part(model.model, self.body_name)
+        self._context, self._exact_up_to = self.config.max_position_embeddings, None
 
+    def part(self, module: Any, name: str) -> Any:
+        """The module, if it is of the model's own class of that name: "MLP" for Llama means `LlamaMLP`."""
+        kind = getattr(self._home, self._prefix + name, None)
+        return module if kind is None and not self._home.__name__.startswith("transformers.") else expect(module, kind)
 
-def _norm(module: Any) -> Norm:
-    return Norm(expect(module, stock.LlamaRMSNorm).weight, module.variance_epsilon)
+    def decoder(self) -> Decoder:
+        if self._home.__name__.startswith("transformers."):
+            check_functions(self._home, *(name for name in _FUNCTIONS if hasattr(self._home, name)))
+        blocks = list(self.body.layers)[: self.config.num_hidden_layers]
+        layers = tuple(self.layer(self.part(block, "DecoderLayer"), index) for index, block in enumerate(blocks))
+        ropes, shape = self.ropes(self.part(self.body.rotary_emb, "RotaryEmbedding")), self.cache_shape(blocks)
+        final = self.norm(self.body.norm)
+        return Decoder(self.embedding(), layers, final, self.head(), shape, ropes, self._context, self._exact_up_to)
+
+    def embedding(self) -> Embedding:
+        return Embedding(table_of(self.body.embed_tokens))
+
+    def head(self) -> Head:
+        return Head(linears(self.model.lm_head))
+
+    def cache_shape(self, blocks: list[Any]) -> CacheShape:
+        head_dim = blocks[0].self_attn.head_dim if blocks else 1
+        return CacheShape(len(blocks), self.config.num_key_value_heads, head_dim)
+
+    def ropes(self, rotary: Any) -> tuple[Rope, ...]:
+        return (self.rope(rotary, rotary.rope_type, self.config.rope_parameters),)
+
+    def rope(self, rotary: Any, kind: str, parameters: dict[str, Any], prefix: str = "") -> Rope:
+        """The frequencies come from the model's buffer, since `half()` rounds them."""
+        scale = float(getattr(rotary, prefix + "attention_scaling"))
+        if kind in _FIXED_ROPE:
+            return Rope(getattr(rotary, prefix + "inv_freq"), scale)
+        trained, stretch = self.config.max_position_embeddings, None
+        if kind == "dynamic":
+            stretch = Stretch(kind, float(parameters["rope_theta"]), trained, float(parameters["factor"]), trained)
+            self._context = int(trained * max(stretch.factor, 1))
+        elif kind == "longrope":
+            self._context = self._exact_up_to = parameters["original_max_position_embeddings"]
+        else:
+            raise Unsupported(f"RoPE of type {kind!r} is not supported; these are: {', '.join(_FIXED_ROPE)}, dynamic")
+        return Rope(getattr(rotary, prefix + "original_inv_freq"), scale, stretch)
+
+    def layer(self, block: Any, index: int) -> Layer:
+        attention = self.attention(attention_of(self.part(block.self_attn, "Attention"), index), index)
+        return Layer(
+            self.norm(block.input_layernorm), attention, self.norm(block.post_attention_layernorm), self.mlp(block)
+        )
+
+    def attention(self, module: Any, index: int) -> Attention | LatentAttention:
+        qkv = linears(module.q_proj, module.k_proj, module.v_proj)
+        if len(qkv.weights[1].matrix) != self.config.num_key_value_heads * module.head_dim:
+            raise Unsupported(f"layer {index} does not have the config's number of KV heads")
+        return Attention(qkv, linears(module.o_proj), module.scaling, self.window(index), *self.head_norms(module))
+
+    def window(self, index: int) -> int:
+        """How many tokens a query of that layer sees, or 0 for all."""
+        return 0
+
+    def head_norms(self, attention: Any) -> tuple[Norm | None, Norm | None]:
+        return None, None
+
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        return self.gated_mlp(block.mlp)
+
+    def gated_mlp(self, module: Any) -> Mlp:
+        self.part(module, "MLP")
+        return Mlp(linears(module.gate_proj, module.up_proj), linears(module.down_proj), activation_of(module.act_fn))
+
+    def norm(self, module: Any) -> Norm:
+        return Norm(self.part(module, "RMSNorm").weight, module.variance_epsilon)

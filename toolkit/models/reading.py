@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers import activations
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.pytorch_utils import Conv1D
 
 from graphswitch.eager.cuda import missing_library
-from graphswitch.ops import Dense
-from graphswitch.ops.registry import tensors_in
+from graphswitch.ops import Dense, LowRank
 
-from .decoder import Decoder
+from .parts import Decoder, Linear, Rope, Router
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
+_LORA = "peft.tuners.lora.layer", "Linear"
 _ACTIVATIONS: dict[type, str] = {
     activations.SiLUActivation: "silu",
     nn.SiLU: "silu",
@@ -34,20 +35,43 @@ class Unsupported(Exception):
     """This cannot run on our ops exactly as asked. The message is the reason that the user sees."""
 
 
-def expect(module: Any, kind: type) -> Any:
+def expect(module: Any, kind: type | None) -> Any:
     """The module, if it is of exactly this class: a subclass or a wrapper may compute anything."""
     if type(module) is not kind:
         found = f"{type(module).__module__}.{type(module).__name__}"
-        raise Unsupported(f"a {kind.__name__} has been replaced by {found}; merge or remove adapters and wrappers")
+        name = kind.__name__ if kind else "module"
+        raise Unsupported(f"a {name} has been replaced by {found}; merge or remove adapters and wrappers")
     return module
 
 
-def linears(*modules: Any) -> tuple[Dense, ...]:
-    return tuple(Dense(expect(module, nn.Linear).weight, module.bias) for module in modules)
+def linears(*modules: Any) -> Linear:
+    """Linear layers side by side, each plain or under PEFT's LoRA."""
+    weights: list[Dense] = []
+    adapters: list[LowRank] = []
+    for module in modules:
+        if type(module) is not nn.Linear and (type(module).__module__, type(module).__name__) == _LORA:
+            adapters += _adapters_of(module, sum(len(weight.matrix) for weight in weights))
+            module = module.base_layer
+        matrix = module.weight.T if type(module) is Conv1D else expect(module, nn.Linear).weight
+        weights.append(Dense(matrix, module.bias))
+    return Linear(tuple(weights), tuple(adapters))
 
 
-def table_of(module: Any) -> Tensor:
-    if expect(module, nn.Embedding).max_norm is not None:
+def _adapters_of(module: Any, column: int) -> Iterator[LowRank]:
+    if type(module).forward.__globals__["__name__"] != _LORA[0]:
+        raise Unsupported("PEFT's Linear.forward has been patched by other code")
+    if module.disable_adapters and module.merged:
+        raise Unsupported("adapters are both merged and disabled; call unmerge_adapter() first")
+    for name in () if module.disable_adapters or module.merged else module.active_adapters:
+        if name in module.lora_A:
+            down, up = (expect(half[name], nn.Linear) for half in (module.lora_A, module.lora_B))
+            if name in module.lora_variant or down.bias is not None or up.bias is not None:
+                raise Unsupported(f"the adapter {name!r} is not plain LoRA; merge it")
+            yield LowRank(down.weight, up.weight, float(module.scaling[name]), column)
+
+
+def table_of(module: Any, kind: type = nn.Embedding) -> Tensor:
+    if expect(module, kind).max_norm is not None:
         raise Unsupported("an embedding with max_norm is not supported")
     weight: Tensor = module.weight
     return weight
@@ -59,8 +83,8 @@ def activation_of(module: Any) -> str:
     return _ACTIVATIONS[type(module)]
 
 
-def attention_of(module: Any, kind: type, index: int) -> Any:
-    if expect(module, kind).layer_idx != index:
+def attention_of(module: Any, index: int) -> Any:
+    if module.layer_idx != index:
         raise Unsupported(f"layer {index} has layer_idx {module.layer_idx}; renumber the layers")
     if not module.is_causal:
         raise Unsupported("attention that is not causal is not supported")
@@ -131,19 +155,26 @@ def _problem_with(module: nn.Module) -> str | None:
 
 
 def check_weights(decoder: Decoder) -> None:
-    dtype, device = decoder.embedding.dtype, decoder.embedding.device
+    dtype, device = decoder.dtype, decoder.device
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"the model is on {device.type}, and there are kernels for the CPU and CUDA only")
     if device.type == "cuda" and (missing := missing_library()):
         raise Unsupported(missing)
-    if decoder.rope is not None and decoder.rope.inv_freq.device != device:
-        raise Unsupported(f"the rotary frequencies are not on {device}; put the model on one device")
     if dtype not in DTYPES:
         raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
-    for weight in tensors_in(decoder._replace(rope=None)):
-        if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
-            raise Unsupported("quantised, sparse or sharded weights are not supported")
-        if weight.device != device:
-            raise Unsupported(f"the weights are on both {device} and {weight.device}; put the model on one device")
-        if weight.dtype != dtype:
-            raise Unsupported(f"the weights mix {dtype} and {weight.dtype}; convert them with model.to(dtype)")
+
+    def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
+        for part in parts:
+            if isinstance(part, tuple):
+                own = DTYPES if isinstance(part, Rope | LowRank) else dtypes
+                check(part, (dtype, torch.float32) if isinstance(part, Router) else own)
+            elif not isinstance(part, Tensor):
+                continue
+            elif type(part) not in (Tensor, nn.Parameter) or part.layout != torch.strided:
+                raise Unsupported("quantised, sparse or sharded weights are not supported")
+            elif part.device != device:
+                raise Unsupported(f"the weights are on both {device} and {part.device}; put the model on one device")
+            elif part.dtype not in dtypes:
+                raise Unsupported(f"the weights mix {dtype} and {part.dtype}; convert them with model.to(dtype)")
+
+    check(decoder, (dtype,))

@@ -17,7 +17,7 @@ from graphswitch.engine.resources import Resources
 from graphswitch.engine.scheduler import Policy
 from graphswitch.engine.speculation import Speculator, Verification
 from graphswitch.graphs.runner import Runner
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import innermost
 from graphswitch.ops.tolerance import same_values
@@ -144,7 +144,7 @@ class Dispatcher:
         cache, runner = self._resources_for("target", decoder, KVCache(decoder, plan.block_size, plan.num_blocks))
         if not cache.pool.capacity:  # growth drops the captured steps, and only blocks that exist keep prefixes
             cache.pool.release(cache.pool.allocate(plan.num_blocks if plan.reserves_all else cache.least_blocks))
-        if plan.policy.prefix_cache and plan.weights_may_change:
+        if plan.policy.prefix_cache and plan.weights_may_change and decoder.foreign is None:
             earlier, self._weights = self._weights, fingerprint(decoder)
             if earlier is None or earlier.device != self._weights.device or not same_values(earlier, self._weights):
                 cache.pool.forget_keys()
@@ -153,7 +153,7 @@ class Dispatcher:
             source: PromptLookup | DraftModel = PromptLookup()
             if (drafter := reading.drafter) is not None:
                 source = DraftModel(drafter, self._resources_for("drafter", drafter, KVCache(drafter)), decoder)
-            speculator = Speculator(source, decoder.embedding.device, plan.draft_tokens, plan.verification.rule)
+            speculator = Speculator(source, decoder.device, plan.draft_tokens, plan.verification.rule)
         return Loop(decoder, cache, runner, plan.policy, speculator, plan.verification)
 
     def _resources_for(self, role: str, decoder: Decoder, fresh: KVCache) -> Resources:

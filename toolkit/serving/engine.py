@@ -32,12 +32,14 @@ from .served import Served
 from .ticket import Ticket
 from .worker import Worker
 
+_NO_CONTEXT = 2**24
+
 
 class Engine:
     """Continuous batching. Requests join and leave between steps, from any thread or asyncio task.
 
     Args:
-        model: a loaded model, a Hugging Face name or a folder.
+        model: a loaded model, a Hugging Face name, a folder, or a `gs.models.ForeignModel`.
         tokenizer: by default the one saved beside the model. Without one, prompts are token ids.
         mode: by default, that of the scope or DYNAMIC_INFERENCE_MODE at the latest request.
         max_batch_size: the most requests in a step. The others wait.
@@ -212,16 +214,19 @@ class Engine:
         return self._request(prompt, params, self._open().read())[0].tokens
 
     def _request(self, prompt: Any, params: Any, reading: Reading) -> tuple[Request, SamplingParams]:
-        served, plan, vocab = self._open(), self._plan, len(reading.decoder.embedding)
+        served, plan, vocab = self._open(), self._plan, reading.decoder.vocab
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a gs.SamplingParams, not {type(params).__name__}")
         if params.stop and served.tokenizer is None:
             raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
+        if params.hidden_states and reading.decoder.foreign is not None:
+            raise ValueError("hidden_states cannot be had from a model in another framework")
+        context = reading.decoder.context or _NO_CONTEXT
         with self._tokenizing:
-            ids = encode(prompt, served.tokenizer, served.context)
+            ids = encode(prompt, served.tokenizer, context)
         checks.in_vocabulary("the prompt", ids, vocab)
-        new_tokens = min(params.max_new_tokens, served.context - len(ids))
+        new_tokens = min(params.max_new_tokens, context - len(ids))
         cached = len(ids) + (0 if plan.verification.one_step_stop else new_tokens - 1)
         if (blocks := -(-cached // plan.block_size)) > plan.num_blocks:
             raise ValueError(

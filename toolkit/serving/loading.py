@@ -1,13 +1,18 @@
 """Loads the model that a name or a folder holds."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from graphswitch.eager.cuda import missing_library
+from graphswitch.models.telechat2 import ARCHITECTURES
+
+from .telechat2 import TeleChat2ForCausalLM
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -29,16 +34,37 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
     return DTYPES.get(str(name).removeprefix("torch."))
 
 
+def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
+    with _loading(name):
+        config: dict[str, Any] = PreTrainedConfig.get_config_dict(name)[0]
+        if not config:
+            raise ValueError("it has no config.json")
+        return config
+
+
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
-    """Raises ValueError if there is none to be had. No code from the checkpoint is run."""
+    """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
+    config = read_config(name)
+    is_telechat = config.get("model_type") == "telechat" or set(config.get("architectures") or ()) & {*ARCHITECTURES}
+    with _loading(name):
+        kind: Any = TeleChat2ForCausalLM if is_telechat else AutoModelForCausalLM
+        model, found = kind.from_pretrained(
+            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(found["missing_keys"]):
+            raise ValueError(f"it lacks {len(missing):,} weights, such as {missing[0]}")
+        if is_telechat and (extra := sorted(found["unexpected_keys"])):
+            raise ValueError(f"its config has no place for {len(extra):,} weights, such as {extra[0]}")
+        return model
+
+
+@contextmanager
+def _loading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype or "auto", trust_remote_code=False)
+        yield
     except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
-        raise ValueError(
-            f"cannot load the model {str(name)!r}; "
-            f"give a Hugging Face name or a folder that holds one ({_cause(error)})"
-        ) from error
+        advice = "" if Path(name).is_dir() else "; give a Hugging Face name or a folder that holds one"
+        raise ValueError(f"cannot load the model {str(name)!r}{advice} ({_cause(error)})") from error
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:

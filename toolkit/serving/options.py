@@ -8,7 +8,7 @@ import torch
 
 from graphswitch.engine.kv_cache import block_bytes
 from graphswitch.engine.speculation import Verification
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.parts import Decoder
 from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.speculation import RULES
 from graphswitch.switch.names import flag_from_environment
@@ -48,7 +48,7 @@ def pool_size(decoder: Decoder, block_size: int, num_blocks: int | None) -> int:
 
 
 def _room(decoder: Decoder) -> int:
-    if (device := decoder.embedding.device).type == "cuda":
+    if (device := decoder.device).type == "cuda":
         return (
             torch.cuda.mem_get_info(device)[0]
             + torch.cuda.memory_reserved(device)

@@ -2,19 +2,21 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from graphswitch.models import read_model
-from graphswitch.models.decoder import Decoder
+from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
+from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
+from graphswitch.models.registry import DESCRIPTIONS, read_model
 
 from .dispatcher import Reading
-from .loading import chosen_device, chosen_dtype, load_model, load_tokenizer
+from .loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
 
-_NO_CONTEXT = 2**24
+_Name = str | os.PathLike  # type: ignore[type-arg]
 
 
 class Served:
@@ -23,36 +25,33 @@ class Served:
     def __init__(
         self, model: Any, tokenizer: Any, speculate: Any, device: str | torch.device | None, dtype: Any
     ) -> None:
-        self.is_borrowed = not isinstance(model, str | os.PathLike)
-        if self.is_borrowed and not isinstance(model, nn.Module):
+        self.is_borrowed = not isinstance(model, _Name)
+        if not isinstance(model, _Name | nn.Module | ForeignModel):
             raise TypeError(
                 f"model must be a loaded model, a Hugging Face name or a folder, not {type(model).__name__}"
             )
         if self.is_borrowed and (device is not None or dtype is not None):
             raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
-        if not (speculate is None or isinstance(speculate, str | os.PathLike | nn.Module)):
+        if not isinstance(speculate, _Name | nn.Module | None):
             raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
-        if not self.is_borrowed:
-            device, name = chosen_device(device), model
-            model = load_model(name, chosen_dtype(dtype)).to(device)
-            tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
-        elif tokenizer is None and (origin := vars(model).get("name_or_path")):
-            with suppress(ValueError):
+        model = _unwrapped(model)
+        self.model: Any = model if self.is_borrowed else _load(model, chosen_device(device), chosen_dtype(dtype))
+        origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
+        if tokenizer is None and origin:
+            with suppress(ValueError):  # ids need none, and one that needs the checkpoint's code must be passed in
                 tokenizer = load_tokenizer(origin)
-        self.model, self.tokenizer = model, _checked(tokenizer)
+        self.tokenizer = _checked(tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
-        if isinstance(self.drafter, str | os.PathLike):
-            self.drafter = self._load_drafter(self.drafter, _read(model, "model"))
+        if isinstance(self.drafter, _Name):
+            self.drafter = self._load_drafter(self.drafter, _read(self.model, "model"))
         self._kept: Reading | None = None
         self.read()
 
     @property
-    def context(self) -> int:
-        return getattr(self.model.config, "max_position_embeddings", None) or _NO_CONTEXT
-
-    @property
     def end_ids(self) -> tuple[int, ...]:
-        ids = self.model.generation_config.eos_token_id
+        if isinstance(self.model, ForeignModel):
+            return tuple(self.model.eos_token_ids)
+        ids = getattr(getattr(self.model, "generation_config", None) or self.model.config, "eos_token_id", None)
         return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
 
     def read(self) -> Reading:
@@ -60,13 +59,13 @@ class Served:
             return self._kept
         drafter = None if self.drafter is None else _read(self.drafter, "draft model")
         reading = Reading(_read(self.model, "model"), drafter)
-        if reading.drafter is not None and reading.drafter.embedding.device != reading.decoder.embedding.device:
-            raise ValueError(f"the draft model must be on the model's device, {reading.decoder.embedding.device}")
+        if drafter is not None and drafter.device != reading.decoder.device:
+            raise ValueError(f"the draft model must be on the model's device, {reading.decoder.device}")
         self._kept = None if self.is_borrowed or self.drafter is not None else reading
         return reading
 
-    def _load_drafter(self, name: str | os.PathLike[str], target: Decoder) -> Any:
-        drafter = load_model(name, target.embedding.dtype).to(target.embedding.device)
+    def _load_drafter(self, name: Any, target: Decoder) -> Any:
+        drafter = load_model(name, target.dtype).to(target.device)
         own = None if self.tokenizer is None else load_tokenizer(name)
         if own is not None:
             ours = self.tokenizer.get_vocab()
@@ -75,17 +74,33 @@ class Served:
         return drafter
 
 
-def _read(model: nn.Module, role: str) -> Decoder:
+def _unwrapped(model: Any) -> Any:
+    """PEFT puts LoRA into the model's own layers. Its other methods live in the wrapper, which is then refused."""
+    is_peft = type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")
+    return model.get_base_model() if is_peft and not model.active_peft_config.is_prompt_learning else model
+
+
+def _load(name: Any, device: str, dtype: torch.dtype | None) -> Any:
+    """By the config's `architectures`. One registered from another framework comes first."""
+    config = read_config(name)
+    named = config.get("architectures") or []
+    if Path(name).is_dir() and (foreign := next((FOREIGN[each] for each in named if each in FOREIGN), None)):
+        return foreign.load(Path(name), config)
+    if named and not any(each in DESCRIPTIONS for each in named):
+        known = ", ".join(DESCRIPTIONS | FOREIGN)
+        raise ValueError(f"{' and '.join(map(str, named))} is not a supported architecture; those are {known}")
+    return load_model(name, dtype).to(device)
+
+
+def _read(model: Any, role: str) -> Decoder:
     try:
-        return read_model(model)
+        return read_foreign(model) if isinstance(model, ForeignModel) else read_model(model)
     except Unsupported as unsupported:
         raise ValueError(f"the engine cannot run this {role}: {unsupported}") from None
 
 
 def _checked(tokenizer: Any) -> Any:
-    tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else tokenizer
-    if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
-        raise TypeError(
-            f"tokenizer must be a transformers tokenizer backed by `tokenizers`, not {type(tokenizer).__name__}"
-        )
+    tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, _Name) else tokenizer
+    if tokenizer is not None and not (callable(tokenizer) and hasattr(tokenizer, "chat_template")):
+        raise TypeError(f"tokenizer must be one of transformers', or its name, not {type(tokenizer).__name__}")
     return tokenizer

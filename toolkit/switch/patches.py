@@ -16,15 +16,18 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.assisted import prepare_assisted
-from graphswitch.adapter.call import Call, prepare
+from graphswitch.adapter.call import Call, NeedsStockLoop, prepare
+from graphswitch.adapter.forward import prepare_forward
 from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.reading import Unsupported, is_library_code
+from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.ops.scope import Scope, active_scope, own_scope
 
 Method = Callable[..., Any]
 Continue = Callable[[Scope], AbstractContextManager[None]]
 
 _reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
+_uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)  # in a loop of stock's
 
 
 class Patches:
@@ -32,7 +35,7 @@ class Patches:
         self._makers: dict[tuple[type, str], Callable[[Method], object]] = {
             (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
             (GenerationMixin, "_sample"): partial(_accelerated, prepare),
-            (GenerationMixin, "_beam_search"): partial(_on_stock, "beam search is not supported; use num_beams=1"),
+            (GenerationMixin, "_beam_search"): _around_our_model,
             (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (PreTrainedModel, "__call__"): _direct_call,
@@ -105,11 +108,11 @@ def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
                 raise Unsupported(f"GenerationMixin's decoding method {stock.__name__} has been patched by other code")
             call = read(model, *args, **kwargs)
         except Unsupported as unsupported:
-            reason = str(unsupported)
+            reason = None if isinstance(unsupported, NeedsStockLoop) else str(unsupported)
         else:
             scope.count("accelerated")
-            return generate_rows(call, scope.observer)
-        return _fall_back(scope, reason, run_stock)
+            return generate_rows(call, scope)
+        return _around_our_model(run_stock)() if reason is None else _fall_back(scope, reason, run_stock)
 
     return sample
 
@@ -123,14 +126,41 @@ def _on_stock(reason: str, stock: Method) -> Method:
     return method
 
 
+def _around_our_model(stock: Method) -> Method:
+    """transformers' loop runs, and each call that it makes of the model is ours. Together they count as one."""
+
+    @wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        token = _uncounted.set([True])
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _uncounted.reset(token)
+
+    return method
+
+
 def _direct_call(stock: Method) -> Method:
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not isinstance(model, GenerationMixin):
+        if torch.compiler.is_dynamo_compiling() or (scope := _switching_scope()) is None:
             return stock(model, *args, **kwargs)
-        if (scope := _switching_scope()) is None:
-            return stock(model, *args, **kwargs)
-        how = "with gradients enabled" if torch.is_grad_enabled() else "outside generate's own loop"
-        reason = f"{type(model).__name__} was called {how}; only model.generate(...) is accelerated"
+        name = type(model).__name__
+        if not isinstance(model, GenerationMixin):
+            if (
+                name.removesuffix("Model").removesuffix("Text") + "ForCausalLM" not in DESCRIPTIONS
+                and name != "GPT2Model"
+            ):
+                return stock(model, *args, **kwargs)
+            reason = f"{name} was called without its output layer, or through .forward; call the whole model(...)"
+        else:
+            try:
+                run = prepare_forward(model, args, kwargs)
+            except Unsupported as unsupported:
+                reason = str(unsupported)
+            else:
+                if (uncounted := _uncounted.get()) is None or (uncounted and uncounted.pop()):
+                    scope.count("accelerated")
+                return run()
         return _fall_back(scope, reason, partial(stock, model, *args, **kwargs))
 
     return call

@@ -38,7 +38,7 @@ def open_scope(name: str | None, strict: bool, invariant: bool, parent: Scope | 
 
 def close_scope(scope: Scope) -> None:
     with swaps.lock:
-        scope.is_open = False
+        scope.is_open, scope.kept = False, {}
         _open.pop(scope, None)
         if not _open:
             _patches.remove()

@@ -1,0 +1,50 @@
+// One thread's part of a product, and its working memory.
+#pragma once
+
+#include "product.h"
+
+namespace gs {
+
+// Places [first, first + count), in the order that sorts them by expert.
+struct Block {
+  int64_t expert, first, count;
+};
+
+struct ProductPlan : Product {
+  int64_t block, unit, units;  // places in a block; columns in a unit; units over an expert's weights
+  int64_t least_run;           // of units: weights stored [in, out] are read well only in wide runs
+  Scratch<float> tokens, sums, panel;
+  Scratch<Vec> carry;
+  Scratch<int64_t> places, ends;
+  Scratch<Block> blocks;
+};
+
+// A block of places, and the columns [begin, end) of one weight.
+struct Piece {
+  const ProductPlan& plan;
+  const Worker& worker;
+  const int64_t* places;
+  int64_t count;
+  const Weight& weight;
+  int64_t out_column, begin, end;
+
+  Strided input(int64_t token) const { return plan.row(plan.x, places[token]); }
+
+  // Adds the bias to sums [count, width], and rounds them into the output.
+  void finish(float* sums, int64_t stride, int64_t column, int64_t width) const {
+    float* other = worker[plan.panel];
+    if (weight.bias) load_row(other, row_of(weight.bias, column), width);
+    for (int64_t token = 0; token < count; ++token, sums += stride) {
+      Strided out = plan.row(plan.out, places[token], out_column + column);
+      if (plan.added_at) {
+        load_row(other, out, width);
+        for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * *plan.added_at);
+      }
+      if (weight.bias || plan.added_at)
+        for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) + load(other + i));
+      store_row(out, sums, width);
+    }
+  }
+};
+
+}  // namespace gs

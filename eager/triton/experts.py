@@ -1,0 +1,104 @@
+"""The choices are sorted by expert on the device. A program takes a tile of one expert's, so none is read in vain."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graphswitch.ops import Dense
+
+from .tiles import dot, program, row_of, run_of, warps_for, widened
+
+PLACES, COLUMNS, _RUN = 32, 64, 1024
+
+
+@triton.jit
+def places_of(order: tl.tensor, starts: tl.tensor, experts: tl.tensor, PLACES: tl.constexpr) -> tl.tuple:
+    """This program's expert, and its tile of places [PLACES, 1], padded with -1. A place is one choice of a token."""
+    tile = program(0) + tl.load(starts) // PLACES
+    expert = row_of(tile, starts, experts, 1, PLACES)
+    first, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    at = first + run_of(tile - first // PLACES - expert, PLACES)[:, None]
+    return expert, tl.load(order + at, (at >= first) & (at < end), -1)
+
+
+@triton.jit(do_not_specialize=["experts"])
+def _routed(
+    out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, x_strides: tl.tuple, order: tl.tensor, starts: tl.tensor,
+    matrices: tl.tensor, strides: tl.tuple, biases: tl.tensor, experts: tl.tensor, CHOICES: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PLACES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    expert, place = places_of(order, starts, experts, PLACES)
+    if tl.max(place) >= 0:
+        column = run_of(program(1), COLUMNS)[None, :]
+        rows = x + place // CHOICES * x_strides[0] + place % CHOICES * x_strides[1]
+        weights = matrices + expert * strides[0] + column * strides[1]
+        total = tl.zeros((PLACES, COLUMNS), tl.float32)
+        for step in range(tl.cdiv(INPUTS, DEPTH)):
+            k = run_of(step, DEPTH)
+            left = tl.load(rows + k[None, :] * x_strides[2], (place >= 0) & (k[None, :] < INPUTS), 0.0)
+            right = tl.load(weights + k[:, None] * strides[2], (column < OUTPUTS) & (k[:, None] < INPUTS), 0.0)
+            total = dot(left, right, total)
+        if biases is not None:
+            total += widened(biases + expert * OUTPUTS + column, column < OUTPUTS)
+        tl.store(out + place * out_stride + column, total, (place >= 0) & (column < OUTPUTS))
+
+
+def routes(
+    x: Tensor, stacks: Sequence[tuple[int, ...]], experts: Tensor | None, parts: int
+) -> tuple[Tensor, list[tuple[object, ...]]]:
+    """The output, and for each stack of (experts, outputs) the grid and a kernel's first six arguments."""
+    (tokens, choices), size = (x if experts is None else experts).shape[:2], len(stacks) // parts
+    count, widths = sum(stack[0] for stack in stacks[:size]), [stack[1] for stack in stacks[::size]]
+    out = x.new_zeros(tokens, choices, sum(widths))  # which an expert out of range leaves
+    chosen = torch.arange(choices, device=x.device).repeat(tokens) if experts is None else experts.flatten()
+    chosen, order = chosen.sort(stable=True)
+    starts = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device))
+    launches: list[tuple[object, ...]] = []
+    for part, columns in enumerate(out.split(widths, 2)):
+        first = 0
+        for stacked, outputs in stacks[part * size : (part + 1) * size]:
+            grid = tokens * choices // PLACES + stacked + 1, triton.cdiv(outputs, COLUMNS)
+            strides = x.expand(-1, choices, -1).stride()
+            launches.append((grid, columns, out.shape[2], x, strides, order, starts[first:]))
+            first += stacked
+    return out, launches
+
+
+def routed_linear(x: Tensor, weights: Sequence[Dense], experts: Tensor | None, parts: int) -> Tensor:
+    out, launches = routes(x, [weight.matrix.shape[:2] for weight in weights], experts, parts)
+    for (matrix, bias), (grid, *arguments) in zip(weights, launches, strict=True):
+        if out.numel() and matrix.shape[0] * matrix.shape[1]:
+            _routed[grid](
+                *arguments, matrix, matrix.stride(), None if bias is None else bias.contiguous(), len(matrix),
+                out.shape[1], *matrix.shape[1:], PLACES, COLUMNS, 128 // x.itemsize, num_warps=4, num_stages=4,
+            )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _combine(
+    out: tl.tensor, y: tl.tensor, strides: tl.tuple, weights: tl.tensor, shared: tl.tensor,
+    CHOICES: tl.constexpr, HIDDEN: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = program(0), run_of(program(1), RUN)
+    total, y = tl.zeros((RUN,), tl.float32), y + token * strides[0] + column * strides[2]
+    for choice in range(CHOICES):
+        total += widened(y, column < HIDDEN) * tl.load(weights + token * CHOICES + choice)
+        y += strides[1]
+    if shared is not None:
+        total += widened(shared + token * HIDDEN + column, column < HIDDEN)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
+
+
+def combine_experts(y: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+    tokens, choices, hidden = y.shape
+    out = weights.new_empty(tokens, hidden)
+    if out.numel():
+        _combine[tokens, triton.cdiv(hidden, _RUN)](
+            out, y, y.stride(), weights.contiguous(), None if shared is None else shared.contiguous(),
+            choices, hidden, _RUN, num_warps=warps_for(_RUN),
+        )  # fmt: skip
+    return out

@@ -1,0 +1,73 @@
+"""A Llama written in NumPy, driven by the engine on its own paged cache. Its tokens equal the torch model's.
+
+Usage: python numpy_model.py [a Llama's folder or Hugging Face name]
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import graphswitch as gs
+
+
+class NumpyLlama(gs.models.ForeignModel):
+    from_dlpack = staticmethod(np.from_dlpack)
+
+    def __init__(self, weights: dict[str, Any], config: dict[str, Any]) -> None:
+        self.weights, self.eps = weights, config["rms_norm_eps"]
+        self.layers, self.vocab_size = config["num_hidden_layers"], config["vocab_size"]
+        self.kv_heads, self.head_dim = config["num_key_value_heads"], config["head_dim"]
+        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
+        self.inv_freq = config["rope_parameters"]["rope_theta"] ** -exponents
+
+    def forward(self, step: Any, cache: list[tuple[Any, ...]]) -> Any:
+        x = self.weights["model.embed_tokens.weight"][step.token_ids]
+        angles, mask = gs.ops.rope_angles(step.positions, self.inv_freq), step.mask()
+        for index, (keys, values) in enumerate(cache):
+            layer = f"model.layers.{index}"
+            h = self.norm(x, f"{layer}.input_layernorm")
+            qkv = np.concatenate([self.linear(h, f"{layer}.self_attn.{part}_proj") for part in "qkv"], axis=1)
+            q = gs.ops.rope_cache_write(qkv, step.slot_mapping, keys, values, angles)  # ops take NumPy's arrays too
+            x = x + self.linear(attend(q, keys, values, step, mask), f"{layer}.self_attn.o_proj")
+            h = self.norm(x, f"{layer}.post_attention_layernorm")
+            gate, up = (self.linear(h, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
+            x = x + self.linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")
+        return self.linear(self.norm(x[step.query_starts[1:] - 1], "model.norm"), "lm_head")
+
+    def linear(self, x: Any, name: str) -> Any:
+        return x @ self.weights[f"{name}.weight"].T
+
+    def norm(self, x: Any, name: str) -> Any:
+        return x / np.sqrt((x * x).mean(1, keepdims=True) + self.eps) * self.weights[f"{name}.weight"]
+
+
+def attend(q: Any, keys: Any, values: Any, step: Any, mask: Any) -> Any:
+    """Row by row, over the keys and values that its block table names, under the dense mask."""
+    _, kv_heads, block_size, head_dim = values.shape
+    outputs = []
+    for row, length in enumerate(step.seq_lens):
+        tokens, place = slice(*step.query_starts[row : row + 2]), np.arange(length)
+        block, offset = step.block_tables[row, place // block_size], place % block_size
+        queries = q[tokens].reshape(step.query_lens[row], kv_heads, -1, head_dim)
+        scores = np.einsum("thgd,shd->hgts", queries, keys[block, :, :, offset]) * head_dim**-0.5
+        scores = np.where(mask[tokens, :length], scores, -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed = np.einsum("hgts,shd->thgd", weights / weights.sum(-1, keepdims=True), values[block, :, offset])
+        outputs.append(mixed.reshape(len(queries), -1))
+    return np.concatenate(outputs)
+
+
+def ported(model: Any) -> NumpyLlama:
+    return NumpyLlama({name: weight.numpy() for name, weight in model.state_dict().items()}, model.config.to_dict())
+
+
+if __name__ == "__main__":
+    name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompts, params = ["The capital of France is", "def add(a, b):"], gs.SamplingParams(16, ignore_eos=True)
+    results = gs.Engine(ported(model), name).generate(prompts, params)
+    print(*(result.text for result in results), sep="\n")
+    print("equal to the torch model's:", results == gs.Engine(model).generate(prompts, params))

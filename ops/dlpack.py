@@ -1,0 +1,80 @@
+"""Other frameworks' arrays as tensors and back, by DLPack and with no copy."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.dlpack import from_dlpack
+
+_VERSIONED, _READ_ONLY = b"dltensor_versioned", 1
+_has_name = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
+_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _View(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("owner", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("view", _View),
+    )
+
+
+def is_foreign(value: object) -> bool:
+    return not isinstance(value, Tensor) and hasattr(type(value), "__dlpack__")
+
+
+def as_tensor(array: Any, name: str, is_written: bool = False) -> Tensor:
+    """A view of the array. torch takes no notice of a read-only flag, and aborts on a negative stride."""
+    if isinstance(array, Tensor):
+        return array
+    if not is_foreign(array):
+        raise TypeError(f"{name} must be a tensor or a DLPack array, but is {type(array).__name__}")
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__()
+    if _has_name(capsule, _VERSIONED):
+        managed = _Versioned.from_address(_address(capsule, _VERSIONED))
+        view, is_read_only = managed.view, bool(managed.flags & _READ_ONLY)
+    else:
+        view, is_read_only = _View.from_address(_address(capsule, b"dltensor")), False
+    if view.strides and any(stride < 0 for stride in view.strides[: view.ndim]):
+        raise ValueError(f"{name} has a negative stride; pass a copy")
+    if is_written and (is_read_only or _framework(array) in ("jax", "jaxlib")):  # JAX sets no flag
+        raise ValueError(f"{name} is written in place, but the array is read-only")
+    return from_dlpack(array)
+
+
+def call_with_arrays(function: Callable[..., Any], name: str, arguments: dict[str, Any], written: Any) -> Any:
+    """Results are of the framework of the first foreign array, if that has a `from_dlpack`."""
+    first = next(filter(is_foreign, tree_leaves(list(arguments.values()))))
+    space = first.__array_namespace__() if hasattr(first, "__array_namespace__") else sys.modules[_framework(first)]
+
+    def converted(key: str, value: Any) -> Any:
+        return tree_map(lambda x: as_tensor(x, f"{name}: {key}", key in written) if is_foreign(x) else x, value)
+
+    result = function(*map(converted, arguments, arguments.values()))
+    if not hasattr(space, "from_dlpack"):
+        return result
+    return tree_map_only(Tensor, lambda tensor: space.from_dlpack(tensor.detach()), result)
+
+
+def _framework(array: object) -> str:
+    return type(array).__module__.partition(".")[0]

@@ -1,0 +1,102 @@
+"""Linear layers of which each token uses a few, and the sum of what they give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .draw import Draw
+from .matmul import Dense, check_dense
+from .registry import op
+from .shapes import check_range
+
+ROUTED_SHAPES = {"x": "float[tokens, copies, inputs]", "experts": "int64[tokens, choices]"}
+
+
+@op(shapes=ROUTED_SHAPES, sums_over="inputs", invariant_over="tokens")
+def routed_linear(x: Tensor, weights: Sequence[Dense], experts: Tensor | None = None, parts: int = 1) -> Tensor:
+    """`linear` with each of a token's experts, as [tokens, choices, outputs]. Kernels read only the chosen ones.
+
+    x has a row for each choice, or one for all. Each weight is a stack [experts, outputs, inputs], with biases
+    [experts, outputs], and the stacks follow each other. The list may hold several `parts` of equal length, such as
+    gate and up, whose results lie side by side. Without `experts`, row i takes expert i: a matrix for each head.
+    """
+    stacks = [
+        torch.einsum("tci,eoi->teco", x.float(), matrix.float()) + (0 if bias is None else bias.float()[:, None])
+        for matrix, bias in weights
+    ]
+    return chosen(stacks, experts, parts).to(x.dtype)
+
+
+def chosen(stacks: Sequence[Tensor], experts: Tensor | None, parts: int) -> Tensor:
+    """From every expert's results [tokens, experts, copies, outputs], stack by stack."""
+    size = len(stacks) // parts
+    every = torch.cat([torch.cat(list(stacks[at : at + size]), dim=1) for at in range(0, len(stacks), size)], dim=3)
+    tokens, _, copies, outputs = every.shape
+    index = torch.arange(copies, device=every.device).expand(tokens, copies) if experts is None else experts
+    return every.expand(-1, -1, index.shape[1], -1).gather(1, index[:, None, :, None].expand(-1, -1, -1, outputs))[:, 0]
+
+
+def check_routes(x: Tensor, stacks: Sequence[tuple[int, ...]], experts: Tensor | None, parts: int) -> None:
+    """Each stack is given as its (experts, outputs)."""
+    if type(parts) is not int or parts < 1 or len(stacks) % parts:
+        raise ValueError(f"{len(stacks)} weights do not make {parts!r} equal parts")
+    runs = [stacks[at : at + len(stacks) // parts] for at in range(0, len(stacks), len(stacks) // parts)]
+    counts = {sum(count for count, _ in run) for run in runs}
+    if len(counts) > 1 or 0 in counts or any(len({outputs for _, outputs in run}) > 1 for run in runs):
+        raise ValueError("each part needs the same number of experts, and a part's stacks the same outputs")
+    if experts is None and counts != {x.shape[1]}:
+        raise ValueError(f"without experts, x needs a row for each of the {counts.pop()} matrices, not {x.shape[1]}")
+    if experts is not None:
+        if x.shape[1] not in (1, experts.shape[1]):
+            raise ValueError(f"x must have 1 row for each token, or {experts.shape[1]}, but has {x.shape[1]}")
+        check_range("experts", experts, 0, counts.pop())
+
+
+@routed_linear.check
+def _check(x: Tensor, weights: Sequence[Dense], experts: Tensor | None, parts: int) -> None:
+    check_dense(x, weights, "T[tokens, copies, inputs]", "T[experts, outputs, inputs]", "T[experts, outputs]")
+    check_routes(x, [weight.matrix.shape[:2] for weight in weights], experts, parts)
+
+
+def draw_routes(draw: Draw, inputs: int) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+    """The arguments but for the weights, and the (experts, outputs) of each of those."""
+    tokens, parts = draw.size(0, draw.choice([3, 12, 90])), draw.size(1, 2)
+    counts = [draw.size(1, 3) for _ in range(draw.size(1, 2))]
+    experts = draw.integers(tokens, draw.size(1, 3), low=0, end=sum(counts)) if draw.size(0, 3) < 3 else None
+    copies = sum(counts) if experts is None else draw.choice([1, experts.shape[1]])
+    stacks = [(count, outputs) for outputs in [draw.size(1, 70) for _ in range(parts)] for count in counts]
+    return {"x": draw.floats(tokens, copies, inputs), "experts": experts, "parts": parts}, stacks
+
+
+@routed_linear.inputs
+def _inputs(draw: Draw) -> dict[str, Any]:
+    inputs = draw.size(1, draw.choice([40, 200]))
+    arguments, stacks = draw_routes(draw, inputs)
+    weights = [
+        Dense(draw.floats(*stack, inputs, scale=inputs**-0.5), draw.floats(*stack) if draw.flag() else None)
+        for stack in stacks
+    ]
+    return arguments | {"weights": weights}
+
+
+@op(
+    shapes={"y": "T[tokens, choices, hidden]", "weights": "float32[tokens, choices]", "shared": "T[tokens, hidden]"},
+    sums_over="choices",
+    invariant_over="tokens",
+)
+def combine_experts(y: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+    """The weighted sum of each token's experts, plus the shared expert's result, in float32."""
+    total = (y.float() * weights[..., None]).sum(1)
+    return total if shared is None else total + shared
+
+
+@combine_experts.inputs
+def _combine_inputs(draw: Draw) -> dict[str, Any]:
+    tokens, choices, hidden = draw.size(0, 9), draw.size(1, 8), draw.size(1, draw.choice([70, 1100]))
+    return {
+        "y": draw.floats(tokens, choices, hidden),
+        "weights": draw.floats(tokens, choices, dtype=torch.float32, scale=0.3),
+        "shared": draw.floats(tokens, hidden) if draw.flag() else None,
+    }

@@ -1,0 +1,96 @@
+"""Which experts each token goes to."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .draw import Draw
+from .registry import op
+
+SCORINGS = ("softmax", "sigmoid")  # in the kernels' order
+MOST_EXPERTS = 1024
+
+
+@op(shapes={"logits": "float[tokens, experts]", "bias": "float[experts]"}, invariant_over="tokens")
+def route_experts(
+    logits: Tensor,
+    top_k: int,
+    scoring: str = "softmax",
+    normalise: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """Each token's experts [tokens, top_k], best first, and their float32 weights.
+
+    Experts are chosen by score plus bias, ties by number. With groups, as in DeepSeek's `noaux_tc`, a group counts as
+    the sum of its best two, and only the best groups' experts can be chosen. The weights are the scores without the
+    bias, normalised to a sum of 1 if asked, times `scale`. Scores are worked out in float64 and rounded once.
+    """
+    scores = _scores(logits, scoring)
+    choice = _ordered(scores if bias is None else scores + bias.float())
+    if groups > 1:
+        grouped = choice.unflatten(1, (groups, logits.shape[1] // groups))
+        order = _ordered(grouped.topk(2).values.sum(2)).argsort(descending=True, stable=True)
+        choice = grouped.masked_fill(order.argsort()[..., None] >= kept_groups, -torch.inf).flatten(1)
+    experts = choice.argsort(descending=True, stable=True)[:, :top_k].clone()
+    weights = scores.gather(1, experts).double()
+    return experts, (weights / (weights.sum(1, keepdim=True) + 1e-20 if normalise else 1) * scale).float()
+
+
+@op(shapes={"logits": "float[tokens, experts]"}, sums_over="tokens")
+def expert_load(logits: Tensor, top_k: int, scoring: str = "softmax") -> tuple[Tensor, Tensor]:
+    """For a load-balancing loss: how many tokens would choose each expert with no bias, and the sum of its scores."""
+    scores = _scores(logits, scoring)
+    ranks = _ordered(scores).argsort(descending=True, stable=True).argsort()
+    return (ranks < top_k).sum(0), scores.sum(0)
+
+
+def _scores(logits: Tensor, scoring: str) -> Tensor:
+    return (logits.double().softmax(1) if scoring == "softmax" else logits.double().sigmoid()).float()
+
+
+def _ordered(values: Tensor) -> Tensor:
+    return values.masked_fill(values.isnan(), -torch.inf)
+
+
+@route_experts.check
+@expert_load.check
+def _check(logits: Tensor, top_k: int, scoring: str, *rest: Any) -> None:
+    experts, (groups, kept) = logits.shape[1], rest[-2:] or (1, 1)
+    if scoring not in SCORINGS:
+        raise ValueError(f"scoring must be one of {', '.join(SCORINGS)}, but is {scoring!r}")
+    if not 1 <= experts <= MOST_EXPERTS:
+        raise ValueError(f"there must be 1 to {MOST_EXPERTS:,} experts, but there are {experts:,}")
+    if not 1 <= kept <= groups or experts % groups or (groups > 1 and experts < 2 * groups):
+        raise ValueError(f"cannot keep {kept} of {groups} equal groups, each of two or more of the {experts} experts")
+    if not 1 <= top_k <= experts // groups * kept:
+        raise ValueError(f"top_k must be from 1 to {experts // groups * kept}, but is {top_k}")
+
+
+def _load_inputs(draw: Draw, experts: int | None = None, most: int | None = None) -> dict[str, Any]:
+    experts = experts or draw.size(1, 70)
+    logits = draw.floats(draw.size(0, 9), experts, scale=draw.choice([1.0, 30.0]))
+    return {
+        "logits": draw.place(logits.round()) if draw.flag() else logits,
+        "top_k": draw.size(1, min(most or experts, 9)),
+        "scoring": draw.choice(SCORINGS),
+    }
+
+
+expert_load.inputs(_load_inputs)
+
+
+@route_experts.inputs
+def _route_inputs(draw: Draw) -> dict[str, Any]:
+    groups, size = draw.choice([1, 2, 8]), draw.size(2, 33)
+    kept = draw.size(1, groups)
+    return _load_inputs(draw, groups * size, kept * size) | {
+        "normalise": draw.flag(),
+        "scale": draw.choice([1.0, 2.5]),
+        "bias": draw.place(draw.floats(groups * size) - draw.choice([0, 3])) if draw.flag() else None,
+        "groups": groups,
+        "kept_groups": kept,
+    }

@@ -1,0 +1,70 @@
+import peft
+import pytest
+import tiny
+import torch
+
+import graphswitch as gs
+
+
+def adapted(model, **options):
+    torch.manual_seed(0)
+    settings = {"r": 8, "lora_alpha": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings)).eval()
+
+
+def agreeing(model, mode, is_unmerged):
+    inputs = tiny.prompts(9, 4)
+    with gs.mode(mode, strict=True) as scope, torch.no_grad():
+        ours = tiny.logits(model, inputs, mode), model(**inputs).logits, model(**inputs).logits
+    with torch.no_grad():
+        theirs = tiny.logits(model, inputs, "stock"), *[model(**inputs).logits] * 2
+    torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
+    assert (scope.report.accelerated, "add_low_rank" in scope.report.kernels) == (3, is_unmerged)
+    return ours[1]
+
+
+def test_adapters_unmerged_toggled_switched_and_merged(model, mode):
+    model = adapted(model)
+    first = agreeing(model, mode, True)
+    with model.disable_adapter():
+        assert not torch.allclose(agreeing(model, mode, False), first, atol=0.01)
+    model.add_adapter("other", peft.LoraConfig(r=3, target_modules=["v_proj", "lm_head"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "other"])
+    assert not torch.allclose(agreeing(model.eval(), mode, True), first, atol=0.01)
+    model.set_adapter("default")
+    model.merge_adapter()
+    torch.testing.assert_close(agreeing(model, mode, False), first, atol=1e-4, rtol=0)
+    torch.testing.assert_close(agreeing(model.merge_and_unload(), mode, False), first, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_toggling_inside_one_scope(model):
+    model, inputs = adapted(model), tiny.prompts(1)
+    with gs.mode("replay", strict=True):
+        on = [model(**inputs).logits for _ in range(3)]
+        with model.disable_adapter():
+            off = model(**inputs).logits
+        assert torch.equal(model(**inputs).logits, on[0])
+    with model.disable_adapter():
+        torch.testing.assert_close(off, model(**inputs).logits, atol=5e-5, rtol=0)
+
+
+def test_gpt2_s_transposed_weights():
+    agreeing(adapted(tiny.gpt2(), fan_in_fan_out=True, use_rslora=True), "replay", True)
+
+
+def test_float32_adapters_on_a_bfloat16_model_in_the_engine():
+    model, (prompt,) = adapted(tiny.llama(torch.bfloat16)), tiny.ids(9)
+    (result,) = gs.Engine(model).generate([prompt], gs.SamplingParams(8))
+    assert tiny.generate(model, tiny.padded([prompt]))[0].tolist() == prompt + result.token_ids
+    ours, theirs = (tiny.logits(model, tiny.padded([prompt]), each, max_new_tokens=1) for each in ("eager", "stock"))
+    truth = tiny.logits(model.float(), tiny.padded([prompt]), "stock", max_new_tokens=1)
+    assert (ours - truth).norm() <= (theirs - truth).norm()
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"use_dora": True}, "not plain LoRA"), ({"lora_dropout": 0.5}, "eval")]
+)
+def test_what_is_not_plain_lora_falls_back(model, options, reason):
+    with pytest.raises(gs.FallbackError, match=reason):
+        tiny.generate(adapted(model, **options).train(), tiny.prompts(3))

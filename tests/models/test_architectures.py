@@ -1,0 +1,161 @@
+"""Each architecture against transformers."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.models.olmo import modeling_olmo
+
+import graphswitch as gs
+from graphswitch.eager.cpu import forced_threads
+from graphswitch.models.registry import DESCRIPTIONS
+
+ROPES = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 4.0},
+    {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "mscale": 1, "mscale_all_dim": 0.7},
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    | {"original_max_position_embeddings": 16},
+]
+CHOICES = {
+    "hidden_size": [64, 48],
+    "intermediate_size": [96, 7],
+    "num_key_value_heads": [2, 1, 4],
+    "rms_norm_eps": [1e-6, 0.1],
+    "sliding_window": [6, 2, 131],
+    "attention_bias": [True, False],
+    "mlp_bias": [True, False],
+    "tie_word_embeddings": [False, True],
+    "num_experts_per_tok": [2, 1, 4],
+    "norm_topk_prob": [True, False],
+    "q_lora_rank": [24, None],
+    "rope_interleave": [True, False],
+    "n_shared_experts": [1, 2],
+    "hidden_act": ["silu", "gelu"],
+}
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 16}
+each_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+
+
+@st.composite
+def configs(draw, name):
+    declared = getattr(hf, f"{name}ForCausalLM").config_class
+    changes = {key: draw(st.sampled_from(values)) for key, values in CHOICES.items() if hasattr(declared, key)}
+    rope = draw(st.sampled_from(ROPES[:1] if name == "Phi3" else ROPES)) | {"rope_theta": 500.0}
+    if name == "Gemma3":
+        rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+    if name == "DeepseekV3":
+        del changes["num_key_value_heads"]
+    return changes | {"rope_parameters": rope, "max_position_embeddings": 256, "seed": draw(st.integers(0, 99))}
+
+
+def assert_stock_s(model, mode, lengths):
+    inputs, tokens = tiny.prompts(*lengths), tiny.prompts(*[5] * len(lengths), seed=1)["input_ids"]
+    ours, theirs = (tiny.logits(model, inputs, each, **tiny.forcing(tokens)) for each in (mode, "stock"))
+    torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
+
+
+@each_architecture
+def test_float32_logits_equal_stock_s_on_drawn_configs(name):
+    @settings(max_examples=12)
+    @given(configs(name), st.sampled_from(["eager", "replay", "reference"]), st.lists(st.integers(1, 20), max_size=2))
+    def check(config, mode, lengths):
+        assert_stock_s(tiny.model(name, **config), mode, [140, *lengths])
+
+    check()
+
+
+@each_architecture
+def test_it_compiles_and_captures(name):
+    with gs.mode("graph") as scope:
+        assert_stock_s(tiny.model(name), "graph", [20, 3])
+    assert scope.report.captures > 0
+
+
+@each_architecture
+def test_bfloat16_logits_are_as_close_to_float32_as_stock_s(name):
+    model, inputs, tokens = (
+        tiny.model(name, torch.bfloat16),
+        tiny.prompts(40, 7, 19),
+        tiny.prompts(*[24] * 3)["input_ids"],
+    )
+    truth = tiny.logits(copy.deepcopy(model).float(), inputs, "stock", **tiny.forcing(tokens))
+    ours, theirs = (tiny.logits(model, inputs, each, **tiny.forcing(tokens)) for each in ("eager", "stock"))
+    # The median step, since a near-tie between two experts falls on either side by chance.
+    assert (ours - truth).norm(dim=-1).median() <= (theirs - truth).norm(dim=-1).median()
+
+
+@each_architecture
+def test_bits_do_not_depend_on_batch_chunks_prefixes_drafts_or_threads(name):
+    model = tiny.model(name, torch.bfloat16, **{"sliding_window": 140} if name == "Mistral" else {})
+    rows, params = (
+        [tiny.ids(290)[0][:n] for n in (290, 131, 5)],
+        gs.SamplingParams(9, logprobs=True, repetition_penalty=0.5),
+    )
+    expected = [tiny.alone(model, row, params) for row in rows]
+    engine = gs.Engine(model, tiny.tokenizer(), mode="replay", max_prefill_tokens=37, block_size=7, speculate="ngram")
+    with forced_threads(3):
+        assert engine.generate(rows, params) == expected
+    assert engine.stats.reused_tokens > 0
+    assert engine.report.captures > 0
+
+
+@pytest.mark.parametrize("name", ["Gemma3", "DeepseekV3", "GraniteMoe", "dynamic"])
+def test_verify_raises_no_false_alarm(name):
+    model = tiny.llama(**DYNAMIC) if name == "dynamic" else tiny.model(name)
+    result = gs.verify(lambda: model.generate(**tiny.prompts(14, 20), max_new_tokens=6), modes=["eager", "replay"])
+    assert result.ok, str(result)
+
+
+def test_under_dynamic_rope_a_request_s_length_is_its_own(mode):
+    model, (short, long) = tiny.llama(**DYNAMIC), tiny.ids(6, 40)
+
+    def run(rows, mode=mode, model=model):
+        return tiny.logits(model, tiny.padded(rows), mode, max_new_tokens=14)
+
+    results = [run([short])[0], run([long])[0], run([short])[0], *run([short, long])]
+    for result, row in zip(results, (short, long, short, short, long), strict=True):
+        torch.testing.assert_close(result, run([row], "stock", tiny.llama(**DYNAMIC))[0], atol=5e-5, rtol=0)
+    rows, params = [long[:n] for n in (10, 30, 40, 12, 30)], gs.SamplingParams(5, logprobs=True)
+    engine = gs.Engine(model, tiny.tokenizer(), block_size=4, max_batch_size=1)
+    assert engine.generate(rows, params) == [tiny.alone(model, row, params) for row in rows]
+    assert engine.stats.reused_tokens == 8 + 28
+
+
+def test_longrope_runs_up_to_its_original_length():
+    factors = {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 4.0, 6.0, 8.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
+    model = tiny.model("Phi3", rope_parameters=rope, original_max_position_embeddings=16, max_position_embeddings=64)
+    expected = tiny.generate(model, tiny.prompts(12), "stock", max_new_tokens=9)
+    assert_stock_s(model, "eager", [12])
+    with pytest.warns(gs.FallbackWarning, match="LongRoPE"), gs.mode("eager"):
+        assert torch.equal(model.generate(**tiny.prompts(12), max_new_tokens=9), expected)
+
+
+def test_another_architecture_can_be_registered(mode, monkeypatch):
+    model = tiny.model("Olmo")
+    monkeypatch.setitem(DESCRIPTIONS, "OlmoForCausalLM", None)
+
+    @gs.models.register("OlmoForCausalLM")
+    class Olmo(gs.models.LlamaLike):
+        def norm(self, module):
+            assert type(module) is modeling_olmo.OlmoLayerNorm
+            return gs.models.Norm(ONES, 1e-5, ZEROS)
+
+    assert_stock_s(model, mode, [9, 4])
+    model.config.clip_qkv = 0.1
+    with pytest.raises(gs.FallbackError, match="sets clip_qkv to"):
+        tiny.generate(model, tiny.prompts(3), mode)
+
+
+ONES, ZEROS = torch.ones(64), torch.zeros(64)
+
+
+def test_an_unknown_architecture_is_an_error_that_lists_the_known(tmp_path):
+    tiny.model("Olmo").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"OlmoForCausalLM is not .* LlamaForCausalLM, .*DeepseekV3ForCausalLM"):
+        gs.Engine(tmp_path)

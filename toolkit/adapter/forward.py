@@ -1,0 +1,136 @@
+"""Runs a direct `model(...)` call on our decoder, and gives back what stock transformers would."""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache as remembered
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from graphswitch.engine.driver import Driver
+from graphswitch.engine.pages import Array
+from graphswitch.engine.scoring import Rows, score_rows
+from graphswitch.models.parts import Decoder
+from graphswitch.models.reading import Unsupported
+from graphswitch.models.registry import description_of
+
+from .call import CACHE_NAMES, check_length, check_tokens, check_torch_state
+from .paged_cache import attach, check_cache, pages_in
+from .rereading import driver_for
+
+_OUTPUTS = ("MoeCausalLMOutputWithPast", "CausalLMOutputWithCrossAttentions")
+_FOR_THE_LOSS = ("labels", "num_items_in_batch", "shift_labels", "ignore_index")
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")  # stock ignores the last
+_OPTIONS = ("use_cache", "return_dict", "output_hidden_states", "logits_to_keep")
+_HONOURED = frozenset((*CACHE_NAMES, *_FOR_THE_LOSS, *_INPUTS, *_OPTIONS))
+
+
+def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """Gives what runs the call. Raises Unsupported before anything has been changed."""
+    check_torch_state()
+    driver, config = driver_for(model), model.config
+    decoder, names = driver.decoder, _parameters(model.__class__)
+    if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
+        raise Unsupported("the call's arguments do not fit the model's forward")
+    defaults = ("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits")
+    given = {name: getattr(config, name, None) for name in defaults}
+    given |= {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
+    for name, value in given.items():
+        if (name not in _HONOURED and value is not None and value is not False) or (
+            name == "output_hidden_states" and not isinstance(value, bool | None)
+        ):
+            raise Unsupported(f"the argument {name} is not supported")
+    cache = next((given[name] for name in CACHE_NAMES if name in given), None)
+    if cache is None and given["use_cache"]:
+        if description_of(model).keeps_no_cache and not type(model).__module__.startswith("graphswitch."):
+            raise Unsupported("this model's code has a cache of its own kind; pass use_cache=False, or use generate")
+        cache = DynamicCache(config=config)
+    token_ids, vectors = _tokens(decoder, given.get("input_ids"), given.get("inputs_embeds"))
+    past = 0 if cache is None else check_cache(cache, decoder, len(token_ids))
+    mask = _mask(decoder, given.get("attention_mask"), (len(token_ids), past + token_ids.shape[1]))
+    is_bare = cache is None and "attention_mask" not in given
+    rows = Rows(token_ids, _positions(decoder, given.get("position_ids"), mask, past, is_bare), mask[:, past:], vectors)
+    return lambda: _run(model, driver, rows, mask[:, :past], cache, given)
+
+
+def _run(model: Any, driver: Driver, rows: Rows, past: Array, cache: Any, given: dict[str, Any]) -> Any:
+    kept = given.get("logits_to_keep", 0)
+    with torch.inference_mode(False), torch.no_grad():  # one compile then serves every caller
+        pages = pages_in(cache, driver.cache, past)
+        columns = kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
+        logits, hidden, pages = score_rows(driver, pages, rows, columns, bool(given["output_hidden_states"]))
+    if cache is not None:
+        attach(cache, pages)
+    loss = None
+    if "labels" in given:
+        options = {name: given[name] for name in _FOR_THE_LOSS if name in given}
+        loss = model.loss_function(logits=logits, vocab_size=model.config.vocab_size, **options)
+    kind, cache_name = _output_type(model.__class__)
+    output = kind(loss=loss, logits=logits, hidden_states=tuple(hidden) or None, **{cache_name: cache})
+    return output.to_tuple() if given["return_dict"] is False else output
+
+
+def _tokens(decoder: Decoder, input_ids: Any, vectors: Any) -> tuple[Array, Tensor | None]:
+    """With `inputs_embeds`, the ids are indices into those."""
+    tensor, dtypes = (vectors, [decoder.dtype]) if input_ids is None else (input_ids, [torch.int64, torch.int32])
+    if (input_ids is None) == (vectors is None) or type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise Unsupported("give either input_ids or inputs_embeds, as a plain tensor")
+    last = () if vectors is None else decoder.final_norm.weight.shape
+    if tensor.ndim < 2 or tensor.shape[2:] != last or not tensor.numel() or tensor.dtype not in dtypes:
+        raise Unsupported("give input_ids as integers [rows, tokens], or inputs_embeds in the model's dtype and width")
+    if tensor.device != decoder.device:
+        raise Unsupported(f"the input is on {tensor.device}, but the model is on {decoder.device}; move it there")
+    if vectors is not None:
+        return np.arange(tensor.shape[:2].numel()).reshape(tensor.shape[:2]), tensor.detach().flatten(0, 1).contiguous()
+    token_ids: Array = tensor.cpu().numpy().astype(np.int64)
+    check_tokens(int(token_ids.min()), int(token_ids.max()), decoder.vocab)
+    return token_ids, None
+
+
+def _mask(decoder: Decoder, given: Any, shape: tuple[int, int]) -> Array:
+    if given is None:
+        return np.ones(shape, bool)
+    if not isinstance(given, Tensor) or given.shape != shape:
+        raise Unsupported("attention_mask must be [rows, cached and new tokens]; other shapes are not supported")
+    mask: Array = given.bool().cpu().numpy().copy()
+    if (mask[:, :-1] > mask[:, 1:]).any() and any(0 < x.attention.window < shape[1] for x in decoder.layers):
+        raise Unsupported("a row has padding after a token, and is longer than the sliding window; pad on the left")
+    return mask
+
+
+def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bool) -> Array:
+    shape = len(mask), mask.shape[1] - past
+    if given is None:
+        positions = np.arange(past, mask.shape[1])
+    elif isinstance(given, Tensor) and not given.is_floating_point() and given.shape in (shape, (1, shape[1])):
+        positions = given.cpu().numpy().astype(np.int64)
+        if is_bare and (np.diff(positions) != 1).any():
+            raise Unsupported("position_ids that restart, to pack several sequences into a row, are not supported")
+    else:
+        raise Unsupported("position_ids must be integers in the shape of the input")
+    check_length(decoder, int(positions.max()) + 1)
+    if (table := decoder.embedding.position_table) is not None and not 0 <= positions.min() <= positions.max() < len(
+        table
+    ):
+        raise IndexError(f"a position is out of range: the model's context is {len(table):,}; give fewer tokens")
+    return np.broadcast_to(positions, shape)
+
+
+@remembered
+def _parameters(model_class: Any) -> list[str]:
+    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+
+
+@remembered
+def _output_type(model_class: type) -> tuple[Any, str]:
+    """With the name of its cache."""
+    home = vars(sys.modules[model_class.__module__])
+    kind = next((home[name] for name in _OUTPUTS if name in home), CausalLMOutputWithPast)
+    return kind, next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)

@@ -1,0 +1,109 @@
+"""A padded batch's keys and values, kept in blocks between calls."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .kv_cache import KVCache
+
+Array = np.ndarray[Any, Any]
+
+
+class Pages:
+    """It never changes, so copies, crops and beams share its blocks. The first to append to a block does so in place.
+
+    Attributes:
+        mask: [rows, width]. A row's blocks hold the columns that are true, end to end.
+        spare: the slot of each other column, or -1 for one that reads as zeros.
+    """
+
+    def __init__(
+        self, cache: KVCache, mask: Array, blocks: Sequence[Sequence[int]], spare: Array | None = None
+    ) -> None:
+        self.cache, self.mask = cache, mask
+        self.spare = np.full(mask.shape, -1) if spare is None else spare
+        self.lengths: list[int] = mask.sum(1).tolist()
+        self.blocks = [row[: -(-n // cache.block_size)] for row, n in zip(blocks, self.lengths, strict=True)]
+        held = [block for row in self.blocks for block in row]
+        held += set((self.spare[self.spare >= 0] // cache.block_size).tolist())
+        cache.pool.retain(held)
+        weakref.finalize(self, cache.pool.release, held).atexit = False
+        self._derived: weakref.WeakValueDictionary[Hashable, Pages] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def empty(cls, cache: KVCache, rows: int) -> "Pages":
+        return cls(cache, np.zeros((rows, 0), bool), [[]] * rows)
+
+    @classmethod
+    def of_tensors(cls, cache: KVCache, mask: Array, layers: Iterable[Sequence[Tensor]]) -> "Pages":
+        """From each layer's [rows, heads, columns, dims]. A sliding layer may lack the first columns."""
+        pages = cls.empty(cache, len(mask)).grown(mask)
+        slots = torch.from_numpy(pages.slots()).to(cache.device)
+        for index, parts in enumerate(layers):
+            whole = [torch.nn.functional.pad(part, (0, 0, mask.shape[1] - part.shape[2], 0)) for part in parts]
+            cache.write(index, slots, [part.transpose(1, 2) for part in whole])
+        return pages
+
+    def read(self, layer: int, columns: slice) -> list[Tensor]:
+        """Copies, as [rows, heads, columns, dims]."""
+        slots = torch.from_numpy(self.slots()[:, columns]).to(self.cache.device)
+        parts = self.cache.read(layer, slots.clamp(min=0))
+        return [part.masked_fill((slots < 0)[..., None, None], 0).transpose(1, 2).contiguous() for part in parts]
+
+    def slots(self, first: int = 0) -> Array:
+        """Of the columns from `first` on."""
+        size, slots = self.cache.block_size, self.spare[:, first:].copy()
+        for row, (blocks, length, real) in enumerate(zip(self.blocks, self.lengths, self.mask[:, first:], strict=True)):
+            places = np.arange(length - real.sum(), length)
+            slots[row, real] = np.array(blocks, np.int64)[places // size] * size + places % size
+        return slots
+
+    def selected(self, rows: Sequence[int]) -> "Pages":
+        rows = list(rows)
+        return self._once(
+            tuple(rows), lambda: Pages(self.cache, self.mask[rows], [self.blocks[i] for i in rows], self.spare[rows])
+        )
+
+    def cropped(self, width: int) -> "Pages":
+        return self._once(width, lambda: Pages(self.cache, self.mask[:, :width], self.blocks, self.spare[:, :width]))
+
+    def grown(self, more: Array) -> "Pages":
+        """With further columns, whose slots the caller is to write. `more` is their mask."""
+        pool, size, counts = self.cache.pool, self.cache.block_size, more.sum(1).tolist()
+        blocks, extra = self.writable(counts), pool.allocate(-(-(more.size - sum(counts)) // size))
+        try:
+            spare, places = np.full(more.shape, -1), np.arange(more.size - sum(counts))
+            spare[~more] = np.array(extra, np.int64)[places // size] * size + places % size
+            mask, spare = np.concatenate([self.mask, more], 1), np.concatenate([self.spare, spare], 1)
+            return Pages(self.cache, mask, blocks, spare).marked(counts)
+        finally:
+            pool.release([*extra, *(block for row in blocks for block in row)])
+
+    def writable(self, counts: Sequence[int]) -> list[list[int]]:
+        """Each row's blocks, with room for that many more tokens. The caller owns them, and may append to them."""
+        pool, size = self.cache.pool, self.cache.block_size
+        rows, copies = [list(row) for row in self.blocks], []
+        for row, length, count in zip(rows, self.lengths, counts, strict=True):
+            shared = row.pop() if count and length % size and not pool.claim_tail(row[-1], length % size) else None
+            pool.retain(row)
+            row += pool.allocate(-(-(length + count) // size) - len(row))
+            if shared is not None:
+                copies.append((shared, row[length // size]))
+        if copies:
+            self.cache.copy_blocks(copies)
+        return rows
+
+    def marked(self, counts: Iterable[int]) -> "Pages":
+        """Say that those rows whose count is not 0 have just been appended to, so their last blocks end there."""
+        for blocks, length, count in zip(self.blocks, self.lengths, counts, strict=True):
+            if count and length % self.cache.block_size:
+                self.cache.pool.mark_tail(blocks[-1], length % self.cache.block_size)
+        return self
+
+    def _once(self, key: Hashable, make: Callable[[], "Pages"]) -> "Pages":
+        """Each layer of a cache asks in turn, and all must get the same."""
+        return self._derived.get(key) or self._derived.setdefault(key, make())

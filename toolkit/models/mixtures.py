@@ -1,0 +1,103 @@
+"""The mixtures of experts that transformers has."""
+
+from typing import Any
+
+from graphswitch.ops import Dense
+
+from .dense import Granite, Mistral, Qwen3
+from .llama import LlamaLike
+from .parts import CacheShape, LatentAttention, Mixture, Mlp, Router
+from .reading import Unsupported, activation_of, is_library_code, linears
+from .registry import register
+
+_SETTINGS = "num_local_experts num_experts_per_tok output_router_logits router_aux_loss_coef"
+_PLAIN_KERNELS = (None, "eager", "auto", "batched_mm", "grouped_mm")
+
+
+def _mixture(reader: LlamaLike, router: Router, experts: Any, shared: Mlp | None = None) -> Mixture:
+    reader.part(experts, "Experts")
+    if (kernels := experts.config._experts_implementation) not in _PLAIN_KERNELS:
+        raise Unsupported(f"experts_implementation {kernels!r} is not supported")
+    if getattr(experts, "_is_expert_parallel", False) or not is_library_code(experts._apply_gate):
+        raise Unsupported("experts that are split over ranks, or patched, are not supported")
+    return Mixture(
+        router, (Dense(experts.gate_up_proj),), (Dense(experts.down_proj),), activation_of(experts.act_fn), shared
+    )
+
+
+@register("GraniteMoeForCausalLM")
+class GraniteMoe(Granite):
+    summary = "Granite with experts"
+    settings = _SETTINGS
+
+    def mlp(self, block: Any) -> Mixture:
+        module = self.part(block.block_sparse_moe, "MoE")
+        gate = self.part(module.router, "TopKRouter")
+        return _mixture(self, Router(Dense(gate.weight), gate.top_k), module.experts)
+
+
+@register("MixtralForCausalLM")
+class Mixtral(Mistral):
+    summary = "Mistral with experts"
+    settings = _SETTINGS + " router_jitter_noise"
+
+    def mlp(self, block: Any) -> Mixture:
+        module = self.part(block.mlp, "SparseMoeBlock")
+        if module.training and module.jitter_noise > 0:
+            raise Unsupported("the router's jitter is active; call model.eval()")
+        gate = self.part(module.gate, "TopKRouter")
+        return _mixture(self, Router(Dense(gate.weight), gate.top_k), module.experts)
+
+
+@register("Qwen3MoeForCausalLM")
+class Qwen3Moe(Qwen3):
+    summary = "Qwen3 with experts in some or all layers"
+    settings = _SETTINGS + " decoder_sparse_step moe_intermediate_size num_experts norm_topk_prob mlp_only_layers"
+
+    def window(self, index: int) -> int:
+        return Mistral.window(self, index)
+
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        if not hasattr(block.mlp, "experts"):
+            return super().mlp(block)
+        gate = self.part(self.part(block.mlp, "SparseMoeBlock").gate, "TopKRouter")
+        router = Router(Dense(gate.weight), gate.top_k, normalise=bool(gate.norm_topk_prob))
+        return _mixture(self, router, block.mlp.experts)
+
+
+@register("DeepseekV3ForCausalLM")
+class DeepseekV3(LlamaLike):
+    summary = "One latent cache; grouped `noaux_tc` routing; shared experts"
+    settings = f"""{_SETTINGS} moe_intermediate_size n_shared_experts n_routed_experts routed_scaling_factor n_group
+    topk_group first_k_dense_replace norm_topk_prob num_mtp_layers kv_lora_rank q_lora_rank qk_rope_head_dim v_head_dim
+    qk_nope_head_dim rope_interleave"""
+
+    def cache_shape(self, blocks: list[Any]) -> CacheShape:
+        rank = self.config.kv_lora_rank
+        return CacheShape(len(blocks), 1, rank + self.config.qk_rope_head_dim, rank)
+
+    def attention(self, module: Any, index: int) -> LatentAttention:
+        ((expansion, bias),), adapters = linears(module.kv_b_proj)
+        if adapters or bias is not None or module.num_key_value_groups != 1:
+            raise Unsupported("latent attention takes no adapter or bias on kv_b_proj, and no grouped KV heads")
+        by_head, plain = expansion.unflatten(0, (module.num_heads, -1)), module.qk_nope_head_dim
+        return LatentAttention(
+            q_down=None if module.q_lora_rank is None else (linears(module.q_a_proj), self.norm(module.q_a_layernorm)),
+            q=linears(module.q_proj if module.q_lora_rank is None else module.q_b_proj),
+            kv=linears(module.kv_a_proj_with_mqa),
+            kv_norm=self.norm(module.kv_a_layernorm),
+            into_latent=Dense(by_head[:, :plain].mT),
+            out_of_latent=Dense(by_head[:, plain:]),
+            out=linears(module.o_proj),
+            scale=module.scaling,
+            interleaved=bool(self.config.rope_interleave),
+        )
+
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        if not hasattr(block.mlp, "experts"):
+            return super().mlp(block)
+        gate = self.part(self.part(block.mlp, "MoE").gate, "TopkRouter")
+        weighting = bool(gate.norm_topk_prob), float(gate.routed_scaling_factor), gate.e_score_correction_bias
+        router = Router(Dense(gate.weight), gate.top_k, "sigmoid", *weighting, gate.num_group, gate.topk_group)
+        shared = self.gated_mlp(block.mlp.shared_experts) if self.config.n_shared_experts else None
+        return _mixture(self, router, block.mlp.experts, shared)

@@ -1,0 +1,166 @@
+"""What a description is made of: references to a model's weights, and the few numbers that say how to use them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphswitch.ops import Dense, LowRank
+
+
+class Linear(NamedTuple):
+    """Weights whose outputs lie side by side."""
+
+    weights: tuple[Dense, ...]
+    adapters: tuple[LowRank, ...] = ()
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None  # a layer norm has one; an RMS norm does not
+    offset: float = 0.0  # added to an RMS norm's weight
+
+
+class Stretch(NamedTuple):
+    """The last arguments of `stretched_rope_angles`."""
+
+    rule: str
+    base: float
+    trained: int
+    factor: float
+    unit: int
+
+
+class Rope(NamedTuple):
+    inv_freq: Tensor
+    scale: float = 1.0
+    stretch: Stretch | None = None
+
+
+class Attention(NamedTuple):
+    qkv: Linear
+    out: Linear
+    scale: float
+    window: int = 0
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None  # with q_norm's eps and offset
+    alternating: bool = False  # the keys and values come as k0, v0, k1, v1
+
+
+class LatentAttention(NamedTuple):
+    """Queries are taken into the latent space and results back out of it, so no key or value is ever expanded."""
+
+    q_down: tuple[Linear, Norm] | None
+    q: Linear  # for each head, a plain part and then a rotary part
+    kv: Linear  # the latent, then the rotary key
+    kv_norm: Norm
+    into_latent: Dense  # [heads, rank, plain dims]
+    out_of_latent: Dense  # [heads, value dims, rank]
+    out: Linear
+    scale: float
+    interleaved: bool
+    window: int = 0
+
+
+class Mlp(NamedTuple):
+    up: Linear  # gate and up, if gated
+    down: Linear
+    activation: str
+    gated: bool = True
+
+
+class Router(NamedTuple):
+    """Its weight, and then the arguments of `route_experts`."""
+
+    weight: Dense
+    top_k: int
+    scoring: str = "softmax"
+    normalise: bool = True
+    scale: float = 1.0
+    bias: Tensor | None = None
+    groups: int = 1
+    kept_groups: int = 1
+
+
+class Mixture(NamedTuple):
+    """Gated experts, as stacks for `routed_linear`."""
+
+    router: Router
+    up: tuple[Dense, ...]
+    down: tuple[Dense, ...]
+    activation: str
+    shared: Mlp | None = None
+    parts: int = 1  # 2 if `up` lists the gates and then the ups
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    attention: Attention | LatentAttention
+    mlp_norm: Norm
+    mlp: Mlp | Mixture
+    rope: int | None = 0  # which of the decoder's
+    after_attention: Norm | None = None
+    after_mlp: Norm | None = None
+    residual_scale: float = 1.0  # of what each half adds, before an RMS norm
+
+
+class Embedding(NamedTuple):
+    table: Tensor
+    scale: float = 1.0
+    position_table: Tensor | None = None
+    norm: Norm | None = None
+    scales_given: bool = True  # whether the scale applies to `inputs_embeds` too
+
+
+class Head(NamedTuple):
+    linear: Linear
+    scale: float = 1.0
+    cap: float | None = None
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+    latent: int = 0  # if so, a layer has one cache, of this many dims and then the rotary key's
+
+    def of_block(self, size: int) -> tuple[tuple[int, ...], ...]:
+        if self.latent:
+            return ((size, self.head_dim),)
+        return (self.kv_heads, self.head_dim, size), (self.kv_heads, size, self.head_dim)
+
+
+class Decoder(NamedTuple):
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Head
+    cache: CacheShape
+    ropes: tuple[Rope, ...] = ()
+    context: int | None = None  # the most tokens that the model is meant for
+    exact_up_to: int | None = None  # past this many, the model does something that we do not
+    foreign: Callable[..., Any] | None = None  # another framework's forward pass, in place of all the weights
+
+    @property
+    def device(self) -> torch.device:
+        return self.final_norm.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.final_norm.weight.dtype
+
+    @property
+    def vocab(self) -> int:
+        return len(self.embedding.table)
+
+    @property
+    def most_positions(self) -> int | None:
+        """Past which it cannot run at all."""
+        return self.exact_up_to if self.embedding.position_table is None else len(self.embedding.position_table)
+
+    @property
+    def stretches_from(self) -> int | None:
+        """The keys of a longer prompt depend on its length."""
+        return min((rope.stretch.trained for rope in self.ropes if rope.stretch), default=None)

@@ -1,0 +1,88 @@
+"""Which description reads which architecture."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from .parts import Decoder
+from .reading import Unsupported, check_untouched, check_weights
+
+_COMMON_SETTINGS = """vocab_size hidden_size initializer_range use_cache pad_token_id bos_token_id eos_token_id
+tie_word_embeddings"""
+
+
+class Description:
+    """Reads one architecture. It is made afresh for each call, and raises `Unsupported` for what it cannot honour.
+
+    Attributes:
+        settings: the fields of the config class that it takes into account, or that change no logits.
+        summary: for the manual's table.
+    """
+
+    settings: ClassVar[str] = ""
+    summary: ClassVar[str] = ""
+    keeps_no_cache: ClassVar[bool] = False  # its own code knows neither transformers' caches nor its way of calling
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.config = model, model.config
+
+    def decoder(self) -> Decoder:
+        raise NotImplementedError
+
+
+D = TypeVar("D", bound=type[Description])
+DESCRIPTIONS: dict[str, type[Description]] = {}
+
+
+def register(*architectures: str) -> Callable[[D], D]:
+    """Make a description the one for model classes of these names, as a config's `architectures` gives them."""
+
+    def add(description: D) -> D:
+        if not (isinstance(description, type) and issubclass(description, Description)):
+            raise TypeError(f"gs.models.register decorates a subclass of gs.models.Description, not {description!r}")
+        DESCRIPTIONS.update(dict.fromkeys(architectures, description))
+        return description
+
+    if not architectures or not all(isinstance(name, str) for name in architectures):
+        raise TypeError('gs.models.register takes the names of classes: @gs.models.register("MyForCausalLM")')
+    return add
+
+
+def description_of(model: nn.Module) -> type[Description]:
+    name, home = type(model).__name__, type(model).__module__
+    if name not in DESCRIPTIONS:
+        raise Unsupported(f"{name} is not a supported architecture; those are {', '.join(DESCRIPTIONS)}")
+    found = DESCRIPTIONS[name]
+    is_ours = found.__module__.startswith("graphswitch.") and not found.keeps_no_cache
+    if is_ours and not home.startswith("transformers.models."):
+        raise Unsupported(f"{name} comes from {home}, not from transformers; load it without trust_remote_code")
+    return found
+
+
+def read_model(model: nn.Module) -> Decoder:
+    """A decoder over the model's own tensors, as they are now. Raises Unsupported if it could differ from stock.
+
+    Weights can change without a trace (`weight.data += x`), so nothing is derived from them.
+    """
+    description = description_of(model)
+    check_untouched(model)
+    classes: tuple[Any, Any] = description, type(model.config)
+    for name, default in _not_understood(*classes):
+        if (value := getattr(model.config, name, default)) != default:
+            raise Unsupported(f"the config sets {name} to {value!r}, which is not understood")
+    decoder = description(model).decoder()
+    check_weights(decoder)
+    return decoder
+
+
+@cache
+def _not_understood(description: type[Description], config: type) -> list[tuple[str, Any]]:
+    """With their defaults. A newer transformers may bring such settings."""
+    known = {name for base in description.__mro__ for name in vars(base).get("settings", "").split()}
+    known |= {*_COMMON_SETTINGS.split(), *(field.name for field in dataclasses.fields(PreTrainedConfig))}
+    declared = dataclasses.fields(config) if dataclasses.is_dataclass(config) else ()
+    return [(field.name, field.default) for field in declared if field.name not in known]
