@@ -38,9 +38,9 @@ ARCHITECTURES = {
     "Gemma3": _LAYERS | {"head_dim": 24, "query_pre_attn_scalar": 40, "final_logit_softcapping": 4.0},
     "GraniteMoe": _GRANITE | _EXPERTS,
     "Mixtral": _WINDOW | _EXPERTS,
-    "Qwen3Moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "mlp_only_layers": [0]},
+    "Qwen3Moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
     "DeepseekV3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
-    | {"moe_intermediate_size": 20, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+    | {"moe_intermediate_size": 24, "first_k_dense_replace": 1, "num_key_value_heads": 4}
     | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10},
 }
 

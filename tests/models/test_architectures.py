@@ -50,6 +50,7 @@ def configs(draw, name):
         rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
     if name == "DeepseekV3":
         del changes["num_key_value_heads"]
+    changes["experts_implementation"] = "eager"  # the default takes only aligned sizes
     return changes | {"rope_parameters": rope, "max_position_embeddings": 256, "seed": draw(st.integers(0, 99))}
 
 

@@ -18,7 +18,7 @@ from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
 
 
-class _Lazy:
+class _Lazy(DynamicLayer):
     _pages: Pages
     _index: int
 
@@ -59,7 +59,7 @@ class _Lazy:
         self.batch_select_indices(np.arange(len(self._pages.mask)).repeat(repeats))
 
 
-class PagedLayer(_Lazy, DynamicLayer):
+class PagedLayer(_Lazy):
     pass
 
 

@@ -59,4 +59,11 @@ class _Widened(TorchFunctionMode):
             result = func(*args)
             return self._dtype if isinstance(result, torch.dtype) and result.is_floating_point else result
         args, kwargs = tree_map_only(nn.Parameter, lambda weight: weight.to(self._dtype), (args, kwargs or {}))
+        if func is torch._grouped_mm and self._dtype == torch.float64:  # which it does not take
+            return _by_expert(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _by_expert(x: Tensor, matrices: Tensor, offs: Tensor, **_: Any) -> Tensor:
+    groups = x.tensor_split(offs[:-1].tolist())
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
