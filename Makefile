@@ -8,25 +8,32 @@ NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
 
-.PHONY: demo test lint bench gpu install
+.PHONY: demo test test-long lint bench gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/graphswitch generate "Why is the sky blue?" --max-new-tokens 96
 
+# One thread for each of two processes is faster than two for one. Tests of threading set their own count.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-long: $(INSTALLED)
+	$(PIP) lm-eval lm-format-enforcer
+	$(BIN)/python -m pytest tests/long $(ARGS)
 
 lint: $(INSTALLED) build/view
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=build/view $(BIN)/mypy --strict -p graphswitch
-	MYPYPATH=build/view $(BIN)/mypy --strict benchmarks examples
+	MYPYPATH=build/view $(BIN)/mypy --strict benchmarks examples docs/tables.py
 	@# -S keeps the editable install's import hook out of the way, so that the links are what is read.
 	PYTHONPATH=build/view:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S $(BIN)/lint-imports --no-cache
 
 bench: $(INSTALLED)
 	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
+	$(BIN)/python benchmarks/uses.py
+	$(BIN)/python benchmarks/engine.py
 
 # For a machine with a GPU and no network: it uses $(PYTHON) as it is, and builds into a folder of its own.
 gpu:

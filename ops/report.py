@@ -12,7 +12,7 @@ class Report:
     """The counts of one scope, including the scopes opened inside it.
 
     Attributes:
-        accelerated: `generate` calls that ran on graphswitch's ops.
+        accelerated: `generate` and direct model calls that ran on graphswitch's ops.
         fallbacks: each distinct reason why something did not.
         compiles: graphs compiled.
         captures: steps captured.

@@ -48,6 +48,8 @@ def configs(draw, name):
     rope = draw(st.sampled_from(ROPES[:1] if name == "Phi3" else ROPES)) | {"rope_theta": 500.0}
     if name == "Gemma3":
         rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+    if name == "Mixtral":
+        changes["head_dim"] = 16  # which YaRN needs
     if name == "DeepseekV3":
         del changes["num_key_value_heads"]
     changes["experts_implementation"] = "eager"  # the default takes only aligned sizes

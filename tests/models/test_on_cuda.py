@@ -6,6 +6,8 @@ import torch
 
 import graphswitch as gs
 from graphswitch.engine.loop import Loop
+from graphswitch.engine.scheduler import Policy
+from graphswitch.engine.speculation import Verification
 
 only_on_a_gpu = pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
 
@@ -24,6 +26,14 @@ def test_a_model_generates_on_the_kernels_and_agrees_with_reference(cuda, make, 
     assert {name for kernels in scope.report.kernels.values() for name in kernels} == {"cuda/triton", "cuda/cupy"}
     steps = 64 if dtype == torch.float32 else 4  # as between graph and eager
     assert (logits - expected).abs().max() <= steps * torch.finfo(dtype).eps * expected.abs().max()
+
+
+@pytest.mark.parametrize("name", ["Gemma3", "GraniteMoe", "DeepseekV3"])
+def test_windows_experts_and_latents_are_captured_and_agree_with_reference(cuda, name):
+    model, inputs = tiny.model(name).to(cuda.device), prompts(cuda, 9, 2)
+    expected, logits = (tiny.logits(model, inputs, mode, max_new_tokens=4) for mode in ("reference", "replay"))
+    torch.testing.assert_close(logits, expected, atol=5e-5, rtol=0)
+    assert sum(graph.replays for graph in cuda.graphs) >= 2
 
 
 @pytest.mark.parametrize("mode", ["eager", "replay"])
@@ -50,7 +60,7 @@ def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cu
     with gs.mode(invariant=True):
         alone = tiny.generate(model, first, max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
         recomputed = tiny.logits(model, {"input_ids": alone.sequences[:, :-1]}, max_new_tokens=1)
-        monkeypatch.setattr(Loop.__init__, "__defaults__", (23,))
+        monkeypatch.setattr(Loop.__init__, "__defaults__", (Policy(max_prefill_tokens=23, in_step=True), None, Verification()))
         batched = tiny.logits(model, inputs, "replay", max_new_tokens=3)
     assert torch.equal(batched[:1], torch.stack(alone.logits, dim=1))
     assert torch.equal(recomputed[:, 0], alone.logits[-1])
