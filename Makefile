@@ -34,6 +34,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
 	$(BIN)/python benchmarks/uses.py
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/quantised.py
 
 # For a machine with a GPU and no network: it uses $(PYTHON) as it is, and builds into a folder of its own.
 gpu:

@@ -48,7 +48,7 @@ class Clock:
 class Transformers:
     """`model.generate`, plain or under the decorator."""
 
-    def __init__(self, name: str, threads: int, mode: str | None, compile_cache: Path) -> None:
+    def __init__(self, name: str, threads: int, mode: str | None, compile_cache: Path, quantize: str | None = None) -> None:
         compile_cache.mkdir(exist_ok=True)
         # Inductor keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
         os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = str(compile_cache)
@@ -64,7 +64,8 @@ class Transformers:
         if mode is not None:
             import graphswitch as gs
 
-            self._generate = gs.inference(mode=mode, strict=True)(self._generate)  # type: ignore[method-assign]
+            self._quantize, self._switched = quantize, gs.inference(mode=mode, strict=True, quantize=quantize)
+            self._generate = self._switched(self._generate)  # type: ignore[method-assign]
 
     def _generate(self, prompts: list[list[int]], **options: Any) -> Any:
         ids = self._torch.tensor(prompts)
@@ -80,6 +81,23 @@ class Transformers:
     def logits(self, prompt: list[int]) -> Any:
         result = self._generate([prompt], max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
         return result.logits[0][0].numpy()
+
+    def all_logits(self, tokens: list[int]) -> Any:
+        """Token by token through `generate`, whose logits are float32, unlike a direct call's."""
+
+        def force(ids: Any, scores: Any) -> Any:
+            return self._torch.zeros_like(scores).index_fill(1, self._torch.tensor(tokens[ids.shape[1] % len(tokens)]), 1)
+
+        options = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
+        result = self._generate([tokens[:1]], max_new_tokens=len(tokens), logits_processor=[force], **options)
+        return self._torch.cat(result.logits).numpy()
+
+    def weight_bytes(self) -> int:
+        from graphswitch.models import read_model
+        from graphswitch.models.quantising import quantised
+        from graphswitch.ops.registry import tensors_in
+
+        return sum({t.data_ptr(): t.nbytes for t in tensors_in(quantised(read_model(self._model), self._quantize))}.values())
 
 
 class CompiledTransformers(Transformers):
@@ -129,18 +147,19 @@ class LlamaCpp:
         self._context, self._position = self._contexts[key], 0
         self._api.llama_memory_clear(self._api.llama_get_memory(self._context), False)
 
-    def _decode(self, rows: list[list[int]]) -> Any:
+    def _decode(self, rows: list[list[int]], keeps_all: bool = False) -> Any:
         batch, width = self._batch, len(rows[0])
         batch.n_tokens = len(rows) * width
         for row, tokens in enumerate(rows):
             for offset, token in enumerate(tokens):
                 at = row * width + offset
-                batch.token[at], batch.pos[at], batch.logits[at] = token, self._position + offset, offset == width - 1
+                batch.token[at], batch.pos[at] = token, self._position + offset
+                batch.logits[at] = keeps_all or offset == width - 1
                 batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
         self._position += width
         if status := self._api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")
-        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), (len(rows), self._vocab))
+        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), (width if keeps_all else len(rows), self._vocab))
 
     def run(self, work: Work) -> list[float]:
         self._begin(work.rows, len(work.prompt) + work.new_tokens)
@@ -154,3 +173,7 @@ class LlamaCpp:
     def logits(self, prompt: list[int]) -> Any:
         self._begin(1, len(prompt))
         return self._decode([prompt])[0].copy()
+
+    def all_logits(self, tokens: list[int]) -> Any:
+        self._begin(1, len(tokens))
+        return self._decode([tokens], keeps_all=True).copy()

@@ -84,9 +84,9 @@ def first_call(worker: Worker, work: Work) -> Start:
 
 
 def check_same_model(workers: dict[str, Worker], prompt: list[int]) -> None:
-    expected = workers["transformers"].logits(prompt)
+    expected = workers["transformers"].ask("logits", prompt)
     for name, worker in workers.items():
-        if (correlation := np.corrcoef(worker.logits(prompt), expected)[0, 1]) < 0.995:
+        if (correlation := np.corrcoef(worker.ask("logits", prompt), expected)[0, 1]) < 0.995:
             raise SystemExit(f"{name} is not running the same model: its logits correlate by {correlation:.4f}")
 
 

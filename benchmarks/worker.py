@@ -16,8 +16,8 @@ def _start(make: Callable[[], Contender]) -> None:
     _contender = make()
 
 
-def _call(method: str, argument: Any) -> Any:
-    return getattr(_contender, method)(argument)
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_contender, method)(*arguments)
 
 
 def _peak_megabytes() -> float:
@@ -31,11 +31,11 @@ class Worker:
         self._process.submit(_start, make).result()
 
     def run(self, work: Work) -> list[float]:
-        times: list[float] = self._process.submit(_call, "run", work).result()
+        times: list[float] = self.ask("run", work)
         return times
 
-    def logits(self, prompt: list[int]) -> Any:
-        return self._process.submit(_call, "logits", prompt).result()
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return self._process.submit(_call, method, *arguments).result()
 
     def peak_megabytes(self) -> float:
         """The most that the process has had resident. Linux only."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.ops import Dense, LowRank
+from graphswitch.ops import Dense, LowRank, Quantised
 from graphswitch.ops.registry import Op
 
 from .guard import unguarded
@@ -45,63 +45,64 @@ def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def _run_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], float32: bool) -> Tensor:
-    return ops.linear(x, list(map(Dense, matrices, biases)), float32)
+def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """As `_opaque`, for an op that takes a list of named tuples. A schema has none, so each field goes as a list."""
+    names, width = list(op.signature.parameters), len(kind._fields)
+    at = names.index("adapters" if kind is LowRank else "weights")
+    defaults = {name: each.default for name, each in op.signature.parameters.items()}
+
+    def gathered(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *flat: function(*flat[:at], list(map(kind, *flat[at : at + width])), *flat[at + width :])
+
+    def register(result_like: Callable[..., Any]) -> Callable[..., Any]:
+        operator = _define(op, gathered(op), schema, gathered(result_like))
+
+        def opaque(*args: Any, **kwargs: Any) -> Any:
+            values = [*args, *(kwargs.get(name, defaults[name]) for name in names[len(args) :])]
+            fields = [[item[field] for item in values[at]] for field in range(width)]
+            return operator(*values[:at], *fields, *values[at + 1 :])
+
+        op.opaque = opaque
+        return result_like
+
+    return register
 
 
-def _like_linear(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], float32: bool) -> Tensor:
-    outputs = sum(matrix.shape[0] for matrix in matrices)
-    return x.new_empty(x.shape[0], outputs, dtype=torch.float32 if float32 else x.dtype)
+_DENSE = "Tensor x, Tensor[] matrices, Tensor?[] biases"
+_QUANTISED = "Tensor x, Tensor[] codes, Tensor[] scales, SymInt[] outputs, Tensor?[] biases"
 
 
-_linear = _define(
-    ops.linear, _run_linear, "(Tensor x, Tensor[] matrices, Tensor?[] biases, bool float32) -> Tensor", _like_linear
+def _outputs(weights: Sequence[Dense | Quantised]) -> int:
+    return sum(weight.matrix.shape[-2] if isinstance(weight, Dense) else weight.outputs for weight in weights)
+
+
+@_with_weights(ops.linear, Dense, f"({_DENSE}, bool float32) -> Tensor")
+@_with_weights(ops.quantised_linear, Quantised, f"({_QUANTISED}, bool float32) -> Tensor")
+def _(x: Tensor, weights: Any, float32: bool) -> Tensor:
+    return x.new_empty(x.shape[0], _outputs(weights), dtype=torch.float32 if float32 else x.dtype)
+
+
+@_with_weights(ops.routed_linear, Dense, f"({_DENSE}, Tensor? experts, int parts) -> Tensor")
+@_with_weights(ops.quantised_routed_linear, Quantised, f"({_QUANTISED}, Tensor? experts, int parts) -> Tensor")
+def _(x: Tensor, weights: Any, experts: Tensor | None, parts: int) -> Tensor:
+    return x.new_empty(*(x if experts is None else experts).shape[:2], _outputs(weights[:: len(weights) // parts]))
+
+
+@_with_weights(
+    ops.add_low_rank, LowRank, "(Tensor(a!) y, Tensor x, Tensor[] downs, Tensor[] ups, float[] scales, int[] at) -> ()"
 )
-
-
-def _flat_linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Any:
-    return _linear(x, [weight.matrix for weight in weights], [weight.bias for weight in weights], float32)
-
-
-def _run_routed(x: Tensor, matrices: list[Tensor], biases: list[Tensor | None], *routes: Any) -> Tensor:
-    return ops.routed_linear(x, list(map(Dense, matrices, biases)), *routes)
-
-
-def _like_routed(x: Tensor, matrices: list[Tensor], biases: Any, experts: Tensor | None, parts: int) -> Tensor:
-    outputs = sum(matrix.shape[1] for matrix in matrices[:: len(matrices) // parts])
-    return x.new_empty(*(x if experts is None else experts).shape[:2], outputs)
-
-
-_routed = _define(
-    ops.routed_linear,
-    _run_routed,
-    "(Tensor x, Tensor[] matrices, Tensor?[] biases, Tensor? experts, int parts) -> Tensor",
-    _like_routed,
-)
-
-
-def _flat_routed(x: Tensor, weights: Sequence[Dense], experts: Tensor | None = None, parts: int = 1) -> Any:
-    return _routed(x, [weight.matrix for weight in weights], [weight.bias for weight in weights], experts, parts)
-
-
-_low_rank = _define(
-    ops.add_low_rank,
-    lambda y, x, *fields: ops.add_low_rank(y, x, list(map(LowRank, *fields))),
-    "(Tensor(a!) y, Tensor x, Tensor[] downs, Tensor[] ups, float[] scales, int[] columns) -> ()",
-    lambda *_: None,
-)
-
-
-def _flat_low_rank(y: Tensor, x: Tensor, adapters: Sequence[LowRank]) -> None:
-    _low_rank(y, x, *([adapter[field] for adapter in adapters] for field in range(4)))
-
-
-ops.linear.opaque, ops.routed_linear.opaque, ops.add_low_rank.opaque = _flat_linear, _flat_routed, _flat_low_rank
+def _(*_: Any) -> None:
+    return None
 
 
 @_opaque(ops.embedding)
 def _(token_ids: Tensor, table: Tensor, *_: Any) -> Tensor:
     return table.new_empty(token_ids.shape[0], table.shape[1], dtype=torch.float32)
+
+
+@_opaque(ops.quantised_embedding)
+def _(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int) -> Tensor:
+    return scales.new_empty(token_ids.shape[0], hidden, dtype=torch.float32)
 
 
 @_opaque(ops.pack_tokens)

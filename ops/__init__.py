@@ -10,6 +10,8 @@ from .matmul import Dense, linear
 from .norms import layer_norm, rms_norm
 from .packing import last_tokens, pack_tokens
 from .penalties import apply_penalties
+from .quantised import Quantised, quantised_embedding, quantised_linear, quantised_routed_linear
+from .quantiser import quantise
 from .rope import rope_angles, rope_cache_write
 from .routing import expert_load, route_experts
 from .sampling import filter_logits, sample_tokens
@@ -19,6 +21,11 @@ from .state import Finish, update_state
 from .stretch import stretched_rope_angles
 
 __all__ = [
+    "Quantised",
+    "quantise",
+    "quantised_embedding",
+    "quantised_linear",
+    "quantised_routed_linear",
     "Dense",
     "Finish",
     "LowRank",

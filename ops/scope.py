@@ -56,7 +56,7 @@ class Auditor(Protocol):
 
 
 class Scope:
-    """One stretch of code under one mode. Its public attributes are `mode`, `strict`, `invariant` and `report`."""
+    """Code under one mode. Its public attributes are `mode`, `strict`, `invariant`, `quantize` and `report`."""
 
     def __init__(
         self,
@@ -72,6 +72,7 @@ class Scope:
         self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
+        self.quantize: str | None = parent.quantize if parent else None
         self.observer: Observer | None = parent.observer if parent else None
         self.audit: Auditor | None = parent.audit if parent else None
         self.report = Report(mode)
@@ -142,6 +143,11 @@ def current_mode() -> str | None:
     """The name of the mode in force here, or None outside any scope."""
     scope = active_scope()
     return None if scope is None else scope.mode
+
+
+def current_quantize() -> str | None:
+    scope = active_scope()
+    return None if scope is None else scope.quantize
 
 
 def is_invariant() -> bool:

@@ -13,7 +13,7 @@ struct Block {
 struct ProductPlan : Product {
   int64_t block, unit, units;  // places in a block; columns in a unit; units over an expert's weights
   int64_t least_run;           // of units: weights stored [in, out] are read well only in wide runs
-  Scratch<float> tokens, sums, panel;
+  Scratch<float> tokens, sums, panel, row_copy;
   Scratch<Vec> carry;
   Scratch<int64_t> places, ends;
   Scratch<Block> blocks;
@@ -46,5 +46,10 @@ struct Piece {
     }
   }
 };
+
+// For a quantised weight. A block's tokens are rounded once, for all of its pieces.
+constexpr int64_t kQuantisedUnit = 32;
+void round_tokens(const Piece& piece);
+void multiply_quantised(const Piece& piece);
 
 }  // namespace gs

@@ -105,6 +105,10 @@ INLINE void with_operand(Dtype dtype, bool is_mixed, Body body) {
 void compute(const Piece& piece, Packed& packed) {
   const ProductPlan& plan = piece.plan;
   const Tensor& matrix = piece.weight.matrix;
+  if (piece.weight.scales) {
+    if (std::exchange(packed.places, piece.places) != piece.places) round_tokens(piece);
+    return multiply_quantised(piece);
+  }
   bool use_dots = matrix.is_dense(1), is_mixed = matrix.dtype != plan.x.dtype;
   if (packed.places != piece.places || packed.for_dots != use_dots) {
     float* to = piece.worker[plan.tokens];
@@ -172,14 +176,16 @@ void launch_product(Call& call, Product product) {
   accept(depth > 0);
   if (places * plan.out.shape[2] == 0) return;
   const Tensor& matrix = plan.weights[0].matrix;
-  plan.unit = kUnit;
+  bool is_quantised = bool(plan.weights[0].scales);
+  plan.unit = is_quantised ? kQuantisedUnit : kUnit;
   for (int64_t part = 0; part < plan.parts; ++part) plan.units += ceil_div(plan.weights[part].outputs, plan.unit);
-  bool dots = matrix.is_dense(1);
+  bool dots = is_quantised || matrix.is_dense(1);
   bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
   plan.least_run = dots ? 1 : tokens > kPanelRows ? kStrip / kUnit : plan.units;
-  int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs ? 2 : 4)), 24, 256);
+  int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs || is_quantised ? 2 : 4)), 24, 256);
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
-  plan.tokens = call.scratch(plan.block * widened_stride(depth));
+  plan.tokens = call.scratch(plan.block * widened_stride(depth + 32 * is_quantised));
+  if (is_quantised) plan.row_copy = call.scratch(depth + 32);
   plan.sums = call.scratch(std::max(plan.block * kSumsStride, kSumsBytes / 4));
   plan.carry = call.scratch<Vec>(plan.block * kFullRows);
   plan.panel = call.scratch(std::max(kSlab * kStrip, kSumsBytes / 4));

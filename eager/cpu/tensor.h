@@ -10,9 +10,9 @@
 
 namespace gs {
 
-enum class Dtype { f32, bf16, f16, i64 };
+enum class Dtype { f32, bf16, f16, i64, u8 };
 
-constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::i64 ? 8 : dtype == Dtype::f32 ? 4 : 2; }
+constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::i64 ? 8 : dtype == Dtype::f32 ? 4 : dtype == Dtype::u8 ? 1 : 2; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
@@ -38,6 +38,19 @@ struct Tensor {
   int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const { return read<int64_t>(at(i, j, k)); }
   float real(int64_t i) const { return read<float>(at(i)); }
   bool is_dense(int dim) const { return shape[dim] == 1 || stride[dim] == size_of(dtype); }
+
+  bool is_contiguous() const {
+    for (int64_t dim = rank - 1, step = size_of(dtype); dim >= 0; step *= shape[dim--])
+      if (shape[dim] > 1 && stride[dim] != step) return false;
+    return true;
+  }
+
+  // The i-th run of `count` entries.
+  Tensor run(int64_t i, int64_t count) const {
+    Tensor t = *this;
+    t.data = at(i * count), t.shape[0] = count;
+    return t;
+  }
 
   // As t[i], t[:, None] and t[:, begin : begin + count] in torch.
   Tensor entry(int64_t i) const {

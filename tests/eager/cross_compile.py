@@ -89,6 +89,11 @@ def build_triton(dtype):
         call(ops.rescale, floats(tokens, VOCAB).float(), 0.5, 30.0)
         chosen, stack = integers(tokens, 2), [ops.Dense(floats(8, 2 * MLP, HIDDEN))]
         call(ops.routed_linear, x[:, None], stack, chosen)
+        for bits in (8, 4) if dtype == torch.bfloat16 else ():
+            packed = floats(MLP // 16, 128, bits, 64, dtype=torch.uint8), floats(MLP // 16, 128, 16).half()
+            call(ops.quantised_linear, x, [ops.Quantised(*packed, MLP)])
+            call(ops.quantised_routed_linear, x[:, None], [ops.Quantised(*packed, MLP // 8)], chosen)
+            call(ops.quantised_embedding, ids, *packed, HIDDEN)
         call(ops.combine_experts, floats(tokens, 2, HIDDEN), chosen.float(), x)
         if dtype != torch.float32:  # DeepSeek-V3's shapes
             latent = floats(4096, 1, 32, 576)

@@ -14,6 +14,7 @@ from graphswitch.models import read_model
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported, is_library_code
 from graphswitch.models.registry import description_of
+from graphswitch.ops.scope import current_quantize
 
 from .paged_cache import check_cache
 
@@ -72,7 +73,7 @@ def prepare(
     **model_kwargs: Any,
 ) -> Call:
     """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported before anything has been changed."""
-    decoder = read_model(model)
+    decoder = read_model(model, current_quantize())
     check_torch_state()
     for name in _SKIPPED_METHODS:
         if not is_library_code(getattr(model, name)) and (

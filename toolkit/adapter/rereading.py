@@ -16,15 +16,17 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from graphswitch.engine.driver import Driver
 from graphswitch.engine.resources import resources_of
 from graphswitch.graphs.identity import Addresses
+from graphswitch.models.quantising import version_of
 from graphswitch.models.registry import DESCRIPTIONS, read_model
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.scope import active_scope, current_quantize
 
 _UNUSED = ("backward", "state_dict", "buffers_set", "with_kwargs", "always_called")  # in the names of a module's dicts
 
 
 class _Reading:
     def __init__(self, model: nn.Module) -> None:
-        decoder = read_model(model)
+        self._quantize = current_quantize()
+        decoder = read_model(model, self._quantize)
         self.driver = Driver(decoder, *resources_of(model, decoder))
         inner = list(model.modules())[1:]  # a copy of the model's own state might refer to the model, and keep it alive
         self._modules, self._types = inner, list(map(type, inner))
@@ -53,7 +55,7 @@ class _Reading:
         """A view of the same memory keeps its address. A description may take a scalar's value."""
         shapes = list(map(operator.attrgetter("shape"), self._tensors))
         scalars = [tensor.item() for tensor, shape in zip(self._tensors, shapes, strict=True) if not shape]
-        return [shapes, list(map(Tensor.stride, self._tensors)), scalars]
+        return [shapes, list(map(Tensor.stride, self._tensors)), scalars, self._quantize and list(map(version_of, self._tensors))]
 
 
 def _own_state(model: nn.Module) -> list[Any]:
@@ -85,7 +87,7 @@ def driver_for(model: nn.Module) -> Driver:
     assert scope is not None
     kept: WeakKeyDictionary[nn.Module, _Reading | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     if model not in kept:
-        kept[model], decoder = None, read_model(model)
+        kept[model], decoder = None, read_model(model, scope.quantize)
         return Driver(decoder, *resources_of(model, decoder))
     if (reading := kept[model]) is None or not reading.is_current(model):
         kept[model] = None

@@ -27,8 +27,9 @@ def stream_answer(
     device: str | None,
     dtype: str | None,
     speculate: str | None,
+    quantize: str | None,
 ) -> None:
-    with scopes.mode(mode) as scope:
+    with scopes.mode(mode, quantize=quantize) as scope:
         if not prompt.strip():
             raise ValueError("the prompt is empty; give some text")
         if any("\ud800" <= character <= "\udfff" for character in prompt):

@@ -10,7 +10,7 @@ from graphswitch.serving.params import SamplingParams
 
 from .answer import stream_answer
 from .batch import run_file
-from .model import DEFAULT_MODEL, Device, Dtype, Model
+from .model import DEFAULT_MODEL, Device, Dtype, Model, Quantize
 from .terminal import refusing
 
 
@@ -30,6 +30,7 @@ def generate(
     mode: Annotated[str | None, Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
     device: Device = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     speculate: Annotated[str | None, Option(help="ngram for prompt lookup, or a smaller model's name.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     max_new_tokens: Annotated[
@@ -59,6 +60,7 @@ def generate(
         limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
         limits = {name: value for name, value in limits.items() if value is not None}
         options: dict[str, Any] = {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate}
+        options["quantize"] = quantize
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
         if source is not None:

@@ -13,6 +13,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
+Quantize = Annotated[str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights.")]
 
 
 def quiet_unless_watched() -> None:

@@ -45,7 +45,8 @@ def _step_dims(step: Step) -> Dims:
 
 
 def _embed_dims(embedding: Embedding, ropes: Any, norm: Any, step: Step) -> Dims:
-    yield from ((table, 0) for table in tensors_in([embedding.table]))  # which may be a call's `inputs_embeds`
+    if isinstance(embedding.table, Tensor):  # which may be a call's `inputs_embeds`
+        yield embedding.table, 0
     yield from _step_dims(step)
 
 

@@ -33,7 +33,11 @@ LayerCache = tuple[Tensor, ...]  # keys and values, or the one latent cache
 def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -> tuple[Tensor, ...]:
     """The first layer's normalised input, the residual stream, and the angles of each RoPE."""
     table, scale, position_table, own_norm, _ = embedding
-    residual = ops.embedding(step.token_ids, table, None if position_table is None else step.positions, position_table)
+    if isinstance(table, ops.Quantised):
+        residual = ops.quantised_embedding(step.token_ids, table.codes, table.scales, norm.weight.shape[0])
+    else:
+        positions = None if position_table is None else step.positions
+        residual = ops.embedding(step.token_ids, table, positions, position_table)
     if own_norm is not None:
         residual = normalise(residual, own_norm)
     if own_norm is not None or scale != 1:
@@ -97,13 +101,14 @@ def mix(x: Tensor, m: Mixture) -> Tensor:
     gate, top_k = m.router.weight, m.router.top_k
     logits = ops.linear(x if x.dtype == gate.matrix.dtype else ops.rescale(x), (gate,), True)
     experts, weights = ops.route_experts(logits, *m.router[1:])
-    y = ops.gated_activation(ops.routed_linear(x[:, None], m.up, experts, m.parts).flatten(0, 1), m.activation)
-    y = ops.routed_linear(y.unflatten(0, (x.shape[0], top_k)), m.down, experts)
+    routed: Any = ops.routed_linear if isinstance(m.up[0], ops.Dense) else ops.quantised_routed_linear
+    y = ops.gated_activation(routed(x[:, None], m.up, experts, m.parts).flatten(0, 1), m.activation)
+    y = routed(y.unflatten(0, (x.shape[0], top_k)), m.down, experts)
     return ops.combine_experts(y, weights, None if m.shared is None else feed_forward(x, m.shared))
 
 
 def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
-    y = ops.linear(x, linear.weights, float32)
+    y = (ops.linear if isinstance(linear.weights[0], ops.Dense) else ops.quantised_linear)(x, linear.weights, float32)
     if linear.adapters:
         ops.add_low_rank(y, x, linear.adapters)
     return y

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops import Dense, LowRank
+from graphswitch.ops import Dense, LowRank, Quantised
+
+Weights = tuple[Any, ...]  # all Dense, or all Quantised
 
 
 class Linear(NamedTuple):
     """Weights whose outputs lie side by side."""
 
-    weights: tuple[Dense, ...]
+    weights: Weights
     adapters: tuple[LowRank, ...] = ()
 
 
@@ -88,8 +90,8 @@ class Mixture(NamedTuple):
     """Gated experts, as stacks for `routed_linear`."""
 
     router: Router
-    up: tuple[Dense, ...]
-    down: tuple[Dense, ...]
+    up: Weights
+    down: Weights
     activation: str
     shared: Mlp | None = None
     parts: int = 1  # 2 if `up` lists the gates and then the ups
@@ -107,7 +109,7 @@ class Layer(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    table: Tensor
+    table: Tensor | Quantised
     scale: float = 1.0
     position_table: Tensor | None = None
     norm: Norm | None = None
@@ -153,7 +155,7 @@ class Decoder(NamedTuple):
 
     @property
     def vocab(self) -> int:
-        return len(self.embedding.table)
+        return len(table) if isinstance(table := self.embedding.table, Tensor) else table.outputs
 
     @property
     def most_positions(self) -> int | None:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from .parts import Decoder
+from .quantising import quantised
 from .reading import Unsupported, check_untouched, check_weights
 
 _COMMON_SETTINGS = """vocab_size hidden_size initializer_range use_cache pad_token_id bos_token_id eos_token_id
@@ -63,10 +64,10 @@ def description_of(model: nn.Module) -> type[Description]:
     return found
 
 
-def read_model(model: nn.Module) -> Decoder:
+def read_model(model: nn.Module, quantize: str | None = None) -> Decoder:
     """A decoder over the model's own tensors, as they are now. Raises Unsupported if it could differ from stock.
 
-    Weights can change without a trace (`weight.data += x`), so nothing is derived from them.
+    Weights can change without a trace (`weight.data += x`), so nothing is derived from them unless asked.
     """
     description = description_of(model)
     check_untouched(model)
@@ -76,7 +77,7 @@ def read_model(model: nn.Module) -> Decoder:
             raise Unsupported(f"the config sets {name} to {value!r}, which is not understood")
     decoder = description(model).decoder()
     check_weights(decoder)
-    return decoder
+    return quantised(decoder, quantize)
 
 
 @cache

@@ -16,6 +16,7 @@ from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
 from graphswitch.engine.scheduler import MAX_PREFILL_TOKENS, Policy
 from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.models.quantising import checked_quantize
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
 from graphswitch.switch.names import checked_mode, mode_from_environment
@@ -50,6 +51,7 @@ class Engine:
         draft_tokens: the most drafts for a request in a step.
         verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
         strict, invariant: as in `gs.mode`.
+        quantize: "int8" or "int4", to run on a rounded snapshot of the model. It is lossy.
         device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
         deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
 
@@ -76,6 +78,7 @@ class Engine:
         one_step_stop: bool | None = None,
         strict: bool = False,
         invariant: bool = False,
+        quantize: str | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         deliver_to: OutputQueue | str | None = None,
@@ -97,7 +100,7 @@ class Engine:
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
             drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
             verification = options.verification(verify_rule, verify_window, verify_candidates, one_step_stop)
-            served = Served(model, tokenizer, speculate, device, dtype)
+            served = Served(model, tokenizer, speculate, device, dtype, checked_quantize(quantize))
             limit = options.pool_size(served.read().decoder, block_size, num_blocks)
             on_error.pop_all()
         self._served: Served | None = served

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.parts import Decoder
+from graphswitch.models.quantising import quantised
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, read_model
+from graphswitch.ops import Quantised
 
 from .dispatcher import Reading
 from .loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
@@ -23,7 +26,7 @@ class Served:
     """A loaded model stays its owner's, who may change it between requests. One loaded by name is ours."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, speculate: Any, device: str | torch.device | None, dtype: Any
+        self, model: Any, tokenizer: Any, speculate: Any, device: str | torch.device | None, dtype: Any, quantize: str | None
     ) -> None:
         self.is_borrowed = not isinstance(model, _Name)
         if not isinstance(model, _Name | nn.Module | ForeignModel):
@@ -45,10 +48,15 @@ class Served:
         if isinstance(self.drafter, _Name):
             self.drafter = self._load_drafter(self.drafter, _read(self.model, "model"))
         self._kept: Reading | None = None
-        self.read()
+        self._end_ids: tuple[int, ...] | None = None
+        reading = self.read()
+        if quantize is not None:
+            self._keep_only(Reading(*(decoder and quantised(decoder, quantize) for decoder in reading)))  # type: ignore[arg-type]
 
     @property
     def end_ids(self) -> tuple[int, ...]:
+        if self._end_ids is not None:
+            return self._end_ids
         if isinstance(self.model, ForeignModel):
             return tuple(self.model.eos_token_ids)
         ids = getattr(getattr(self.model, "generation_config", None) or self.model.config, "eos_token_id", None)
@@ -63,6 +71,15 @@ class Served:
             raise ValueError(f"the draft model must be on the model's device, {reading.decoder.device}")
         self._kept = None if self.is_borrowed or self.drafter is not None else reading
         return reading
+
+    def _keep_only(self, reading: Reading) -> None:
+        """A snapshot: what is not quantised is copied too, and the models are let go."""
+        if reading.decoder.foreign is not None:
+            raise ValueError("quantize cannot be applied to a model in another framework")
+        packed = {id(t) for w in tree_leaves(reading, lambda x: isinstance(x, Quantised)) if isinstance(w, Quantised) for t in w[:2]}
+        with torch.inference_mode(False):
+            self._kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), reading)
+        self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False
 
     def _load_drafter(self, name: Any, target: Decoder) -> Any:
         drafter = load_model(name, target.dtype).to(target.device)

@@ -8,6 +8,7 @@ from functools import partial, wraps
 from types import coroutine
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
+from graphswitch.models.quantising import checked_quantize
 from graphswitch.ops.scope import Scope, active_scope, innermost
 
 from . import scopes
@@ -20,15 +21,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 @overload
 def inference(function: F, /) -> F: ...
 @overload
-def inference(*, mode: str | None = None, strict: bool = False, invariant: bool = False) -> Callable[[F], F]: ...
+def inference(*, mode: str | None = None, strict: bool = False, invariant: bool = False, quantize: str | None = None) -> Callable[[F], F]: ...
 def inference(
-    function: Any = None, /, *, mode: str | None = None, strict: bool = False, invariant: bool = False
+    function: Any = None, /, *, mode: str | None = None, strict: bool = False, invariant: bool = False, quantize: str | None = None
 ) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
     A generator's scope opens when it is first advanced, and is in force only while its body runs.
     """
-    options = Options(None if mode is None else checked_mode(mode), strict, invariant)
+    options = Options(None if mode is None else checked_mode(mode), strict, invariant, checked_quantize(quantize))
     return partial(decorate, options) if function is None else decorate(options, function)
 
 
@@ -36,6 +37,7 @@ class Options(NamedTuple):
     mode: str | None = None
     strict: bool = False
     invariant: bool = False
+    quantize: str | None = None
     swapped: str | None = None  # a module whose twins are in force within the scope
 
 
@@ -58,7 +60,7 @@ class _Suspendable:
     """A scope for a body that pauses. Whatever scopes and swaps the body opens pause with it."""
 
     def __init__(self, options: Options) -> None:
-        self._scope = scopes.open_scope(options.mode, options.strict, options.invariant, active_scope())
+        self._scope = scopes.open_scope(options.mode, options.strict, options.invariant, active_scope(), options.quantize)
         self._innermost: Scope | None = self._scope
         self._swaps = in_force.get()
         with self.resumed():
@@ -104,11 +106,11 @@ class _Suspendable:
 def _function(target: Callable[..., Any], options: Options) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
-            scopes.mode(options.mode, strict=options.strict, invariant=options.invariant) as scope,
+            scopes.mode(options.mode, strict=options.strict, invariant=options.invariant, quantize=options.quantize) as scope,
             nullcontext() if options.swapped is None else swap(options.swapped),
         ):
             result = target(*args, **kwargs)
-        later = options._replace(mode=scope.mode, invariant=scope.invariant)
+        later = options._replace(mode=scope.mode, invariant=scope.invariant, quantize=scope.quantize)
         # A plain function, or another decorator, may hand back a body that has yet to run.
         if inspect.isgenerator(result):
             return _generator(lambda: result, later)()

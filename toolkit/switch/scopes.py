@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
+from graphswitch.models.quantising import checked_quantize
 from graphswitch.ops.scope import Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
@@ -22,12 +23,15 @@ def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = N
     return Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
 
 
-def open_scope(name: str | None, strict: bool, invariant: bool, parent: Scope | None) -> Scope:
+def open_scope(name: str | None, strict: bool, invariant: bool, parent: Scope | None, quantize: str | None = None) -> Scope:
     """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
     if parent is not None and parent.observer is not None:
         name = parent.observer.mode
+        if quantize is not None:
+            raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
     name = name or (parent.mode if parent else mode_from_environment())
     scope = new_scope(name, strict, invariant, parent)
+    scope.quantize = quantize or scope.quantize
     with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()
@@ -53,18 +57,19 @@ class mode:
         strict: raise `FallbackError` instead of falling back, here and in inner scopes.
         invariant: on CUDA, make a request's bits independent of its batch, here and in inner scopes, at some
             cost in speed. On the CPU they always are.
+        quantize: "int8" or "int4", to run on a rounded copy of the weights, here and in inner scopes. It is lossy.
     """
 
-    def __init__(self, name: str | None = None, *, strict: bool = False, invariant: bool = False) -> None:
+    def __init__(self, name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None) -> None:
         self._name = None if name is None else checked_mode(name)
-        self._strict, self._invariant = strict, invariant
+        self._strict, self._invariant, self._quantize = strict, invariant, checked_quantize(quantize)
         self._scope: Scope | None = None
 
     def __enter__(self) -> Scope:
         if self._scope is not None:
             raise RuntimeError("this gs.mode(...) is already open; make a new one for each with block")
         self._outer = own_scope()
-        self._scope = open_scope(self._name, self._strict, self._invariant, active_scope())
+        self._scope = open_scope(self._name, self._strict, self._invariant, active_scope(), self._quantize)
         innermost.set(self._scope)
         return self._scope
 
@@ -76,10 +81,10 @@ class mode:
             self._scope = self._outer = None
 
 
-def enable(name: str | None = None, *, strict: bool = False, invariant: bool = False) -> Scope:
+def enable(name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
     with swaps.lock:
-        scope = open_scope(None if name is None else checked_mode(name), strict, invariant, None)
+        scope = open_scope(None if name is None else checked_mode(name), strict, invariant, None, checked_quantize(quantize))
         _set_default(scope)
         return scope
 

@@ -1,0 +1,72 @@
+"""Our int8 and int4 beside llama.cpp's Q8_0 and Q4_0: speed, bytes, and KL divergence from the unquantised model."""
+
+import argparse
+import ctypes
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from contenders import LlamaCpp, Transformers, Work
+from engine import SMALL, TEXT
+from gguf_export import export
+from tables import print_table, ratio
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from worker import Worker
+
+PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL, help="a Llama model")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    ids = AutoTokenizer.from_pretrained(options.model)(TEXT)["input_ids"]
+    works = {"decode": Work(ids[:32], 96), "prefill": Work(ids[:512], 1)}
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+    rows = [[options.model, *(f"{work} over llama.cpp" for work in works), "MB, ours and theirs", "KL, ours and theirs"]]
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        export(model, source := Path(folder, "bf16.gguf"))
+        truth = model.float()(torch.tensor([ids[:1024]])).logits[0].log_softmax(1)
+        for kind, peer in PEERS.items():
+            convert(source, path := Path(folder, f"{peer}.gguf"), peer)
+            workers = [Worker(partial(Transformers, options.model, options.threads, "replay", Path(folder), kind))]
+            workers += [Worker(partial(LlamaCpp, str(path), options.threads, flash)) for flash in (False, True)]
+            speeds = [compare(workers, work, options.rounds) for work in works.values()]
+            sizes = workers[0].ask("weight_bytes"), path.stat().st_size
+            logits = (torch.from_numpy(worker.ask("all_logits", ids[:1024])) for worker in workers[:2])
+            distances = [(truth.exp() * (truth - each.log_softmax(1))).sum(1).mean() for each in logits]
+            both = ", ".join(f"{size / 1e6:.1f}" for size in sizes), ", ".join(f"{each:.4f}" for each in distances)
+            rows.append([f"{kind}, {peer}", *speeds, *both])
+            for worker in workers:
+                worker.close()
+    print_table(rows)
+
+
+def convert(source: Path, target: Path, kind: str) -> None:
+    import llama_cpp
+    from llama_cpp import _logger
+
+    _logger.set_verbose(False)
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.pointer(settings)):
+        raise SystemExit(f"llama.cpp could not make {kind}")
+
+
+def compare(workers: list[Worker], work: Work, rounds: int) -> str:
+    """The first worker against the faster of the others."""
+
+    def seconds(worker: Worker) -> float:
+        times = worker.run(work)
+        return times[-1] - times[0] * (work.new_tokens > 1)
+
+    ours, *theirs = np.array([list(map(seconds, workers)) for _ in range(rounds + 1)])[1:].T.tolist()
+    return ratio(min(theirs, key=lambda each: float(np.median(each))), ours)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+// Products of bytes. Every way here gives the exact integer sums, so the choice between them changes no bit.
+#pragma once
+
+#include "vec.h"
+
+namespace gs {
+
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+INLINE Bytes low_bytes(Ints x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // where the compiler would take them one by one
+  __m256i firsts = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1)));
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
+// Whether one instruction multiplies four pairs of bytes in each lane. Without AVX2, plain code stands in for it.
+INLINE bool has_quad_dot() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_supports("avx512vnni");
+#elif defined(__AVX2__)
+  return __builtin_cpu_supports("avxvnni");
+#else
+  return true;
+#endif
+}
+
+// Adds to each lane the products of its four unsigned bytes with its four signed ones. VNNI is written out, so that
+// one build serves the CPUs with it and those without.
+INLINE Ints quad_dot(Ints sum, Bits unsigned_bytes, Ints signed_bytes) {
+#if defined(__AVX512F__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+#elif defined(__AVX2__)
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+#else
+  UNROLL for (int shift = 0; shift < 32; shift += 8) sum +=
+      (Ints)(unsigned_bytes >> shift & 255) * ((Ints)((Bits)signed_bytes << (24 - shift)) >> 24);
+#endif
+  return sum;
+}
+
+#if defined(__AVX2__)
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+
+// As `quad_dot`, for codes below 16, into the two halves of each lane. Eight of these cannot overflow.
+INLINE Ints nibble_dot(Ints halves, Bits nibbles, Ints signed_bytes) {
+#if defined(__AVX512F__)
+  Shorts products = (Shorts)_mm512_maddubs_epi16((__m512i)nibbles, (__m512i)signed_bytes);
+#else
+  Shorts products = (Shorts)_mm256_maddubs_epi16((__m256i)nibbles, (__m256i)signed_bytes);
+#endif
+  return (Ints)in_register((Vec)((Shorts)halves + products));
+}
+
+INLINE Ints join_halves(Ints halves, int16_t factor) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(factor));
+#else
+  return (Ints)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(factor));
+#endif
+}
+#else
+Ints nibble_dot(Ints halves, Bits nibbles, Ints signed_bytes);
+Ints join_halves(Ints halves, int16_t factor);
+#endif
+
+}  // namespace gs

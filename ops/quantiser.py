@@ -1,0 +1,58 @@
+"""Rounds a weight to 8 or 4 bits, with no calibration data."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .matmul import Dense
+from .quantised import GROUP, TILE, Quantised
+
+# The codes that a group's largest weight is tried at, below the middle one. The lowest code is one further out than
+# the highest, so the largest weight goes on that side, whatever its sign.
+_REACHES = {8: (128, 127.25, 126.5, 125.75, 125, 124.25), 4: (8, 8.4, 8.8, 7.6, 7.2, 6.9)}
+_CHUNK = 2**18  # weights at a time, which stay in the CPU's caches
+
+
+@torch.no_grad()
+def quantise(weight: Dense, bits: int) -> Quantised:
+    """A copy of a matrix, or of a stack. Each group of 32 gets the scale, of a few, that gives the least error."""
+    if bits not in _REACHES:
+        raise ValueError(f"bits must be 8 or 4, but is {bits!r}")
+    if not isinstance(weight, Dense) or weight.matrix.ndim not in (2, 3) or not weight.matrix.numel():
+        raise TypeError("quantise takes a gs.ops.Dense whose matrix is [outputs, inputs], or a stack of those")
+    stack = weight.matrix if weight.matrix.ndim == 3 else weight.matrix[None]
+    outputs, inputs = stack.shape[1:]
+    shape = len(stack), -(-outputs // TILE), -(-inputs // GROUP)
+    codes, scales = stack.new_empty(*shape, bits, 64, dtype=torch.uint8), stack.new_empty(*shape, TILE, dtype=torch.half)
+    step = max(1, _CHUNK * (1 if stack.is_cpu else 256) // (TILE * inputs))
+    for index, matrix in enumerate(stack):
+        for tile in range(0, shape[1], step):
+            rows = matrix[tile * TILE : (tile + step) * TILE].float()
+            rows = functional.pad(rows, (0, -inputs % GROUP, 0, -len(rows) % TILE)).reshape(-1, TILE, shape[2], GROUP)
+            codes[index, tile : tile + step], scales[index, tile : tile + step] = _packed(rows, bits)
+    if not scales.isfinite().all():
+        raise ValueError("a weight is inf, nan or too large to quantise")
+    bias = None if weight.bias is None else weight.bias.flatten().clone()
+    return Quantised(codes.flatten(0, 1), scales.flatten(0, 1), outputs, bias)
+
+
+def _packed(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """From [tiles, 16, groups, 32]."""
+    middle = 2 ** (bits - 1)
+
+    def rounded(scales: Tensor) -> Tensor:
+        return (groups / scales.where(scales != 0, 1)).round_().clamp_(-middle, middle - 1)
+
+    def total(values: Tensor) -> Tensor:
+        return values.sum(-1, keepdim=True)
+
+    lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peak = highest.where(highest > -lowest, lowest)
+    best, least = peak, torch.full_like(peak, torch.inf)
+    for reach in _REACHES[bits]:
+        codes = rounded(peak / -reach)
+        fitted = (total(codes * groups) / total(codes * codes).clamp(min=1)).half().float()
+        error = total(codes.mul_(fitted).sub_(groups).square_())
+        best, least = fitted.where(error < least, best), error.minimum(least)
+    quads = (rounded(best) + middle).to(torch.uint8).unflatten(3, (8, 4)).permute(0, 2, 3, 1, 4).flatten(3)
+    return quads if bits == 8 else quads[:, :, :4] | quads[:, :, 4:] << 4, best[..., 0].transpose(1, 2)

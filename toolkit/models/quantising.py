@@ -1,0 +1,63 @@
+"""A decoder with 8-bit or 4-bit copies in place of its matrices."""
+
+import os
+import threading
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from graphswitch.graphs.identity import placement
+from graphswitch.ops import Dense, Quantised, quantise
+
+from .parts import Decoder, Linear, Mixture
+
+BITS = {"int8": 8, "int4": 4}
+
+# Each copy lives as long as its original's memory. With it is the original's count of in-place changes.
+_copies: WeakKeyDictionary[UntypedStorage, dict[Hashable, tuple[int, Quantised]]] = WeakKeyDictionary()
+_making = threading.Lock()
+os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
+
+
+def checked_quantize(name: object) -> str | None:
+    if name is not None and not (isinstance(name, str) and name in BITS):
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, but is {name!r}")
+    return name
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def quantised(decoder: Decoder, kind: str | None) -> Decoder:
+    """The embedding and the output layer get 8 bits in either case. Routers and latent projections are kept."""
+    if kind is None:
+        return decoder
+
+    def convert(part: Any, bits: int) -> Any:
+        if isinstance(part, Linear):
+            return part._replace(weights=tuple(_copy(weight, bits) for weight in part.weights))
+        if isinstance(part, Mixture):
+            up, down = (tuple(_copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
+            return part._replace(up=up, down=down, shared=convert(part.shared, bits))
+        if isinstance(part, tuple):
+            return getattr(part, "_make", tuple)(convert(each, bits) for each in part)
+        return part
+
+    with _making, torch.inference_mode(False):
+        embedding = decoder.embedding
+        if embedding.position_table is None and isinstance(embedding.table, Tensor):
+            embedding = embedding._replace(table=_copy(Dense(embedding.table), 8))
+        return decoder._replace(
+            embedding=embedding, layers=convert(decoder.layers, BITS[kind]), head=convert(decoder.head, 8)
+        )
+
+
+def _copy(weight: Dense, bits: int) -> Quantised:
+    made, key = _copies.setdefault(weight.matrix.untyped_storage(), {}), (placement(weight.matrix), bits)
+    if key not in made or made[key][0] != version_of(weight.matrix):
+        made[key] = version_of(weight.matrix), quantise(Dense(weight.matrix), bits)
+    return made[key][1]._replace(bias=None if weight.bias is None else weight.bias.flatten())
