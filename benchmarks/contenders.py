@@ -48,7 +48,9 @@ class Clock:
 class Transformers:
     """`model.generate`, plain or under the decorator."""
 
-    def __init__(self, name: str, threads: int, mode: str | None, compile_cache: Path, quantize: str | None = None) -> None:
+    def __init__(
+        self, name: str, threads: int, mode: str | None, compile_cache: Path, quantize: str | None = None
+    ) -> None:
         compile_cache.mkdir(exist_ok=True)
         # Inductor keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
         os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = str(compile_cache)
@@ -86,7 +88,9 @@ class Transformers:
         """Token by token through `generate`, whose logits are float32, unlike a direct call's."""
 
         def force(ids: Any, scores: Any) -> Any:
-            return self._torch.zeros_like(scores).index_fill(1, self._torch.tensor(tokens[ids.shape[1] % len(tokens)]), 1)
+            return self._torch.zeros_like(scores).index_fill(
+                1, self._torch.tensor(tokens[ids.shape[1] % len(tokens)]), 1
+            )
 
         options = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
         result = self._generate([tokens[:1]], max_new_tokens=len(tokens), logits_processor=[force], **options)
@@ -97,7 +101,9 @@ class Transformers:
         from graphswitch.models.quantising import quantised
         from graphswitch.ops.registry import tensors_in
 
-        return sum({t.data_ptr(): t.nbytes for t in tensors_in(quantised(read_model(self._model), self._quantize))}.values())
+        return sum(
+            {t.data_ptr(): t.nbytes for t in tensors_in(quantised(read_model(self._model), self._quantize))}.values()
+        )
 
 
 class CompiledTransformers(Transformers):
@@ -159,7 +165,9 @@ class LlamaCpp:
         self._position += width
         if status := self._api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")
-        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), (width if keeps_all else len(rows), self._vocab))
+        return np.ctypeslib.as_array(
+            self._api.llama_get_logits(self._context), (width if keeps_all else len(rows), self._vocab)
+        )
 
     def run(self, work: Work) -> list[float]:
         self._begin(work.rows, len(work.prompt) + work.new_tokens)

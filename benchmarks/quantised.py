@@ -27,7 +27,9 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(options.model)(TEXT)["input_ids"]
     works = {"decode": Work(ids[:32], 96), "prefill": Work(ids[:512], 1)}
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    rows = [[options.model, *(f"{work} over llama.cpp" for work in works), "MB, ours and theirs", "KL, ours and theirs"]]
+    rows = [
+        [options.model, *(f"{work} over llama.cpp" for work in works), "MB, ours and theirs", "KL, ours and theirs"]
+    ]
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         export(model, source := Path(folder, "bf16.gguf"))
         truth = model.float()(torch.tensor([ids[:1024]])).logits[0].log_softmax(1)

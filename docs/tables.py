@@ -10,7 +10,9 @@ from graphswitch.ops.registry import Op
 
 def architectures() -> list[list[str]]:
     ours = [kind for kind in dict.fromkeys(DESCRIPTIONS.values()) if kind.__module__.startswith("graphswitch.")]
-    rows = [[", ".join(f"`{name}`" for name in DESCRIPTIONS if DESCRIPTIONS[name] is kind), kind.summary] for kind in ours]
+    rows = [
+        [", ".join(f"`{name}`" for name in DESCRIPTIONS if DESCRIPTIONS[name] is kind), kind.summary] for kind in ours
+    ]
     return [["architecture", "what it has"], *rows]
 
 
@@ -19,7 +21,9 @@ def ops() -> list[list[str]]:
     for op in sorted((op for op in vars(gs.ops).values() if isinstance(op, Op)), key=lambda op: op.qualified_name):
         libraries = {kernel.device: kernel.name.partition("/")[2] for kernel in op.kernels if kernel.native}
         cuda = {"triton": "Triton", "cupy": "CuPy"}.get(libraries.get("cuda", ""), "none")
-        rows.append([f"`{op.name}`", "C++" if "cpu" in libraries else "none", cuda, "kernel" if op.opaque else "generated"])
+        rows.append(
+            [f"`{op.name}`", "C++" if "cpu" in libraries else "none", cuda, "kernel" if op.opaque else "generated"]
+        )
     return rows
 
 

@@ -21,14 +21,10 @@ from .state import Finish, update_state
 from .stretch import stretched_rope_angles
 
 __all__ = [
-    "Quantised",
-    "quantise",
-    "quantised_embedding",
-    "quantised_linear",
-    "quantised_routed_linear",
     "Dense",
     "Finish",
     "LowRank",
+    "Quantised",
     "Reasoning",
     "activation",
     "add_low_rank",
@@ -44,6 +40,10 @@ __all__ = [
     "linear",
     "pack_tokens",
     "paged_attention",
+    "quantise",
+    "quantised_embedding",
+    "quantised_linear",
+    "quantised_routed_linear",
     "rescale",
     "rms_norm",
     "rope_angles",

@@ -10,6 +10,7 @@ from .registry import Arguments, Op, tensors_in
 from .tolerance import agrees, allowance
 
 _NOISE = 2**-16
+_SHAKES = 8  # where two large terms decide a result, the signs of one shake often cancel
 
 
 def results_of(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str, Tensor]:
@@ -96,8 +97,9 @@ def _size_of_terms(op: Op[..., Any], arguments: Arguments, name: str) -> float:
 
         return _run_definition(op, tree_map_only(Tensor, shaken, arguments))[name]
 
-    if op.exact or (moved := run(_NOISE).double() - run(0)).numel() == 0:
+    if op.exact or (still := run(0).double()).numel() == 0:
         return 1.0
+    moved = torch.stack([run(_NOISE) - still for _ in range(_SHAKES)])
     if name in (before := results_of(op, None, arguments)):  # what was not written has merely been shaken
         moved = moved.where(_differs(_run_definition(op, arguments)[name], before[name]), 0)
     return float(moved.nan_to_num(0, 0, 0).abs().max()) / _NOISE

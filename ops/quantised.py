@@ -38,16 +38,21 @@ def _tiles(codes: Tensor, scales: Tensor) -> Tensor:
     """The float32 weights, as [tiles, 16, padded inputs]."""
     bits = codes.shape[2]
     whole = (codes if bits == 8 else torch.cat([codes & 15, codes >> 4], dim=2)).float() - 2 ** (bits - 1)
-    return (whole.unflatten(3, (TILE, 4)) * scales[:, :, None, :, None]).permute(0, 3, 1, 2, 4).flatten(2)
+    weights: Tensor = whole.unflatten(3, (TILE, 4)) * scales[:, :, None, :, None]
+    return weights.permute(0, 3, 1, 2, 4).flatten(2)
 
 
 def _matrices(weight: Quantised) -> Tensor:
-    return _tiles(weight.codes, weight.scales).flatten(0, 1).unflatten(0, (weight.matrices, -1))[:, : weight.outputs]
+    return _tiles(weight.codes, weight.scales).reshape(weight.matrices, -1, GROUP * weight.codes.shape[1])[
+        :, : weight.outputs
+    ]
 
 
 def _rounded(x: Tensor) -> Tensor:
     """Padded, and with each group of each token rounded to 255 levels."""
-    groups = functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).unflatten(-1, (-(-x.shape[-1] // GROUP), GROUP))
+    groups: Tensor = functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).unflatten(
+        -1, (-(-x.shape[-1] // GROUP), GROUP)
+    )
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     step = largest / torch.full_like(largest, 127)
     return ((groups / step).round() * step).flatten(-2)

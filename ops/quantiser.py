@@ -23,7 +23,10 @@ def quantise(weight: Dense, bits: int) -> Quantised:
     stack = weight.matrix if weight.matrix.ndim == 3 else weight.matrix[None]
     outputs, inputs = stack.shape[1:]
     shape = len(stack), -(-outputs // TILE), -(-inputs // GROUP)
-    codes, scales = stack.new_empty(*shape, bits, 64, dtype=torch.uint8), stack.new_empty(*shape, TILE, dtype=torch.half)
+    codes, scales = (
+        stack.new_empty(*shape, bits, 64, dtype=torch.uint8),
+        stack.new_empty(*shape, TILE, dtype=torch.half),
+    )
     step = max(1, _CHUNK * (1 if stack.is_cpu else 256) // (TILE * inputs))
     for index, matrix in enumerate(stack):
         for tile in range(0, shape[1], step):

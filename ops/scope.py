@@ -40,7 +40,7 @@ class Observer(Protocol):
         """Gives what is to be told of each step of a `generate` call, and of its end."""
 
     def returned_from(self, name: str, arguments: Any, result: Any) -> None:
-        """Told of each call of a captured function."""
+        """Told of each call of a captured function, and each direct call of a model."""
 
 
 class Auditor(Protocol):

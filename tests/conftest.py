@@ -77,6 +77,7 @@ def python(tmp_path):
     def run(script, **variables):
         (tmp_path / "script.py").write_text(textwrap.dedent(script))
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        environment.pop("OMP_NUM_THREADS", None)  # these scripts test threads and forks
         done = subprocess.run(
             [sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600
         )

@@ -10,7 +10,8 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 INLINE Bytes low_bytes(Ints x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)  // where the compiler would take them one by one
   __m256i firsts = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1)));
+  return (Bytes)_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256(firsts, 1)));
 #else
   return __builtin_convertvector(x, Bytes);
 #endif

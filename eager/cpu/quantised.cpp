@@ -160,7 +160,8 @@ KERNEL(quantised_embedding) {
 
 void round_tokens(const Piece& piece) {
   constexpr float kRounder = 0x1.8p23f;
-  int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup), offset = 1 << (piece.weight.matrix.shape[2] - 1);
+  int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup),
+          offset = 1 << (piece.weight.matrix.shape[2] - 1);
   for (int64_t token = 0; token < piece.count; ++token) {
     int64_t tile = token / kTokens * kTokens, width = std::min<int64_t>(kTokens, piece.count - tile);
     Rounded* to = reinterpret_cast<Rounded*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;

@@ -65,7 +65,8 @@ KERNEL(rope_cache_write) {
       for (int64_t h = 0; h < heads; ++h) store_row(row_of(q, token, h), turned(h, q_norm), head_dim);
       int64_t slot = slots.integer(token), block = slot / block_size, offset = slot % block_size;
       for (int64_t h = 0; h < kv_heads && slot >= 0; ++h) {
-        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]}, turned(heads + apart * h, k_norm), head_dim);
+        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]}, turned(heads + apart * h, k_norm),
+                  head_dim);
         load_row(x, row_of(qkv, token, (heads + apart * h + (apart == 2 ? 1 : kv_heads)) * head_dim), head_dim);
         store_row(row_of(values, block, h, offset), x, head_dim);
       }

@@ -102,7 +102,9 @@ def quantised_routed_linear(x: Tensor, weights: Sequence[Quantised], experts: Te
     out, launches = routes(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
     for weight, (grid, *arguments) in zip(weights, launches, strict=True):
         if out.numel():
-            _by_expert[grid](*arguments, weight.matrices, out.shape[1], *_arguments(weight, x.shape[2]), PLACES, COLUMNS)
+            _by_expert[grid](
+                *arguments, weight.matrices, out.shape[1], *_arguments(weight, x.shape[2]), PLACES, COLUMNS
+            )
     return out
 
 

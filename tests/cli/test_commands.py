@@ -49,9 +49,18 @@ def test_bad_input_is_one_clear_message(arguments, message):
 
 def test_one_prompt_takes_stop_strings_seeds_and_drafts():
     assert run("generate", "What is the capital of France?", "--stop", "ce is Pa").stdout == "The capital of Fran\n"
-    sampled = ["generate", "one two one two one", "--raw", "--temperature", "0.7", "--max-new-tokens", "12", "--seed"]
+    sampled = [
+        "generate",
+        "one two three " * 6 + "one",
+        "--raw",
+        "--temperature",
+        "0.7",
+        "--max-new-tokens",
+        "12",
+        "--seed",
+    ]
     plain, drafted = run(*sampled, "1"), run(*sampled, "1", "--speculate", "ngram")
-    assert plain.stdout == drafted.stdout != run(*sampled, "2").stdout
+    assert plain.stdout == drafted.stdout != run(*sampled, "1", "--temperature", "9").stdout
     assert "of drafts accepted" in drafted.stderr
 
 

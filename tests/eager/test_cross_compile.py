@@ -29,7 +29,7 @@ def names_in(files, pattern):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_kernel_fits_at_the_shapes_of_an_8b_llama(arch):
     built = build(arch, 128)
-    launched = names_in("triton/*.py", r"(?m)^ +(_\w+)\[.*\]\(") | names_in("cupy/*.py", r'launch\("\w+", "(\w+)"')
+    launched = names_in("triton/*.py", r"(?m)^ +(_\w+)\[.*\]\(") | names_in("cupy/*.py", r'launch\(\s*"\w+", "(\w+)"')
     assert {each["kernel"] for each in built} == launched
     assert [each for each in built if each["spilt"] or each["shared"] > SHARED_LIMIT] == []
     assert all(each["tensor_cores"] and each["wide_loads"] for each in built if each["kernel"] in MATRIX_KERNELS)

@@ -93,10 +93,16 @@ def test_it_follows_named_modes_turns_threads_generators_and_coroutines(model):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_function_that_only_fell_back_is_not_a_pass(model, strict):
-    result = gs.verify(gs.inference(strict=strict)(generate), model, num_beams=2)
+    result = gs.verify(gs.inference(strict=strict)(generate), model, cache_implementation="static")
     assert (result.ok, set(verdicts(result).values())) == (False, {"fell back"})
-    assert "eager fell back: beam search is not supported" in str(result)
+    assert "eager fell back: only the default cache" in str(result)
     assert not gs.verify(lambda: torch.ones(2) + 1).ok
+
+
+def test_beams_and_direct_calls_are_compared_too(model):
+    result = gs.verify(generate, model, num_beams=3)
+    assert result.ok, str(result)
+    assert verdicts(result)["replay"] == "identical bits"
 
 
 def test_graph_without_a_compiler_is_not_a_pass(monkeypatch):
@@ -164,5 +170,5 @@ def test_large_attention_scores_raise_no_false_alarm_yet_a_wrong_scale_does(monk
     attention.q_proj.bias.data[30::32] = attention.k_proj.bias.data[30::32] = 100  # as some real checkpoints have
     assert gs.verify(generate, model, modes=[]).modes["eager"].fault is None
     monkeypatch.setattr(ops.paged_attention, "kernels", ops.paged_attention.kernels)
-    ops.paged_attention.kernel(lambda *values: ops.paged_attention.definition(*values[:-1], values[-1] * 1.1))
+    ops.paged_attention.kernel(lambda *values: ops.paged_attention.definition(*values[:6], values[6] * 1.1))
     assert gs.verify(generate, model, modes=[], folder=tmp_path).modes["eager"].fault.op == "paged_attention"

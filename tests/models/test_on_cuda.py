@@ -60,7 +60,9 @@ def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cu
     with gs.mode(invariant=True):
         alone = tiny.generate(model, first, max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
         recomputed = tiny.logits(model, {"input_ids": alone.sequences[:, :-1]}, max_new_tokens=1)
-        monkeypatch.setattr(Loop.__init__, "__defaults__", (Policy(max_prefill_tokens=23, in_step=True), None, Verification()))
+        monkeypatch.setattr(
+            Loop.__init__, "__defaults__", (Policy(max_prefill_tokens=23, in_step=True), None, Verification())
+        )
         batched = tiny.logits(model, inputs, "replay", max_new_tokens=3)
     assert torch.equal(batched[:1], torch.stack(alone.logits, dim=1))
     assert torch.equal(recomputed[:, 0], alone.logits[-1])

@@ -69,7 +69,7 @@ def test_bits_do_not_depend_on_batch_chunks_drafts_or_threads(name, isa, quantiz
 
 def test_the_decorator_s_copy_is_made_once_follows_optimizer_steps_and_dies_with_the_model():
     model = tiny.llama(tie_word_embeddings=True)
-    weights = [weight.clone() for weight in model.parameters()]
+    weights = [weight.detach().clone() for weight in model.parameters()]
     run = gs.inference(quantize="int8", strict=True)(torch.no_grad()(lambda m: m(**tiny.prompts(4)).logits))
     first, decoder = run(model), quantised(read_model(model), "int8")
     assert all(map(torch.equal, weights, model.parameters()))

@@ -55,12 +55,15 @@ def gpt2s(draw):
     )
 
 
-@settings(max_examples=40)
-@given(model=llamas() | gpt2s(), lengths=st.lists(st.integers(1, 150), min_size=1, max_size=3))
-def test_float32_logits_equal_stocks(mode, model, lengths):
-    inputs, tokens = tiny.prompts(*lengths), tiny.prompts(*[5] * len(lengths), seed=1)["input_ids"]
-    ours, theirs = (tiny.logits(model, inputs, each, **tiny.forcing(tokens)) for each in (mode, "stock"))
-    torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
+def test_float32_logits_equal_stocks(mode):
+    @settings(max_examples=12 if mode == "graph" else 40)  # each new shape is a compile
+    @given(model=llamas() | gpt2s(), lengths=st.lists(st.integers(1, 150), min_size=1, max_size=3))
+    def check(model, lengths):
+        inputs, tokens = tiny.prompts(*lengths), tiny.prompts(*[5] * len(lengths), seed=1)["input_ids"]
+        ours, theirs = (tiny.logits(model, inputs, each, **tiny.forcing(tokens)) for each in (mode, "stock"))
+        torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
+
+    check()
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])

@@ -19,6 +19,7 @@ from graphswitch.engine.scoring import Rows, score_rows
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import description_of
+from graphswitch.ops.scope import active_scope
 
 from .call import CACHE_NAMES, check_length, check_tokens, check_torch_state
 from .paged_cache import attach, check_cache, pages_in
@@ -67,6 +68,8 @@ def _run(model: Any, driver: Driver, rows: Rows, past: Array, cache: Any, given:
         logits, hidden, pages = score_rows(driver, pages, rows, columns, bool(given["output_hidden_states"]))
     if cache is not None:
         attach(cache, pages)
+    if (scope := active_scope()) is not None and scope.observer is not None:
+        scope.observer.returned_from("model", torch.from_numpy(rows.token_ids), logits)
     loss = None
     if "labels" in given:
         options = {name: given[name] for name in _FOR_THE_LOSS if name in given}

@@ -81,11 +81,15 @@ def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
         raise Unsupported(f"the cache has {len(layers)} layers, but the model has {len(decoder.layers)}")
     _, heads, dims, latent = decoder.cache
     expected = [(rows, heads, size, decoder.dtype, decoder.device) for size in (latent or dims, dims - latent)]
+    checked = None
     for layer, own in zip(layers, decoder.layers, strict=False):
         if layer.is_sliding and layer.sliding_window != own.attention.window:
             raise Unsupported("only the default cache is supported, whose sliding_window is the model's own")
-        if isinstance(layer, _Lazy):
-            fits = len(layer._pages.mask) == rows and layer._pages.cache.suits(decoder)
+        if (pages := vars(layer).get("_pages")) is not None and pages is checked:
+            continue
+        if pages is not None:
+            checked = pages
+            fits = len(pages.mask) == rows and pages.cache.suits(decoder)
         else:
             parts = (layer.keys, layer.values) if width and layer.get_seq_length() else ()
             fits = not width or [(*t.shape[:2], t.shape[-1], t.dtype, t.device) for t in parts] == expected

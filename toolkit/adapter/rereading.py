@@ -32,7 +32,13 @@ class _Reading:
         self._modules, self._types = inner, list(map(type, inner))
         self._classes: list[Any] = list({type(model), *self._types})
         self._forwards = [kind.forward for kind in self._classes]
-        self._containers = [*_surroundings(model), *(each for module in inner for each in _containers(vars(module)))]
+        found = [*_surroundings(model), *(each for module in inner for each in _containers(vars(module)))]
+        # The step has emptied the CPU's caches, so only the length is read where that says all: a plain linear layer's
+        # attributes matter only if there are more of them.
+        by_length = {id(vars(module)) for module in inner if type(module) is nn.Linear}
+        self._sized = [each for each in found if not each or id(each) in by_length]
+        self._containers = [each for each in found if each and id(each) not in by_length]
+        self._sizes = list(map(len, self._sized))
         self._copies = [each.copy() if isinstance(each, list) else dict(each) for each in self._containers]
         self._own = _own_state(model)
         self._tensors = [*model.parameters(), *model.buffers()]
@@ -42,6 +48,7 @@ class _Reading:
         try:
             return (
                 self._containers == self._copies
+                and list(map(len, self._sized)) == self._sizes
                 and list(map(type, self._modules)) == self._types
                 and [kind.forward for kind in self._classes] == self._forwards
                 and _own_state(model) == self._own
@@ -55,7 +62,12 @@ class _Reading:
         """A view of the same memory keeps its address. A description may take a scalar's value."""
         shapes = list(map(operator.attrgetter("shape"), self._tensors))
         scalars = [tensor.item() for tensor, shape in zip(self._tensors, shapes, strict=True) if not shape]
-        return [shapes, list(map(Tensor.stride, self._tensors)), scalars, self._quantize and list(map(version_of, self._tensors))]
+        return [
+            shapes,
+            list(map(Tensor.stride, self._tensors)),
+            scalars,
+            self._quantize and list(map(version_of, self._tensors)),
+        ]
 
 
 def _own_state(model: nn.Module) -> list[Any]:

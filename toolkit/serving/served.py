@@ -26,7 +26,13 @@ class Served:
     """A loaded model stays its owner's, who may change it between requests. One loaded by name is ours."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, speculate: Any, device: str | torch.device | None, dtype: Any, quantize: str | None
+        self,
+        model: Any,
+        tokenizer: Any,
+        speculate: Any,
+        device: str | torch.device | None,
+        dtype: Any,
+        quantize: str | None,
     ) -> None:
         self.is_borrowed = not isinstance(model, _Name)
         if not isinstance(model, _Name | nn.Module | ForeignModel):
@@ -76,7 +82,12 @@ class Served:
         """A snapshot: what is not quantised is copied too, and the models are let go."""
         if reading.decoder.foreign is not None:
             raise ValueError("quantize cannot be applied to a model in another framework")
-        packed = {id(t) for w in tree_leaves(reading, lambda x: isinstance(x, Quantised)) if isinstance(w, Quantised) for t in w[:2]}
+        packed = {
+            id(t)
+            for w in tree_leaves(reading, lambda x: isinstance(x, Quantised))
+            if isinstance(w, Quantised)
+            for t in w[:2]
+        }
         with torch.inference_mode(False):
             self._kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), reading)
         self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False

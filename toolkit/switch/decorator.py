@@ -21,9 +21,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 @overload
 def inference(function: F, /) -> F: ...
 @overload
-def inference(*, mode: str | None = None, strict: bool = False, invariant: bool = False, quantize: str | None = None) -> Callable[[F], F]: ...
 def inference(
-    function: Any = None, /, *, mode: str | None = None, strict: bool = False, invariant: bool = False, quantize: str | None = None
+    *, mode: str | None = None, strict: bool = False, invariant: bool = False, quantize: str | None = None
+) -> Callable[[F], F]: ...
+def inference(
+    function: Any = None,
+    /,
+    *,
+    mode: str | None = None,
+    strict: bool = False,
+    invariant: bool = False,
+    quantize: str | None = None,
 ) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
@@ -60,7 +68,9 @@ class _Suspendable:
     """A scope for a body that pauses. Whatever scopes and swaps the body opens pause with it."""
 
     def __init__(self, options: Options) -> None:
-        self._scope = scopes.open_scope(options.mode, options.strict, options.invariant, active_scope(), options.quantize)
+        self._scope = scopes.open_scope(
+            options.mode, options.strict, options.invariant, active_scope(), options.quantize
+        )
         self._innermost: Scope | None = self._scope
         self._swaps = in_force.get()
         with self.resumed():
@@ -106,7 +116,9 @@ class _Suspendable:
 def _function(target: Callable[..., Any], options: Options) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
-            scopes.mode(options.mode, strict=options.strict, invariant=options.invariant, quantize=options.quantize) as scope,
+            scopes.mode(
+                options.mode, strict=options.strict, invariant=options.invariant, quantize=options.quantize
+            ) as scope,
             nullcontext() if options.swapped is None else swap(options.swapped),
         ):
             result = target(*args, **kwargs)

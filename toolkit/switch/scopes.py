@@ -23,7 +23,9 @@ def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = N
     return Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
 
 
-def open_scope(name: str | None, strict: bool, invariant: bool, parent: Scope | None, quantize: str | None = None) -> Scope:
+def open_scope(
+    name: str | None, strict: bool, invariant: bool, parent: Scope | None, quantize: str | None = None
+) -> Scope:
     """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
     if parent is not None and parent.observer is not None:
         name = parent.observer.mode
@@ -60,7 +62,9 @@ class mode:
         quantize: "int8" or "int4", to run on a rounded copy of the weights, here and in inner scopes. It is lossy.
     """
 
-    def __init__(self, name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None) -> None:
+    def __init__(
+        self, name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None
+    ) -> None:
         self._name = None if name is None else checked_mode(name)
         self._strict, self._invariant, self._quantize = strict, invariant, checked_quantize(quantize)
         self._scope: Scope | None = None
@@ -81,10 +85,14 @@ class mode:
             self._scope = self._outer = None
 
 
-def enable(name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None) -> Scope:
+def enable(
+    name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None
+) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
     with swaps.lock:
-        scope = open_scope(None if name is None else checked_mode(name), strict, invariant, None, checked_quantize(quantize))
+        scope = open_scope(
+            None if name is None else checked_mode(name), strict, invariant, None, checked_quantize(quantize)
+        )
         _set_default(scope)
         return scope
 
