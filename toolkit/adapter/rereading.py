@@ -34,8 +34,8 @@ class _Reading:
         self._forwards = [kind.forward for kind in self._classes]
         found = [*_surroundings(model), *(each for module in inner for each in _containers(vars(module)))]
         # The step has emptied the CPU's caches, so only the length is read where that says all: a plain linear layer's
-        # attributes matter only if there are more of them.
-        by_length = {id(vars(module)) for module in inner if type(module) is nn.Linear}
+        # or list's attributes matter only if there are more of them.
+        by_length = {id(vars(module)) for module in inner if type(module) in (nn.Linear, nn.ModuleList)}
         self._sized = [each for each in found if not each or id(each) in by_length]
         self._containers = [each for each in found if each and id(each) not in by_length]
         self._sizes = list(map(len, self._sized))
@@ -87,6 +87,9 @@ def _surroundings(model: Any) -> Iterator[Any]:
 def _containers(state: dict[Any, Any]) -> Iterator[Any]:
     yield state
     for name, value in state.items():
+        # What is added to a module's empty tables is not used by its forward.
+        if name in ("_buffers", "_modules", "_parameters") and not value and "_forward_hooks" in state:
+            continue
         if isinstance(value, list):
             yield value
         elif isinstance(value, dict) and not any(part in str(name) for part in _UNUSED):
