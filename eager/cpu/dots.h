@@ -46,11 +46,13 @@ void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
 }
 
 // Whether a tile fetches the weights that follow it, and if so whether they will be read only once. A `shared`
-// fetch is this tile's part of what several tiles fetch between them.
-enum class Fetch { none, kept, streamed, shared };
+// fetch is this tile's part of what several tiles fetch between them. Rows that lie `apart` each fetch their own.
+enum class Fetch { none, kept, streamed, shared, apart };
 
 // Widening a weight takes a multiplier's turn, so the first tile of tokens keeps a copy for the others.
 enum class Source { weights, weights_to_copy, copy };
+
+constexpr int64_t kApartLead = 768;  // bytes
 
 struct Dots {
   const char* rows[kDotRows];
@@ -107,6 +109,8 @@ void dot_tile(const Dots& d) {
     for (int r = 0; r < Rows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
   for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
     if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
+    else if (How == Fetch::apart)
+      UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + kApartLead);
     else if (How != Fetch::none)
       UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
           __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);

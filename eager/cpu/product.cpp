@@ -50,6 +50,27 @@ void along_inputs(const Piece& piece) {
   }
 }
 
+// For a few tokens: a tile takes one row from each quarter of the columns, so that memory is read as four streams.
+template <class T>
+void along_quarters(const Piece& piece) {
+  constexpr int64_t kMost = kSumsBytes / 4 / 2 / kDotTokens;  // columns at a time; the sums are held in two orders
+  const Tensor& matrix = piece.weight.matrix;
+  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kDotTokens * kMost;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += kMost) {
+    int64_t width = std::min(kMost, piece.end - strip), quarter = ceil_div(width, kDotRows);
+    Dots d{{}, piece.plan.depth(), nullptr, reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]), mixed, kMost};
+    for (int64_t i = 0; i < quarter; ++i, d.out += kDotRows) {
+      for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(strip + std::min(r * quarter + i, width - 1));
+      dots<T, kDotRows, Fetch::apart>(d, piece.count);
+    }
+    for (int64_t token = 0; token < piece.count; ++token)
+      for (int r = 0; r < kDotRows; ++r)
+        for (int64_t i = 0; i < quarter; ++i)
+          sums[token * kMost + r * quarter + i] = mixed[token * kMost + i * kDotRows + r];
+    piece.finish(sums, kMost, strip, width);
+  }
+}
+
 // A few tokens read wide runs of the weights in place. More share a widened copy of one small panel at a time.
 template <class T>
 void along_outputs(const Piece& piece) {
@@ -122,6 +143,9 @@ void compute(const Piece& piece, Packed& packed) {
   }
   if (!use_dots) return with_type(matrix.dtype, [&]<class T>(T) { along_outputs<T>(piece); });
   with_operand(matrix.dtype, is_mixed, [&]<class T>(T) {
+    // Four streams were measured to be faster than one on Zen 3, and have not been tried with AVX-512.
+    if constexpr (kLanes == 8)
+      if (piece.count < kDotTokens && streaming_pays()) return along_quarters<T>(piece);
     piece.count < kDotTokens ? along_inputs<T, kDotRows>(piece) : along_inputs<T, kFullRows>(piece);
   });
 }
