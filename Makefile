@@ -25,7 +25,7 @@ lint: $(INSTALLED) build/view
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=build/view $(BIN)/mypy --strict -p graphswitch
-	MYPYPATH=build/view $(BIN)/mypy --strict benchmarks examples docs/tables.py
+	MYPYPATH=build/view $(BIN)/mypy --strict benchmarks examples docs/generated.py
 	@# -S keeps the editable install's import hook out of the way, so that the links are what is read.
 	PYTHONPATH=build/view:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S $(BIN)/lint-imports --no-cache
 

@@ -95,7 +95,9 @@ def measure(workers: dict[str, Worker], works: dict[str, Work], rounds: int) -> 
         (job, name)
         for name in workers
         for job, work in works.items()
-        if name in MODES or job == "decode" or (name != COMPILED and not work.sampling)
+        if name in MODES
+        or job == "decode"
+        or (name != COMPILED and not work.sampling and (job != BATCHED or "llama" in name))
     ]
     rates: Rates = defaultdict(list)
     for round_ in range(-1, rounds):  # the first round only warms up
@@ -128,7 +130,9 @@ def print_ratios(rates: Rates, peaks: dict[str, float]) -> None:
 
     rows = [["ratio, median (range)", *MODES]]
     for job in ("decode", BATCHED, "prefill"):
-        for peer in ("transformers", "llama.cpp", *([COMPILED, "eager"] if job == "decode" else [])):
+        for peer in {"decode": ("transformers", "llama.cpp", COMPILED, "eager"), BATCHED: ("llama.cpp",)}.get(
+            job, ("transformers", "llama.cpp")
+        ):
             rows.append([f"{job} over {peer}", *(over((job, mode), job, peer) for mode in MODES)])
     rows.append(["sampled over greedy", *(over(("sampled decode", mode), "decode", mode) for mode in MODES)])
     rows.append(["peak memory over transformers", *(f"{peaks[mode] / peaks['transformers']:.2f}" for mode in MODES)])

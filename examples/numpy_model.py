@@ -21,7 +21,7 @@ class NumpyLlama(gs.models.ForeignModel):
         self.layers, self.vocab_size = config["num_hidden_layers"], config["vocab_size"]
         self.kv_heads, self.head_dim = config["num_key_value_heads"], config["head_dim"]
         exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
-        self.inv_freq = config["rope_parameters"]["rope_theta"] ** -exponents
+        self.inv_freq: Any = config["rope_parameters"]["rope_theta"] ** -exponents
 
     def forward(self, step: Any, cache: list[tuple[Any, ...]]) -> Any:
         x = self.weights["model.embed_tokens.weight"][step.token_ids]
@@ -29,7 +29,7 @@ class NumpyLlama(gs.models.ForeignModel):
         for index, (keys, values) in enumerate(cache):
             layer = f"model.layers.{index}"
             h = self.norm(x, f"{layer}.input_layernorm")
-            qkv = np.concatenate([self.linear(h, f"{layer}.self_attn.{part}_proj") for part in "qkv"], axis=1)
+            qkv: Any = np.concatenate([self.linear(h, f"{layer}.self_attn.{part}_proj") for part in "qkv"], axis=1)
             q = gs.ops.rope_cache_write(qkv, step.slot_mapping, keys, values, angles)  # ops take NumPy's arrays too
             x = x + self.linear(attend(q, keys, values, step, mask), f"{layer}.self_attn.o_proj")
             h = self.norm(x, f"{layer}.post_attention_layernorm")

@@ -18,8 +18,8 @@ def test_a_pages_examples_run_in_order_without_a_fallback(page, python):
 
 
 def test_the_generated_tables_are_current():
-    rewritten = runpy.run_path(str(ROOT / "docs/tables.py"))["rewritten"]
+    rewritten = runpy.run_path(str(ROOT / "docs/generated.py"))["rewritten"]
     for name, row in (("models.md", "| `MistralForCausalLM` |"), ("ops.md", "| `linear` | C++ |")):
         page = (ROOT / "docs" / name).read_text()
         assert row in page
-        assert rewritten(page) == page, "run docs/tables.py"
+        assert rewritten(page) == page, "run docs/generated.py"

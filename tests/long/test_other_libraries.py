@@ -47,7 +47,7 @@ def test_the_evaluation_harness_gives_stock_s_scores(smol32, kind, tmp_path):
 
     expected = evaluate("stock")
     for mode in ("eager", "replay", "graph"):
-        assert evaluate(mode) == pytest.approx(expected, rel=1e-4)
+        assert evaluate(mode) == [pytest.approx(x, rel=1e-4) if isinstance(x, float) else x for x in expected]
 
 
 def test_constrained_decoding_gives_stock_s_text(smol32):

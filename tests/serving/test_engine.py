@@ -232,7 +232,13 @@ def test_a_model_that_cannot_run_is_refused_with_the_reason(model):
 
 def test_extreme_settings_pick_the_best_token():
     model = tiny.llama(torch.float16)
-    each = [Params(5), Params(5, 1e-8), Params(5, 1e-300), Params(5, 1, top_p=1e-9), Params(5, 1e-8, top_k=10**6)]
+    each = [
+        Params(5, top_k=None, top_p=None, stop=None),
+        Params(5, 1e-8),
+        Params(5, 1e-300),
+        Params(5, 1, top_p=1e-9),
+        Params(5, 1e-8, top_k=10**6),
+    ]
     first, *others = gs.Engine(model).generate([[5, 6]] * 5, each)
     assert others == [first] * 4
 
@@ -308,6 +314,22 @@ def test_a_step_that_raises_reaches_its_readers_and_the_next_request_works(model
     result = waiting.result()
     monkeypatch.setattr(Loop, "step", step)
     assert (len(pieces), engine.stats.blocks_in_use, result) == (3, 0, tiny.alone(model, [6], SAMPLED))
+
+
+def test_a_tokenizer_written_in_python_streams_and_its_error_is_one_request_s(model):
+    class Slow:
+        chat_template, __call__ = None, None
+
+        def decode(self, ids, skip_special_tokens):
+            return "".join(f"{10 // (id_ - broken)} " for id_ in ids)
+
+    good, bad = (tiny.alone(model, [id_], Params(3)).token_ids for id_ in (5, 6))
+    broken = next(id_ for id_ in bad if id_ not in good)
+    engine = gs.Engine(model, Slow())
+    failing, stream = engine.submit([6], Params(3)), engine.stream([5], Params(3))
+    assert list(stream) == [f"{10 // (id_ - broken)} " for id_ in good]
+    with pytest.raises(ZeroDivisionError):
+        failing.result()
 
 
 def test_logits_that_are_not_numbers_fail_only_their_own_request(model):

@@ -54,6 +54,7 @@ class _Reading:
                 and _own_state(model) == self._own
                 and not self._addresses.have_moved()
                 and self._described() == self._forms
+                and resources_of(model, self.driver.decoder).kv_cache is self.driver.cache
             )
         except (RuntimeError, ValueError):  # an array has been replaced, and has no one truth value
             return False

@@ -38,9 +38,9 @@ class Driver:
         if (scope := self._capturing()) is None:
             return step(self._plain, None)
         if self._weights is None or self._weights.have_moved():
-            self._weights = Addresses(tensors_in(self.decoder))
             self._placement: Hashable = None
             self._compiled = CompiledForward(self.decoder)
+            self._weights = Addresses(tensors_in(self.decoder))  # last, since threads may share a driver
         if scope.mode == "replay":
             return step(self._plain, scope)
         try:

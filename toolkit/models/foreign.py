@@ -53,7 +53,7 @@ class ForeignModel:
     eos_token_ids: Sequence[int] = ()
     dtype: str = "float32"
     device: str = "cpu"
-    from_dlpack: ClassVar[Callable[[Any], Any]] = staticmethod(lambda tensor: tensor)
+    from_dlpack: ClassVar[Any] = staticmethod(lambda tensor: tensor)
 
     def __init_subclass__(cls, architectures: Sequence[str] = ()) -> None:
         FOREIGN.update(dict.fromkeys([architectures] if isinstance(architectures, str) else architectures, cls))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -97,11 +98,11 @@ class Dispatcher:
             self._loop = self._loop or self._start(reading)
             self._loop.submit(ticket.request)
         except Exception as error:
-            self._end(ticket, error)
+            self._fail(ticket, error)
 
     def cancel(self, id_: int) -> None:
         if (ticket := self.tickets.get(id_)) is not None:
-            self._end(ticket, ticket.last_piece("cancelled"))
+            self._pass_on(ticket, partial(ticket.last_piece, "cancelled"))
 
     def step(self, way: Way) -> None:
         """If it fails, so do the requests that were running. Those that waited go on."""
@@ -119,22 +120,14 @@ class Dispatcher:
         except BaseException as error:  # a user's kernel may raise anything, and nobody else would tell the callers
             spared = set(loop.scheduler.waiting) if loop.running else set()
             for ticket in [ticket for ticket in self.tickets.values() if ticket.request not in spared]:
-                self._end(ticket, error)
+                self._fail(ticket, error)
             return
         finally:
             innermost.reset(token)
             scope.is_open = False
         for each in progress:
             ticket = self._by_request[each.request]
-            try:
-                piece = ticket.take(each, loop.stepped)
-            except Exception as error:
-                self._end(ticket, error)
-                continue
-            if piece is not None and piece.finish_reason:
-                self._end(ticket, piece)
-            elif piece is not None:
-                self._deliver(ticket, piece, None)
+            self._pass_on(ticket, partial(ticket.take, each, loop.stepped))
 
     def free(self) -> None:
         self._resources = {}
@@ -161,7 +154,21 @@ class Dispatcher:
             self._resources[role] = Resources(fresh, Runner())
         return self._resources[role]
 
-    def _end(self, ticket: Ticket, last: Piece | BaseException) -> None:
+    def _pass_on(self, ticket: Ticket, next_piece: Callable[[], Piece | None]) -> None:
+        """What goes wrong with one request's text or result is that request's alone."""
+        try:
+            piece = next_piece()
+            result = ticket.result(piece.finish_reason) if piece is not None and piece.finish_reason else None
+        except BaseException as error:  # `tokenizers` panics with one that is no Exception
+            self._fail(ticket, error)
+            return
+        if piece is not None:
+            (self._deliver if result is None else self._end)(ticket, piece, result)
+
+    def _fail(self, ticket: Ticket, error: BaseException) -> None:
+        self._end(ticket, Piece("", ticket.job.id, (), "error", f"{type(error).__name__}: {error}"), error)
+
+    def _end(self, ticket: Ticket, piece: Piece, outcome: Result | BaseException | None) -> None:
         """The caller is told last, so that it finds the blocks free, and may then change the model."""
         del self.tickets[ticket.job.id], self._by_request[ticket.request]
         self._reports -= Counter(ticket.reports)
@@ -173,10 +180,7 @@ class Dispatcher:
                 loop, self._loop = self._loop, None
                 self._totals = self._totals + loop.scheduler.counts
                 loop.close()
-        if isinstance(last, BaseException):
-            self._deliver(ticket, Piece("", ticket.job.id, (), "error", f"{type(last).__name__}: {last}"), last)
-        else:
-            self._deliver(ticket, last, ticket.result(last.finish_reason or ""))
+        self._deliver(ticket, piece, outcome)
 
     def _deliver(self, ticket: Ticket, piece: Piece, outcome: Result | BaseException | None) -> None:
         if self._send is not None:

@@ -65,6 +65,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = vars(self)
+        for name in ("top_k", "top_p", "min_p"):  # None is off, as in transformers
+            fields[name] = getattr(SamplingParams, name) if fields[name] is None else fields[name]
         for name, (low, high) in _RANGES.items():
             fields[name] = checks.number(name, fields[name], low, high)
         fields["max_new_tokens"] = checks.integer("max_new_tokens", self.max_new_tokens, 1)

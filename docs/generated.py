@@ -32,7 +32,7 @@ def rewritten(page: str) -> str:
         header, *rows = {"architectures": architectures, "ops": ops}[found[2]]()
         return found[1] + "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
-    return re.sub(r"(<!-- (\w+), by docs/tables\.py -->\n)(?:\|.*\n)*", table, page)
+    return re.sub(r"(<!-- (\w+), by docs/generated\.py -->\n)(?:\|.*\n)*", table, page)
 
 
 if __name__ == "__main__":
