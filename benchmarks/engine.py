@@ -1,9 +1,6 @@
 """The engine: mixed requests beside transformers, prompt lookup beside plain decoding, and many requests."""
 
-import argparse
 import random
-import time
-from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -12,39 +9,13 @@ from typing import Any
 import torch
 import transformers as hf
 from tables import print_table, ratio
+from turns import LARGER, SMALL, TEXT, in_turn, run_parts
 
 import graphswitch as gs
 
-SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-TEXT = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
 AT_ONCE = 24
 SAMPLING: dict[str, Any] = {"top_p": 0.95, "temperature": 0.7, "top_k": 0}
 Requests = list[tuple[list[int], int]]  # a prompt, and how many tokens to generate
-
-
-def main() -> None:
-    parts = {"mixed": mixed, "lookup": lookup, "many": many}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--mode", default="replay")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    hf.utils.logging.disable_progress_bar()
-    for name in [options.only] if options.only else parts:
-        parts[name](options.mode, options.rounds)
-
-
-def in_turn(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """The seconds that each takes in each round."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for round_ in range(rounds):
-        for name in list(runs)[:: -1 if round_ % 2 else 1]:
-            start = time.perf_counter()
-            runs[name]()
-            times[name].append(time.perf_counter() - start)
-    return times
 
 
 def draw_requests(tokenizer: Any, count: int, prompts: tuple[int, int], outputs: tuple[int, int]) -> Requests:
@@ -79,9 +50,9 @@ def continuous(model: Any, requests: Requests) -> None:
         raise SystemExit(f"generate_batch made {made} tokens, which is not the work that was asked for")
 
 
-def mixed(mode: str, rounds: int) -> None:
+def mixed(rounds: int) -> None:
     load = partial(hf.AutoModelForCausalLM.from_pretrained, SMALL, dtype=torch.bfloat16)
-    engine = gs.Engine(load(), mode=mode, max_batch_size=AT_ONCE, prefix_cache=False, strict=True)
+    engine = gs.Engine(load(), mode="replay", max_batch_size=AT_ONCE, prefix_cache=False, strict=True)
     requests = draw_requests(engine.tokenizer, 32, (16, 128), (16, 128))
     runs = {
         "gs.Engine": partial(on_engine, engine, requests),
@@ -93,7 +64,7 @@ def mixed(mode: str, rounds: int) -> None:
     print_table([["32 mixed requests", "seconds", "over gs.Engine"], *rows])
 
 
-def lookup(mode: str, rounds: int) -> None:
+def lookup(rounds: int) -> None:
     model = hf.AutoModelForCausalLM.from_pretrained(LARGER, dtype=torch.bfloat16)
     passage = TEXT[TEXT.index("Subject to the terms") :][:900]
     tasks = {
@@ -103,7 +74,7 @@ def lookup(mode: str, rounds: int) -> None:
     rows = [["prompt lookup, 128 tokens", "plain, s", "with lookup, s", "speed-up", "drafts accepted"]]
     for task, prompt in tasks.items():
         chat, params = [{"role": "user", "content": prompt}], gs.SamplingParams(128, ignore_eos=True)
-        engines = {str(s): gs.Engine(model, mode=mode, speculate=s, prefix_cache=False) for s in (None, "ngram")}
+        engines = {str(s): gs.Engine(model, mode="replay", speculate=s, prefix_cache=False) for s in (None, "ngram")}
         runs = {name: partial(engine.generate, [chat], params) for name, engine in engines.items()}
         if runs["None"]() != runs["ngram"]():
             raise SystemExit("speculation changed the answer")
@@ -113,9 +84,9 @@ def lookup(mode: str, rounds: int) -> None:
     print_table(rows)
 
 
-def many(mode: str, rounds: int) -> None:
+def many(rounds: int) -> None:
     """The first call warms the engine up."""
-    engine = gs.Engine(SMALL, mode=mode, max_batch_size=AT_ONCE, prefix_cache=False, dtype="bfloat16", device="cpu")
+    engine = gs.Engine(SMALL, mode="replay", max_batch_size=AT_ONCE, prefix_cache=False, dtype="bfloat16", device="cpu")
     requests = draw_requests(engine.tokenizer, 200, (4, 12), (2, 8))
     rows, done = [["requests in a call", "seconds", "requests so far", "resident MB"]], 0
     for copies in (1, 1, 10, 1):
@@ -126,4 +97,4 @@ def many(mode: str, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, mixed, lookup, many)

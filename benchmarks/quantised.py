@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from contenders import LlamaCpp, Transformers, Work
-from engine import SMALL, TEXT
 from gguf_export import export
 from tables import print_table, ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from turns import SMALL, TEXT
 from worker import Worker
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}

@@ -1,6 +1,5 @@
 """Other architectures beside transformers, and other ways of generating beside plain `generate`."""
 
-import argparse
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,26 +8,13 @@ from typing import Any
 import torch
 import transformers as hf
 from contenders import Clock
-from engine import SMALL, TEXT, in_turn
 from tables import print_table, ratio
+from turns import SMALL, TEXT, in_turn, run_parts
 
 import graphswitch as gs
 
 MODES = ("eager", "replay")
 ARCHITECTURES = ("ibm-granite/granite-3.1-1b-a400m-instruct", "openai-community/gpt2")
-
-
-def main() -> None:
-    parts = {"architectures": architectures, "functions": functions}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    hf.utils.logging.disable_progress_bar()
-    for name in [options.only] if options.only else parts:
-        parts[name](options.rounds)
 
 
 def generate(model: Any, ids: torch.Tensor, count: int, **options: Any) -> None:
@@ -100,4 +86,4 @@ def functions(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, architectures, functions)

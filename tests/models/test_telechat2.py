@@ -10,8 +10,10 @@ import transformers as hf
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
+from typer.testing import CliRunner
 
 import graphswitch as gs
+from graphswitch.cli import app
 
 DENSE = {"architectures": ["Telechat2ForCausalLM"], "model_type": "telechat", "vocab_size": tiny.VOCAB, "logn": False}
 DENSE |= {"hidden_size": 48, "n_layer": 2, "n_head": 6, "num_key_value_heads": 3, "ffn_hidden_size": 40}
@@ -156,6 +158,15 @@ def test_a_loaded_model_measures_the_multiplier_by_its_trained_length(kind):
 def test_nothing_is_guessed(config, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         gs.Engine(saved(tmp_path, config, weights_of(DENSE)))
+
+
+def test_the_commands_take_a_folder(tmp_path):
+    tiny.tokenizer().save_pretrained(saved(tmp_path, DENSE, weights_of(DENSE)))
+    options = ["--model", str(tmp_path), "--max-new-tokens", "4", "--mode", "replay"]
+    answer = CliRunner().invoke(app, ["generate", "hello", "--raw", *options])
+    assert answer.stdout == gs.Engine(tmp_path).generate("hello", gs.SamplingParams(4))[0].text + "\n"
+    assert "context" not in answer.stderr
+    assert "identical bits" in CliRunner().invoke(app, ["verify", *options]).stdout
 
 
 def test_alpha_and_the_multiplier_at_the_stated_lengths():

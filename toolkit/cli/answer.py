@@ -9,6 +9,7 @@ import torch
 import typer
 from torch import Tensor
 
+from graphswitch.engine.request import FOREVER
 from graphswitch.engine.speculation import MOST_DRAFTS
 from graphswitch.serving.params import SamplingParams
 from graphswitch.serving.text import TextStream
@@ -37,7 +38,7 @@ def stream_answer(
         network, tokenizer = load(model, device, dtype)
         inputs = encode(tokenizer, prompt, raw).to(network.device)
         length = inputs["input_ids"].shape[1]
-        context = getattr(network.config, "max_position_embeddings", None) or length + params.max_new_tokens
+        context = getattr(network.config, "max_position_embeddings", None) or FOREVER
         if length >= context:
             raise ValueError(f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it")
         options = _generate_options(params)

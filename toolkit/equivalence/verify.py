@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.models.registry import description_of
 from graphswitch.ops.registry import DEFINITION
 from graphswitch.ops.scope import FAST_MODES, FallbackError, is_invariant
 from graphswitch.ops.tolerance import model_error, same_values
@@ -70,7 +71,8 @@ class _Comparison:
         self._function, self._folder = function, folder
         self._leader = Run(function, "reference", None, None)
         self._has_rows = bool(self._leader.rows) and all(row.cached is not None for row in self._leader.rows)
-        self.yardstick = Yardstick(self._leader.rows, decode) if self._has_rows else None
+        has_stock = not any(description_of(row.model).keeps_no_cache for row in self._leader.rows)
+        self.yardstick = Yardstick(self._leader.rows, decode) if self._has_rows and has_stock else None
         self._audit = Audit()
         self._eager = Run(function, "eager", self._leader, self._audit)
 
