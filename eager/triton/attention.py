@@ -194,12 +194,13 @@ def paged_attention(
         block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e), window or None,
     )  # fmt: skip
     sizes = heads, group, head_dim, value_dim, block_size, dims, _dims(head_dim - dims) * has_tail
-    stages = 2 if dims <= 256 else 1
+    # Left to itself, the assembler holds a latent's kernel to 128 registers, and spills.
+    options = {"num_stages": 2} if dims <= 256 else {"num_stages": 1, "maxnreg": 255}
     if not by_spans:
         queries, keys, warps = _tile(dims, q)
         out = q.new_zeros(tokens, heads * value_dim)  # no tile covers the padding tokens
         _by_tiles[tokens * group // queries + rows, kv_heads](
-            out, *inputs, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, num_stages=stages
+            out, *inputs, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, **options
         )
         return out
     out, spans = q.new_empty(tokens, heads * value_dim), triton.cdiv(width * block_size, _SPAN)
@@ -208,7 +209,7 @@ def paged_attention(
     keys = 16 if q.itemsize == 4 or dims > 256 else 64 if dims <= 128 else 32
     _by_spans[tokens, kv_heads * triton.cdiv(group, _GROUPED), spans](
         *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN,
-        num_warps=4 if dims <= 256 else 8, num_stages=stages,
+        num_warps=4 if dims <= 256 else 8, **options,
     )  # fmt: skip
     _merge[tokens, heads](
         out, *partials, starts, seq_lens, window or None, rows, width * block_size, spans,

@@ -103,8 +103,9 @@ def quantised_routed_linear(x: Tensor, weights: Sequence[Quantised], experts: Te
     for weight, (grid, *arguments) in zip(weights, launches, strict=True):
         if out.numel():
             _by_expert[grid](
-                *arguments, weight.matrices, out.shape[1], *_arguments(weight, x.shape[2]), PLACES, COLUMNS
-            )
+                *arguments, weight.matrices, out.shape[1], *_arguments(weight, x.shape[2]), PLACES, COLUMNS,
+                maxnreg=128,  # left to itself, the assembler takes fewer registers, and spills
+            )  # fmt: skip
     return out
 
 
