@@ -1,6 +1,7 @@
 """The engine: mixed requests beside transformers, prompt lookup beside plain decoding, and many requests."""
 
 import random
+import time
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -71,17 +72,25 @@ def lookup(rounds: int) -> None:
         "copying": f"Repeat this text word for word.\n\n{passage}",
         "a story": "Write a long story about a lighthouse keeper who finds a message in a bottle.",
     }
-    rows = [["prompt lookup, 128 tokens", "plain, s", "with lookup, s", "speed-up", "drafts accepted"]]
+    rows = [["prompt lookup over plain decoding", "decode", "with the prefill", "drafts accepted"]]
     for task, prompt in tasks.items():
-        chat, params = [{"role": "user", "content": prompt}], gs.SamplingParams(128, ignore_eos=True)
-        engines = {str(s): gs.Engine(model, mode="replay", speculate=s, prefix_cache=False) for s in (None, "ngram")}
-        runs = {name: partial(engine.generate, [chat], params) for name, engine in engines.items()}
-        if runs["None"]() != runs["ngram"]():
+        engines = [gs.Engine(model, mode="replay", speculate=source, prefix_cache=False) for source in (None, "ngram")]
+        runs = [[streamed(engine, prompt) for engine in engines] for _ in range(2 * rounds)][1:]
+        if len({text for pair in runs for text, _, _ in pair}) > 1:
             raise SystemExit("speculation changed the answer")
-        plain, drafted = in_turn(runs, 2 * rounds + 1).values()
-        accepted = f"{engines['ngram'].report.acceptance_rate or 0:.0%}"
-        rows.append([task, f"{median(plain):.2f}", f"{median(drafted):.2f}", ratio(plain, drafted), accepted])
+        decode = ratio(*([pair[side][2] - pair[side][1] for pair in runs] for side in range(2)))
+        whole = ratio(*([pair[side][2] for pair in runs] for side in range(2)))
+        rows.append([task, decode, whole, f"{engines[1].report.acceptance_rate or 0:.0%}"])
     print_table(rows)
+
+
+def streamed(engine: gs.Engine, prompt: str) -> tuple[str, float, float]:
+    """The text of 128 tokens, and the seconds to the first and to the last."""
+    start = time.perf_counter()
+    stream = engine.stream([{"role": "user", "content": prompt}], gs.SamplingParams(128, ignore_eos=True))
+    next(stream)
+    first = time.perf_counter() - start
+    return stream.job.result().text, first, time.perf_counter() - start
 
 
 def many(rounds: int) -> None:
