@@ -123,6 +123,7 @@ def _(qkv: Tensor, slot_mapping: Tensor, key_cache: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.paged_attention)
+@_opaque(ops.quantised_attention)
 def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1] * value_cache.shape[3])
 
@@ -159,6 +160,7 @@ def _(scores: Tensor, *_: Any) -> Tensor:
 
 @_opaque(ops.update_state)
 @_opaque(ops.latent_cache_write)
+@_opaque(ops.quantised_cache_write)
 def _(*_: Any) -> None:
     return None
 

@@ -11,8 +11,9 @@ from .norms import layer_norm, rms_norm
 from .packing import last_tokens, pack_tokens
 from .penalties import apply_penalties
 from .quantised import Quantised, quantised_embedding, quantised_linear, quantised_routed_linear
+from .quantised_cache import quantised_attention, quantised_cache_write
 from .quantiser import quantise
-from .rope import rope_angles, rope_cache_write
+from .rope import rope_angles, rope_cache_write, rope_heads
 from .routing import expert_load, route_experts
 from .sampling import filter_logits, sample_tokens
 from .scaling import rescale
@@ -41,6 +42,8 @@ __all__ = [
     "pack_tokens",
     "paged_attention",
     "quantise",
+    "quantised_attention",
+    "quantised_cache_write",
     "quantised_embedding",
     "quantised_linear",
     "quantised_routed_linear",
@@ -48,6 +51,7 @@ __all__ = [
     "rms_norm",
     "rope_angles",
     "rope_cache_write",
+    "rope_heads",
     "rope_join",
     "route_experts",
     "routed_linear",

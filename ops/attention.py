@@ -11,18 +11,17 @@ from .registry import op
 from .rope import CACHE_SHAPES, check_cache
 from .shapes import check_range
 
+ATTENTION_SHAPES = {
+    "q": "T[tokens, heads, head_dim]",
+    "key_cache": CACHE_SHAPES["key_cache"],
+    "value_cache": "T[blocks, kv_heads, block_size, value_dim]",
+    "block_tables": "int64[rows, width]",
+    "query_starts": "int64[starts]",
+    "seq_lens": "int64[rows]",
+}
 
-@op(
-    shapes={
-        "q": "T[tokens, heads, head_dim]",
-        "key_cache": CACHE_SHAPES["key_cache"],
-        "value_cache": "T[blocks, kv_heads, block_size, value_dim]",
-        "block_tables": "int64[rows, width]",
-        "query_starts": "int64[starts]",
-        "seq_lens": "int64[rows]",
-    },
-    sums_over="head_dim",
-)
+
+@op(shapes=ATTENTION_SHAPES, sums_over="head_dim")
 def paged_attention(
     q: Tensor,
     key_cache: Tensor,
@@ -60,7 +59,7 @@ def paged_attention(
 
 
 @paged_attention.check
-def _check(
+def check_attention(
     q: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -92,6 +91,10 @@ def _check(
 
 @paged_attention.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
+    return draw_attention(draw, is_latent=draw.size(0, 3) == 3)
+
+
+def draw_attention(draw: Draw, is_latent: bool) -> dict[str, Any]:
     rows, kv_heads, group = draw.size(1, 3), draw.size(1, 3), draw.choice([1, 2, 3, 7, 32])
     head_dim, block_size = draw.choice([6, 16, 40, 64, 80, 96, 128, 256]), draw.choice([1, 4, 5, 16, 32, 48])
     longest = draw.choice([1, 5, 40]) if group < 32 else 2
@@ -104,7 +107,6 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     unwritten[tables] = torch.arange(width * block_size).view(width, block_size) >= seq_lens[:, None, None]
     keys = draw.floats(rows * width, kv_heads, head_dim, block_size)
     keys = keys.masked_fill(unwritten[:, None, None, :], torch.nan)
-    is_latent = draw.size(0, 3) == 3
     values = draw.floats(rows * width, kv_heads, block_size, head_dim * 2 // 3 if is_latent else head_dim)
     return {
         "q": draw.floats(int(query_lens.sum()) + draw.size(0, 2), kv_heads * group, head_dim),

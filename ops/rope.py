@@ -15,6 +15,7 @@ CACHE_SHAPES = {
     "value_cache": "T[blocks, kv_heads, block_size, head_dim]",
 }
 """Keys are transposed within a block, so that both of attention's products read whole vectors."""
+_HEAD_DIMS = 2, 6, 40, 64, 80, 96, 256  # that tests draw
 
 
 @op(shapes={"positions": "int64[tokens]", "inv_freq": "float[pairs]"}, invariant_over="tokens")
@@ -33,15 +34,45 @@ def _angle_inputs(draw: Draw) -> dict[str, Any]:
     }
 
 
+_SHAPES = {
+    "qkv": "T[tokens, width]",
+    "angles": "float32[tokens, 2, pairs]",
+    "q_norm": "T[head_dim]",
+    "k_norm": "T[head_dim]",
+}
+
+
+@op(shapes=_SHAPES, sums_over="head_dim", invariant_over="tokens")
+def rope_heads(
+    qkv: Tensor,
+    kv_heads: int,
+    head_dim: int,
+    angles: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    alternating: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rotated queries, the rotated keys and the values, each as [tokens, heads, head_dim].
+
+    qkv is the query, key and value heads side by side, or with `alternating` the queries and then k0, v0, k1, v1.
+    With the weights `q_norm` or `k_norm`, plus their offset, those heads are RMS-normalised first. `angles` turn the
+    first 2 * pairs dims of a head, paired as split halves or as neighbours. Rounds once.
+    """
+    heads: Tensor = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
+    q, kv = heads[:, : -2 * kv_heads].float(), heads[:, -2 * kv_heads :]
+    k, v = (kv[:, 0::2].float(), kv[:, 1::2]) if alternating else (kv[:, :kv_heads].float(), kv[:, kv_heads:])
+    q = q if q_norm is None else unit_rms(q, eps) * (q_norm.float() + norm_offset)
+    k = k if k_norm is None else unit_rms(k, eps) * (k_norm.float() + norm_offset)
+    if angles is not None:
+        q, k = rotate(q, angles, interleaved), rotate(k, angles, interleaved)
+    return q.to(qkv.dtype, copy=True), k.to(qkv.dtype, copy=True), v.clone()
+
+
 @op(
-    shapes={
-        "qkv": "T[tokens, width]",
-        "slot_mapping": "int64[tokens]",
-        **CACHE_SHAPES,
-        "angles": "float32[tokens, 2, pairs]",
-        "q_norm": "T[head_dim]",
-        "k_norm": "T[head_dim]",
-    },
+    shapes={"qkv": _SHAPES["qkv"], "slot_mapping": "int64[tokens]"} | CACHE_SHAPES | _SHAPES,
     mutates=["key_cache", "value_cache"],
     sums_over="head_dim",
 )
@@ -58,24 +89,16 @@ def rope_cache_write(
     norm_offset: float = 0.0,
     alternating: bool = False,
 ) -> Tensor:
-    """Rotate queries and keys, store keys and values, and return the queries [tokens, heads, head_dim].
+    """As `rope_heads`, but it stores the keys and values and returns the queries.
 
-    qkv is the query, key and value heads side by side, or with `alternating` the queries and then k0, v0, k1, v1.
-    Slots are distinct, and -1 stores nothing. With the weights `q_norm` or `k_norm`, plus their offset, those heads
-    are RMS-normalised first. `angles` turn the first 2 * pairs dims of a head, paired as split halves or as
-    neighbours. Rounds once.
+    Slots are distinct, and -1 stores nothing.
     """
     _, kv_heads, head_dim, _ = key_cache.shape
-    heads: Tensor = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
-    q, kv = heads[:, : -2 * kv_heads].float(), heads[:, -2 * kv_heads :]
-    k, v = (kv[:, 0::2].float(), kv[:, 1::2]) if alternating else (kv[:, :kv_heads].float(), kv[:, kv_heads:])
-    q = q if q_norm is None else unit_rms(q, eps) * (q_norm.float() + norm_offset)
-    k = k if k_norm is None else unit_rms(k, eps) * (k_norm.float() + norm_offset)
-    if angles is not None:
-        q, k = rotate(q, angles, interleaved), rotate(k, angles, interleaved)
-    store(key_cache.permute(0, 3, 1, 2), slot_mapping, k.to(qkv.dtype))
+    options = angles, interleaved, q_norm, k_norm, eps, norm_offset, alternating
+    q, k, v = rope_heads.definition(qkv, kv_heads, head_dim, *options)
+    store(key_cache.permute(0, 3, 1, 2), slot_mapping, k)
     store(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
-    return q.to(qkv.dtype, copy=True)
+    return q
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
@@ -103,10 +126,12 @@ def check_cache(key_cache: Tensor) -> None:
         raise ValueError(f"the cache may have no empty dim, but is {list(key_cache.shape)}")
 
 
-@rope_cache_write.check
-def _check(qkv: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor, angles: Tensor | None, *_: Any) -> None:
-    check_cache(key_cache)
-    blocks, kv_heads, head_dim, block_size = key_cache.shape
+@rope_heads.check
+def _check_heads(
+    qkv: Tensor, kv_heads: int, head_dim: int, angles: Tensor | None, interleaved: bool, *rest: Any
+) -> None:
+    if not all(type(size) is int and size > 0 for size in (kv_heads, head_dim)):
+        raise ValueError(f"kv_heads and head_dim must be positive integers, but are {kv_heads!r} and {head_dim!r}")
     if qkv.shape[1] % head_dim or qkv.shape[1] <= 2 * kv_heads * head_dim:
         raise ValueError(
             f"qkv must hold query heads, {kv_heads} key heads and {kv_heads} value heads of size {head_dim}, "
@@ -114,22 +139,22 @@ def _check(qkv: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor, a
         )
     if angles is not None and 2 * angles.shape[2] > head_dim:
         raise ValueError(f"angles has {angles.shape[2]} pairs, but a head of size {head_dim} holds fewer")
+    if any(norm is not None and len(norm) != head_dim for norm in rest[:2]):
+        raise ValueError(f"q_norm and k_norm must have a weight for each of a head's {head_dim} dims")
+
+
+@rope_cache_write.check
+def _check_write(qkv: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor, *options: Any) -> None:
+    check_cache(key_cache)
+    blocks, kv_heads, head_dim, block_size = key_cache.shape
+    _check_heads(qkv, kv_heads, head_dim, *options)
     check_range("slot_mapping", slots, -1, blocks * block_size)
 
 
-@rope_cache_write.inputs
-def _inputs(draw: Draw) -> dict[str, Any]:
-    blocks, kv_heads, block_size = draw.size(1, 4), draw.size(1, 3), draw.choice([1, 4, 5, 32])
-    head_dim = draw.choice([2, 6, 40, 64, 80, 96, 256])
-    slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
-    tokens = len(slots)
-    padding = draw.integers(tokens, low=0, end=4) < draw.choice([0, 1, 4])
+def _draw_heads(draw: Draw, tokens: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
     angles = draw.floats(tokens, 2, draw.choice([head_dim // 2, head_dim // 4]), dtype=torch.float32)
     return {
         "qkv": draw.floats(tokens, kv_heads * (draw.size(1, 3) + 2) * head_dim),
-        "slot_mapping": draw.place(slots.masked_fill(padding, -1)),
-        "key_cache": draw.place(draw.floats(blocks, kv_heads, head_dim, block_size), dense=True),
-        "value_cache": draw.place(draw.floats(blocks, kv_heads, block_size, head_dim), dense=True),
         "angles": draw.choice([angles, None]),
         "interleaved": draw.flag(),
         "q_norm": draw.floats(head_dim) if draw.flag() else None,
@@ -137,4 +162,23 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         "eps": draw.choice([1e-6, 0.5]),
         "alternating": draw.flag(),
         "norm_offset": draw.choice([0.0, 1.0]),
+    }
+
+
+@rope_heads.inputs
+def _head_inputs(draw: Draw) -> dict[str, Any]:
+    kv_heads, head_dim = draw.size(1, 3), draw.choice(_HEAD_DIMS)
+    return _draw_heads(draw, draw.size(0, 12), kv_heads, head_dim) | {"kv_heads": kv_heads, "head_dim": head_dim}
+
+
+@rope_cache_write.inputs
+def _write_inputs(draw: Draw) -> dict[str, Any]:
+    blocks, kv_heads, block_size = draw.size(1, 4), draw.size(1, 3), draw.choice([1, 4, 5, 32])
+    head_dim = draw.choice(_HEAD_DIMS)
+    slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
+    padding = draw.integers(len(slots), low=0, end=4) < draw.choice([0, 1, 4])
+    return _draw_heads(draw, len(slots), kv_heads, head_dim) | {
+        "slot_mapping": draw.place(slots.masked_fill(padding, -1)),
+        "key_cache": draw.place(draw.floats(blocks, kv_heads, head_dim, block_size), dense=True),
+        "value_cache": draw.place(draw.floats(blocks, kv_heads, block_size, head_dim), dense=True),
     }

@@ -1,4 +1,4 @@
-// paged_attention. The context is cut into spans at absolute positions. Each span gives every query a partial
+// Attention, on a plain or an 8-bit cache. The context is cut into spans at absolute positions. Each span gives every query a partial
 // softmax, and the partials are merged in order. So a query gets the same bits alone or in a tile, with any
 // block size, and whether one thread takes all of its spans or several threads share them.
 #include <cmath>
@@ -15,12 +15,12 @@ constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
 constexpr int64_t kFewTokens = 8;  // up to this many, threads share out spans as well as heads
 
 struct Plan {
-  Tensor q, keys, values, tables, starts, seq_lens, out;
+  Tensor q, keys, values, scales, tables, starts, seq_lens, out;
   float scale;
   int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
   bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
   int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
-  Scratch<float> queries, scores, partials, totals, staged, row;
+  Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
   float* shared;  // partials as [token][head][span], when threads share out spans
   int64_t max_spans;
 
@@ -125,10 +125,21 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span,
     multiply<T>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys, p.keys.stride[2], queries,
                  p.head_dim, columns, false, p.values.at(block, tile.kv_head) - keys});
   });
+  // Both products take the codes as they are, and the scales go into the scores and then into the weights.
+  auto scale_by = [&](int which) {
+    float* scales = worker[p.span_scales];
+    each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
+      load_row(scales + column, row_of(p.scales, block, tile.kv_head, which, offset), count);
+    });
+    for (float* row = scores; row < scores + queries * kScoreStride; row += kScoreStride)
+      for (int64_t i = 0; i < end - begin; i += kLanes) store(row + i, load(row + i) * load(scales + i));
+  };
+  if (p.scales) scale_by(0);
   each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
     soften(p, scores + i * kScoreStride, p.oldest(position) - begin, std::min(end, position + 1) - begin, end - begin,
            partials + i * stride);
   });
+  if (p.scales) scale_by(1);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     const char* values = p.values.at(block, tile.kv_head, offset);
     int64_t later = std::min(begin + column + kSpan, tile.position) / p.block_size;
@@ -211,15 +222,16 @@ void merge_spans(const Plan& p, const Worker& worker) {
   });
 }
 
-KERNEL(paged_attention) {
+void plan_attention(Call& call, bool is_quantised) {
   Plan p{};
   p.q = call.input(floating, {any, any, any});
   int64_t tokens = p.q.shape[0], heads = p.q.shape[1];
   p.head_dim = p.q.shape[2];
-  p.keys = call.input(p.q.dtype, {any, any, p.head_dim, any});
+  p.keys = call.input(is_quantised ? Dtype::i8 : p.q.dtype, {any, any, p.head_dim, any});
   int64_t kv_heads = p.keys.shape[1];
   p.block_size = p.keys.shape[3];
-  p.values = call.input(p.q.dtype, {p.keys.shape[0], kv_heads, p.block_size, any});
+  p.values = call.input(p.keys.dtype, {p.keys.shape[0], kv_heads, p.block_size, is_quantised ? p.head_dim : any});
+  if (is_quantised) p.scales = call.input(Dtype::f32, {p.keys.shape[0], kv_heads, 2, p.block_size});
   p.value_dim = p.values.shape[3];
   p.tables = call.input(Dtype::i64, {any, any});
   int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
@@ -228,7 +240,7 @@ KERNEL(paged_attention) {
   p.scale = call.number(), p.window = call.integer();
   accept(p.window >= 0 && p.window < int64_t(1) << 31 && p.value_dim > 0 && p.value_dim <= p.head_dim);
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
-  accept(p.values.is_dense(3));
+  accept(p.values.is_dense(3) && (p.keys.is_dense(3) || !is_quantised));
   p.is_staged = !p.keys.is_dense(3);
   p.out = call.output(p.q.dtype, {tokens, heads * p.value_dim});
 
@@ -238,6 +250,7 @@ KERNEL(paged_attention) {
   p.tile_tokens = shares_spans ? 1 : std::max<int64_t>(1, (p.is_staged ? kStagedTileQueries : kTileQueries) / p.group);
   p.stride = round_up(p.value_dim, kLanes) + kLanes, p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
   if (p.is_staged) p.staged = call.scratch(p.head_dim * kScoreStride), p.row = call.scratch(p.head_dim);
+  if (is_quantised) p.span_scales = call.scratch(kScoreStride);
   int64_t queries = p.tile_tokens * p.group;
   p.queries = call.scratch(queries * p.query_stride), p.scores = call.scratch(queries * kScoreStride);
   p.partials = call.scratch(queries * p.stride), p.totals = call.scratch(queries * p.stride);
@@ -246,11 +259,15 @@ KERNEL(paged_attention) {
   call.launch(tokens * heads * p.head_dim * room / 2, [p](const Worker& worker) {
     check(p);
     if (worker.thread == 0) clear_padding(p);
-    with_type(p.q.dtype, [&]<class T>(T) { p.shared ? by_spans<T>(p, worker) : by_tiles<T>(p, worker); });
+    auto run = [&]<class T>(T) { p.shared ? by_spans<T>(p, worker) : by_tiles<T>(p, worker); };
+    p.scales ? run(int8_t{}) : with_type(p.q.dtype, run);
   });
   if (shares_spans)
     call.launch(tokens * heads * p.max_spans * p.stride, [p](const Worker& worker) { merge_spans(p, worker); });
 }
+
+KERNEL(paged_attention) { plan_attention(call, false); }
+KERNEL(quantised_attention) { plan_attention(call, true); }
 
 }  // namespace
 }  // namespace gs

@@ -5,8 +5,6 @@
 
 namespace gs {
 
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
-
 INLINE Bytes low_bytes(Ints x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)  // where the compiler would take them one by one
   __m256i firsts = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
@@ -15,6 +13,21 @@ INLINE Bytes low_bytes(Ints x) {
 #else
   return __builtin_convertvector(x, Bytes);
 #endif
+}
+
+// The step that takes the largest of `count` floats, padded with zeros to whole vectors, to 127. It is NaN if any is.
+INLINE float byte_step(const float* x, int64_t count) {
+  Ints largest = (Ints)splat(1e-30f);  // as integers, NaN is the largest magnitude
+  for (int64_t i = 0; i < count; i += kLanes) largest = larger((Ints)load(x + i) & 0x7fffffff, largest);
+  using Quarter = int32_t __attribute__((vector_size(16)));
+  Quarter four = (Quarter)fold((Vec)largest, [](Four a, Four b) { return (Four)larger((Quarter)a, (Quarter)b); });
+  return std::bit_cast<float>(larger(larger(four[0], four[2]), larger(four[1], four[3]))) / 127;
+}
+
+// The nearest integers, ties to even, for values below 2^22. NaN gives 0.
+INLINE Ints nearest(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;
+  return ((Ints)(x + kRounder) - (Ints)splat(kRounder)) & (x == x);
 }
 
 // Whether one instruction multiplies four pairs of bytes in each lane. Without AVX2, plain code stands in for it.

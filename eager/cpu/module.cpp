@@ -31,7 +31,8 @@ struct ExchangeTable {
 };
 
 constexpr int32_t kCpu = 1;
-constexpr nb::dlpack::dtype kCodes[] = {{2, 32, 1}, {4, 16, 1}, {2, 16, 1}, {0, 64, 1}, {1, 8, 1}};  // in Dtype's order
+// In Dtype's order.
+constexpr nb::dlpack::dtype kCodes[] = {{2, 32, 1}, {4, 16, 1}, {2, 16, 1}, {0, 64, 1}, {1, 8, 1}, {0, 8, 1}};
 constexpr int64_t kGrain = 16384;
 
 // Set once by `connect`. The objects live as long as torch does.

@@ -159,7 +159,6 @@ KERNEL(quantised_embedding) {
 }  // namespace
 
 void round_tokens(const Piece& piece) {
-  constexpr float kRounder = 0x1.8p23f;
   int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup),
           offset = 1 << (piece.weight.matrix.shape[2] - 1);
   for (int64_t token = 0; token < piece.count; ++token) {
@@ -169,16 +168,14 @@ void round_tokens(const Piece& piece) {
     std::fill_n(row + (groups - 1) * kGroup, kGroup, 0.0f);
     load_row(row, piece.input(token), depth);
     for (int64_t group = 0; group < groups; ++group, row += kGroup, to += width) {
-      Vec largest = splat(1e-30f), sum{};
-      for (int i = 0; i < kGroup; i += kLanes) largest = larger(larger(load(row + i), -load(row + i)), largest);
-      float step = reduce(largest, larger) / 127;
+      Vec sum{};
+      to->step = byte_step(row, kGroup);
       for (int i = 0; i < kGroup; i += kLanes) {
-        Vec shifted = load(row + i) / step + kRounder;  // its low byte is now the code
-        write(reinterpret_cast<char*>(to->quads) + i, low_bytes((Ints)shifted));
-        sum += shifted - kRounder;
+        Ints codes = nearest(load(row + i) / to->step);
+        write(reinterpret_cast<char*>(to->quads) + i, low_bytes(codes));
+        sum += __builtin_convertvector(codes, Vec);
       }
-      float total = reduce(sum, add);  // NaN if any input is not finite, and then so is the step
-      to->step = total == total ? step : total, to->correction = total == total ? -offset * int32_t(total) : 0;
+      to->correction = -offset * int32_t(reduce(sum, add));
     }
   }
 }

@@ -34,6 +34,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Four = float __attribute__((vector_size(16)));
 
 enum class BF16 : uint16_t {};
@@ -170,9 +171,21 @@ INLINE Halves narrow(Vec x, F16) {
 #endif
 }
 
+INLINE Vec widen(Bytes codes) {
+#if defined(__AVX512F__)
+  Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)codes);
+#elif defined(__AVX2__)
+  Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)codes));
+#else
+  Ints whole = __builtin_convertvector(codes, Ints);
+#endif
+  return __builtin_convertvector(whole, Vec);
+}
+
 template <class T = float>
 INLINE Vec load(const void* address) {
   if constexpr (std::is_same_v<T, float>) return read<Vec>(address);
+  else if constexpr (std::is_same_v<T, int8_t>) return widen(read<Bytes>(address));
   else return widen(read<Halves>(address), T{});
 }
 
@@ -188,6 +201,7 @@ INLINE Vec load(const void* address, int64_t count) {
 #if defined(__AVX512F__)
   __mmask16 mask = (1u << count) - 1;
   if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps(mask, address);
+  else if constexpr (std::is_same_v<T, int8_t>) return widen((Bytes)_mm_maskz_loadu_epi8(mask, address));
   else return widen((Halves)_mm256_maskz_loadu_epi16(mask, address), T{});
 #else
   T padded[kLanes] = {};

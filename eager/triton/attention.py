@@ -26,15 +26,18 @@ _FULL_GPU = 1024  # programs, past which splitting the context gains nothing
 def _attend(
     queries: tl.tensor, q_step: tl.tensor, is_real: tl.tensor, position: tl.tensor, window: tl.tensor,
     begin: tl.tensor, end: tl.tensor, table: tl.tensor, blocks: tl.tensor,
-    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple, scale: tl.tensor,
+    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
+    scales: tl.tensor, kv_head: tl.tensor, kv_heads: tl.constexpr, scale: tl.tensor,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Queries [queries, 1] over keys [begin, end): the weighted values, the top score in bits, the weights' sum.
 
     A latent key is a little wider than its value, so the dims past DIMS are a second, narrow tile of TAIL.
+    8-bit codes enter the products as they are, and their `scales` go into the scores and the weights.
     """
     dim = run_of(0, DIMS)
+    keys, values = keys + kv_head * key_strides[1], values + kv_head * value_strides[1]
     q = tl.load(queries + dim[None, :] * q_step, is_real & (dim[None, :] < HEAD_DIM), 0.0)
     if TAIL > 0:
         extra = DIMS + run_of(0, TAIL)
@@ -48,7 +51,12 @@ def _attend(
         is_held, offset = (block >= 0) & (block < blocks), (key % BLOCK_SIZE).to(tl.int64)
         slots = keys + (block * key_strides[0] + offset * key_strides[3])[None, :]
         k = tl.load(slots + dim[:, None] * key_strides[2], is_held[None, :] & (dim[:, None] < HEAD_DIM), 0.0)
+        if scales is not None:
+            k = k.to(tl.float32).to(q.dtype)
         scores = dot(q, k, tl.zeros((q.shape[0], KEYS), tl.float32))
+        if scales is not None:
+            key_scales = scales + (block * kv_heads + kv_head) * (2 * BLOCK_SIZE) + offset
+            scores *= tl.load(key_scales, is_held, 0.0)[None, :]
         if TAIL > 0:
             k_tail = slots + extra[:, None] * key_strides[2]
             scores = dot(q_tail, tl.load(k_tail, is_held[None, :] & (extra[:, None] < HEAD_DIM), 0.0), scores)
@@ -62,10 +70,16 @@ def _attend(
         top, mass = higher, mass * fade + tl.sum(weights, 1)
         v = values + (block * value_strides[0] + offset * value_strides[2])[:, None] + dim[None, :] * value_strides[3]
         v = tl.load(v, (is_held & (key < end))[:, None] & (dim[None, :] < VALUE_DIM), 0.0)
+        if scales is not None:  # scaled weights are too small for float16
+            weights *= tl.load(key_scales + BLOCK_SIZE, is_held & (key < end), 0.0)[None, :]
+            v = v.to(tl.float32).to(tl.float32 if q.dtype == tl.float32 else tl.bfloat16)
         rounded = weights.to(v.dtype)
         total = dot(rounded, v, total * fade[:, None])
         if v.dtype != tl.float32:  # the op rounds only once, so what rounding took from the weights is added too
-            total = dot((weights - rounded.to(tl.float32)).to(v.dtype), v, total)
+            for _ in tl.static_range(1 if v.dtype == q.dtype else 2):
+                weights -= rounded.to(tl.float32)
+                rounded = weights.to(v.dtype)
+                total = dot(rounded, v, total)
     return total, top, mass
 
 
@@ -80,7 +94,7 @@ def _oldest(position: tl.tensor, window: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["tokens", "rows", "width", "blocks"])
 def _by_tiles(
     out: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
-    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
+    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple, scales: tl.tensor,
     tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor,
     tokens: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
@@ -100,7 +114,7 @@ def _by_tiles(
         total, _, mass = _attend(
             q + token * q_strides[0] + head * q_strides[1], q_strides[2], is_real, position, window,
             _oldest(tl.min(position), window), tl.max(position) + 1, tables + row * width, blocks,
-            keys + kv_head * key_strides[1], key_strides, values + kv_head * value_strides[1], value_strides,
+            keys, key_strides, values, value_strides, scales, kv_head, HEADS // GROUP,
             scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
         tl.store(out + (token * HEADS + head) * VALUE_DIM + dim, total / mass[:, None], is_real & (dim < VALUE_DIM))
@@ -118,7 +132,7 @@ def _visible(token: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, rows: tl.
 @triton.jit(do_not_specialize=["rows", "width", "blocks"])
 def _by_spans(
     totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
-    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
+    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple, scales: tl.tensor,
     tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor,
     rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
@@ -133,7 +147,7 @@ def _by_spans(
             q + token * q_strides[0] + head[:, None] * q_strides[1], q_strides[2], is_real,
             tl.zeros((QUERIES,), tl.int32) + visible - 1, window, span * SPAN, tl.minimum((span + 1) * SPAN, visible),
             tables + row * width, blocks,
-            keys + kv_head * key_strides[1], key_strides, values + kv_head * value_strides[1], value_strides,
+            keys, key_strides, values, value_strides, scales, kv_head, HEADS // GROUP,
             scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
         place = (token * HEADS + head) * tl.num_programs(2) + span
@@ -181,6 +195,7 @@ def paged_attention(
     seq_lens: Tensor,
     scale: float,
     window: int,
+    scales: Tensor | None = None,
 ) -> Tensor:
     (tokens, heads, head_dim), (rows, width) = q.shape, block_tables.shape
     blocks, kv_heads, block_size, value_dim = value_cache.shape
@@ -190,7 +205,7 @@ def paged_attention(
     group, dims = heads // kv_heads, _dims(value_dim)
     starts, seq_lens = query_starts.contiguous(), seq_lens.contiguous()
     inputs = (
-        q, q.stride(), key_cache, key_cache.stride(), value_cache, value_cache.stride(),
+        q, q.stride(), key_cache, key_cache.stride(), value_cache, value_cache.stride(), scales,
         block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e), window or None,
     )  # fmt: skip
     sizes = heads, group, head_dim, value_dim, block_size, dims, _dims(head_dim - dims) * has_tail

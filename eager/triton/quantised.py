@@ -10,7 +10,7 @@ from torch import Tensor
 from graphswitch.ops import Quantised
 
 from .experts import COLUMNS, PLACES, places_of, routes
-from .tiles import dot, program, run_of, widened
+from .tiles import byte_codes, dot, program, run_of, widened
 
 _TOKENS, _RUN = 16, 256
 
@@ -40,9 +40,7 @@ def _multiply(
     total = tl.zeros((rows.shape[0], COLUMNS), tl.float32)
     for group in range(GROUPS):
         k = run_of(group, 32)
-        x = widened(rows + k[None, :] * step, is_real & (k[None, :] < INPUTS))
-        unit = tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30), 127.0)
-        rounded = (tl.div_rn(x, unit) + 12582912.0) - 12582912.0  # 1.5 * 2^23, past which floats are whole
+        rounded, unit = byte_codes(widened(rows + k[None, :] * step, is_real & (k[None, :] < INPUTS)))
         weights = _codes(codes, output, k[:, None], inside, GROUPS, BITS)
         sums = dot(rounded.to(tl.float16), weights.to(tl.float16), tl.zeros(total.shape, tl.float32))
         total += sums * (unit * widened(scales + (output // 16 * GROUPS + group) * 16 + output % 16, inside))

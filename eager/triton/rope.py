@@ -1,5 +1,7 @@
 """Rotary angles, and the rotation with the paged write. A program takes one head of a few tokens."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -79,7 +81,7 @@ def _rotate_and_store(
         query = _turned(source, step, dim, inside, angles, q_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
         tl.store(q + (token * HEADS + head) * HEAD_DIM + dim, query, inside)
     else:
-        slot = tl.load(slots + token, token < tokens, -1)
+        slot = token if slots is None else tl.load(slots + token, token < tokens, -1)
         block, offset, kv_head = slot // BLOCK_SIZE, slot % BLOCK_SIZE, head - HEADS
         stored = inside & (slot >= 0) & (block < blocks)
         if ALTERNATING:
@@ -92,9 +94,15 @@ def _rotate_and_store(
         tl.store(value_head + offset * value_strides[2] + dim * value_strides[3], value, stored)
 
 
+def rope_heads(qkv: Tensor, kv_heads: int, head_dim: int, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys and values are written as a cache in which each token has a block."""
+    keys, values = (qkv.new_empty(len(qkv), kv_heads, head_dim) for _ in range(2))
+    return rope_cache_write(qkv, None, keys[..., None], values[:, :, None], *options), keys, values
+
+
 def rope_cache_write(
     qkv: Tensor,
-    slot_mapping: Tensor,
+    slot_mapping: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,
     angles: Tensor | None,
@@ -112,7 +120,7 @@ def rope_cache_write(
         pairs, dims = 0 if angles is None else angles.shape[2], triton.next_power_of_2(head_dim)
         small = [None if tensor is None else tensor.contiguous() for tensor in (angles, q_norm, k_norm)]
         _rotate_and_store[triton.cdiv(tokens, _TOKENS), heads + kv_heads](
-            q, qkv, qkv.stride(), slot_mapping.contiguous(),
+            q, qkv, qkv.stride(), None if slot_mapping is None else slot_mapping.contiguous(),
             key_cache, key_cache.stride(), value_cache, value_cache.stride(),
             *small, float(eps), float(norm_offset), tokens, blocks, bool(alternating),
             heads, kv_heads, head_dim, block_size, pairs, bool(interleaved), _TOKENS, dims,

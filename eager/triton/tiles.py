@@ -21,6 +21,14 @@ def widened(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def byte_codes(x: tl.tensor) -> tl.tuple:
+    """Each row as whole numbers from -127 to 127, and its scale [rows, 1]. That is not finite if the row is not."""
+    largest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)
+    scale = tl.div_rn(tl.maximum(largest, 1e-30), 127.0)
+    return (tl.div_rn(x, scale) + 12582912.0) - 12582912.0, scale  # 1.5 * 2^23, past which floats are whole
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """On tensor cores. Triton's default would cut float32 to 10 bits; three products keep nearly all 23."""
     return tl.dot(a, b, total, input_precision="tf32x3")
