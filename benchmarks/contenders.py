@@ -22,13 +22,20 @@ class Work:
         """Rotated, so that no two rows share a prefix."""
         return [self.prompt[row:] + self.prompt[:row] for row in range(self.rows)]
 
+    def decode_rate(self, times: list[float]) -> float:
+        """Tokens a second, from the first to the return."""
+        return self.rows * (self.new_tokens - 1) / (times[-1] - times[0])
+
+    def prefill_rate(self, times: list[float]) -> float:
+        return self.rows * len(self.prompt) / times[0 if self.new_tokens > 1 else -1]
+
 
 class Contender(Protocol):
     def run(self, work: Work) -> list[float]:
         """The seconds from the call to each new token, and then to the return."""
 
-    def logits(self, prompt: list[int]) -> Any:
-        """The next token's logits, to show that all contenders run the same model."""
+    def likeliest(self, prompt: list[int]) -> int:
+        """The next token, to show that all contenders run the same model."""
 
 
 class Clock:
@@ -83,6 +90,9 @@ class Transformers:
     def logits(self, prompt: list[int]) -> Any:
         result = self._generate([prompt], max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
         return result.logits[0][0].numpy()
+
+    def likeliest(self, prompt: list[int]) -> int:
+        return int(self.logits(prompt).argmax())
 
     def all_logits(self, tokens: list[int]) -> Any:
         """Token by token through `generate`, whose logits are float32, unlike a direct call's."""
@@ -178,10 +188,43 @@ class LlamaCpp:
         clock.put()
         return clock.times
 
-    def logits(self, prompt: list[int]) -> Any:
+    def likeliest(self, prompt: list[int]) -> int:
         self._begin(1, len(prompt))
-        return self._decode([prompt])[0].copy()
+        return int(self._decode([prompt])[0].argmax())
 
     def all_logits(self, tokens: list[int]) -> Any:
         self._begin(1, len(tokens))
         return self._decode([tokens], keeps_all=True).copy()
+
+
+class OpenVino:
+    """OpenVINO GenAI's pipeline on token ids, with its defaults, which include an 8-bit KV cache."""
+
+    def __init__(self, folder: str, threads: int, paged: bool) -> None:
+        import openvino
+        import openvino_genai as genai
+
+        self._tensor, self._api = openvino.Tensor, genai
+        options: dict[str, Any] = {"ATTENTION_BACKEND": "SDPA"}
+        if paged:  # as the pipeline sets it up by itself, less the prefix cache
+            scheduler = genai.SchedulerConfig()
+            scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 2**62, False
+            options = {"scheduler_config": scheduler}
+        self._pipeline = genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, **options)
+
+    def _generate(self, prompts: list[list[int]], count: int) -> Any:
+        ids = np.array(prompts, np.int64)
+        inputs = self._api.TokenizedInputs(self._tensor(ids), self._tensor(np.ones_like(ids)))
+        return self._pipeline.generate(inputs, max_new_tokens=count, ignore_eos=True)
+
+    def run(self, work: Work) -> list[float]:
+        """It cannot stream a batch, so the tokens' times are its own, counted back from the return."""
+        start = time.perf_counter()
+        result = self._generate(work.prompts, work.new_tokens)
+        whole, times = time.perf_counter() - start, result.perf_metrics.raw_metrics.m_new_token_times
+        if {len(times), *map(len, result.tokens)} != {work.new_tokens}:
+            raise RuntimeError(f"OpenVINO took {len(times)} steps, which is not the work that was asked for")
+        return [whole - (times[-1] - each) / 1000 for each in times] + [whole]
+
+    def likeliest(self, prompt: list[int]) -> int:
+        return int(self._generate([prompt], 1).tokens[0][0])

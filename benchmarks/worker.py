@@ -1,45 +1,69 @@
 """Keeps a contender alive in a fresh process, so that none shares threads, caches or memory with another."""
 
-import multiprocessing
+import os
+import subprocess
+import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from contenders import Contender, Work
-
-_contender: Contender
-
-
-def _start(make: Callable[[], Contender]) -> None:
-    global _contender
-    _contender = make()
-
-
-def _call(method: str, *arguments: Any) -> Any:
-    return getattr(_contender, method)(*arguments)
-
-
-def _peak_megabytes() -> float:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) / 1024
+from contenders import Work
 
 
 class Worker:
-    def __init__(self, make: Callable[[], Contender]) -> None:
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_start, make).result()
+    """`python` may be another environment's, if `make` needs nothing from this one."""
+
+    def __init__(self, make: Callable[[], object], python: str = sys.executable) -> None:
+        self._pipe, theirs = Pipe()
+        self._process = subprocess.Popen([python, __file__, str(theirs.fileno())], pass_fds=[theirs.fileno()])
+        theirs.close()
+        self._exchange(make)
 
     def run(self, work: Work) -> list[float]:
         times: list[float] = self.ask("run", work)
         return times
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        return self._process.submit(_call, method, *arguments).result()
+        return self._exchange((method, arguments))
 
     def peak_megabytes(self) -> float:
         """The most that the process has had resident. Linux only."""
-        return self._process.submit(_peak_megabytes).result()
+        lines = Path(f"/proc/{self._process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
     def close(self) -> None:
-        self._process.shutdown()
+        self._pipe.close()
+        self._process.wait()
+
+    def _exchange(self, message: object) -> Any:
+        self._pipe.send(message)
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            raise SystemExit("a contender has failed; its error is above") from None
+
+
+def check_same_model(workers: dict[str, Worker], prompt: list[int]) -> None:
+    """After each of a few beginnings, every contender must pick the first one's token, or one that nearly ties."""
+    for length in (len(prompt) // 4, len(prompt) // 2, len(prompt)):
+        logits = next(iter(workers.values())).ask("logits", prompt[:length])
+        for name, worker in workers.items():
+            if logits.max() - logits[worker.ask("likeliest", prompt[:length])] > 0.2 * logits.std():
+                raise SystemExit(f"{name} is not running the same model: it picks another token")
+
+
+def _serve(pipe: "Connection[Any, Any]") -> None:
+    contender = pipe.recv()()
+    pipe.send(None)
+    while True:
+        try:
+            method, arguments = pipe.recv()
+        except EOFError:
+            return
+        pipe.send(getattr(contender, method)(*arguments))
+
+
+if __name__ == "__main__":
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    _serve(Connection(descriptor))
