@@ -18,6 +18,7 @@ from graphswitch.engine.resources import resources_of
 from graphswitch.graphs.identity import Addresses
 from graphswitch.models.quantising import version_of
 from graphswitch.models.registry import DESCRIPTIONS, read_model
+from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import active_scope, current_quantize
 
 _UNUSED = ("backward", "state_dict", "buffers_set", "with_kwargs", "always_called")  # in the names of a module's dicts
@@ -27,7 +28,7 @@ class _Reading:
     def __init__(self, model: nn.Module) -> None:
         self._quantize = current_quantize()
         decoder = read_model(model, self._quantize)
-        self.driver = Driver(decoder, *resources_of(model, decoder))
+        self.driver = Driver(decoder, *resources_of(model, decoder), watches_weights=False)
         inner = list(model.modules())[1:]  # a copy of the model's own state might refer to the model, and keep it alive
         self._modules, self._types = inner, list(map(type, inner))
         self._classes: list[Any] = list({type(model), *self._types})
@@ -42,7 +43,9 @@ class _Reading:
         self._copies = [each.copy() if isinstance(each, list) else dict(each) for each in self._containers]
         self._own = _own_state(model)
         self._tensors = [*model.parameters(), *model.buffers()]
-        self._addresses, self._forms = Addresses(self._tensors), self._described()
+        # The decoder may also hold views, rounded copies, or tensors of its description's own.
+        distinct = {id(tensor): tensor for tensor in (*self._tensors, *tensors_in(decoder))}
+        self._addresses, self._forms = Addresses(distinct.values()), self._described()
 
     def is_current(self, model: nn.Module) -> bool:
         try:

@@ -20,12 +20,13 @@ T = TypeVar("T")
 
 
 class Driver:
-    """For one reading of a model."""
+    """Runs one reading of a model. An owner that replaces it whenever a weight moves turns `watches_weights` off."""
 
-    def __init__(self, decoder: Decoder, cache: KVCache, runner: Runner) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache, runner: Runner, watches_weights: bool = True) -> None:
         self.decoder, self.cache, self.runner = decoder, cache, runner
         self._plain = Forward(decoder)
         self._always_pads = BACK_ENDS[decoder.device.type].padding_changes_bits  # so eager has replay's
+        self._watches_weights = watches_weights
         self._weights: Addresses | None = None
 
     @property
@@ -37,7 +38,7 @@ class Driver:
         """`step` is given the decoder, and the scope if that captures. It may be run again after a failed compile."""
         if (scope := self._capturing()) is None:
             return step(self._plain, None)
-        if self._weights is None or self._weights.have_moved():
+        if self._weights is None or (self._watches_weights and self._weights.have_moved()):
             self._placement: Hashable = None
             self._compiled = CompiledForward(self.decoder)
             self._weights = Addresses(tensors_in(self.decoder))  # last, since threads may share a driver
