@@ -18,7 +18,7 @@ from graphswitch.engine.pages import Array
 from graphswitch.engine.scoring import Rows, score_rows
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
-from graphswitch.models.registry import description_of
+from graphswitch.models.registry import DESCRIPTIONS, description_of
 from graphswitch.ops.scope import active_scope
 
 from .call import CACHE_NAMES, check_length, check_tokens, check_torch_state
@@ -58,6 +58,14 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     is_bare = cache is None and "attention_mask" not in given
     rows = Rows(token_ids, _positions(decoder, given.get("position_ids"), mask, past, is_bare), mask[:, past:], vectors)
     return lambda: _run(model, driver, rows, mask[:, :past], cache, given)
+
+
+def is_supported_body(model: Any) -> bool:
+    """Whether this is a supported architecture without its output layer: it has no head, and is defined beside one."""
+    home = type(model).__module__
+    neighbours = getattr(sys.modules.get(home), "__dict__", {})
+    is_supported = any(getattr(neighbours.get(name), "__module__", None) == home for name in DESCRIPTIONS)
+    return is_supported and model.base_model is model
 
 
 def _run(model: Any, driver: Driver, rows: Rows, past: Array, cache: Any, given: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
 
@@ -17,10 +17,9 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.assisted import prepare_assisted
 from graphswitch.adapter.call import Call, NeedsStockLoop, prepare
-from graphswitch.adapter.forward import prepare_forward
+from graphswitch.adapter.forward import is_supported_body, prepare_forward
 from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.reading import Unsupported, is_library_code
-from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.ops.scope import Scope, active_scope, own_scope
 
 Method = Callable[..., Any]
@@ -69,18 +68,27 @@ class _ScopeCarrier:
     def __get__(self, model: object, owner: type | None = None) -> Method:
         if model is None:
             return self._stock
-        origin, origin_thread = own_scope(), threading.current_thread()
-        if origin is None:
+        if (origin := own_scope()) is None:
             return MethodType(self._stock, model)
+        return MethodType(_CarriedGenerate(self._stock, partial(self._continued, origin)), model)
 
-        @wraps(self._stock)
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            if own_scope() is not None or threading.current_thread() is origin_thread:
-                return self._stock(*args, **kwargs)
-            with self._continued(origin):
-                return self._stock(*args, **kwargs)
 
-        return MethodType(generate, model)
+class _CarriedGenerate:
+    """`generate` as it was looked up inside a scope. A thread that has no scope of its own continues that one."""
+
+    def __init__(self, stock: Method, continued: Callable[[], AbstractContextManager[object]]) -> None:
+        update_wrapper(self, stock)
+        self._stock, self._continued, self._thread = stock, continued, threading.current_thread()
+
+    @property
+    def __call__(self) -> Method:
+        """A property leaves no frame of ours on the stack, so transformers' warnings name the caller's own line."""
+        is_at_home = own_scope() is not None or threading.current_thread() is self._thread
+        return self._stock if is_at_home else self._in_the_carried_scope
+
+    def _in_the_carried_scope(self, *args: Any, **kwargs: Any) -> Any:
+        with self._continued():
+            return self._stock(*args, **kwargs)
 
 
 def _switching_scope() -> Scope | None:
@@ -144,15 +152,7 @@ def _direct_call(stock: Method) -> Method:
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or (scope := _switching_scope()) is None:
             return stock(model, *args, **kwargs)
-        name = type(model).__name__
-        if not isinstance(model, GenerationMixin):
-            if (
-                name.removesuffix("Model").removesuffix("Text") + "ForCausalLM" not in DESCRIPTIONS
-                and name != "GPT2Model"
-            ):
-                return stock(model, *args, **kwargs)
-            reason = f"{name} was called without its output layer, or through .forward; call the whole model(...)"
-        else:
+        if isinstance(model, GenerationMixin):
             try:
                 run = prepare_forward(model, args, kwargs)
             except Unsupported as unsupported:
@@ -161,6 +161,11 @@ def _direct_call(stock: Method) -> Method:
                 if (uncounted := _uncounted.get()) is None or (uncounted and uncounted.pop()):
                     scope.count("accelerated")
                 return run()
+        elif is_supported_body(model):
+            name = type(model).__name__
+            reason = f"{name} was called without its output layer, or through .forward; call the whole model(...)"
+        else:
+            return stock(model, *args, **kwargs)
         return _fall_back(scope, reason, partial(stock, model, *args, **kwargs))
 
     return call
