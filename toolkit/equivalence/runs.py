@@ -14,7 +14,7 @@ from graphswitch.adapter.call import Call
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.pages import Pages
 from graphswitch.engine.request import Request
-from graphswitch.ops.scope import FallbackError, FallbackWarning, innermost, is_invariant
+from graphswitch.ops.scope import FallbackError, FallbackWarning, is_invariant
 from graphswitch.switch import scopes
 
 from .audit import Audit
@@ -55,7 +55,10 @@ class CapturedCall(NamedTuple):
 
 
 class Run:
-    """The `Observer` of its scope. It is made by running the function."""
+    """The `Observer` of its scope. It is made by running the function.
+
+    The leader is the run in `reference`. It picks the tokens, and every later run is fed those.
+    """
 
     def __init__(self, function: Callable[[], Any], mode: str, leader: "Run | None", audit: Audit | None) -> None:
         self.mode, self.audit, self._leader = mode, audit, leader
@@ -63,23 +66,17 @@ class Run:
         self.captured: list[CapturedCall] = []
         self.returned: list[Any] = []
         self.error: Exception | None = None
-        scope = scopes.open_scope(mode, False, is_invariant(), None)
-        scope.observer, scope.audit, self.report = self, audit, scope.report
-        token = innermost.set(scope)
-        try:
-            with (
-                torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore", FallbackWarning)  # the result lists them
-                self.returned = _copies(tree_leaves(function()))
-        except Exception as error:
-            if isinstance(error, Unrepeatable) or (leader is None and not isinstance(error, FallbackError)):
-                raise
-            self.error = error
-        finally:
-            innermost.reset(token)
-            scopes.close_scope(scope)
+        with scopes.opened(scopes.Options(mode, invariant=is_invariant()), None) as scope:
+            scope.observer, scope.audit, self.report = self, audit, scope.report
+            gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+            try:
+                with torch.random.fork_rng(gpus), warnings.catch_warnings():
+                    warnings.simplefilter("ignore", FallbackWarning)  # the result lists them
+                    self.returned = _copies(tree_leaves(function()))
+            except Exception as error:
+                if isinstance(error, Unrepeatable) or (leader is None and not isinstance(error, FallbackError)):
+                    raise
+                self.error = error
 
     def generating(self, call: Call, requests: Sequence[Request], is_plain: bool) -> "_Generation":
         rows = [
@@ -101,6 +98,8 @@ class Run:
 
 
 class _Generation(NamedTuple):
+    """Follows one `generate` call of a run. `fed` are the leader's rows for the same call."""
+
     run: Run
     call: Call
     rows: list[Row]

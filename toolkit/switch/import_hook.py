@@ -30,6 +30,8 @@ class ImportHook:
 
 
 class _Notifying:
+    """Stands in for a module's loader until the module runs, and tells when it has."""
+
     def __init__(self, spec: ModuleSpec, notify: Callable[[], None]) -> None:
         self._spec, self._notify = spec, notify
         self._loader: Any = spec.loader

@@ -4,7 +4,7 @@ import os
 
 from graphswitch.ops.scope import MODES
 
-VARIABLE = "DYNAMIC_INFERENCE_MODE"
+_VARIABLE = "DYNAMIC_INFERENCE_MODE"
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _ALIASES = dict.fromkeys(_TRUE, "eager") | dict.fromkeys(_FALSE, "graph")
 
@@ -25,12 +25,12 @@ def flag_from_environment(variable: str) -> bool | None:
 
 
 def mode_from_environment() -> str:
-    value = os.environ.get(VARIABLE, "")
+    value = os.environ.get(_VARIABLE, "")
     word = value.strip().lower() or "eager"
     name = _ALIASES.get(word, word)
     if name not in MODES:
         raise ValueError(
-            f"{VARIABLE} is {value!r}; use one of {', '.join(MODES)}, "
+            f"{_VARIABLE} is {value!r}; use one of {', '.join(MODES)}, "
             f"or {' '.join(_TRUE)} for eager, or {' '.join(_FALSE)} for graph"
         )
     return name

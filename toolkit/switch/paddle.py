@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from graphswitch.ops.scope import Scope
 
-from .decorator import Options, decorate
-from .scopes import mode
+from .decorator import decorate
+from .scopes import Options, mode
 from .swaps import swap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,4 +24,4 @@ def dynamic_graph_pybind_context() -> Iterator[Scope]:
 
 def auto_dynamic_graph_pybind(func: F) -> F:
     """`@gs.inference` with `gs.swap("paddlenlp_ops")` inside each call."""
-    return decorate(Options(swapped=_MODULE), func)
+    return decorate(Options(), func, swapped=_MODULE)

@@ -22,16 +22,21 @@ from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.reading import Unsupported, is_library_code
 from graphswitch.ops.scope import Scope, active_scope, own_scope
 
+from .stand_ins import Place, StandIns
+
 Method = Callable[..., Any]
-Continue = Callable[[Scope], AbstractContextManager[None]]
+Continue = Callable[[Scope], AbstractContextManager[object]]
 
 _reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
-_uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)  # in a loop of stock's
+_uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)
+"""Set inside one of transformers' own loops. Its first model call empties the list, so the loop counts once."""
 
 
 class Patches:
+    """`continued` opens, in the calling thread, a scope that carries on another thread's."""
+
     def __init__(self, continued: Continue) -> None:
-        self._makers: dict[tuple[type, str], Callable[[Method], object]] = {
+        self._makers: dict[Place, Callable[[Method], object]] = {
             (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
             (GenerationMixin, "_sample"): partial(_accelerated, prepare),
             (GenerationMixin, "_beam_search"): _around_our_model,
@@ -39,24 +44,13 @@ class Patches:
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (PreTrainedModel, "__call__"): _direct_call,
         }
-        self._installed: dict[tuple[type, str], tuple[object, object | None]] = {}  # ours, and what it hides
+        self._stand_ins = StandIns(lambda owner, name: self._makers[owner, name](getattr(owner, name)))
 
     def install(self) -> None:
-        for (owner, name), make in self._makers.items():
-            if (owner, name) not in self._installed:
-                ours = make(getattr(owner, name))
-                self._installed[owner, name] = ours, vars(owner).get(name)
-                setattr(owner, name, ours)
+        self._stand_ins.install(self._makers)
 
     def remove(self) -> None:
-        while self._installed:
-            (owner, name), (ours, original) = self._installed.popitem()
-            if vars(owner).get(name) is not ours:  # someone else has patched it since, and it is theirs now
-                continue
-            if original is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        self._stand_ins.remove()
 
 
 class _ScopeCarrier:
@@ -92,6 +86,7 @@ class _CarriedGenerate:
 
 
 def _switching_scope() -> Scope | None:
+    """The scope in which to take over a call, or None if it is to run on stock without a word."""
     scope = active_scope()
     return None if scope is None or scope.mode == "stock" or _reported.get() else scope
 
@@ -106,6 +101,8 @@ def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
 
 
 def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
+    """Our loop runs in place of one of transformers' decoding methods, if `read` accepts its arguments."""
+
     @wraps(stock)
     def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
         run_stock = partial(stock, model, *args, **kwargs)

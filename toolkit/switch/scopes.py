@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple, NoReturn
 
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
@@ -18,22 +19,34 @@ from .patches import Patches
 _open: dict[Scope, int] = {}  # with the thread that opened each
 
 
+class Options(NamedTuple):
+    """What `gs.mode`, `gs.inference` and `gs.enable` take."""
+
+    mode: str | None = None
+    strict: bool = False
+    invariant: bool = False
+    quantize: str | None = None
+
+
+def checked_options(mode: str | None, strict: bool, invariant: bool, quantize: str | None) -> Options:
+    return Options(None if mode is None else checked_mode(mode), strict, invariant, checked_quantize(quantize))
+
+
 def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = None) -> Scope:
-    """One that governs ops. It patches nothing."""
+    """A scope that governs ops alone. It does not patch transformers, and needs no closing."""
     return Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
 
 
-def open_scope(
-    name: str | None, strict: bool, invariant: bool, parent: Scope | None, quantize: str | None = None
-) -> Scope:
+def open_scope(options: Options, parent: Scope | None) -> Scope:
     """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
+    name = options.mode
     if parent is not None and parent.observer is not None:
         name = parent.observer.mode
-        if quantize is not None:
+        if options.quantize is not None:
             raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
     name = name or (parent.mode if parent else mode_from_environment())
-    scope = new_scope(name, strict, invariant, parent)
-    scope.quantize = quantize or scope.quantize
+    scope = new_scope(name, options.strict, options.invariant, parent)
+    scope.quantize = options.quantize or scope.quantize
     with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()
@@ -51,6 +64,18 @@ def close_scope(scope: Scope) -> None:
             swaps.DISPATCHERS.remove()
 
 
+@contextmanager
+def opened(options: Options, parent: Scope | None) -> Iterator[Scope]:
+    """A scope that is current for one block of our own code, which neither pauses nor changes threads."""
+    scope = open_scope(options, parent)
+    token = innermost.set(scope)
+    try:
+        yield scope
+    finally:
+        innermost.reset(token)
+        close_scope(scope)
+
+
 class mode:
     """Run a `with` block in a mode. Yields the scope, whose `report` says what ran.
 
@@ -65,15 +90,14 @@ class mode:
     def __init__(
         self, name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None
     ) -> None:
-        self._name = None if name is None else checked_mode(name)
-        self._strict, self._invariant, self._quantize = strict, invariant, checked_quantize(quantize)
+        self._options = checked_options(name, strict, invariant, quantize)
         self._scope: Scope | None = None
 
     def __enter__(self) -> Scope:
         if self._scope is not None:
             raise RuntimeError("this gs.mode(...) is already open; make a new one for each with block")
         self._outer = own_scope()
-        self._scope = open_scope(self._name, self._strict, self._invariant, active_scope(), self._quantize)
+        self._scope = open_scope(self._options, active_scope())
         innermost.set(self._scope)
         return self._scope
 
@@ -84,15 +108,16 @@ class mode:
             close_scope(self._scope)
             self._scope = self._outer = None
 
+    def __call__(self, function: object) -> NoReturn:
+        raise TypeError("gs.mode(...) opens a with block; to decorate a function, use @gs.inference(mode=...)")
+
 
 def enable(
     name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None
 ) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
     with swaps.lock:
-        scope = open_scope(
-            None if name is None else checked_mode(name), strict, invariant, None, checked_quantize(quantize)
-        )
+        scope = open_scope(checked_options(name, strict, invariant, quantize), None)
         _set_default(scope)
         return scope
 
@@ -109,16 +134,9 @@ def _set_default(scope: Scope | None) -> None:
         close_scope(previous)
 
 
-@contextmanager
-def _continued(origin: Scope) -> Iterator[None]:
+def _continued(origin: Scope) -> AbstractContextManager[Scope]:
     """Carry a scope into this thread. The origin may have closed by now; its report still counts the work."""
-    scope = open_scope(origin.mode, origin.strict, origin.invariant, origin)
-    token = innermost.set(scope)
-    try:
-        yield
-    finally:
-        innermost.reset(token)
-        close_scope(scope)
+    return opened(Options(origin.mode), origin)
 
 
 def _forget_other_threads() -> None:

@@ -13,6 +13,7 @@ import torch
 from graphswitch.ops.scope import active_scope
 
 from .import_hook import ImportHook
+from .stand_ins import StandIns
 
 Function = Callable[..., Any]
 
@@ -24,6 +25,7 @@ _in_blocks: list["swap"] = []
 in_force: ContextVar[tuple["swap", ...]] = ContextVar("graphswitch_swaps", default=())
 """The swaps whose `with` blocks this code is in."""
 _running: ContextVar[tuple[Function, ...]] = ContextVar("graphswitch_twins", default=())
+"""The stand-ins whose twins this code has been called from."""
 
 
 class swap:
@@ -75,7 +77,7 @@ class _Dispatchers:
     def __init__(self) -> None:
         self._scopes_are_open = False
         self._hook = ImportHook(self._after_import)
-        self._installed: dict[tuple[ModuleType, str], tuple[Function, Function | None]] = {}  # ours, what it hides
+        self._stand_ins = StandIns(_dispatcher)
 
     def install(self) -> None:
         self._scopes_are_open = True
@@ -94,16 +96,8 @@ class _Dispatchers:
             if (module := sys.modules.get(module_name)) is not None
             for name in _twinned(module, prefix)
         }
-        for (module, name), (ours, original) in list(self._installed.items()):
-            if vars(module).get(name) is not ours:  # patched or reloaded since, so it is not ours to restore
-                del self._installed[module, name]
-            elif (module, name) not in wanted:
-                del self._installed[module, name]
-                delattr(module, name) if original is None else setattr(module, name, original)
-        for module, name in wanted - self._installed.keys():
-            ours = _dispatcher(module, name)
-            self._installed[module, name] = ours, vars(module).get(name)
-            setattr(module, name, ours)
+        self._stand_ins.remove(keeping=wanted)
+        self._stand_ins.install(wanted)
 
     def _after_import(self) -> None:
         with lock:
