@@ -16,11 +16,12 @@ from graphswitch.models.reading import Unsupported, is_library_code
 from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import current_quantize
 
-from .paged_cache import check_cache
+from .checks import check_tokens, check_torch_state
+from .paged_cache import CACHE_NAMES, check_cache
 
-CACHE_NAMES = ("cache", "past_key_values")  # in newer and older transformers
 _HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES)
 _SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+"""Those that stock's loop calls and ours does not, so a replacement of one would go unheard."""
 
 
 class NeedsStockLoop(Unsupported):
@@ -50,10 +51,15 @@ class Call:
 
     @property
     def returns_cache(self) -> bool:
-        """In the result, or by updating the caller's own."""
+        """Whether the caller gets a cache back: in the result, or by our updating the one that it passed."""
         return self.cache is not None and bool(
             self.config.return_dict_in_generate or vars(self.cache).get("_is_user_defined")
         )
+
+    @property
+    def pads_finished_rows(self) -> bool:
+        """Stock pads a finished row only if a criterion has end tokens. Otherwise the row goes on generating."""
+        return any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
 
     @property
     def pad_id(self) -> int:
@@ -99,28 +105,6 @@ def prepare(
     resources = resources_of(model, decoder)
     prepared = logits_processor, stopping_criteria, generation_config, streamer
     return Call(model, decoder, resources, input_ids, mask, *prepared, cache_name, cache)
-
-
-def check_torch_state() -> None:
-    if torch.is_grad_enabled():
-        raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
-    if torch._C._is_any_autocast_enabled():
-        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
-    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
-        raise Unsupported("the model is being traced or transformed; do that outside the scope")
-
-
-def check_tokens(lowest: int, highest: int, vocab: int) -> None:
-    if lowest < 0 or highest >= vocab:
-        raise IndexError(
-            f"token id {lowest if lowest < 0 else highest} is out of range: the model's ids are 0 to {vocab - 1:,}; "
-            "check that the tokenizer is the model's own"
-        )
-
-
-def check_length(decoder: Decoder, length: int) -> None:
-    if decoder.exact_up_to is not None and length > decoder.exact_up_to:
-        raise Unsupported(f"LongRoPE is supported up to its original length of {decoder.exact_up_to:,} tokens")
 
 
 def _check_prompt(input_ids: Tensor, decoder: Decoder) -> None:

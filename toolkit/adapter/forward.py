@@ -21,8 +21,8 @@ from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, description_of
 from graphswitch.ops.scope import active_scope
 
-from .call import CACHE_NAMES, check_length, check_tokens, check_torch_state
-from .paged_cache import attach, check_cache, pages_in
+from .checks import check_tokens, check_torch_state
+from .paged_cache import CACHE_NAMES, attach, check_cache, pages_in
 from .rereading import driver_for
 
 _OUTPUTS = ("MoeCausalLMOutputWithPast", "CausalLMOutputWithCrossAttentions")
@@ -33,7 +33,7 @@ _HONOURED = frozenset((*CACHE_NAMES, *_FOR_THE_LOSS, *_INPUTS, *_OPTIONS))
 
 
 def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-    """Gives what runs the call. Raises Unsupported before anything has been changed."""
+    """Returns a function that runs the call. Raises Unsupported before anything has been changed."""
     check_torch_state()
     driver, config = driver_for(model), model.config
     decoder, names = driver.decoder, _parameters(model.__class__)
@@ -88,7 +88,7 @@ def _run(model: Any, driver: Driver, rows: Rows, past: Array, cache: Any, given:
 
 
 def _tokens(decoder: Decoder, input_ids: Any, vectors: Any) -> tuple[Array, Tensor | None]:
-    """With `inputs_embeds`, the ids are indices into those."""
+    """The ids [rows, tokens]. With `inputs_embeds` they are indices into its flattened rows, which come second."""
     tensor, dtypes = (vectors, [decoder.dtype]) if input_ids is None else (input_ids, [torch.int64, torch.int32])
     if (input_ids is None) == (vectors is None) or type(tensor) not in (Tensor, torch.nn.Parameter):
         raise Unsupported("give either input_ids or inputs_embeds, as a plain tensor")
@@ -116,6 +116,7 @@ def _mask(decoder: Decoder, given: Any, shape: tuple[int, int]) -> Array:
 
 
 def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bool) -> Array:
+    """In a bare call, with no cache and no mask, stock takes positions that restart to be packed sequences."""
     shape = len(mask), mask.shape[1] - past
     if given is None:
         positions = np.arange(past, mask.shape[1])
@@ -125,10 +126,10 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
             raise Unsupported("position_ids that restart, to pack several sequences into a row, are not supported")
     else:
         raise Unsupported("position_ids must be integers in the shape of the input")
-    check_length(decoder, int(positions.max()) + 1)
-    if (table := decoder.embedding.position_table) is not None and not 0 <= positions.min() <= positions.max() < len(
-        table
-    ):
+    if decoder.exact_up_to is not None and positions.max() >= decoder.exact_up_to:
+        raise Unsupported(f"LongRoPE is supported up to its original length of {decoder.exact_up_to:,} tokens")
+    table = decoder.embedding.position_table
+    if table is not None and not 0 <= positions.min() <= positions.max() < len(table):
         raise IndexError(f"a position is out of range: the model's context is {len(table):,}; give fewer tokens")
     return np.broadcast_to(positions, shape)
 
@@ -141,7 +142,7 @@ def _parameters(model_class: Any) -> list[str]:
 
 @remembered
 def _output_type(model_class: type) -> tuple[Any, str]:
-    """With the name of its cache."""
+    """The class that the model's own forward returns, and the name of its field for the cache."""
     home = vars(sys.modules[model_class.__module__])
     kind = next((home[name] for name in _OUTPUTS if name in home), CausalLMOutputWithPast)
     return kind, next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)

@@ -54,7 +54,7 @@ def generate_rows(call: Call, scope: Scope) -> Any:
             for request in requests:
                 loop.submit(request)
             _resume(call, requests)
-            result = _run_observed(call, loop, requests, processors, watcher)
+            result = _run_alone(call, loop, requests, processors, watcher)
     if call.streamer is not None:
         call.streamer.end()
     return result
@@ -65,11 +65,10 @@ def _run_shared(call: Call, seat: Seat, needs_python: bool) -> Tensor:
     sequences: Any = call.input_ids
     columns: list[list[int]] = []
     finished = [False] * len(seat.requests)
-    pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
     while not all(finished):
         seat.wait_for(len(columns) + 1 if needs_python or call.streamer is not None else FOREVER)
         rows = [(request, request.prompt_len + len(columns)) for request in seat.requests]
-        padded = (done and pads_finished_rows for done in finished)
+        padded = (done and call.pads_finished_rows for done in finished)
         columns.append([call.pad_id if pad else _token(*row) for row, pad in zip(rows, padded, strict=True)])
         if needs_python:
             sequences = torch.cat([sequences, torch.tensor(columns[-1:], device=sequences.device).T], dim=1)
@@ -94,15 +93,14 @@ def _resume(call: Call, requests: Sequence[Request]) -> None:
             request.blocks, request.computed = blocks, length
 
 
-def _run_observed(
+def _run_alone(
     call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList, watcher: Any
 ) -> Any:
-    """The caller's own criteria end the rows. As in stock, a finished row stays, and is fed padding."""
+    """On a loop of the call's own. Its criteria end the rows; as in stock, a finished row stays, and is fed padding."""
     config = call.config
     sequences: Any = call.input_ids
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in call.criteria)
     finished = torch.zeros(len(requests), dtype=torch.bool, device=sequences.device)
     inference_mode = torch.is_inference_mode_enabled()
     first = requests[0]  # only a call of one row has drafts
@@ -112,8 +110,9 @@ def _run_observed(
         if watcher is not None:
             watcher.stepped(loop, finished.tolist())
         for request, is_finished in zip(requests, finished.tolist(), strict=True):
-            if is_finished and pads_finished_rows:
+            if is_finished and call.pads_finished_rows:
                 loop.replace_last_token(request, call.pad_id)
+        # With drafts a step may give several tokens. `back` counts to each from the end of its row.
         for place, back in enumerate(range(length - len(first.tokens), 0)):
             if scores is not None or logits is not None:
                 emitted = loop.emitted(slice(place, place + len(requests)))
@@ -151,6 +150,7 @@ def _process(processors: Any, sequences: Tensor, first: Request, inference_mode:
 
 
 def _token(request: Request, place: int) -> int:
+    """The sampler gives a negative id where it had no token to pick."""
     if request.tokens[place] < 0:
         raise RuntimeError(
             "cannot sample: the scores hold inf or nan, or every token is ruled out; "

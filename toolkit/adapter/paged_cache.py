@@ -17,6 +17,8 @@ from graphswitch.engine.pages import Array, Pages
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
 
+CACHE_NAMES = ("cache", "past_key_values")  # the argument's name in newer and older transformers
+
 
 class _Lazy(DynamicLayer):
     _pages: Pages
@@ -72,7 +74,7 @@ _PLAIN = {lazy: plain for plain, lazy in _LAZY.items()}
 
 
 def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
-    """How many columns it holds. Raises Unsupported unless we can go on from it."""
+    """Returns how many columns the cache holds. Raises Unsupported unless we can go on from it."""
     layers = getattr(cache, "layers", ())
     if type(cache) is not DynamicCache or cache.offloading or any(type(x) not in (*_LAZY, *_PLAIN) for x in layers):
         raise Unsupported("only the default cache, a DynamicCache, is supported; leave cache_implementation unset")
@@ -99,7 +101,7 @@ def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
 
 
 def pages_in(cache: Any, store: KVCache, mask: Array) -> Pages:
-    """What a checked cache holds, in our blocks. `mask` is of its columns."""
+    """What a checked cache holds, in our blocks. `mask` [rows, columns] is false for its padding."""
     if not mask.size:
         return Pages.empty(store, len(mask))
     pages: Pages | None = vars(cache.layers[0]).get("_pages")

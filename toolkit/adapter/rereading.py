@@ -25,6 +25,8 @@ _UNUSED = ("backward", "state_dict", "buffers_set", "with_kwargs", "always_calle
 
 
 class _Reading:
+    """A model's driver, with the state that the model was in when it was read."""
+
     def __init__(self, model: nn.Module) -> None:
         self._quantize = current_quantize()
         decoder = read_model(model, self._quantize)
@@ -63,7 +65,7 @@ class _Reading:
             return False
 
     def _described(self) -> list[Any]:
-        """A view of the same memory keeps its address. A description may take a scalar's value."""
+        """What can change at one address: a view's shape and strides, a scalar's value, and a quantised source."""
         shapes = list(map(operator.attrgetter("shape"), self._tensors))
         scalars = [tensor.item() for tensor, shape in zip(self._tensors, shapes, strict=True) if not shape]
         return [
@@ -82,6 +84,7 @@ def _own_state(model: nn.Module) -> list[Any]:
 
 
 def _surroundings(model: Any) -> Iterator[Any]:
+    """The tables outside the model's modules that a reading consults."""
     yield from (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks, DESCRIPTIONS)
     yield from (ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping)
     yield vars(sys.modules[type(model).__module__])
@@ -89,6 +92,7 @@ def _surroundings(model: Any) -> Iterator[Any]:
 
 
 def _containers(state: dict[Any, Any]) -> Iterator[Any]:
+    """A dict, and the lists and dicts within it that a forward pass could read."""
     yield state
     for name, value in state.items():
         # What is added to a module's empty tables is not used by its forward.

@@ -47,6 +47,7 @@ def with_stopping(settings: Settings, call: Call) -> tuple[Settings, bool]:
 
 
 def _with_penalty(settings: Settings, processor: Any, mask: Tensor) -> Settings | None:
+    """The settings with this processor folded in, or None if the ops cannot do exactly what it does."""
     width = mask.shape[1]
     if type(processor) is hf.RepetitionPenaltyLogitsProcessor:
         # Ours never sees padding, so it matches only a processor that skips exactly the padding.

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
-from graphswitch.adapter.call import CACHE_NAMES
+from graphswitch.adapter.paged_cache import CACHE_NAMES
 from graphswitch.switch.scopes import mode
 
 
@@ -44,7 +44,7 @@ def run_stock(
 
 
 def by_token(keys: Any, values: Any) -> Tensor:
-    """From [1, heads, tokens, dims] each."""
+    """Keys and values of [1, heads, tokens, dims] each, side by side as [tokens, both]."""
     return torch.cat([part[0].transpose(0, 1).flatten(1) for part in (keys, values)], dim=1).cpu()
 
 

@@ -1,0 +1,22 @@
+"""The checks that `generate` and a direct call of the model both make."""
+
+import torch
+
+from graphswitch.models.reading import Unsupported
+
+
+def check_torch_state() -> None:
+    if torch.is_grad_enabled():
+        raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
+    if torch._C._is_any_autocast_enabled():
+        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
+    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+        raise Unsupported("the model is being traced or transformed; do that outside the scope")
+
+
+def check_tokens(lowest: int, highest: int, vocab: int) -> None:
+    if lowest < 0 or highest >= vocab:
+        raise IndexError(
+            f"token id {lowest if lowest < 0 else highest} is out of range: the model's ids are 0 to {vocab - 1:,}; "
+            "check that the tokenizer is the model's own"
+        )
