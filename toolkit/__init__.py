@@ -4,9 +4,9 @@ The public interface is `__all__` here, and in `graphswitch.ops`, `.models` and 
 may change in any release.
 """
 
-from importlib import import_module
-from importlib.metadata import version
-from types import ModuleType
+import importlib.metadata as _metadata
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from . import models, ops
 from .equivalence.saved_logits import compare_logits
@@ -23,7 +23,7 @@ from .switch.scopes import disable, enable, mode
 from .switch.swaps import swap
 from .switch.warm_up import warm_up
 
-__version__ = version("graphswitch")
+__version__ = _metadata.version("graphswitch")
 __all__ = [
     "Engine",
     "FallbackError",
@@ -48,7 +48,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _ModuleType:
     if name == "testing":  # loaded on demand, since it needs Hypothesis
-        return import_module(".testing", __name__)
+        return _import_module(".testing", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

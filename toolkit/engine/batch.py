@@ -57,7 +57,7 @@ PADDING = tuple(_FILLS.get(name, 0) for name in Batch._fields)
 
 
 def history_length(tokens: int) -> int:
-    """It has room to grow: a power of two, with a place for at least the next token."""
+    """The width of a batch's history. It is a power of two, with a place for at least the next token."""
     return max(_SHORTEST_HISTORY, 1 << tokens.bit_length())
 
 

@@ -78,6 +78,7 @@ class BlockPool:
             return block
 
     def mark_tail(self, block: int, filled: int) -> None:
+        """Say that a block is written up to here, so that one owner may `claim_tail` and append in place."""
         with self._lock:
             self._tails[block] = filled
 
@@ -98,6 +99,7 @@ class BlockPool:
         return block
 
     def _settle(self) -> None:
+        """Under the lock, carry out the releases that have been queued."""
         while self._released:
             block = self._released.popleft()
             self._owners[block] -= 1

@@ -94,6 +94,7 @@ class DraftModel:
         self._loop.close()
 
     def _caught_up(self, request: Request) -> Request:
+        """The request's twin, with its rejected drafts replaced by the tokens that the request really got."""
         if request not in self._twins:
             endless = replace(request.settings, max_new_tokens=FOREVER, end_ids=(), stops=(), reasoning_ids=(-1, -1))
             self._twins[request] = Request(request.tokens[: request.prompt_len], endless, request.seed)

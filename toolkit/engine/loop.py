@@ -102,7 +102,7 @@ class Loop:
             pass
 
     def emitted(self, rows: slice | None = None) -> Emitted:
-        """Copies from the last `advance`."""
+        """Copies of the logits and scores from the last `advance`."""
         rows = rows or slice(self._emitted_rows)
         return Emitted(self.stepped.logits[rows].clone(), self.stepped.scores[rows].clone())
 
@@ -154,6 +154,7 @@ class Loop:
             self._stepper.load(build_batch(list(plan), list(plan.values()), self._block_size, self._device))
 
     def _hand_out(self, plan: dict[Request, int]) -> list[Progress]:
+        """Copy the step's tokens and flags from the batch to its requests."""
         batch, counts = self._stepper.batch, None if self.stepped.counts is None else self.stepped.counts.tolist()
         tokens, flags = self.stepped.tokens.tolist(), batch.finish.tolist()
         statuses = [] if counts is None else batch.reasoning.tolist()
@@ -179,6 +180,7 @@ class Loop:
         return progress
 
     def _judge(self, speculator: Speculator, request: Request, new: list[int], has_finished: bool) -> None:
+        """Tell the speculator and the report how many of the request's drafts were accepted."""
         ends_on_a_draft = has_finished and request.drafts[: len(new)] == new
         accepted = len(new) - 1 + ends_on_a_draft
         speculator.learn(request, accepted)

@@ -14,7 +14,9 @@ Array = np.ndarray[Any, Any]
 
 
 class Pages:
-    """It never changes, so copies, crops and beams share its blocks. The first to append to a block does so in place.
+    """A snapshot that never changes, so copies, crops and beams share its blocks.
+
+    The first to append to a shared block does so in place, and any other copies that block.
 
     Attributes:
         mask: [rows, width]. A row's blocks hold the columns that are true, end to end.
@@ -55,7 +57,7 @@ class Pages:
         return [part.masked_fill((slots < 0)[..., None, None], 0).transpose(1, 2).contiguous() for part in parts]
 
     def slots(self, first: int = 0) -> Array:
-        """Of the columns from `first` on."""
+        """The cache slot of each column from `first` on, as [rows, columns]."""
         size, slots = self.cache.block_size, self.spare[:, first:].copy()
         for row, (blocks, length, real) in enumerate(zip(self.blocks, self.lengths, self.mask[:, first:], strict=True)):
             places = np.arange(length - real.sum(), length)

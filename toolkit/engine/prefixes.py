@@ -12,7 +12,7 @@ from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Scope
 
 from .blocks import BlockPool
-from .request import Request
+from .request import FOREVER, Request
 
 
 class PrefixCache:
@@ -31,7 +31,7 @@ class PrefixCache:
 
     def publish(self, request: Request) -> None:
         """Offer the blocks that are now written in full."""
-        for index in range(self._published.get(request, 2**62), request.computed // self._block_size):
+        for index in range(self._published.get(request, FOREVER), request.computed // self._block_size):
             self._pool.publish(request.blocks[index], self._key(request, index))
             self._published[request] = index + 1
 

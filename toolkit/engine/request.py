@@ -39,7 +39,7 @@ class Request:
     drafts: list[int] = field(default_factory=list)  # for the coming step to check
     is_paused: bool = False  # it keeps its blocks, and is left out of steps
     takes_prefix: bool = True  # False if every position must be computed
-    block_keys: list[bytes] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)  # of its full blocks, in the prefix cache
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)

@@ -11,9 +11,11 @@ MAX_PREFILL_TOKENS = 512
 
 
 class Policy(NamedTuple):
-    """Attributes:
-    max_prefill_tokens: prompts go in chunks, which bounds a step's time and the activations' memory.
-    in_step: each row's last token waits until all rows are at theirs, so logits processors see the whole batch.
+    """How a scheduler fills its steps.
+
+    Attributes:
+        max_prefill_tokens: prompts go in chunks, which bounds a step's time and the activations' memory.
+        in_step: each row's last token waits until all rows are at theirs, so logits processors see the whole batch.
     """
 
     max_batch_size: int = FOREVER
@@ -66,6 +68,7 @@ class Scheduler:
         return min(count, len(request.blocks) * self._block_size - len(request.tokens))
 
     def _extend_running(self) -> None:
+        """Give each running request the blocks that it lacks, preempting the newest where there are too few."""
         index = 0
         while index < len(self.running):
             missing = self._missing(self.running[index])  # for a whole prompt at once, so that the cache grows once

@@ -54,7 +54,7 @@ def score_rows(driver: Driver, pages: Pages, rows: Rows, kept: slice | Tensor, a
 
 
 def _steps(pages: Pages, rows: Rows) -> Iterator[tuple[Array, list[Array]]]:
-    """Each with the flat indices of its tokens. The real tokens come first, and then the masked ones.
+    """The flat indices of each step's tokens, and its fields. The real tokens come first, and then the masked ones.
 
     As in stock, a masked token sees the real ones before it, and none sees it. So it is a row of its own, or, with
     nothing to see, a padding token.
@@ -89,6 +89,7 @@ def _computed(
     forward: Forward,
     _: Scope | None,
 ) -> tuple[Tensor, list[Tensor]]:
+    """Run the steps with no capture. Returns the first two fields of `Scored`."""
     device, outputs = driver.decoder.device, []
     for picked, arrays in steps:
         if len(picked):

@@ -20,7 +20,7 @@ _PATIENCE = 0.05  # seconds, after which a leader that is busy in its caller's c
 
 
 class _Table:
-    """One loop, and who sits at it."""
+    """The loop that calls with one model and mode share. Each call has a seat, and the leader's thread steps."""
 
     def __init__(self, decoder: Decoder, resources: Resources) -> None:
         self.loop = Loop(decoder, *resources)
@@ -57,7 +57,7 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class Seat:
-    """One call's place. Its requests may run ahead of what it has asked for.
+    """One call's place in a shared loop. Its requests may run ahead of what it has asked for.
 
     Attributes:
         steps: how many tokens its unfinished requests have.
@@ -74,7 +74,7 @@ class Seat:
             self._table.seats.append(self)
 
     def wait_for(self, steps: int = FOREVER) -> None:
-        """Until it has that many, or all of its requests have finished."""
+        """Block until its requests have that many new tokens, or have all finished. It may run the steps itself."""
         table, self._wanted = self._table, steps
         try:
             while self._must_step():
@@ -100,6 +100,7 @@ class Seat:
             release_threads()
 
     def _must_step(self) -> bool:
+        """Wait until this seat has what it wants, or is the leader and has to run the next step."""
         table = self._table
         with table.lock:
             while self.steps < self._wanted:

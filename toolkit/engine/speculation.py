@@ -61,6 +61,7 @@ class Speculator:
         self._has_drafted = False
 
     def wanted(self, request: Request, step_tokens: int) -> int:
+        """The number of drafts that gives this request the most expected tokens for the step's cost."""
         record = self._records.setdefault(request, _Record())
         outlook = record.outlook = self.source.outlook(request)
         most = min(self._most, request.prompt_len + request.settings.max_new_tokens - len(request.tokens) - 1)
@@ -78,7 +79,7 @@ class Speculator:
         return best
 
     def learn(self, request: Request, accepted: int) -> None:
-        """After a step, while the request still has its drafts."""
+        """Note how the drafts fared. It is called after a step, while the request still has them."""
         record = self._records.get(request)
         if record is None or record.outlook is None:
             return

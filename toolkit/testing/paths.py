@@ -92,6 +92,8 @@ def _as_operator(library: torch.library.Library, op: Op[..., Any], kernel: Kerne
 
 
 class _Spy(TorchFunctionMode):
+    """Notes which of our torch operators is called, and with what."""
+
     call: tuple[Any, tuple[Any, ...]]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -90,6 +90,8 @@ def _for_all(
     examples: int,
     seed: int,
 ) -> None:
+    """Fail with a shrunk case for which `problem_with` finds one. Cases whose first tensor is empty are left out."""
+
     @_settings(examples, seed)
     @hypothesis.given(st.data())
     def holds(data: st.DataObject) -> None:
@@ -162,6 +164,7 @@ def _check_invariance(
 def _run_guarded(
     op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: int, threads: int, label: str
 ) -> dict[str, Tensor] | None:
+    """Run the kernel on copies between guard bytes. Returns its results, or None if it declined."""
     guarded: list[Guarded] = []
 
     def guard(tensor: Tensor) -> Tensor:
