@@ -18,8 +18,8 @@ from graphswitch.ops.registry import DEFINITION, Arguments, Op, Values, tensors_
 from graphswitch.ops.scope import FallbackError, Scope
 from graphswitch.ops.tolerance import same_values
 
-from .generated import Judge, Retrace
 from .result import Fault
+from .retrace import Judge, Retrace
 from .staleness import CallLog
 
 _LARGE = 2**20  # bytes
@@ -131,6 +131,7 @@ class Audit:
         return None if self._layers is None else self.step
 
     def _place(self, op: Op[..., Any], values: Values) -> None:
+        """Work out which layer is running from the weights that the op was given."""
         if op in (ops.pack_tokens, ops.rope_angles):
             self._layer = None
         for tensor in tensors_in(values) if self._layers else ():

@@ -10,20 +10,21 @@ from torch import Tensor
 
 from graphswitch.ops.tolerance import model_error, same_values
 
-from .errors import centred, rms
 from .result import Fault, Flip, ModeResult, Verification
+from .yardstick import centred, rms
 
 
 def compare_logits(
     expected: str | os.PathLike[str], actual: str | os.PathLike[str], dtype: torch.dtype | None = None
 ) -> Verification:
-    """Judge the second folder's logits by the first's. A row is followed up to the first step at which its best
-    token differs, since its inputs differ from then on.
+    """Judge the second folder's logits by the first's.
+
+    A row is followed up to the first step at which its best token differs, since its inputs differ from then on.
 
     Args:
         dtype: the one that the model ran in, if it is coarser than the files'.
     """
-    ours, theirs = _files(Path(actual)), _files(Path(expected))
+    theirs, ours = _files(Path(expected)), _files(Path(actual))
     result = ModeResult("identical bits", 0.0, 0.0)
     most_allowed, followed = 0.0, None
     for step in sorted(ours.keys() | theirs.keys()):
@@ -88,7 +89,7 @@ def _files(folder: Path) -> dict[int, Path]:
 
 
 def _load(path: Path) -> Tensor:
-    """As [rows, vocab]."""
+    """One file's logits, as [rows, vocab]."""
     try:
         logits = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # pickle, zip and the file system each have errors of their own

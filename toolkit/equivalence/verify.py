@@ -17,10 +17,10 @@ from graphswitch.ops.tolerance import model_error, same_values
 from graphswitch.switch.names import checked_mode
 
 from .audit import Audit, Finding
-from .errors import Yardstick, rms
 from .reproducer import write_op_case, write_results_case
 from .result import Cause, Fault, ModeResult, Verification
 from .runs import Run, Unrepeatable
+from .yardstick import Yardstick, rms
 
 
 def verify(
@@ -41,6 +41,8 @@ def verify(
     """
     if not callable(function):
         raise TypeError(f"gs.verify takes a function and its arguments, not {type(function).__name__}")
+    if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
+        raise TypeError(f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}; or leave it out")
     names = [checked_mode(name) for name in ([modes] if isinstance(modes, str) else modes)]
     decode = tokenizer.decode if tokenizer is not None else lambda tokens: " ".join(map(str, tokens))
     comparison = _Comparison(
@@ -67,6 +69,8 @@ def _finished(result: Any) -> Any:
 
 
 class _Comparison:
+    """Holds the runs in `reference` and `eager`, by which every other mode is judged."""
+
     def __init__(self, function: Callable[[], Any], decode: Callable[[list[int]], str], folder: Path | None) -> None:
         self._function, self._folder = function, folder
         self._leader = Run(function, "reference", None, None)
@@ -105,6 +109,7 @@ class _Comparison:
             result.verdict = "identical bits" if result.fault is None else "diverged"
             return result
 
+        # The bits differ, so the mode runs once more with each op call judged.
         audit = Audit(self._audit.seen)
         shadow = Run(self._function, mode, self._leader, audit)
         # An exact op cannot be the first to round differently, so it must have been given something else.
@@ -114,13 +119,8 @@ class _Comparison:
         elif is_misfed or self._is_off(result) or self._drifts(run):
             is_compiled = mode == "graph" and all(map(same_values, evidence, _evidence(shadow))) and run.error is None
             detail = "its results are off, though each op is right on its own inputs"
-            self._blame(
-                result,
-                "compiler" if is_compiled or (mode == "graph" and not run.rows) else "capture",
-                detail,
-                run,
-                audit,
-            )
+            cause: Cause = "compiler" if is_compiled or (mode == "graph" and not run.rows) else "capture"
+            self._blame(result, cause, detail, run, audit)
         elif is_identical and audit.first_changed is None and len(audit.seen) == len(self._audit.seen):
             result.verdict = "identical bits"
         return result
@@ -154,9 +154,8 @@ class _Comparison:
             for actual, expected in zip(ours.results, eagers.results, strict=False):
                 if expected.is_floating_point() and not same_values(actual, expected):
                     finite = expected.isfinite()
-                    if actual.shape != expected.shape or not rms((actual - expected)[finite]) <= allowed * rms(
-                        expected[finite]
-                    ):
+                    most = allowed * rms(expected[finite])
+                    if actual.shape != expected.shape or not rms((actual - expected)[finite]) <= most:
                         return True
         return False
 

@@ -73,12 +73,8 @@ class Yardstick:
             ours = ours[: len(leader.picks)]
             result.texts.append(self._decode(ours))
             # A tie is near if stock's own error on each of the two logits could turn it.
-            noise = (
-                centred(self._others[index].logits - self._exact[index].logits)
-                .abs()
-                .amax(1)
-                .clamp(min=self._floors[index])
-            )
+            stock_error = centred(self._others[index].logits - self._exact[index].logits)
+            noise = stock_error.abs().amax(1).clamp(min=self._floors[index])
             for step, (expected, picked) in enumerate(zip(leader.picks, ours, strict=True)):
                 if picked != expected:
                     margin = _margin(leader, step, (expected, picked), scores[index][step])
@@ -110,7 +106,10 @@ def _heat(ours: Numbers, exact: Numbers) -> Tensor:
 
 
 def _margin(leader: Row, step: int, tokens: tuple[int, int], ours: Tensor) -> float:
-    """In the leader's scores, with the draw's noise; or in the mode's own, if the leader's had cut one token off."""
+    """The gap between two tokens in the leader's scores, with the draw's noise.
+
+    If the leader's had cut one of them off, it is the gap in the mode's own scores.
+    """
     request = leader.request
     if not all(0 <= token < len(ours) for token in tokens):
         return math.inf
