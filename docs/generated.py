@@ -1,9 +1,14 @@
-"""Rewrites the manual's generated tables. Run it after adding an op or an architecture."""
+"""Rewrites the manual's generated tables. Run it after adding an op, an architecture or a flag."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import typer
 
 import graphswitch as gs
+from graphswitch.cli import app
 from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.ops.registry import Op
 
@@ -27,12 +32,32 @@ def ops() -> list[list[str]]:
     return rows
 
 
+def flags(command: str) -> list[list[str]]:
+    """In the words of the command's `--help`."""
+    group: Any = typer.main.get_command(app)
+    options = [option for option in group.commands[command].params if option.param_type_name == "option"]
+    return [["flag", "default", "meaning"], *map(_flag, options)]
+
+
+def _flag(option: Any) -> list[str]:
+    name = f"`{option.opts[0]}{'' if option.is_flag else ' VALUE' * option.nargs}`"
+    default = "" if option.is_flag or option.default is None else f"`{option.default}`"
+    panel = f"{option.rich_help_panel}: " if option.rich_help_panel else ""
+    limits = {"at least": getattr(option, "min", None), "at most": getattr(option, "max", None)}
+    allowed = " and ".join(f"{words} {limit:,}" for words, limit in limits.items() if limit is not None)
+    return [name, default, panel + option.help + (f" It must be {allowed}." if allowed else "")]
+
+
+TABLES: dict[str, Callable[..., list[list[str]]]] = {"architectures": architectures, "ops": ops, "flags": flags}
+
+
 def rewritten(page: str) -> str:
     def table(found: re.Match[str]) -> str:
-        header, *rows = {"architectures": architectures, "ops": ops}[found[2]]()
+        name, *arguments = found[2].split()
+        header, *rows = TABLES[name](*arguments)
         return found[1] + "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
-    return re.sub(r"(<!-- (\w+), by docs/generated\.py -->\n)(?:\|.*\n)*", table, page)
+    return re.sub(r"(<!-- ([\w ]+), by docs/generated\.py -->\n)(?:\|.*\n)*", table, page)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,140 @@
-"""Every Python example in the manual runs."""
+"""The manual's examples run, its links lead somewhere, and it leaves out no variable, flag or public name."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import typer
+
+import graphswitch as gs
+from graphswitch.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+REFERENCE = PAGES[ROOT / "docs/reference.md"]
+BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
+
+# The imports take longer than most pages do, so they are paid for once. A fork keeps each page from the others.
+EACH_PAGE = """
+import os, runpy, sys, warnings
+from pathlib import Path
+
+import graphswitch.cli
+from transformers import GPT2LMHeadModel, LlamaForCausalLM
+
+warnings.simplefilter("error", graphswitch.FallbackWarning)
+for script in sorted(Path.cwd().glob("*/page.py")):
+    if (child := os.fork()) == 0:
+        os.chdir(script.parent)
+        runpy.run_path(str(script), run_name="__main__")
+        script.with_name("done").touch()
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0, f"an example in {script.parent.name}.md failed"
+"""
+IN_PROCESS = (
+    "import shlex, graphswitch.cli\nassert not graphswitch.cli.app(shlex.split({!r})[1:], standalone_mode=False)"
+)
+IN_A_SHELL = "import subprocess\nsubprocess.run({!r}, shell=True, check=True)"
+COMMANDS = {"graphswitch": IN_PROCESS, "echo": IN_A_SHELL}  # the others, such as make, build or install
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order_without_a_fallback(page, python):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    strict = "import warnings, graphswitch\nwarnings.simplefilter('error', graphswitch.FallbackWarning)\n"
-    assert python(strict + "\n".join(blocks) + "\nprint('done')").endswith("done\n")
+def blocks(text, language):
+    return [code for kind, code in BLOCK.findall(text) if kind == language]
+
+
+def script_of(text):
+    lines = [line for block in blocks(text, "sh") for line in block.replace("\\\n", " ").splitlines()]
+    commands = [COMMANDS[word].format(line) for line in lines if (word := line.partition(" ")[0]) in COMMANDS]
+    return "\n".join([*blocks(text, "python"), *commands])
+
+
+def test_each_pages_examples_run_in_order_without_a_fallback(python, tmp_path):
+    scripts = {page.stem: script for page, text in PAGES.items() if (script := script_of(text))}
+    for name, script in scripts.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "page.py").write_text(script)
+    python(EACH_PAGE)
+    assert {path.parent.name for path in tmp_path.glob("*/done")} == scripts.keys() >= {"README", "cli"}
+    assert '"id": 7' in (tmp_path / "cli/results.jsonl").read_text()
+
+
+def anchors(text):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", text), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for link in re.findall(r"\]\(([^)\s:]+)\)", BLOCK.sub("", PAGES[page])):
+        file, _, anchor = link.partition("#")
+        yield link, (page.parent / file).resolve() if file else page, anchor
+
+
+def test_links_and_anchors_resolve():
+    broken = [
+        f"{page.name}: {link}"
+        for page in PAGES
+        for link, target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target.read_text()))
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {target for _, target, _ in links(ROOT / "README.md")}
+    assert [page.name for page in PAGES if page.resolve() not in linked] == ["README.md"]
+
+
+def test_the_make_targets_that_the_manual_names_exist():
+    named = {target for text in PAGES.values() for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)}
+    assert {"demo", "test"} <= named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
 def test_the_generated_tables_are_current():
     rewritten = runpy.run_path(str(ROOT / "docs/generated.py"))["rewritten"]
-    for name, row in (("models.md", "| `MistralForCausalLM` |"), ("ops.md", "| `linear` | C++ |")):
-        page = (ROOT / "docs" / name).read_text()
+    rows = {"models.md": "| `MistralForCausalLM` |", "ops.md": "| `linear` | C++ |", "reference.md": "| `--raw` |"}
+    for name, row in rows.items():
+        page = PAGES[ROOT / "docs" / name]
         assert row in page
         assert rewritten(page) == page, "run docs/generated.py"
+
+
+def test_the_reference_has_every_command_and_flag():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"`graphswitch {name}" in REFERENCE
+        assert not command.params or f"<!-- flags {name}, by docs/generated.py -->" in REFERENCE
+
+
+def test_the_reference_has_every_environment_variable():
+    """A name may reach `os.environ` through a constant or a function, so each such string in those files counts."""
+    files = [path for folder in ("toolkit", "graphs", "eager", "ops") for path in (ROOT / folder).rglob("*")]
+    sources = [path.read_text() for path in files if path.suffix in (".py", ".cpp", ".h")]
+    readers = [text for text in sources if re.search(r"os\.environ|getenv|flag_from_environment", text)]
+    names = {name for text in readers for name in re.findall(r'(?<!sysconf\()"([A-Z][A-Z0-9_]{2,})"', text)}
+    assert {"DYNAMIC_INFERENCE_MODE", "SPECULATE_VERIFY_USE_TOPK", "CXX"} <= names
+    assert [name for name in sorted(names) if f"| `{name}` |" not in REFERENCE] == []
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    listed = re.findall(r"`gs\.(\w+)`", REFERENCE.partition("## Python names")[2])
+    assert sorted(listed) == sorted([*gs.__all__, "testing"])
+
+
+@pytest.mark.parametrize(
+    ("names", "pages"),
+    [
+        (gs.ops.__all__, ["ops", "quantisation", "scaling"]),
+        (gs.models.__all__, ["adding-a-model"]),
+        (gs.testing.__all__, ["writing-an-op"]),
+        (list(inspect.signature(gs.Engine).parameters), ["engine"]),
+        (list(inspect.signature(gs.SamplingParams).parameters), ["engine"]),
+        (list(inspect.signature(gs.inference).parameters)[1:], ["decorator"]),
+    ],
+    ids=["ops", "models", "testing", "Engine", "SamplingParams", "inference"],
+)
+def test_each_public_name_and_option_is_on_its_page(names, pages):
+    text = "".join(BLOCK.sub("", text) for page, text in PAGES.items() if page.stem in pages)
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text))))
+    assert [name for name in names if name not in quoted] == []
