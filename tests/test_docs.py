@@ -21,6 +21,7 @@ EACH_PAGE = """
 import os, runpy, sys, warnings
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"  # other tests have the other cores, and a waiting thread spins
 import graphswitch.cli
 from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
