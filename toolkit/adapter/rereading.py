@@ -18,16 +18,19 @@ from graphswitch.engine.resources import resources_of
 from graphswitch.graphs.identity import Addresses
 from graphswitch.models.quantising import version_of
 from graphswitch.models.registry import DESCRIPTIONS, read_model
+from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import active_scope, current_quantize
 
 _UNUSED = ("backward", "state_dict", "buffers_set", "with_kwargs", "always_called")  # in the names of a module's dicts
 
 
 class _Reading:
+    """A model's driver, with the state that the model was in when it was read."""
+
     def __init__(self, model: nn.Module) -> None:
         self._quantize = current_quantize()
         decoder = read_model(model, self._quantize)
-        self.driver = Driver(decoder, *resources_of(model, decoder))
+        self.driver = Driver(decoder, *resources_of(model, decoder), watches_weights=False)
         inner = list(model.modules())[1:]  # a copy of the model's own state might refer to the model, and keep it alive
         self._modules, self._types = inner, list(map(type, inner))
         self._classes: list[Any] = list({type(model), *self._types})
@@ -42,7 +45,9 @@ class _Reading:
         self._copies = [each.copy() if isinstance(each, list) else dict(each) for each in self._containers]
         self._own = _own_state(model)
         self._tensors = [*model.parameters(), *model.buffers()]
-        self._addresses, self._forms = Addresses(self._tensors), self._described()
+        # The decoder may also hold views, rounded copies, or tensors of its description's own.
+        distinct = {id(tensor): tensor for tensor in (*self._tensors, *tensors_in(decoder))}
+        self._addresses, self._forms = Addresses(distinct.values()), self._described()
 
     def is_current(self, model: nn.Module) -> bool:
         try:
@@ -60,7 +65,7 @@ class _Reading:
             return False
 
     def _described(self) -> list[Any]:
-        """A view of the same memory keeps its address. A description may take a scalar's value."""
+        """What can change at one address: a view's shape and strides, a scalar's value, and a quantised source."""
         shapes = list(map(operator.attrgetter("shape"), self._tensors))
         scalars = [tensor.item() for tensor, shape in zip(self._tensors, shapes, strict=True) if not shape]
         return [
@@ -79,6 +84,7 @@ def _own_state(model: nn.Module) -> list[Any]:
 
 
 def _surroundings(model: Any) -> Iterator[Any]:
+    """The tables outside the model's modules that a reading consults."""
     yield from (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks, DESCRIPTIONS)
     yield from (ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping)
     yield vars(sys.modules[type(model).__module__])
@@ -86,6 +92,7 @@ def _surroundings(model: Any) -> Iterator[Any]:
 
 
 def _containers(state: dict[Any, Any]) -> Iterator[Any]:
+    """A dict, and the lists and dicts within it that a forward pass could read."""
     yield state
     for name, value in state.items():
         # What is added to a module's empty tables is not used by its forward.

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
 
@@ -17,22 +17,26 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.assisted import prepare_assisted
 from graphswitch.adapter.call import Call, NeedsStockLoop, prepare
-from graphswitch.adapter.forward import prepare_forward
+from graphswitch.adapter.forward import is_supported_body, prepare_forward
 from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.reading import Unsupported, is_library_code
-from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.ops.scope import Scope, active_scope, own_scope
 
+from .stand_ins import Place, StandIns
+
 Method = Callable[..., Any]
-Continue = Callable[[Scope], AbstractContextManager[None]]
+Continue = Callable[[Scope], AbstractContextManager[object]]
 
 _reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
-_uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)  # in a loop of stock's
+_uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)
+"""Set inside one of transformers' own loops. Its first model call empties the list, so the loop counts once."""
 
 
 class Patches:
+    """`continued` opens, in the calling thread, a scope that carries on another thread's."""
+
     def __init__(self, continued: Continue) -> None:
-        self._makers: dict[tuple[type, str], Callable[[Method], object]] = {
+        self._makers: dict[Place, Callable[[Method], object]] = {
             (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
             (GenerationMixin, "_sample"): partial(_accelerated, prepare),
             (GenerationMixin, "_beam_search"): _around_our_model,
@@ -40,24 +44,13 @@ class Patches:
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (PreTrainedModel, "__call__"): _direct_call,
         }
-        self._installed: dict[tuple[type, str], tuple[object, object | None]] = {}  # ours, and what it hides
+        self._stand_ins = StandIns(lambda owner, name: self._makers[owner, name](getattr(owner, name)))
 
     def install(self) -> None:
-        for (owner, name), make in self._makers.items():
-            if (owner, name) not in self._installed:
-                ours = make(getattr(owner, name))
-                self._installed[owner, name] = ours, vars(owner).get(name)
-                setattr(owner, name, ours)
+        self._stand_ins.install(self._makers)
 
     def remove(self) -> None:
-        while self._installed:
-            (owner, name), (ours, original) = self._installed.popitem()
-            if vars(owner).get(name) is not ours:  # someone else has patched it since, and it is theirs now
-                continue
-            if original is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        self._stand_ins.remove()
 
 
 class _ScopeCarrier:
@@ -69,21 +62,31 @@ class _ScopeCarrier:
     def __get__(self, model: object, owner: type | None = None) -> Method:
         if model is None:
             return self._stock
-        origin, origin_thread = own_scope(), threading.current_thread()
-        if origin is None:
+        if (origin := own_scope()) is None:
             return MethodType(self._stock, model)
+        return MethodType(_CarriedGenerate(self._stock, partial(self._continued, origin)), model)
 
-        @wraps(self._stock)
-        def generate(*args: Any, **kwargs: Any) -> Any:
-            if own_scope() is not None or threading.current_thread() is origin_thread:
-                return self._stock(*args, **kwargs)
-            with self._continued(origin):
-                return self._stock(*args, **kwargs)
 
-        return MethodType(generate, model)
+class _CarriedGenerate:
+    """`generate` as it was looked up inside a scope. A thread that has no scope of its own continues that one."""
+
+    def __init__(self, stock: Method, continued: Callable[[], AbstractContextManager[object]]) -> None:
+        update_wrapper(self, stock)
+        self._stock, self._continued, self._thread = stock, continued, threading.current_thread()
+
+    @property
+    def __call__(self) -> Method:
+        """A property leaves no frame of ours on the stack, so transformers' warnings name the caller's own line."""
+        is_at_home = own_scope() is not None or threading.current_thread() is self._thread
+        return self._stock if is_at_home else self._in_the_carried_scope
+
+    def _in_the_carried_scope(self, *args: Any, **kwargs: Any) -> Any:
+        with self._continued():
+            return self._stock(*args, **kwargs)
 
 
 def _switching_scope() -> Scope | None:
+    """The scope in which to take over a call, or None if it is to run on stock without a word."""
     scope = active_scope()
     return None if scope is None or scope.mode == "stock" or _reported.get() else scope
 
@@ -98,6 +101,8 @@ def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
 
 
 def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
+    """Our loop runs in place of one of transformers' decoding methods, if `read` accepts its arguments."""
+
     @wraps(stock)
     def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
         run_stock = partial(stock, model, *args, **kwargs)
@@ -144,15 +149,7 @@ def _direct_call(stock: Method) -> Method:
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or (scope := _switching_scope()) is None:
             return stock(model, *args, **kwargs)
-        name = type(model).__name__
-        if not isinstance(model, GenerationMixin):
-            if (
-                name.removesuffix("Model").removesuffix("Text") + "ForCausalLM" not in DESCRIPTIONS
-                and name != "GPT2Model"
-            ):
-                return stock(model, *args, **kwargs)
-            reason = f"{name} was called without its output layer, or through .forward; call the whole model(...)"
-        else:
+        if isinstance(model, GenerationMixin):
             try:
                 run = prepare_forward(model, args, kwargs)
             except Unsupported as unsupported:
@@ -161,6 +158,11 @@ def _direct_call(stock: Method) -> Method:
                 if (uncounted := _uncounted.get()) is None or (uncounted and uncounted.pop()):
                     scope.count("accelerated")
                 return run()
+        elif is_supported_body(model):
+            name = type(model).__name__
+            reason = f"{name} was called without its output layer, or through .forward; call the whole model(...)"
+        else:
+            return stock(model, *args, **kwargs)
         return _fall_back(scope, reason, partial(stock, model, *args, **kwargs))
 
     return call
