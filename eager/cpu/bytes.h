@@ -15,6 +15,11 @@ INLINE Bytes low_bytes(Ints x) {
 #endif
 }
 
+// The low 16 bits of each lane, with each four in the order 0, 2, 1, 3.
+INLINE Halves crossed_halves(Ints x) {
+  return __builtin_convertvector((Bits)pick<0, 2, 1, 3>((Vec)x, (Vec)x), Halves);
+}
+
 // The step that takes the largest of `count` floats, padded with zeros to whole vectors, to 127. It is NaN if any is.
 INLINE float byte_step(const float* x, int64_t count) {
   Ints largest = (Ints)splat(1e-30f);  // as integers, NaN is the largest magnitude
@@ -30,7 +35,7 @@ INLINE Ints nearest(Vec x) {
   return ((Ints)(x + kRounder) - (Ints)splat(kRounder)) & (x == x);
 }
 
-// Whether one instruction multiplies four pairs of bytes in each lane. Without AVX2, plain code stands in for it.
+// Whether one instruction multiplies four pairs of bytes in each lane. Without AVX2, other code stands in for it.
 INLINE bool has_quad_dot() {
 #if defined(__AVX512F__)
   return __builtin_cpu_supports("avx512vnni");
@@ -41,43 +46,54 @@ INLINE bool has_quad_dot() {
 #endif
 }
 
-// Adds to each lane the products of its four unsigned bytes with its four signed ones. VNNI is written out, so that
-// one build serves the CPUs with it and those without.
-INLINE Ints quad_dot(Ints sum, Bits unsigned_bytes, Ints signed_bytes) {
+#if defined(__aarch64__)
+constexpr bool kSignedCodes = true;
+#else
+constexpr bool kSignedCodes = false;
+#endif
+
+// Adds to each lane the products of its four codes, which are unsigned unless `kSignedCodes`, with its four signed
+// bytes. VNNI is written out, so that one build serves the CPUs with it and those without.
+INLINE Ints quad_dot(Ints sum, Bits codes, Ints signed_bytes) {
 #if defined(__AVX512F__)
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(signed_bytes));
 #elif defined(__AVX2__)
-  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(signed_bytes));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  sum = vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)signed_bytes);
+#elif defined(__aarch64__)
+  int8x16_t a = (int8x16_t)codes, b = (int8x16_t)signed_bytes;  // b is never -128, so a pair's sum fits 16 bits
+  sum = vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #else
   UNROLL for (int shift = 0; shift < 32; shift += 8) sum +=
-      (Ints)(unsigned_bytes >> shift & 255) * ((Ints)((Bits)signed_bytes << (24 - shift)) >> 24);
+      (Ints)(codes >> shift & 255) * ((Ints)((Bits)signed_bytes << (24 - shift)) >> 24);
 #endif
   return sum;
 }
 
-#if defined(__AVX2__)
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
-// As `quad_dot`, for codes below 16, into the two halves of each lane. Eight of these cannot overflow.
-INLINE Ints nibble_dot(Ints halves, Bits nibbles, Ints signed_bytes) {
+#if defined(__AVX2__)
+// In each half of each lane, the sum of two products of an unsigned byte with a signed one. It saturates.
+INLINE Shorts byte_products(Bits unsigned_bytes, Ints signed_bytes) {
 #if defined(__AVX512F__)
-  Shorts products = (Shorts)_mm512_maddubs_epi16((__m512i)nibbles, (__m512i)signed_bytes);
+  return (Shorts)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
 #else
-  Shorts products = (Shorts)_mm256_maddubs_epi16((__m256i)nibbles, (__m256i)signed_bytes);
+  return (Shorts)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
 #endif
-  return (Ints)in_register((Vec)((Shorts)halves + products));
 }
 
-INLINE Ints join_halves(Ints halves, int16_t factor) {
+// In each lane, the sum of the products of its two halves.
+INLINE Ints half_products(Shorts a, Shorts b) {
 #if defined(__AVX512F__)
-  return (Ints)_mm512_madd_epi16((__m512i)halves, _mm512_set1_epi16(factor));
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #else
-  return (Ints)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(factor));
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #endif
 }
 #else
-Ints nibble_dot(Ints halves, Bits nibbles, Ints signed_bytes);
-Ints join_halves(Ints halves, int16_t factor);
+Shorts byte_products(Bits unsigned_bytes, Ints signed_bytes);
+Ints half_products(Shorts a, Shorts b);
 #endif
 
 }  // namespace gs

@@ -48,6 +48,7 @@ struct Piece {
 };
 
 // For a quantised weight. A block's tokens are rounded once, for all of its pieces.
+constexpr int kGroup = 32, kTile = 16;  // inputs that share a scale; outputs that lie side by side
 constexpr int64_t kQuantisedUnit = 32;
 void round_tokens(const Piece& piece);
 void multiply_quantised(const Piece& piece);

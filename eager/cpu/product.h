@@ -9,6 +9,8 @@ struct Weight {
   Tensor matrix, bias;  // [outputs, inputs], or a quantised weight's codes
   int64_t outputs;
   Tensor scales = {};  // if it is quantised
+
+  int64_t bits() const { return matrix.shape[2]; }
 };
 
 // A place is one choice of one token. Each has a row of x and of out.

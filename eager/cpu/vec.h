@@ -98,6 +98,12 @@ INLINE bool streaming_pays() {
 #endif
 }
 
+#if defined(__aarch64__)
+#define VECTOR_REGISTER "w"
+#else
+#define VECTOR_REGISTER "v"
+#endif
+
 // Keeps a loaded vector in a register; otherwise the compiler reloads it for each use.
 INLINE Vec in_register(Vec x) {
 #if defined(__AVX2__)
