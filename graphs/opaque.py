@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from graphswitch import ops
-from graphswitch.ops import Dense, LowRank, Quantised
+from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
+from graphswitch.ops import Dense, LowRank, Quantised, collectives
 from graphswitch.ops.registry import Op
 
 from .guard import unguarded
@@ -166,3 +167,14 @@ def _(*_: Any) -> None:
 @_opaque(ops.speculate_verify)
 def _(logits: Tensor, sampled: Tensor, starts: Tensor, drafts: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return drafts.new_empty(drafts.shape[0], drafts.shape[1] + 1), drafts.new_empty(drafts.shape[0])
+
+
+@_opaque(collectives.sum_over_ranks)
+@_opaque(collectives.take_from_owners)
+def _(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_opaque(collectives.join_over_ranks)
+def _(x: Tensor, bounds: Sequence[int], group: int) -> Tensor:
+    return x.new_empty(x.shape[0], bounds[-1])

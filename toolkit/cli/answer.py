@@ -1,4 +1,4 @@
-"""One prompt in, streamed text out. It goes through the decorator, so that any model can answer."""
+"""One prompt in, streamed text out. On one rank it goes through the decorator, so that any model can answer."""
 
 import sys
 import time
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from graphswitch.engine.request import FOREVER
 from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.serving.engine import Engine
 from graphswitch.serving.params import SamplingParams
 from graphswitch.serving.text import TextStream
 from graphswitch.switch import scopes
 
-from .model import encode, load, load_network
+from .model import as_chat, encode, load, load_network, quiet_unless_watched
 from .terminal import write
 
 
@@ -31,10 +32,7 @@ def stream_answer(
     quantize: str | None,
 ) -> None:
     with scopes.mode(mode, quantize=quantize) as scope:
-        if not prompt.strip():
-            raise ValueError("the prompt is empty; give some text")
-        if any("\ud800" <= character <= "\udfff" for character in prompt):
-            raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
+        _check(prompt)
         network, tokenizer = load(model, device, dtype)
         inputs = encode(tokenizer, prompt, raw).to(network.device)
         length = inputs["input_ids"].shape[1]
@@ -54,12 +52,37 @@ def stream_answer(
         network.generate(
             **inputs, **options, max_new_tokens=min(params.max_new_tokens, context - length), streamer=printer
         )
-    ran_in, rate = scope.mode if scope.report.accelerated else "stock", scope.report.acceptance_rate
-    typer.echo(
-        f"{ran_in}: {printer.speed(length)}" + ("" if rate is None else f", {rate:.0%} of drafts accepted"), err=True
-    )
+    ran_in = scope.mode if scope.report.accelerated else "stock"
+    _print_speed(ran_in, length, printer.start, printer.arrivals, scope.report.acceptance_rate)
     if length + len(printer.arrivals) == context:
         typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
+
+
+def stream_from_ranks(prompt: str, params: SamplingParams, raw: bool, model: str, options: dict[str, Any]) -> None:
+    _check(prompt)
+    quiet_unless_watched()
+    with Engine(model, **options) as engine:
+        start, arrivals = time.perf_counter(), []
+        with engine.stream(as_chat(engine.tokenizer, prompt, raw), params) as stream:
+            for piece in stream:
+                arrivals += [time.perf_counter()] * len(piece.token_ids)
+                write(piece)
+        write("\n")
+    _print_speed(engine.mode, len(stream.job.result().prompt_token_ids), start, arrivals, engine.report.acceptance_rate)
+
+
+def _check(prompt: str) -> None:
+    if not prompt.strip():
+        raise ValueError("the prompt is empty; give some text")
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
+
+
+def _print_speed(mode: str, prompt_tokens: int, start: float, arrivals: list[float], accepted: float | None) -> None:
+    first, last, count = arrivals[0], arrivals[-1], len(arrivals)
+    rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
+    speed = f"{mode}: {prompt_tokens:,} prompt tokens in {first - start:.2f} s, {count:,} new tokens{rate}"
+    typer.echo(speed + ("" if accepted is None else f", {accepted:.0%} of drafts accepted"), err=True)
 
 
 def _generate_options(params: SamplingParams) -> dict[str, Any]:
@@ -73,7 +96,7 @@ class _Printer:
     def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
         self.arrivals: list[float] = []
         self._text = TextStream(tokenizer, stops)
-        self._start = time.perf_counter()
+        self.start = time.perf_counter()
         self._has_prompt = False
 
     @property
@@ -89,8 +112,3 @@ class _Printer:
 
     def end(self) -> None:
         write(self._text.end(), "\n")
-
-    def speed(self, prompt_tokens: int) -> str:
-        first, last, count = self.arrivals[0], self.arrivals[-1], len(self.arrivals)
-        rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if count > 1 else ""
-        return f"{prompt_tokens:,} prompt tokens in {first - self._start:.2f} s, {count:,} new tokens{rate}"

@@ -12,6 +12,7 @@ from typing import Any
 import typer
 from tqdm import tqdm
 
+from graphswitch.eager.collectives import RankFailure
 from graphswitch.eager.cpu import release_threads
 from graphswitch.serving.engine import Engine
 from graphswitch.serving.params import SamplingParams
@@ -72,13 +73,23 @@ def _as_finished(engine: Engine, lines: dict[int, Line], most: int) -> Iterator[
     coming = iter(lines.items())
     running: dict[Future[Result], int] = {}
     release_threads()
+    lost: RankFailure | None = None  # raised last, so that every result which came is kept
     while True:
-        for index, line in islice(coming, most - len(running)):
-            running[engine.submit(line.prompt, line.params)._future] = index
+        try:
+            for index, line in islice(coming, 0 if lost else most - len(running)):
+                running[engine.submit(line.prompt, line.params)._future] = index
+        except RankFailure as error:
+            lost = error
         if not running:
-            return
+            break
         for future in wait(running, return_when=FIRST_COMPLETED).done:
-            yield running.pop(future), future.exception() or future.result()
+            index, outcome = running.pop(future), future.exception() or future.result()
+            if isinstance(outcome, RankFailure):
+                lost = outcome
+            else:
+                yield index, outcome
+    if lost is not None:
+        raise lost
 
 
 def _at_once(engine: Engine, lines: dict[int, Line], folder: Path) -> Iterator[tuple[int, Result]]:

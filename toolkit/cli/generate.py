@@ -6,11 +6,13 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from graphswitch.parallel.ranks import launched
 from graphswitch.serving.params import SamplingParams
 
-from .answer import stream_answer
+from .answer import stream_answer, stream_from_ranks
 from .batch import run_file
 from .model import DEFAULT_MODEL, Device, Dtype, Model, Quantize
+from .ranks import ending_with_a_rank, parallel_options, serve
 from .terminal import refusing
 
 
@@ -20,6 +22,10 @@ def _sampling(text: str) -> Any:
 
 def _files(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="With --input")
+
+
+def _ranks(text: str) -> Any:
+    return Option(help=text, min=1, rich_help_panel="Under torchrun")
 
 
 def generate(
@@ -51,9 +57,14 @@ def generate(
     max_prefill_tokens: Annotated[int | None, _files("The most prompt tokens in a step.")] = None,
     num_blocks: Annotated[int | None, _files("The size of the cache, in blocks of 32 tokens.")] = None,
     save_logits: Annotated[Path | None, _files("A folder for each step's logits.")] = None,
+    tensor_parallel: Annotated[
+        int | None, _ranks("Split the model over this many ranks; groups share prompts.")
+    ] = None,
+    rank_timeout: Annotated[float | None, _ranks("Seconds until a silent rank counts as lost; by default 300.")] = None,
 ) -> None:
     """Stream a model's answer to one prompt, or run a file of prompts."""
-    with refusing(ValueError, IndexError, OSError):
+    advice = f"; finished results are kept, so add --resume to carry on with {output}"
+    with refusing(ValueError, IndexError, OSError), ending_with_a_rank(advice if output and not save_logits else ""):
         params = SamplingParams(
             max_new_tokens, temperature, top_k, top_p, min_p, seed, stop or (), repetition_penalty=repetition_penalty
         )
@@ -63,11 +74,17 @@ def generate(
         options["quantize"] = quantize
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
-        if source is not None:
-            if (resume and overwrite) or (resume and output is None):
-                raise ValueError("--resume needs --output, and cannot go with --overwrite")
-            keep = "resume" if resume else "overwrite" if overwrite else None
-            raise typer.Exit(run_file(source, output, keep, params, raw, save_logits, model, options | limits))
-        if limits or output or resume or overwrite or save_logits:
+        if source is None and (limits or output or resume or overwrite or save_logits):
             raise ValueError("an option for files was given with one prompt; use --input FILE, or leave it out")
-        stream_answer(prompt or "", params, raw, model, **options)
+        if (resume and overwrite) or (resume and output is None):
+            raise ValueError("--resume needs --output, and cannot go with --overwrite")
+        options |= limits | (parallel := parallel_options(tensor_parallel, rank_timeout))
+        if launched()[0]:
+            serve(model, options)
+        elif source is not None:
+            keep = "resume" if resume else "overwrite" if overwrite else None
+            raise typer.Exit(run_file(source, output, keep, params, raw, save_logits, model, options))
+        elif parallel:
+            stream_from_ranks(prompt or "", params, raw, model, options)
+        else:
+            stream_answer(prompt or "", params, raw, model, **options)

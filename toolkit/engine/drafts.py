@@ -60,7 +60,7 @@ class DraftModel:
     """Runs a twin of each request on another model. It has the same seed, so even sampled drafts often agree."""
 
     def __init__(self, decoder: Decoder, resources: Resources, target: Decoder) -> None:
-        self.cost = _size(decoder) / _size(target)
+        self.cost = relative_cost(decoder, target)
         self._loop = Loop(decoder, *resources, Policy())
         self._vocab, self._target_vocab = decoder.vocab, target.vocab
         self._context = decoder.most_positions or FOREVER
@@ -104,6 +104,10 @@ class DraftModel:
         self._loop.rewrite(twin, agreed, request.tokens[agreed:])
         self._agreed[request], twin.is_paused = len(request.tokens), False
         return twin
+
+
+def relative_cost(drafter: Decoder, target: Decoder) -> float:
+    return _size(drafter) / _size(target)
 
 
 def _size(decoder: Decoder) -> int:

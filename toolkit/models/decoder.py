@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphswitch import ops
+from graphswitch.ops import collectives
 
 from .parts import Attention, Decoder, Embedding, Head, LatentAttention, Layer, Linear, Mixture, Mlp, Norm, Rope
 
@@ -32,12 +33,15 @@ LayerCache = tuple[Tensor, ...]  # keys and values, or the one latent cache
 
 def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -> tuple[Tensor, ...]:
     """The first layer's normalised input, the residual stream, and the angles of each RoPE."""
-    table, scale, position_table, own_norm, _ = embedding
+    table, scale, position_table, own_norm, _, share = embedding
+    rows = step.token_ids if share is None else collectives.own_rows(step.token_ids, share.start, share.end)
     if isinstance(table, ops.Quantised):
-        residual = ops.quantised_embedding(step.token_ids, table.codes, table.scales, norm.weight.shape[0])
+        residual = ops.quantised_embedding(rows, table.codes, table.scales, norm.weight.shape[0])
     else:
         positions = None if position_table is None else step.positions
-        residual = ops.embedding(step.token_ids, table, positions, position_table)
+        residual = ops.embedding(rows, table, positions, position_table)
+    if share is not None:
+        residual = collectives.take_from_owners(residual, step.token_ids, share.bounds, share.group)
     if own_norm is not None:
         residual = normalise(residual, own_norm)
     if own_norm is not None or scale != 1:
@@ -55,18 +59,24 @@ def decoder_layer(
     layer: Layer, next_norm: Norm, x: Tensor, residual: Tensor, cache: LayerCache, step: Step, angles: Tensor | None
 ) -> Tensor:
     """From one layer's normalised input [tokens, hidden] to the next one's. Adds to residual in place."""
+    is_partial = layer.group is not None  # and then it stays in float32 until it is summed
     if isinstance(layer.attention, Attention):
         x = attend(x, layer.attention, cache, step, angles)
     else:
         assert angles is not None
         x = attend_to_latents(x, layer.attention, cache[0], step, angles)
+    x = whole(project(x, layer.attention.out, is_partial), layer.group)
     if layer.after_attention is not None:
         x = normalise(x, layer.after_attention)
     x = normalise(x, layer.mlp_norm, residual, layer.residual_scale)
-    x = feed_forward(x, layer.mlp) if isinstance(layer.mlp, Mlp) else mix(x, layer.mlp)
+    x = whole(feed_forward(x, layer.mlp, is_partial) if isinstance(layer.mlp, Mlp) else mix(x, layer.mlp), layer.group)
     if layer.after_mlp is not None:
         x = normalise(x, layer.after_mlp)
     return normalise(x, next_norm, residual, layer.residual_scale)
+
+
+def whole(x: Tensor, group: int | None) -> Tensor:
+    return x if group is None else collectives.sum_over_ranks(x, group)
 
 
 def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
@@ -76,8 +86,7 @@ def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tenso
     q = ops.rope_cache_write(
         project(x, a.qkv), step.slot_mapping, keys, values, angles, False, q_norm, k_norm, eps, offset, a.alternating
     )
-    x = ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
-    return project(x, a.out)
+    return ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
 
 
 def attend_to_latents(x: Tensor, a: LatentAttention, cache: Tensor, step: Step, angles: Tensor) -> Tensor:
@@ -89,12 +98,12 @@ def attend_to_latents(x: Tensor, a: LatentAttention, cache: Tensor, step: Step, 
     q = ops.rope_join(ops.routed_linear(q[..., :plain], (a.into_latent,)), q[..., plain:], angles, a.interleaved)
     keys, values = cache[:, None].mT, cache[:, None, :, :rank]
     x = ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
-    return project(ops.routed_linear(x.unflatten(1, (heads, rank)), (a.out_of_latent,)).flatten(1), a.out)
+    return ops.routed_linear(x.unflatten(1, (heads, rank)), (a.out_of_latent,)).flatten(1)
 
 
-def feed_forward(x: Tensor, mlp: Mlp) -> Tensor:
+def feed_forward(x: Tensor, mlp: Mlp, float32: bool = False) -> Tensor:
     x = (ops.gated_activation if mlp.gated else ops.activation)(project(x, mlp.up), mlp.activation)
-    return project(x, mlp.down)
+    return project(x, mlp.down, float32)
 
 
 def mix(x: Tensor, m: Mixture) -> Tensor:
@@ -123,6 +132,8 @@ def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: floa
 def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
     """Of each row's last token or, without rows, of every token."""
     logits = project(x if query_starts is None else ops.last_tokens(x, query_starts), head.linear, True)
+    if head.share is not None:
+        logits = collectives.join_over_ranks(logits, head.share.bounds, head.share.group)
     return logits if head.scale == 1 and head.cap is None else ops.rescale(logits, head.scale, head.cap)
 
 

@@ -106,6 +106,23 @@ class Layer(NamedTuple):
     after_attention: Norm | None = None
     after_mlp: Norm | None = None
     residual_scale: float = 1.0  # of what each half adds, before an RMS norm
+    group: int | None = None  # of the ranks over which each half's result is summed
+
+
+class VocabShare(NamedTuple):
+    """The token ids that one rank of a group has."""
+
+    group: int
+    rank: int
+    bounds: tuple[int, ...]  # each rank's first id, and then the size of the vocabulary
+
+    @property
+    def start(self) -> int:
+        return self.bounds[self.rank]
+
+    @property
+    def end(self) -> int:
+        return self.bounds[self.rank + 1]
 
 
 class Embedding(NamedTuple):
@@ -114,12 +131,14 @@ class Embedding(NamedTuple):
     position_table: Tensor | None = None
     norm: Norm | None = None
     scales_given: bool = True  # whether the scale applies to `inputs_embeds` too
+    share: VocabShare | None = None
 
 
 class Head(NamedTuple):
     linear: Linear
     scale: float = 1.0
     cap: float | None = None
+    share: VocabShare | None = None
 
 
 class CacheShape(NamedTuple):
@@ -155,6 +174,8 @@ class Decoder(NamedTuple):
 
     @property
     def vocab(self) -> int:
+        if self.embedding.share is not None:
+            return self.embedding.share.bounds[-1]
         return len(table) if isinstance(table := self.embedding.table, Tensor) else table.outputs
 
     @property

@@ -69,15 +69,20 @@ def read_model(model: nn.Module, quantize: str | None = None) -> Decoder:
 
     Weights can change without a trace (`weight.data += x`), so nothing is derived from them unless asked.
     """
+    decoder = described(model)
+    check_weights(decoder)
+    return quantised(decoder, quantize)
+
+
+def described(model: nn.Module) -> Decoder:
+    """The weights are not looked at, so they may be on the meta device."""
     description = description_of(model)
     check_untouched(model)
     classes: tuple[Any, Any] = description, type(model.config)
     for name, default in _not_understood(*classes):
         if (value := getattr(model.config, name, default)) != default:
             raise Unsupported(f"the config sets {name} to {value!r}, which is not understood")
-    decoder = description(model).decoder()
-    check_weights(decoder)
-    return quantised(decoder, quantize)
+    return description(model).decoder()
 
 
 @cache

@@ -55,13 +55,14 @@ class TeleChat2(Description):
             body = self.model.transformer
             table, head_dim = table_of(body.word_embeddings), settings["hidden_size"] // settings["n_head"]
             first_norm = self._norm(body.word_embeddings_layernorm) if settings.get("embed_layernorm") else None
+            device = torch.device("cpu") if table.is_meta else table.device
             return Decoder(
                 embedding=Embedding(table, norm=first_norm),
                 layers=tuple(self._layer(block, head_dim) for block in body.h),
                 final_norm=self._norm(body.ln_f),
                 head=Head(linears(self.model.lm_head)),
                 cache=CacheShape(len(body.h), settings["num_key_value_heads"], head_dim),
-                ropes=(self._rope(body.h[0].self_attention, head_dim, table.device),),
+                ropes=(self._rope(body.h[0].self_attention, head_dim, device),),
                 context=settings.get("max_position_embeddings"),
             )
         except AttributeError as error:

@@ -25,7 +25,7 @@ from graphswitch.ops.tolerance import same_values
 from graphswitch.switch.scopes import new_scope
 
 from .results import Piece, Result
-from .ticket import Ticket
+from .ticket import Ticket, error_piece
 
 
 class Plan(NamedTuple):
@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     draft_tokens: int  # 0 without speculation
     verification: Verification
     weights_may_change: bool
+    draft_cost: float | None = None  # for the ranks of a group, whose own shares would each give another
 
 
 class Way(NamedTuple):
@@ -104,8 +105,8 @@ class Dispatcher:
         if (ticket := self.tickets.get(id_)) is not None:
             self._pass_on(ticket, partial(ticket.last_piece, "cancelled"))
 
-    def step(self, way: Way) -> None:
-        """If it fails, so do the requests that were running. Those that waited go on."""
+    def step(self, way: Way) -> BaseException | None:
+        """If it fails, so do the requests that were running, and the error is returned. Those that waited go on."""
         loop = self._loop
         assert loop is not None
         scope = new_scope(*way)
@@ -121,20 +122,21 @@ class Dispatcher:
             spared = set(loop.scheduler.waiting) if loop.running else set()
             for ticket in [ticket for ticket in self.tickets.values() if ticket.request not in spared]:
                 self._fail(ticket, error)
-            return
+            return error
         finally:
             innermost.reset(token)
             scope.is_open = False
         for each in progress:
             ticket = self._by_request[each.request]
             self._pass_on(ticket, partial(ticket.take, each, loop.stepped))
+        return None
 
     def free(self) -> None:
         self._resources = {}
 
     def _start(self, reading: Reading) -> Loop:
         plan, decoder = self._plan, reading.decoder
-        cache, runner = self._resources_for("target", decoder, KVCache(decoder, plan.block_size, plan.num_blocks))
+        cache, runner = self._resources_for("target", decoder, plan.block_size, plan.num_blocks)
         if not cache.pool.capacity:  # growth drops the captured steps, and only blocks that exist keep prefixes
             cache.pool.release(cache.pool.allocate(plan.num_blocks if plan.reserves_all else cache.least_blocks))
         if plan.policy.prefix_cache and plan.weights_may_change and decoder.foreign is None:
@@ -145,13 +147,14 @@ class Dispatcher:
         if plan.draft_tokens:
             source: PromptLookup | DraftModel = PromptLookup()
             if (drafter := reading.drafter) is not None:
-                source = DraftModel(drafter, self._resources_for("drafter", drafter, KVCache(drafter)), decoder)
+                source = DraftModel(drafter, self._resources_for("drafter", drafter), decoder)
+                source.cost = plan.draft_cost or source.cost
             speculator = Speculator(source, decoder.device, plan.draft_tokens, plan.verification.rule)
         return Loop(decoder, cache, runner, plan.policy, speculator, plan.verification)
 
-    def _resources_for(self, role: str, decoder: Decoder, fresh: KVCache) -> Resources:
+    def _resources_for(self, role: str, decoder: Decoder, *sizes: int) -> Resources:
         if role not in self._resources or not self._resources[role].kv_cache.suits(decoder):
-            self._resources[role] = Resources(fresh, Runner())
+            self._resources[role] = Resources(KVCache(decoder, *sizes), Runner())
         return self._resources[role]
 
     def _pass_on(self, ticket: Ticket, next_piece: Callable[[], Piece | None]) -> None:
@@ -166,7 +169,7 @@ class Dispatcher:
             (self._deliver if result is None else self._end)(ticket, piece, result)
 
     def _fail(self, ticket: Ticket, error: BaseException) -> None:
-        self._end(ticket, Piece("", ticket.job.id, (), "error", f"{type(error).__name__}: {error}"), error)
+        self._end(ticket, error_piece(ticket.job.id, error), error)
 
     def _end(self, ticket: Ticket, piece: Piece, outcome: Result | BaseException | None) -> None:
         """The caller is told last, so that it finds the blocks free, and may then change the model."""

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import wait as wait_for
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -19,16 +19,21 @@ from graphswitch.engine.speculation import MOST_DRAFTS
 from graphswitch.models.quantising import checked_quantize
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
+from graphswitch.parallel.ranks import RANK_TIMEOUT, launched
 from graphswitch.switch.names import checked_mode, mode_from_environment
 
 from . import checks, options
 from .delivery import OutputQueue, Producer
 from .dispatcher import Dispatcher, Plan, Reading, Stats, Way
 from .job import Job, Stream
+from .joining import agreed, join
 from .logit_files import LogitFiles
+from .member import Member
 from .params import SamplingParams, settings_for
 from .prompts import Prompt, as_list, encode
+from .replica import Replica
 from .results import Result
+from .router import Router
 from .served import Served
 from .ticket import Ticket
 from .worker import Worker
@@ -54,9 +59,13 @@ class Engine:
         quantize: "int8" or "int4", to run on a rounded snapshot of the model. It is lossy.
         device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
         deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
+        tensor_parallel: under torchrun, split the model over this many ranks; such groups share out the requests.
+            Every rank makes the engine and closes it, and rank 0 alone makes requests.
+        rank_timeout: the seconds of silence after which a rank counts as lost. It must cover the longest step.
 
     Attributes:
         report: what has run, as a scope's report says it.
+        rank: this process's, with `tensor_parallel`; otherwise 0.
     """
 
     def __init__(
@@ -82,9 +91,12 @@ class Engine:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         deliver_to: OutputQueue | str | None = None,
+        tensor_parallel: int | None = None,
+        rank_timeout: float = RANK_TIMEOUT,
     ) -> None:
+        self.rank = 0 if tensor_parallel is None else launched()[0]
         # First, so that the reader learns of a failure to load.
-        self._producer = None if deliver_to is None else Producer(deliver_to)
+        self._producer = None if deliver_to is None or self.rank else Producer(deliver_to)
         with ExitStack() as on_error:
             if self._producer is not None:
                 on_error.callback(self._producer.close, has_ended=False)
@@ -100,11 +112,20 @@ class Engine:
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
             drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
             verification = options.verification(verify_rule, verify_window, verify_candidates, one_step_stop)
-            served = Served(model, tokenizer, speculate, device, dtype, checked_quantize(quantize))
-            limit = options.pool_size(served.read().decoder, block_size, num_blocks)
+            quantize = checked_quantize(quantize)
+            if (ranks := join(tensor_parallel, rank_timeout, device)) is not None:
+                on_error.callback(ranks.close)
+                device = ranks.device
+            with nullcontext() if ranks is None else ranks.together():
+                served = Served(model, tokenizer, speculate, device, dtype, quantize, ranks.place if ranks else None)
+                reading = served.read()
+                limit = options.pool_size(reading.decoder, block_size, num_blocks, ranks.neighbours if ranks else 1)
+            plan = Plan(policy, block_size, limit, num_blocks is not None, drafts, verification, served.is_borrowed)
+            if ranks is not None:
+                plan = agreed(ranks, plan, reading, quantize=quantize, tokenizer=served.tokenizer is not None)
             on_error.pop_all()
         self._served: Served | None = served
-        self._plan = Plan(policy, block_size, limit, num_blocks is not None, drafts, verification, served.is_borrowed)
+        self._plan, self._ranks = plan, ranks
         self._ids = itertools.count()
         self._begin()
 
@@ -124,8 +145,7 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        stats = self._worker.dispatcher.stats
-        return stats._replace(waiting=stats.waiting + len(self._worker.arrivals))
+        return self._worker.stats
 
     def generate(
         self,
@@ -151,7 +171,7 @@ class Engine:
             except (TypeError, ValueError) as error:
                 raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
         with ExitStack() as stack:
-            files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
+            files = None if save_logits is None or self.rank else stack.enter_context(closing(LogitFiles(save_logits)))
             jobs = self._start(requests, reading, files)
             try:
                 return [job.result() for job in jobs]
@@ -170,7 +190,10 @@ class Engine:
         return Stream(self.submit(prompt, params))
 
     def close(self, wait: bool = False) -> None:
-        """Cancel the requests in flight, or `wait` for them, and free the cache."""
+        """Cancel the requests in flight, or `wait` for them, and free the cache.
+
+        On a rank other than 0, wait until rank 0 has done so. If a rank is lost first, raise ConnectionError.
+        """
         self._close(wait, has_ended=True)
 
     def __enter__(self) -> Self:
@@ -181,21 +204,33 @@ class Engine:
 
     def _begin(self) -> None:
         send = None if self._producer is None else self._producer.send
-        self._worker = Worker(Dispatcher(self._plan, self.report, send), self._way())
         self._tokenizing, self._process = threading.Lock(), os.getpid()
+        self._worker: Worker | Router | Member
+        if self._ranks is None:
+            self._worker = Worker(Dispatcher(self._plan, self.report, send), self._way())
+            return
+        dispatcher = Dispatcher(self._plan, self.report)
+        replica = Replica(self._ranks, dispatcher, self._open().read(), self.tokenizer, self._way())
+        self._worker = Member(replica) if self.rank else Router(replica, self._plan.policy.max_batch_size, send)
 
     def _open(self) -> Served:
         if (served := self._served) is None:
             raise RuntimeError("this engine is closed; make a new one")
         if self._process != os.getpid():  # the child of a fork has neither the worker's thread nor its locks
+            if self._ranks is not None:
+                raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
             self._begin()
         return served
 
     def _close(self, wait: bool, has_ended: bool) -> None:
         if self._served is not None:
             self._open()
-            self._worker.close(wait)
-            self._worker.dispatcher.free()
+            if isinstance(self._worker, Member) and not has_ended:
+                self._worker.abandon()
+            else:
+                self._worker.close(wait)
+            if isinstance(self._worker, Worker):
+                self._worker.dispatcher.free()
             self._served = None
             if self._producer is not None:
                 self._producer.close(has_ended)
@@ -248,7 +283,7 @@ class Engine:
         for index, (request, params) in enumerate(requests):
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
-            ticket = Ticket(Job(next(self._ids), self._worker.cancelled.append), request, params, self.tokenizer)
+            ticket = Ticket(Job(next(self._ids), self._worker.cancel), request, params, self.tokenizer)
             ticket.reports = () if scope is None else scope.reports
             ticket.on_logits = None if files is None else partial(files.add, index)
             tickets.append(ticket)

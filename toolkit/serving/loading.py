@@ -1,7 +1,7 @@
 """Loads the model that a name or a folder holds."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
 
 
 def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
-    with _loading(name):
+    with loading(name):
         config: dict[str, Any] = PreTrainedConfig.get_config_dict(name)[0]
         if not config:
             raise ValueError("it has no config.json")
@@ -44,22 +44,29 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
     """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
-    config = read_config(name)
-    is_telechat = config.get("model_type") == "telechat" or set(config.get("architectures") or ()) & {*ARCHITECTURES}
-    with _loading(name):
-        kind: Any = TeleChat2ForCausalLM if is_telechat else AutoModelForCausalLM
+    is_ours = is_telechat(read_config(name))
+    with loading(name):
+        kind: Any = TeleChat2ForCausalLM if is_ours else AutoModelForCausalLM
         model, found = kind.from_pretrained(
             name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
         )
-        if missing := sorted(found["missing_keys"]):
-            raise ValueError(f"it lacks {len(missing):,} weights, such as {missing[0]}")
-        if is_telechat and (extra := sorted(found["unexpected_keys"])):
-            raise ValueError(f"its config has no place for {len(extra):,} weights, such as {extra[0]}")
+        check_keys(found["missing_keys"], found["unexpected_keys"] if is_ours else ())
         return model
 
 
+def is_telechat(config: dict[str, Any]) -> bool:
+    return config.get("model_type") == "telechat" or bool(set(config.get("architectures") or ()) & {*ARCHITECTURES})
+
+
+def check_keys(missing: Collection[str], extra: Collection[str]) -> None:
+    if missing:
+        raise ValueError(f"it lacks {len(missing):,} weights, such as {min(missing)}")
+    if extra:
+        raise ValueError(f"its config has no place for {len(extra):,} weights, such as {min(extra)}")
+
+
 @contextmanager
-def _loading(name: str | os.PathLike[str]) -> Iterator[None]:
+def loading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own

@@ -36,9 +36,9 @@ def verification(rule: str | None, window: int, candidates: int, one_step_stop: 
     )
 
 
-def pool_size(decoder: Decoder, block_size: int, num_blocks: int | None) -> int:
-    """By default, half of the memory that the weights leave."""
-    each, room = block_bytes(decoder, block_size), _room(decoder)
+def pool_size(decoder: Decoder, block_size: int, num_blocks: int | None, neighbours: int = 1) -> int:
+    """By default, half of the memory that the weights leave. The ranks on one machine share the CPU's."""
+    each, room = block_bytes(decoder, block_size), _room(decoder, neighbours)
     if num_blocks is not None and num_blocks * each > room:
         raise ValueError(
             f"num_blocks={num_blocks:,} needs {num_blocks * each / 2**30:,.1f} GiB, but there is room for "
@@ -47,7 +47,7 @@ def pool_size(decoder: Decoder, block_size: int, num_blocks: int | None) -> int:
     return num_blocks or max(room // 2 // each, 1)
 
 
-def _room(decoder: Decoder) -> int:
+def _room(decoder: Decoder, neighbours: int) -> int:
     if (device := decoder.device).type == "cuda":
         return (
             torch.cuda.mem_get_info(device)[0]
@@ -58,4 +58,5 @@ def _room(decoder: Decoder) -> int:
     for path in _MEMORY_LIMITS:
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(path).read_text()))
+    memory //= neighbours
     return max(memory - sum(weight.nbytes for weight in tensors_in(decoder)), memory // 8)

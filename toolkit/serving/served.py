@@ -1,7 +1,8 @@
 """The models and the tokenizer behind an engine."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from graphswitch.models.parts import Decoder
 from graphswitch.models.quantising import quantised
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, read_model
+from graphswitch.models.sharding import Place
 from graphswitch.ops import Quantised
 
 from .dispatcher import Reading
 from .loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
+from .share import load_share
 
 _Name = str | os.PathLike  # type: ignore[type-arg]
 
@@ -33,6 +36,7 @@ class Served:
         device: str | torch.device | None,
         dtype: Any,
         quantize: str | None,
+        place: Place | None = None,
     ) -> None:
         self.is_borrowed = not isinstance(model, _Name)
         if not isinstance(model, _Name | nn.Module | ForeignModel):
@@ -43,19 +47,25 @@ class Served:
             raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
         if not isinstance(speculate, _Name | nn.Module | None):
             raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
+        if place is not None and (self.is_borrowed or isinstance(speculate, nn.Module)):
+            raise ValueError("with tensor_parallel, each rank loads for itself; give models by name or folder")
         model = _unwrapped(model)
-        self.model: Any = model if self.is_borrowed else _load(model, chosen_device(device), chosen_dtype(dtype))
+        self.model: Any = model
+        self._decoder: Decoder | None = None  # these two are kept for a model that is ours
+        self._draft_decoder: Decoder | None = None
+        if not self.is_borrowed:
+            self.model, self._decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
         origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
         if tokenizer is None and origin:
             with suppress(ValueError):  # ids need none, and one that needs the checkpoint's code must be passed in
                 tokenizer = load_tokenizer(origin)
         self.tokenizer = _checked(tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
-        if isinstance(self.drafter, _Name):
-            self.drafter = self._load_drafter(self.drafter, _read(self.model, "model"))
-        self._kept: Reading | None = None
         self._end_ids: tuple[int, ...] | None = None
-        reading = self.read()
+        target = self._decoder or _read(self.model, "model")
+        if isinstance(self.drafter, _Name):
+            self._draft_decoder = _read(self._load_drafter(self.drafter, target), "draft model")
+        reading = self._with_drafter(target)
         if quantize is not None:
             self._keep_only(Reading(*(decoder and quantised(decoder, quantize) for decoder in reading)))  # type: ignore[arg-type]
 
@@ -69,14 +79,13 @@ class Served:
         return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
 
     def read(self) -> Reading:
-        if self._kept is not None:
-            return self._kept
-        drafter = None if self.drafter is None else _read(self.drafter, "draft model")
-        reading = Reading(_read(self.model, "model"), drafter)
-        if drafter is not None and drafter.device != reading.decoder.device:
-            raise ValueError(f"the draft model must be on the model's device, {reading.decoder.device}")
-        self._kept = None if self.is_borrowed or self.drafter is not None else reading
-        return reading
+        return self._with_drafter(self._decoder or _read(self.model, "model"))
+
+    def _with_drafter(self, target: Decoder) -> Reading:
+        drafter = self._draft_decoder or (None if self.drafter is None else _read(self.drafter, "draft model"))
+        if drafter is not None and drafter.device != target.device:
+            raise ValueError(f"the draft model must be on the model's device, {target.device}")
+        return Reading(target, drafter)
 
     def _keep_only(self, reading: Reading) -> None:
         """A snapshot: what is not quantised is copied too, and the models are let go."""
@@ -89,7 +98,8 @@ class Served:
             for t in w[:2]
         }
         with torch.inference_mode(False):
-            self._kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), reading)
+            kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), reading)
+        self._decoder, self._draft_decoder = kept
         self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False
 
     def _load_drafter(self, name: Any, target: Decoder) -> Any:
@@ -108,21 +118,35 @@ def _unwrapped(model: Any) -> Any:
     return model.get_base_model() if is_peft and not model.active_peft_config.is_prompt_learning else model
 
 
-def _load(name: Any, device: str, dtype: torch.dtype | None) -> Any:
+def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None) -> tuple[Any, Decoder]:
     """By the config's `architectures`. One registered from another framework comes first."""
     config = read_config(name)
     named = config.get("architectures") or []
+    is_split = place is not None and place.ranks > 1
     if Path(name).is_dir() and (foreign := next((FOREIGN[each] for each in named if each in FOREIGN), None)):
-        return foreign.load(Path(name), config)
+        if is_split:
+            raise ValueError("a model in another framework cannot be split; use tensor_parallel=1")
+        model = foreign.load(Path(name), config)
+        return model, _read(model, "model")
     if named and not any(each in DESCRIPTIONS for each in named):
         known = ", ".join(DESCRIPTIONS | FOREIGN)
         raise ValueError(f"{' and '.join(map(str, named))} is not a supported architecture; those are {known}")
-    return load_model(name, dtype).to(device)
+    if place is not None and is_split:
+        with _refusing("model"):
+            return load_share(name, place, device, dtype)
+    model = load_model(name, dtype).to(device)
+    return model, _read(model, "model")
 
 
 def _read(model: Any, role: str) -> Decoder:
-    try:
+    with _refusing(role):
         return read_foreign(model) if isinstance(model, ForeignModel) else read_model(model)
+
+
+@contextmanager
+def _refusing(role: str) -> Iterator[None]:
+    try:
+        yield
     except Unsupported as unsupported:
         raise ValueError(f"the engine cannot run this {role}: {unsupported}") from None
 

@@ -20,6 +20,10 @@ from .text import TextStream
 _REASONS = {Finish.END_TOKEN: "stop", Finish.STOP_SEQUENCE: "stop", Finish.LENGTH: "length"}
 
 
+def error_piece(id_: int, error: BaseException) -> Piece:
+    return Piece("", id_, (), "error", f"{type(error).__name__}: {error}")
+
+
 class Ticket:
     """Attributes:
     reports: the caller's, in which the steps count.
@@ -27,10 +31,9 @@ class Ticket:
     """
 
     def __init__(self, job: Job, request: Request, params: SamplingParams, tokenizer: Any) -> None:
-        self.job, self.request = job, request
+        self.job, self.request, self.params = job, request, params
         self.reports: tuple[Report, ...] = ()
         self.on_logits: Callable[[Tensor], None] | None = None
-        self._params = params
         self._text = None if tokenizer is None else TextStream(tokenizer, params.stop)
         self._tokens: list[int] = []
         self._texts: list[str] = []
@@ -42,15 +45,15 @@ class Ticket:
     def take(self, progress: Progress, stepped: Stepped) -> Piece | None:
         """The piece that a step gave, if any."""
         request, given, texts = self.request, len(self._tokens), len(self._texts)
-        if self._params.hidden_states and request.computed > self._positions:  # after a preemption, some come twice
+        if self.params.hidden_states and request.computed > self._positions:  # after a preemption, some come twice
             self._hidden.append(stepped.hidden[progress.tokens][self._positions - request.computed :].clone())
             self._positions = request.computed
         if request.finish == Finish.NO_VALID_TOKEN:
             raise RuntimeError("cannot sample: the logits hold inf or nan; check the weights and the dtype")
         for row, token in enumerate(request.tokens[request.prompt_len + given :], progress.rows.start):
             self._tokens.append(token)
-            if self._params.logprobs is not None:
-                self._score(stepped.logits[row], token, self._params.logprobs)
+            if self.params.logprobs is not None:
+                self._score(stepped.logits[row], token, self.params.logprobs)
             if self.on_logits is not None:
                 self.on_logits(stepped.logits[row])
             if self._text is not None:
@@ -76,8 +79,8 @@ class Ticket:
             "".join(self._texts),
             reason,
             prompt,
-            None if self._params.logprobs is None else self._logprobs,
-            self._top_logprobs if self._params.logprobs else None,
+            None if self.params.logprobs is None else self._logprobs,
+            self._top_logprobs if self.params.logprobs else None,
             torch.cat(self._hidden)[: len(prompt) + max(len(self._tokens) - 1, 0)] if self._hidden else None,
         )
 

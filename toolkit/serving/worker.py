@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import torch
 
-from .dispatcher import Dispatcher, Reading, Way
+from .dispatcher import Dispatcher, Reading, Stats, Way
 from .ticket import Ticket
 
 
@@ -23,6 +23,11 @@ class Worker:
         self._is_closed = self._drops_all = False
         _workers.add(self)
 
+    @property
+    def stats(self) -> Stats:
+        stats = self.dispatcher.stats
+        return stats._replace(waiting=stats.waiting + len(self.arrivals))
+
     def submit(self, tickets: Sequence[Ticket], reading: Reading) -> None:
         with self._lock:
             if self._is_closed:
@@ -31,6 +36,9 @@ class Worker:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="graphswitch engine", daemon=True)
                 self._thread.start()
+
+    def cancel(self, id_: int) -> None:
+        self.cancelled.append(id_)
 
     def close(self, wait: bool = False) -> None:
         with self._lock:

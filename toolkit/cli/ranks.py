@@ -1,0 +1,52 @@
+"""A command under torchrun: rank 0 reads and writes, and the others only serve."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from graphswitch.eager.collectives import RankFailure
+from graphswitch.parallel.ranks import check_degree, launched
+from graphswitch.serving.engine import Engine
+
+from .model import quiet_unless_watched
+
+
+def parallel_options(degree: int | None, timeout: float | None) -> dict[str, Any]:
+    """The engine's. Under torchrun, ranks that do not split the model split the requests."""
+    check_degree(degree or 1)
+    if launched()[1] == 1:
+        return {}
+    return {"tensor_parallel": degree or 1} | ({} if timeout is None else {"rank_timeout": timeout})
+
+
+def serve(model: str, options: dict[str, Any]) -> None:
+    quiet_unless_watched()
+    Engine(model, **options).close()
+
+
+@contextmanager
+def ending_with_a_rank(advice: str) -> Iterator[None]:
+    """Turn the loss of a rank into one message and exit status 1. torchrun's SIGTERM may be the first sign of it."""
+
+    def terminated(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        raise RankFailure("torchrun has ended the job, as it does when a rank dies")
+
+    rank, world = launched()
+    listens = rank == 0 and world > 1 and threading.current_thread() is threading.main_thread()
+    earlier = signal.signal(signal.SIGTERM, terminated) if listens else None
+    try:
+        yield
+    except RankFailure as error:
+        if listens:
+            earlier = None
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        typer.echo(f"graphswitch, rank {rank}: {error}{'' if rank else advice}", err=True)
+        raise typer.Exit(1) from None
+    finally:
+        if earlier is not None:
+            signal.signal(signal.SIGTERM, earlier)

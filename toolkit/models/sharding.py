@@ -1,0 +1,149 @@
+"""One rank's share of a decoder, as views of its weights.
+
+A rank has some heads, some of the inner width of every MLP and expert, and some of the vocabulary. What reads the
+residual stream is cut by outputs, and what adds to it by inputs, so that each half of a layer ends in one sum.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from graphswitch.ops import Dense
+from graphswitch.ops.quantised import GROUP
+
+from .parts import Attention, Decoder, LatentAttention, Layer, Linear, Mixture, Mlp, VocabShare
+from .reading import Unsupported
+
+
+class Place(NamedTuple):
+    """A rank's, among the ranks of its group."""
+
+    rank: int
+    ranks: int
+    group: int
+
+    def bounds(self, size: int, what: str, unit: int = 1) -> tuple[int, ...]:
+        """Where each rank's share begins, and the end. Shares are whole units, unless that makes them too unequal."""
+        if size < self.ranks:
+            raise Unsupported(f"it has {size} {what} to split over {self.ranks} ranks; use a smaller tensor_parallel")
+        if size % (unit * self.ranks) and size < 8 * unit * self.ranks:
+            unit = 1
+        units = -(-size // unit)
+        return tuple(min(units * rank // self.ranks * unit, size) for rank in range(self.ranks + 1))
+
+    def share(self, size: int, what: str, unit: int = 1) -> range:
+        return range(*self.bounds(size, what, unit)[self.rank : self.rank + 2])
+
+
+def sharded(decoder: Decoder, place: Place) -> Decoder:
+    """The decoder must not be quantised yet. Raises Unsupported if it cannot be split that far."""
+    table, head, cache = decoder.embedding.table, decoder.head.linear, decoder.cache
+    assert isinstance(table, Tensor)
+    if _outputs(head) != decoder.vocab:
+        raise Unsupported(f"it embeds {decoder.vocab:,} tokens but scores {_outputs(head):,}")
+    vocab = VocabShare(place.group, place.rank, place.bounds(decoder.vocab, "tokens", GROUP))
+    layers = tuple(_layer(layer, decoder, place) for layer in decoder.layers)
+    if not cache.latent:
+        cache = cache._replace(kv_heads=len(_kv_heads(cache.kv_heads, place)))
+    return decoder._replace(
+        embedding=decoder.embedding._replace(table=table[vocab.start : vocab.end], share=vocab),
+        layers=layers,
+        head=decoder.head._replace(linear=_by_outputs(head, range(vocab.start, vocab.end)), share=vocab),
+        cache=cache,
+    )
+
+
+def _layer(layer: Layer, decoder: Decoder, place: Place) -> Layer:
+    a, mlp = layer.attention, layer.mlp
+    return layer._replace(
+        attention=_attention(a, *decoder.cache[1:3], place) if isinstance(a, Attention) else _latent(a, place),
+        mlp=_mlp(mlp, place) if isinstance(mlp, Mlp) else _mixture(mlp, place),
+        group=place.group,
+    )
+
+
+def _kv_heads(count: int, place: Place) -> range:
+    """Split, evenly or not. With more ranks than heads, neighbouring ranks each have a copy of one."""
+    first = count * place.rank // place.ranks
+    return place.share(count, "KV heads") if count >= place.ranks else range(first, first + 1)
+
+
+def _attention(a: Attention, kv_heads: int, head_dim: int, place: Place) -> Attention:
+    heads = _outputs(a.qkv) // head_dim - 2 * kv_heads
+    place.bounds(heads, "attention heads")
+    kv, for_each = _kv_heads(kv_heads, place), heads // kv_heads
+    q = _scaled(kv, for_each)
+    if kv_heads < place.ranks:  # those that have the same KV head split its queries
+        mates = [rank for rank in range(place.ranks) if _kv_heads(kv_heads, place._replace(rank=rank)) == kv]
+        q = _scaled(Place(mates.index(place.rank), len(mates), place.group).share(for_each, "heads"), 1, q.start)
+    others = [_scaled(kv, 2, heads)] if a.alternating else [_scaled(kv, 1, heads), _scaled(kv, 1, heads + kv_heads)]
+    qkv = _by_outputs(a.qkv, *(_scaled(part, head_dim) for part in (q, *others)))
+    return a._replace(qkv=qkv, out=_by_inputs(a.out, _scaled(q, head_dim), place))
+
+
+def _latent(a: LatentAttention, place: Place) -> LatentAttention:
+    """Every head reads the whole latent, so each rank computes it and caches it."""
+    heads, value_dim, _ = a.out_of_latent.matrix.shape
+    own = place.share(heads, "attention heads")
+    return a._replace(
+        q=_by_outputs(a.q, _scaled(own, _outputs(a.q) // heads)),
+        into_latent=Dense(a.into_latent.matrix[own.start : own.stop]),
+        out_of_latent=Dense(a.out_of_latent.matrix[own.start : own.stop]),
+        out=_by_inputs(a.out, _scaled(own, value_dim), place),
+    )
+
+
+def _mlp(mlp: Mlp, place: Place) -> Mlp:
+    inner = mlp.down.weights[0].matrix.shape[1]
+    own = place.share(inner, "inner dims in an MLP", GROUP)
+    up = _by_outputs(mlp.up, own, *([_scaled(own, 1, inner)] if mlp.gated else []))
+    return mlp._replace(up=up, down=_by_inputs(mlp.down, own, place))
+
+
+def _mixture(m: Mixture, place: Place) -> Mixture:
+    """Every rank has a part of every expert, so that each has the same work wherever the tokens are routed."""
+    inner = m.down[0].matrix.shape[2]
+    own = place.share(inner, "inner dims in an expert", GROUP)
+    return m._replace(
+        up=tuple(_rows(stack, _scaled(own, 1, at)) for at in ((0, inner) if m.parts == 1 else (0,)) for stack in m.up),
+        down=tuple(_columns(stack, own, place) for stack in m.down),
+        shared=None if m.shared is None else _mlp(m.shared, place),
+        parts=2,
+    )
+
+
+def _scaled(span: range, by: int, offset: int = 0) -> range:
+    return range(span.start * by + offset, span.stop * by + offset)
+
+
+def _outputs(linear: Linear) -> int:
+    if linear.adapters:
+        raise Unsupported("adapters cannot be split over ranks; merge them")
+    return sum(len(weight.matrix) for weight in linear.weights)
+
+
+def _by_outputs(linear: Linear, *spans: range) -> Linear:
+    """The spans count through all of its weights, so fused and separate ones are cut alike."""
+
+    def parts(span: range) -> Iterator[Dense]:
+        for weight in linear.weights:
+            if overlap := range(max(span.start, 0), min(span.stop, len(weight.matrix))):
+                yield _rows(weight, overlap)
+            span = _scaled(span, 1, -len(weight.matrix))
+
+    return linear._replace(weights=tuple(part for span in spans for part in parts(span)))
+
+
+def _by_inputs(linear: Linear, span: range, place: Place) -> Linear:
+    return linear._replace(weights=tuple(_columns(weight, span, place) for weight in linear.weights))
+
+
+def _rows(weight: Dense, span: range) -> Dense:
+    rows = slice(span.start, span.stop)
+    return Dense(weight.matrix[..., rows, :], None if weight.bias is None else weight.bias[..., rows])
+
+
+def _columns(weight: Dense, span: range, place: Place) -> Dense:
+    """The ranks' results are added, so only one of them has the bias."""
+    return Dense(weight.matrix[..., span.start : span.stop], None if place.rank else weight.bias)

@@ -1,0 +1,148 @@
+"""Reads from a checkpoint just those parts that views of a model on the meta device stand for."""
+
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, UntypedStorage
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
+
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+class _Tile(NamedTuple):
+    """A stored tensor, and its place in a weight. transformers stacks some weights from several."""
+
+    key: str
+    start: tuple[int, ...]
+    shape: tuple[int, ...]  # with the weight's number of dims
+
+
+class Checkpoint:
+    """The safetensors files of a name or a folder. Opening it reads only their headers."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        files: list[Any] = [safe_open(path, "pt") for path in _paths(name)]
+        self._stored = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the first floating tensor."""
+        return next(filter(None, (_FLOATS.get(each.get_dtype()) for each in self._stored.values())), torch.float32)
+
+    def tiles_for(self, model: Any) -> dict[str, list[_Tile]]:
+        """By the model's names, which transformers' own rules give."""
+        rules, weights = get_model_conversion_mapping(model), model.state_dict()
+        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        tiles = defaultdict(list)
+        for key, stored in self._stored.items():
+            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
+            if name not in weights and key in weights:
+                name, pattern = key, None
+            shape = tuple(stored.get_shape())
+            if pattern is None:
+                tiles[name].append(_Tile(key, (0,) * len(shape), shape))
+            else:
+                converter = next(each for each in converters if pattern in each.source_patterns)
+                tiles[name].append(_expert_tile(key, shape, converter, pattern))
+        return dict(tiles)
+
+    def read(self, key: str, box: Sequence[slice]) -> Tensor:
+        if (kind := self._stored[key].get_dtype()) not in _FLOATS:
+            raise ValueError(f"{key} is stored as {kind}, and only floating weights can be split")
+        part: Tensor = self._stored[key][tuple(box[-len(self._stored[key].get_shape()) :])]
+        return part
+
+
+class Reader:
+    """Gives values to views of a model's weights. Equal views, as of tied weights, get one tensor."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Any, device: torch.device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        tiles, weights = checkpoint.tiles_for(model), model.state_dict()
+        self.unexpected = sorted(tiles.keys() - weights.keys())
+        self._sources: dict[UntypedStorage, tuple[torch.Size, list[_Tile]]] = {}
+        for name in weights.keys() & tiles.keys():
+            _check_cover(name, weights[name].shape, tiles[name])
+            self._sources[weights[name].untyped_storage()] = weights[name].shape, tiles[name]
+        self.missing = sorted(name for name, each in weights.items() if each.untyped_storage() not in self._sources)
+        self._read: dict[Hashable, Tensor] = {}
+
+    def __call__(self, view: Tensor) -> Tensor:
+        if not view.is_meta:
+            return view.to(self._device)
+        if view.untyped_storage() not in self._sources:
+            raise ValueError("its description computes a tensor from the weights, so it cannot be read in parts")
+        key = view.untyped_storage(), view.storage_offset(), view.shape, view.stride()
+        if key not in self._read:
+            self._read[key] = self._values(view)
+        return self._read[key]
+
+    def _values(self, view: Tensor) -> Tensor:
+        shape, tiles = self._sources[view.untyped_storage()]
+        offset = int(view.storage_offset())
+        reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        first, last = _index(offset, shape), _index(offset + reach, shape)
+        sizes = [end - start + 1 for start, end in zip(first, last, strict=True)]
+        if math.prod(sizes) != view.numel():  # it has gaps, as some rows of each head do
+            return torch.stack([self._values(part) for part in view.unbind()])
+        box = torch.empty(sizes, dtype=view.dtype, device=self._device)
+        for tile in tiles:
+            lows = list(map(max, first, tile.start))
+            ends = [min(end + 1, start + size) for end, start, size in zip(last, tile.start, tile.shape, strict=True)]
+            if all(low < end for low, end in zip(lows, ends, strict=True)):
+                here, there = (
+                    tuple(slice(low - at, end - at) for low, end, at in zip(lows, ends, origin, strict=True))
+                    for origin in (first, tile.start)
+                )
+                box[here] = self._checkpoint.read(tile.key, there)
+        # The view may be transposed: each of its strides is a step along one of the weight's dims.
+        steps = (zip(_index(stride, shape), box.stride(), strict=True) for stride in view.stride())
+        return box.as_strided(view.shape, [sum(count * stride for count, stride in step) for step in steps])
+
+
+def _paths(name: str | os.PathLike[str]) -> list[Any]:
+    if whole := cached_file(name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+        return [whole]
+    if not (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)):
+        raise ValueError("only safetensors can be read in parts, and it has none; save it again with save_pretrained")
+    with open(index, "rb") as file:  # noqa: PTH123
+        return [cached_file(name, part) for part in sorted(set(json.load(file)["weight_map"].values()))]
+
+
+def _expert_tile(key: str, shape: tuple[int, ...], converter: Any, pattern: str) -> _Tile:
+    """Experts are stacked by their number, and each one's gate and up then joined by outputs."""
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    numbers = re.findall(r"\.(\d+)\.", key)
+    if (
+        not numbers
+        or len(shape) != 2
+        or steps != [(loading.MergeModulelist, 0), (loading.Concatenate, 1)][: len(steps)]
+    ):
+        raise ValueError(f"transformers converts {key} while loading, so it cannot be read in parts")
+    return _Tile(key, (int(numbers[-1]), converter.source_patterns.index(pattern) * shape[0], 0), (1, *shape))
+
+
+def _check_cover(name: str, shape: torch.Size, tiles: Sequence[_Tile]) -> None:
+    ends = tuple(map(max, zip(*(map(sum, zip(tile.start, tile.shape, strict=True)) for tile in tiles), strict=True)))
+    if ends != shape or sum(math.prod(tile.shape) for tile in tiles) != shape.numel():
+        raise ValueError(f"what it has for {name} does not make the shape that its config gives, {list(shape)}")
+
+
+def _index(offset: int, shape: Sequence[int]) -> list[int]:
+    """Of an element in a contiguous tensor."""
+    index = []
+    for size in reversed(shape[1:]):
+        offset, place = divmod(offset, size)
+        index.append(place)
+    return [offset, *reversed(index)]
