@@ -38,28 +38,27 @@ def serve_everything(folder, degree, scratch):
     torch.manual_seed(rank)
     found, logits = {}, Path(scratch, f"logits{rank}")
     options = {"block_size": 4, "num_blocks": 14, "max_batch_size": 3, "max_prefill_tokens": 8, "speculate": "ngram"}
-    with gs.OutputQueue() as queue:
-        with engine(folder, tensor_parallel=degree, deliver_to=queue, **options) as ours:
-            if ours.rank:
-                with pytest.raises(RuntimeError, match=f"this is rank {rank}, but only rank 0 takes requests"):
-                    ours.generate(PROMPTS, save_logits=logits)
-            else:
-                torch.manual_seed(0)
-                found["batch"] = ours.generate(PROMPTS, list(map(params_of, range(12))), save_logits=logits)
+    with gs.OutputQueue() as queue, engine(folder, tensor_parallel=degree, deliver_to=queue, **options) as ours:
+        if ours.rank:
+            with pytest.raises(RuntimeError, match=f"this is rank {rank}, but only rank 0 takes requests"):
+                ours.generate(PROMPTS, save_logits=logits)
+        else:
+            torch.manual_seed(0)
+            found["batch"] = ours.generate(PROMPTS, list(map(params_of, range(12))), save_logits=logits)
 
-                def ask(index):
-                    ours.mode = ("eager", "replay", "reference")[index % 3]
-                    dropped = ours.submit(PROMPTS[index], gs.SamplingParams(20))
-                    pieces = list(ours.stream(PROMPTS[index], gs.SamplingParams(5 + index)))
-                    ours.submit(PROMPTS[0], gs.SamplingParams(20)).cancel()
-                    dropped.cancel()
-                    return "".join(pieces), dropped.result().finish_reason in ("cancelled", "length")
+            def ask(index):
+                ours.mode = ("eager", "replay", "reference")[index % 3]
+                dropped = ours.submit(PROMPTS[index], gs.SamplingParams(20))
+                pieces = list(ours.stream(PROMPTS[index], gs.SamplingParams(5 + index)))
+                ours.submit(PROMPTS[0], gs.SamplingParams(20)).cancel()
+                dropped.cancel()
+                return "".join(pieces), dropped.result().finish_reason in ("cancelled", "length")
 
-                with ThreadPoolExecutor(4) as threads:
-                    found["streams"] = list(threads.map(ask, range(12)))
-                last = ours.submit(PROMPTS[0], gs.SamplingParams(9))
-                ours.close(wait=True)
-                found |= {"last": last.result(), "queued": [p.request_id for p in queue if p.finish_reason]}
+            with ThreadPoolExecutor(4) as threads:
+                found["streams"] = list(threads.map(ask, range(12)))
+            last = ours.submit(PROMPTS[0], gs.SamplingParams(9))
+            ours.close(wait=True)
+            found |= {"last": last.result(), "queued": [p.request_id for p in queue if p.finish_reason]}
     return found, ours.stats, sorted(ours.report.kernels.get("linear", ()))
 
 

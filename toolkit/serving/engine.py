@@ -160,6 +160,7 @@ class Engine:
             params: one for all, or one for each.
             save_logits: a folder for `logits_<step>.pth`, which has a row for each prompt that got that far.
         """
+        self._taker()
         prompts = as_list(prompts)
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -171,7 +172,7 @@ class Engine:
             except (TypeError, ValueError) as error:
                 raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
         with ExitStack() as stack:
-            files = None if save_logits is None or self.rank else stack.enter_context(closing(LogitFiles(save_logits)))
+            files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
             jobs = self._start(requests, reading, files)
             try:
                 return [job.result() for job in jobs]
@@ -182,6 +183,7 @@ class Engine:
 
     def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
         """Start a request and return at once. One that can never run raises ValueError here."""
+        self._taker()
         reading = self._open().read()
         return self._start([self._request(prompt, params, reading)], reading)[0]
 
@@ -221,6 +223,13 @@ class Engine:
                 raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
             self._begin()
         return served
+
+    def _taker(self) -> Worker | Router:
+        if isinstance(self._worker, Member):
+            raise RuntimeError(
+                f"this is rank {self.rank}, but only rank 0 takes requests; make them under `if engine.rank == 0:`"
+            )
+        return self._worker
 
     def _close(self, wait: bool, has_ended: bool) -> None:
         if self._served is not None:
@@ -283,11 +292,11 @@ class Engine:
         for index, (request, params) in enumerate(requests):
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
-            ticket = Ticket(Job(next(self._ids), self._worker.cancel), request, params, self.tokenizer)
+            ticket = Ticket(Job(next(self._ids), self._taker().cancel), request, params, self.tokenizer)
             ticket.reports = () if scope is None else scope.reports
             ticket.on_logits = None if files is None else partial(files.add, index)
             tickets.append(ticket)
-        self._worker.submit(tickets, reading)
+        self._taker().submit(tickets, reading)
         for report in (self.report, *(() if scope is None else scope.reports)):
             report.accelerated += 1
         return [ticket.job for ticket in tickets]

@@ -3,7 +3,6 @@
 import atexit
 import pickle
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,10 +10,9 @@ from graphswitch.eager.collectives import RankFailure
 from graphswitch.eager.cpu import release_threads
 from graphswitch.parallel.channel import Channel
 
-from .dispatcher import Reading, Stats
+from .dispatcher import Stats
 from .replica import News, Order, Replica, Stop, started
 from .results import Result
-from .ticket import Ticket
 
 
 class Member:
@@ -33,14 +31,6 @@ class Member:
     @property
     def stats(self) -> Stats:
         return self._replica.dispatcher.stats
-
-    def submit(self, tickets: Sequence[Ticket], reading: Reading) -> None:
-        raise RuntimeError(
-            f"this is rank {self._ranks.rank}, but only rank 0 takes requests; make them under `if engine.rank == 0:`"
-        )
-
-    def cancel(self, id_: int) -> None:
-        """It has given out no job."""
 
     def abandon(self) -> None:
         """This rank's own code has raised, so it does not wait for rank 0."""

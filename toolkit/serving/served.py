@@ -43,12 +43,12 @@ class Served:
             raise TypeError(
                 f"model must be a loaded model, a Hugging Face name or a folder, not {type(model).__name__}"
             )
+        if place is not None and (self.is_borrowed or isinstance(speculate, nn.Module)):
+            raise ValueError("with tensor_parallel, each rank loads for itself; give models by name or folder")
         if self.is_borrowed and (device is not None or dtype is not None):
             raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
         if not isinstance(speculate, _Name | nn.Module | None):
             raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
-        if place is not None and (self.is_borrowed or isinstance(speculate, nn.Module)):
-            raise ValueError("with tensor_parallel, each rank loads for itself; give models by name or folder")
         model = _unwrapped(model)
         self.model: Any = model
         self._decoder: Decoder | None = None  # these two are kept for a model that is ours
