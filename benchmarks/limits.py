@@ -9,7 +9,15 @@ from pathlib import Path
 import numpy as np
 
 _BYTES = 2**29
-_WAYS = [(1, 0, False), (4, 0, False), (8, 0, False), (1, 2048, False), (1, 2048, True), (4, 768, False), (8, 512, True)]
+_WAYS = [
+    (1, 0, False),
+    (4, 0, False),
+    (8, 0, False),
+    (1, 2048, False),
+    (1, 2048, True),
+    (4, 768, False),
+    (8, 512, True),
+]
 
 
 class Limits:

@@ -276,6 +276,8 @@ def op(
     """
 
     def register(function: Callable[P, R]) -> Op[P, R]:
+        if not callable(function) or not hasattr(function, "__name__"):
+            raise TypeError(f"gs.op decorates a function, not {function!r}")
         made = Op(function, shapes or {}, mutates, sums_over, exact, invariant_over)
         REGISTRY[made.qualified_name] = made
         return made

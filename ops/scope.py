@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .report import Report
 
@@ -21,6 +21,16 @@ class FallbackWarning(UserWarning):
 
 class FallbackError(RuntimeError):
     """Raised under `strict=True` in place of a `FallbackWarning`."""
+
+
+class Quantisation(NamedTuple):
+    """The `quantize` and `quantize_cache` options."""
+
+    weights: str | None = None
+    cache: str | None = None
+
+
+LOSSLESS = Quantisation()
 
 
 class Interceptor(Protocol):
@@ -56,7 +66,9 @@ class Auditor(Protocol):
 
 
 class Scope:
-    """Code under one mode. Its public attributes are `mode`, `strict`, `invariant`, `quantize` and `report`."""
+    """Code under one mode. Its public attributes are `mode`, `strict`, `invariant`, `quantize`,
+    `quantize_cache` and `report`.
+    """
 
     def __init__(
         self,
@@ -72,7 +84,7 @@ class Scope:
         self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
-        self.quantize: str | None = parent.quantize if parent else None
+        self.quantisation: Quantisation = parent.quantisation if parent else LOSSLESS
         self.observer: Observer | None = parent.observer if parent else None
         self.audit: Auditor | None = parent.audit if parent else None
         self.report = Report(mode)
@@ -81,6 +93,14 @@ class Scope:
         self.kept: dict[str, Any] = {}  # by the layers above, until it closes
         self.reports: tuple[Report, ...] = (self.report, *(parent.reports if parent else ()))
         self.tallies = tuple(report._calls for report in self.reports)
+
+    @property
+    def quantize(self) -> str | None:
+        return self.quantisation.weights
+
+    @property
+    def quantize_cache(self) -> str | None:
+        return self.quantisation.cache
 
     def count(
         self, event: Literal["accelerated", "compiles", "captures", "drafted", "accepted"], times: int = 1
@@ -145,9 +165,9 @@ def current_mode() -> str | None:
     return None if scope is None else scope.mode
 
 
-def current_quantize() -> str | None:
+def current_quantisation() -> Quantisation:
     scope = active_scope()
-    return None if scope is None else scope.quantize
+    return LOSSLESS if scope is None else scope.quantisation
 
 
 def is_invariant() -> bool:

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+"""Those that the kernels take."""
+
 
 @dataclass(frozen=True)
 class TensorType:

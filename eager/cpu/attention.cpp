@@ -1,7 +1,8 @@
-// Attention, on a plain or an 8-bit cache. The context is cut into spans at absolute positions. Each span gives every query a partial
-// softmax, and the partials are merged in order. So a query gets the same bits alone or in a tile, with any
-// block size, and whether one thread takes all of its spans or several threads share them.
+// Attention, on a plain or an 8-bit cache. The context is cut into spans at absolute positions. Each span gives every
+// query a partial softmax, and the partials are merged in order. So a query gets the same bits alone or in a tile, with
+// any block size, and whether one thread takes all of its spans or several threads share them.
 #include <cmath>
+#include <numbers>
 
 #include "call.h"
 #include "packing.h"
@@ -67,28 +68,33 @@ INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
     for (int64_t g = 0; g < p.group; ++g) visit(i++, tile.token + t, tile.kv_head * p.group + g, tile.position + t);
 }
 
+// They are scaled, so that a score is in bits.
 void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
   each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
-    load_row(worker[p.queries] + i * p.query_stride, row_of(p.q, token, head), p.head_dim);
+    float* query = worker[p.queries] + i * p.query_stride;
+    load_row(query, row_of(p.q, token, head), p.head_dim);
+    for (int64_t dim = 0; dim < p.head_dim; dim += kLanes) store(query + dim, load(query + dim) * p.scale);
   });
 }
 
-// Turns scores [oldest, visible) of `count` into weights relative to their maximum, and the rest into zeros.
-void soften(const Plan& p, float* scores, int64_t oldest, int64_t visible, int64_t count, float* partial) {
-  auto seen = [=](Vec x, int64_t i, float rest) {
-    return first(i >= oldest ? x : lane_index() < int32_t(oldest - i) ? splat(rest) : x, visible - i, rest);
-  };
-  Vec top = splat(-kInf), sum{};
-  for (int64_t i = 0; i < visible; i += kLanes) top = larger(seen(load(scores + i) * p.scale, i, -kInf), top);
-  float maximum = reduce(top, larger);
-  int64_t i = 0;
-  for (; i < visible; i += kLanes) {
-    Vec weights = seen(exp(load(scores + i) * p.scale - maximum), i, 0);
+// Hides all of `count` scores but [oldest, visible), and returns the largest of those.
+INLINE float mask(float* scores, int64_t oldest, int64_t visible, int64_t count) {
+  if (oldest > 0) std::fill_n(scores, std::min(oldest, count), -kInf);
+  for (int64_t i = std::max<int64_t>(visible, 0); i < count; i += kLanes) store(scores + i, splat(-kInf));
+  Vec top = splat(-kInf);
+  for (int64_t i = 0; i < count; i += kLanes) top = larger(load(scores + i), top);
+  return reduce(top, larger);
+}
+
+// Turns scores into weights relative to their maximum, and returns their sum.
+INLINE float soften(float* scores, int64_t count, float maximum) {
+  Vec sum{}, level = splat(maximum == -kInf ? 0 : maximum);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec weights = exp2(load(scores + i) - level);
     store(scores + i, weights);
     sum += weights;
   }
-  for (; i < count; i += kLanes) store(scores + i, Vec{});
-  p.maximum(partial) = maximum, p.sum(partial) = reduce(sum, add);
+  return reduce(sum, add);
 }
 
 // Copies `count` slots' keys of one block into float32 [dim][kScoreStride].
@@ -135,10 +141,13 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span,
       for (int64_t i = 0; i < end - begin; i += kLanes) store(row + i, load(row + i) * load(scales + i));
   };
   if (p.scales) scale_by(0);
+  int64_t width = round_up(end - begin, kLanes);
   each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
-    soften(p, scores + i * kScoreStride, p.oldest(position) - begin, std::min(end, position + 1) - begin, end - begin,
-           partials + i * stride);
+    p.maximum(partials + i * stride) =
+        mask(scores + i * kScoreStride, p.oldest(position) - begin, position + 1 - begin, width);
   });
+  for (int64_t i = 0; i < queries; ++i)
+    p.sum(partials + i * stride) = soften(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
   if (p.scales) scale_by(1);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     const char* values = p.values.at(block, tile.kv_head, offset);
@@ -150,7 +159,7 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span,
 
 void merge(const Plan& p, float* total, float* partial) {
   bool rises = p.maximum(partial) > p.maximum(total);
-  float fade = std::exp(-std::abs(p.maximum(partial) - p.maximum(total)));
+  float fade = std::exp2(-std::abs(p.maximum(partial) - p.maximum(total)));
   float old_share = rises ? fade : 1, new_share = rises ? 1 : fade;
   for (int64_t i = 0; i < p.value_dim; i += kLanes)
     store(total + i, fma(load(partial + i), splat(new_share), load(total + i) * old_share));
@@ -237,7 +246,7 @@ void plan_attention(Call& call, bool is_quantised) {
   int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
   p.starts = call.input(Dtype::i64, {rows + 1});
   p.seq_lens = call.input(Dtype::i64, {rows});
-  p.scale = call.number(), p.window = call.integer();
+  p.scale = call.number() * std::numbers::log2e, p.window = call.integer();
   accept(p.window >= 0 && p.window < int64_t(1) << 31 && p.value_dim > 0 && p.value_dim <= p.head_dim);
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
   accept(p.values.is_dense(3) && (p.keys.is_dense(3) || !is_quantised));

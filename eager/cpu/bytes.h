@@ -16,9 +16,7 @@ INLINE Bytes low_bytes(Ints x) {
 }
 
 // The low 16 bits of each lane, with each four in the order 0, 2, 1, 3.
-INLINE Halves crossed_halves(Ints x) {
-  return __builtin_convertvector((Bits)pick<0, 2, 1, 3>((Vec)x, (Vec)x), Halves);
-}
+INLINE Halves crossed_halves(Ints x) { return __builtin_convertvector((Bits)pick<0, 2, 1, 3>((Vec)x, (Vec)x), Halves); }
 
 // The step that takes the largest of `count` floats, padded with zeros to whole vectors, to 127. It is NaN if any is.
 INLINE float byte_step(const float* x, int64_t count) {

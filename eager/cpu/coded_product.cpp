@@ -115,8 +115,7 @@ INLINE void add_group(const Unpacked<Width>& w, const Rounded<Width == 8>* x, fl
         UNROLL for (int v = 0; v < kVectors; ++v) {
           Ints more = Width == 8 ? half_products((Shorts)codes[v], (Shorts)word) : (Ints)byte_products(codes[v], word);
           if (row > 0) more = Width == 8 ? sums[t][v] + more : (Ints)((Shorts)sums[t][v] + (Shorts)more);
-          asm volatile("" : "+" VECTOR_REGISTER(more));  // in this order, or the products would be made first, and spill
-          sums[t][v] = more;
+          sums[t][v] = in_order(more);  // or all the products would be made first, and spill
         }
       }
     }
@@ -125,7 +124,7 @@ INLINE void add_group(const Unpacked<Width>& w, const Rounded<Width == 8>* x, fl
       float* total = totals + t * kStrip + v * kLanes;
       store(total, fma(__builtin_convertvector(sum, Vec), w.scales[v] * x[t].step, load(total)));
     }
-    asm volatile("" : : "r"(&w) : "memory");
+    asm volatile("" : : "r"(&w) : "memory");  // the codes are to be read from memory, not kept in registers
   }
   if constexpr (Tokens > 1) add_group<Width, Tokens - 1>(w, x, totals, tokens);
 }
@@ -213,6 +212,8 @@ void round_tokens(const Piece& piece) {
   else (piece.weight.bits() == 8 ? round_tiles<true> : round_tiles<false>)(piece, piece.count);
 }
 
-void multiply_quantised(const Piece& piece) { piece.weight.bits() == 4 ? multiply_piece<4>(piece) : multiply_piece<8>(piece); }
+void multiply_quantised(const Piece& piece) {
+  piece.weight.bits() == 4 ? multiply_piece<4>(piece) : multiply_piece<8>(piece);
+}
 
 }  // namespace gs

@@ -3,6 +3,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "call.h"
 #include "pool.h"
 
@@ -222,6 +226,8 @@ nb::list instruction_sets() {
   if (avx512 && __builtin_cpu_supports("avx512bf16")) names.append("avx512_bf16");
   if (avx512) names.append("avx512");
   if (avx2) names.append("avx2");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.append("neon_dot");
 #endif
   names.append("portable");
   return names;

@@ -31,13 +31,25 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
       p.accumulate ? load(c + r * p.c_stride + v * kLanes) : Vec{};
   for (const float* end = a + p.depth; a < end; ++a, b += b_stride) {
-    Vec operand[Vectors];
     UNROLL for (size_t line = 0; line < Vectors * kLanes * sizeof(T); line += 64) __builtin_prefetch(b + ahead + line);
-    UNROLL for (int v = 0; v < Vectors; ++v) operand[v] =
-        in_register(Partial ? load<T>(b, p.columns - column) : load<T>(b + v * kLanes * sizeof(T)));
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      Vec factor = splat(a[r * a_stride]);
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, operand[v], sums[r][v]);
+    auto operand = [&](int v) __attribute__((always_inline)) {
+      return in_register(Partial ? load<T>(b, p.columns - column) : load<T>(b + v * kLanes * sizeof(T)));
+    };
+    // Whichever side is smaller stays in registers while the other streams past.
+    if constexpr (Rows < Vectors) {
+      Vec factors[Rows];
+      UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(a[r * a_stride]);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        Vec x = operand(v);
+        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(factors[r], x, sums[r][v]);
+      }
+    } else {
+      Vec operands[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = operand(v);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        Vec factor = splat(a[r * a_stride]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, operands[v], sums[r][v]);
+      }
     }
   }
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v)
@@ -53,6 +65,9 @@ INLINE void panel_strip(const Panel& p, int64_t column, int64_t row = 0) {
 
 template <class T, int Vectors = kPanelVectors>
 void multiply(const Panel& p, int64_t column = 0) {
+  if constexpr (Vectors == 2 && kPanelVectors == 2)  // half of the rows leave registers for twice the columns
+    for (; p.rows <= kPanelRows / 2 && column + 4 * kLanes <= p.columns; column += 4 * kLanes)
+      panel_strip<T, 4, false, kPanelRows / 2>(p, column);
   for (; column + Vectors * kLanes <= p.columns; column += Vectors * kLanes) panel_strip<T, Vectors>(p, column);
   if (column == p.columns) return;
   if constexpr (Vectors > 1) multiply<T, Vectors / 2>(p, column);

@@ -98,16 +98,18 @@ INLINE bool streaming_pays() {
 #endif
 }
 
-#if defined(__aarch64__)
-#define VECTOR_REGISTER "w"
-#else
-#define VECTOR_REGISTER "v"
-#endif
-
 // Keeps a loaded vector in a register; otherwise the compiler reloads it for each use.
 INLINE Vec in_register(Vec x) {
 #if defined(__AVX2__)
   asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+// As `in_register`, and the compiler keeps all such values in the order of the source.
+INLINE Ints in_order(Ints x) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(x));
 #endif
   return x;
 }
@@ -190,6 +192,12 @@ INLINE Vec widen(Bytes codes) {
 
 template <class T = float>
 INLINE Vec load(const void* address) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // A broadcast is part of the load, so this is one operation where extending and shifting are two.
+  if constexpr (std::is_same_v<T, BF16>)
+    return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(address)),
+                                    (__m256i)(lane_index() * 0x02020000 + 0x01008080));
+#endif
   if constexpr (std::is_same_v<T, float>) return read<Vec>(address);
   else if constexpr (std::is_same_v<T, int8_t>) return widen(read<Bytes>(address));
   else return widen(read<Halves>(address), T{});
@@ -232,7 +240,12 @@ INLINE Four fold(Vec x, Combine combine) {
 }
 
 constexpr auto add = [](auto a, auto b) { return a + b; };
-constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
+constexpr auto larger = []<class V>(V a, V b) {  // b if either is NaN
+#if defined(__AVX2__) && !defined(__AVX512F__)   // against a constant, the compiler would compare and blend
+  if constexpr (std::is_same_v<V, Vec>) return (V)_mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+};
 
 template <class Combine>
 INLINE float reduce(Vec x, Combine combine) {
@@ -267,6 +280,16 @@ INLINE Vec exp(Vec x) {
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
     series = fma(series, r, splat(term));
   return x < -87.0f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+// 2^x for x up to 127, within 2e-7 of itself. Zero below -126.5, and NaN for NaN.
+INLINE Vec exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the result's biased exponent in the low bits
+  Vec clamped = larger(splat(-127), x), shifted = clamped + kRounder, r = clamped - (shifted - kRounder);
+  Vec series = splat(0.00132647272f);  // a minimax fit on [-0.5, 0.5]
+  for (float term : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f})
+    series = fma(series, r, splat(term));
+  return series * (Vec)((Bits)shifted << 23);
 }
 
 }  // namespace gs

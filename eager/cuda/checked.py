@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 from graphswitch.ops.oracle import disagreement, results_of
 from graphswitch.ops.registry import Op, Values, tensors_in
 from graphswitch.ops.scope import is_invariant
+from graphswitch.ops.shapes import FLOATS
 
 from .samples import samples_of
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _MOST_CALLS = 4096  # kinds of call that are remembered
 _TRIALS = {"triton": 1, "cupy": 6}  # each input costs Triton a compile
 
@@ -62,9 +62,9 @@ class CheckedKernel:
         self._op.validate(values)
         tensors = list(tensors_in(values))
         dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-        if not dtypes <= set(_FLOATS) or not all(map(_is_plain, tensors)):
+        if not dtypes <= set(FLOATS) or not all(map(_is_plain, tensors)):
             return self._calls.setdefault(key, "its CUDA kernel takes only plain bfloat16, float16 or float32 tensors")
-        device, dtype = tensors[0].device, next((each for each in _FLOATS if each in dtypes), torch.float32)
+        device, dtype = tensors[0].device, next((each for each in FLOATS if each in dtypes), torch.float32)
         try:
             trial = device, dtype, is_invariant(), self._variant(values)
             if trial not in self._trials:

@@ -10,7 +10,7 @@ from graphswitch.engine.resources import resources_of
 from graphswitch.engine.speculation import MOST_DRAFTS, Speculator
 from graphswitch.models import read_model
 from graphswitch.models.reading import Unsupported
-from graphswitch.ops.scope import current_quantize
+from graphswitch.ops.scope import current_quantisation
 
 from .call import Call, prepare
 
@@ -44,7 +44,7 @@ def prepare_assisted(
     if assistant_model is None:
         raise Unsupported("this kind of assisted generation is not supported")
     try:
-        drafter = read_model(assistant_model, current_quantize())
+        drafter = read_model(assistant_model, current_quantisation())
     except Unsupported as unsupported:
         raise Unsupported(f"in the assistant model, {unsupported}") from None
     source = DraftModel(drafter, resources_of(assistant_model, drafter), call.decoder)

@@ -14,7 +14,7 @@ from graphswitch.models import read_model
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported, is_library_code
 from graphswitch.models.registry import description_of
-from graphswitch.ops.scope import current_quantize
+from graphswitch.ops.scope import current_quantisation
 
 from .checks import check_tokens, check_torch_state
 from .paged_cache import CACHE_NAMES, check_cache
@@ -79,7 +79,7 @@ def prepare(
     **model_kwargs: Any,
 ) -> Call:
     """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported before anything has been changed."""
-    decoder = read_model(model, current_quantize())
+    decoder = read_model(model, current_quantisation())
     check_torch_state()
     for name in _SKIPPED_METHODS:
         if not is_library_code(getattr(model, name)) and (

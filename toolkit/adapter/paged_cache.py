@@ -81,7 +81,7 @@ def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
     width = int(cache.get_seq_length())
     if len(layers) != len(decoder.layers) and (layers or cache.layer_class_to_replicate is not DynamicLayer):
         raise Unsupported(f"the cache has {len(layers)} layers, but the model has {len(decoder.layers)}")
-    _, heads, dims, latent = decoder.cache
+    _, heads, dims, latent, _ = decoder.cache
     expected = [(rows, heads, size, decoder.dtype, decoder.device) for size in (latent or dims, dims - latent)]
     checked = None
     for layer, own in zip(layers, decoder.layers, strict=False):
@@ -91,7 +91,7 @@ def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
             continue
         if pages is not None:
             checked = pages
-            fits = len(pages.mask) == rows and pages.cache.suits(decoder)
+            fits = len(pages.mask) == rows and pages.cache.can_be_read_by(decoder)
         else:
             parts = (layer.keys, layer.values) if width and layer.get_seq_length() else ()
             fits = not width or [(*t.shape[:2], t.shape[-1], t.dtype, t.device) for t in parts] == expected

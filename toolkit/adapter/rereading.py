@@ -19,7 +19,7 @@ from graphswitch.graphs.identity import Addresses
 from graphswitch.models.quantising import version_of
 from graphswitch.models.registry import DESCRIPTIONS, read_model
 from graphswitch.ops.registry import tensors_in
-from graphswitch.ops.scope import active_scope, current_quantize
+from graphswitch.ops.scope import active_scope, current_quantisation
 
 _UNUSED = ("backward", "state_dict", "buffers_set", "with_kwargs", "always_called")  # in the names of a module's dicts
 
@@ -28,8 +28,8 @@ class _Reading:
     """A model's driver, with the state that the model was in when it was read."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._quantize = current_quantize()
-        decoder = read_model(model, self._quantize)
+        self._quantisation = current_quantisation()
+        decoder = read_model(model, self._quantisation)
         self.driver = Driver(decoder, *resources_of(model, decoder), watches_weights=False)
         inner = list(model.modules())[1:]  # a copy of the model's own state might refer to the model, and keep it alive
         self._modules, self._types = inner, list(map(type, inner))
@@ -72,7 +72,7 @@ class _Reading:
             shapes,
             list(map(Tensor.stride, self._tensors)),
             scalars,
-            self._quantize and list(map(version_of, self._tensors)),
+            self._quantisation.weights and list(map(version_of, self._tensors)),
         ]
 
 
@@ -110,7 +110,7 @@ def driver_for(model: nn.Module) -> Driver:
     assert scope is not None
     kept: WeakKeyDictionary[nn.Module, _Reading | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     if model not in kept:
-        kept[model], decoder = None, read_model(model, scope.quantize)
+        kept[model], decoder = None, read_model(model, scope.quantisation)
         return Driver(decoder, *resources_of(model, decoder))
     if (reading := kept[model]) is None or not reading.is_current(model):
         kept[model] = None

@@ -1,5 +1,8 @@
 """The `graphswitch` command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from .bench import bench
@@ -14,6 +17,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"graphswitch {version('graphswitch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
 app.command()(generate)
 app.command(context_settings=CONTEXT)(run)
 app.command()(verify)

@@ -30,8 +30,9 @@ def stream_answer(
     dtype: str | None,
     speculate: str | None,
     quantize: str | None,
+    quantize_cache: str | None,
 ) -> None:
-    with scopes.mode(mode, quantize=quantize) as scope:
+    with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache) as scope:
         _check(prompt)
         network, tokenizer = load(model, device, dtype)
         inputs = encode(tokenizer, prompt, raw).to(network.device)

@@ -41,9 +41,8 @@ def run_file(
         raise ValueError("--output is the input file; name another")
     if save_logits is not None and keep == "resume":
         raise ValueError("--save-logits cannot go with --resume, since the files hold all prompts' logits together")
-    settings = {"model": model, "dtype": options["dtype"], "quantize": options["quantize"], "raw": raw} | asdict(
-        defaults
-    )
+    settings = {"model": model, "raw": raw} | {name: options[name] for name in ("dtype", "quantize", "quantize_cache")}
+    settings |= asdict(defaults)
     quiet_unless_watched()
     with closing(OutputFile(output, keep, lines, settings)) as results, Engine(model, **options) as engine:
         left = {index: line for index, line in enumerate(lines) if index not in results.done}

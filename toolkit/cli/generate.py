@@ -11,7 +11,7 @@ from graphswitch.serving.params import SamplingParams
 
 from .answer import stream_answer, stream_from_ranks
 from .batch import run_file
-from .model import DEFAULT_MODEL, Device, Dtype, Model, Quantize
+from .model import DEFAULT_MODEL, Device, Dtype, Model, Quantize, QuantizeCache
 from .ranks import ending_with_a_rank, parallel_options, serve
 from .terminal import refusing
 
@@ -37,6 +37,7 @@ def generate(
     device: Device = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
+    quantize_cache: QuantizeCache = None,
     speculate: Annotated[str | None, Option(help="ngram for prompt lookup, or a smaller model's name.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     max_new_tokens: Annotated[
@@ -71,7 +72,7 @@ def generate(
         limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
         limits = {name: value for name, value in limits.items() if value is not None}
         options: dict[str, Any] = {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate}
-        options["quantize"] = quantize
+        options |= {"quantize": quantize, "quantize_cache": quantize_cache}
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
         if source is None and (limits or output or resume or overwrite or save_logits):

@@ -14,6 +14,7 @@ Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
 Quantize = Annotated[str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights.")]
+QuantizeCache = Annotated[str | None, typer.Option(help="int8: keep keys and values in 8 bits.")]
 
 
 def quiet_unless_watched() -> None:

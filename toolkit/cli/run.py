@@ -12,7 +12,7 @@ import typer
 
 from graphswitch.switch import scopes
 
-from .model import Quantize
+from .model import Quantize, QuantizeCache
 from .terminal import refusing
 
 CONTEXT = {"allow_extra_args": True, "allow_interspersed_args": False}
@@ -23,13 +23,14 @@ def run(
     script: Annotated[str, typer.Argument(help="A Python file. What follows it are its own arguments.")],
     mode: Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
     quantize: Quantize = None,
+    quantize_cache: QuantizeCache = None,
     strict: Annotated[bool, typer.Option("--strict", help="Raise an error in place of a fallback.")] = False,
 ) -> None:
     """Run a script with all of its threads in a mode, and print the report to standard error at the end."""
     with refusing(ValueError):
         if not Path(script).is_file():
             raise ValueError(f"there is no script {script!r}; name a Python file")
-        scope = scopes.enable(mode, strict=strict, quantize=quantize)
+        scope = scopes.enable(mode, strict=strict, quantize=quantize, quantize_cache=quantize_cache)
     argv, path, process, earlier = sys.argv, sys.path, os.getpid(), set(threading.enumerate())
     sys.argv, sys.path = [script, *context.args], [str(Path(script).resolve().parent), *path]
     try:

@@ -12,6 +12,7 @@ from torch import Tensor
 from graphswitch.graphs.cuda import Turns
 from graphswitch.models.decoder import LayerCache
 from graphswitch.models.parts import Decoder
+from graphswitch.ops.quantised_cache import rounded_heads
 
 from .blocks import BlockPool
 from .request import FOREVER
@@ -21,7 +22,8 @@ _LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are neve
 
 
 def block_bytes(decoder: Decoder, block_size: int) -> int:
-    return decoder.cache.layers * sum(map(math.prod, decoder.cache.of_block(block_size))) * decoder.dtype.itemsize
+    tensors = decoder.cache.of_block(block_size, decoder.dtype)
+    return decoder.cache.layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
 
 
 class KVCache:
@@ -36,11 +38,16 @@ class KVCache:
         self._blocks = 0  # that every layer has room for
         self._lock = threading.RLock()
         self._turn: Callable[[], Any] = Turns(self.device).take if self.device.type == "cuda" else nullcontext
-        empty = tuple(decoder.final_norm.weight.new_empty(0, *block) for block in self.shape.of_block(block_size))
+        tensors = self.shape.of_block(block_size, self.dtype)
+        empty = tuple(torch.empty(0, *shape, dtype=dtype, device=self.device) for shape, dtype in tensors)
         self._layers: list[LayerCache] = [empty] * self.shape.layers
 
     def suits(self, decoder: Decoder) -> bool:
         return (self.shape, self.dtype, self.device) == (decoder.cache, decoder.dtype, decoder.device)
+
+    def can_be_read_by(self, decoder: Decoder) -> bool:
+        """Whether `read` gives what that decoder's cache takes, which may be quantised or not."""
+        return self.suits(decoder._replace(cache=decoder.cache._replace(is_quantised=self.shape.is_quantised)))
 
     @contextmanager
     def locked(self) -> Iterator[Sequence[LayerCache]]:
@@ -57,9 +64,15 @@ class KVCache:
     def read(self, layer: int, slots: Tensor) -> list[Tensor]:
         """Copies of the keys and values, or the latents and rotary keys, as [*slots, heads, dims]."""
         with self.locked() as layers:
-            return [view[slots // self.block_size, slots % self.block_size] for view in self._by_slot(layers[layer])]
+            parts = [view[slots // self.block_size, slots % self.block_size] for view in self._by_slot(layers[layer])]
+        if self.shape.is_quantised:
+            return [(codes * scales).to(self.dtype) for codes, scales in zip(parts[:2], parts[2:], strict=True)]
+        return parts
 
     def write(self, layer: int, slots: Tensor, parts: Sequence[Tensor]) -> None:
+        if self.shape.is_quantised:
+            codes, scales = zip(*map(rounded_heads, parts), strict=True)
+            parts = [*codes, *scales]
         with self.locked() as layers:
             for view, part in zip(self._by_slot(layers[layer]), parts, strict=True):
                 view[slots // self.block_size, slots % self.block_size] = part
@@ -73,10 +86,11 @@ class KVCache:
                 torch._foreach_copy_(targets, sources)
 
     def _by_slot(self, layer: LayerCache) -> Sequence[Tensor]:
-        """Views [blocks, block_size, heads, dims]."""
+        """Views [blocks, block_size, heads, dims]. Scales have one dim."""
         if self.shape.latent:
             return layer[0][:, :, None].tensor_split([self.shape.latent], dim=3)
-        return layer[0].permute(0, 3, 1, 2), layer[1].permute(0, 2, 1, 3)
+        scales = layer[2].permute(0, 3, 1, 2).split(1, dim=3) if self.shape.is_quantised else ()
+        return layer[0].permute(0, 3, 1, 2), layer[1].permute(0, 2, 1, 3), *scales
 
 
 def _grown(old: Tensor, blocks: int) -> Tensor:

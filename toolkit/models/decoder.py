@@ -28,7 +28,7 @@ class Output(NamedTuple):
     logits: Tensor  # [rows, vocab], in float32, of each row's last token
 
 
-LayerCache = tuple[Tensor, ...]  # keys and values, or the one latent cache
+LayerCache = tuple[Tensor, ...]  # keys and values, with their scales if they have 8 bits; or the one latent cache
 
 
 def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -> tuple[Tensor, ...]:
@@ -80,13 +80,16 @@ def whole(x: Tensor, group: int | None) -> Tensor:
 
 
 def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
-    keys, values = cache
     q_norm, eps, _, offset = a.q_norm or (None, 0.0, None, 0.0)
-    k_norm = None if a.k_norm is None else a.k_norm.weight
-    q = ops.rope_cache_write(
-        project(x, a.qkv), step.slot_mapping, keys, values, angles, False, q_norm, k_norm, eps, offset, a.alternating
-    )
-    return ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
+    rotation = angles, False, q_norm, None if a.k_norm is None else a.k_norm.weight, eps, offset, a.alternating
+    qkv, context = project(x, a.qkv), (step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
+    keys, values, *scales = cache
+    if not scales:
+        q = ops.rope_cache_write(qkv, step.slot_mapping, keys, values, *rotation)
+        return ops.paged_attention(q, keys, values, *context)
+    q, k, v = ops.rope_heads(qkv, keys.shape[1], keys.shape[2], *rotation)
+    ops.quantised_cache_write(k, v, step.slot_mapping, keys, values, scales[0])
+    return ops.quantised_attention(q, keys, values, scales[0], *context)
 
 
 def attend_to_latents(x: Tensor, a: LatentAttention, cache: Tensor, step: Step, angles: Tensor) -> Tensor:

@@ -146,11 +146,16 @@ class CacheShape(NamedTuple):
     kv_heads: int
     head_dim: int
     latent: int = 0  # if so, a layer has one cache, of this many dims and then the rotary key's
+    is_quantised: bool = False  # if so, a layer has 8-bit keys and values, and then their scales
 
-    def of_block(self, size: int) -> tuple[tuple[int, ...], ...]:
+    def of_block(self, size: int, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each of a layer's tensors."""
         if self.latent:
-            return ((size, self.head_dim),)
-        return (self.kv_heads, self.head_dim, size), (self.kv_heads, size, self.head_dim)
+            return [((size, self.head_dim), dtype)]
+        shapes = (self.kv_heads, self.head_dim, size), (self.kv_heads, size, self.head_dim)
+        if self.is_quantised:
+            return [*((shape, torch.int8) for shape in shapes), ((self.kv_heads, 2, size), torch.float32)]
+        return [(shape, dtype) for shape in shapes]
 
 
 class Decoder(NamedTuple):

@@ -1,4 +1,4 @@
-"""A decoder with 8-bit or 4-bit copies in place of its matrices."""
+"""A decoder with 8-bit or 4-bit copies in place of its matrices, or with an 8-bit cache."""
 
 import os
 import threading
@@ -11,8 +11,10 @@ from torch import Tensor, UntypedStorage
 
 from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Quantised, quantise
+from graphswitch.ops.scope import Quantisation
 
 from .parts import Decoder, Linear, Mixture
+from .reading import Unsupported
 
 BITS = {"int8": 8, "int4": 4}
 
@@ -22,10 +24,19 @@ _making = threading.Lock()
 os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
 
 
-def checked_quantize(name: object) -> str | None:
-    if name is not None and not (isinstance(name, str) and name in BITS):
-        raise ValueError(f"quantize must be 'int8', 'int4' or None, but is {name!r}")
-    return name
+def checked_quantisation(weights: object = None, cache: object = None) -> Quantisation:
+    if weights is not None and not (isinstance(weights, str) and weights in BITS):
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, but is {weights!r}")
+    if cache is not None and not (isinstance(cache, str) and cache == "int8"):
+        raise ValueError(f"quantize_cache must be 'int8' or None, but is {cache!r}")
+    return Quantisation(weights, cache)
+
+
+def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
+    if kind is not None and (decoder.cache.latent or decoder.foreign is not None):
+        what = "a latent cache" if decoder.cache.latent else "a model in another framework"
+        raise Unsupported(f"quantize_cache cannot be applied to {what}; leave it out")
+    return decoder if kind is None else decoder._replace(cache=decoder.cache._replace(is_quantised=True))
 
 
 def version_of(tensor: Tensor) -> int:

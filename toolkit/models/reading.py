@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from graphswitch.eager.cuda import missing_library
 from graphswitch.ops import Dense, LowRank
+from graphswitch.ops.shapes import FLOATS
 
 from .parts import Decoder, Linear, Rope, Router
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
 _LORA = "peft.tuners.lora.layer", "Linear"
 _ACTIVATIONS: dict[type, str] = {
@@ -160,13 +160,13 @@ def check_weights(decoder: Decoder) -> None:
         raise Unsupported(f"the model is on {device.type}, and there are kernels for the CPU and CUDA only")
     if device.type == "cuda" and (missing := missing_library()):
         raise Unsupported(missing)
-    if dtype not in DTYPES:
+    if dtype not in FLOATS:
         raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
 
     def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
         for part in parts:
             if isinstance(part, tuple):
-                own = DTYPES if isinstance(part, Rope | LowRank) else dtypes
+                own = FLOATS if isinstance(part, Rope | LowRank) else dtypes
                 check(part, (dtype, torch.float32) if isinstance(part, Router) else own)
             elif not isinstance(part, Tensor):
                 continue

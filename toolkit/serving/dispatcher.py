@@ -57,9 +57,11 @@ class Reading(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """Attributes:
-    running, waiting: requests.
-    reused_tokens: prompt tokens that the prefix cache supplied.
+    """What an engine is doing, and has done.
+
+    Attributes:
+        running, waiting: requests.
+        reused_tokens: prompt tokens that the prefix cache supplied.
     """
 
     running: int

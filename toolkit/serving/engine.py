@@ -16,7 +16,7 @@ from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
 from graphswitch.engine.scheduler import MAX_PREFILL_TOKENS, Policy
 from graphswitch.engine.speculation import MOST_DRAFTS
-from graphswitch.models.quantising import checked_quantize
+from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
 from graphswitch.parallel.ranks import RANK_TIMEOUT, launched
@@ -57,6 +57,7 @@ class Engine:
         verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
         strict, invariant: as in `gs.mode`.
         quantize: "int8" or "int4", to run on a rounded snapshot of the model. It is lossy.
+        quantize_cache: "int8", to keep keys and values in 8 bits. It is lossy.
         device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
         deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
         tensor_parallel: under torchrun, split the model over this many ranks; such groups share out the requests.
@@ -88,6 +89,7 @@ class Engine:
         strict: bool = False,
         invariant: bool = False,
         quantize: str | None = None,
+        quantize_cache: str | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         deliver_to: OutputQueue | str | None = None,
@@ -112,17 +114,17 @@ class Engine:
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
             drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
             verification = options.verification(verify_rule, verify_window, verify_candidates, one_step_stop)
-            quantize = checked_quantize(quantize)
+            rounding = checked_quantisation(quantize, quantize_cache)
             if (ranks := join(tensor_parallel, rank_timeout, device)) is not None:
                 on_error.callback(ranks.close)
                 device = ranks.device
             with nullcontext() if ranks is None else ranks.together():
-                served = Served(model, tokenizer, speculate, device, dtype, quantize, ranks.place if ranks else None)
+                served = Served(model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None)
                 reading = served.read()
                 limit = options.pool_size(reading.decoder, block_size, num_blocks, ranks.neighbours if ranks else 1)
             plan = Plan(policy, block_size, limit, num_blocks is not None, drafts, verification, served.is_borrowed)
             if ranks is not None:
-                plan = agreed(ranks, plan, reading, quantize=quantize, tokenizer=served.tokenizer is not None)
+                plan = agreed(ranks, plan, reading, quantisation=rounding, tokenizer=served.tokenizer is not None)
             on_error.pop_all()
         self._served: Served | None = served
         self._plan, self._ranks = plan, ranks

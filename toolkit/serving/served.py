@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.parts import Decoder
-from graphswitch.models.quantising import quantised
+from graphswitch.models.quantising import quantised, with_cache
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, read_model
 from graphswitch.models.sharding import Place
 from graphswitch.ops import Quantised
+from graphswitch.ops.scope import Quantisation
 
 from .dispatcher import Reading
 from .loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
@@ -35,7 +36,7 @@ class Served:
         speculate: Any,
         device: str | torch.device | None,
         dtype: Any,
-        quantize: str | None,
+        quantisation: Quantisation,
         place: Place | None = None,
     ) -> None:
         self.is_borrowed = not isinstance(model, _Name)
@@ -65,9 +66,10 @@ class Served:
         target = self._decoder or _read(self.model, "model")
         if isinstance(self.drafter, _Name):
             self._draft_decoder = _read(self._load_drafter(self.drafter, target), "draft model")
+        self._cache_kind = quantisation.cache
         reading = self._with_drafter(target)
-        if quantize is not None:
-            self._keep_only(Reading(*(decoder and quantised(decoder, quantize) for decoder in reading)))  # type: ignore[arg-type]
+        if (kind := quantisation.weights) is not None:
+            self._keep_only(Reading(*(decoder and quantised(decoder, kind) for decoder in reading)))  # type: ignore[arg-type]
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -85,7 +87,8 @@ class Served:
         drafter = self._draft_decoder or (None if self.drafter is None else _read(self.drafter, "draft model"))
         if drafter is not None and drafter.device != target.device:
             raise ValueError(f"the draft model must be on the model's device, {target.device}")
-        return Reading(target, drafter)
+        with _refusing("model"):
+            return Reading(with_cache(target, self._cache_kind), drafter)
 
     def _keep_only(self, reading: Reading) -> None:
         """A snapshot: what is not quantised is copied too, and the models are let go."""

@@ -25,9 +25,11 @@ def error_piece(id_: int, error: BaseException) -> Piece:
 
 
 class Ticket:
-    """Attributes:
-    reports: the caller's, in which the steps count.
-    on_logits: is given the logits [vocab] of each token in turn.
+    """One request, and what it has made so far.
+
+    Attributes:
+        reports: the caller's, in which the steps count.
+        on_logits: is given the logits [vocab] of each token in turn.
     """
 
     def __init__(self, job: Job, request: Request, params: SamplingParams, tokenizer: Any) -> None:

@@ -19,7 +19,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 def inference(function: F, /) -> F: ...
 @overload
 def inference(
-    *, mode: str | None = None, strict: bool = False, invariant: bool = False, quantize: str | None = None
+    *,
+    mode: str | None = None,
+    strict: bool = False,
+    invariant: bool = False,
+    quantize: str | None = None,
+    quantize_cache: str | None = None,
 ) -> Callable[[F], F]: ...
 def inference(
     function: Any = None,
@@ -29,12 +34,13 @@ def inference(
     strict: bool = False,
     invariant: bool = False,
     quantize: str | None = None,
+    quantize_cache: str | None = None,
 ) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
     A generator's scope opens when it is first advanced, and is in force only while its body runs.
     """
-    options = checked_options(mode, strict, invariant, quantize)
+    options = checked_options(mode, strict, invariant, quantize, quantize_cache)
     return partial(decorate, options) if function is None else decorate(options, function)
 
 
@@ -55,11 +61,12 @@ def decorate(options: Options, target: F, swapped: str | None = None) -> F:
 
 
 def _function(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
+    keywords = {name: value for name, value in options._asdict().items() if name != "mode"}
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        block = scopes.mode(options.mode, strict=options.strict, invariant=options.invariant, quantize=options.quantize)
-        with block as scope, nullcontext() if swapped is None else swap(swapped):
+        with scopes.mode(options.mode, **keywords) as scope, nullcontext() if swapped is None else swap(swapped):
             result = target(*args, **kwargs)
-        later = options._replace(mode=scope.mode, invariant=scope.invariant, quantize=scope.quantize)
+        later = Options(scope.mode, options.strict, scope.invariant, *scope.quantisation)
         # A plain function, or another decorator, may hand back a body that has yet to run.
         if inspect.isgenerator(result):
             return _generator(lambda: result, later, swapped)()

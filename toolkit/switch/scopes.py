@@ -9,8 +9,8 @@ from typing import NamedTuple, NoReturn
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
-from graphswitch.models.quantising import checked_quantize
-from graphswitch.ops.scope import Scope, active_scope, default, innermost, own_scope
+from graphswitch.models.quantising import checked_quantisation
+from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
 from .names import checked_mode, mode_from_environment
@@ -26,10 +26,16 @@ class Options(NamedTuple):
     strict: bool = False
     invariant: bool = False
     quantize: str | None = None
+    quantize_cache: str | None = None
 
 
-def checked_options(mode: str | None, strict: bool, invariant: bool, quantize: str | None) -> Options:
-    return Options(None if mode is None else checked_mode(mode), strict, invariant, checked_quantize(quantize))
+def checked_options(mode: str | None, strict: bool, invariant: bool, *quantisation: str | None) -> Options:
+    for name, flag in (("strict", strict), ("invariant", invariant)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, but is {flag!r}")
+    return Options(
+        None if mode is None else checked_mode(mode), strict, invariant, *checked_quantisation(*quantisation)
+    )
 
 
 def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = None) -> Scope:
@@ -42,11 +48,13 @@ def open_scope(options: Options, parent: Scope | None) -> Scope:
     name = options.mode
     if parent is not None and parent.observer is not None:
         name = parent.observer.mode
-        if options.quantize is not None:
+        if options.quantize or options.quantize_cache:
             raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
     name = name or (parent.mode if parent else mode_from_environment())
     scope = new_scope(name, options.strict, options.invariant, parent)
-    scope.quantize = options.quantize or scope.quantize
+    scope.quantisation = Quantisation(
+        options.quantize or scope.quantize, options.quantize_cache or scope.quantize_cache
+    )
     with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()
@@ -85,12 +93,19 @@ class mode:
         invariant: on CUDA, make a request's bits independent of its batch, here and in inner scopes, at some
             cost in speed. On the CPU they always are.
         quantize: "int8" or "int4", to run on a rounded copy of the weights, here and in inner scopes. It is lossy.
+        quantize_cache: "int8", to keep keys and values in 8 bits, here and in inner scopes. It is lossy.
     """
 
     def __init__(
-        self, name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None
+        self,
+        name: str | None = None,
+        *,
+        strict: bool = False,
+        invariant: bool = False,
+        quantize: str | None = None,
+        quantize_cache: str | None = None,
     ) -> None:
-        self._options = checked_options(name, strict, invariant, quantize)
+        self._options = checked_options(name, strict, invariant, quantize, quantize_cache)
         self._scope: Scope | None = None
 
     def __enter__(self) -> Scope:
@@ -113,11 +128,16 @@ class mode:
 
 
 def enable(
-    name: str | None = None, *, strict: bool = False, invariant: bool = False, quantize: str | None = None
+    name: str | None = None,
+    *,
+    strict: bool = False,
+    invariant: bool = False,
+    quantize: str | None = None,
+    quantize_cache: str | None = None,
 ) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
     with swaps.lock:
-        scope = open_scope(checked_options(name, strict, invariant, quantize), None)
+        scope = open_scope(checked_options(name, strict, invariant, quantize, quantize_cache), None)
         _set_default(scope)
         return scope
 

@@ -30,7 +30,7 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
     with scopes.mode(mode) as scope:
         if scope.is_fast:
             try:
-                decoder = read_model(model, scope.quantize)
+                decoder = read_model(model, scope.quantisation)
             except Unsupported as unsupported:
                 scope.fall_back(str(unsupported))
             else:
