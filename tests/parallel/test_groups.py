@@ -140,6 +140,36 @@ def test_when_a_rank_is_lost_the_others_end_with_an_error(folder, world, degree,
         assert "other tokens than its leader's" in errors[1]
 
 
+def fail_in_a_step(folder):
+    step, failures = Loop.step, [MemoryError("no room")] * int(os.environ["RANK"])
+
+    def faulty(loop):
+        if failures:
+            raise failures.pop()
+        return step(loop)
+
+    Loop.step = faulty
+    params = gs.SamplingParams(4, hidden_states=True)
+    with engine(folder, tensor_parallel=1) as ours:
+        if ours.rank == 0:
+            with pytest.raises(MemoryError, match="no room"):
+                ours.generate(PROMPTS[:2], params)
+            first, second = ours.generate([PROMPTS[0]] * 2, params)
+            assert first == second and torch.equal(first.hidden_states, second.hidden_states)
+    os.environ["CXX"] = "no-such-compiler"
+    with (
+        pytest.raises(ConnectionError) as caught,
+        engine(folder, tensor_parallel=2, mode="graph", strict=False) as ours,
+    ):
+        ours.close() if ours.rank else ours.generate(PROMPTS[0])
+    return str(caught.value)
+
+
+def test_a_step_that_raises_costs_a_lone_rank_its_requests_but_ends_a_group(folder):
+    for error in on_ranks(2, fail_in_a_step, folder):
+        assert "there is no C++ compiler" in error and "cannot fall back, so use replay" in error
+
+
 def start_badly(folder):
     rank, errors = int(os.environ["RANK"]), []
     for model, options in [
