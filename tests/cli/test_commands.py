@@ -1,4 +1,5 @@
 import csv
+from importlib.metadata import version
 
 import pytest
 from typer.testing import CliRunner
@@ -90,3 +91,12 @@ def test_doctor_names_the_device_the_instruction_set_and_each_kernel(isa):
     assert ["paged_attention", "|", f"cpu/{isa}", "|", "cuda/triton"] in [
         line.split() for line in result.stdout.splitlines()
     ]
+
+
+def test_version():
+    assert run("--version").stdout == f"graphswitch {version('graphswitch')}\n"
+
+
+def test_a_missing_folder_is_not_taken_for_a_name():
+    result = run("generate", "Hi", "--model", "./no-such-model")
+    assert (result.exit_code, "there is no such folder" in " ".join(result.stderr.split())) == (2, True)

@@ -94,18 +94,24 @@ def test_quantised_shares_are_as_close_to_the_model_as_one_ranks_copy(found, fol
 
 
 def run_batched_and_alone(folder):
+    return {cache: run_three_ways(folder, cache) for cache in (None, "int8")}
+
+
+def run_three_ways(folder, cache):
     params, found = gs.SamplingParams(8, temperature=1, seed=3, logprobs=200), []
     for options in ({"mode": "replay"}, {"max_batch_size": 1, "max_prefill_tokens": 3}, {"speculate": folder}):
-        with engine(folder, dtype="bfloat16", tensor_parallel=3, **options) as split:
+        with engine(folder, dtype="bfloat16", tensor_parallel=3, quantize_cache=cache, **options) as split:
             found.append(split.generate(tiny.ids(13, 2, 7, 20, 5), params) if split.rank == 0 else None)
-    return found, split.report.drafted
+    return found, split.report.drafted, split.report.kernels
 
 
 def test_on_three_ranks_a_requests_bits_depend_on_neither_batch_nor_chunks_nor_drafts(folders):
-    (batched, one_by_one, speculated), drafted = on_ranks(3, run_batched_and_alone, folders["3 KV heads"])[0]
-    assert len(batched[0].top_logprobs[0]) == 127
-    assert batched == one_by_one == speculated
-    assert drafted > 0
+    found = on_ranks(3, run_batched_and_alone, folders["3 KV heads"])[0]
+    for cache, ((batched, one_by_one, speculated), drafted, kernels) in found.items():
+        assert len(batched[0].top_logprobs[0]) == 127
+        assert batched == one_by_one == speculated
+        assert drafted > 0
+        assert ("quantised_attention" in kernels) == bool(cache)
 
 
 @pytest.mark.parametrize("name", ["sum_over_ranks", "take_from_owners", "join_over_ranks"])

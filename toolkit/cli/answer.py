@@ -9,14 +9,13 @@ import torch
 import typer
 from torch import Tensor
 
-from graphswitch.engine.request import FOREVER
 from graphswitch.engine.speculation import MOST_DRAFTS
 from graphswitch.serving.engine import Engine
 from graphswitch.serving.params import SamplingParams
 from graphswitch.serving.text import TextStream
 from graphswitch.switch import scopes
 
-from .model import as_chat, encode, load, load_network, quiet_unless_watched
+from .model import as_chat, context_of, encode, load, load_network, quiet_unless_watched
 from .terminal import write
 
 
@@ -37,7 +36,7 @@ def stream_answer(
         network, tokenizer = load(model, device, dtype)
         inputs = encode(tokenizer, prompt, raw).to(network.device)
         length = inputs["input_ids"].shape[1]
-        context = getattr(network.config, "max_position_embeddings", None) or FOREVER
+        context = context_of(network)
         if length >= context:
             raise ValueError(f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it")
         options = _generate_options(params)

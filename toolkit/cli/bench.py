@@ -20,7 +20,7 @@ from graphswitch.ops.scope import FallbackError
 from graphswitch.switch import scopes
 from graphswitch.switch.names import checked_mode
 
-from .model import DEFAULT_MODEL, Device, Dtype, Model, load_network
+from .model import DEFAULT_MODEL, Device, Dtype, Model, context_of, load_network
 from .terminal import refusing
 
 _MOST_ROWS = 1024
@@ -47,7 +47,7 @@ def bench(
         if not all(1 <= size <= _MOST_ROWS for size in sizes):
             raise ValueError(f"--batch-size must be from 1 to {_MOST_ROWS:,}")
         network = load_network(model, device, dtype)
-        if input_len + output_len > (context := getattr(network.config, "max_position_embeddings", None) or 2**24):
+        if input_len + output_len > (context := context_of(network)):
             raise ValueError(f"--input-len and --output-len add up to more than the model's context of {context:,}")
         file = None if table is None else files.enter_context(table.open("a", newline="", encoding="utf-8"))
         runs: dict[tuple[int, str], list[list[float]]] = {case: [] for case in product(sizes, modes)}

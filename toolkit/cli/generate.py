@@ -44,9 +44,9 @@ def generate(
         int, Option(min=1, help="The most tokens to generate.", rich_help_panel="Sampling")
     ] = 256,
     temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
-    top_k: Annotated[int, _sampling("0 is off.")] = 0,
-    top_p: Annotated[float, _sampling("1 is off.")] = 1.0,
-    min_p: Annotated[float, _sampling("0 is off.")] = 0.0,
+    top_k: Annotated[int, _sampling("With a temperature; 0 is off.")] = 0,
+    top_p: Annotated[float, _sampling("With a temperature; 1 is off.")] = 1.0,
+    min_p: Annotated[float, _sampling("With a temperature; 0 is off.")] = 0.0,
     repetition_penalty: Annotated[float, _sampling("1 is off.")] = 1.0,
     seed: Annotated[int | None, _sampling("For a file's first prompt; each later one gets the next.")] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,

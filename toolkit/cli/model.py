@@ -7,6 +7,7 @@ import typer
 from transformers.utils import logging
 
 from graphswitch.serving.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
+from graphswitch.serving.prompts import LONGEST_CONTEXT
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,6 +34,10 @@ def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
     if tokenizer is None:
         raise ValueError(f"{name} has no tokenizer; save one there")
     return network, tokenizer
+
+
+def context_of(network: Any) -> int:
+    return getattr(network.config, "max_position_embeddings", None) or LONGEST_CONTEXT
 
 
 def as_chat(tokenizer: Any, text: str, raw: bool = False) -> Any:

@@ -14,7 +14,7 @@ from graphswitch.ops.registry import REGISTRY
 from graphswitch.serving.loading import chosen_dtype
 from graphswitch.switch.names import checked_mode
 
-from .model import DEFAULT_MODEL, Device, Dtype, encode, load
+from .model import DEFAULT_MODEL, Device, Dtype, context_of, encode, load
 from .prompts import BUILT_IN, read_prompts
 from .terminal import refusing, write
 
@@ -56,8 +56,8 @@ def _check_model(
     model: Any, tokenizer: Any, prompts: list[str], new_tokens: int, modes: list[str], folder: Path | None
 ) -> Verification:
     rows = [encode(tokenizer, prompt)["input_ids"][0] for prompt in prompts]
-    longest, context = max(map(len, rows)), getattr(model.config, "max_position_embeddings", None)
-    if context is not None and longest + new_tokens > context:
+    longest, context = max(map(len, rows)), context_of(model)
+    if longest + new_tokens > context:
         raise ValueError(
             f"a prompt has {longest:,} tokens and asks for {new_tokens:,} more, but the model's context is {context:,}"
         )

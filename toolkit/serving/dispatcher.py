@@ -12,7 +12,6 @@ from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.engine.drafts import DraftModel, PromptLookup
 from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.loop import Loop
-from graphswitch.engine.prefixes import fingerprint
 from graphswitch.engine.request import Request
 from graphswitch.engine.resources import Resources
 from graphswitch.engine.scheduler import Policy
@@ -24,6 +23,7 @@ from graphswitch.ops.scope import innermost
 from graphswitch.ops.tolerance import same_values
 from graphswitch.switch.scopes import new_scope
 
+from .fingerprint import fingerprint
 from .results import Piece, Result
 from .ticket import Ticket, error_piece
 

@@ -30,15 +30,13 @@ from .joining import agreed, join
 from .logit_files import LogitFiles
 from .member import Member
 from .params import SamplingParams, settings_for
-from .prompts import Prompt, as_list, encode
+from .prompts import LONGEST_CONTEXT, Prompt, as_list, encode
 from .replica import Replica
 from .results import Result
 from .router import Router
 from .served import Served
 from .ticket import Ticket
 from .worker import Worker
-
-_NO_CONTEXT = 2**24
 
 
 class Engine:
@@ -271,7 +269,7 @@ class Engine:
             raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
         if params.hidden_states and reading.decoder.foreign is not None:
             raise ValueError("hidden_states cannot be had from a model in another framework")
-        context = reading.decoder.context or _NO_CONTEXT
+        context = reading.decoder.context or LONGEST_CONTEXT
         with self._tokenizing:
             ids = encode(prompt, served.tokenizer, context)
         checks.in_vocabulary("the prompt", ids, vocab)

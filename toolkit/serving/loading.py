@@ -36,6 +36,8 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
 
 def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
     with loading(name):
+        if str(name).startswith((".", "/", "~")) and not Path(name).exists():
+            raise ValueError("there is no such folder")
         config: dict[str, Any] = PreTrainedConfig.get_config_dict(name)[0]
         if not config:
             raise ValueError("it has no config.json")

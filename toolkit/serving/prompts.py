@@ -8,6 +8,7 @@ from typing import Any
 from . import checks
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+LONGEST_CONTEXT = 2**24  # for a model that states none
 _MOST_CHARACTERS = 100  # for each token of the context; longer text is refused without being tokenised
 
 

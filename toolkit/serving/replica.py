@@ -67,10 +67,12 @@ class _Relay(Job):
 
 
 class Replica:
-    """Attributes:
-    inbox: a leader's orders.
-    reports: by request id, those in which its steps count.
-    problem: why it has stopped, unless it was told to.
+    """Steps one dispatcher on a thread of its own.
+
+    Attributes:
+        inbox: a leader's orders.
+        reports: by request id, those in which its steps count.
+        problem: why it has stopped, unless it was told to.
     """
 
     def __init__(self, ranks: Ranks, dispatcher: Dispatcher, reading: Reading, tokenizer: Any, way: Way) -> None:
