@@ -10,15 +10,27 @@ if(NOT OpenMP_CXX_FOUND)
   message(WARNING "OpenMP was not found, so the kernels will use one thread.")
 endif()
 
+set(INSTRUCTION_SETS portable avx2 avx512 avx512_bf16 CACHE STRING "Build only these")
+option(SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
 file(GLOB SOURCES CONFIGURE_DEPENDS eager/cpu/*.cpp)
 
 # Each instruction set is a module of its own. In a shared one, the linker could hand a CPU that
 # lacks AVX-512 the AVX-512 copy of an inline function.
 function(add_instruction_set isa)
+  if(NOT isa IN_LIST INSTRUCTION_SETS)
+    return()
+  endif()
   nanobind_add_module(_${isa} NOMINSIZE ${SOURCES})
   target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
   # Without contraction, the source alone decides where a multiply and an add are fused.
   target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
+  if(SANITIZE)
+    set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+    # At -O3 the instrumented tiles take many times longer to compile.
+    target_compile_options(_${isa} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+    target_link_options(_${isa} PRIVATE ${sanitizers})
+  endif()
   if(OpenMP_CXX_FOUND)
     target_link_libraries(_${isa} PRIVATE OpenMP::OpenMP_CXX)
   endif()

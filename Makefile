@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := toolkit graphs eager ops
@@ -7,19 +8,39 @@ SOURCES := toolkit graphs eager ops
 NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
+SANITIZED_TESTS := tests/eager/test_kernels.py tests/eager/test_cpu.py tests/ops/test_registry.py \
+  tests/ops/test_layouts.py tests/engine/test_exactness.py
 
-.PHONY: demo test test-long lint bench gpu install
+.PHONY: demo test test-long sanitize soak lint bench gpu install
 
 demo: $(INSTALLED)
 	$(BIN)/graphswitch generate "Why is the sky blue?" --max-new-tokens 96
 
 # One thread for each of two processes is faster than two for one. Tests of threading set their own count.
-test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
+test: $(INSTALLED)
+	$(PYTEST) -m 'not long' $(ARGS)
+
+# Everything that `test` leaves out. Only here is tests/long collected, since it needs more packages.
 test-long: $(INSTALLED)
 	$(PIP) lm-eval lm-format-enforcer
-	$(BIN)/python -m pytest tests/long $(ARGS)
+	$(PYTEST) -m long -o norecursedirs=__pycache__ $(ARGS)
+
+# The sanitized kernels stay in a folder of their own; tests/long/sanitized.py loads them from there.
+sanitize: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DSANITIZE=ON \
+	  -DCMAKE_BUILD_TYPE=None -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" \
+	  -DINSTRUCTION_SETS="$$($(BIN)/python -c 'from graphswitch.eager import cpu; print(*cpu.INSTRUCTION_SETS, sep=";")')"
+	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
+	@# Python is not instrumented, so the runtime is preloaded, with the C++ library whose exceptions it intercepts.
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1 PYTHONPATH=tests/long \
+	$(BIN)/python -m pytest -p sanitized --capture=sys --exitfirst -k 'not (fifth or compiled or 50_seeds)' $(SANITIZED_TESTS) $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python -m pytest tests/long/test_soak.py --capture=no --seconds 600 $(ARGS)
 
 lint: $(INSTALLED) build/view
 	$(BIN)/ruff check .

@@ -32,6 +32,7 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=150, help="Hypothesis cases for each kernel")
     parser.addoption("--seed", type=int, default=0, help="which cases are drawn")
+    parser.addoption("--seconds", type=float, default=120, help="how long the soak lasts")
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,12 @@ def model():
 @pytest.fixture(params=tiny.SWITCHED)
 def mode(request):
     return request.param
+
+
+@pytest.fixture(params=[pytest.param(5, id="fifth"), pytest.param(1, id="whole", marks=pytest.mark.long)])
+def share(request):
+    """Scales a number of drawn cases: `make test` takes a fifth of them, and `make test-long` all."""
+    return lambda cases: -(-cases // request.param)
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.cuda)])

@@ -45,8 +45,8 @@ class Call {
   // Memory for each thread, aligned and with room to finish the last vector.
   template <class T = float>
   Scratch<T> scratch(int64_t count) {
-    Scratch<T> place{scratch_bytes_};
-    scratch_bytes_ += round_up((count + kLanes) * sizeof(T), 64);
+    Scratch<T> place{scratch_bytes_, (count + kLanes) * int64_t(sizeof(T))};
+    scratch_bytes_ += round_up(place.bytes, 64) + kScratchGap;
     list_.scratch_bytes = std::max(list_.scratch_bytes, scratch_bytes_);
     return place;
   }

@@ -23,7 +23,8 @@ char* arena(int64_t bytes) {
   return memory.get();
 }
 
-void run_named(const Launch& launch, const Worker& worker) {
+void run_named(const Launch& launch, const Worker& worker, int64_t scratch_bytes) {
+  fence(worker.memory, scratch_bytes);
   try {
     launch.body(worker);
   } catch (const std::out_of_range& error) {
@@ -31,9 +32,9 @@ void run_named(const Launch& launch, const Worker& worker) {
   }
 }
 
-void run_alone(const Launch& launch, char* memory) {
+void run_alone(const Launch& launch, char* memory, int64_t scratch_bytes) {
   Taken taken;
-  run_named(launch, {0, 1, memory, &taken});
+  run_named(launch, {0, 1, memory, &taken}, scratch_bytes);
 }
 
 // Launches last microseconds, so waiting threads spin; they yield soon in case a teammate needs their core.
@@ -109,9 +110,9 @@ void LaunchList::run(int threads) const {
           if (launch.parallel) {
             taken[half * threads + thread].counts.store(0, std::memory_order_relaxed);
             half ^= 1;
-            run_named(launch, {thread, team, memory + thread * each, &taken[half * threads]});
+            run_named(launch, {thread, team, memory + thread * each, &taken[half * threads]}, each);
           } else {
-            run_alone(launch, memory);
+            run_alone(launch, memory, each);
           }
         } catch (...) {
           if (!failed.exchange(true)) error = std::current_exception();
@@ -122,7 +123,7 @@ void LaunchList::run(int threads) const {
     return;
   }
 #endif
-  for (const Launch& launch : launches) run_alone(launch, memory);
+  for (const Launch& launch : launches) run_alone(launch, memory, each);
 }
 
 int usable_cpus() {

@@ -10,12 +10,28 @@
 
 #include "tensor.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace gs {
+
+// AddressSanitizer sees working memory as one allocation. So a launch starts with all of it fenced off, and
+// opens only the places that it asks for, which have gaps between them.
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kScratchGap = 256;
+inline void fence(char* memory, int64_t bytes) { __asan_poison_memory_region(memory, bytes); }
+inline void unfence(char* memory, int64_t bytes) { __asan_unpoison_memory_region(memory, bytes); }
+#else
+constexpr int64_t kScratchGap = 0;
+inline void fence(char*, int64_t) {}
+inline void unfence(char*, int64_t) {}
+#endif
 
 // A place in each thread's working memory.
 template <class T>
 struct Scratch {
-  int64_t offset;
+  int64_t offset, bytes;
 };
 
 struct Range {
@@ -41,6 +57,7 @@ struct Worker {
 
   template <class T>
   T* operator[](Scratch<T> scratch) const {
+    unfence(memory + scratch.offset, scratch.bytes);
     return reinterpret_cast<T*>(memory + scratch.offset);
   }
 };

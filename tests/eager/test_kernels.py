@@ -1,4 +1,5 @@
 import pytest
+from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS
@@ -9,11 +10,17 @@ CASES = [(op, kernel) for op, kernel in gs.testing.kernel_cases() if op in OPS a
 
 
 @pytest.mark.parametrize(("op", "kernel"), CASES, ids=[f"{op.name}-{kernel}" for op, kernel in CASES])
-def test_kernel_matches_its_definition(op, kernel, pytestconfig):
-    options = {name: pytestconfig.getoption(name) for name in ("examples", "seed")}
-    gs.testing.check_op(op, kernel, compiled=kernel == op.kernels[0].name, **options)
+def test_kernel_matches_its_definition(op, kernel, share, pytestconfig):
+    examples, seed = (pytestconfig.getoption(name) for name in ("examples", "seed"))
+    gs.testing.check_op(op, kernel, examples=share(examples), seed=seed, compiled=False)
 
 
+@pytest.mark.parametrize("op", mostly_long(OPS, gs.ops.rms_norm, gs.ops.linear), ids=lambda op: op.name)
+def test_an_op_traces_and_matches_its_definition_when_compiled(op, pytestconfig):
+    gs.testing.check_op(op, op.kernels[0].name, examples=1, seed=pytestconfig.getoption("seed"))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_a_right_kernel_raises_no_false_alarm_over_50_seeds(op):
     for seed in range(1, 51):

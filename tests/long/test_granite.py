@@ -1,8 +1,11 @@
 """A real mixture of experts."""
 
+import pytest
 import tiny
 import torch
 import transformers as hf
+
+pytestmark = pytest.mark.long
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -12,6 +12,8 @@ from lmformatenforcer import JsonSchemaParser, TokenEnforcer, TokenEnforcerToken
 
 import graphswitch as gs
 
+pytestmark = pytest.mark.long
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     ("The capital of France is", ["Paris", "Rome", "a small town in the south"]),
