@@ -22,7 +22,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 test: $(INSTALLED)
 	$(PYTEST) -m 'not long' $(ARGS)
 
-# Everything that `test` leaves out. Only here is tests/long collected, since it needs more packages.
+# The tests that `test` leaves out. Only here is tests/long collected, since it needs more packages.
 test-long: $(INSTALLED)
 	$(PIP) lm-eval lm-format-enforcer
 	$(PYTEST) -m long -o norecursedirs=__pycache__ $(ARGS)
@@ -39,8 +39,9 @@ sanitize: $(INSTALLED)
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 OMP_NUM_THREADS=1 PYTHONPATH=tests/long \
 	$(BIN)/python -m pytest -p sanitized --capture=sys --exitfirst -k 'not (fifth or compiled or 50_seeds)' $(SANITIZED_TESTS) $(ARGS)
 
+# Ten minutes, or ARGS="--seconds 3600".
 soak: $(INSTALLED)
-	$(BIN)/python -m pytest tests/long/test_soak.py --capture=no --seconds 600 $(ARGS)
+	$(BIN)/python -m pytest tests/long/test_soak.py --capture=no $(ARGS)
 
 lint: $(INSTALLED) build/view
 	$(BIN)/ruff check .

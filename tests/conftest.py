@@ -32,7 +32,7 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=150, help="Hypothesis cases for each kernel")
     parser.addoption("--seed", type=int, default=0, help="which cases are drawn")
-    parser.addoption("--seconds", type=float, default=120, help="how long the soak lasts")
+    parser.addoption("--seconds", type=float, default=600, help="how long the soak lasts")
 
 
 @pytest.fixture(autouse=True)
