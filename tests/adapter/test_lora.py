@@ -38,6 +38,11 @@ def test_adapters_unmerged_toggled_switched_and_merged(model, mode):
 
 
 @torch.no_grad()
+def test_wrapping_a_model_after_its_first_call_takes_effect(model, mode):
+    before = agreeing(model, mode, False)
+    assert not torch.allclose(agreeing(adapted(model), mode, True), before, atol=0.01)
+
+
 def test_toggling_inside_one_scope(model):
     model, inputs = adapted(model), tiny.prompts(1)
     with gs.mode("replay", strict=True):

@@ -69,6 +69,19 @@ def test_pinned_to_one_core_no_second_thread_spins(python):
     assert output.strip() == "1"
 
 
+def test_under_a_quota_of_one_cpu_no_second_thread_spins(python):
+    output = python("""
+        import pathlib, torch
+        files = {"/proc/self/cgroup": "0::/", "/sys/fs/cgroup/cpu.max": "100000 100000"}
+        read = pathlib.Path.read_text
+        pathlib.Path.read_text = lambda path, *args, **kwargs: files.get(str(path)) or read(path, *args, **kwargs)
+        from graphswitch.eager import cpu
+        torch.set_num_threads(8)
+        print(cpu.thread_count())
+    """)
+    assert output.strip() == "1"
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [

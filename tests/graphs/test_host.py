@@ -73,6 +73,20 @@ def test_a_forked_child_runs_what_its_parent_captured_and_compiles_more(mode, py
     assert python(script, MODE=mode).split() == ["True", "True"]
 
 
+def test_a_child_forked_straight_after_the_import_generates(python):
+    script = """
+        import os, signal, graphswitch, tiny, torch
+
+        if os.fork() == 0:
+            signal.alarm(120)
+            model, inputs = tiny.llama(hidden_size=256), tiny.prompts(200)
+            print(torch.equal(tiny.generate(model, inputs), tiny.generate(model, inputs, "replay")), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(script) == "True\n"
+
+
 def test_pinned_to_one_core_no_mode_starts_a_second_thread_to_spin(python):
     script = """
         import os, tiny, torch, graphswitch as gs

@@ -95,6 +95,20 @@ def test_half_between_calls(model):
     ] * 3
 
 
+@pytest.mark.parametrize("change", [lambda model, cache: grow_the_cache(model), lambda model, cache: cache.reset()])
+def test_no_old_address_is_replayed_after_the_cache_grows_or_is_reset_and_the_model_is_halved(model, mode, change):
+    inputs = tiny.prompts(5)
+    change(model, tiny.cache_of(tiny.generate(model, inputs, mode, return_dict_in_generate=True)))
+    old = [weight.data for weight in model.parameters()]
+    model.half()
+    for weight in old:  # which a stale step would read
+        weight.fill_(torch.nan)
+    with gs.mode() as scope:
+        logits = tiny.logits(model, inputs, mode)
+    assert scope.report.captures == 1
+    assert torch.equal(logits, tiny.logits(tiny.llama().half(), inputs, mode))
+
+
 def test_a_weight_changed_in_place_needs_no_new_capture(model, mode):
     assert_as_eager(model, tiny.prompts(5), mode)
     model.model.norm.weight.data += 1

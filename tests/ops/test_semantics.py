@@ -65,8 +65,9 @@ def test_extreme_settings_pick_the_best_token(setting):
     assert not drawn(filtered(logits, **setting), torch.arange(50)).any()
 
 
-def test_a_top_k_beyond_the_vocabulary_drops_nothing():
-    assert filtered(tensor([[30.0, 29, -100]]), top_k=10**6).tolist() == [[30, 29, -100]]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_top_k_beyond_the_vocabulary_drops_nothing(dtype):
+    assert filtered(tensor([[30, 29, -100]], dtype=dtype), top_k=10**6).tolist() == [[30, 29, -100]]
 
 
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(50, 1.0, 0.0), (50_000, 0.95, 0.0), (900, 0.9, 0.002)])

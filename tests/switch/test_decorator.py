@@ -2,6 +2,7 @@ import asyncio
 import functools
 import gc
 import inspect
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -130,6 +131,31 @@ def test_coroutines_driven_by_hand_do_not_leak_their_mode():
     running.send(None)
     assert gs.current_mode() is None
     running.close()
+
+
+def test_interleaved_coroutines_see_their_own_mode_through_send_throw_and_close():
+    log = []
+
+    @types.coroutine
+    def pause(value):
+        return (yield value)
+
+    async def body():
+        try:
+            received = await pause(gs.current_mode())
+            try:
+                await pause((received, gs.current_mode()))
+            except KeyError:
+                await pause(("caught", gs.current_mode()))
+        finally:
+            log.append(gs.current_mode())
+
+    a, b = gs.inference(mode="eager")(body)(), gs.inference(mode="graph")(body)()
+    assert (a.send(None), b.send(None), gs.current_mode()) == ("eager", "graph", None)
+    assert (b.send(1), a.send(2), gs.current_mode()) == ((1, "graph"), (2, "eager"), None)
+    assert (a.throw(KeyError()), gs.current_mode()) == (("caught", "eager"), None)
+    b.close(), a.close()
+    assert log == ["graph", "eager"]
 
 
 def test_async_generators_see_their_mode_through_asend_athrow_and_shutdown():
