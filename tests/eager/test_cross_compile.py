@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from sweeps import mostly_long
 
 FOLDER = Path(__file__).parents[2] / "eager"
 SHARED_LIMIT = 99 * 1024  # a block's on sm_86 and sm_89; sm_80 allows 163 KB and sm_90 227 KB
@@ -26,7 +27,7 @@ def names_in(files, pattern):
     return {name for path in FOLDER.glob(files) for name in re.findall(pattern, path.read_text())}
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", mostly_long([80, 90], 90))
 def test_every_kernel_fits_at_the_shapes_of_an_8b_llama(arch):
     built = build(arch, 128)
     launched = names_in("triton/*.py", r"(?m)^ +(_\w+)\[.*\]\(") | names_in("cupy/*.py", r'launch\(\s*"\w+", "(\w+)"')
@@ -35,6 +36,7 @@ def test_every_kernel_fits_at_the_shapes_of_an_8b_llama(arch):
     assert all(each["tensor_cores"] and each["wide_loads"] for each in built if each["kernel"] in MATRIX_KERNELS)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("arch", "head_dim"), [(80, 64), (80, 256), (90, 64), (90, 80), (90, 256)])
 def test_attention_fits_at_other_head_sizes(arch, head_dim):
     built = build(arch, head_dim)

@@ -13,7 +13,10 @@ WITHOUT_A_KERNEL = {}
 """The ops that have no CUDA kernel, each with the reason."""
 
 OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]
-CASES = [(op, False) for op in OPS] + [(ops.linear, True), (ops.paged_attention, True)]
+CASES = [pytest.param(op, False, id=op.name) for op in OPS] + [
+    pytest.param(op, True, id=f"{op.name}-invariant", marks=pytest.mark.long)
+    for op in (ops.linear, ops.paged_attention)
+]
 
 
 @pytest.mark.parametrize("op", emulation.OPS, ids=lambda op: op.name)
@@ -23,10 +26,10 @@ def test_every_op_has_a_cuda_kernel_or_a_stated_reason(op):
     assert has_one != bool(WITHOUT_A_KERNEL.get(op.name))
 
 
-@pytest.mark.parametrize(("op", "invariant"), CASES, ids=[op.name + "-invariant" * flag for op, flag in CASES])
-def test_kernel_matches_its_definition(cuda, op, invariant, pytestconfig):
+@pytest.mark.parametrize(("op", "invariant"), CASES)
+def test_kernel_matches_its_definition(cuda, op, invariant, share, pytestconfig):
     # A case takes a second in the interpreter, and as long on a GPU, where each shape is compiled.
-    examples = pytestconfig.getoption("examples") // (3 if cuda.device.type == "cpu" else 10)
+    examples = share(pytestconfig.getoption("examples") // (3 if cuda.device.type == "cpu" else 10))
     with gs.mode(invariant=invariant):
         gs.testing.check_op(
             op, op.kernels[-1].name, examples=examples, seed=pytestconfig.getoption("seed"), compiled=False
@@ -34,11 +37,11 @@ def test_kernel_matches_its_definition(cuda, op, invariant, pytestconfig):
     assert op.kernels[-1].name.startswith("cuda/")
 
 
-def test_linear_where_cublas_may_not_round_early(cuda):
+def test_linear_where_cublas_may_not_round_early(cuda, share):
     settings, kernel = torch.backends.cuda.matmul, ops.linear.kernels[-1]
     settings.allow_bf16_reduced_precision_reduction = False
     try:
-        gs.testing.check_op(ops.linear, kernel.name, examples=50, compiled=False)
+        gs.testing.check_op(ops.linear, kernel.name, examples=share(50), compiled=False)
         assert kernel.run.module.variant(torch.ones(1, dtype=torch.bfloat16)) == "direct"
     finally:
         settings.allow_bf16_reduced_precision_reduction = True

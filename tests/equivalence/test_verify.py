@@ -7,6 +7,7 @@ import own_model
 import pytest
 import tiny
 import torch
+from sweeps import mostly_long
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graphswitch as gs
@@ -33,7 +34,7 @@ def test_sound_modes_pass_and_leave_no_trace(model):
     assert json.loads(result.to_json())["modes"]["replay"]["verdict"] == "identical bits"
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
+@pytest.mark.parametrize("make", mostly_long([tiny.llama, tiny.gpt2], tiny.llama))
 def test_no_false_alarm_over_50_seeds(make):
     flips = []
     for seed in range(50):
@@ -49,6 +50,7 @@ def test_no_false_alarm_over_50_seeds(make):
     assert all(flip.near_tie for flip in flips)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_no_false_alarm_on_a_real_model_in_bfloat16(name):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16"), AutoTokenizer.from_pretrained(name)

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 import tiny
 import torch
+from sweeps import mostly_long
 from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
@@ -46,7 +47,7 @@ def decode(cuda, mode, lengths, process=None, make=tiny.llama):
     return [request.output for request in requests], torch.stack(logits), scope.report
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
+@pytest.mark.parametrize("make", mostly_long([tiny.llama, tiny.gpt2], tiny.llama))
 @pytest.mark.parametrize("lengths", [(5,), (5, 1, 30)])
 def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
     tokens, logits, report = decode(cuda, "replay", lengths, make=make)

@@ -4,7 +4,7 @@ import tiny
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from graphswitch.engine.resources import resources_of
 from graphswitch.models import read_model
@@ -63,5 +63,5 @@ class Switching(RuleBasedStateMachine):
         pool.release(pool.allocate(min(max(pool.capacity, 128) + 1, 2000)))
 
 
-TestSwitching = Switching.TestCase
-TestSwitching.settings = settings(max_examples=15, stateful_step_count=25)
+def test_the_promises_hold_after_every_change(share):
+    run_state_machine_as_test(Switching, settings=settings(max_examples=share(15), stateful_step_count=25))

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sweeps import mostly_long
 from transformers.models.olmo import modeling_olmo
 
 import graphswitch as gs
@@ -63,8 +64,8 @@ def assert_stock_s(model, mode, lengths):
 
 
 @each_architecture
-def test_float32_logits_equal_stock_s_on_drawn_configs(name):
-    @settings(max_examples=12)
+def test_float32_logits_equal_stock_s_on_drawn_configs(name, share):
+    @settings(max_examples=share(12))
     @given(configs(name), st.sampled_from(["eager", "replay", "reference"]), st.lists(st.integers(1, 20), max_size=2))
     def check(config, mode, lengths):
         assert_stock_s(tiny.model(name, **config), mode, [140, *lengths])
@@ -72,7 +73,7 @@ def test_float32_logits_equal_stock_s_on_drawn_configs(name):
     check()
 
 
-@each_architecture
+@pytest.mark.parametrize("name", mostly_long(tiny.ARCHITECTURES, "Gemma3", "GraniteMoe", "DeepseekV3"))
 def test_it_compiles_and_captures(name):
     with gs.mode("graph") as scope:
         assert_stock_s(tiny.model(name), "graph", [20, 3])

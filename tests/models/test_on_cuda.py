@@ -3,12 +3,14 @@
 import pytest
 import tiny
 import torch
+from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch.engine.loop import Loop
 from graphswitch.engine.scheduler import Policy
 from graphswitch.engine.speculation import Verification
 
+MODELS = [(make, dtype) for make in (tiny.llama, tiny.gpt2) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
 only_on_a_gpu = pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
 
 
@@ -16,8 +18,7 @@ def prompts(cuda, *lengths):
     return {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(*lengths).items()}
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("make", "dtype"), mostly_long(MODELS, (tiny.llama, torch.bfloat16)))
 def test_a_model_generates_on_the_kernels_and_agrees_with_reference(cuda, make, dtype):
     model, inputs = make(dtype).to(cuda.device), prompts(cuda, 5, 40, 1)
     expected = tiny.logits(model, inputs, "reference", max_new_tokens=4)
@@ -28,7 +29,7 @@ def test_a_model_generates_on_the_kernels_and_agrees_with_reference(cuda, make, 
     assert (logits - expected).abs().max() <= steps * torch.finfo(dtype).eps * expected.abs().max()
 
 
-@pytest.mark.parametrize("name", ["Gemma3", "GraniteMoe", "DeepseekV3"])
+@pytest.mark.parametrize("name", mostly_long(["Gemma3", "GraniteMoe", "DeepseekV3"], "DeepseekV3"))
 def test_windows_experts_and_latents_are_captured_and_agree_with_reference(cuda, name):
     model, inputs = tiny.model(name).to(cuda.device), prompts(cuda, 9, 2)
     expected, logits = (tiny.logits(model, inputs, mode, max_new_tokens=4) for mode in ("reference", "replay"))
@@ -36,7 +37,7 @@ def test_windows_experts_and_latents_are_captured_and_agree_with_reference(cuda,
     assert sum(graph.replays for graph in cuda.graphs) >= 2
 
 
-@pytest.mark.parametrize("mode", ["eager", "replay"])
+@pytest.mark.parametrize("mode", mostly_long(["eager", "replay"], "replay"))
 def test_a_seed_gives_references_tokens(cuda, mode):
     model, inputs = tiny.llama().to(cuda.device), prompts(cuda, 5, 9, 1)
     options = {"do_sample": True, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "eos_token_id": [*range(3, 12)]}
@@ -52,7 +53,7 @@ def test_a_seed_gives_references_tokens(cuda, mode):
     assert bool(cuda.graphs) == (mode == "replay")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", mostly_long([torch.float32, torch.bfloat16], torch.bfloat16))
 def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cuda, dtype, monkeypatch):
     model, inputs = tiny.llama(dtype).to(cuda.device), prompts(cuda, 70, 3, 9)
     first = {name: tensor[:1] for name, tensor in inputs.items()}

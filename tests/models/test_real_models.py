@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS
@@ -30,12 +31,17 @@ def smol32(smol):
     return copy.deepcopy(smol[0]).float(), smol[1]
 
 
-@pytest.mark.parametrize("name", ["smol32", "gpt2"])
-def test_float32_greedy_tokens_equal_stocks(request, name, mode):
-    model, tokenizer = request.getfixturevalue(name)
+@pytest.fixture(scope="module", params=["smol32", "gpt2"])
+def float32_case(request):
+    model, tokenizer = request.getfixturevalue(request.param)
     inputs = tokenizer(TEXTS, return_tensors="pt", padding=True)
-    ours, theirs = (tiny.generate(model, inputs, each, max_new_tokens=16) for each in (mode, "stock"))
-    assert torch.equal(ours, theirs)
+    return model, inputs, tiny.generate(model, inputs, "stock", max_new_tokens=16)
+
+
+@pytest.mark.parametrize("mode", mostly_long(tiny.SWITCHED, "eager", "replay"))
+def test_float32_greedy_tokens_equal_stocks(float32_case, mode):
+    model, inputs, expected = float32_case
+    assert torch.equal(tiny.generate(model, inputs, mode, max_new_tokens=16), expected)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,10 @@ def bf16_case(smol, smol32):
     return inputs, truth, (stock - truth).norm()
 
 
-@pytest.mark.parametrize(("mode", "isa"), [("eager", isa) for isa in INSTRUCTION_SETS] + [("reference", "")])
+WAYS = [("eager", isa) for isa in INSTRUCTION_SETS] + [("reference", "")]
+
+
+@pytest.mark.parametrize(("mode", "isa"), mostly_long(WAYS, WAYS[0]))
 def test_bf16_logits_are_as_close_to_float32_as_stocks(smol, bf16_case, mode, isa, monkeypatch):
     monkeypatch.setenv("GRAPHSWITCH_CPU_ISA", isa)
     inputs, truth, stock_error = bf16_case

@@ -55,8 +55,8 @@ def gpt2s(draw):
     )
 
 
-def test_float32_logits_equal_stocks(mode):
-    @settings(max_examples=12 if mode == "graph" else 40)  # each new shape is a compile
+def test_float32_logits_equal_stocks(mode, share):
+    @settings(max_examples=share(12 if mode == "graph" else 40))  # each new shape is a compile
     @given(model=llamas() | gpt2s(), lengths=st.lists(st.integers(1, 150), min_size=1, max_size=3))
     def check(model, lengths):
         inputs, tokens = tiny.prompts(*lengths), tiny.prompts(*[5] * len(lengths), seed=1)["input_ids"]
@@ -64,6 +64,11 @@ def test_float32_logits_equal_stocks(mode):
         torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
 
     check()
+
+
+def test_a_llama_with_gelu_gives_stocks_logits(mode):
+    model, inputs = tiny.llama(hidden_act="gelu"), tiny.prompts(9, 4)
+    torch.testing.assert_close(tiny.logits(model, inputs, mode), tiny.logits(model, inputs, "stock"), atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
