@@ -51,11 +51,11 @@ def run(model, rows, *, mode="eager", threads=1, block_size=32, chunk=512, poiso
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_bits_do_not_depend_on_replay_batch_chunks_blocks_threads_or_stale_slots(isa, make, dtype, share, monkeypatch):
+def test_bits_do_not_depend_on_replay_batch_chunks_blocks_threads_or_stale_slots(isa, make, dtype, monkeypatch):
     monkeypatch.setenv("GRAPHSWITCH_CPU_ISA", isa)
     model = make(dtype)
 
-    @settings(max_examples=share(16))
+    @settings(max_examples=16)
     @given(
         lengths=st.lists(st.sampled_from([1, 5, 8, 33, 126, 129, 290]), min_size=1, max_size=9),
         mode=st.sampled_from(["eager", "replay"]),

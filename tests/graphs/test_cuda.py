@@ -48,7 +48,7 @@ def decode(cuda, mode, lengths, process=None, make=tiny.llama):
 
 
 @pytest.mark.parametrize("make", mostly_long([tiny.llama, tiny.gpt2], tiny.llama))
-@pytest.mark.parametrize("lengths", [(5,), (5, 1, 30)])
+@pytest.mark.parametrize("lengths", [pytest.param((5,), marks=pytest.mark.long), (5, 1, 30)])
 def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
     tokens, logits, report = decode(cuda, "replay", lengths, make=make)
     expected_tokens, expected_logits, expected_report = decode(cuda, "eager", lengths, make=make)

@@ -64,8 +64,8 @@ def assert_stock_s(model, mode, lengths):
 
 
 @each_architecture
-def test_float32_logits_equal_stock_s_on_drawn_configs(name, share):
-    @settings(max_examples=share(12))
+def test_float32_logits_equal_stock_s_on_drawn_configs(name):
+    @settings(max_examples=12)
     @given(configs(name), st.sampled_from(["eager", "replay", "reference"]), st.lists(st.integers(1, 20), max_size=2))
     def check(config, mode, lengths):
         assert_stock_s(tiny.model(name, **config), mode, [140, *lengths])
