@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sweeps import mostly_long
 from transformers.models.olmo import modeling_olmo
 
 import graphswitch as gs
@@ -72,7 +73,7 @@ def test_float32_logits_equal_stock_s_on_drawn_configs(name):
     check()
 
 
-@each_architecture
+@pytest.mark.parametrize("name", mostly_long(tiny.ARCHITECTURES, "Gemma3", "GraniteMoe", "DeepseekV3"))
 def test_it_compiles_and_captures(name):
     with gs.mode("graph") as scope:
         assert_stock_s(tiny.model(name), "graph", [20, 3])
