@@ -87,8 +87,8 @@ def peers(model: str, threads: int, settings: tuple[bool, ...]) -> dict[str, Wor
 def measure(workers: dict[str, Worker], limits: Worker, rows: list[Row], rounds: int) -> Rates:
     works = list({id(row.work): row.work for row in rows}.values())
     turns = [(work, name) for work in works for name in workers]
-    for work, name in turns:
-        workers[name].run(Work(work.prompt[:32], min(work.new_tokens, 3), rows=work.rows))
+    for name in workers:
+        workers[name].run(works[0])
     rates: Rates = defaultdict(list)
 
     def is_hopeless(row: Row, name: str) -> bool:
@@ -98,6 +98,7 @@ def measure(workers: dict[str, Worker], limits: Worker, rows: list[Row], rounds:
     for round_ in range(rounds):
         for work, name in turns[:: -1 if round_ % 2 else 1]:
             time.sleep(0.1)  # lets the previous contender's threads stop spinning
+            workers[name].run(Work(work.prompt[:2], 3, rows=work.rows))  # idle pages may have been reclaimed
             times = workers[name].run(work)
             for row in (row for row in rows if row.work is work):
                 rates[row.label, name].append((work.decode_rate if row.is_decode else work.prefill_rate)(times))

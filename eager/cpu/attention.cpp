@@ -15,6 +15,16 @@ constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes;
 constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
 constexpr int64_t kFewTokens = 8;  // up to this many, threads share out spans as well as heads
 
+// Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
+struct Tile {
+  int64_t row, kv_head, token, tokens, position, first_span, end_span;
+};
+
+// The part of a span that lies in one block.
+struct Part {
+  int64_t block, offset, column, count;
+};
+
 struct Plan {
   Tensor q, keys, values, scales, tables, starts, seq_lens, out;
   float scale;
@@ -22,6 +32,8 @@ struct Plan {
   bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
   int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
   Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
+  Scratch<Tile> tiles;
+  Scratch<Part> parts;
   float* shared;  // partials as [token][head][span], when threads share out spans
   int64_t max_spans;
 
@@ -34,13 +46,6 @@ struct Plan {
   }
 };
 
-// Neighbouring tokens of one row, with all the query heads of one KV head. Query i is token i / group.
-struct Tile {
-  int64_t row, kv_head, token, tokens, position;
-
-  int64_t spans() const { return ceil_div(position + tokens, kSpan); }
-};
-
 void check(const Plan& p) {
   check_query_starts(p.starts, p.q.shape[0]);
   int64_t room = p.tables.shape[1] * p.block_size;
@@ -51,14 +56,22 @@ void check(const Plan& p) {
   }
 }
 
-template <class Visit>
-void each_tile(const Plan& p, Visit visit) {
+// In the order of the cache's memory. With `spans_apart`, each span makes tiles of its own. Returns their number.
+int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
+  Tile* next = tiles;
   for (int64_t row = 0; row < p.tables.shape[0]; ++row) {
-    int64_t end = p.starts.integer(row + 1), length = p.seq_lens.integer(row);
-    for (int64_t kv_head = 0; kv_head < p.keys.shape[1]; ++kv_head)
-      for (int64_t token = p.starts.integer(row); token < end; token += p.tile_tokens)
-        visit(Tile{row, kv_head, token, std::min(p.tile_tokens, end - token), length - (end - token)});
+    int64_t start = p.starts.integer(row), end = p.starts.integer(row + 1), shift = p.seq_lens.integer(row) - end;
+    for (int64_t head = 0; head < (spans_apart ? 1 : p.keys.shape[1]); ++head)
+      for (int64_t token = start; token < end; token += p.tile_tokens) {
+        int64_t count = std::min(p.tile_tokens, end - token), position = token + shift;
+        Tile tile{row, head, token, count, position, p.first_span(position), ceil_div(position + count, kSpan)};
+        if (!spans_apart) *next++ = tile;
+        for (int64_t span = tile.first_span; spans_apart && span < tile.end_span; ++span)
+          for (int64_t each = 0; each < p.keys.shape[1]; ++each)
+            *next++ = {row, each, token, count, position, span, span + 1};
+      }
   }
+  return next - tiles;
 }
 
 // Visits each query of a tile as (index, token, head, position).
@@ -107,19 +120,33 @@ const char* staged_keys(const Plan& p, const Worker& worker, const char* keys, i
   return reinterpret_cast<char*>(staged);
 }
 
-// Writes the partial of each of the tile's queries for one span, `stride` floats apart.
+// The keys or values of one span, a quarter in each stream. That is a block, if blocks have the usual size.
+Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t span) {
+  Upcoming next;
+  for (int64_t quarter = 0; quarter < 4; ++quarter) {
+    int64_t at = std::min(span * kSpan + quarter * kSpan / 4, tile.position), size = p.block_size;
+    next.streams[quarter] = cache.at(p.tables.integer(tile.row, at / size), tile.kv_head) +
+                            at % size * p.value_dim * size_of(cache.dtype);
+  }
+  return next;
+}
+
+// Writes the partial of each of the tile's queries for one span, `stride` floats apart. `later` is the next tile.
 template <class T>
-void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span, float* partials, int64_t stride) {
+void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& later, int64_t span, float* partials,
+            int64_t stride) {
   int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.position + tile.tokens);
   int64_t queries = tile.tokens * p.group;
   float* scores = worker[p.scores];
+  Part *parts = worker[p.parts], *last = parts;
+  for (int64_t at = begin, index = at / p.block_size, offset = at % p.block_size; at < end; ++index, offset = 0) {
+    *last = {p.tables.integer(tile.row, index), offset, at - begin, std::min(p.block_size - offset, end - at)};
+    at += last++->count;
+  }
   auto each_block = [&](auto visit) {
-    for (int64_t at = begin, count; at < end; at += count) {
-      int64_t offset = at % p.block_size;
-      count = std::min(p.block_size - offset, end - at);
-      visit(p.tables.integer(tile.row, at / p.block_size), offset, at - begin, count);
-    }
+    for (const Part* part = parts; part < last; ++part) visit(part->block, part->offset, part->column, part->count);
   };
+  Upcoming next = upcoming(p, p.values, tile, span);  // each product fetches for the next
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     // Whole vectors are faster, and the scores of unwritten slots are never used.
     int64_t columns = std::min(round_up(count, kLanes), p.block_size - offset);
@@ -129,7 +156,7 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span,
                               staged_keys(p, worker, keys, count), kScoreStride * sizeof(float), queries, p.head_dim,
                               count, false});
     multiply<T>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys, p.keys.stride[2], queries,
-                 p.head_dim, columns, false, p.values.at(block, tile.kv_head) - keys});
+                 p.head_dim, columns, false, &next});
   });
   // Both products take the codes as they are, and the scales go into the scores and then into the weights.
   auto scale_by = [&](int which) {
@@ -149,11 +176,10 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, int64_t span,
   for (int64_t i = 0; i < queries; ++i)
     p.sum(partials + i * stride) = soften(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
   if (p.scales) scale_by(1);
+  next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1) : upcoming(p, p.keys, later, later.first_span);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-    const char* values = p.values.at(block, tile.kv_head, offset);
-    int64_t later = std::min(begin + column + kSpan, tile.position) / p.block_size;
-    multiply<T>({partials, stride, scores + column, kScoreStride, values, p.values.stride[2], queries, count,
-                 p.value_dim, column > 0, p.keys.at(p.tables.integer(tile.row, later), tile.kv_head) - values});
+    multiply<T>({partials, stride, scores + column, kScoreStride, p.values.at(block, tile.kv_head, offset),
+                 p.values.stride[2], queries, count, p.value_dim, column > 0, &next});
   });
 }
 
@@ -180,55 +206,48 @@ void clear_padding(const Plan& p) {
 }
 
 template <class T>
-void by_tiles(const Plan& p, const Worker& worker) {
+void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, const Tile& later) {
   float *totals = worker[p.totals], *partials = worker[p.partials];
-  int64_t turn = 0;
-  each_tile(p, [&](const Tile& tile) {
-    if (turn++ % worker.threads != worker.thread) return;
-    load_queries(p, worker, tile);
-    attend<T>(p, worker, tile, p.first_span(tile.position), totals, p.stride);
-    for (int64_t span = p.first_span(tile.position) + 1; span < tile.spans(); ++span) {
-      attend<T>(p, worker, tile, span, partials, p.stride);
-      each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
-        if (span == p.first_span(position)) std::copy_n(partials + i * p.stride, p.stride, totals + i * p.stride);
-        else if (span > p.first_span(position) && position >= span * kSpan)
-          merge(p, totals + i * p.stride, partials + i * p.stride);
-      });
-    }
-    each_query(p, tile,
-               [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
-  });
+  attend<T>(p, worker, tile, later, tile.first_span, totals, p.stride);
+  for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span) {
+    attend<T>(p, worker, tile, later, span, partials, p.stride);
+    each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
+      if (span == p.first_span(position)) std::copy_n(partials + i * p.stride, p.stride, totals + i * p.stride);
+      else if (span > p.first_span(position) && position >= span * kSpan)
+        merge(p, totals + i * p.stride, partials + i * p.stride);
+    });
+  }
+  each_query(p, tile,
+             [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
 }
 
-// Tiles are single tokens here, so that a tile's partials are evenly spaced in the shared buffer.
+// Where threads share out spans, tiles are single tokens, so that their partials are evenly spaced in the shared buffer.
 template <class T>
-void by_spans(const Plan& p, const Worker& worker) {
-  int64_t items = 0;
-  each_tile(p, [&](const Tile& tile) { items += tile.spans() - p.first_span(tile.position); });
-  Range mine = worker.share(items);
-  int64_t item = 0;
-  each_tile(p, [&](const Tile& tile) {
-    int64_t skipped = p.first_span(tile.position), begin = skipped + std::max<int64_t>(0, mine.begin - item);
-    int64_t end = std::min(tile.spans(), skipped + mine.end - item);
-    item += tile.spans() - skipped;
-    if (begin < end) load_queries(p, worker, tile);
-    for (int64_t span = begin; span < end; ++span)
-      attend<T>(p, worker, tile, span, p.shared_partial(tile.token, tile.kv_head * p.group, span),
-                p.max_spans * p.stride);
-  });
+void attend_to_tiles(const Plan& p, const Worker& worker) {
+  const Tile* tiles = worker[p.tiles];
+  int64_t count = list_tiles(p, worker[p.tiles], p.shared);
+  // Whole tiles differ widely in their work, so they are taken a few at a time.
+  for (Range run; run = worker.claim(count, 1, p.shared ? count : 2), run.begin < run.end;)
+    for (int64_t i = run.begin; i < run.end; ++i) {
+      const Tile &tile = tiles[i], &later = tiles[std::min(i + 1, count - 1)];
+      load_queries(p, worker, tile);
+      if (!p.shared) attend_to_all_spans<T>(p, worker, tile, later);
+      else
+        attend<T>(p, worker, tile, later, tile.first_span,
+                  p.shared_partial(tile.token, tile.kv_head * p.group, tile.first_span), p.max_spans * p.stride);
+    }
 }
 
 void merge_spans(const Plan& p, const Worker& worker) {
-  int64_t turn = 0;
-  each_tile(p, [&](const Tile& tile) {
-    if (turn++ % worker.threads != worker.thread) return;
-    each_query(p, tile, [&](int64_t, int64_t token, int64_t head, int64_t position) {
-      float* total = p.shared_partial(token, head, p.first_span(position));
-      for (int64_t span = p.first_span(position) + 1; span < tile.spans(); ++span)
-        merge(p, total, p.shared_partial(token, head, span));
-      emit(p, total, token, head);
-    });
-  });
+  const Tile* tiles = worker[p.tiles];
+  for (auto [i, end] = worker.share(list_tiles(p, worker[p.tiles], false) * p.group); i < end; ++i) {
+    const Tile& tile = tiles[i / p.group];
+    int64_t head = tile.kv_head * p.group + i % p.group;
+    float* total = p.shared_partial(tile.token, head, tile.first_span);
+    for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span)
+      merge(p, total, p.shared_partial(tile.token, head, span));
+    emit(p, total, tile.token, head);
+  }
 }
 
 void plan_attention(Call& call, bool is_quantised) {
@@ -263,12 +282,14 @@ void plan_attention(Call& call, bool is_quantised) {
   int64_t queries = p.tile_tokens * p.group;
   p.queries = call.scratch(queries * p.query_stride), p.scores = call.scratch(queries * kScoreStride);
   p.partials = call.scratch(queries * p.stride), p.totals = call.scratch(queries * p.stride);
+  p.tiles = call.scratch<Tile>(kv_heads * (shares_spans ? tokens * p.max_spans : tokens / p.tile_tokens + rows));
+  p.parts = call.scratch<Part>(kSpan);
   if (shares_spans) p.shared = call.buffer(tokens * heads * p.max_spans * p.stride);
 
   call.launch(tokens * heads * p.head_dim * room / 2, [p](const Worker& worker) {
     check(p);
     if (worker.thread == 0) clear_padding(p);
-    auto run = [&]<class T>(T) { p.shared ? by_spans<T>(p, worker) : by_tiles<T>(p, worker); };
+    auto run = [&]<class T>(T) { attend_to_tiles<T>(p, worker); };
     p.scales ? run(int8_t{}) : with_type(p.q.dtype, run);
   });
   if (shares_spans)

@@ -15,7 +15,8 @@ struct Operand {
   static constexpr bool kPairs = kHasPairDot && std::is_same_v<T, BF16>;
   static constexpr int64_t kCount = kPairs ? 2 * kLanes : kLanes, kBytes = kCount * sizeof(T);
 
-  static INLINE Vec load(const void* address) { return kPairs ? read<Vec>(address) : gs::load<T>(address); }
+  template <bool Tight = false>
+  static INLINE Vec load(const void* address) { return kPairs ? read<Vec>(address) : gs::load<T, Tight>(address); }
 
   static INLINE Vec gather(const char* address, int64_t step, int64_t count) {
     T elements[kCount] = {};
@@ -49,10 +50,10 @@ void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
 // fetch is this tile's part of what several tiles fetch between them. Rows that lie `apart` each fetch their own.
 enum class Fetch { none, kept, streamed, shared, apart };
 
-// Widening a weight takes a multiplier's turn, so the first tile of tokens keeps a copy for the others.
+// Where widening a weight takes a multiplier's turn, the first tile of tokens keeps a copy for the others.
 enum class Source { weights, weights_to_copy, copy };
 
-constexpr int64_t kApartLead = 768;  // bytes
+constexpr int64_t kApartLead = 1024;  // bytes
 
 struct Dots {
   const char* rows[kDotRows];
@@ -107,14 +108,23 @@ void dot_tile(const Dots& d) {
   Vec tails[Rows];
   if (From != Source::copy && left)
     for (int r = 0; r < Rows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
-  for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
-    if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
-    else if (How == Fetch::apart)
+  int64_t offset = 0;
+  auto weights = [&](int r) __attribute__((always_inline)) {
+    return O::template load<Rows * Tokens == 12>(rows[r] + offset);
+  };
+  if constexpr (How == Fetch::apart)
+    ROLLED while (offset + 64 <= whole) {
       UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + kApartLead);
-    else if (How != Fetch::none)
+      constexpr int kSteps = 64 / O::kBytes;
+      if constexpr (Rows * Tokens < 12) UNROLL for (int i = 0; i < kSteps; ++i, offset += O::kBytes) step(weights);
+      else ROLLED for (int i = 0; i < kSteps; ++i, offset += O::kBytes) step(weights);
+    }
+  for (; offset < whole; offset += O::kBytes) {
+    if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
+    else if (How == Fetch::kept || How == Fetch::streamed)
       UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
           __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
-    step([&](int r) { return O::load(rows[r] + offset); });
+    step(weights);
   }
   if (left) step([&](int r) { return tails[r]; });
   if (From != Source::weights && d.pauses)
@@ -129,6 +139,17 @@ template <class T, int Rows, Fetch How, Source From = Source::weights,
 INLINE void dots(const Dots& d, int64_t tokens) {
   if (tokens >= Tokens) dot_tile<T, Rows, Tokens, How, From>(d);
   else if constexpr (Tokens > 1) dots<T, Rows, How, From, Tokens - 1>(d, tokens);
+}
+
+// kFullRows rows by more than one tile of tokens. With AVX2, widening runs beside the multipliers, so each tile does it.
+template <class T>
+INLINE void dots_in_place(Dots d, int64_t tokens) {
+  int64_t steps = ceil_div(d.depth, Operand<T>::kCount);
+  d.fetch_step = ceil_div(kFullRows * Operand<T>::kBytes, ceil_div(tokens, kDotTokens));
+  for (; tokens > 0; tokens -= kDotTokens) {
+    dots<T, kFullRows, Fetch::shared>(d, tokens);
+    d.x += kDotTokens * steps, d.out += kDotTokens * d.out_stride, d.upcoming += d.fetch_step * steps;
+  }
 }
 
 constexpr int64_t kCopySteps = 768 / kLanes;  // at most, in a slab: its copy stays in L1 as the tokens stream past

@@ -63,7 +63,7 @@ Memory allocate(int64_t bytes) {
   return memory;
 }
 
-Range Worker::claim(int64_t items, int64_t least) const {
+Range Worker::claim(int64_t items, int64_t least, int64_t most) const {
   for (int turn = 0; turn < threads; ++turn) {
     int owner = (thread + turn) % threads;
     Range whole = share(items, owner);
@@ -71,7 +71,9 @@ Range Worker::claim(int64_t items, int64_t least) const {
     while (true) {
       int64_t begin = whole.begin + uint32_t(counts), end = whole.end - (counts >> 32), left = end - begin;
       if (left == 0) break;
-      int64_t count = threads == 1 ? left : std::min(left, round_up(ceil_div(left, 3), least));
+      // Each run starts its streams of memory cold, so runs are long. A helper takes only half of what is left.
+      int64_t wanted = round_up(turn ? ceil_div(left, 2) : ceil_div(3 * left, 4), least);
+      int64_t count = threads == 1 ? left : std::min({left, wanted, most});
       if (taken[owner].counts.compare_exchange_weak(counts, counts + (count << (turn ? 32 : 0)),
                                                     std::memory_order_relaxed))
         return turn ? Range{end - count, end} : Range{begin, begin + count};

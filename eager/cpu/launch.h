@@ -51,9 +51,9 @@ struct Worker {
 
   Range share(int64_t items) const { return share(items, thread); }
   Range share(int64_t items, int owner) const { return {items * owner / threads, items * (owner + 1) / threads}; }
-  // The next run of at least `least` items: from the front of this thread's share, and then from the back of
+  // The next run of `least` to `most` items: from the front of this thread's share, and then from the back of
   // a slower thread's. Empty when all are taken. A launch may hand out only one set of items this way.
-  Range claim(int64_t items, int64_t least) const;
+  Range claim(int64_t items, int64_t least, int64_t most = INT32_MAX) const;
 
   template <class T>
   T* operator[](Scratch<T> scratch) const {

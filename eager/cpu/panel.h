@@ -7,6 +7,12 @@
 
 namespace gs {
 
+// Memory that will be needed next, fetched as fast as B is read. Four streams side by side come faster than one.
+struct Upcoming {
+  const char* streams[4];
+  int64_t offset = 0;
+};
+
 struct Panel {
   float* c;  // rows must have room for whole vectors
   int64_t c_stride;
@@ -15,50 +21,65 @@ struct Panel {
   const char* b;
   int64_t b_stride;  // in bytes
   int64_t rows, depth, columns;
-  bool accumulate;    // false starts C from zero
-  int64_t ahead = 0;  // B's memory this many bytes on is fetched meanwhile
+  bool accumulate;  // false starts C from zero
+  Upcoming* upcoming = nullptr;
 };
 
 constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
 
-template <class T, int Rows, int Vectors, bool Partial>
+template <class T, int Rows, int Vectors, bool Partial, bool Fetches>
 void panel_tile(const Panel& p, int64_t row, int64_t column) {
-  float* c = p.c + row * p.c_stride + column;
-  const float* a = p.a + row * p.a_stride;
+  constexpr int64_t kBytes = Vectors * kLanes * sizeof(T);
+  constexpr bool kTight = Rows * Vectors + std::min(Rows, Vectors) + 1 >= kRegisters;
+  const int64_t a_stride = p.a_stride, b_stride = p.b_stride, c_stride = p.c_stride;
+  float* const c = p.c + row * c_stride + column;
+  const float *a = p.a + row * a_stride, *end = a + p.depth;
   const char* b = p.b + column * sizeof(T);
-  const int64_t a_stride = p.a_stride, b_stride = p.b_stride, ahead = p.ahead;
   Vec sums[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
-      p.accumulate ? load(c + r * p.c_stride + v * kLanes) : Vec{};
-  for (const float* end = a + p.depth; a < end; ++a, b += b_stride) {
-    UNROLL for (size_t line = 0; line < Vectors * kLanes * sizeof(T); line += 64) __builtin_prefetch(b + ahead + line);
-    auto operand = [&](int v) __attribute__((always_inline)) {
-      return in_register(Partial ? load<T>(b, p.columns - column) : load<T>(b + v * kLanes * sizeof(T)));
-    };
+  auto each = [&](auto visit) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) visit(r, v);
+  };
+  if (p.accumulate) each([&](int r, int v) { sums[r][v] = load(c + r * c_stride + v * kLanes); });
+  else each([&](int r, int v) { sums[r][v] = Vec{}; });
+  auto operand = [&](int v) __attribute__((always_inline)) {
+    return in_register(Partial ? load<T>(b, p.columns - column) : load<T, kTight>(b + v * kLanes * sizeof(T)));
+  };
+  auto step = [&]() __attribute__((always_inline)) {
     // Whichever side is smaller stays in registers while the other streams past.
     if constexpr (Rows < Vectors) {
       Vec factors[Rows];
       UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(a[r * a_stride]);
       UNROLL for (int v = 0; v < Vectors; ++v) {
         Vec x = operand(v);
-        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(factors[r], x, sums[r][v]);
+        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma_in_order(factors[r], x, sums[r][v]);
       }
     } else {
       Vec operands[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = operand(v);
       UNROLL for (int r = 0; r < Rows; ++r) {
         Vec factor = splat(a[r * a_stride]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, operands[v], sums[r][v]);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma_in_order(factor, operands[v], sums[r][v]);
       }
     }
+    ++a, b += b_stride;
+  };
+  if constexpr (!Partial) {
+    Upcoming next = Fetches ? *p.upcoming : Upcoming{};
+    ROLLED for (; end - a >= 4; next.offset += kBytes) UNROLL for (const char* stream : next.streams) {
+      UNROLL for (int line = 0; line < kBytes * Fetches; line += 64) __builtin_prefetch(stream + next.offset + line);
+      step();
+    }
+    if (Fetches) p.upcoming->offset = next.offset;
   }
-  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v)
-      store(c + r * p.c_stride + v * kLanes, sums[r][v]);
+  ROLLED while (a < end) step();
+  each([&](int r, int v) { store(c + r * c_stride + v * kLanes, sums[r][v]); });
 }
 
 template <class T, int Vectors, bool Partial = false, int Rows = kPanelRows>
 INLINE void panel_strip(const Panel& p, int64_t column, int64_t row = 0) {
-  for (; row + Rows <= p.rows; row += Rows) panel_tile<T, Rows, Vectors, Partial>(p, row, column);
+  for (; row + Rows <= p.rows; row += Rows)
+    if (!Partial && row == 0 && p.upcoming) panel_tile<T, Rows, Vectors, Partial, !Partial>(p, row, column);
+    else panel_tile<T, Rows, Vectors, Partial, false>(p, row, column);
   if constexpr (Rows > 1)
     if (row < p.rows) panel_strip<T, Vectors, Partial, Rows - 1>(p, column, row);
 }

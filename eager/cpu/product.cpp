@@ -7,11 +7,12 @@ namespace gs {
 namespace {
 
 constexpr int64_t kUnit = kFullRows == 3 ? 24 : 16;  // columns
-constexpr int64_t kBlockBytes = 256 * 1024;          // of packed tokens: they stay in the L2 cache
+constexpr int64_t kBlockBytes = kRegisters * 8192;  // of packed tokens: they stay in the L2 cache
+constexpr int64_t kLeastBlock = 4 * kDotTokens;
 constexpr int64_t kSumsBytes = 32 * 1024;
 constexpr int64_t kStrip = kFullRows == 3 ? 48 : 64, kSlab = 128;  // columns and depth of a widened panel, for L1
 constexpr int64_t kSumsStride = kStrip + kLanes;
-constexpr int64_t kStreamDepth = 8;
+constexpr int64_t kStreamDepth = 4;  // rows read side by side, one for each stream of `Upcoming`
 constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
 constexpr int64_t kPageLead = 16384;           // one fetch this much further on gets the page walk done early
 constexpr int64_t kStreamedBytes = 16 * 1024;  // a streamed line lives only in L1, so it must be read soon
@@ -33,7 +34,12 @@ void along_inputs(const Piece& piece) {
       Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kSumsStride};
       __builtin_prefetch(d.upcoming + kPageLead, 0, 2);
       for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
-      if constexpr (Rows == kFullRows && sizeof(T) == 2 && !Operand<T>::kPairs)
+      if constexpr (Rows == kFullRows && kLanes == 8)
+        if (piece.count > kDotTokens) {
+          dots_in_place<T>(d, piece.count);
+          continue;
+        }
+      if constexpr (Rows == kFullRows && kLanes != 8 && sizeof(T) == 2 && !Operand<T>::kPairs)
         if (piece.count > kDotTokens) {
           d.copy = reinterpret_cast<Vec*>(piece.worker[piece.plan.panel]), d.carry = piece.worker[piece.plan.carry];
           dots_by_copy<T>(d, piece.count);
@@ -84,18 +90,12 @@ void along_outputs(const Piece& piece) {
   for (int64_t strip = piece.begin; strip < piece.end; strip += span) {
     int64_t width = std::min(span, piece.end - strip);
     for (int64_t k = 0; k < depth; k += slab) {
-      Panel p{sums,
-              span,
-              tokens + k,
-              x_stride,
-              matrix.at(strip, k),
-              matrix.stride[1],
-              piece.count,
-              std::min(slab, depth - k),
-              width,
-              k > 0,
-              slab * matrix.stride[1]};
+      int64_t rows = std::min(slab, depth - k);
+      Panel p{sums, span, tokens + k, x_stride, matrix.at(strip, k), matrix.stride[1], piece.count, rows, width, k > 0};
       if (in_place) {
+        Upcoming next;
+        for (int i = 0; i < 4; ++i) next.streams[i] = matrix.at(strip, k + slab + i);
+        p.upcoming = &next;
         multiply<T>(p);
         continue;
       }
@@ -104,7 +104,7 @@ void along_outputs(const Piece& piece) {
           __builtin_prefetch(matrix.at(strip, k + i + 16) + line);
         load_row(panel + i * kStrip, {matrix.at(strip, k + i), matrix.dtype, matrix.stride[0]}, width);
       }
-      p.b = reinterpret_cast<char*>(panel), p.b_stride = kStrip * sizeof(float), p.ahead = 0;
+      p.b = reinterpret_cast<char*>(panel), p.b_stride = kStrip * sizeof(float);
       p.columns = round_up(width, kLanes);
       multiply<float>(p);
     }
@@ -206,7 +206,7 @@ void launch_product(Call& call, Product product) {
   bool dots = is_quantised || matrix.is_dense(1);
   bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
   plan.least_run = dots ? 1 : tokens > kPanelRows ? kStrip / kUnit : plan.units;
-  int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs || is_quantised ? 2 : 4)), 24, 256);
+  int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs || is_quantised ? 2 : 4)), kLeastBlock, 256);
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
   plan.tokens = call.scratch(plan.block * widened_stride(depth + 32 * is_quantised));
   if (is_quantised) plan.row_copy = call.scratch(depth + 32);

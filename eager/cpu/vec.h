@@ -17,7 +17,9 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
+inline __attribute__((visibility("default"),used)) int knob[16];
 namespace gs {
 
 #if defined(__AVX512F__)
@@ -75,6 +77,16 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// As `fma`, in place and in the order of the source. An unrolled tile that fills the registers would otherwise spill.
+INLINE Vec fma_in_order(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
 #endif
 }
 
@@ -190,13 +202,18 @@ INLINE Vec widen(Bytes codes) {
   return __builtin_convertvector(whole, Vec);
 }
 
-template <class T = float>
+// `Tight` is for a tile that has no register to spare.
+template <class T = float, bool Tight = false>
 INLINE Vec load(const void* address) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   // A broadcast is part of the load, so this is one operation where extending and shifting are two.
-  if constexpr (std::is_same_v<T, BF16>)
-    return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(address)),
-                                    (__m256i)(lane_index() * 0x02020000 + 0x01008080));
+  if constexpr (std::is_same_v<T, BF16>) {
+    static constexpr Bits kPattern = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    __m256i x = _mm256_broadcastsi128_si256(read<__m128i>(address));
+    if constexpr (!Tight) return (Vec)_mm256_shuffle_epi8(x, (__m256i)kPattern);
+    asm("vpshufb %1, %0, %0" : "+x"(x) : "m"(kPattern));
+    return (Vec)x;
+  }
 #endif
   if constexpr (std::is_same_v<T, float>) return read<Vec>(address);
   else if constexpr (std::is_same_v<T, int8_t>) return widen(read<Bytes>(address));
