@@ -125,8 +125,8 @@ Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t 
   Upcoming next;
   for (int64_t quarter = 0; quarter < 4; ++quarter) {
     int64_t at = std::min(span * kSpan + quarter * kSpan / 4, tile.position), size = p.block_size;
-    next.streams[quarter] = cache.at(p.tables.integer(tile.row, at / size), tile.kv_head) +
-                            at % size * p.value_dim * size_of(cache.dtype);
+    next.streams[quarter] =
+        cache.at(p.tables.integer(tile.row, at / size), tile.kv_head) + at % size * p.value_dim * size_of(cache.dtype);
   }
   return next;
 }
@@ -155,8 +155,8 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
       return multiply<float>({scores + column, kScoreStride, worker[p.queries], p.query_stride,
                               staged_keys(p, worker, keys, count), kScoreStride * sizeof(float), queries, p.head_dim,
                               count, false});
-    multiply<T>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys, p.keys.stride[2], queries,
-                 p.head_dim, columns, false, &next});
+    multiply<T, Ahead::upcoming>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys,
+                                  p.keys.stride[2], queries, p.head_dim, columns, false, &next});
   });
   // Both products take the codes as they are, and the scales go into the scores and then into the weights.
   auto scale_by = [&](int which) {
@@ -178,8 +178,9 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
   if (p.scales) scale_by(1);
   next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1) : upcoming(p, p.keys, later, later.first_span);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-    multiply<T>({partials, stride, scores + column, kScoreStride, p.values.at(block, tile.kv_head, offset),
-                 p.values.stride[2], queries, count, p.value_dim, column > 0, &next});
+    multiply<T, Ahead::upcoming>({partials, stride, scores + column, kScoreStride,
+                                  p.values.at(block, tile.kv_head, offset), p.values.stride[2], queries, count,
+                                  p.value_dim, column > 0, &next});
   });
 }
 
@@ -221,7 +222,8 @@ void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, 
              [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
 }
 
-// Where threads share out spans, tiles are single tokens, so that their partials are evenly spaced in the shared buffer.
+// Where threads share out spans, tiles are single tokens, so that their partials are evenly spaced in the shared
+// buffer.
 template <class T>
 void attend_to_tiles(const Plan& p, const Worker& worker) {
   const Tile* tiles = worker[p.tiles];

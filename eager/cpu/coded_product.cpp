@@ -112,10 +112,13 @@ INLINE void add_group(const Unpacked<Width>& w, const Rounded<Width == 8>* x, fl
       UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = held(w.codes[row][v]);
       UNROLL for (int t = 0; t < Tokens; ++t) {
         Ints word = held(Ints{} + x[t].words[row]);
+        // Two products and then their two sums: Zen 3 spreads this order best over its pipes.
+        Ints more[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) more[v] =
+            in_order(Width == 8 ? half_products((Shorts)codes[v], (Shorts)word) : (Ints)byte_products(codes[v], word));
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          Ints more = Width == 8 ? half_products((Shorts)codes[v], (Shorts)word) : (Ints)byte_products(codes[v], word);
-          if (row > 0) more = Width == 8 ? sums[t][v] + more : (Ints)((Shorts)sums[t][v] + (Shorts)more);
-          sums[t][v] = in_order(more);  // or all the products would be made first, and spill
+          if (row > 0) more[v] = Width == 8 ? sums[t][v] + more[v] : (Ints)((Shorts)sums[t][v] + (Shorts)more[v]);
+          sums[t][v] = in_order(more[v]);
         }
       }
     }

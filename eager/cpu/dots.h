@@ -16,7 +16,9 @@ struct Operand {
   static constexpr int64_t kCount = kPairs ? 2 * kLanes : kLanes, kBytes = kCount * sizeof(T);
 
   template <bool Tight = false>
-  static INLINE Vec load(const void* address) { return kPairs ? read<Vec>(address) : gs::load<T, Tight>(address); }
+  static INLINE Vec load(const void* address) {
+    return kPairs ? read<Vec>(address) : gs::load<T, Tight>(address);
+  }
 
   static INLINE Vec gather(const char* address, int64_t step, int64_t count) {
     T elements[kCount] = {};
@@ -108,23 +110,14 @@ void dot_tile(const Dots& d) {
   Vec tails[Rows];
   if (From != Source::copy && left)
     for (int r = 0; r < Rows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
-  int64_t offset = 0;
-  auto weights = [&](int r) __attribute__((always_inline)) {
-    return O::template load<Rows * Tokens == 12>(rows[r] + offset);
-  };
-  if constexpr (How == Fetch::apart)
-    ROLLED while (offset + 64 <= whole) {
-      UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + kApartLead);
-      constexpr int kSteps = 64 / O::kBytes;
-      if constexpr (Rows * Tokens < 12) UNROLL for (int i = 0; i < kSteps; ++i, offset += O::kBytes) step(weights);
-      else ROLLED for (int i = 0; i < kSteps; ++i, offset += O::kBytes) step(weights);
-    }
-  for (; offset < whole; offset += O::kBytes) {
+  for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
     if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
-    else if (How == Fetch::kept || How == Fetch::streamed)
+    else if (How == Fetch::apart)  // asking for each line several times was measured to be faster than asking once
+      UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + kApartLead);
+    else if (How != Fetch::none)
       UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
           __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
-    step(weights);
+    step([&](int r) { return O::template load<Rows * Tokens == 12>(rows[r] + offset); });
   }
   if (left) step([&](int r) { return tails[r]; });
   if (From != Source::weights && d.pauses)
@@ -141,7 +134,7 @@ INLINE void dots(const Dots& d, int64_t tokens) {
   else if constexpr (Tokens > 1) dots<T, Rows, How, From, Tokens - 1>(d, tokens);
 }
 
-// kFullRows rows by more than one tile of tokens. With AVX2, widening runs beside the multipliers, so each tile does it.
+// kFullRows rows by more than one tile of tokens. With AVX2 widening is nearly free, so each tile does its own.
 template <class T>
 INLINE void dots_in_place(Dots d, int64_t tokens) {
   int64_t steps = ceil_div(d.depth, Operand<T>::kCount);

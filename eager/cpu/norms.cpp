@@ -24,7 +24,7 @@ void plan_norm(Call& call, bool centred) {
   auto values = call.scratch(hidden), stream = call.scratch(hidden);
   auto weights = call.scratch(hidden), biases = call.scratch(hidden);
 
-  call.launch(tokens * hidden, [=](const Worker& worker) {
+  call.launch(tokens * hidden * 2, [=](const Worker& worker) {
     float* h = worker[values];
     auto increase = [&](const float* by) {
       for (int64_t i = 0; i < hidden; i += kLanes) store(h + i, load(h + i) + load(by + i));

@@ -25,9 +25,12 @@ struct Panel {
   Upcoming* upcoming = nullptr;
 };
 
+// What the first tile of rows fetches meanwhile: nothing, `upcoming`, or the rows of B that follow these.
+enum class Ahead { none, upcoming, next_rows };
+
 constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
 
-template <class T, int Rows, int Vectors, bool Partial, bool Fetches>
+template <class T, int Rows, int Vectors, bool Partial, Ahead What>
 void panel_tile(const Panel& p, int64_t row, int64_t column) {
   constexpr int64_t kBytes = Vectors * kLanes * sizeof(T);
   constexpr bool kTight = Rows * Vectors + std::min(Rows, Vectors) + 1 >= kRegisters;
@@ -44,7 +47,10 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   auto operand = [&](int v) __attribute__((always_inline)) {
     return in_register(Partial ? load<T>(b, p.columns - column) : load<T, kTight>(b + v * kLanes * sizeof(T)));
   };
+  const int64_t ahead = p.depth * b_stride;
   auto step = [&]() __attribute__((always_inline)) {
+    if constexpr (What == Ahead::next_rows)
+      UNROLL for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(b + ahead + line);
     // Whichever side is smaller stays in registers while the other streams past.
     if constexpr (Rows < Vectors) {
       Vec factors[Rows];
@@ -63,36 +69,37 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
     }
     ++a, b += b_stride;
   };
-  if constexpr (!Partial) {
-    Upcoming next = Fetches ? *p.upcoming : Upcoming{};
+  if constexpr (!Partial && What != Ahead::next_rows) {
+    constexpr bool kFetches = What == Ahead::upcoming;
+    Upcoming next = kFetches ? *p.upcoming : Upcoming{};
     ROLLED for (; end - a >= 4; next.offset += kBytes) UNROLL for (const char* stream : next.streams) {
-      UNROLL for (int line = 0; line < kBytes * Fetches; line += 64) __builtin_prefetch(stream + next.offset + line);
+      UNROLL for (int line = 0; line < kBytes * kFetches; line += 64) __builtin_prefetch(stream + next.offset + line);
       step();
     }
-    if (Fetches) p.upcoming->offset = next.offset;
+    if (kFetches) p.upcoming->offset = next.offset;
   }
   ROLLED while (a < end) step();
   each([&](int r, int v) { store(c + r * c_stride + v * kLanes, sums[r][v]); });
 }
 
-template <class T, int Vectors, bool Partial = false, int Rows = kPanelRows>
+template <class T, Ahead What, int Vectors, bool Partial = false, int Rows = kPanelRows>
 INLINE void panel_strip(const Panel& p, int64_t column, int64_t row = 0) {
   for (; row + Rows <= p.rows; row += Rows)
-    if (!Partial && row == 0 && p.upcoming) panel_tile<T, Rows, Vectors, Partial, !Partial>(p, row, column);
-    else panel_tile<T, Rows, Vectors, Partial, false>(p, row, column);
+    if (row == 0) panel_tile<T, Rows, Vectors, Partial, Partial ? Ahead::none : What>(p, row, column);
+    else panel_tile<T, Rows, Vectors, Partial, Ahead::none>(p, row, column);
   if constexpr (Rows > 1)
-    if (row < p.rows) panel_strip<T, Vectors, Partial, Rows - 1>(p, column, row);
+    if (row < p.rows) panel_strip<T, What, Vectors, Partial, Rows - 1>(p, column, row);
 }
 
-template <class T, int Vectors = kPanelVectors>
+template <class T, Ahead What = Ahead::none, int Vectors = kPanelVectors>
 void multiply(const Panel& p, int64_t column = 0) {
   if constexpr (Vectors == 2 && kPanelVectors == 2)  // half of the rows leave registers for twice the columns
     for (; p.rows <= kPanelRows / 2 && column + 4 * kLanes <= p.columns; column += 4 * kLanes)
-      panel_strip<T, 4, false, kPanelRows / 2>(p, column);
-  for (; column + Vectors * kLanes <= p.columns; column += Vectors * kLanes) panel_strip<T, Vectors>(p, column);
+      panel_strip<T, What, 4, false, kPanelRows / 2>(p, column);
+  for (; column + Vectors * kLanes <= p.columns; column += Vectors * kLanes) panel_strip<T, What, Vectors>(p, column);
   if (column == p.columns) return;
-  if constexpr (Vectors > 1) multiply<T, Vectors / 2>(p, column);
-  else panel_strip<T, 1, true>(p, column);
+  if constexpr (Vectors > 1) multiply<T, What, Vectors / 2>(p, column);
+  else panel_strip<T, What, 1, true>(p, column);
 }
 
 }  // namespace gs

@@ -33,17 +33,20 @@ struct Piece {
   // Adds the bias to sums [count, width], and rounds them into the output.
   void finish(float* sums, int64_t stride, int64_t column, int64_t width) const {
     float* other = worker[plan.panel];
-    if (weight.bias) load_row(other, row_of(weight.bias, column), width);
-    for (int64_t token = 0; token < count; ++token, sums += stride) {
-      Strided out = plan.row(plan.out, places[token], out_column + column);
-      if (plan.added_at) {
-        load_row(other, out, width);
-        for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * *plan.added_at);
+    const bool adds = bool(plan.added_at), has_bias = bool(weight.bias);
+    if (has_bias) load_row(other, row_of(weight.bias, column), width);
+    with_type(plan.out.dtype, [&, count = count, first = out_column + column]<class T>(T) {
+      for (int64_t token = 0; token < count; ++token, sums += stride) {
+        Strided out = plan.row(plan.out, places[token], first);
+        if (adds) {
+          load_row(other, out, width);
+          for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * *plan.added_at);
+        }
+        if (has_bias || adds)
+          for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) + load(other + i));
+        store_row<T>(out, sums, width);
       }
-      if (weight.bias || plan.added_at)
-        for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) + load(other + i));
-      store_row(out, sums, width);
-    }
+    });
   }
 };
 

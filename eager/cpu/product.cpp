@@ -7,12 +7,11 @@ namespace gs {
 namespace {
 
 constexpr int64_t kUnit = kFullRows == 3 ? 24 : 16;  // columns
-constexpr int64_t kBlockBytes = kRegisters * 8192;  // of packed tokens: they stay in the L2 cache
-constexpr int64_t kLeastBlock = 4 * kDotTokens;
+constexpr int64_t kBlockBytes = 256 * 1024;          // of packed tokens: they stay in the L2 cache
 constexpr int64_t kSumsBytes = 32 * 1024;
 constexpr int64_t kStrip = kFullRows == 3 ? 48 : 64, kSlab = 128;  // columns and depth of a widened panel, for L1
 constexpr int64_t kSumsStride = kStrip + kLanes;
-constexpr int64_t kStreamDepth = 4;  // rows read side by side, one for each stream of `Upcoming`
+constexpr int64_t kStreamDepth = 8;
 constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
 constexpr int64_t kPageLead = 16384;           // one fetch this much further on gets the page walk done early
 constexpr int64_t kStreamedBytes = 16 * 1024;  // a streamed line lives only in L1, so it must be read soon
@@ -62,8 +61,9 @@ void along_quarters(const Piece& piece) {
   constexpr int64_t kMost = kSumsBytes / 4 / 2 / kDotTokens;  // columns at a time; the sums are held in two orders
   const Tensor& matrix = piece.weight.matrix;
   float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kDotTokens * kMost;
-  for (int64_t strip = piece.begin; strip < piece.end; strip += kMost) {
-    int64_t width = std::min(kMost, piece.end - strip), quarter = ceil_div(width, kDotRows);
+  for (int64_t strip = piece.begin; strip < piece.end; strip += kMost - kDotRows) {
+    // An odd number of rows apart, the streams do not meet in the caches' sets.
+    int64_t width = std::min(kMost - kDotRows, piece.end - strip), quarter = ceil_div(width, kDotRows) | 1;
     Dots d{{}, piece.plan.depth(), nullptr, reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]), mixed, kMost};
     for (int64_t i = 0; i < quarter; ++i, d.out += kDotRows) {
       for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(strip + std::min(r * quarter + i, width - 1));
@@ -93,10 +93,7 @@ void along_outputs(const Piece& piece) {
       int64_t rows = std::min(slab, depth - k);
       Panel p{sums, span, tokens + k, x_stride, matrix.at(strip, k), matrix.stride[1], piece.count, rows, width, k > 0};
       if (in_place) {
-        Upcoming next;
-        for (int i = 0; i < 4; ++i) next.streams[i] = matrix.at(strip, k + slab + i);
-        p.upcoming = &next;
-        multiply<T>(p);
+        multiply<T, Ahead::next_rows>(p);
         continue;
       }
       for (int64_t i = 0; i < p.depth; ++i) {
@@ -206,7 +203,10 @@ void launch_product(Call& call, Product product) {
   bool dots = is_quantised || matrix.is_dense(1);
   bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
   plan.least_run = dots ? 1 : tokens > kPanelRows ? kStrip / kUnit : plan.units;
-  int64_t most = std::clamp<int64_t>(kBlockBytes / (depth * (pairs || is_quantised ? 2 : 4)), kLeastBlock, 256);
+  // A copy or an unpacking of the weights serves a whole block, which is therefore larger.
+  int64_t bytes = is_quantised ? 2 * kBlockBytes : dots && kLanes == 8 ? kBlockBytes / 2 : kBlockBytes;
+  int64_t most =
+      std::clamp<int64_t>(bytes / (depth * (pairs || is_quantised ? 2 : 4)), (dots ? 4 : 6) * kDotTokens, 256);
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
   plan.tokens = call.scratch(plan.block * widened_stride(depth + 32 * is_quantised));
   if (is_quantised) plan.row_copy = call.scratch(depth + 32);

@@ -50,7 +50,7 @@ void plan_rotation(Call& call, const Tensor& qkv, int64_t kv_heads, int64_t head
   auto head = call.scratch(head_dim), weight = call.scratch(head_dim);
   auto cosines = call.scratch(pairs), sines = call.scratch(pairs);
 
-  call.launch(tokens * qkv.shape[1], [=](const Worker& worker) {
+  call.launch(tokens * qkv.shape[1] * 3, [=](const Worker& worker) {
     float *x = worker[head], *cos = worker[cosines], *sin = worker[sines];
     for (int64_t token = 0; slots && token < tokens; ++token)
       checked("slot_mapping", slots.integer(token), -1, keys.shape[0] * block_size);

@@ -92,17 +92,23 @@ inline void load_row(float* to, Strided from, int64_t count) {
 }
 
 // Rounds `count` floats into `to`, writing nothing past them. `from` must be readable to a whole vector.
+template <class T>
+INLINE void store_row(Strided to, const float* from, int64_t count) {
+  int64_t i = 0;
+  if (to.step == sizeof(T)) {
+    for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+      store_two<T>(to.data + i * sizeof(T), load(from + i), load(from + i + kLanes));
+    if (i + kLanes <= count) store<T>(to.data + i * sizeof(T), load(from + i)), i += kLanes;
+  }
+  for (; i < count; i += kLanes) {
+    T lanes[kLanes];
+    store<T>(lanes, load(from + i));
+    for (int64_t l = 0; l < std::min<int64_t>(kLanes, count - i); ++l) write(to.data + (i + l) * to.step, lanes[l]);
+  }
+}
+
 inline void store_row(Strided to, const float* from, int64_t count) {
-  with_type(to.dtype, [&]<class T>(T) {
-    int64_t i = 0;
-    if (to.step == sizeof(T))
-      for (; i + kLanes <= count; i += kLanes) store<T>(to.data + i * sizeof(T), load(from + i));
-    for (; i < count; i += kLanes) {
-      T lanes[kLanes];
-      store<T>(lanes, load(from + i));
-      for (int64_t l = 0; l < std::min<int64_t>(kLanes, count - i); ++l) write(to.data + (i + l) * to.step, lanes[l]);
-    }
-  });
+  with_type(to.dtype, [&]<class T>(T) { store_row<T>(to, from, count); });
 }
 
 // Returns `value` if it is in [low, end). Every index read from a tensor passes here before it is used.

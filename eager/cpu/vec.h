@@ -19,7 +19,6 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
-inline __attribute__((visibility("default"),used)) int knob[16];
 namespace gs {
 
 #if defined(__AVX512F__)
@@ -153,11 +152,13 @@ requires std::is_same_v<T, BF16> || std::is_same_v<T, WideBF16> INLINE Vec widen
   return (Vec)(extend(h) << 16);
 }
 
-INLINE Halves narrow(Vec x, BF16) {
+// In the low half of each lane.
+INLINE Bits nearest_bf16(Vec x) {
   Bits bits = (Bits)x;
-  Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves);
+  return (x == x ? bits + 0x7fff + ((bits >> 16) & 1) : Bits{} + 0x7fc00000) >> 16;
 }
+
+INLINE Halves narrow(Vec x, BF16) { return __builtin_convertvector(nearest_bf16(x), Halves); }
 
 INLINE Vec widen(Halves h, F16) {
 #if defined(__AVX512F__)
@@ -224,6 +225,16 @@ template <class T = float>
 INLINE void store(void* address, Vec x) {
   if constexpr (std::is_same_v<T, float>) write(address, x);
   else write(address, narrow(x, T{}));
+}
+
+template <class T>
+INLINE void store_two(char* address, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, BF16>)
+    return write(address, _mm256_permute4x64_epi64(
+                              _mm256_packus_epi32((__m256i)nearest_bf16(a), (__m256i)nearest_bf16(b)), 0b11011000));
+#endif
+  store<T>(address, a), store<T>(address + kLanes * sizeof(T), b);
 }
 
 // Reads only `count` elements, at most one vector of them; the other lanes are zero.
