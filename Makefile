@@ -51,12 +51,21 @@ lint: $(INSTALLED) build/view
 	@# -S keeps the editable install's import hook out of the way, so that the links are what is read.
 	PYTHONPATH=build/view:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S $(BIN)/lint-imports --no-cache
 
-bench: $(INSTALLED)
-	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
+bench: $(INSTALLED) build/openvino/installed
+	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf matplotlib
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
+	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/uses.py
 	$(BIN)/python benchmarks/engine.py
-	$(BIN)/python benchmarks/quantised.py
+	$(BIN)/python benchmarks/quantised.py --cache
+	$(BIN)/python benchmarks/parallel.py
+
+# The exporter brings a torchvision that it does not need, and that fails to import beside a CPU build of torch.
+build/openvino/installed: benchmarks/openvino.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	$(@D)/bin/python -m pip uninstall --quiet --yes torchvision
+	@touch $@
 
 # For a machine with a GPU and no network: it uses $(PYTHON) as it is, and builds into a folder of its own.
 gpu:

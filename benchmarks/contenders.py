@@ -55,9 +55,7 @@ class Clock:
 class Transformers:
     """`model.generate`, plain or under the decorator."""
 
-    def __init__(
-        self, name: str, threads: int, mode: str | None, compile_cache: Path, quantize: str | None = None
-    ) -> None:
+    def __init__(self, name: str, threads: int, mode: str | None, compile_cache: Path, **lossy: Any) -> None:
         compile_cache.mkdir(exist_ok=True)
         # Inductor keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
         os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = str(compile_cache)
@@ -73,7 +71,7 @@ class Transformers:
         if mode is not None:
             import graphswitch as gs
 
-            self._quantize, self._switched = quantize, gs.inference(mode=mode, strict=True, quantize=quantize)
+            self._quantize, self._switched = lossy.get("quantize"), gs.inference(mode=mode, strict=True, **lossy)
             self._generate = self._switched(self._generate)  # type: ignore[method-assign]
 
     def _generate(self, prompts: list[list[int]], **options: Any) -> Any:

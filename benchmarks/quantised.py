@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from contenders import LlamaCpp, Transformers, Work
-from gguf_export import export
+from exports import for_llama_cpp
 from tables import print_table, ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from turns import SMALL, TEXT
@@ -23,29 +23,41 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL, help="a Llama model")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cache", action="store_true", help="also compare the 8-bit cache with the plain one")
     options = parser.parse_args()
-    ids = AutoTokenizer.from_pretrained(options.model)(TEXT)["input_ids"]
+    ids = AutoTokenizer.from_pretrained(options.model)(TEXT * 2)["input_ids"]
     works = {"decode": Work(ids[:32], 96), "prefill": Work(ids[:512], 1)}
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    rows = [
-        [options.model, *(f"{work} over llama.cpp" for work in works), "MB, ours and theirs", "KL, ours and theirs"]
-    ]
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        export(model, source := Path(folder, "bf16.gguf"))
-        truth = model.float()(torch.tensor([ids[:1024]])).logits[0].log_softmax(1)
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).float()
+        truth = model(torch.tensor([ids[:1024]])).logits[0].log_softmax(1)
+
+    def divergence(worker: Worker) -> str:
+        logits = torch.from_numpy(worker.ask("all_logits", ids[:1024]))
+        return f"{(truth.exp() * (truth - logits.log_softmax(1))).sum(1).mean():.4f}"
+
+    if (source := for_llama_cpp(options.model)) is None:
+        raise SystemExit("llama.cpp is missing; `make bench` installs it")
+    rows = [[options.model, *(f"{work} over llama.cpp" for work in works), "MB", "KL"]]
+    with tempfile.TemporaryDirectory() as folder:
+        ours = partial(Transformers, options.model, options.threads, "replay", Path(folder))
         for kind, peer in PEERS.items():
-            convert(source, path := Path(folder, f"{peer}.gguf"), peer)
-            workers = [Worker(partial(Transformers, options.model, options.threads, "replay", Path(folder), kind))]
+            convert(Path(source), path := Path(folder, f"{peer}.gguf"), peer)
+            workers = [Worker(partial(ours, quantize=kind))]
             workers += [Worker(partial(LlamaCpp, str(path), options.threads, flash)) for flash in (False, True)]
             speeds = [compare(workers, work, options.rounds) for work in works.values()]
-            sizes = workers[0].ask("weight_bytes"), path.stat().st_size
-            logits = (torch.from_numpy(worker.ask("all_logits", ids[:1024])) for worker in workers[:2])
-            distances = [(truth.exp() * (truth - each.log_softmax(1))).sum(1).mean() for each in logits]
-            both = ", ".join(f"{size / 1e6:.1f}" for size in sizes), ", ".join(f"{each:.4f}" for each in distances)
-            rows.append([f"{kind}, {peer}", *speeds, *both])
+            sizes = ", ".join(f"{size / 1e6:.1f}" for size in (workers[0].ask("weight_bytes"), path.stat().st_size))
+            rows.append([f"{kind}, {peer}", *speeds, sizes, ", ".join(map(divergence, workers[:2]))])
             for worker in workers:
                 worker.close()
-    print_table(rows)
+        print_table(rows)
+        if not options.cache:
+            return
+        workers = [Worker(partial(ours, quantize_cache=kind)) for kind in ("int8", None)]
+        speed = compare(workers, Work(ids[:2048], 64), options.rounds)
+        heading = ["cache", "decode after 2,048 tokens, over bf16", "KL"]
+        print_table([heading, ["int8, bf16", speed, ", ".join(map(divergence, workers))]])
+        for worker in workers:
+            worker.close()
 
 
 def convert(source: Path, target: Path, kind: str) -> None:

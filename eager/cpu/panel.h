@@ -73,7 +73,7 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
     constexpr bool kFetches = What == Ahead::upcoming;
     Upcoming next = kFetches ? *p.upcoming : Upcoming{};
     ROLLED for (; end - a >= 4; next.offset += kBytes) UNROLL for (const char* stream : next.streams) {
-      UNROLL for (int line = 0; line < kBytes * kFetches; line += 64) __builtin_prefetch(stream + next.offset + line);
+      UNROLL for (int line = 0; line < kBytes * kFetches; line += 64) __builtin_prefetch(stream + next.offset + line, 0, 2);
       step();
     }
     if (kFetches) p.upcoming->offset = next.offset;

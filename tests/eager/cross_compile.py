@@ -83,8 +83,12 @@ def build_triton(dtype):
         call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1)
         call(ops.rope_cache_write, qkv, ids, *cache, angles)
         call(ops.rope_cache_write, qkv, ids, *cache, angles, True, floats(HEAD_DIM), floats(HEAD_DIM))
+        codes = *(part.to(torch.int8) for part in cache), floats(4096, KV_HEADS, 2, 32).float()
+        call(ops.quantised_attention, floats(tokens, HEADS, HEAD_DIM), *codes, *where, 0.1)
         if HEAD_DIM != 128:
             continue
+        call(ops.rope_heads, qkv, KV_HEADS, HEAD_DIM, angles)
+        call(ops.quantised_cache_write, *[floats(tokens, KV_HEADS, HEAD_DIM)] * 2, ids, *codes)
         call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1, 4096)
         call(ops.rescale, floats(tokens, VOCAB).float(), 0.5, 30.0)
         chosen, stack = integers(tokens, 2), [ops.Dense(floats(8, 2 * MLP, HIDDEN))]
