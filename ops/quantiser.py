@@ -46,7 +46,7 @@ def _packed(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     def rounded(scales: Tensor) -> Tensor:
         return (groups / scales.where(scales != 0, 1)).round_().clamp_(-middle, middle - 1)
 
-    # A model leans on its large weights: counting their errors for more took 15% off SmolLM2-360M's KL at 4 bits.
+    # A model leans on its large weights, so their errors count for more.
     importance = groups.abs() + groups.square().mean(-1, keepdim=True).sqrt()
     importance /= importance.amax(-1, keepdim=True).clamp(min=1e-30)
 

@@ -222,8 +222,7 @@ void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, 
              [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
 }
 
-// Where threads share out spans, tiles are single tokens, so that their partials are evenly spaced in the shared
-// buffer.
+// Where threads share out spans, tiles are single tokens, so their partials are evenly spaced in the shared buffer.
 template <class T>
 void attend_to_tiles(const Plan& p, const Worker& worker) {
   const Tile* tiles = worker[p.tiles];
