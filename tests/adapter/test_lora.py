@@ -43,6 +43,7 @@ def test_wrapping_a_model_after_its_first_call_takes_effect(model, mode):
     assert not torch.allclose(agreeing(adapted(model), mode, True), before, atol=0.01)
 
 
+@torch.no_grad()
 def test_toggling_inside_one_scope(model):
     model, inputs = adapted(model), tiny.prompts(1)
     with gs.mode("replay", strict=True):
