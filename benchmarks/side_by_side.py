@@ -19,7 +19,8 @@ from worker import Worker, check_same_model
 
 OURS, PEERS = "graphswitch", ("llama.cpp", "OpenVINO")
 MEMORY, ARITHMETIC = "memory", "multiply-add"
-_HOPELESS = 0.75  # of the same peer's other setting
+_LONG = 4096
+_HOPELESS = 0.75  # of the same peer's other setting, on the long prompt; short work is too noisy to judge by one round
 Rates = dict[tuple[str, str], list[float]]  # in each round, by (row, contender)
 
 
@@ -58,7 +59,7 @@ def main() -> None:
 
 
 def rows_of(ids: list[int], short: bool) -> list[Row]:
-    long = Work(ids[:4096], 64)
+    long = Work(ids[:_LONG], 64)
     rows = [
         Row("decode, batch 1", Work(ids[:32], 32 if short else 128), True),
         Row("decode after 4,096 tokens", long, True),
@@ -87,13 +88,15 @@ def peers(model: str, threads: int, settings: tuple[bool, ...]) -> dict[str, Wor
 def measure(workers: dict[str, Worker], limits: Worker, rows: list[Row], rounds: int) -> Rates:
     works = list({id(row.work): row.work for row in rows}.values())
     turns = [(work, name) for work in works for name in workers]
-    for name in workers:
-        workers[name].run(works[0])
+    for work, name in turns:
+        if len(work.prompt) < _LONG:  # a peer may build kernels for each new shape
+            workers[name].run(Work(work.prompt, min(work.new_tokens, 8), rows=work.rows))
     rates: Rates = defaultdict(list)
 
     def is_hopeless(row: Row, name: str) -> bool:
         rivals = [other for other in workers if other.partition(",")[0] == name.partition(",")[0]]
-        return rates[row.label, name][0] < _HOPELESS * max(rates[row.label, other][0] for other in rivals)
+        best = max(rates[row.label, other][0] for other in rivals)
+        return len(row.work.prompt) >= _LONG and rates[row.label, name][0] < _HOPELESS * best
 
     for round_ in range(rounds):
         for work, name in turns[:: -1 if round_ % 2 else 1]:
