@@ -9,14 +9,19 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from . import models, ops
+from .equivalence.result import Verification
 from .equivalence.saved_logits import compare_logits
 from .equivalence.verify import verify
 from .graphs.capture import capture
 from .ops.registry import op
-from .ops.scope import FallbackError, FallbackWarning, current_mode
+from .ops.report import Report
+from .ops.scope import FallbackError, FallbackWarning, Scope, current_mode
 from .serving.delivery import OutputQueue
+from .serving.dispatcher import Stats
 from .serving.engine import Engine
+from .serving.job import Job, Stream
 from .serving.params import SamplingParams
+from .serving.results import Piece, Result
 from .switch.decorator import inference
 from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
 from .switch.scopes import disable, enable, mode
@@ -28,8 +33,16 @@ __all__ = [
     "Engine",
     "FallbackError",
     "FallbackWarning",
+    "Job",
     "OutputQueue",
+    "Piece",
+    "Report",
+    "Result",
     "SamplingParams",
+    "Scope",
+    "Stats",
+    "Stream",
+    "Verification",
     "auto_dynamic_graph_pybind",
     "capture",
     "compare_logits",
