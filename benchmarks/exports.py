@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import rmtree
+from typing import Any
 
 import torch
 import transformers as hf
@@ -13,35 +14,39 @@ from turns import SMALL
 
 BUILD = Path(__file__).parents[1] / "build"
 OPENVINO_PYTHON = BUILD / "openvino/bin/python"
-RANDOM_3B = "random-3b"
+_SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"
+RANDOM = {"random-1b": (2048, 8192, 16, 32, 64), "random-3b": (3072, 8192, 28, 24, 128)}
+_fresh: set[Path] = set()
 
 # Its releases read one or the other.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"], os.environ["CI"] = "1", "true"
 
 
 def checkpoint(name: str) -> str:
-    """`RANDOM_3B` has the layers of Llama 3.2 3B and the vocabulary of SmolLM2."""
+    """A `RANDOM` model has the layers of Llama 3.2, and SmolLM2's tied vocabulary and context of 8,192 tokens."""
 
     def make(folder: Path) -> None:
-        sizes = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "head_dim": 128}
-        config = hf.AutoConfig.from_pretrained(SMALL, num_attention_heads=24, num_key_value_heads=8, **sizes)
+        sizes: dict[str, Any] = dict(zip(_SIZES, RANDOM[name], strict=True))
+        config = hf.AutoConfig.from_pretrained(SMALL, num_key_value_heads=8, **sizes)
         config.initializer_range = 0.01
         torch.manual_seed(0)
         hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         hf.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
 
-    return _kept(name, "transformers", make) if name == RANDOM_3B else name
+    return _kept(name, "transformers", make) if name in RANDOM else name
 
 
-def for_llama_cpp(name: str) -> str | None:
-    """None if llama.cpp is not installed."""
+def for_llama_cpp(name: str, kind: str = "BF16") -> str | None:
+    """A GGUF file, which ik_llama.cpp reads too. None if llama.cpp is not installed."""
+    if not (find_spec("llama_cpp") and find_spec("gguf")):
+        return None
+    from gguf_export import convert, export
 
     def make(path: Path) -> None:
-        from gguf_export import export
-
         export(hf.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16), path)
 
-    return _kept(name, "bf16.gguf", make) if find_spec("llama_cpp") and find_spec("gguf") else None
+    source = _kept(name, "bf16.gguf", make)
+    return source if kind == "BF16" else _kept(name, f"{kind.lower()}.gguf", lambda path: convert(source, path, kind))
 
 
 def for_openvino(name: str) -> str | None:
@@ -57,11 +62,12 @@ def for_openvino(name: str) -> str | None:
 
 
 def _kept(model: str, kind: str, make: Callable[[Path], None]) -> str:
-    """A folder of the user's may have changed, so its exports are made afresh."""
+    """A folder of the user's may have changed, so its exports are made afresh in each run."""
     path = BUILD / "exports" / model.strip("/.").replace("/", "--") / kind
-    if not path.exists() or (model != RANDOM_3B and Path(model).is_dir()):
+    if not path.exists() or (model not in RANDOM and Path(model).is_dir() and path not in _fresh):
         path.parent.mkdir(parents=True, exist_ok=True)
         make(unfinished := path.with_suffix(".partial"))
         rmtree(path, ignore_errors=True)
         unfinished.replace(path)
+        _fresh.add(path)
     return str(path)

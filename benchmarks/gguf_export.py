@@ -1,5 +1,6 @@
-"""Writes a transformers Llama as a GGUF file with the very same bf16 weights, for llama.cpp to read."""
+"""Writes a transformers Llama as a GGUF file for llama.cpp and ik_llama.cpp to read, and converts it to other types."""
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 
 def export(model: Any, path: Path) -> None:
+    """With the very same bf16 weights."""
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
@@ -39,6 +41,18 @@ def export(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def convert(source: str, target: Path, kind: str) -> None:
+    """By llama.cpp's own quantiser, with its defaults. `kind` is its name for a type, such as Q4_0."""
+    import llama_cpp
+    from llama_cpp import _logger
+
+    _logger.set_verbose(False)
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(source.encode(), bytes(target), ctypes.pointer(settings)):
+        raise SystemExit(f"llama.cpp could not make {kind}")
 
 
 def _pairs_adjacent(weight: Tensor, head_dim: int) -> Tensor:

@@ -1,21 +1,19 @@
 """Our int8 and int4 beside llama.cpp's Q8_0 and Q4_0: speed, bytes, and KL divergence from the unquantised model."""
 
 import argparse
-import ctypes
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from contenders import LlamaCpp, Transformers, Work
+from contenders import Transformers, Work
 from exports import for_llama_cpp
+from lineup import GGUF_TYPES, LLAMA, settings_of
 from tables import print_table, ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from turns import SMALL, TEXT
 from worker import Worker
-
-PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def main() -> None:
@@ -35,18 +33,19 @@ def main() -> None:
         logits = torch.from_numpy(worker.ask("all_logits", ids[:1024]))
         return f"{(truth.exp() * (truth - logits.log_softmax(1))).sum(1).mean():.4f}"
 
-    if (source := for_llama_cpp(options.model)) is None:
-        raise SystemExit("llama.cpp is missing; `make bench` installs it")
     rows = [[options.model, *(f"{work} over llama.cpp" for work in works), "MB", "KL"]]
     with tempfile.TemporaryDirectory() as folder:
         ours = partial(Transformers, options.model, options.threads, "replay", Path(folder))
-        for kind, peer in PEERS.items():
-            convert(Path(source), path := Path(folder, f"{peer}.gguf"), peer)
+        for kind, peer in GGUF_TYPES.items():
+            if (path := for_llama_cpp(options.model, peer)) is None:
+                raise SystemExit("llama.cpp is missing; `make bench` installs it")
             workers = [Worker(partial(ours, quantize=kind))]
-            workers += [Worker(partial(LlamaCpp, str(path), options.threads, flash)) for flash in (False, True)]
+            workers += [each.start() for each in settings_of(LLAMA, options.model, options.threads, kind).values()]
             speeds = [compare(workers, work, options.rounds) for work in works.values()]
-            sizes = ", ".join(f"{size / 1e6:.1f}" for size in (workers[0].ask("weight_bytes"), path.stat().st_size))
-            rows.append([f"{kind}, {peer}", *speeds, sizes, ", ".join(map(divergence, workers[:2]))])
+            counts = workers[0].ask("weight_bytes"), Path(path).stat().st_size
+            sizes = ", ".join(f"{count / 1e6:.1f}" for count in counts)
+            divergences = map(divergence, (workers[0], workers[-1]))  # llama.cpp's with plain attention
+            rows.append([f"{kind}, {peer}", *speeds, sizes, ", ".join(divergences)])
             for worker in workers:
                 worker.close()
         print_table(rows)
@@ -58,17 +57,6 @@ def main() -> None:
         print_table([heading, ["int8, bf16", speed, ", ".join(map(divergence, workers))]])
         for worker in workers:
             worker.close()
-
-
-def convert(source: Path, target: Path, kind: str) -> None:
-    import llama_cpp
-    from llama_cpp import _logger
-
-    _logger.set_verbose(False)
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.pointer(settings)):
-        raise SystemExit(f"llama.cpp could not make {kind}")
 
 
 def compare(workers: list[Worker], work: Work, rounds: int) -> str:

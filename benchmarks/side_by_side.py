@@ -1,115 +1,158 @@
-"""graphswitch, llama.cpp, OpenVINO GenAI and this machine's limits, interleaved in one run with 16-bit weights."""
+"""graphswitch, llama.cpp, ik_llama.cpp, OpenVINO GenAI and this machine's limits, interleaved in one run."""
 
 import argparse
+import re
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import exports
-from contenders import LlamaCpp, OpenVino, Transformers, Work
+from contenders import Transformers, Work
 from limits import Limits
+from lineup import IK_LLAMA, LLAMA, PEERS, peer_of, settings_of
 from tables import print_table, ratio
 from transformers import AutoConfig, AutoTokenizer
 from turns import SMALL, TEXT
-from worker import Worker, check_same_model
+from worker import Pool, Recipe, Worker, check_same_model
 
-OURS, PEERS = "graphswitch", ("llama.cpp", "OpenVINO")
+OURS, EAGER = "graphswitch", "eager"
 MEMORY, ARITHMETIC = "memory", "multiply-add"
 _LONG = 4096
-_HOPELESS = 0.75  # of the same peer's other setting, on the long prompt; short work is too noisy to judge by one round
-Rates = dict[tuple[str, str], list[float]]  # in each round, by (row, contender)
+_HOPELESS = 0.75  # of the same peer's best setting
+_TELLING = 3  # seconds; shorter work is too noisy to judge a setting by one round
+Rates = dict[tuple[str, str], list[float]]  # in each round, by (row, contender or limit)
 
 
 class Row(NamedTuple):
     label: str
     work: Work
-    is_decode: bool
+    is_decode: bool = True
+    quantize: str | None = None
+    ours: str = OURS
+
+    def rate(self, times: list[float]) -> float:
+        return (self.work.decode_rate if self.is_decode else self.work.prefill_rate)(times)
+
+    def seconds(self, rate: float) -> float:
+        return self.work.rows * (self.work.new_tokens - 1 if self.is_decode else len(self.work.prompt)) / rate
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL, help=f"a Llama model, or {exports.RANDOM_3B}")
+    parser.add_argument("--model", default=SMALL, help=f"a Llama model, or {' or '.join(exports.RANDOM)}")
     parser.add_argument("--mode", default="replay")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--short", action="store_true", help="for a large model: fewer tokens, one setting a peer")
+    parser.add_argument("--rows", nargs="+", metavar="WORDS", help="rows with these words, as in: int8 'batch 16' 4096")
+    parser.add_argument("--short", action="store_true", help="fewer tokens, and no 4,096 unless --rows picks it")
+    parser.add_argument("--one-setting", action="store_true", help="only each peer's likeliest setting to win")
     options = parser.parse_args()
     checkpoint = exports.checkpoint(options.model)
     ids = AutoTokenizer.from_pretrained(checkpoint)(TEXT * 3, verbose=False)["input_ids"]
-    rows = rows_of(ids, options.short)
+    rows = chosen(rows_of(ids, options.short), options.rows, options.short)
+    rates: Rates = {}
+    weight_bytes = {}
     with tempfile.TemporaryDirectory() as folder:
-        workers = {OURS: Worker(partial(Transformers, checkpoint, options.threads, options.mode, Path(folder)))}
-        workers |= peers(options.model, options.threads, settings=(True,) if options.short else (True, False))
         limits = Worker(partial(Limits, options.threads, Path(folder)))
-        check_same_model(workers, ids[:32])
-        rates = measure(workers, limits, rows, options.rounds)
-        weight_bytes = workers[OURS].ask("weight_bytes")
-        for worker in (*workers.values(), limits):
-            worker.close()
-    print(f"{options.model} in {options.mode}, {options.threads} threads, medians of {options.rounds} rounds")
-    memory, arithmetic = (median(rates["", limit]) / 1e9 for limit in (MEMORY, ARITHMETIC))
-    print(f"The limits: {memory:.1f} GB/s and {arithmetic:.0f} GFLOP/s\n")
+        for quantize in dict.fromkeys(row.quantize for row in rows):
+            group = [row for row in rows if row.quantize == quantize]
+            with closing(Pool(recipes(group, options, Path(folder)))) as workers:
+                weight_bytes[quantize] = workers[OURS].ask("weight_bytes")
+                workers.room = 3 * weight_bytes[quantize]  # a file, and a copy that may be widened to float32
+                check_same_model(workers, ids[:32], tolerance=1.0 if quantize else 0.2)
+                rates |= measure(workers, limits, group, options.rounds, options.short)
+        limits.close()
     config = AutoConfig.from_pretrained(checkpoint)
-    heading = ["tokens/s", OURS, *PEERS, "over the faster peer", "share of the limit"]
-    print_table([heading, *(figures(row, rates, demands(row, config, weight_bytes)) for row in rows)])
+    print(f"{options.model} in {options.mode}, {options.threads} threads, medians of {options.rounds} rounds")
+    report(rows, rates, {row.label: demands(row, config, weight_bytes[row.quantize]) for row in rows})
 
 
 def rows_of(ids: list[int], short: bool) -> list[Row]:
-    long = Work(ids[:_LONG], 64)
-    rows = [
-        Row("decode, batch 1", Work(ids[:32], 32 if short else 128), True),
-        Row("decode after 4,096 tokens", long, True),
-        Row("decode, batch 16", Work(ids[:16], 8, rows=16) if short else Work(ids[:32], 64, rows=16), True),
-        Row("prefill, 512 tokens", Work(ids[:512], 1), False),
-        Row("prefill, 4,096 tokens", long, False),
+    single, long = Work(ids[:32], 32 if short else 128), Work(ids[:_LONG], 32 if short else 64)
+    return [
+        Row("decode, batch 1", single),
+        Row("decode, batch 1, `eager`", single, ours=EAGER),
+        Row("decode after 4,096 tokens", long),
+        Row("decode, batch 16", Work(ids[:16], 8, rows=16) if short else Work(ids[:32], 64, rows=16)),
+        Row("prefill, 512 tokens", Work(ids[:512], 1), is_decode=False),
+        Row("prefill, 4,096 tokens", long, is_decode=False),
+        Row("int8 decode", single, quantize="int8"),
+        Row("int4 decode", single, quantize="int4"),
     ]
-    return [row for row in rows if not short or row.work is not long]
 
 
-def peers(model: str, threads: int, settings: tuple[bool, ...]) -> dict[str, Worker]:
-    """llama.cpp with flash attention or without; OpenVINO with its paged attention or its plain one."""
-    workers, python = {}, str(exports.OPENVINO_PYTHON)
-    paths = exports.for_llama_cpp(model), exports.for_openvino(model)
-    for setting in settings:
-        if paths[0]:
-            workers[f"llama.cpp, flash attention {setting}"] = Worker(partial(LlamaCpp, paths[0], threads, setting))
-        if paths[1]:
-            workers[f"OpenVINO, paged {setting}"] = Worker(partial(OpenVino, paths[1], threads, setting), python)
-    for peer, path in zip(PEERS, paths, strict=True):
-        if path is None:
-            print(f"{peer} is left out; `make bench` installs it")
-    return workers
+def chosen(rows: list[Row], phrases: list[str] | None, short: bool) -> list[Row]:
+    """The rows whose labels have every word of one of the phrases."""
+
+    def matches(row: Row, phrase: str) -> bool:
+        wanted, present = (set(re.findall(r"\w+", text.replace(",", ""))) for text in (phrase, row.label))
+        return wanted <= present
+
+    if phrases is None:
+        return [row for row in rows if not short or len(row.work.prompt) < _LONG]
+    for phrase in phrases:
+        if not any(matches(row, phrase) for row in rows):
+            raise SystemExit(f"no row has the words {phrase!r}; the rows are: {'; '.join(row.label for row in rows)}")
+    return [row for row in rows if any(matches(row, phrase) for phrase in phrases)]
 
 
-def measure(workers: dict[str, Worker], limits: Worker, rows: list[Row], rounds: int) -> Rates:
+def recipes(rows: list[Row], options: argparse.Namespace, folder: Path) -> dict[str, Recipe]:
+    """The contenders for rows that share their weights."""
+    ours, quantize = partial(Transformers, exports.checkpoint(options.model), options.threads), rows[0].quantize
+    found = {OURS: Recipe(partial(ours, options.mode, folder, quantize=quantize))}
+    if any(row.ours == EAGER for row in rows):
+        found[EAGER] = Recipe(partial(ours, "eager", folder, quantize=quantize))
+    for peer in PEERS:
+        settings = settings_of(peer, options.model, options.threads, quantize)
+        able = [[name for name, recipe in settings.items() if recipe.batches or row.work.rows == 1] for row in rows]
+        found |= {name: settings[name] for names in able for name in names[: 1 if options.one_setting else None]}
+    return found
+
+
+def measure(workers: Pool, limits: Worker, rows: list[Row], rounds: int, short: bool) -> Rates:
     works = list({id(row.work): row.work for row in rows}.values())
-    turns = [(work, name) for work in works for name in workers]
-    for work, name in turns:
-        if len(work.prompt) < _LONG:  # a peer may build kernels for each new shape
-            workers[name].run(Work(work.prompt, min(work.new_tokens, 8), rows=work.rows))
     rates: Rates = defaultdict(list)
+    warm: set[tuple[Worker, int]] = set()
+
+    def rows_for(work: Work, name: str) -> list[Row]:
+        if work.rows > 1 and not workers.recipes[name].batches:
+            return []
+        return [row for row in rows if row.work is work and (name != EAGER or row.ours == EAGER)]
+
+    def take_turn(work: Work, name: str) -> list[float]:
+        worker = workers[name]
+        time.sleep(0.1)  # lets the previous contender's threads stop spinning
+        # The others may build kernels for each new shape. These two only touch buffers, a trifle beside a large model.
+        is_ready = short and work.new_tokens == 1 and peer_of(name) in (LLAMA, IK_LLAMA)
+        if len(work.prompt) < _LONG and not is_ready and (worker, id(work)) not in warm:
+            worker.run(Work(work.prompt, min(work.new_tokens, 4), rows=work.rows))
+            warm.add((worker, id(work)))
+        worker.run(Work(work.prompt[:2], 3, rows=work.rows))  # idle pages may have been reclaimed
+        return worker.run(work)
 
     def is_hopeless(row: Row, name: str) -> bool:
-        rivals = [other for other in workers if other.partition(",")[0] == name.partition(",")[0]]
+        rivals = (other for other in workers if peer_of(other) == peer_of(name) and rows_for(row.work, other))
         best = max(rates[row.label, other][0] for other in rivals)
-        return len(row.work.prompt) >= _LONG and rates[row.label, name][0] < _HOPELESS * best
+        rate = rates[row.label, name][0]
+        return (len(row.work.prompt) >= _LONG or row.seconds(rate) > _TELLING) and rate < _HOPELESS * best
 
+    turns = [(work, name) for work in works for name in workers if rows_for(work, name)]
     for round_ in range(rounds):
         for work, name in turns[:: -1 if round_ % 2 else 1]:
-            time.sleep(0.1)  # lets the previous contender's threads stop spinning
-            workers[name].run(Work(work.prompt[:2], 3, rows=work.rows))  # idle pages may have been reclaimed
-            times = workers[name].run(work)
-            for row in (row for row in rows if row.work is work):
-                rates[row.label, name].append((work.decode_rate if row.is_decode else work.prefill_rate)(times))
+            times = take_turn(work, name)
+            for row in rows_for(work, name):
+                rates[row.label, name].append(row.rate(times))
             if name == OURS and work is works[0]:
                 time.sleep(0.1)
-                rates["", MEMORY].append(limits.ask("bytes_a_second"))
-                rates["", ARITHMETIC].append(limits.ask("flops"))
-        turns = [(work, name) for work, name in turns if not all(is_hopeless(r, name) for r in rows if r.work is work)]
+                for limit, most in {MEMORY: limits.ask("bytes_a_second"), ARITHMETIC: limits.ask("flops")}.items():
+                    for row in rows:
+                        rates[row.label, limit].append(most)
+        turns = [(work, name) for work, name in turns if not all(is_hopeless(r, name) for r in rows_for(work, name))]
     return {key: each for key, each in rates.items() if len(each) == rounds}
 
 
@@ -118,28 +161,53 @@ def demands(row: Row, config: Any, weight_bytes: int) -> dict[str, float]:
     prompt, table = len(row.work.prompt), config.vocab_size * config.hidden_size
     context = prompt + row.work.new_tokens / 2 if row.is_decode else prompt / 2
     cached = 2 * config.num_hidden_layers * config.head_dim * context  # for each head
-    layers = weight_bytes / 2 - table * (1 if config.tie_word_embeddings else 2)
+    # An untied embedding is only looked up. Quantised, it has a 16-bit scale for each 32 bytes.
+    unread = 0 if config.tie_word_embeddings else table * (34 / 32 if row.quantize else 2)
+    memory = (weight_bytes - unread) / row.work.rows + 2 * cached * config.num_key_value_heads
+    if row.quantize:
+        return {MEMORY: memory}  # its products are of bytes, which the multiply-add limit does not measure
+    layers = (weight_bytes - unread) / 2 - table
     return {
-        MEMORY: 2 * ((layers + table) / row.work.rows + cached * config.num_key_value_heads) * row.is_decode,
+        MEMORY: memory * row.is_decode,
         ARITHMETIC: 2 * (layers + table / (1 if row.is_decode else prompt) + cached * config.num_attention_heads),
     }
 
 
+def report(rows: list[Row], rates: Rates, needs: dict[str, dict[str, float]]) -> None:
+    memory, arithmetic = (median(rates[rows[0].label, limit]) / 1e9 for limit in (MEMORY, ARITHMETIC))
+    print(f"The limits: {memory:.1f} GB/s and {arithmetic:.0f} GFLOP/s\n")
+    heading = ["tokens/s", OURS, *PEERS, "over the fastest peer", "share of the limit"]
+    print_table([heading, *(figures(row, rates, needs[row.label]) for row in rows)])
+    for row in (row for row in rows if row.ours == EAGER):
+        for name, peer in {"the mode above": OURS, LLAMA: LLAMA}.items():
+            if other := fastest(row, rates, peer):
+                print(f"eager over {name}: {ratio(rates[row.label, EAGER], rates[row.label, other])}")
+    winners = (
+        [row.label, *((fastest(row, rates, peer) or "").partition(", ")[2] for peer in PEERS)]
+        for row in rows
+        if row.ours == OURS
+    )
+    print()
+    print_table([["fastest setting", *PEERS], *winners])
+
+
+def fastest(row: Row, rates: Rates, *peers: str) -> str | None:
+    names = (name for label, name in rates if label == row.label and peer_of(name) in peers)
+    return max(names, key=lambda name: median(rates[row.label, name]), default=None)
+
+
 def figures(row: Row, rates: Rates, needs: dict[str, float]) -> list[str]:
-    """Each peer is represented by its faster setting, and the limit is the nearer one."""
-
-    def fastest(prefix: str | tuple[str, ...]) -> list[float]:
-        found = (each for (label, name), each in rates.items() if label == row.label and name.startswith(prefix))
-        return max(found, key=median, default=[])
-
-    ours = rates[row.label, OURS]
+    """Each peer is represented by its fastest setting, and the limit is the nearer one."""
+    ours = rates[row.label, row.ours]
     shares = {
-        limit: median(need * rate / most for rate, most in zip(ours, rates["", limit], strict=True))
+        limit: median(need * rate / most for rate, most in zip(ours, rates[row.label, limit], strict=True))
         for limit, need in needs.items()
     }
     limit = max(shares, key=shares.__getitem__)
-    speeds = [f"{median(each):,.1f}" if (each := fastest(name)) else "" for name in (OURS, *PEERS)]
-    return [row.label, *speeds, ratio(ours, best) if (best := fastest(PEERS)) else "", f"{shares[limit]:.0%}, {limit}"]
+    names = (fastest(row, rates, peer) for peer in (row.ours, *PEERS))
+    speeds = [f"{median(rates[row.label, name]):,.1f}" if name else "" for name in names]
+    lead = ratio(ours, rates[row.label, best]) if (best := fastest(row, rates, *PEERS)) else ""
+    return [row.label, *speeds, lead, f"{shares[limit]:.0%}, {limit}"]
 
 
 if __name__ == "__main__":

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from contenders import Work
+
+_SPARE_BYTES = 2 * 2**30  # for a process's libraries, cache and activations
 
 
 class Worker:
@@ -29,8 +31,7 @@ class Worker:
 
     def peak_megabytes(self) -> float:
         """The most that the process has had resident. Linux only."""
-        lines = Path(f"/proc/{self._process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+        return _bytes_in(f"/proc/{self._process.pid}/status", "VmHWM") / 2**20
 
     def close(self) -> None:
         self._pipe.close()
@@ -44,13 +45,57 @@ class Worker:
             raise SystemExit("a contender has failed; its error is above") from None
 
 
-def check_same_model(workers: dict[str, Worker], prompt: list[int]) -> None:
-    """After each of a few beginnings, every contender must pick the first one's token, or one that nearly ties."""
-    for length in (len(prompt) // 4, len(prompt) // 2, len(prompt)):
-        logits = next(iter(workers.values())).ask("logits", prompt[:length])
-        for name, worker in workers.items():
-            if logits.max() - logits[worker.ask("likeliest", prompt[:length])] > 0.2 * logits.std():
+class Recipe(NamedTuple):
+    make: Callable[[], object]
+    python: str = sys.executable
+    batches: bool = True  # whether it can run several rows at once
+
+    def start(self) -> Worker:
+        return Worker(self.make, self.python)
+
+
+class Pool(Mapping[str, Worker]):
+    """Starts each worker when it is wanted, and first closes the longest idle until `room` bytes are free."""
+
+    def __init__(self, recipes: Mapping[str, Recipe]) -> None:
+        self.recipes, self.room = recipes, 0
+        self._running: dict[str, Worker] = {}  # the longest idle first
+
+    def __getitem__(self, name: str) -> Worker:
+        if name not in self._running:
+            while self._running and _bytes_in("/proc/meminfo", "MemAvailable") < self.room + _SPARE_BYTES:
+                self._running.pop(next(iter(self._running))).close()
+            self._running[name] = self.recipes[name].start()
+        self._running[name] = self._running.pop(name)
+        return self._running[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.recipes)
+
+    def __len__(self) -> int:
+        return len(self.recipes)
+
+    def close(self) -> None:
+        while self._running:
+            self._running.popitem()[1].close()
+
+
+def check_same_model(workers: Mapping[str, Worker], prompt: list[int], tolerance: float = 0.2) -> None:
+    """After each of a few beginnings, every contender must pick the first one's token, or one that nearly ties.
+
+    `tolerance` is in standard deviations of the logits. A token picked at random falls short by about four.
+    """
+    beginnings = [prompt[: len(prompt) // part] for part in (4, 2, 1)]
+    expected = [next(iter(workers.values())).ask("logits", each) for each in beginnings]
+    for name, worker in workers.items():
+        for beginning, logits in zip(beginnings, expected, strict=True):
+            if logits.max() - logits[worker.ask("likeliest", beginning)] > tolerance * logits.std():
                 raise SystemExit(f"{name} is not running the same model: it picks another token")
+
+
+def _bytes_in(path: str, field: str) -> int:
+    lines = Path(path).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 
 def _serve(pipe: "Connection[Any, Any]") -> None:
