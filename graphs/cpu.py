@@ -26,7 +26,7 @@ class CpuRecording(Recording):
             if not isinstance(self._program, kernel.program):
                 self._program = kernel.program()
                 self._pieces.append(self._program.replay)
-            if (result := self._program.add(op.name, values)) is not NotImplemented:
+            if (result := self._program.add(op.name, values, lambda size: 0)) is not NotImplemented:
                 self.calls[op.name, kernel.name] += 1
                 for tally in scope.tallies:
                     tally[op.name, kernel.name] += 1

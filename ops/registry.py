@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled as is_autocasting
 from torch._guards import TracingContext
 from torch.compiler import assume_constant_result, is_dynamo_compiling
 from torch.nn import Parameter
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from .dlpack import call_with_arrays, is_foreign
 from .draw import Draw
-from .scope import Scope, active_scope, innermost
+from .scope import Scope, active_scope, default, innermost
 from .shapes import TensorType, bind_dims
 
 P = ParamSpec("P")
@@ -35,7 +35,11 @@ _traced_ops: WeakKeyDictionary[TracingContext, list[str]] = WeakKeyDictionary()
 class Program(Protocol):
     """Calls of C++ kernels, which run as they are added and again, together, at each replay."""
 
-    def add(self, op: str, values: Values, /) -> Any: ...
+    nbytes: int
+
+    def add(self, op: str, values: Values, lend: Callable[[int], int], /) -> Any: ...
+    def empty(self, size: int, lend: Callable[[int], int], /) -> Tensor: ...
+    def add_function(self, address: int, words: Sequence[int], /) -> bool: ...
     def replay(self) -> None: ...
 
 
@@ -76,6 +80,7 @@ class Op(Generic[P, R]):
         self.exact = exact
         self.invariant_over = invariant_over
         self.kernels: tuple[Kernel, ...] = ()
+        self._shortcut: tuple[object, Any, tuple[str, str]] = None, None, ("", "")
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
         self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
@@ -97,15 +102,34 @@ class Op(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():  # Dynamo cannot read a ContextVar.
             return cast(R, self._traced(args, kwargs))
-        # A decode step comes through here hundreds of times, so the usual case makes few Python calls.
+        # A decode step comes through here hundreds of times, with cold caches, so the usual case is kept short.
+        scope = innermost.get() or default.scope
+        if scope is not None and scope.is_fast and scope.is_open and not (scope.interceptor or scope.audit or kwargs):
+            kernels, run, call = self._shortcut
+            if kernels is not self.kernels:
+                self._find_shortcut()
+            elif run is not None and not (is_grad_enabled() or is_autocasting()):
+                defaults = self._defaults.get(len(args))
+                result: R = NotImplemented if defaults is None else run(*args + defaults)
+                if result is not NotImplemented:
+                    for tally in scope.tallies:
+                        tally[call] += 1
+                    return result
+        return self._dispatch(args, kwargs)
+
+    def _find_shortcut(self) -> None:
+        """There is one if the first kernel is in C++, since those decline any argument that is not torch's."""
+        kernels = self.kernels
+        first = kernels[0] if kernels and kernels[0].program else None
+        self._shortcut = kernels, first and first.run, (self.name, first.name if first else "")
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         defaults = None if kwargs else self._defaults.get(len(args))
         values = self.positional(args, kwargs) if defaults is None else args + defaults
         if not _OWN_TYPES.issuperset(map(type, values)) and any(map(is_foreign, values)):
             return self._run_on_arrays(values)
-        scope = innermost.get()
-        if scope is None or not scope.is_open:
-            scope = active_scope()
-        unusual = is_grad_enabled() or _is_any_autocast_enabled()
+        scope = active_scope()
+        unusual = is_grad_enabled() or is_autocasting()
         if scope is None or not scope.is_fast or (unusual and obstacle(values)):
             return self._run_definition(scope, values)
         if scope.interceptor is None:
@@ -310,6 +334,6 @@ def obstacle(values: Sequence[Any]) -> str | None:
     """What torch is being asked for that a kernel would ignore."""
     if is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values)):
         return "gradients are enabled; call it under torch.no_grad()"
-    if _is_any_autocast_enabled():
+    if is_autocasting():
         return "autocast is enabled; convert the tensors instead"
     return None

@@ -2,16 +2,21 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from graphswitch import ops
 from graphswitch.ops.registry import Kernel
 
 from .quota import cpu_quota
+from .tuning import Tuning, best_tuning, cache_file
 
+T = TypeVar("T")
 ISA_VARIABLE = "GRAPHSWITCH_CPU_ISA"
 
 INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).instruction_sets()
@@ -19,7 +24,9 @@ INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).in
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]
+_OPS = [getattr(ops, name) for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]
+_tunings: dict[str, Tuning] = {}
 
 
 def select_instruction_set() -> str:
@@ -29,14 +36,50 @@ def select_instruction_set() -> str:
     if isa not in _MODULES:
         raise ValueError(f"{ISA_VARIABLE} is {isa!r}, but this CPU can run only {', '.join(INSTRUCTION_SETS)}")
     if isa != _selected:
-        for name in _NATIVE.ops:
-            op = getattr(ops, name)
+        for op in _OPS:
             # Users' kernels stay ahead.
             op.kernels = tuple(
                 sorted(op.kernels, key=lambda kernel: kernel.native and 1 + (kernel.name != f"cpu/{isa}"))
             )
         _selected = isa
     return isa
+
+
+def tune() -> Tuning:
+    """Have the selected kernels read weights in this machine's fastest way, and return that."""
+    if _selected not in _tunings:
+        _tunings[_selected] = best_tuning(_MODULES[_selected])
+        _MODULES[_selected].tune(*_tunings[_selected])
+    return _tunings[_selected]
+
+
+def tuning_file() -> Path:
+    return cache_file(_MODULES[_selected])
+
+
+def has_only_our_kernels() -> bool:
+    return all(op.kernels[0].native for op in _OPS)
+
+
+def identities(containers: list[Any], objects: list[Any], tensors: list[Tensor]) -> bytes:
+    """Bytes that change with the items of some dicts and lists, other objects' classes, or tensors' places."""
+    found: bytes = _NATIVE.identities(containers, objects, tensors)
+    return found
+
+
+def checksums(tensors: list[Tensor]) -> list[int]:
+    """Of each tensor's memory, from its first element to its last. They are the same with any instruction set."""
+    found: list[int] = _MODULES[_selected].checksums(tensors)
+    return found
+
+
+def with_team(function: Callable[[], T]) -> T:
+    """Run a function of many small ops with the threads standing by, so that no op has to gather them.
+
+    torch's own ops have one thread meanwhile, so this is not done once a user has registered a kernel.
+    """
+    result: T = _MODULES[_selected].with_team(function) if has_only_our_kernels() else function()
+    return result
 
 
 def thread_count() -> int:
@@ -53,7 +96,7 @@ def release_threads() -> None:
 def capped_threads() -> Iterator[None]:
     """Hold this thread's other parallel regions, such as those in compiled code, to our own thread count."""
     wanted = torch.get_num_threads()
-    _NATIVE.set_pool_size(min(wanted, thread_count()))
+    _NATIVE.set_pool_size(min(wanted, _MODULES[_selected].team_size()))
     try:
         yield
     finally:
@@ -76,6 +119,7 @@ def _register() -> None:
     quota = cpu_quota() or os.cpu_count() or 1
     for isa, module in _MODULES.items():
         module.connect(torch, vars(ops), quota)
+        module.tune(*Tuning())
         for name in module.ops:
             kernel = Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True, program=module.Program)
             getattr(ops, name).kernels += (kernel,)

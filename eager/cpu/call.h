@@ -53,12 +53,13 @@ class Call {
 
   // Memory that all threads share, to carry results from one launch to the next.
   float* buffer(int64_t count) {
+    list_.buffer_bytes += count * sizeof(float);
     return reinterpret_cast<float*>(list_.buffers.emplace_back(allocate(count * sizeof(float))).get());
   }
 
   // `work` is roughly the number of elements touched. Too little is not worth waking other threads for.
-  void launch(int64_t work, std::function<void(const Worker&)> body) {
-    list_.launches.push_back({op_, std::move(body), work >= grain_});
+  void launch(int64_t work, std::function<void(const Worker&)> body, const Reads& reads = {}) {
+    list_.launches.push_back({op_, std::move(body), work >= grain_, reads});
   }
 
  protected:

@@ -2,18 +2,29 @@
 // are summed as integers, and the groups in order as floats, so all the ways here give the same bits.
 #include "bytes.h"
 #include "piece.h"
+#include "tuning.h"
 
 namespace gs {
 namespace {
 
 constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 6 : 4, kManyTokens = 6;
-constexpr int64_t kStrip = kQuantisedUnit, kFetchLead = 2048;
+constexpr int64_t kStrip = kQuantisedUnit;
 constexpr uint32_t kNibbles = 0x0f0f0f0f;
 
-// 32 inputs of one token: four bytes in a word or, if `Wide`, two 16-bit halves: inputs 0 and 2, 1 and 3, 4 and 6...
-template <bool Wide = false>
+// How a token's inputs lie in words. `quads`: four bytes in each. `digits`: the same for their low base-16 digits, from
+// -8 to 7, and then for their high ones. `halves`: two of 16 bits, inputs 0 and 2, 1 and 3, 4 and 6...
+enum class Form { quads, digits, halves };
+
+// For codes where they lie, and for unpacked ones.
+template <int Width, bool Quads>
+constexpr Form kInPlace = Width == 8 && !Quads ? Form::digits : Form::quads;
+template <int Width>
+constexpr Form kUnpacked = Width == 8 ? Form::halves : Form::quads;
+
+// 32 inputs of one token.
+template <Form F>
 struct Rounded {
-  int32_t words[kGroup / (Wide ? 2 : 4)];
+  int32_t words[kGroup / (F == Form::quads ? 4 : 2)];
   float step;
   int32_t correction;  // for the codes' offset
 };
@@ -22,13 +33,14 @@ struct Columns {
   const char *codes[kVectors], *scales[kVectors];
   int64_t groups;
   float* sums;  // [token][kStrip]
+  int64_t lead = tuning.quantised_lead;
 
-  INLINE Bits codes_at(int64_t row, int v, bool fetches = true) const {
-    if (fetches && (v == 0 || kLanes == kTile)) __builtin_prefetch(codes[v] + row * 64 + kFetchLead);
-    return read<Bits>(codes[v] + row * 64);
+  INLINE void fetch(int64_t row) const {
+    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) __builtin_prefetch(codes[v] + row * 64 + lead);
   }
+  INLINE Bits codes_at(int64_t row, int v) const { return read<Bits>(codes[v] + row * 64); }
   INLINE Vec scales_of(int64_t group, int v) const {
-    if (v == 0 || kLanes == kTile) __builtin_prefetch(scales[v] + group * kTile * sizeof(F16) + kFetchLead / 4);
+    if (v == 0 || kLanes == kTile) __builtin_prefetch(scales[v] + group * kTile * sizeof(F16) + lead / 4);
     return load<F16>(scales[v] + group * kTile * sizeof(F16));
   }
 };
@@ -40,57 +52,75 @@ INLINE V held(V x) {
 
 INLINE Ints join_halves(Ints halves, int16_t factor) { return half_products((Shorts)halves, Shorts{} + factor); }
 
-// Goes down all the groups for a few tokens, [group][token], with the codes where they lie. Without `Quads`, codes
-// are taken four bits at a time, so that eight products fit each half of a lane.
+// One group for a few tokens, with the codes where they lie. Without `Quads`, one side of each product has four
+// bits, so that sixteen of them fit each half of a lane.
 template <int Width, bool Quads, int Tokens>
-void by_columns(const Columns& c, const Rounded<>* x) {
+INLINE void add_in_place(const Columns& c, int64_t group, const Rounded<kInPlace<Width, Quads>>* x,
+                         Vec (&totals)[Tokens][kVectors]) {
   constexpr bool kWhole = Quads && Width == 8;
-  Vec totals[Tokens][kVectors] = {};
-  for (int64_t group = 0; group < c.groups; ++group, x += Tokens) {
-    Ints sums[Tokens][kVectors], parts[Tokens][kVectors];
-    auto each = [&](auto visit) __attribute__((always_inline)) {
-      UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
-    };
-    // The low or the high halves of each row of codes, or all of their bits, by the words from `first` on.
-    auto pass = [&](int shift, int first) __attribute__((always_inline)) {
-      UNROLL for (int row = 0; row < Width; ++row) {
-        Bits codes[kVectors];
+  Ints sums[Tokens][kVectors], parts[Tokens][kVectors];
+  auto each = [&](auto visit) __attribute__((always_inline)) {
+    UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
+  };
+  // Each row of codes, or one half of its bytes, by one half of the words. Two passes share the fetching.
+  auto pass = [&](int half) __attribute__((always_inline)) {
+    UNROLL for (int row = 0; row < Width; ++row) {
+      Bits codes[kVectors];
+      if (kWhole || row % 2 == 0) c.fetch(group * Width + (kWhole ? row : (half * Width + row) / 2));
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        Bits stored = c.codes_at(group * Width + row, v);
+        codes[v] = held(Width == 4 ? stored >> 4 * half & kNibbles : stored ^ (kSignedCodes ? 0x80808080 : 0));
+      }
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        Ints quad = held(Ints{} + x[t].words[half * Width + row]);
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          Bits stored = c.codes_at(group * Width + row, v, shift == 0);
-          codes[v] = held(kWhole ? stored ^ (kSignedCodes ? 0x80808080 : 0) : stored >> shift & kNibbles);
-        }
-        UNROLL for (int t = 0; t < Tokens; ++t) {
-          Ints quad = held(Ints{} + x[t].words[first + row]);
-          UNROLL for (int v = 0; v < kVectors; ++v) {
-            if constexpr (Quads) parts[t][v] = quad_dot(parts[t][v], codes[v], quad);
-            else parts[t][v] = held((Ints)((Shorts)parts[t][v] + byte_products(codes[v], quad)));
-          }
+          if constexpr (Quads) parts[t][v] = quad_dot(parts[t][v], codes[v], quad);
+          else parts[t][v] = held((Ints)((Shorts)parts[t][v] + byte_products(codes[v], quad)));
         }
       }
-      asm volatile("" ::: "memory");  // or the next pass would keep this one's loads, and spill
-    };
-    each([&](int t, int v) { parts[t][v] = Ints{} + (Quads && !(kWhole && kSignedCodes) ? x[t].correction : 0); });
-    pass(0, 0);
-    if constexpr (!Quads && Width == 8)
-      each([&](int t, int v) { sums[t][v] = join_halves(std::exchange(parts[t][v], Ints{}), 1) + x[t].correction; });
-    if constexpr (!kWhole) pass(4, Width == 4 ? 4 : 0);
-    each([&](int t, int v) {
-      if constexpr (Quads) sums[t][v] = parts[t][v];
-      else if constexpr (Width == 8) sums[t][v] += join_halves(parts[t][v], 16);
-      else sums[t][v] = join_halves(parts[t][v], 1) + x[t].correction;
-    });
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      Vec scales = c.scales_of(group, v);
-      UNROLL for (int t = 0; t < Tokens; ++t) totals[t][v] =
-          fma(__builtin_convertvector(sums[t][v], Vec), scales * x[t].step, totals[t][v]);
     }
+    asm volatile("" ::: "memory");  // or the next pass would keep this one's loads, and spill
+  };
+  each([&](int t, int v) { parts[t][v] = Ints{} + (Quads && !(kWhole && kSignedCodes) ? x[t].correction : 0); });
+  pass(0);
+  if constexpr (!Quads && Width == 8)
+    each([&](int t, int v) { sums[t][v] = join_halves(std::exchange(parts[t][v], Ints{}), 1) + x[t].correction; });
+  if constexpr (!kWhole) pass(1);
+  each([&](int t, int v) {
+    if constexpr (Quads) sums[t][v] = parts[t][v];
+    else if constexpr (Width == 8) sums[t][v] += join_halves(parts[t][v], 16);
+    else sums[t][v] = join_halves(parts[t][v], 1) + x[t].correction;
+  });
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    Vec scales = c.scales_of(group, v);
+    UNROLL for (int t = 0; t < Tokens; ++t) totals[t][v] =
+        fma(__builtin_convertvector(sums[t][v], Vec), scales * x[t].step, totals[t][v]);
   }
+}
+
+// Goes down all the groups for a few tokens, [group][token].
+template <int Width, bool Quads, int Tokens>
+void by_columns(const Columns& c, const Rounded<kInPlace<Width, Quads>>* x) {
+  Vec totals[Tokens][kVectors] = {};
+  for (int64_t group = 0; group < c.groups; ++group, x += Tokens) add_in_place<Width, Quads>(c, group, x, totals);
   for (int t = 0; t < Tokens; ++t)
     for (int v = 0; v < kVectors; ++v) store(c.sums + t * kStrip + v * kLanes, totals[t][v]);
 }
 
+// For one token: several runs of columns, `apart` tiles from each other, so that memory is read as so many streams.
+template <int Width, bool Quads, int Streams>
+void by_streams(const Columns& first, int64_t apart, const Rounded<kInPlace<Width, Quads>>* x) {
+  Vec totals[Streams][1][kVectors] = {};
+  const int64_t groups = first.groups;
+  for (int64_t group = 0; group < groups; ++group)
+    ROLLED for (int stream = 0; stream < Streams; ++stream)
+        add_in_place<Width, Quads>(first, group + stream * apart * groups, x + group, totals[stream]);
+  for (int stream = 0; stream < Streams; ++stream)
+    for (int v = 0; v < kVectors; ++v) store(first.sums + stream * apart * kTile + v * kLanes, totals[stream][0][v]);
+}
+
 template <int Width, bool Quads, int Tokens = kTokens>
-INLINE void by_columns(Columns c, const Rounded<>* x, int64_t tokens) {
+INLINE void by_columns(Columns c, const Rounded<kInPlace<Width, Quads>>* x, int64_t tokens) {
   for (; tokens >= Tokens; tokens -= Tokens, x += Tokens * c.groups, c.sums += Tokens * kStrip)
     by_columns<Width, Quads, Tokens>(c, x);
   if constexpr (Tokens > 1) by_columns<Width, Quads, Tokens - 1>(c, x, tokens);
@@ -104,7 +134,7 @@ struct Unpacked {
 };
 
 template <int Width, int Tokens = kManyTokens>
-INLINE void add_group(const Unpacked<Width>& w, const Rounded<Width == 8>* x, float* totals, int64_t tokens) {
+INLINE void add_group(const Unpacked<Width>& w, const Rounded<kUnpacked<Width>>* x, float* totals, int64_t tokens) {
   for (; tokens >= Tokens; tokens -= Tokens, x += Tokens, totals += Tokens * kStrip) {
     Ints sums[Tokens][kVectors];
     UNROLL for (int row = 0; row < 2 * Width; ++row) {
@@ -134,13 +164,14 @@ INLINE void add_group(const Unpacked<Width>& w, const Rounded<Width == 8>* x, fl
 
 // For many tokens, [group][token], where unpacking is a large part of the work: each group is unpacked once for all.
 template <int Width>
-void by_groups(const Columns& c, const Rounded<Width == 8>* x, int64_t tokens) {
+void by_groups(const Columns& c, const Rounded<kUnpacked<Width>>* x, int64_t tokens) {
   for (int64_t t = 0; t < tokens; ++t) std::fill_n(c.sums + t * kStrip, kVectors * kLanes, 0.0f);
   Unpacked<Width> w;
   for (int64_t group = 0; group < c.groups; ++group, x += tokens) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       w.scales[v] = c.scales_of(group, v);
       UNROLL for (int row = 0; row < Width; ++row) {
+        if (v == 0) c.fetch(group * Width + row);
         Bits stored = c.codes_at(group * Width + row, v);
         if constexpr (Width == 4) w.codes[row][v] = stored & kNibbles, w.codes[4 + row][v] = stored >> 4 & kNibbles;
         else
@@ -155,19 +186,48 @@ void by_groups(const Columns& c, const Rounded<Width == 8>* x, int64_t tokens) {
 
 bool goes_by_groups(const Piece& piece) { return !has_quad_dot() && piece.count > 2 * kTokens; }
 
-template <class Multiply>
-void each_run_of_columns(const Piece& piece, Multiply multiply) {
+Columns columns_from(const Piece& piece, int64_t first, float* sums) {
   const Tensor &codes = piece.weight.matrix, &scales = piece.weight.scales;
+  Columns c{{}, {}, codes.shape[1], sums};
+  for (int v = 0; v < kVectors; ++v) {
+    int64_t output = first + v * kLanes, tile = std::min(output / kTile, codes.shape[0] - 1);
+    c.codes[v] = codes.at(tile) + output % kTile * 4, c.scales[v] = scales.at(tile, 0, output % kTile);
+  }
+  return c;
+}
+
+template <int Width, bool Quads>
+void for_one_token(const Piece& piece) {
+  constexpr int64_t kRun = std::max(kVectors * kLanes, kTile), kMost = 4096;  // columns
+  auto* x = reinterpret_cast<const Rounded<kInPlace<Width, Quads>>*>(piece.worker[piece.plan.tokens]);
+  float* sums = piece.worker[piece.plan.sums];
+  for (int64_t strip = piece.begin; strip < piece.end; strip += kMost) {
+    int64_t width = std::min(kMost, piece.end - strip), done = 0;
+    auto in_streams = [&]<int Streams>() {
+      int64_t each = tuning.quantised_streams < Streams ? 0 : (width - done) / kRun / Streams * kRun;
+      for (int64_t at = done; at < done + each; at += kVectors * kLanes)
+        by_streams<Width, Quads, Streams>(columns_from(piece, strip + at, sums + at), each / kTile, x);
+      done += Streams * each;
+    };
+    in_streams.template operator()<4>(), in_streams.template operator()<2>();
+    for (; done < width; done += kVectors * kLanes)
+      by_columns<Width, Quads, 1>(columns_from(piece, strip + done, sums + done), x);
+    piece.finish(sums, kMost, strip, width);
+  }
+}
+
+template <int Width, bool Quads>
+void multiply_piece(const Piece& piece) {
+  if (piece.count == 1) return for_one_token<Width, Quads>(piece);
+  const void* x = piece.worker[piece.plan.tokens];
   float* sums = piece.worker[piece.plan.sums];
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
     for (int64_t column = 0; column < width; column += kVectors * kLanes) {
-      Columns c{{}, {}, codes.shape[1], sums + column};
-      for (int v = 0; v < kVectors; ++v) {
-        int64_t output = strip + column + v * kLanes, tile = std::min(output / kTile, codes.shape[0] - 1);
-        c.codes[v] = codes.at(tile) + output % kTile * 4, c.scales[v] = scales.at(tile, 0, output % kTile);
-      }
-      multiply(c);
+      Columns c = columns_from(piece, strip + column, sums + column);
+      if (!goes_by_groups(piece))
+        by_columns<Width, Quads>(c, static_cast<const Rounded<kInPlace<Width, Quads>>*>(x), piece.count);
+      else if constexpr (!Quads) by_groups<Width>(c, static_cast<const Rounded<kUnpacked<Width>>*>(x), piece.count);
     }
     piece.finish(sums, kStrip, strip, width);
   }
@@ -175,23 +235,17 @@ void each_run_of_columns(const Piece& piece, Multiply multiply) {
 
 template <int Width>
 void multiply_piece(const Piece& piece) {
-  const void* x = piece.worker[piece.plan.tokens];
-  each_run_of_columns(piece, [&](const Columns& c) {
-    if (has_quad_dot()) return by_columns<Width, true>(c, static_cast<const Rounded<>*>(x), piece.count);
-    if constexpr (kLanes > 4) {
-      if (goes_by_groups(piece)) by_groups<Width>(c, static_cast<const Rounded<Width == 8>*>(x), piece.count);
-      else by_columns<Width, false>(c, static_cast<const Rounded<>*>(x), piece.count);
-    }
-  });
+  if (has_quad_dot()) multiply_piece<Width, true>(piece);
+  else if constexpr (kLanes > 4) multiply_piece<Width, false>(piece);
 }
 
 // The tokens of each tile of `together` lie [group][token].
-template <bool Wide>
+template <Form F>
 void round_tiles(const Piece& piece, int64_t together) {
   int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup), middle = 1 << (piece.weight.bits() - 1);
   for (int64_t token = 0; token < piece.count; ++token) {
     int64_t tile = token / together * together, width = std::min(together, piece.count - tile);
-    auto* to = reinterpret_cast<Rounded<Wide>*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
+    auto* to = reinterpret_cast<Rounded<F>*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
     float* row = piece.worker[piece.plan.row_copy];
     std::fill_n(row + (groups - 1) * kGroup, kGroup, 0.0f);
     load_row(row, piece.input(token), depth);
@@ -200,10 +254,12 @@ void round_tiles(const Piece& piece, int64_t together) {
       Vec sum{};
       for (int i = 0; i < kGroup; i += kLanes) {
         Ints codes = nearest(load(row + i) / to->step);
-        if constexpr (Wide) write(to->words + i / 2, crossed_halves(codes));
-        else write(to->words + i / 4, low_bytes(codes)), sum += __builtin_convertvector(codes, Vec);
+        Ints low = F == Form::digits ? ((codes + 8) & 15) - 8 : codes;
+        if constexpr (F == Form::halves) write(to->words + i / 2, crossed_halves(codes));
+        else write(to->words + i / 4, low_bytes(low)), sum += __builtin_convertvector(codes, Vec);
+        if constexpr (F == Form::digits) write(to->words + (kGroup + i) / 4, low_bytes((codes - low) >> 4));
       }
-      if constexpr (!Wide) to->correction = -middle * int32_t(reduce(sum, add));
+      if constexpr (F != Form::halves) to->correction = -middle * int32_t(reduce(sum, add));
     }
   }
 }
@@ -211,8 +267,10 @@ void round_tiles(const Piece& piece, int64_t together) {
 }  // namespace
 
 void round_tokens(const Piece& piece) {
-  if (!goes_by_groups(piece)) round_tiles<false>(piece, kTokens);
-  else (piece.weight.bits() == 8 ? round_tiles<true> : round_tiles<false>)(piece, piece.count);
+  if (piece.weight.bits() == 4 || has_quad_dot())
+    round_tiles<Form::quads>(piece, goes_by_groups(piece) ? piece.count : kTokens);
+  else if (goes_by_groups(piece)) round_tiles<Form::halves>(piece, piece.count);
+  else round_tiles<Form::digits>(piece, kTokens);
 }
 
 void multiply_quantised(const Piece& piece) {

@@ -50,12 +50,10 @@ void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
 
 // Whether a tile fetches the weights that follow it, and if so whether they will be read only once. A `shared`
 // fetch is this tile's part of what several tiles fetch between them. Rows that lie `apart` each fetch their own.
-enum class Fetch { none, kept, streamed, shared, apart };
+enum class Fetch { none, kept, streamed, shared, apart, apart_streamed };
 
 // Where widening a weight takes a multiplier's turn, the first tile of tokens keeps a copy for the others.
 enum class Source { weights, weights_to_copy, copy };
-
-constexpr int64_t kApartLead = 1024;  // bytes
 
 struct Dots {
   const char* rows[kDotRows];
@@ -64,7 +62,7 @@ struct Dots {
   const Vec* x;
   float* out;  // with room for four in each row
   int64_t out_stride;
-  int64_t fetch_step = 0;
+  int64_t fetch_step = 0;  // or, for rows that lie apart, how far ahead each fetches
   Vec* copy = nullptr;  // [step][row]
   // With a copy, a long sum goes in slabs, and its accumulators wait here in between.
   Vec* carry = nullptr;
@@ -112,8 +110,9 @@ void dot_tile(const Dots& d) {
     for (int r = 0; r < Rows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
   for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
     if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
-    else if (How == Fetch::apart)  // asking for each line several times was measured to be faster than asking once
-      UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + kApartLead);
+    else if (How >= Fetch::apart)  // asking for each line several times was measured to be faster than asking once
+      UNROLL for (int r = 0; r < Rows; ++r)
+          __builtin_prefetch(rows[r] + offset + fetch_step, 0, How == Fetch::apart ? 3 : 0);
     else if (How != Fetch::none)
       UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
           __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);

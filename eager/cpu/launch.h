@@ -1,5 +1,4 @@
-// The launcher: the one owner of threads and working memory. An op call is a short list of launches,
-// and a replay is a long one.
+// Launches, and each thread's part in one. An op call is a short list of launches, and a replay is a long one.
 #pragma once
 
 #include <atomic>
@@ -8,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "read_ahead.h"
 #include "tensor.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -15,6 +15,8 @@
 #endif
 
 namespace gs {
+
+constexpr int64_t kCacheLine = 64;
 
 // AddressSanitizer sees working memory as one allocation. So a launch starts with all of it fenced off, and
 // opens only the places that it asks for, which have gaps between them.
@@ -39,7 +41,7 @@ struct Range {
 };
 
 // How many items have been taken from the front (low half) and from the back of one thread's share.
-struct alignas(64) Taken {
+struct alignas(kCacheLine) Taken {
   std::atomic<uint64_t> counts{0};
 };
 
@@ -47,7 +49,8 @@ struct alignas(64) Taken {
 struct Worker {
   int thread, threads;
   char* memory;
-  Taken* taken;  // one for each thread
+  Taken* taken;            // one for each thread
+  bool is_behind = false;  // the others have had time to fetch their shares, so they will soon come to help
 
   Range share(int64_t items) const { return share(items, thread); }
   Range share(int64_t items, int owner) const { return {items * owner / threads, items * (owner + 1) / threads}; }
@@ -66,6 +69,7 @@ struct Launch {
   const char* op;
   std::function<void(const Worker&)> body;
   bool parallel;
+  Reads reads = {};
 };
 
 struct FreeMemory {
@@ -77,19 +81,10 @@ Memory allocate(int64_t bytes);
 struct LaunchList {
   std::vector<Launch> launches;
   std::vector<Memory> buffers;  // written by one launch for the next
-  int64_t scratch_bytes = 0;
+  int64_t buffer_bytes = 0, scratch_bytes = 0;
 
   void append(LaunchList&& more);
   bool is_parallel() const;
-  // Runs the launches in order, in one parallel region, and rethrows the first error.
-  void run(int threads) const;
 };
-
-// How many threads can really run at once, given the CPUs that this process may use.
-int usable_cpus();
-// Sets how many threads the calling thread's parallel regions get when they name no number, as Inductor's do.
-void set_pool_size(int threads);
-// Ends the calling thread's pool. The child of a fork would otherwise wait for threads that it lacks.
-void release_threads();
 
 }  // namespace gs

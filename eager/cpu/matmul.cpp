@@ -4,6 +4,7 @@ namespace gs {
 
 std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked) {
   std::vector<Weight> weights;
+  weights.reserve(3);
   int64_t depth = x.shape[x.rank - 1];
   call.each("Dense", [&] {
     Tensor matrix = stacked ? call.input(x.dtype, {any, any, depth}) : call.input(x.dtype, {any, depth});

@@ -1,7 +1,9 @@
-// The Python module: the only C++ that knows about Python. Tensors cross by DLPack's C exchange table, so the
+// The Python module: how op calls reach the kernels. Tensors cross by DLPack's C exchange table, so the
 // build needs no torch and a crossing costs tens of nanoseconds.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
 
 #if defined(__linux__)
 #include <sys/auxv.h>
@@ -9,9 +11,10 @@
 
 #include "call.h"
 #include "pool.h"
-
-namespace nb = nanobind;
-using nb::dlpack::dltensor;
+#include "python.h"
+#include "team.h"
+#include "team_size.h"
+#include "tuning.h"
 
 namespace gs {
 namespace {
@@ -28,8 +31,7 @@ struct OwnedTensor {
 struct ExchangeTable {
   uint32_t version[2];
   void* older;
-  int (*allocate)(dltensor* like, OwnedTensor** out, void* context, void (*fail)(void*, const char*, const char*));
-  void* own;
+  void *allocate, *own;
   int (*wrap)(OwnedTensor* tensor, void** object);
   int (*view)(void* object, dltensor* out);
 };
@@ -60,10 +62,7 @@ Tensor tensor_of(const dltensor& view, Dtype dtype) {
 Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape) {
   accept(object.type().is(host.tensor) || object.type().is(host.parameter));
   dltensor view;
-  if (host.table->view(object.ptr(), &view) != 0) {
-    PyErr_Clear();
-    throw Declined{};
-  }
+  accept(view_tensor(object, view));
   auto found = Dtype(std::find(std::begin(kCodes), std::end(kCodes), view.dtype) - kCodes);
   accept(dtype ? found == *dtype : found < Dtype::i64);
   accept(view.device.device_type == kCpu && view.ndim == int(shape.size()));
@@ -74,39 +73,52 @@ Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape) {
   return tensor_of(view, found);
 }
 
-OwnedTensor* allocate_in_torch(dltensor like) {
-  OwnedTensor* owned;
-  auto fail = [](void*, const char*, const char* message) { PyErr_SetString(PyExc_MemoryError, message); };
-  if (host.table->allocate(&like, &owned, nullptr, fail) != 0) throw nb::python_error();
-  return owned;
-}
+// Where a recording's outputs come from. It is empty for a direct call.
+struct Source {
+  std::shared_ptr<Pool> pool;
+  nb::handle lend;
+};
 
-OwnedTensor* allocate_in(std::shared_ptr<Pool> pool, dltensor like) {
-  struct Pooled : OwnedTensor {
-    std::shared_ptr<Pool> pool;
-    int64_t bytes, shape[Tensor::kMaxRank], strides[Tensor::kMaxRank];
-  };
-  auto made = std::make_unique<Pooled>();
-  int64_t elements = 1;
-  for (int dim = like.ndim - 1; dim >= 0; --dim) {
-    made->shape[dim] = like.shape[dim], made->strides[dim] = elements;
-    elements *= std::max<int64_t>(like.shape[dim], 1);
+// A kernel's result. torch's own allocator would make each tensor twice, which takes longer than a small op does.
+struct Output : OwnedTensor {
+  std::shared_ptr<Pool> pool;  // without one, the elements follow this in one allocation
+  int64_t bytes, shape[Tensor::kMaxRank], strides[Tensor::kMaxRank];
+
+  static Output* make(const Source& source, Dtype dtype, Shape shape) {
+    const std::shared_ptr<Pool>& pool = source.pool;
+    int64_t bytes = size_of(dtype), elements = 1;
+    for (int64_t size : shape)
+      if (__builtin_mul_overflow(bytes, size, &bytes) || bytes > INT64_MAX / 2) throw std::bad_alloc();
+    char* data = pool ? pool->reuse(bytes) : nullptr;
+    if (pool && !data) data = reinterpret_cast<char*>(nb::cast<uintptr_t>(source.lend(bytes)));
+    if (pool && !data) data = pool->grow(bytes);
+    int64_t room = sizeof(Output) + (pool ? 0 : bytes + kCacheLine);
+    char* memory = static_cast<char*>(std::malloc(room));
+    if (!memory) throw std::bad_alloc();
+    if (!pool) {
+      data = memory + sizeof(Output) + -uintptr_t(memory + sizeof(Output)) % kCacheLine;
+      fence(data + bytes, memory + room - (data + bytes));
+    }
+    auto* made = new (memory) Output{{{1, 0}, nullptr, destroy, 0, {}}, pool, bytes, {}, {}};
+    std::ranges::copy(shape, made->shape);
+    for (int dim = shape.size() - 1; dim >= 0; elements *= std::max<int64_t>(made->shape[dim--], 1))
+      made->strides[dim] = elements;
+    made->view = {data, {kCpu, 0}, int32_t(shape.size()), kCodes[int(dtype)], made->shape, made->strides};
+    return made;
   }
-  made->bytes = elements * like.dtype.bits / 8;
-  made->view = {pool->take(made->bytes), like.device, like.ndim, like.dtype, made->shape, made->strides};
-  made->version[0] = 1;
-  made->pool = std::move(pool);
-  made->release = [](OwnedTensor* owned) {
-    std::unique_ptr<Pooled> dead(static_cast<Pooled*>(owned));
-    dead->pool->give_back(static_cast<char*>(dead->view.data), dead->bytes);
-  };
-  return made.release();
-}
+
+  static void destroy(OwnedTensor* owned) {
+    auto* dead = static_cast<Output*>(owned);
+    if (dead->pool) dead->pool->give_back(static_cast<char*>(dead->view.data), dead->bytes);
+    dead->~Output();
+    std::free(dead);
+  }
+};
 
 class PythonCall final : public Call {
  public:
-  PythonCall(const char* op, const nb::tuple& args, LaunchList& list, std::shared_ptr<Pool> pool)
-      : Call(op, list, forced_threads ? 0 : kGrain), args_(args), pool_(std::move(pool)) {}
+  PythonCall(const char* op, const nb::tuple& args, LaunchList& list, const Source& source)
+      : Call(op, list, forced_threads ? 0 : kGrain), args_(args), source_(source) {}
 
   Tensor input(std::optional<Dtype> dtype, Shape shape) override { return view_of(next(), dtype, shape); }
   double number() override { return scalar<double>(); }
@@ -133,18 +145,19 @@ class PythonCall final : public Call {
   }
 
   Tensor output(Dtype dtype, Shape shape) override {
-    dltensor like{nullptr, {kCpu, 0}, int32_t(shape.size()), kCodes[int(dtype)], const_cast<int64_t*>(shape.begin())};
-    OwnedTensor* owned = pool_ ? allocate_in(pool_, like) : allocate_in_torch(like);
+    OwnedTensor* owned = Output::make(source_, dtype, shape);
     Tensor t = tensor_of(owned->view, dtype);
     void* object;
     if (host.table->wrap(owned, &object) != 0) throw nb::python_error();
-    outputs_.append(nb::steal(static_cast<PyObject*>(object)));
+    outputs_.at(made_++) = nb::steal(static_cast<PyObject*>(object));
     return t;
   }
 
   nb::object result() const {
-    if (outputs_.size() == 0) return nb::none();
-    return outputs_.size() == 1 ? nb::object(outputs_[0]) : nb::tuple(outputs_);
+    if (made_ < 2) return made_ ? outputs_[0] : nb::none();
+    nb::list all;
+    for (size_t i = 0; i < made_; ++i) all.append(outputs_[i]);
+    return nb::tuple(all);
   }
 
  private:
@@ -162,9 +175,9 @@ class PythonCall final : public Call {
   }
 
   nb::handle args_;  // a tuple
-  std::shared_ptr<Pool> pool_;
-  size_t position_ = 0;
-  nb::list outputs_;
+  const Source& source_;
+  size_t position_ = 0, made_ = 0;
+  std::array<nb::object, 5> outputs_;
 };
 
 // Asked of torch on each launch, since a new Python thread does not inherit OpenMP's count.
@@ -173,25 +186,24 @@ int thread_count() {
   return std::max(1, std::min({nb::cast<int>(host.thread_count()), usable_cpus(), host.cpu_quota}));
 }
 
-void run(const LaunchList& list) {
-  if (!list.is_parallel()) return list.run(1);
-  int threads = thread_count();
-  nb::gil_scoped_release unlocked;
-  list.run(threads);
+int team_size() { return forced_threads ? forced_threads : threads_that_pay(thread_count()); }
+
+nb::object call_with_team(nb::handle function) {
+  nb::object result;
+  with_team(team_size(), [&] { result = function(); });
+  return result;
 }
 
 // A call on a GPU passes every instruction set's kernel on its way, and an exception would take microseconds.
 bool is_elsewhere(const nb::tuple& args) {
   if (args.size() == 0 || !args[0].type().is(host.tensor)) return false;
   dltensor view;
-  if (host.table->view(args[0].ptr(), &view) == 0) return view.device.device_type != kCpu;
-  PyErr_Clear();
-  return true;
+  return !view_tensor(args[0], view) || view.device.device_type != kCpu;
 }
 
-nb::object call_kernel(const Kernel& kernel, const nb::tuple& args, LaunchList& list, std::shared_ptr<Pool> pool) {
+nb::object call_kernel(const Kernel& kernel, const nb::tuple& args, LaunchList& list, const Source& source) {
   if (is_elsewhere(args)) return nb::borrow(Py_NotImplemented);
-  PythonCall call(kernel.op, args, list, std::move(pool));
+  PythonCall call(kernel.op, args, list, source);
   try {
     kernel.plan(call);
   } catch (Declined) {
@@ -199,6 +211,18 @@ nb::object call_kernel(const Kernel& kernel, const nb::tuple& args, LaunchList& 
   }
   run(list);
   return call.result();
+}
+
+constexpr size_t kMostWords = 24;
+
+template <size_t Count>
+void call_with_words(uintptr_t function, const std::vector<int64_t>& words) {
+  if constexpr (Count > 0)
+    if (words.size() < Count) return call_with_words<Count - 1>(function, words);
+  [&]<size_t... I>(std::index_sequence<I...>) {
+    reinterpret_cast<void (*)(decltype(int64_t(I))...)>(function)(words[I]...);
+  }
+  (std::make_index_sequence<Count>{});
 }
 
 void connect(nb::handle torch, nb::dict ops, int cpu_quota) {
@@ -235,6 +259,19 @@ nb::list instruction_sets() {
 
 }  // namespace
 
+bool view_tensor(nb::handle object, dltensor& view) {
+  if (host.table->view(object.ptr(), &view) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+void run(const LaunchList& list) {
+  if (!list.is_parallel()) return run_launches(list, 1);
+  int threads = has_team() ? 0 : team_size();
+  nb::gil_scoped_release unlocked;
+  run_launches(list, threads);
+}
+
 // nanobind knows a class by its name, so each instruction set's needs a namespace of its own.
 inline namespace MODULE_NAME {
 
@@ -244,22 +281,44 @@ class Program {
   Program() = default;
   Program(const Program&) = delete;
 
-  nb::object add(const char* op, const nb::tuple& args) {
+  // `lend` gives the address of so many bytes for an output, or 0 to have the program find its own.
+  nb::object add(const char* op, const nb::tuple& args, nb::handle lend) {
     auto kernel = std::ranges::find(kernels(), std::string_view(op), &Kernel::op);
     if (kernel == kernels().end()) return nb::borrow(Py_NotImplemented);
     LaunchList added;
-    nb::object result = call_kernel(*kernel, args, added, pool_);
+    nb::object result = call_kernel(*kernel, args, added, {pool_, lend});
     if (!result.is(Py_NotImplemented)) list_.append(std::move(added));
     return result;
   }
 
-  void replay() const {
-    int threads = list_.is_parallel() ? thread_count() : 1;
-    nb::gil_scoped_release unlocked;
-    list_.run(threads);
+  // Bytes from where the outputs come from.
+  nb::object empty(int64_t bytes, nb::handle lend) {
+    LaunchList none;
+    Source source{pool_, lend};
+    PythonCall call("empty", nb::tuple(), none, source);
+    call.output(Dtype::u8, {bytes});
+    return call.result();
   }
 
+  // A C function whose arguments are all addresses and 64-bit integers, as those that Inductor generates.
+  bool add_function(uintptr_t function, const std::vector<int64_t>& words) {
+    if (words.size() > kMostWords) return false;
+    auto call = [=](const Worker&) { call_with_words<kMostWords>(function, words); };
+    list_.launches.push_back({"generated code", call, false});
+    return true;
+  }
+
+  void replay() const {
+    int threads = list_.is_parallel() ? team_size() : 1;
+    nb::gil_scoped_release unlocked;
+    run_launches(list_, threads);
+  }
+
+  int64_t nbytes() const { return pool_->nbytes() + list_.buffer_bytes + kLaunchBytes * list_.launches.size(); }
+
  private:
+  static constexpr int64_t kLaunchBytes = 1024;  // about what a launch's copies of its arguments take
+
   LaunchList list_;
   std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
 };
@@ -275,15 +334,40 @@ DEFINE_MODULE(MODULE_NAME, module) {
   for (const Kernel& kernel : kernels()) {
     module.def(kernel.op, [kernel](const nb::args& args) {
       LaunchList list;
-      return call_kernel(kernel, args, list, nullptr);
+      return call_kernel(kernel, args, list, {});
     });
     names.append(kernel.op);
   }
   module.attr("ops") = names;
-  nb::class_<Program>(module, "Program").def(nb::init<>()).def("add", &Program::add).def("replay", &Program::replay);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("add", &Program::add)
+      .def("empty", &Program::empty)
+      .def("add_function", &Program::add_function)
+      .def("replay", &Program::replay)
+      .def_prop_ro("nbytes", &Program::nbytes);
+  bind_changes(module);
   module.def("connect", connect);
   module.def("instruction_sets", instruction_sets, "Those that this CPU can run, fastest first.");
   module.def("thread_count", thread_count);
+  module.def("team_size", team_size);
+  module.def("with_team", call_with_team);
+  module.def(
+      "team_sizes_after",
+      [](int wanted, const std::vector<std::pair<int64_t, int64_t>>& periods) {
+        TeamSize size;
+        std::vector<int> sizes;
+        for (int64_t now = 1000 * TeamSize::kMillisecond; auto [worked, lost] : periods) {
+          sizes.push_back(size.allowed(wanted, now));
+          now += worked + lost;
+          if (lost && sizes.back() > 1) size.stalled(sizes.back(), lost, now);
+        }
+        return sizes;
+      },
+      "For tests: the size in each of some periods, which are nanoseconds of work and then of a stall.");
+  module.def("tune", [](int streams, bool bypasses, int64_t lead, int quantised_streams, int64_t quantised_lead) {
+    tuning = {streams, bypasses, lead, quantised_streams, quantised_lead};
+  });
   module.def("force_threads", [](int threads) { forced_threads = threads; });
   module.def("set_pool_size", set_pool_size);
   module.def("release_threads", release_threads);

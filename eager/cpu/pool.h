@@ -11,12 +11,19 @@ namespace gs {
 
 class Pool {
  public:
-  char* take(int64_t bytes) {
+  // Null if there is no idle block of this size.
+  char* reuse(int64_t bytes) {
     std::lock_guard lock(mutex_);
     std::vector<char*>& idle = idle_[bytes];
-    if (idle.empty()) return blocks_.emplace_back(allocate(bytes)).get();
+    if (idle.empty()) return nullptr;
     char* block = idle.back();
     idle.pop_back();
+    return block;
+  }
+
+  char* grow(int64_t bytes) {
+    char* block = blocks_.emplace_back(allocate(bytes)).get();
+    bytes_ += bytes;
     return block;
   }
 
@@ -26,7 +33,10 @@ class Pool {
     idle_[bytes].push_back(block);
   }
 
+  int64_t nbytes() const { return bytes_; }
+
  private:
+  int64_t bytes_ = 0;
   std::mutex mutex_;
   std::vector<Memory> blocks_;
   std::map<int64_t, std::vector<char*>> idle_;  // by size

@@ -2,10 +2,12 @@
 #include "dots.h"
 #include "panel.h"
 #include "piece.h"
+#include "tuning.h"
 
 namespace gs {
 namespace {
 
+constexpr bool kWidensInPlace = kLanes == 8;         // where it is nearly free; elsewhere tiles share a widened copy
 constexpr int64_t kUnit = kFullRows == 3 ? 24 : 16;  // columns
 constexpr int64_t kBlockBytes = 256 * 1024;          // of packed tokens: they stay in the L2 cache
 constexpr int64_t kSumsBytes = 32 * 1024;
@@ -25,20 +27,20 @@ void along_inputs(const Piece& piece) {
   int64_t depth = piece.plan.depth(), steps = ceil_div(depth, Operand<T>::kCount);
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  int64_t ahead = Rows * matrix.stride[0] + kFetchLead;
-  bool streamed = streaming_pays() && piece.count <= kDotTokens && ahead <= kStreamedBytes;
+  int64_t ahead = Rows * matrix.stride[0] + (piece.count < kDotTokens ? tuning.lead : kFetchLead);
+  bool streamed = tuning.bypasses_caches && piece.count <= kDotTokens && ahead <= kStreamedBytes;
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
     for (int64_t column = 0; column < width; column += Rows) {
       Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kSumsStride};
       __builtin_prefetch(d.upcoming + kPageLead, 0, 2);
       for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
-      if constexpr (Rows == kFullRows && kLanes == 8)
+      if constexpr (Rows == kFullRows && kWidensInPlace)
         if (piece.count > kDotTokens) {
           dots_in_place<T>(d, piece.count);
           continue;
         }
-      if constexpr (Rows == kFullRows && kLanes != 8 && sizeof(T) == 2 && !Operand<T>::kPairs)
+      if constexpr (Rows == kFullRows && !kWidensInPlace && sizeof(T) == 2 && !Operand<T>::kPairs)
         if (piece.count > kDotTokens) {
           d.copy = reinterpret_cast<Vec*>(piece.worker[piece.plan.panel]), d.carry = piece.worker[piece.plan.carry];
           dots_by_copy<T>(d, piece.count);
@@ -65,9 +67,11 @@ void along_quarters(const Piece& piece) {
     // An odd number of rows apart, the streams do not meet in the caches' sets.
     int64_t width = std::min(kMost - kDotRows, piece.end - strip), quarter = ceil_div(width, kDotRows) | 1;
     Dots d{{}, piece.plan.depth(), nullptr, reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]), mixed, kMost};
+    d.fetch_step = tuning.lead;
     for (int64_t i = 0; i < quarter; ++i, d.out += kDotRows) {
       for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(strip + std::min(r * quarter + i, width - 1));
-      dots<T, kDotRows, Fetch::apart>(d, piece.count);
+      tuning.bypasses_caches ? dots<T, kDotRows, Fetch::apart_streamed>(d, piece.count)
+                             : dots<T, kDotRows, Fetch::apart>(d, piece.count);
     }
     for (int64_t token = 0; token < piece.count; ++token)
       for (int r = 0; r < kDotRows; ++r)
@@ -140,9 +144,7 @@ void compute(const Piece& piece, Packed& packed) {
   }
   if (!use_dots) return with_type(matrix.dtype, [&]<class T>(T) { along_outputs<T>(piece); });
   with_operand(matrix.dtype, is_mixed, [&]<class T>(T) {
-    // Four streams were measured to be faster than one on Zen 3, and have not been tried with AVX-512.
-    if constexpr (kLanes == 8)
-      if (piece.count < kDotTokens && streaming_pays()) return along_quarters<T>(piece);
+    if (piece.count < kDotTokens && tuning.streams > 1) return along_quarters<T>(piece);
     piece.count < kDotTokens ? along_inputs<T, kDotRows>(piece) : along_inputs<T, kFullRows>(piece);
   });
 }
@@ -204,18 +206,25 @@ void launch_product(Call& call, Product product) {
   bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
   plan.least_run = dots ? 1 : tokens > kPanelRows ? kStrip / kUnit : plan.units;
   // A copy or an unpacking of the weights serves a whole block, which is therefore larger.
-  int64_t bytes = is_quantised ? 2 * kBlockBytes : dots && kLanes == 8 ? kBlockBytes / 2 : kBlockBytes;
+  int64_t bytes = is_quantised ? 2 * kBlockBytes : dots && kWidensInPlace ? kBlockBytes / 2 : kBlockBytes;
   int64_t most =
       std::clamp<int64_t>(bytes / (depth * (pairs || is_quantised ? 2 : 4)), (dots ? 4 : 6) * kDotTokens, 256);
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
   plan.tokens = call.scratch(plan.block * widened_stride(depth + 32 * is_quantised));
   if (is_quantised) plan.row_copy = call.scratch(depth + 32);
   plan.sums = call.scratch(std::max(plan.block * kSumsStride, kSumsBytes / 4));
-  plan.carry = call.scratch<Vec>(plan.block * kFullRows);
+  if (!kWidensInPlace) plan.carry = call.scratch<Vec>(plan.block * kFullRows);
   plan.panel = call.scratch(std::max(kSlab * kStrip, kSumsBytes / 4));
   plan.places = call.scratch<int64_t>(places), plan.ends = call.scratch<int64_t>(experts);
   plan.blocks = call.scratch<Block>(places / plan.block + experts);
-  call.launch(work, [plan = std::move(plan)](const Worker& worker) { run(plan, worker); });
+  Reads reads;
+  if (dots && experts == 1 && tokens <= plan.block && size_t(plan.parts) <= reads.runs.size())
+    for (int64_t part = 0; part < plan.parts; ++part) {
+      const Tensor& each = plan.weights[part].matrix;
+      reads.runs[part] = {each.data, each.shape[0] * each.stride[0]};
+    }
+  call.launch(
+      work, [plan = std::move(plan)](const Worker& worker) { run(plan, worker); }, reads);
 }
 
 }  // namespace gs

@@ -34,6 +34,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Four = float __attribute__((vector_size(16)));
@@ -100,15 +101,6 @@ Vec pair_dot(Vec a, Vec b, Vec c);
 using WideBF16 = BF16;
 #endif
 
-// Whether to fetch data that is read once past the L2 cache. That was measured to help on AMD only.
-INLINE bool streaming_pays() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 // Keeps a loaded vector in a register; otherwise the compiler reloads it for each use.
 INLINE Vec in_register(Vec x) {
 #if defined(__AVX2__)
@@ -134,6 +126,17 @@ INLINE uint32_t lanes_set(Ints mask) {
 #else
   Ints bits = mask & Ints{1, 2, 4, 8};
   return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+// Each even lane times the next.
+INLINE Words products_of_halves(Bits x) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_mul_epu32(0xff, (__m512i)x, (__m512i)((Words)x >> 32));
+#elif defined(__AVX2__)
+  return (Words)_mm256_mul_epu32((__m256i)x, (__m256i)((Words)x >> 32));
+#else
+  return ((Words)x & 0xffffffff) * ((Words)x >> 32);
 #endif
 }
 

@@ -1,6 +1,5 @@
 """`graphswitch doctor`: what this installation will run on."""
 
-import platform
 from importlib.metadata import version
 
 import torch
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from graphswitch.eager import cpu
+from graphswitch.eager.cpu.tuning import cpu_name
 from graphswitch.eager.cuda import missing_library
 from graphswitch.graphs.recording import first_kernel
 from graphswitch.ops.registry import DEFINITION, REGISTRY
@@ -19,14 +19,15 @@ from .terminal import refusing
 
 
 def doctor() -> None:
-    """Print the device, the instruction set and the kernel for each op."""
+    """Print the device, the instruction set, its tuning and the kernel for each op."""
     with refusing(ValueError):
         mode, isa = mode_from_environment(), cpu.select_instruction_set()
     facts = {
         "versions": ", ".join(f"{name} {version(name)}" for name in ("graphswitch", "torch", "transformers")),
-        "device": f"cpu ({torch.cpu.get_capabilities().get('cpu_name') or platform.machine()})",
+        "device": f"cpu ({cpu_name()})",
         "threads": cpu.thread_count(),
         "instruction set": f"{isa} (this CPU can run {', '.join(cpu.INSTRUCTION_SETS)})",
+        "reading weights": f"{cpu.tune()} (timed once; delete {cpu.tuning_file()} to time it again)",
         "default mode": mode,
     }
     if torch.cuda.is_available():

@@ -1,0 +1,72 @@
+"""The ways to read weights, and the choice between them."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from graphswitch.cli import app
+from graphswitch.eager import cpu
+from graphswitch.eager.cpu import tuning
+from graphswitch.ops import Dense, quantise
+
+
+@pytest.fixture(params=cpu.INSTRUCTION_SETS)
+def kernels(request, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv(cpu.ISA_VARIABLE, request.param)
+    monkeypatch.setattr(cpu, "_tunings", {})
+    monkeypatch.setattr(tuning, "_MATRICES", 2)
+    monkeypatch.setattr(tuning, "_ROUNDS", 3)
+    yield cpu._MODULES[cpu.select_instruction_set()]
+    cpu._MODULES[request.param].tune(*tuning.Tuning())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_every_way_gives_a_few_tokens_the_bits_that_they_have_among_many(kernels, dtype):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(20, 75, generator=generator).to(dtype)
+    shapes = [(outputs, 75) for outputs in (1, 47, 130, 4300)]
+    dense = [Dense(*(torch.randn(size, generator=generator).to(dtype) for size in (s, s[0]))) for s in shapes]
+    cases = [(kernels.linear, dense), *((kernels.quantised_linear, [quantise(w, b) for w in dense]) for b in (4, 8))]
+    for (product, weights), ways in itertools.product(cases, zip(tuning.DENSE, tuning.QUANTISED, strict=True)):
+        kernels.tune(*ways[0], *ways[1])
+        whole = product(x, weights, True)
+        assert all(torch.equal(product(x[:tokens], weights, True), whole[:tokens]) for tokens in (1, 2, 3, 5))
+
+
+def test_the_choice_is_timed_once_and_doctor_shows_it(kernels, monkeypatch):
+    chosen = cpu.tune()
+    assert chosen[:3] in tuning.DENSE and chosen[3:] in tuning.QUANTISED
+    monkeypatch.delattr(tuning, "_timed")
+    assert tuning.best_tuning(kernels) == chosen
+    assert (
+        f"reading weights: {chosen} (timed once; delete {cpu.tuning_file()}" in CliRunner().invoke(app, "doctor").output
+    )
+
+
+@pytest.mark.parametrize("text", ["", "[9, 0]", '{"a": 1}', "[1.5, 0]", "\0"])
+def test_a_damaged_file_is_timed_again(kernels, text):
+    (file := cpu.tuning_file()).parent.mkdir()
+    file.write_text(text)
+    chosen = cpu.tune()
+    assert json.loads(file.read_text()) == [tuning.DENSE.index(chosen[:3]), tuning.QUANTISED.index(chosen[3:])]
+
+
+def test_with_nowhere_to_write_it_still_chooses(kernels, tmp_path):
+    (tmp_path / "graphswitch").touch()
+    assert cpu.tune()[:3] in tuning.DENSE
+
+
+@pytest.mark.parametrize(("gain", "winner"), [(1.01, 0), (1.1, 2)])
+def test_only_a_clear_gain_beats_the_default(monkeypatch, gain, winner):
+    class Kernels:
+        def tune(self, streams, *_):
+            self.seconds = 1 / gain if streams == 2 else 1
+
+    fake, clock = Kernels(), [0.0]
+    monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
+    tunings = [tuning.Tuning(streams) for streams in range(4)]
+    assert tuning._fastest(fake, tunings, lambda: clock.append(clock.pop() + fake.seconds)) == winner
