@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from graphswitch.ops.registry import obstacle
 from graphswitch.ops.scope import Scope, active_scope
 
+from . import idle
 from .compiler import Variants
 from .definitions import run_or_fall_back
 from .identity import PLAIN, describe, layout, placement
@@ -50,8 +51,27 @@ class _Entry:
     attempts: int = 0
     owners: list[Any] = field(default_factory=list)  # of the ids in the key
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.recording is None else self.recording.nbytes
+
     def is_replayable(self) -> bool:
         return bool(self.recording and self.watch and self.watch.holds() and self.recording.is_current())
+
+
+class _Buckets(Runner):
+    """Under the idle limit. The newest is spared, or a large function would be recorded at every call."""
+
+    weight_bytes = 0
+
+    def idle_bytes(self) -> int:
+        return self.nbytes
+
+    def shrink(self, allowance: int, spared: int = 1) -> None:
+        super().shrink(allowance, spared)
+
+    def free(self) -> None:
+        self.shrink(-1, 0)
 
 
 class _Captured:
@@ -60,7 +80,7 @@ class _Captured:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._variants = Variants(function, self._name)
-        self._runner = Runner()
+        self._runner = _Buckets()
         self._large: dict[Hashable, int | None] = {}  # by place and layout, the address; None once that has changed
         self._reachable: set[int] | None = None  # the addresses of the storages that the function itself can reach
         self._writes = True  # until a recording shows otherwise
@@ -104,6 +124,7 @@ class _Captured:
         places = [layout(leaf) if i in copied else describe(leaf, placement) for i, leaf in enumerate(leaves)]
         key = structure, tuple(places), torch.is_grad_enabled(), scope.invariant
         bucket = self._runner.lease(key, lambda: [_like(leaves[i]) for i in copied])
+        before = bucket.nbytes
         try:
             entry: _Entry = bucket.recordings.get(None) or self._new_entry(bucket, leaves)
             if entry.problem is not None:
@@ -126,6 +147,9 @@ class _Captured:
             problem = entry.problem
         finally:
             self._runner.release(bucket)
+        if bucket.nbytes > before:
+            idle.register(self._runner)
+            idle.trim()
         if problem is not None:
             scope.fall_back(f"{self._name} cannot be captured, because {problem}; it runs op by op")
         return result
@@ -178,7 +202,7 @@ class _Captured:
         self._note_reachable(watch)
         devices = [tensor.device for tensor in (*leaves, *watch.tensors) if isinstance(tensor, Tensor)]
         device = devices[0] if devices and devices[0].type in BACK_ENDS else torch.device("cpu")
-        recording = record(partial(self._call, leaves, structure), scope, device, trusted=False)
+        recording = record(partial(self._call, leaves, structure), scope, device)
         footprint, previous = recording.footprint, entry.recording and entry.recording.footprint
         assert footprint is not None
         if others := _objects(tree_leaves(recording.result)):

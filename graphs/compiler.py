@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .damaged_files import remove_damaged_files
 from .guard import at_line
 from .identity import describe
-from .inductor import backend, missing_compiler, remove_broken_library
+from .inductor import backend, missing_compiler
 
 OpenDims = Callable[..., Iterable[tuple[Tensor, int]]]
 """Given a function's arguments, names each (tensor, dim) whose size one compile must leave open."""
@@ -83,7 +84,7 @@ class Compiled:
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             if isinstance(getattr(error, "inner_exception", None), _Unmarked):
                 raise _Unmarked from None
-            if not remove_broken_library(error):
+            if not remove_damaged_files(error):
                 self.problem, self._is_ready = _explain(error), False
                 raise CannotCompile(self.problem) from error
         return self._attempt(args, kwargs)

@@ -1,32 +1,61 @@
 """The CPU back end: a piece is a native launch list, run in one call, without the GIL, in one parallel region."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from graphswitch.ops.registry import Op, Program, Values
+import torch
+from torch import Tensor
+
+from graphswitch.ops.registry import Op, Program, Values, tensors_in
 from graphswitch.ops.scope import Scope
 
+from .guard import unguarded
 from .recording import Recording, first_kernel
 
 
 class CpuRecording(Recording):
     _program: Program | None = None
 
-    def add_piece(self, piece: Callable[[], None]) -> None:
+    def add_generated(self, address: int | None, run: Callable[..., None], args: Sequence[Any]) -> None:
+        """A call of a kernel that Inductor made. It joins the open launch list if it can be called from there."""
+        if self._program is not None and address and all(isinstance(arg, Tensor) or type(arg) is int for arg in args):
+            with unguarded():
+                words = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+                # A program's outputs last as long as it does, and must be free to die so that it reuses them.
+                self._kept += (tensor for tensor in tensors_in(args) if tensor.untyped_storage().resizable())
+            if self._program.add_function(address, words):
+                return
         self._program = None
-        self._pieces.append(piece)
+        self._pieces.append(partial(run, *args))
+
+    def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+        """A buffer for generated code, from the memory that the open launch list keeps reusing."""
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if self._program is None or 0 in shape:
+            return None
+        with unguarded():
+            return self._program.empty(span * dtype.itemsize, self._lend).view(dtype).as_strided(shape, strides)
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         # Dynamo runs nothing compiled under the guard, so in `graph` each compiled part puts it up for itself.
         self.result = self._listen(function, scope, guard=scope.mode != "graph")
+
+    def _own_bytes(self) -> int:
+        generated = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(self._kept)}
+        return super()._own_bytes() + sum(program.nbytes for program in self._programs) + sum(generated.values())
+
+    def _lend(self, size: int) -> int:
+        return 0 if self._slabs is None else self._slabs.lend(self._borrowed, size)
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         kernel = first_kernel(op, self.device)
         if kernel is not None and kernel.program is not None:
             if not isinstance(self._program, kernel.program):
                 self._program = kernel.program()
+                self._programs.append(self._program)
                 self._pieces.append(self._program.replay)
-            if (result := self._program.add(op.name, values, lambda size: 0)) is not NotImplemented:
+            if (result := self._program.add(op.name, values, self._lend)) is not NotImplemented:
                 self.calls[op.name, kernel.name] += 1
                 for tally in scope.tallies:
                     tally[op.name, kernel.name] += 1

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.ops.registry import Op, Values, tensors_in
 from graphswitch.ops.scope import Scope
@@ -88,6 +88,10 @@ class CudaRecording(Recording):
                         self._capture(function, scope)
             finally:
                 stream.wait_stream(side)
+
+    def _own_bytes(self) -> int:
+        """The graphs' own pool is left out, since all of them share it."""
+        return super()._own_bytes() + sum(tensor.nbytes for tensor in tensors_in(tree_leaves(self.result)))
 
     def _capture(self, function: Callable[[], Any], scope: Scope) -> None:
         self._breaks = iter([piece for piece in self._pieces if isinstance(piece, Break)])

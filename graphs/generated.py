@@ -1,5 +1,6 @@
 """Lets a CPU recording take in compiled code: its calls of our ops, and of the kernels that Inductor generated."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType
@@ -28,6 +29,8 @@ def expose_kernels(compiled: Any) -> str | None:
     namespace = getattr(call, "__globals__", {})
     if call is None or "async_compile" in namespace or "AsyncCompile" not in namespace:
         return "this version of torch lays out compiled code in an unknown way"
+    if isinstance(allocate := namespace.get("empty_strided_cpu"), BuiltinFunctionType):
+        namespace["empty_strided_cpu"] = partial(_empty, allocate)
     for name in set(call.__code__.co_names) & namespace.keys() - _HARMLESS:
         if name.startswith("cpp_") and isinstance(namespace[name], BuiltinFunctionType):
             namespace[name] = _Kernel(namespace[name])
@@ -36,11 +39,19 @@ def expose_kernels(compiled: Any) -> str | None:
     return None
 
 
+def _empty(allocate: Callable[..., Any], *args: Any) -> Any:
+    buffer = None if (recording := cpu_recording()) is None else recording.empty(*args)
+    return allocate(*args) if buffer is None else buffer
+
+
 class _Kernel:
-    def __init__(self, run: Callable[..., None]) -> None:
+    def __init__(self, run: BuiltinFunctionType) -> None:
         self._run = run
+        # Its extension module also exports the C function that it wraps, under the same name.
+        function = getattr(ctypes.CDLL(run.__self__.__file__), run.__name__, None)  # type: ignore[attr-defined]
+        self._address = function and ctypes.cast(function, ctypes.c_void_p).value
 
     def __call__(self, *args: Any) -> None:
         if (recording := cpu_recording()) is not None:
-            recording.add_piece(partial(self._run, *args))  # which keeps its buffers where they are
+            recording.add_generated(self._address, self._run, args)
         self._run(*args)

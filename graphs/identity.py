@@ -39,14 +39,3 @@ def describe(value: Any, describe_tensor: Callable[[Tensor], Hashable]) -> Hasha
         plain: Any = value.hex() if isinstance(value, float) else value  # NaN equals itself; -0.0 is not 0.0
         return id(type(value)), plain
     return id(value)
-
-
-class Addresses:
-    """Where some tensors' memory is now. `model.to(...)` and `weight.data = ...` move it under the same object."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = list(tensors)
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-
-    def have_moved(self) -> bool:
-        return list(map(Tensor.data_ptr, self._tensors)) != self._addresses

@@ -1,7 +1,6 @@
 """The back end that we give torch.compile: Inductor, with our options, a progress line and the report's counts."""
 
 import os
-import re
 import shutil
 import sys
 import time
@@ -9,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from graphswitch.ops.registry import traced_ops
 from graphswitch.ops.scope import active_scope
 
+from .damaged_files import refusing_cut_libraries
 from .generated import cpu_recording, expose_kernels
 from .guard import guarded
 
@@ -49,9 +48,7 @@ def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Calla
 
     def counted(*args: Any) -> Any:
         if (scope := active_scope()) is not None:
-            for tally in scope.tallies:
-                for call, count in generated.items():
-                    tally[call] += count
+            scope.add_calls(generated)
         if (recording := cpu_recording()) is None:
             return run(*args)
         if unrecordable is not None:
@@ -79,25 +76,12 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str |
 
     tag = f"{torch.compiler.config.cache_key_tag} graphswitch {version('graphswitch')}"
     with (
+        refusing_cut_libraries(),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         torch._functorch.config.patch(enable_autograd_cache=False),  # a hit in that outer cache would skip the above
     ):
         run = compile_fx(graph, inputs, compile_inner, config_patches=dict(_OPTIONS))
     return run, problems[0] if len(problems) == 1 else "it was not compiled as one graph"
-
-
-def remove_broken_library(error: BaseException) -> bool:
-    """A compiler that was killed can leave half a library in the cache, which Inductor would try for ever."""
-    from torch._inductor import codecache
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    found = re.search(rf"{re.escape(cache_dir())}/[\w/.]+\.so\b", str(error))
-    if found is None or not Path(found[0]).exists():
-        return False
-    Path(found[0]).unlink(missing_ok=True)
-    for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache):
-        cache.cache_clear()
-    return True
 
 
 @contextmanager

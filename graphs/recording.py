@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphswitch.ops.registry import Kernel, Op, Values, tensors_in
+from graphswitch.ops.registry import Kernel, Op, Program, Values, tensors_in
 from graphswitch.ops.scope import Scope
 
 from .guard import guarded, here, unguarded
 from .identity import aliases, describe, form, layout, placement
+from .memory import Slabs
+
+_LOG_BYTES = 2048  # about what one call takes
 
 
 class Recording:
@@ -27,23 +30,28 @@ class Recording:
         footprint: what it touched. Our own functions are trusted and have none.
         calls: how many its pieces make, by (op, kernel).
         log: each call's op and arguments as they were, by which `gs.verify` knows a stale recording.
+        nbytes: about how much memory it holds, apart from the slabs that it shares.
     """
 
     reaches_inner_scopes = True
     padding_changes_bits = False
 
-    def __init__(self, function: Callable[[], Any], scope: Scope, device: torch.device, *, trusted: bool) -> None:
+    def __init__(self, function: Callable[[], Any], scope: Scope, device: torch.device, slabs: Slabs | None) -> None:
         self.device = device
         self.result: Any = None
         self.problem: str | None = None
-        self.footprint = None if trusted else Footprint()
+        self.footprint = Footprint() if slabs is None else None
         self.calls: Counter[tuple[str, str]] = Counter()
         self.log: list[tuple[Op[..., Any], list[Hashable]]] = []
         self._pieces: list[Callable[[], None] | Break] = []
+        self._programs: list[Program] = []
+        self._kept: list[Any] = []  # tensors whose addresses a piece holds
+        self._slabs, self._borrowed = slabs, dict[int, Tensor]()
         self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
         self._thread: int | None = None  # the one being listened to
         self._is_guarded = False
         self._record(function, scope)
+        self.nbytes = self._own_bytes() + _LOG_BYTES * len(self.log)
 
     def is_current(self) -> bool:
         """False once an op's kernels have changed, or memory that it uses has moved."""
@@ -53,9 +61,7 @@ class Recording:
     def replay(self, scope: Scope) -> None:
         for piece in self._pieces:
             piece.run(scope) if isinstance(piece, Break) else piece()
-        for tally in scope.tallies:
-            for call, count in self.calls.items():
-                tally[call] += count
+        scope.add_calls(self.calls)
 
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         if not is_recording(scope):
@@ -83,6 +89,10 @@ class Recording:
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         raise NotImplementedError
+
+    def _own_bytes(self) -> int:
+        results = tree_leaves([piece.result for piece in self._pieces if isinstance(piece, Break)])
+        return sum(tensor.nbytes for tensor in tensors_in(results))
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         """Add one call to the open piece, or a break after it."""

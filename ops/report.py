@@ -18,6 +18,8 @@ class Report:
         captures: steps captured.
         drafted: draft tokens that speculative decoding checked.
         accepted: those of them that it kept.
+        reused_tokens: prompt tokens that were not computed, since an earlier call or another row had them.
+        new_tokens: tokens generated, over all rows.
     """
 
     def __init__(self, mode: str) -> None:
@@ -27,6 +29,10 @@ class Report:
         self.captures = 0
         self.drafted = 0
         self.accepted = 0
+        self.reused_tokens = 0
+        self.new_tokens = 0
+        self._first_tokens, self._seconds_to_first = 0, 0.0
+        self._later_tokens, self._seconds_decoding, self._decoded_until = 0, 0.0, 0.0
         self._mode = mode
         self._calls: defaultdict[tuple[str, str], int] = defaultdict(int)  # by (op, kernel)
 
@@ -34,6 +40,16 @@ class Report:
     def acceptance_rate(self) -> float | None:
         """The share of drafts that were accepted, or None if there were none."""
         return self.accepted / self.drafted if self.drafted else None
+
+    @property
+    def time_to_first_token(self) -> float | None:
+        """The mean seconds from a request to its first token, or None if there was none."""
+        return self._seconds_to_first / self._first_tokens if self._first_tokens else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The tokens after each request's first, over the time in which any was decoding. None if there were none."""
+        return self._later_tokens / self._seconds_decoding if self._seconds_decoding else None
 
     @property
     def kernels(self) -> dict[str, dict[str, int]]:
@@ -47,6 +63,10 @@ class Report:
         text = StringIO()
         console = Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
         console.print(self._summary(), soft_wrap=True)
+        if (waited := self.time_to_first_token) is not None:
+            rate = "" if self.tokens_per_second is None else f", then {self.tokens_per_second:,.1f} tokens/s"
+            counts = f"{self.new_tokens:,} new tokens, {self.reused_tokens:,} prompt tokens reused"
+            console.print(f"{counts}; the first token after {waited:.3f} s{rate}", soft_wrap=True)
         if self._calls:
             table = Table("op", "kernel", "calls", box=box.MARKDOWN, show_edge=False)
             table.columns[2].justify = "right"
@@ -62,6 +82,17 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self._summary()}>"
+
+    def _note_tokens(self, count: int, is_first: bool, since: float, now: float) -> None:
+        """A request has got tokens. `since` is when it came, or got its last."""
+        self.new_tokens += count
+        if is_first:
+            self._first_tokens += 1
+            self._seconds_to_first += now - since
+        else:
+            self._later_tokens += count
+            self._seconds_decoding += max(now - max(since, self._decoded_until), 0)
+            self._decoded_until = max(now, self._decoded_until)
 
     def _summary(self) -> str:
         return (

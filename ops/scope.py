@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -12,6 +13,7 @@ from .report import Report
 
 FAST_MODES = ("eager", "graph", "replay")
 MODES = (*FAST_MODES, "reference", "stock")
+Event = Literal["accelerated", "compiles", "captures", "drafted", "accepted", "reused_tokens"]
 _LIBRARIES = ("graphswitch", "transformers", "torch", "contextlib")
 
 
@@ -67,7 +69,7 @@ class Auditor(Protocol):
 
 class Scope:
     """Code under one mode. Its public attributes are `mode`, `strict`, `invariant`, `quantize`,
-    `quantize_cache` and `report`.
+    `quantize_cache`, `prefix_cache` and `report`.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Scope:
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
         self.quantisation: Quantisation = parent.quantisation if parent else LOSSLESS
+        self.prefix_cache: bool | None = parent.prefix_cache if parent else None
         self.observer: Observer | None = parent.observer if parent else None
         self.audit: Auditor | None = parent.audit if parent else None
         self.report = Report(mode)
@@ -102,9 +105,7 @@ class Scope:
     def quantize_cache(self) -> str | None:
         return self.quantisation.cache
 
-    def count(
-        self, event: Literal["accelerated", "compiles", "captures", "drafted", "accepted"], times: int = 1
-    ) -> None:
+    def count(self, event: Event, times: int = 1) -> None:
         for report in self.reports:
             vars(report)[event] += times
 
@@ -124,6 +125,23 @@ class Scope:
         finally:
             innermost.reset(token)
             scope.is_open = False
+
+    @contextmanager
+    def tallied_at_the_end(self) -> Iterator[None]:
+        """A scope inside this one whose ops count in one tally, which is quicker, and then in all of the reports."""
+        calls: defaultdict[tuple[str, str], int] = defaultdict(int)
+        with self.inner(self.mode) as scope:
+            scope.tallies = (calls,)
+            try:
+                yield
+            finally:
+                self.add_calls(calls)
+
+    def add_calls(self, calls: Mapping[tuple[str, str], int]) -> None:
+        """How often each (op, kernel) has run."""
+        for tally in self.tallies:
+            for call, count in calls.items():
+                tally[call] += count
 
     def fall_back(self, reason: str) -> None:
         """Record that something takes the slow path. Warns once for each reason, or raises if strict."""

@@ -87,7 +87,9 @@ def generate(model, inputs, mode="eager", **options):
         result = model.generate(**inputs, **{"max_new_tokens": 8} | options)
     assert scope.report.accelerated == (mode != "stock")
     if mode != "stock":
-        assert ("definition" in scope.report.kernels["linear"]) == (mode == "reference")
+        assert ("definition" in scope.report.kernels["quantised_linear" if scope.quantize else "linear"]) == (
+            mode == "reference"
+        )
         assert any("inductor" in kernels for kernels in scope.report.kernels.values()) == (mode == "graph")
     return result
 

@@ -9,20 +9,21 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from . import models, ops
-from .equivalence.result import Verification
+from .delivery.job import Job, Stream
+from .delivery.output_queue import OutputQueue
+from .delivery.results import Piece, Result, Stats
 from .equivalence.saved_logits import compare_logits
+from .equivalence.verification import Verification
 from .equivalence.verify import verify
+from .frontend.params import SamplingParams
 from .graphs.capture import capture
+from .graphs.idle import idle_memory, set_idle_limit
 from .ops.registry import op
 from .ops.report import Report
 from .ops.scope import FallbackError, FallbackWarning, Scope, current_mode
-from .serving.delivery import OutputQueue
-from .serving.dispatcher import Stats
 from .serving.engine import Engine
-from .serving.job import Job, Stream
-from .serving.params import SamplingParams
-from .serving.results import Piece, Result
 from .switch.decorator import inference
+from .switch.memory import free_memory
 from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
 from .switch.scopes import disable, enable, mode
 from .switch.swaps import swap
@@ -50,11 +51,14 @@ __all__ = [
     "disable",
     "dynamic_graph_pybind_context",
     "enable",
+    "free_memory",
+    "idle_memory",
     "inference",
     "mode",
     "models",
     "op",
     "ops",
+    "set_idle_limit",
     "swap",
     "verify",
     "warm_up",

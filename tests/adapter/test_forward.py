@@ -4,14 +4,13 @@ import copy
 import gc
 import weakref
 
+import cores
 import pytest
 import tiny
 import torch
 import transformers as hf
 
 import graphswitch as gs
-from graphswitch.engine.resources import resources_of
-from graphswitch.models import read_model
 
 KINDS = {"llama": tiny.llama, "gpt2": tiny.gpt2} | {
     name: lambda name=name: tiny.model(name) for name in ("Gemma3", "GraniteMoe", "DeepseekV3")
@@ -122,7 +121,7 @@ def test_beams_share_their_prompt_s_blocks(make):
         return scores
 
     model, in_use = make(), []
-    pool = resources_of(model, read_model(model)).kv_cache.pool
+    pool = cores.shared(model).cache.pool
     as_stock(lambda: model.generate(**tiny.prompts(320), num_beams=4, max_new_tokens=40, logits_processor=[note]))
     assert 10 < max(in_use) <= 10 + 4 * 2
     gc.collect()

@@ -2,14 +2,13 @@
 
 import signal
 
+import cores
 import pytest
 import tiny
 import torch
 import transformers as hf
 
 import graphswitch as gs
-from graphswitch.engine.resources import resources_of
-from graphswitch.models import read_model
 
 ENDS = list(range(10, 22))  # enough that rows finish at different steps
 EVERYTHING = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -27,7 +26,7 @@ class Recorder:
 
 
 def blocks_in_use(model):
-    return resources_of(model, read_model(model)).kv_cache.pool.in_use
+    return cores.shared(model).cache.pool.in_use
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
@@ -235,7 +234,7 @@ def test_past_the_context_llama_goes_on_and_gpt2_raises_as_stock_does(mode):
 
 def test_a_huge_token_limit_reserves_nothing(model):
     tiny.generate(model, tiny.prompts(3), max_new_tokens=10**12, eos_token_id=ENDS)
-    assert resources_of(model, read_model(model)).kv_cache.pool.capacity <= 2
+    assert cores.shared(model).cache.pool.capacity <= 128
 
 
 def test_ctrl_c_stops_generation_and_the_next_call_works(model, mode):

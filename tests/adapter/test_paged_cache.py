@@ -2,13 +2,11 @@ import copy
 import gc
 import pickle
 
+import cores
 import pytest
 import tiny
 import torch
 from transformers import DynamicCache
-
-from graphswitch.engine.resources import resources_of
-from graphswitch.models import read_model
 
 
 def returned(model, inputs, mode="eager"):
@@ -42,7 +40,7 @@ def test_stock_can_continue_from_it(model, keep):
 
 
 def test_its_blocks_are_freed_when_it_is_read_or_dropped(model):
-    pool = resources_of(model, read_model(model)).kv_cache.pool
+    pool = cores.shared(model).cache.pool
     (_, read), (_, dropped) = returned(model, tiny.prompts(9)), returned(model, tiny.prompts(9))
     assert read.get_seq_length() == 38
     assert pool.in_use == 4

@@ -1,7 +1,6 @@
 """The "Exact" promise: a request's bits depend on nothing but the request."""
 
-from contextlib import closing
-
+import cores
 import pytest
 import tiny
 import torch
@@ -10,11 +9,10 @@ from hypothesis import strategies as st
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
+from graphswitch.engine.core import EngineCore
 from graphswitch.engine.kv_cache import KVCache
-from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
-from graphswitch.engine.scheduler import Policy
-from graphswitch.graphs.runner import Runner
+from graphswitch.engine.scheduler import SchedulerConfig
 from graphswitch.models import read_model
 
 SAMPLED = Settings(max_new_tokens=4, temperature=0.8, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.1)
@@ -30,22 +28,11 @@ def run(model, rows, *, mode="eager", threads=1, block_size=32, chunk=512, poiso
             for keys, values in layers:
                 keys.fill_(torch.nan), values.fill_(torch.nan)
     requests = [Request(list(row), SAMPLED, seed=7) for row in rows]
-    with (
-        gs.mode(mode, strict=True) as scope,
-        torch.no_grad(),
-        forced_threads(threads),
-        closing(Loop(decoder, cache, Runner(), Policy(max_prefill_tokens=chunk, in_step=True))) as loop,
-    ):
-        for request in requests:
-            loop.submit(request)
-        logits = []
-        for _ in range(SAMPLED.max_new_tokens):
-            loop.advance()
-            logits.append(loop.emitted().logits[-1])
-        assert not loop.running
+    with gs.mode(mode, strict=True) as scope, forced_threads(threads):
+        logits = cores.run(decoder, requests, EngineCore(cache, SchedulerConfig(max_prefill_tokens=chunk)))[-1]
     assert cache.pool.in_use == 0
     assert (scope.report.captures > 0) == (mode == "replay")
-    return requests[-1].tokens, torch.stack(logits)
+    return requests[-1].tokens, logits
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

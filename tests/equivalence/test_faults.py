@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import cores
 import pytest
 import tiny
 import torch
@@ -11,11 +12,9 @@ from torch._inductor import config as inductor_config
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.engine import stepper
-from graphswitch.engine.batch import Batch
-from graphswitch.engine.resources import resources_of
+from graphswitch.engine import input_batch
 from graphswitch.graphs import runner
-from graphswitch.models import read_model
+from graphswitch.models import loaded
 
 MODELS = {"llama": tiny.llama, "replayed llama": tiny.llama, "gpt2": tiny.gpt2}
 MODELS["bf16 llama"] = lambda: tiny.llama(torch.bfloat16)
@@ -72,42 +71,50 @@ def test_the_first_wrong_layer_and_step_are_named_and_show_in_the_heat_map(monke
     assert "@@@@" in str(result)
 
 
-def forget_what_moved(monkeypatch):
+def forget_what_moved(model, monkeypatch):
+    structure = loaded.load(model, watch=False).structure
+    monkeypatch.setattr(loaded, "_digest", lambda value: structure)
     monkeypatch.setattr(runner.Runner, "anchor", lambda self, anchor: None)
 
 
 def freeze_a_scalar(model, monkeypatch):
-    forget_what_moved(monkeypatch)
+    forget_what_moved(model, monkeypatch)
     model.model.layers[1].post_attention_layernorm.variance_epsilon = 1e-4
     return "rms_norm", 1
 
 
 def keep_an_old_weight(model, monkeypatch):
-    forget_what_moved(monkeypatch)
+    forget_what_moved(model, monkeypatch)
     weight = model.model.layers[1].self_attn.o_proj.weight
     model.old, weight.data = weight.data, weight.data * 1.01
     return "linear", 1
 
 
 def let_a_padding_row_be_live(model, monkeypatch):
-    live = dict(zip(Batch._fields, stepper.PADDING, strict=True)) | {"query_lens": 1, "block_tables": 0, "lengths": 1}
-    monkeypatch.setattr(stepper, "PADDING", tuple(live.values()))
+    def load(self, plan, rows):
+        batch = real(self, plan, rows)
+        for name, value in {"query_lens": 1, "block_tables": 0, "lengths": 1, "computed": 0, "finish": 0}.items():
+            getattr(batch, name)[len(plan) :] = value
+        return batch
+
+    real = input_batch.InputBatch.load
+    monkeypatch.setattr(input_batch.InputBatch, "load", load)
     return "paged_attention", 0
 
 
 def leave_a_static_buffer_unloaded(model, monkeypatch):
-    def load(buffer, tensor, fill):
-        is_penalty = tensor.is_floating_point() and bool((tensor == 1.3).all())
-        return buffer.fill_(1) if is_penalty else real(buffer, tensor, fill)
+    def load(*args):
+        batch = real(*args)
+        return batch._replace(repetition=batch.repetition.fill_(1)) if gs.current_mode() == "replay" else batch
 
-    real = runner._load
-    monkeypatch.setattr(runner, "_load", load)
+    real = input_batch.InputBatch.load
+    monkeypatch.setattr(input_batch.InputBatch, "load", load)
     return "apply_penalties", None
 
 
 def keep_the_caches_old_address(model, monkeypatch):
-    forget_what_moved(monkeypatch)
-    cache = resources_of(model, read_model(model)).kv_cache
+    forget_what_moved(model, monkeypatch)
+    cache = cores.shared(model).cache
     with cache.locked() as layers:
         model.old = list(layers)
     cache.pool.release(cache.pool.allocate(200))

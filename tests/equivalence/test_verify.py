@@ -1,6 +1,7 @@
 import itertools
 import json
 import threading
+from collections import defaultdict
 
 import numpy as np
 import own_model
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graphswitch as gs
 from graphswitch import ops
+from graphswitch.engine.model_runner import ModelRunner
 
 
 def generate(model, lengths=(5, 9, 2), seed=0, **options):
@@ -174,3 +176,22 @@ def test_large_attention_scores_raise_no_false_alarm_yet_a_wrong_scale_does(monk
     monkeypatch.setattr(ops.paged_attention, "kernels", ops.paged_attention.kernels)
     ops.paged_attention.kernel(lambda *values: ops.paged_attention.definition(*values[:6], values[6] * 1.1))
     assert gs.verify(generate, model, modes=[], folder=tmp_path).modes["eager"].fault.op == "paged_attention"
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 4}, {"eos_token_id": list(range(3, 30))}], ids=str)
+def test_it_watches_the_steps_that_an_unwatched_call_takes(model, options, monkeypatch):
+    def function():
+        rows = [[5, 6, 7] * 14] if "prompt_lookup_num_tokens" in options else tiny.ids(40, 40, 5)
+        return [model.generate(**tiny.padded(rows), max_new_tokens=30, **options) for _ in range(2)]
+
+    def spy(runner, plan, rule):
+        steps[gs.current_mode()].append([(count, len(request.drafts)) for request, count in plan.items()])
+        return execute(runner, plan, rule)
+
+    steps, execute = defaultdict(list), ModelRunner.execute
+    monkeypatch.setattr(ModelRunner, "execute", spy)
+    gs.inference(mode="replay")(function)()
+    unwatched = steps.pop("replay")
+    assert len(set(map(tuple, unwatched))) > 3
+    result = gs.verify(function, modes=["replay"])
+    assert (result.ok, result.modes["replay"].verdict, steps["replay"]) == (True, "identical bits", unwatched)

@@ -2,8 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
+import cores
 import pytest
 import tiny
 import torch
@@ -12,10 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.engine.kv_cache import KVCache
-from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
-from graphswitch.graphs.runner import Runner
 from graphswitch.models import read_model
 
 
@@ -33,17 +30,12 @@ def eagerly(function, *args):
         return function(*args)
 
 
-def decode(cuda, mode, lengths, process=None, make=tiny.llama):
+def decode(cuda, mode, lengths, make=tiny.llama):
     decoder = tree_map_only(torch.Tensor, lambda weight: weight.detach().to(cuda.device), read_model(make()))
     settings = Settings(max_new_tokens=9, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
     requests = [Request(row, settings, seed) for seed, row in enumerate(tiny.rows_of(tiny.prompts(*lengths)))]
-    logits = []
-    with gs.mode(mode, strict=True) as scope, closing(Loop(decoder, KVCache(decoder), Runner())) as loop:
-        for request in requests:
-            loop.submit(request)
-        while loop.running:
-            loop.advance(process)
-            logits.append(loop.emitted().logits)
+    with gs.mode(mode, strict=True) as scope:
+        logits = cores.run(decoder, requests)
     return [request.output for request in requests], torch.stack(logits), scope.report
 
 
@@ -58,13 +50,18 @@ def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
     assert [graph.replays for graph in cuda.graphs] == [7]  # after the prefill and the warm-up
 
 
-def test_a_processor_runs_between_two_graphs_that_share_a_pool(cuda):
-    def process(scores):
-        return scores.roll(1, 1)
+def test_a_processor_runs_between_replays_and_all_graphs_share_a_pool(cuda):
+    def run(mode, *lengths):
+        inputs = {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(*lengths).items()}
+        return tiny.generate(
+            model, inputs, mode, logits_processor=[lambda ids, scores: scores.roll(1, 1)], max_new_tokens=4
+        )
 
-    assert decode(cuda, "replay", (5, 3, 4), process)[0] == decode(cuda, "eager", (5, 3, 4), process)[0]
+    model = tiny.llama().to(cuda.device)
+    assert torch.equal(run("replay", 5, 3, 4), run("eager", 5, 3, 4))
+    run("replay", 2)
     first, second = cuda.graphs
-    assert (first.replays, second.replays, first.pool()) == (7, 7, second.pool())
+    assert (first.replays, second.replays, first.pool()) == (2, 2, second.pool())
 
 
 @pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)

@@ -50,9 +50,12 @@ def test_processes_share_a_cache_and_outlive_a_killed_compile(tmp_path):
 
     libraries = [source.with_suffix(".so") for source in kernel_sources(tmp_path)]
     assert len(libraries) >= 4
-    for library in libraries:  # as a linker leaves it if it is killed
-        library.write_bytes(b"")
-    assert sum(hits_and_misses(start(tmp_path, "0.5"))) >= 3
+    for index, library in enumerate(libraries):  # as a linker leaves it if it is killed
+        os.truncate(library, library.stat().st_size * (index % 4) // 4)
+    for module in tmp_path.glob("*/*.py"):
+        os.truncate(module, module.stat().st_size // 2)
+    for eps in ("0.5", "1e-6"):
+        assert sum(hits_and_misses(start(tmp_path, eps))) >= 3
 
 
 @pytest.mark.parametrize("mode", ["replay", "graph"])

@@ -1,13 +1,11 @@
 """Modes, batches, lengths and models change at random, and the promises hold after every change."""
 
+import cores
 import tiny
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-
-from graphswitch.engine.resources import resources_of
-from graphswitch.models import read_model
 
 MODELS = st.sampled_from(["llama", "other llama", "bf16 llama", "gpt2"])
 LENGTHS = st.lists(st.sampled_from([1, 2, 7, 31, 124, 140]), min_size=1, max_size=7)
@@ -59,7 +57,7 @@ class Switching(RuleBasedStateMachine):
 
     @rule(name=MODELS)
     def grow_the_cache(self, name):
-        pool = resources_of(self.models[name], read_model(self.models[name])).kv_cache.pool
+        pool = cores.shared(self.models[name]).cache.pool
         pool.release(pool.allocate(min(max(pool.capacity, 128) + 1, 2000)))
 
 

@@ -2,17 +2,16 @@
 
 import gc
 import weakref
-from contextlib import closing
 
+import cores
 import pytest
 import tiny
 import torch
 
 import graphswitch as gs
+from graphswitch.engine.core import EngineCore
 from graphswitch.engine.kv_cache import KVCache
-from graphswitch.engine.loop import Loop
 from graphswitch.engine.request import Request, Settings
-from graphswitch.engine.resources import resources_of
 from graphswitch.graphs import runner
 from graphswitch.models import decoder as decoder_module
 from graphswitch.models import read_model
@@ -39,15 +38,13 @@ def test_padding_rows_never_touch_live_blocks(model, mode):
     with cache.locked() as layers:
         assert len(layers[0][0]) == len(blocks)
     requests = [Request([5, 6], Settings(), blocks=[block]) for block in (blocks[0], blocks[500], blocks[-1])]
-    with gs.mode(mode, strict=True) as scope, closing(Loop(decoder, cache, runner.Runner())) as loop:
+    with gs.mode(mode, strict=True) as scope:
         for tensor in (tensor for layer in layers for tensor in layer):
             tensor.fill_(7)
-        for request in requests:
-            loop.submit(request)
-        loop.advance()
+        cores.step(core := cores.add(EngineCore(cache), decoder, requests))
         for slot in (2, 3):  # the step is recorded, then replayed
             before = [values.clone() for _, values in layers]
-            loop.advance()
+            cores.step(core)
             for old, (_, values) in zip(before, layers, strict=True):
                 changed = (old != values).any(3).any(1).nonzero().tolist()
                 assert changed == [[request.blocks[0], slot] for request in requests]
@@ -58,14 +55,14 @@ def test_padding_rows_never_touch_live_blocks(model, mode):
 def test_nan_in_free_blocks_changes_nothing(model, mode, length):
     inputs = tiny.prompts(length, 1, 2)
     clean = tiny.logits(model, inputs, mode)
-    with resources_of(model, read_model(model)).kv_cache.locked() as layers:
+    with cores.shared(model).cache.locked() as layers:
         for keys, values in layers:
             keys.fill_(torch.nan), values.fill_(torch.nan)
     assert torch.equal(tiny.logits(model, inputs, mode), clean)
 
 
 def grow_the_cache(model):
-    pool = resources_of(model, read_model(model)).kv_cache.pool
+    pool = cores.shared(model).cache.pool
     pool.release(pool.allocate(1000))
 
 
@@ -143,9 +140,9 @@ def test_what_a_caller_keeps_is_not_overwritten(model, mode):
     torch.testing.assert_close(run(mode), run("eager"))
 
 
-def test_a_processor_splits_the_step_in_two_captures(model, mode):
+def test_a_processor_runs_between_replays_of_the_plain_step(model, mode):
     options = {"logits_processor": [lambda input_ids, scores: scores.roll(input_ids.shape[1], 1)]}
-    assert assert_as_eager(model, tiny.prompts(5, 3, 4), mode, **options) == 2
+    assert assert_as_eager(model, tiny.prompts(5, 3, 4), mode, **options) == 1
 
 
 def test_a_python_kernel_runs_at_every_step(model, mode, monkeypatch):
@@ -181,7 +178,7 @@ def test_a_stray_torch_call_in_the_step_is_noticed(model, monkeypatch):
 def test_recordings_are_freed_with_the_model(mode):
     model = tiny.llama()
     tiny.generate(model, tiny.prompts(5), mode)
-    (bucket,) = resources_of(model, read_model(model)).runner._idle
+    (bucket,) = cores.shared(model).runner.buckets._idle
     assert bucket.recordings
     watched = [weakref.ref(bucket), *(weakref.ref(weight.untyped_storage()) for weight in model.parameters())]
     del model, bucket
@@ -189,9 +186,9 @@ def test_recordings_are_freed_with_the_model(mode):
     assert [ref() for ref in watched] == [None] * len(watched)
 
 
-def test_idle_buckets_are_limited(monkeypatch):
-    monkeypatch.setattr(runner, "MAX_IDLE_ROWS", 20)
-    buckets = runner.Runner()
-    for rows in (4, 6, 8, 10, 64):
-        buckets.release(buckets.lease_padded([torch.zeros(rows)], [0]))
-    assert [bucket.rows for bucket in buckets._idle] == [8, 10, 64]
+def test_a_recorded_step_is_one_native_call_with_inductor_s_kernels_in_it(model, mode):
+    assert_as_eager(model, tiny.prompts(5), mode)
+    (bucket,) = cores.shared(model).runner.buckets._idle
+    (recording,) = bucket.recordings.values()
+    assert len(recording._pieces) == 1
+    assert any(kernel == "inductor" for _, kernel in recording.calls) == (mode == "graph")

@@ -10,14 +10,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import cores
 import memory
 import pytest
 import tiny
 import torch
 
 import graphswitch as gs
-from graphswitch.engine.resources import resources_of
-from graphswitch.models import read_model
 
 ROUNDS, WARM_UP_ROUNDS = 20, 4
 EXACT = ["eager", "replay"]
@@ -194,7 +193,7 @@ def test_answers_stay_right_no_block_leaks_and_memory_is_flat(pytestconfig):
     seconds, seed = (pytestconfig.getoption(name) for name in ("seconds", "seed"))
     memory.keep_no_slack()
     traffic, done, sizes = Traffic(), Counter(), []
-    pool = resources_of(traffic.model, read_model(traffic.model)).kv_cache.pool
+    pool = cores.shared(traffic.model).cache.pool
     print("\nround  actions  resident MB  allocated MB  Python objects")
     for round_ in range(ROUNDS):
         done += run_round(traffic, seconds / ROUNDS, (seed, round_))

@@ -1,14 +1,13 @@
 """Whole models on the CUDA kernels: emulated, and on a GPU where there is one."""
 
+import cores
 import pytest
 import tiny
 import torch
 from sweeps import mostly_long
 
 import graphswitch as gs
-from graphswitch.engine.loop import Loop
-from graphswitch.engine.scheduler import Policy
-from graphswitch.engine.speculation import Verification
+from graphswitch.engine.scheduler import SchedulerConfig
 
 MODELS = [(make, dtype) for make in (tiny.llama, tiny.gpt2) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
 only_on_a_gpu = pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
@@ -54,16 +53,14 @@ def test_a_seed_gives_references_tokens(cuda, mode):
 
 
 @pytest.mark.parametrize("dtype", mostly_long([torch.float32, torch.bfloat16], torch.bfloat16))
-def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cuda, dtype, monkeypatch):
+def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cuda, dtype):
     model, inputs = tiny.llama(dtype).to(cuda.device), prompts(cuda, 70, 3, 9)
     first = {name: tensor[:1] for name, tensor in inputs.items()}
     tiny.logits(model, inputs, "replay", max_new_tokens=3)  # whose captures must not be used below
     with gs.mode(invariant=True):
         alone = tiny.generate(model, first, max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
         recomputed = tiny.logits(model, {"input_ids": alone.sequences[:, :-1]}, max_new_tokens=1)
-        monkeypatch.setattr(
-            Loop.__init__, "__defaults__", (Policy(max_prefill_tokens=23, in_step=True), None, Verification())
-        )
+        cores.shared(model).scheduler.config = SchedulerConfig(max_prefill_tokens=23)
         batched = tiny.logits(model, inputs, "replay", max_new_tokens=3)
     assert torch.equal(batched[:1], torch.stack(alone.logits, dim=1))
     assert torch.equal(recomputed[:, 0], alone.logits[-1])
@@ -72,9 +69,9 @@ def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cu
 def test_a_warm_up_captures_every_bucket(cuda):
     model = tiny.llama().to(cuda.device)
     report = gs.warm_up(model, "replay", max_batch_size=2, max_length=100)
-    assert (report.captures, report.fallbacks) == (6, [])
+    assert (report.captures, report.fallbacks) == (2, [])
     tiny.generate(model, prompts(cuda, 5, 3), "replay", max_new_tokens=3)
-    assert (len(cuda.graphs), sum(graph.replays for graph in cuda.graphs)) == (6, 2)
+    assert (len(cuda.graphs), sum(graph.replays for graph in cuda.graphs)) == (2, 2)
 
 
 @only_on_a_gpu

@@ -68,7 +68,7 @@ def saved(model, folder, **options):
 
 
 def telechat(experts=False):
-    from graphswitch.serving.telechat2 import TeleChat2Config, TeleChat2ForCausalLM
+    from graphswitch.checkpoints.telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 
     sizes = {"vocab_size": tiny.VOCAB, "hidden_size": 48, "n_layer": 2, "n_head": 6, "num_key_value_heads": 3}
     sizes |= {"ffn_hidden_size": 40, "layer_norm_epsilon": 0.01, "training_seqlen": 12, "base_seqlen": 8}

@@ -13,7 +13,7 @@ from parallel.launching import engine, on_ranks, saved, telechat
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS
-from graphswitch.engine.loop import Loop
+from graphswitch.engine.core import EngineCore
 
 PROMPTS = [[5, 6, 7] * 3 + prompt for prompt in tiny.ids(*range(1, 13))]
 LONG = gs.SamplingParams(2000)
@@ -85,20 +85,20 @@ def test_groups_give_one_ranks_results_in_order_whatever_the_threads_do(world, d
 
 def lose_a_rank(folder, degree, victim, fault, timeout):
     """The victim goes wrong in its first step with a long request."""
-    rank, step = int(os.environ["RANK"]), Loop.step
+    rank, step = int(os.environ["RANK"]), EngineCore.step
 
-    def faulty(loop):
-        if any(request.settings.max_new_tokens > 100 for request in loop.running):
+    def faulty(core):
+        if any(request.settings.max_new_tokens > 100 for request in core.scheduler.requests):
             if fault == "raises":
                 raise MemoryError("no room")
             if fault == "drifts":
-                progress = step(loop)
-                loop.running[0].tokens[-1] ^= 1
+                progress = step(core)
+                core.scheduler.running[0].tokens[-1] ^= 1
                 return progress
             time.sleep(1e4) if fault == "hangs" else os.kill(os.getpid(), getattr(signal, fault))
-        return step(loop)
+        return step(core)
 
-    Loop.step = faulty if rank == victim else step
+    EngineCore.step = faulty if rank == victim else step
     ours = engine(folder, tensor_parallel=degree, rank_timeout=timeout)
     if rank:
         with pytest.raises(ConnectionError) as caught:
@@ -141,14 +141,14 @@ def test_when_a_rank_is_lost_the_others_end_with_an_error(folder, world, degree,
 
 
 def fail_in_a_step(folder):
-    step, failures = Loop.step, [MemoryError("no room")] * int(os.environ["RANK"])
+    step, failures = EngineCore.step, [MemoryError("no room")] * int(os.environ["RANK"])
 
-    def faulty(loop):
+    def faulty(core):
         if failures:
             raise failures.pop()
-        return step(loop)
+        return step(core)
 
-    Loop.step = faulty
+    EngineCore.step = faulty
     params = gs.SamplingParams(4, hidden_states=True)
     with engine(folder, tensor_parallel=1) as ours:
         if ours.rank == 0:
@@ -212,3 +212,19 @@ def test_without_torchrun_there_is_one_rank(folder):
         engine(folder, tensor_parallel=1, rank_timeout=0)
     with engine(folder, tensor_parallel=1) as ours:
         assert (ours.rank, len(ours.generate(PROMPTS[0], gs.SamplingParams(3))[0].token_ids)) == (0, 3)
+
+
+def warm_up_then_serve(folder, degree):
+    with engine(folder, tensor_parallel=degree, mode="replay", max_batch_size=2) as ours:
+        if ours.rank == 0:
+            warm_up = ours.warm_up(max_length=100)
+            ours.generate(PROMPTS, gs.SamplingParams(6))
+            with pytest.raises(ValueError, match="logits_processors cannot be sent to other ranks"):
+                ours.submit([5], gs.SamplingParams(logits_processors=[print]))
+            assert warm_up.captures == 2
+    return ours.report.captures, ours.stats.steps > 0
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_a_warm_up_reaches_every_rank(folder, degree):
+    assert on_ranks(2, warm_up_then_serve, folder, degree) == [(2, True)] * 2

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import cores
 import pytest
 import tiny
 import torch
@@ -11,17 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
-from graphswitch.engine.kv_cache import KVCache
-from graphswitch.engine.loop import Loop
+from graphswitch.checkpoints.loading import load_model
+from graphswitch.checkpoints.reader import Checkpoint
+from graphswitch.checkpoints.shard import load_shard
 from graphswitch.engine.request import Request, Settings
-from graphswitch.graphs.runner import Runner
 from graphswitch.models import Unsupported, read_model
 from graphswitch.models.sharding import Place, sharded
 from graphswitch.ops import collectives
 from graphswitch.ops.registry import tensors_in
-from graphswitch.parallel.checkpoint import Checkpoint
-from graphswitch.serving.loading import load_model
-from graphswitch.serving.share import load_share
 
 
 def held(decoder):
@@ -29,7 +27,7 @@ def held(decoder):
 
 
 def assert_is_a_cut_of_the_loaded_model(name, place, dtype=None):
-    share, cut = load_share(name, place, "cpu", dtype)[1], sharded(read_model(load_model(name, dtype)), place)
+    share, cut = load_shard(name, place, "cpu", dtype)[1], sharded(read_model(load_model(name, dtype)), place)
     assert tree_map_only(torch.Tensor, lambda t: t.dtype, share) == tree_map_only(torch.Tensor, lambda t: t.dtype, cut)
     assert all(map(torch.equal, tensors_in(share), tensors_in(cut)))
     return share
@@ -84,20 +82,20 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
 )
 def test_a_damaged_checkpoint_is_refused(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        load_share(rewritten(tiny.model("Mixtral"), tmp_path, change), Place(0, 2, 1), "cpu", None)
+        load_shard(rewritten(tiny.model("Mixtral"), tmp_path, change), Place(0, 2, 1), "cpu", None)
 
 
 def test_what_cannot_be_split_is_refused(tmp_path):
     folder = Path(saved(tiny.llama(), tmp_path))
     with pytest.raises(Unsupported, match="4 attention heads to split over 5 ranks; use a smaller tensor_parallel"):
-        load_share(folder, Place(0, 5, 1), "cpu", None)
+        load_shard(folder, Place(0, 5, 1), "cpu", None)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
     with pytest.raises(ValueError, match="stored quantised"):
-        load_share(folder, Place(0, 2, 1), "cpu", None)
+        load_shard(folder, Place(0, 2, 1), "cpu", None)
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(ValueError, match="only safetensors"):
-        load_share(folder, Place(0, 2, 1), "cpu", None)
+        load_shard(folder, Place(0, 2, 1), "cpu", None)
 
 
 def test_a_cuda_graph_holds_the_collectives(cuda, monkeypatch):
@@ -107,11 +105,9 @@ def test_a_cuda_graph_holds_the_collectives(cuda, monkeypatch):
     whole = tree_map_only(torch.Tensor, lambda weight: weight.detach().to(cuda.device), read_model(tiny.llama()))
     outputs = []
     for decoder, mode in ((whole, "eager"), (sharded(whole, Place(0, 1, collectives.ALONE)), "replay")):
-        loop, request = Loop(decoder, KVCache(decoder), Runner()), Request([5, 6, 7], Settings(max_new_tokens=5))
+        request = Request([5, 6, 7], Settings(max_new_tokens=5))
         with gs.mode(mode, strict=True) as scope:
-            loop.submit(request)
-            while loop.running:
-                loop.advance()
+            cores.run(decoder, [request])
         outputs.append(request.output)
     assert outputs[0] == outputs[1]
     assert sum(scope.report.kernels["sum_over_ranks"].values()) == 20

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -7,10 +8,11 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
+import transformers as hf
 
 import graphswitch as gs
 from graphswitch import SamplingParams as Params
-from graphswitch.engine.loop import Loop
+from graphswitch.engine.model_runner import ModelRunner
 
 SAMPLED = Params(14, 0.9, top_p=0.95, seed=3, repetition_penalty=1.2, frequency_penalty=0.2, logprobs=True)
 ENDLESS = Params(2000)
@@ -296,23 +298,22 @@ def test_closing_can_wait_and_frees_the_model():
 
 
 def test_a_step_that_raises_reaches_its_readers_and_the_next_request_works(model, monkeypatch):
-    def failing(loop):
-        if loop.scheduler.counts["steps"] == 3:
-            loop.scheduler.schedule()
+    def failing(*args):
+        if next(steps) == 3:
             raise MemoryError("no room")
-        return step(loop)
+        return execute(*args)
 
-    engine, step = gs.Engine(model, tiny.tokenizer(), max_batch_size=1), Loop.step
-    monkeypatch.setattr(Loop, "step", failing)
-    with engine._worker._lock:  # so that both have come before the first step
-        monkeypatch.setattr(engine._worker, "submit", lambda new, at: engine._worker.arrivals.append((*new, at)))
-        stream = engine.stream([5], SAMPLED)
-        monkeypatch.delattr(engine._worker, "submit")
+    engine, execute, steps = (
+        gs.Engine(model, tiny.tokenizer(), max_batch_size=1),
+        ModelRunner.execute,
+        itertools.count(),
+    )
+    monkeypatch.setattr(ModelRunner, "execute", failing)
+    stream = engine.stream([5], SAMPLED)
     waiting, pieces = engine.submit([6], SAMPLED), []
     with pytest.raises(MemoryError, match="no room"):
         pieces.extend(stream)
     result = waiting.result()
-    monkeypatch.setattr(Loop, "step", step)
     assert (len(pieces), engine.stats.blocks_in_use, result) == (3, 0, tiny.alone(model, [6], SAMPLED))
 
 
@@ -352,3 +353,59 @@ def test_a_used_engine_works_in_a_forked_child_and_python_can_end_in_mid_request
         print(os.waitpid(child, 0)[1])
     """
     assert python(script) == "0\n"
+
+
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_logits_processors_act_as_in_transformers_and_on_their_own_request_alone(model, mode, speculate):
+    processors = [lambda ids, scores: scores.roll(int(ids[0, -1]) % 3, 1), hf.SuppressTokensLogitsProcessor([7, 8])]
+    prompt, params = [5, 6, 9] * 4, Params(40, repetition_penalty=0.8, hidden_states=True, logprobs=True)
+    with gs.Engine(model, tiny.tokenizer(), mode=mode, speculate=speculate, max_prefill_tokens=5) as engine:
+        processed, plain = engine.generate([prompt] * 2, [replace(params, logits_processors=processors), params])
+    options = {"max_new_tokens": 40, "repetition_penalty": 0.8, "logits_processor": processors}
+    expected = tiny.generate(model, tiny.padded([prompt]), "stock", **options)
+    assert processed.token_ids == expected[0, 12:].tolist() != plain.token_ids
+    assert plain.token_ids == tiny.alone(model, prompt, params).token_ids
+    stock = model(expected[:, :-1], output_hidden_states=True)
+    torch.testing.assert_close(processed.hidden_states, stock.hidden_states[-1][0], atol=1e-4, rtol=0)
+    logprobs = stock.logits[0, 11:].log_softmax(1)[range(40), processed.token_ids].tolist()
+    assert processed.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert (engine.report.accepted > 0) == bool(speculate)
+
+
+@pytest.mark.parametrize(
+    ("processor", "error"), [(lambda ids, scores: 1 / 0, ZeroDivisionError), (lambda ids, scores: None, ValueError)]
+)
+def test_a_bad_logits_processor_fails_its_own_request(model, processor, error):
+    with gs.Engine(model, tiny.tokenizer()) as engine:
+        good, bad = engine.submit([5], SAMPLED), engine.submit([6], Params(logits_processors=[processor]))
+        with pytest.raises(error):
+            bad.result()
+        assert (good.result(), engine.stats.blocks_in_use) == (tiny.alone(model, [5], SAMPLED), 0)
+    with pytest.raises(TypeError, match="logits_processors must be a list"):
+        Params(logits_processors=processor)
+
+
+def test_what_a_processor_does_to_the_model_acts_from_its_request_s_next_token():
+    def changing(model):
+        def process(ids, scores):
+            model.model.norm.weight = torch.nn.Parameter(model.model.norm.weight.roll(int(ids.shape[1] == 4)))
+            return scores
+
+        return [process]
+
+    ours, theirs = tiny.llama(), tiny.llama()
+    (result,) = gs.Engine(ours, mode="replay").generate([[5, 6]], Params(8, logits_processors=changing(ours)))
+    expected = tiny.generate(theirs, tiny.padded([[5, 6]]), "stock", logits_processor=changing(theirs))[0, 2:].tolist()
+    assert result.token_ids == expected != tiny.alone(tiny.llama(), [5, 6], Params(8)).token_ids
+
+
+@pytest.mark.parametrize(("mode", "speculate"), [("replay", None), ("graph", None), ("replay", tiny.llama())])
+def test_after_a_warm_up_no_request_compiles_or_captures(mode, speculate):
+    with gs.Engine(tiny.llama(), mode=mode, max_batch_size=5, speculate=speculate, draft_tokens=3) as engine:
+        report = engine.warm_up(max_length=300)
+        assert report.captures == engine.report.captures > 0
+        with gs.mode() as scope:
+            engine.generate(tiny.ids(3, 120, 250, 9, 1, 30, 7), [Params(5 + 6 * i) for i in range(7)])
+        assert (scope.report.compiles, scope.report.captures) == (0, 0)
+        with pytest.raises(ValueError, match="max_length must be an integer"):
+            engine.warm_up(max_length=0)

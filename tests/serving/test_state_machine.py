@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import graphswitch as gs
-from graphswitch.serving.dispatcher import Way
+from graphswitch.frontend.config import ModeConfig
 
 MODEL, DRAFTER = tiny.llama(torch.bfloat16), tiny.llama(torch.float16)
 STEMS = [(5, 6, 7) * 6, tuple(tiny.ids(18)[0])]
@@ -31,9 +31,9 @@ alone = cache(lambda prompt, params: tiny.alone(MODEL, list(prompt), params))
 
 def stepped_by_hand(**options):
     engine = gs.Engine(MODEL, tiny.tokenizer(), block_size=4, num_blocks=9, **options)
-    dispatcher = engine._worker.dispatcher
-    engine._worker.submit = lambda tickets, reading: [dispatcher.add(ticket, reading) for ticket in tickets]
-    return engine, dispatcher
+    client = engine._backend.client
+    engine._backend.submit = lambda states, models: client.add(states, models, engine._backend.mode_config)
+    return engine, client
 
 
 @pytest.mark.parametrize("modes", [("eager", "replay"), ("graph", "eager", "reference")])
@@ -50,30 +50,31 @@ def test_blocks_are_conserved_every_request_ends_and_each_gets_its_own_bits(mode
             speculate=st.sampled_from([None, "ngram", DRAFTER]),
         )
         def start(self, **options):
-            self.engine, self.dispatcher = stepped_by_hand(**options)
-            self.jobs, self.way, self.most = [], Way(modes[0], strict=True), options["max_batch_size"]
+            self.engine, self.client = stepped_by_hand(**options)
+            self.jobs, self.mode, self.most = [], ModeConfig(modes[0], strict=True), options["max_batch_size"]
 
         @rule(stem=st.sampled_from(STEMS), length=st.integers(1, 18), params=PARAMS)
         def submit(self, stem, length, params):
-            self.jobs.append((self.engine.submit(stem[:length], params), stem[:length], params))
+            with gs.mode(self.mode.mode, strict=True):
+                self.jobs.append((self.engine.submit(stem[:length], params), stem[:length], params))
 
         @rule(count=st.integers(1, 4))
         def step(self, count):
             for _ in range(count):
-                if self.dispatcher.tickets:
-                    self.dispatcher.step(self.way)
+                if self.client.states:
+                    self.client.step(self.mode)
 
         @rule(id_=st.integers(0, 12))
         def cancel(self, id_):
-            self.dispatcher.cancel(id_)
+            self.client.cancel(id_)
 
         @rule(mode=st.sampled_from(modes))
         def switch(self, mode):
-            self.way = Way(mode, strict=True)
+            self.mode = ModeConfig(mode, strict=True)
 
         @invariant()
         def blocks_are_conserved(self):
-            held = {block for ticket in self.dispatcher.tickets.values() for block in ticket.request.blocks}
+            held = {block for state in self.client.states.values() for block in state.request.blocks}
             assert self.engine.stats.blocks_in_use == len(held)
             assert held <= set(range(9))
             assert self.engine.stats.running <= self.most
@@ -101,15 +102,16 @@ def test_blocks_are_conserved_every_request_ends_and_each_gets_its_own_bits(mode
 
     examples = 20 if "graph" in modes else 100
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=30))
-    assert all(seen[name] for name in ("preemptions", "reused_tokens", "accepted", "captures", "cancelled", "stop"))
+    wanted = "preemptions", "reused_tokens", "accepted", "captures", "cancelled", "stop"
+    assert [name for name in wanted if not seen[name]] == []
 
 
 def test_a_prompt_cancelled_after_its_first_chunk_shares_no_unwritten_block():
-    (engine, dispatcher), params = stepped_by_hand(max_prefill_tokens=6), gs.SamplingParams(4, logprobs=True)
+    (engine, client), params = stepped_by_hand(max_prefill_tokens=6), gs.SamplingParams(4, logprobs=True)
     engine.submit(STEMS[1], params)
-    dispatcher.step(Way("eager"))
-    dispatcher.cancel(0)
+    client.step(ModeConfig("eager"))
+    client.cancel(0)
     job = engine.submit(STEMS[1], params)
-    while dispatcher.tickets:
-        dispatcher.step(Way("eager"))
+    while client.states:
+        client.step(ModeConfig("eager"))
     assert (job.result(), engine.stats.reused_tokens) == (alone(STEMS[1], params), 4)

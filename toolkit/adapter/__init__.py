@@ -1,1 +1,1 @@
-"""Between transformers' generate and our loop: its arguments in, its return types out."""
+"""Between transformers' generate and our core: its arguments in, its return types out."""

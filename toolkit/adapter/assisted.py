@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from graphswitch.engine.drafts import LONGEST_NGRAM, DraftModel, PromptLookup
-from graphswitch.engine.resources import resources_of
+from graphswitch.engine.proposers import LONGEST_NGRAM, DraftModel, PromptLookup
+from graphswitch.engine.sharing import core_of
 from graphswitch.engine.speculation import MOST_DRAFTS, Speculator
-from graphswitch.models import read_model
+from graphswitch.models.loaded import load
 from graphswitch.models.reading import Unsupported
 from graphswitch.ops.scope import current_quantisation
 
@@ -27,7 +27,7 @@ def prepare_assisted(
 ) -> Call:
     """Takes the arguments of `GenerationMixin._assisted_decoding`."""
     call = prepare(model, *args, **kwargs)
-    config, device = call.config, call.decoder.device
+    config, device = call.config, call.model.decoder.device
     asked = {name: getattr(config, name, None) for name in _OTHER_KINDS} | {"assistant_tokenizer": assistant_tokenizer}
     for name, value in asked.items():
         if value is not None and value is not False:
@@ -44,8 +44,8 @@ def prepare_assisted(
     if assistant_model is None:
         raise Unsupported("this kind of assisted generation is not supported")
     try:
-        drafter = read_model(assistant_model, current_quantisation())
+        drafter = load(assistant_model, current_quantisation(), watch=False, afresh=True)
     except Unsupported as unsupported:
         raise Unsupported(f"in the assistant model, {unsupported}") from None
-    source = DraftModel(drafter, resources_of(assistant_model, drafter), call.decoder)
-    return replace(call, speculator=Speculator(source, device, config.num_assistant_tokens or MOST_DRAFTS))
+    proposer = DraftModel(drafter, core_of(assistant_model, drafter.decoder, "draft"), call.model.decoder)
+    return replace(call, speculator=Speculator(proposer, device, config.num_assistant_tokens or MOST_DRAFTS))

@@ -1,20 +1,21 @@
 """Reads the arguments that `generate` prepared, and decides whether we can honour all of them."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
 
 from graphswitch.engine.request import FOREVER
-from graphswitch.engine.resources import Resources, resources_of
+from graphswitch.engine.sharing import SharedCore, core_of
 from graphswitch.engine.speculation import Speculator
-from graphswitch.models import read_model
+from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported, is_library_code
 from graphswitch.models.registry import description_of
-from graphswitch.ops.scope import current_quantisation
+from graphswitch.ops.scope import active_scope, current_quantisation
 
 from .checks import check_tokens, check_torch_state
 from .paged_cache import CACHE_NAMES, check_cache
@@ -34,11 +35,17 @@ class InvalidPrompt(ValueError, RuntimeError):
 
 @dataclass(frozen=True)
 class Call:
-    """One `generate` call that we can run."""
+    """One `generate` call that we can run.
 
-    model: nn.Module
-    decoder: Decoder
-    resources: Resources
+    Attributes:
+        runs_user_code: between its steps, code runs that could change the model.
+    """
+
+    module: Any
+    model: LoadedModel
+    core: SharedCore
+    began: float
+    runs_user_code: bool
     input_ids: Tensor  # [rows, width], padded
     mask: Tensor  # [rows, width], True for real tokens
     processors: LogitsProcessorList
@@ -79,7 +86,11 @@ def prepare(
     **model_kwargs: Any,
 ) -> Call:
     """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported before anything has been changed."""
-    decoder = read_model(model, current_quantisation())
+    began, scope = time.perf_counter(), active_scope()
+    helpers = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
+    runs_user_code = not all(map(_leaves_the_model_alone, helpers)) or bool(scope and scope.observer)
+    loaded = load(model, current_quantisation(), watch=runs_user_code, afresh=True)
+    decoder = loaded.decoder
     check_torch_state()
     for name in _SKIPPED_METHODS:
         if not is_library_code(getattr(model, name)) and (
@@ -102,9 +113,28 @@ def prepare(
         raise NeedsStockLoop("a sliding window counts padding")
     if decoder.exact_up_to is not None and (generation_config.max_length or FOREVER) - 1 > decoder.exact_up_to:
         raise NeedsStockLoop("the output may pass the length up to which the model is supported")
-    resources = resources_of(model, decoder)
-    prepared = logits_processor, stopping_criteria, generation_config, streamer
-    return Call(model, decoder, resources, input_ids, mask, *prepared, cache_name, cache)
+    prepared = logits_processor, stopping_criteria, generation_config, streamer, cache_name, cache
+    return Call(model, loaded, core_of(model, decoder), began, runs_user_code, input_ids, mask, *prepared)
+
+
+def reloaded(call: Call) -> LoadedModel | None:
+    """The call's model as it is now, or None if the core cannot go on with it."""
+    try:
+        model = load(call.module, current_quantisation(), watch=True)
+    except Unsupported:
+        return None
+    return model if model is call.model or call.core.cache.suits(model.decoder) else None
+
+
+def _leaves_the_model_alone(helper: object) -> bool:
+    """Whether a processor, criterion or streamer is transformers' own, and calls nothing of the user's."""
+    kind = type(helper)
+    is_theirs = kind.__module__.startswith("transformers.") and not isinstance(helper, list)
+    return is_theirs and not any(map(_is_function, getattr(helper, "__dict__", {}).values()))
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, PreTrainedTokenizerBase)
 
 
 def _check_prompt(input_ids: Tensor, decoder: Decoder) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import cache as remembered
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from graphswitch.engine.driver import Driver
 from graphswitch.engine.pages import Array
 from graphswitch.engine.scoring import Rows, score_rows
+from graphswitch.engine.sharing import core_of
+from graphswitch.graphs import idle
+from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, description_of
@@ -23,7 +26,6 @@ from graphswitch.ops.scope import active_scope
 
 from .checks import check_tokens, check_torch_state
 from .paged_cache import CACHE_NAMES, attach, check_cache, pages_in
-from .rereading import driver_for
 
 _OUTPUTS = ("MoeCausalLMOutputWithPast", "CausalLMOutputWithCrossAttentions")
 _FOR_THE_LOSS = ("labels", "num_items_in_batch", "shift_labels", "ignore_index")
@@ -35,8 +37,9 @@ _HONOURED = frozenset((*CACHE_NAMES, *_FOR_THE_LOSS, *_INPUTS, *_OPTIONS))
 def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     """Returns a function that runs the call. Raises Unsupported before anything has been changed."""
     check_torch_state()
-    driver, config = driver_for(model), model.config
-    decoder, names = driver.decoder, _parameters(model.__class__)
+    goes_on = any(getattr(kwargs.get(name), "get_seq_length", int)() for name in CACHE_NAMES)
+    loaded, config = _loaded(model, afresh=not goes_on), model.config
+    decoder, names = loaded.decoder, _parameters(model.__class__)
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         raise Unsupported("the call's arguments do not fit the model's forward")
     defaults = ("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits")
@@ -57,7 +60,14 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     mask = _mask(decoder, given.get("attention_mask"), (len(token_ids), past + token_ids.shape[1]))
     is_bare = cache is None and "attention_mask" not in given
     rows = Rows(token_ids, _positions(decoder, given.get("position_ids"), mask, past, is_bare), mask[:, past:], vectors)
-    return lambda: _run(model, driver, rows, mask[:, :past], cache, given)
+
+    def run() -> Any:
+        try:
+            return _run(model, loaded, rows, mask[:, :past], cache, given)
+        finally:
+            idle.trim()
+
+    return run
 
 
 def is_supported_body(model: Any) -> bool:
@@ -68,12 +78,27 @@ def is_supported_body(model: Any) -> bool:
     return is_supported and model.base_model is model
 
 
-def _run(model: Any, driver: Driver, rows: Rows, past: Array, cache: Any, given: dict[str, Any]) -> Any:
-    kept = given.get("logits_to_keep", 0)
+def _loaded(model: Any, afresh: bool) -> LoadedModel:
+    """A hand-written loop calls for every token, so from a model's second call it is kept until the scope closes."""
+    scope = active_scope()
+    assert scope is not None
+    kept: WeakKeyDictionary[Any, LoadedModel | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
+    is_again = model in kept
+    try:
+        loaded = load(model, scope.quantisation, watch=is_again, afresh=afresh)
+    finally:
+        kept[model] = None
+    kept[model] = loaded if is_again else None
+    return loaded
+
+
+def _run(model: Any, loaded: LoadedModel, rows: Rows, past: Array, cache: Any, given: dict[str, Any]) -> Any:
+    kept, core = given.get("logits_to_keep", 0), core_of(model, loaded.decoder)
+    core.weight_bytes = loaded.weight_bytes
     with torch.inference_mode(False), torch.no_grad():  # one compile then serves every caller
-        pages = pages_in(cache, driver.cache, past)
+        pages = core.in_turn(lambda: pages_in(cache, core.cache, past))
         columns = kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
-        logits, hidden, pages = score_rows(driver, pages, rows, columns, bool(given["output_hidden_states"]))
+        logits, hidden, pages = score_rows(core, loaded, pages, rows, columns, bool(given["output_hidden_states"]))
     if cache is not None:
         attach(cache, pages)
     if (scope := active_scope()) is not None and scope.observer is not None:

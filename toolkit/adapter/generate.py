@@ -1,152 +1,240 @@
-"""Runs a `generate` call on our loop, and gives back what stock transformers would."""
+"""Runs a `generate` call on the model's core, and gives back what stock transformers would."""
 
-from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import DynamicCache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from graphswitch.engine.loop import Loop
 from graphswitch.engine.pages import Pages
-from graphswitch.engine.request import FOREVER, Request, Settings
-from graphswitch.engine.sharing import Seat
+from graphswitch.engine.request import FOREVER, Request
+from graphswitch.engine.sampler import Sampler
+from graphswitch.engine.sharing import CoreClient
+from graphswitch.graphs import idle
+from graphswitch.models.decoder import Output
+from graphswitch.models.registry import description_of
+from graphswitch.ops import Finish
 from graphswitch.ops.scope import Scope
 
-from .call import Call
-from .paged_cache import attach, pages_in
+from .call import Call, reloaded
+from .paged_cache import attach, cache_argument, pages_in
 from .translate import translate_processors, with_stopping
 
 
 def generate_rows(call: Call, scope: Scope) -> Any:
-    settings, processors = translate_processors(call)
-    stopping, needs_python = with_stopping(settings, call)
-    most = call.decoder.most_positions
-    # Unless something can see a step as a whole, rows may finish apart, run ahead and share steps with other calls.
-    is_shared = not (
-        processors
-        or scope.observer
-        or call.speculator
-        or call.config.return_dict_in_generate
-        or call.returns_cache
-        or (most is not None and call.input_ids.shape[1] + stopping.max_new_tokens - 1 > most)
-    )
-    rows = len(call.input_ids)
-    # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
-    seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
-    requests = [
-        Request(ids[mask].tolist(), stopping if is_shared else settings, seed)
-        for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True)
-    ]
-    if is_shared:
-        with closing(Seat(call.decoder, call.resources, scope, requests)) as seat:
-            result = _run_shared(call, seat, needs_python)
-    else:
-        watcher = scope.observer and scope.observer.generating(
-            call, requests, not processors and settings == Settings()
-        )
-        speculator = None if scope.observer else call.speculator  # `gs.verify` follows one token a step
-        with closing(Loop(call.decoder, *call.resources, speculator=speculator)) as loop:
-            for request in requests:
-                loop.submit(request)
-            _resume(call, requests)
-            result = _run_alone(call, loop, requests, processors, watcher)
+    generation = _Generation(call, scope)
+    try:
+        try:
+            result = generation.run()
+        finally:
+            generation.client.close()
+    except BaseException:  # which may have come in the middle of that
+        generation.client.close()
+        raise
+    finally:
+        idle.trim()
     if call.streamer is not None:
         call.streamer.end()
     return result
 
 
-def _run_shared(call: Call, seat: Seat, needs_python: bool) -> Tensor:
-    """The ops' stop flags end each row, and it leaves the batch. Other criteria are asked as the tokens come."""
-    sequences: Any = call.input_ids
-    columns: list[list[int]] = []
-    finished = [False] * len(seat.requests)
-    while not all(finished):
-        seat.wait_for(len(columns) + 1 if needs_python or call.streamer is not None else FOREVER)
-        rows = [(request, request.prompt_len + len(columns)) for request in seat.requests]
-        padded = (done and call.pads_finished_rows for done in finished)
-        columns.append([call.pad_id if pad else _token(*row) for row, pad in zip(rows, padded, strict=True)])
-        if needs_python:
-            sequences = torch.cat([sequences, torch.tensor(columns[-1:], device=sequences.device).T], dim=1)
-            ended = call.criteria(sequences, None).bool().tolist()
-        else:
-            ended = [bool(request.finish) and len(request.tokens) == place + 1 for request, place in rows]
-        finished = [before or now for before, now in zip(finished, ended, strict=True)]
+class _Generation:
+    """One call. Its rows are requests, which share the core's steps with those of other calls.
+
+    Attributes:
+        is_whole: something sees every row at every step, so a finished row stays and is fed padding, as in stock.
+            Otherwise the ops' stop flags end each row, and it leaves the batch.
+        columns: the new tokens that have been handed out.
+    """
+
+    def __init__(self, call: Call, scope: Scope) -> None:
+        self.call, config, most = call, call.config, call.model.decoder.most_positions
+        self.scope = Scope(scope.mode, scope.strict, scope)  # its own, since a call's requests fail together
+        self.scope.interceptor = scope.interceptor
+        settings, self.processors = translate_processors(call)
+        stopping, self.has_own_criteria = with_stopping(settings, call)
+        is_past_context = most is not None and call.input_ids.shape[1] + stopping.max_new_tokens - 1 > most
+        self.is_whole = bool(self.processors or config.return_dict_in_generate or call.returns_cache or is_past_context)
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self.requests = self._requests(replace(stopping, end_ids=()) if self.is_whole else stopping)
+        self.client, self.sampler = CoreClient(call.core, self.requests), Sampler(self.requests, call.core.rule)
+        self.sequences: Any = call.input_ids
+        self.columns: list[list[int]] = []
+        self.finished = [False] * len(self.requests)
+        is_plain = not self.processors and settings == type(settings)()
+        self.watcher: Any = scope.observer and scope.observer.generating(call, self.requests, is_plain)
+        self.next_logits: Callable[[], None] | None = None  # once the core can no longer run the model
+
+    def run(self) -> Any:
+        call = self.call
+        self.client.run_until_paused(1, first=self._start)
+        is_watched = self.is_whole or self.has_own_criteria or call.streamer is not None or self.watcher is not None
+        if not is_watched:  # all rows had their first token before any went on, so they now make one full batch
+            self.client.run_until_paused(FOREVER)
+        while True:
+            if call.runs_user_code:  # which may write to the weights, so what is computed after it is not kept
+                for request in self.requests:
+                    call.core.scheduler.prefixes.leave(request)
+            self._hand_out()
+            if all(self.finished):
+                return self._result()
+            if call.runs_user_code and self.next_logits is None:
+                self._follow_changes()
+            self.client.run_until_paused(1) if self.next_logits is None else self.next_logits()
+
+    def _requests(self, settings: Any) -> list[Request]:
+        call, rows = self.call, len(self.call.input_ids)
+        # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
+        seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
+        requests: list[Request] = []
+        firsts: dict[tuple[int, ...], Request] = {}
+        for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True):
+            request = Request(ids[mask].tolist(), settings, seed, ticked=call.began, speculator=call.speculator)
+            request.holds_blocks, request.is_processed = self.is_whole or call.runs_user_code, bool(self.processors)
+            request.logits, request.scores = (None if kept is None else [] for kept in (self.logits, self.scores))
+            if (first := firsts.setdefault(tuple(request.tokens), request)) is not request:
+                request.fork_of = first
+            requests.append(request.bind(call.model, self.scope))
+        return requests
+
+    def _start(self) -> None:
+        """In the core's turn. Each request starts after what the caller's cache holds, or else after a known prefix."""
+        call, core = self.call, self.call.core
+        if past := 0 if call.cache is None else call.cache.get_seq_length():
+            pages = pages_in(call.cache, core.cache, call.mask[:, :past].cpu().numpy())
+            starts = zip(self.requests, pages.writable([1] * len(self.requests)), pages.lengths, strict=True)
+            for request, blocks, length in starts:
+                request.blocks, request.computed, request.fork_of = blocks, length, None
+        core.cache.pool.make_room(sum(map(core.scheduler.blocks_to_start, self.requests)))  # or fail at once
+        core.add(self.requests, prefix_cache=not past and _reuses_prefixes(self.scope, core.cache.device))
+
+    def _hand_out(self) -> None:
+        """Turn the requests' new tokens into columns, as far as the criteria let them go."""
+        call, width = self.call, len(self.columns)
+        if self.requests[0].unsampled is not None:
+            self.sampler.sample(self._process)
+        if self.watcher is not None:
+            self.watcher.stepped(self.finished)
+        while not all(self.finished) and self._has_next_column():
+            self._add_column()
         if call.streamer is not None:
-            call.streamer.put(torch.tensor(columns[-1], device="cpu"))
-    sequences = torch.cat([call.input_ids, torch.tensor(columns, device=sequences.device).T], dim=1)
-    if not needs_python:
-        call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
-    result: Tensor = sequences
-    return result
+            new = self.columns[-1] if call.speculator is None else [[token for (token,) in self.columns[width:]]]
+            call.streamer.put(torch.from_numpy(np.array(new, np.int64)))
+
+    def _has_next_column(self) -> bool:
+        """With drafts a step may give several. A call that has those has one row."""
+        return len(self.requests[self.finished.index(False)].tokens) > self._place(self.finished.index(False))
+
+    def _place(self, row: int) -> int:
+        return self.requests[row].prompt_len + len(self.columns)
+
+    def _add_column(self) -> None:
+        call, column, ended = self.call, [], []
+        for row, (request, is_finished) in enumerate(zip(self.requests, self.finished, strict=True)):
+            place, is_padded = self._place(row), is_finished and call.pads_finished_rows
+            column.append(call.pad_id if is_padded else _token(request, place))
+            ended.append(bool(request.finish) and len(request.tokens) == place + 1)
+            if is_padded and self.is_whole:
+                request.rewrite(place, column[-1:])
+                request.finish, request.ticked = Finish.RUNNING, None
+        if self.scores is not None:
+            self.scores += (torch.stack([request.scores.pop(0) for request in self.requests if request.scores]),)
+        if self.logits is not None:
+            self.logits += (torch.stack([request.logits.pop(0) for request in self.requests if request.logits]),)
+        self.columns.append(column)
+        if self.is_whole or self.has_own_criteria:
+            ended = call.criteria(self._sequences(), self.scores).bool().tolist()
+        self.finished = [before or now for before, now in zip(self.finished, ended, strict=True)]
+        if self.has_own_criteria and not self.is_whole and call.pads_finished_rows:
+            for request in compress(self.requests, self.finished):
+                request.finish = request.finish or Finish.STOP_SEQUENCE
+
+    def _sequences(self) -> Any:
+        if new := self.columns[self.sequences.shape[1] - self.call.input_ids.shape[1] :]:
+            self.sequences = torch.cat([self.sequences, torch.tensor(new, device=self.sequences.device).T], dim=1)
+        return self.sequences
+
+    def _process(self, logits: Any) -> Any:
+        sequences, drafts = self._sequences(), self.requests[0].drafts
+        if not drafts:
+            return self.processors(sequences, logits)
+        drafted: Any = torch.cat([sequences, sequences.new_tensor([drafts])], dim=1)
+        places = enumerate(logits[:, None], sequences.shape[1])
+        return torch.cat([self.processors(drafted[:, :width], row) for width, row in places])
+
+    def _follow_changes(self) -> None:
+        """The caller's code has run. Whatever it has done to the model acts from the next token, as on stock."""
+        model = reloaded(self.call)
+        if model is None:
+            self._go_on_by_direct_calls()
+        elif model is not self.call.model:
+            self.call = replace(self.call, model=model)
+            for request in self.requests:
+                self.call.core.rebind(request, model, self.scope)
+
+    def _go_on_by_direct_calls(self) -> None:
+        """Each step's logits now come from `model(...)`, which falls back and says why. The sampler stays ours."""
+        call, module = self.call, self.call.module
+        cache = None if description_of(module).keeps_no_cache else call.cache
+        if cache is None and not description_of(module).keeps_no_cache:
+            cache = DynamicCache(config=module.config)
+        pages = self._pages()
+        if cache is not None:
+            attach(cache, pages)
+        self.client.close()
+        self.is_whole, self.watcher, mask = True, None, torch.from_numpy(pages.mask).to(call.mask.device)
+        for row, request in enumerate(self.requests):
+            request.rewrite(request.prompt_len, [column[row] for column in self.columns])
+            request.settings, request.finish = replace(request.settings, end_ids=()), Finish.RUNNING
+            request.speculator, request.is_processed = None, True
+            for kept in (request.logits, request.scores):
+                del (kept or [])[:]
+
+        def next_logits() -> None:
+            nonlocal mask
+            mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
+            new = slice(None) if cache is None else slice(-1, None)
+            options = {"attention_mask": mask.long(), "use_cache": cache is not None, "return_dict": True}
+            if cache is not None:
+                options |= {cache_argument(module): cache, "position_ids": mask.cumsum(1)[:, new] - 1}
+            for request, logits in zip(self.requests, module(self._sequences()[:, new], **options).logits, strict=True):
+                request.computed, request.unsampled = len(request.tokens) - 1, Output(logits[-1:], logits[-1:].float())
+
+        self.next_logits = next_logits
+
+    def _pages(self) -> Pages:
+        """The keys and values of all but the last column, as far as each row has them."""
+        counts = [min(r.computed - r.prompt_len, len(self.columns) - 1) for r in self.requests]
+        mask = np.concatenate([self.call.mask.cpu().numpy(), np.arange(len(self.columns) - 1) < np.c_[counts]], axis=1)
+        blocks, core = [request.blocks for request in self.requests], self.call.core
+        return core.in_turn(lambda: Pages(core.cache, mask, blocks).marked([1] * len(blocks)))
+
+    def _result(self) -> Any:
+        call, sequences = self.call, self._sequences()
+        for row, request in enumerate(self.requests):  # drafts may have gone past where a criterion ended it
+            if len(request.tokens) > (end := self._place(row)):
+                request.rewrite(end - 1, request.tokens[end - 1 : end])
+        if not (self.is_whole or self.has_own_criteria):
+            call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
+        if self.watcher is not None:
+            self.watcher.ended()
+        if call.returns_cache and self.next_logits is None:
+            attach(call.cache, self._pages())
+        if not call.config.return_dict_in_generate:
+            return sequences
+        cache: dict[str, Any] = {call.cache_name: call.cache} if call.cache_name else {}
+        return GenerateDecoderOnlyOutput(sequences=sequences, scores=self.scores, logits=self.logits, **cache)
 
 
-def _resume(call: Call, requests: Sequence[Request]) -> None:
-    """Start each request after what the caller's cache holds."""
-    if past := 0 if call.cache is None else call.cache.get_seq_length():
-        pages = pages_in(call.cache, call.resources.kv_cache, call.mask[:, :past].cpu().numpy())
-        for request, blocks, length in zip(requests, pages.writable([1] * len(requests)), pages.lengths, strict=True):
-            request.blocks, request.computed = blocks, length
-
-
-def _run_alone(
-    call: Call, loop: Loop, requests: Sequence[Request], processors: LogitsProcessorList, watcher: Any
-) -> Any:
-    """On a loop of the call's own. Its criteria end the rows; as in stock, a finished row stays, and is fed padding."""
-    config = call.config
-    sequences: Any = call.input_ids
-    scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-    logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    finished = torch.zeros(len(requests), dtype=torch.bool, device=sequences.device)
-    inference_mode = torch.is_inference_mode_enabled()
-    first = requests[0]  # only a call of one row has drafts
-    while not finished.all():
-        length, width = len(first.tokens), sequences.shape[1]
-        loop.advance(partial(_process, processors, sequences, first, inference_mode) if processors else None)
-        if watcher is not None:
-            watcher.stepped(loop, finished.tolist())
-        for request, is_finished in zip(requests, finished.tolist(), strict=True):
-            if is_finished and call.pads_finished_rows:
-                loop.replace_last_token(request, call.pad_id)
-        # With drafts a step may give several tokens. `back` counts to each from the end of its row.
-        for place, back in enumerate(range(length - len(first.tokens), 0)):
-            if scores is not None or logits is not None:
-                emitted = loop.emitted(slice(place, place + len(requests)))
-                scores = None if scores is None else (*scores, emitted.scores)
-                logits = None if logits is None else (*logits, emitted.logits)
-            tokens = torch.tensor([_token(request, back) for request in requests], device="cpu")
-            sequences = torch.cat([sequences, tokens[:, None].to(sequences.device)], dim=1)
-            finished |= call.criteria(sequences, scores).bool()
-            if back < -1 and finished.all():
-                loop.rewrite(first, length + place, [first.tokens[back]])
-                break
-        if call.streamer is not None:
-            call.streamer.put(tokens if call.speculator is None else sequences[:, width:].cpu())
-    if watcher is not None:
-        watcher.ended()
-    if call.returns_cache:
-        mask = np.pad(call.mask.cpu().numpy(), ((0, 0), (0, first.computed - first.prompt_len)), constant_values=True)
-        pages = Pages(call.resources.kv_cache, mask, [request.blocks for request in requests])
-        attach(call.cache, pages.marked([1] * len(requests)))
-    if not config.return_dict_in_generate:
-        return sequences
-    cache: dict[str, Any] = {call.cache_name: call.cache} if call.cache_name else {}
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **cache)
-
-
-def _process(processors: Any, sequences: Tensor, first: Request, inference_mode: bool, logits: Tensor) -> Tensor:
-    with torch.inference_mode(inference_mode), torch.no_grad():  # as the caller had it
-        if not first.drafts:
-            processed: Tensor = processors(sequences, logits)
-        else:
-            drafted = torch.cat([sequences, sequences.new_tensor([first.drafts])], dim=1)
-            places = enumerate(logits[:, None], sequences.shape[1])
-            processed = torch.cat([processors(drafted[:, :width], row) for width, row in places])
-    return processed.float()
+def _reuses_prefixes(scope: Scope, device: torch.device) -> bool:
+    """By default, wherever the bits are then those of a cold call."""
+    keeps_bits = scope.is_fast and (device.type == "cpu" or scope.invariant)
+    return keeps_bits if scope.prefix_cache is None else scope.prefix_cache
 
 
 def _token(request: Request, place: int) -> int:

@@ -4,6 +4,7 @@ A layer's class is swapped for a lazy one, and swapped back when its tensors are
 is updated in place, stays valid after the scope and the model are gone, and pickles as a plain one.
 """
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,10 @@ class PagedSlidingLayer(_Lazy, DynamicSlidingWindowLayer):
 
 _LAZY: dict[type, type] = {DynamicLayer: PagedLayer, DynamicSlidingWindowLayer: PagedSlidingLayer}
 _PLAIN = {lazy: plain for plain, lazy in _LAZY.items()}
+
+
+def cache_argument(model: Any) -> str:
+    return next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters)
 
 
 def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:

@@ -10,9 +10,9 @@ import typer
 from torch import Tensor
 
 from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.frontend.detokenizer import IncrementalDetokenizer
+from graphswitch.frontend.params import SamplingParams
 from graphswitch.serving.engine import Engine
-from graphswitch.serving.params import SamplingParams
-from graphswitch.serving.text import TextStream
 from graphswitch.switch import scopes
 
 from .model import as_chat, context_of, encode, load, load_network, quiet_unless_watched
@@ -95,7 +95,7 @@ class _Printer:
 
     def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
         self.arrivals: list[float] = []
-        self._text = TextStream(tokenizer, stops)
+        self._text = IncrementalDetokenizer(tokenizer, stops)
         self.start = time.perf_counter()
         self._has_prompt = False
 

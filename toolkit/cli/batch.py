@@ -12,11 +12,11 @@ from typing import Any
 import typer
 from tqdm import tqdm
 
+from graphswitch.delivery.results import Result
 from graphswitch.eager.collectives import RankFailure
 from graphswitch.eager.cpu import release_threads
+from graphswitch.frontend.params import SamplingParams
 from graphswitch.serving.engine import Engine
-from graphswitch.serving.params import SamplingParams
-from graphswitch.serving.results import Result
 
 from .input_file import Line, blaming, read_requests
 from .model import as_chat, quiet_unless_watched
@@ -42,7 +42,7 @@ def run_file(
     if save_logits is not None and keep == "resume":
         raise ValueError("--save-logits cannot go with --resume, since the files hold all prompts' logits together")
     settings = {"model": model, "raw": raw} | {name: options[name] for name in ("dtype", "quantize", "quantize_cache")}
-    settings |= asdict(defaults)
+    settings |= {name: value for name, value in asdict(defaults).items() if name != "logits_processors"}
     quiet_unless_watched()
     with closing(OutputFile(output, keep, lines, settings)) as results, Engine(model, **options) as engine:
         left = {index: line for index, line in enumerate(lines) if index not in results.done}

@@ -82,7 +82,7 @@ def _arrivals(model: Any, mode: str, rows: int, input_len: int, output_len: int)
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(len(model.get_input_embeddings().weight), (rows, input_len), generator=generator)
     inputs = {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}
-    with scopes.mode(mode, strict=True):
+    with scopes.mode(mode, strict=True, prefix_cache=False):  # every round has the same prompts
         clock = _Clock()
         model.generate(
             **inputs, max_new_tokens=output_len, do_sample=False, num_beams=1, eos_token_id=None, streamer=clock

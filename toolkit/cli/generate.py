@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from graphswitch.frontend.params import SamplingParams
 from graphswitch.parallel.ranks import launched
-from graphswitch.serving.params import SamplingParams
 
 from .answer import stream_answer, stream_from_ranks
 from .batch import run_file

@@ -9,13 +9,13 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphswitch.serving.params import SamplingParams
+from graphswitch.frontend.params import SamplingParams
 
 from .prompts import read_lines
 
 MOST_BYTES, MOST_LINES = 2**28, 1_000_000
 _KINDS = {"prompt": (str, "text"), "messages": (dict, "a list of messages"), "input_ids": (int, "a list of token ids")}
-_SETTINGS = [field.name for field in fields(SamplingParams) if field.name != "hidden_states"]
+_SETTINGS = [field.name for field in fields(SamplingParams) if field.name not in ("hidden_states", "logits_processors")]
 
 
 class Line(NamedTuple):

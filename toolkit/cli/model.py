@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from transformers.utils import logging
 
-from graphswitch.serving.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
-from graphswitch.serving.prompts import LONGEST_CONTEXT
+from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
+from graphswitch.frontend.prompts import LONGEST_CONTEXT
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from graphswitch.equivalence.result import FORMAT, Verification
+from graphswitch.checkpoints.loading import chosen_dtype
 from graphswitch.equivalence.saved_logits import compare_logits
+from graphswitch.equivalence.verification import FORMAT, Verification
 from graphswitch.equivalence.verify import verify as verify_function
 from graphswitch.ops.registry import REGISTRY
-from graphswitch.serving.loading import chosen_dtype
 from graphswitch.switch.names import checked_mode
 
 from .model import DEFAULT_MODEL, Device, Dtype, context_of, encode, load

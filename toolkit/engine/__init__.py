@@ -1,1 +1,1 @@
-"""The one generation loop: requests, the scheduler, the paged cache and the step."""
+"""The one core: requests, the scheduler, the paged cache, the model runner and the step."""

@@ -1,24 +1,28 @@
 """The paged keys and values of one model."""
 
 import math
-import threading
+import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphswitch.graphs.cuda import Turns
+from graphswitch.graphs.memory import returnable
 from graphswitch.models.decoder import LayerCache
 from graphswitch.models.parts import Decoder
 from graphswitch.ops.quantised_cache import rounded_heads
 
-from .blocks import BlockPool
+from .block_pool import BlockPool
 from .request import FOREVER
 
 BLOCK_SIZE = 32
 _LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def block_bytes(decoder: Decoder, block_size: int) -> int:
@@ -26,21 +30,49 @@ def block_bytes(decoder: Decoder, block_size: int) -> int:
     return decoder.cache.layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
 
 
+def host_memory() -> int:
+    """The machine's, or the container's."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(path).read_text()))
+    return memory
+
+
 class KVCache:
-    """Storage for a pool of blocks. It holds nothing derived from the weights once its blocks are released."""
+    """Storage for a pool of blocks. It is written and resized only in its core's turn.
+
+    Attributes:
+        reserved: blocks that the user has asked for, which the idle limit neither counts nor takes away.
+    """
 
     def __init__(self, decoder: Decoder, block_size: int = BLOCK_SIZE, limit: int = FOREVER) -> None:
-        self.pool = BlockPool(limit)
-        self.block_size = block_size
-        self.least_blocks = min(max(_LEAST_TOKENS // block_size, 1), limit)
-        self.version = object()  # replaced whenever the tensors move
+        self.block_size, self.block_bytes = block_size, max(block_bytes(decoder, block_size), 1)
         self.shape, self.dtype, self.device = decoder.cache, decoder.dtype, decoder.device
-        self._blocks = 0  # that every layer has room for
-        self._lock = threading.RLock()
+        self.version = object()  # replaced whenever the tensors move
+        self.reserved = self._pinned = 0
+        resize = weakref.WeakMethod(self._resize)  # a cycle would keep the memory until the next collection
+        self.pool = BlockPool(lambda blocks: resize()(blocks), max(_LEAST_TOKENS // block_size, 1), limit)  # type: ignore[misc]
         self._turn: Callable[[], Any] = Turns(self.device).take if self.device.type == "cuda" else nullcontext
         tensors = self.shape.of_block(block_size, self.dtype)
-        empty = tuple(torch.empty(0, *shape, dtype=dtype, device=self.device) for shape, dtype in tensors)
+        empty = tuple(returnable((0, *shape), dtype, self.device) for shape, dtype in tensors)
         self._layers: list[LayerCache] = [empty] * self.shape.layers
+
+    def reserve(self, blocks: int, for_good: bool = False) -> None:
+        """From now on the pool grows only when it must, and never just to keep prefixes."""
+        blocks = min(max(blocks, self.pool.least), self.pool.limit)
+        self.pool.grow_to(blocks)
+        self.reserved, self.pool.is_sized = max(self.reserved, blocks), True
+        self._pinned = self.reserved if for_good else self._pinned
+
+    def unreserve(self) -> None:
+        self.reserved, self.pool.is_sized = self._pinned, bool(self._pinned)
+
+    def spare_bytes(self) -> int:
+        return max(self.pool.capacity - self._needed(), 0) * self.block_bytes
+
+    def shrink(self, spare_blocks: int) -> None:
+        self.pool.shrink_to(self._needed() + spare_blocks, self.copy_blocks)
 
     def suits(self, decoder: Decoder) -> bool:
         return (self.shape, self.dtype, self.device) == (decoder.cache, decoder.dtype, decoder.device)
@@ -51,14 +83,8 @@ class KVCache:
 
     @contextmanager
     def locked(self) -> Iterator[Sequence[LayerCache]]:
-        """Each layer's tensors, grown to hold the whole pool. They do not move until the block ends."""
-        with self._lock, self._turn():
-            capacity = max(self.pool.capacity, self.least_blocks)
-            if self._blocks < capacity:
-                self.version = object()
-                for index, layer in enumerate(self._layers):  # one at a time, so the peak stays low
-                    self._layers[index] = tuple(_grown(tensor, capacity) for tensor in layer)
-                self._blocks = capacity
+        """Each layer's tensors. On a GPU, work on them is ordered, whatever stream each thread is on."""
+        with self._turn():
             yield self._layers
 
     def read(self, layer: int, slots: Tensor) -> list[Tensor]:
@@ -81,9 +107,36 @@ class KVCache:
         """From the first of each pair to the second."""
         with self.locked() as layers:
             tensors = [tensor for layer in layers for tensor in layer]
-            if tensors:
+            if tensors and pairs:
                 sources, targets = ([t[pair[side]] for pair in pairs for t in tensors] for side in range(2))
                 torch._foreach_copy_(targets, sources)
+
+    def _needed(self) -> int:
+        """Blocks in use come with a quarter more to grow into."""
+        return max(self.reserved, self.pool.in_use * 5 // 4)
+
+    def _resize(self, blocks: int) -> None:
+        """Raises MemoryError, and then has its old size again."""
+        size, before = blocks * self.block_bytes, self.pool.capacity
+        try:
+            if self.device.type == "cpu" and blocks > before and size > host_memory():
+                raise MemoryError
+            self._move_to(blocks)
+        except MemoryError:
+            if blocks < before:
+                raise
+            self._move_to(before)
+            raise MemoryError(
+                f"there is no room on {self.device} for a cache of {size / 2**30:,.1f} GiB; use fewer or shorter rows"
+            ) from None
+
+    def _move_to(self, blocks: int) -> None:
+        occupied = self.pool.occupied()
+        with self.locked():
+            for index, layer in enumerate(self._layers):  # one at a time, so the peak stays low
+                if len(layer[0]) != blocks:
+                    self.version = object()
+                    self._layers[index] = tuple(_resized(tensor, blocks, occupied) for tensor in layer)
 
     def _by_slot(self, layer: LayerCache) -> Sequence[Tensor]:
         """Views [blocks, block_size, heads, dims]. Scales have one dim."""
@@ -93,10 +146,10 @@ class KVCache:
         return layer[0].permute(0, 3, 1, 2), layer[1].permute(0, 2, 1, 3), *scales
 
 
-def _grown(old: Tensor, blocks: int) -> Tensor:
-    with torch.inference_mode(False):  # later calls, outside inference mode, must be able to write it
-        new = torch.empty(blocks, *old.shape[1:], dtype=old.dtype, device=old.device)
-        new[: len(old)] = old
+def _resized(old: Tensor, blocks: int, occupied: int) -> Tensor:
+    """Only the blocks up to the last that holds something are copied, so that the other pages stay untouched."""
+    new = returnable((blocks, *old.shape[1:]), old.dtype, old.device)
+    new[:occupied] = old[:occupied]
     if old.is_cuda:  # its memory goes back to the stream that made it, which need not be this one
         old.record_stream(torch.cuda.current_stream(old.device))
     return new

@@ -1,5 +1,6 @@
 """A padded batch's keys and values, kept in blocks between calls."""
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from graphswitch.graphs import idle
 
 from .kv_cache import KVCache
 
@@ -32,8 +35,9 @@ class Pages:
         self.blocks = [row[: -(-n // cache.block_size)] for row, n in zip(blocks, self.lengths, strict=True)]
         held = [block for row in self.blocks for block in row]
         held += set((self.spare[self.spare >= 0] // cache.block_size).tolist())
-        cache.pool.retain(held)
-        weakref.finalize(self, cache.pool.release, held).atexit = False
+        if len(held) > cache.pool.roomy:
+            weakref.finalize(self, _give_back, weakref.ref(cache), len(held)).atexit = False
+        cache.pool.hold(held, self)  # last, since the newest callback is the first to be called
         self._derived: weakref.WeakValueDictionary[Hashable, Pages] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -109,3 +113,9 @@ class Pages:
     def _once(self, key: Hashable, make: Callable[[], "Pages"]) -> "Pages":
         """Each layer of a cache asks in turn, and all must get the same."""
         return self._derived.get(key) or self._derived.setdefault(key, make())
+
+
+def _give_back(cache_ref: "weakref.ref[KVCache]", blocks: int) -> None:
+    """A large cache has died. The garbage collector calls this from anywhere, so the work gets a thread of its own."""
+    if (cache := cache_ref()) is not None and cache.pool.held < blocks // 2:
+        threading.Thread(target=idle.trim, name="graphswitch trim").start()

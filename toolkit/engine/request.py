@@ -1,10 +1,19 @@
 """One sequence being generated."""
 
+import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
+from torch import Tensor
+
+from graphswitch.models.decoder import Output
+from graphswitch.models.loaded import LoadedModel
 from graphswitch.ops import Finish, Reasoning
+from graphswitch.ops.scope import Scope
 
 FOREVER = 2**62
+_revisions = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -25,24 +34,103 @@ class Settings:
     reasoning_ids: tuple[int, int] = (-1, -1)  # end-of-thinking and newline
     ids_after_reasoning: tuple[int, ...] = ()  # if any, the only ones allowed in `Reasoning.ENDED`
 
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """As in a batch's layout."""
+        longest_stop = max(map(len, self.stops), default=0)
+        return len(self.end_ids), len(self.stops), longest_stop, len(self.bans), len(self.ids_after_reasoning)
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, repr=False)
 class Request:
+    """The core writes to a request only while it is runnable. While it is paused, its client may.
+
+    Attributes:
+        pause_at: with this many tokens it is left out of steps, and keeps its blocks.
+        holds_blocks: it keeps its blocks after it has finished, until it is aborted.
+        is_processed: its client picks its tokens. A step leaves `unsampled` for that, and then it waits.
+        logits, scores: if they are lists, they get a row for each new token.
+        hidden: if it is a list, it gets runs of final hidden states, each with its first position.
+        ticked: when it came, and later when it got its last token. With None, it counts in no report's figures.
+        error: why it has ended, if it failed.
+    """
+
     tokens: list[int]  # the prompt, then the output
     settings: Settings
     seed: int = 0
+    pause_at: int = FOREVER
+    holds_blocks: bool = False
+    is_processed: bool = False
+    takes_prefix: bool = True  # False if every position must be computed
+    logits: list[Tensor] | None = None
+    scores: list[Tensor] | None = None
+    hidden: list[tuple[int, Tensor]] | None = None
+    ticked: float | None = None
+
     prompt_len: int = field(init=False)
     computed: int = 0  # how many of the tokens are in the cache
     blocks: list[int] = field(default_factory=list)
     finish: Finish = Finish.RUNNING
     reasoning: Reasoning = Reasoning.THINKING
     drafts: list[int] = field(default_factory=list)  # for the coming step to check
-    is_paused: bool = False  # it keeps its blocks, and is left out of steps
-    takes_prefix: bool = True  # False if every position must be computed
-    block_keys: list[bytes] = field(default_factory=list)  # of its full blocks, in the prefix cache
+    unsampled: Output | None = None
+    error: BaseException | None = None
+
+    model: LoadedModel = field(init=False)
+    scope: Scope = field(init=False)  # the requests of one call have the same, and fail together
+    speculator: Any = None  # a `Speculator`, whose module needs this one
+    fork_of: "Request | None" = None  # an earlier one with the same prompt, whose blocks it shares
+    revision: int = field(init=False)  # unique, and replaced whenever it changes otherwise than by a step
+    last_step: int = 0
+    runs_alone: bool = False  # it was in a step that failed
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another rank binds it to its own model."""
+        return {name: value for name, value in vars(self).items() if name not in ("model", "scope", "speculator")}
+
+    def bind(self, model: LoadedModel, scope: Scope) -> "Request":
+        self.model, self.scope, self.revision = model, scope, next(_revisions)
+        return self
+
+    def unbind(self) -> None:
+        """An ended request must not keep the weights alive."""
+        vars(self).pop("model", None)
+        self.speculator = None
+
+    def rewrite(self, start: int, tokens: list[int]) -> None:
+        """Replace the tokens from `start` on. The blocks that hold those must not be shared."""
+        self.computed = min(self.computed, start)
+        self.tokens[start:] = tokens
+        self.revise()
+
+    def revise(self) -> None:
+        self.revision = next(_revisions)
+
+    def checkpoint(self) -> tuple[Any, ...]:
+        """What a step changes."""
+        return len(self.tokens), self.computed, self.reasoning, len(self.logits or ()), len(self.scores or ())
+
+    def restore(self, checkpoint: tuple[Any, ...]) -> None:
+        length, self.computed, self.reasoning, logits, scores = checkpoint
+        self.rewrite(length, [])
+        del (self.logits or [])[logits:], (self.scores or [])[scores:]
+        self.finish, self.drafts, self.unsampled = Finish.RUNNING, [], None
+        if self.speculator is not None:
+            self.speculator.forget(self)
+
+    @property
+    def is_runnable(self) -> bool:
+        return not self.finish and len(self.tokens) < self.pause_at and self.unsampled is None
+
+    @property
+    def step_key(self) -> tuple[object, ...]:
+        """Requests share a step only if this is the same."""
+        scope = self.scope
+        alone = scope if self.runs_alone else None
+        return self.model.structure, scope.mode, scope.strict, scope.invariant, scope.interceptor, scope.audit, alone
 
     @property
     def pending(self) -> int:

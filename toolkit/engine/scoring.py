@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graphswitch.graphs.runner import padded_rows
-from graphswitch.models.decoder import Forward, Step
-from graphswitch.ops.scope import Scope, active_scope
+from graphswitch.models.decoder import Forward, LayerCache, Step
+from graphswitch.models.loaded import LoadedModel
+from graphswitch.ops.scope import active_scope
 
-from .batch import history_length
-from .driver import Driver
+from .core import EngineCore
+from .input_batch import history_length
+from .model_runner import ModelRunner, Work
 from .pages import Array, Pages
 
 _LOGIT_ROWS = 512  # at a time, since they are made in float32
@@ -35,7 +37,9 @@ class Scored(NamedTuple):
     pages: Pages
 
 
-def score_rows(driver: Driver, pages: Pages, rows: Rows, kept: slice | Tensor, all_layers: bool) -> Scored:
+def score_rows(
+    core: EngineCore, model: LoadedModel, pages: Pages, rows: Rows, kept: slice | Tensor, all_layers: bool
+) -> Scored:
     """Logits are made for the columns that `kept` picks."""
     count, columns = rows.mask.shape
     if count > 1 and columns > 1 and not pages.mask.size:  # beams begin as copies of one row
@@ -43,18 +47,19 @@ def score_rows(driver: Driver, pages: Pages, rows: Rows, kept: slice | Tensor, a
         if len(firsts) < count:
             distinct, again = Rows._make((*(part[firsts] for part in rows[:3]), rows.vectors)), copies.ravel().tolist()
             logits, hidden, pages = score_rows(
-                driver, Pages.empty(pages.cache, len(firsts)), distinct, kept, all_layers
+                core, model, Pages.empty(pages.cache, len(firsts)), distinct, kept, all_layers
             )
             return Scored(logits[again], [states[again] for states in hidden], pages.selected(again))
-    pages = pages.grown(rows.mask)
-    steps = list(_steps(pages, rows))
-    if columns == 1 and len(steps) == 1 and rows.vectors is None and not all_layers and driver.pads:
-        return Scored(_replayed(driver, steps[0][1])[:, None][:, kept], [], pages)
-    return Scored(*driver.drive(partial(_computed, driver, steps, rows, kept, all_layers)), pages)
+    pages = core.in_turn(partial(pages.grown, rows.mask))
+    steps = list(_steps(pages, rows, max(core.scheduler.config.max_prefill_tokens, count)))
+    if columns == 1 and rows.mask.all() and rows.vectors is None and not all_layers and core.runner.pads(model):
+        logits = core.in_turn(partial(_replayed, core.runner, model, steps[0][1]))
+        return Scored(logits[:, None][:, kept], [], pages)
+    return Scored(*_computed(core, model, steps, rows, kept, all_layers), pages)
 
 
-def _steps(pages: Pages, rows: Rows) -> Iterator[tuple[Array, list[Array]]]:
-    """The flat indices of each step's tokens, and its fields. The real tokens come first, and then the masked ones.
+def _steps(pages: Pages, rows: Rows, chunk: int) -> Iterator[tuple[Array, list[Array]]]:
+    """The flat indices of each step's tokens, and its fields. The real tokens come first, a chunk at a time.
 
     As in stock, a masked token sees the real ones before it, and none sees it. So it is a row of its own, or, with
     nothing to see, a padding token.
@@ -66,11 +71,16 @@ def _steps(pages: Pages, rows: Rows) -> Iterator[tuple[Array, list[Array]]]:
         table[: len(blocks)] = blocks
     longest = rows.positions.max(1) + 1
 
-    def step(picked: Array, query_lens: Array, seq_lens: Array, owners: Array | slice) -> tuple[Array, list[Array]]:
+    def step(picked: Array, query_lens: Array, seq_lens: Array, owners: Array) -> tuple[Array, list[Array]]:
         starts = np.concatenate([[0], query_lens.cumsum()])
         return picked, [*(part[picked] for part in tokens), starts, seq_lens, tables[owners], longest[owners]]
 
-    yield step(real.nonzero()[0], rows.mask.sum(1), np.array(pages.lengths), slice(None))
+    left, every = rows.mask.sum(1), real.nonzero()[0]
+    for start in range(0, len(every), chunk):
+        picked = every[start : start + chunk]
+        counts = np.bincount(picked // columns, minlength=len(left))
+        left, owners = left - counts, counts.nonzero()[0]
+        yield step(picked, counts[owners], (np.array(pages.lengths) - left)[owners], owners)
     if not real.all():
         seen, scope = pages.mask.cumsum(1)[:, -columns:].ravel(), active_scope()
         masked = (~real).nonzero()[0]
@@ -81,53 +91,54 @@ def _steps(pages: Pages, rows: Rows) -> Iterator[tuple[Array, list[Array]]]:
 
 
 def _computed(
-    driver: Driver,
+    core: EngineCore,
+    model: LoadedModel,
     steps: Sequence[tuple[Array, list[Array]]],
     rows: Rows,
     kept: slice | Tensor,
     all_layers: bool,
-    forward: Forward,
-    _: Scope | None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Run the steps with no capture. Returns the first two fields of `Scored`."""
-    device, outputs = driver.decoder.device, []
-    for picked, arrays in steps:
-        if len(picked):
-            taps: list[Tensor] = []
-            step = Step._make(torch.from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays)
-            with driver.locked(None) as layers:
-                final = forward.hidden(step, layers, rows.vectors, taps if all_layers else None)
-            outputs.append([*taps, final])
+    """Run the steps with no capture, each in a turn of its own. Returns the first two fields of `Scored`."""
+    device = model.decoder.device
+
+    def in_turn(work: Work[Any]) -> Any:
+        return core.in_turn(partial(core.runner.run, model, work))
+
+    def states(arrays: list[Array], forward: Forward, layers: Sequence[LayerCache]) -> list[Tensor]:
+        taps: list[Tensor] = []
+        step = Step._make(torch.from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays)
+        final = forward.hidden(step, layers, rows.vectors, taps if all_layers else None)
+        return [*taps, final]
+
+    def head(x: Tensor, forward: Forward, _: object) -> Tensor:
+        return forward.logits(x)
+
+    outputs = [in_turn(partial(states, arrays)) for _, arrays in steps]
     order = torch.from_numpy(np.concatenate([picked for picked, _ in steps]).argsort()).to(device)
     hidden = [torch.cat(parts)[order].unflatten(0, rows.mask.shape) for parts in zip(*outputs, strict=True)]
     x = hidden[-1][:, kept]
-    logits = x.new_empty(*x.shape[:2], driver.decoder.vocab)
+    logits = x.new_empty(*x.shape[:2], model.decoder.vocab)
     for part, out in zip(x.flatten(0, 1).split(_LOGIT_ROWS), logits.flatten(0, 1).split(_LOGIT_ROWS), strict=True):
-        out.copy_(forward.logits(part.contiguous()))
+        out.copy_(in_turn(partial(head, part.contiguous())))
     return logits, hidden if all_layers else []
 
 
-def _replayed(driver: Driver, arrays: Sequence[Array]) -> Tensor:
+def _replayed(runner: ModelRunner, model: LoadedModel, arrays: Sequence[Array]) -> Tensor:
     """A decode step, from a bucket whose one buffer holds all of its tensors."""
-    rows, device = len(arrays[0]), driver.decoder.device
+    rows, decoder = len(arrays[0]), model.decoder
     if extra := padded_rows(rows) - rows:
         fills = zip(arrays, Step(0, 0, -1, rows, 0, -1, 0), strict=True)  # type: ignore[arg-type]
         arrays = [np.concatenate([array, np.full((extra, *array.shape[1:]), fill)]) for array, fill in fills]
     flat = torch.from_numpy(np.concatenate([array.ravel() for array in arrays]))
-    bucket = driver.runner.lease(("scoring", arrays[5].shape), lambda: [torch.empty_like(flat, device=device)])
 
-    def run(forward: Forward, capturing: Scope | None) -> Tensor:
-        def whole() -> Tensor:
-            parts = bucket.buffers[0].split([array.size for array in arrays])
-            step = Step._make(part.view(array.shape) for part, array in zip(parts, arrays, strict=True))
-            return forward(step, layers).logits
+    def logits_of(buffer: Tensor, forward: Forward, layers: Sequence[LayerCache]) -> Tensor:
+        parts = buffer.split([array.size for array in arrays])
+        return forward(Step._make(part.view(a.shape) for part, a in zip(parts, arrays, strict=True)), layers).logits
 
-        with driver.locked(capturing) as layers:
-            return bucket.run((capturing.mode, capturing.invariant), whole, capturing) if capturing else whole()
-
-    try:
-        bucket.rows = rows + extra
-        bucket.buffers[0].copy_(flat)
-        return driver.drive(run)[:rows].to(driver.decoder.dtype, copy=True)
-    finally:
-        driver.runner.release(bucket)
+    logits = runner.run_bucket(
+        model,
+        ("scoring", arrays[5].shape),
+        lambda: [torch.empty_like(flat, device=decoder.device)],
+        lambda buffers: partial(logits_of, buffers[0].copy_(flat)),
+    )
+    return logits[:rows].to(decoder.dtype, copy=True)

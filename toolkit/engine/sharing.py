@@ -1,138 +1,151 @@
-"""Threads that generate on one model share its steps. One of them runs those for all, and the others wait."""
+"""Each borrowed model has one core. Of the threads that generate on it, one runs the steps for all."""
 
 import os
 import threading
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
-from weakref import WeakValueDictionary
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from graphswitch.eager.cpu import release_threads
-from graphswitch.graphs.identity import describe, placement
+from graphswitch.graphs import idle
 from graphswitch.models.parts import Decoder
-from graphswitch.ops import Finish
-from graphswitch.ops.scope import Scope
 
-from .loop import Loop
-from .request import FOREVER, Request
-from .resources import Resources
+from .core import EngineCore
+from .kv_cache import KVCache
+from .request import Request
 
-_PATIENCE = 0.05  # seconds, after which a leader that is busy in its caller's code is replaced
-
-
-class _Table:
-    """The loop that calls with one model and mode share. Each call has a seat, and the leader's thread steps."""
-
-    def __init__(self, decoder: Decoder, resources: Resources) -> None:
-        self.loop = Loop(decoder, *resources)
-        self.lock = threading.Lock()
-        self.seats: list[Seat] = []
-        self.leader: Seat | None = None
-        self.is_stepping = False
-
-    def settle(self) -> None:
-        """Between steps, under the lock: make the loop's requests those of the seats."""
-        wanted = {request: None for seat in self.seats for request in seat.requests if not request.finish}
-        for request in [request for request in self.loop.running if request not in wanted]:
-            self.loop.remove(request)
-        if len(self.loop.running) < len(wanted):
-            running = set(self.loop.running)
-            for request in wanted:
-                if request not in running:
-                    self.loop.submit(request)
-        if not self.seats:
-            self.loop.close()
+_PATIENCE = 0.02  # seconds, after which a leader that is busy in its caller's code is replaced
+_LINGER = 0.005  # seconds that a step waits for other callers' code, so that they need not miss it
 
 
-_tables: WeakValueDictionary[Hashable, _Table] = WeakValueDictionary()
-_finding = threading.Lock()
+class SharedCore(EngineCore):
+    """A core with no thread of its own, and the calls that wait for it.
+
+    Attributes:
+        leader: the thread that steps. It stays the same while it can, since each thread has its own OpenMP team.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__(KVCache(decoder))
+        self.clients: dict[CoreClient, None] = {}
+        self.leader: int | None = None
+        idle.register(self)
+        idle.trim()
+
+
+_cores: WeakKeyDictionary[nn.Module, dict[str, SharedCore]] = WeakKeyDictionary()
+_finding = threading.RLock()
 
 
 def _forget_other_threads() -> None:
     global _finding
-    _tables.clear()
-    _finding = threading.Lock()
+    _cores.clear()
+    _finding = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)
 
 
-class Seat:
-    """One call's place in a shared loop. Its requests may run ahead of what it has asked for.
+def core_of(model: nn.Module, decoder: Decoder, role: str = "target") -> SharedCore:
+    """It is kept off the model, and freed with it, or when its dtype, device or shape has changed."""
+    with _finding:
+        cores = _cores.setdefault(model, {})
+        if role not in cores or not cores[role].cache.suits(decoder):
+            cores.pop(role, None)
+            cores[role] = SharedCore(decoder)
+        return cores[role]
 
-    Attributes:
-        steps: how many tokens its unfinished requests have.
-    """
 
-    def __init__(self, decoder: Decoder, resources: Resources, scope: Scope, requests: Sequence[Request]) -> None:
-        self.requests, self.steps = requests, 0
-        self._scope, self._wanted, self._has_waited = scope, 0, False
-        key = resources, scope.mode, scope.strict, scope.invariant, describe(decoder, placement)
-        with _finding:
-            self._table = _tables.get(key) or _tables.setdefault(key, _Table(decoder, resources))
-        self._turn = threading.Condition(self._table.lock)
-        with self._table.lock:
-            self._table.seats.append(self)
+class CoreClient:
+    """One call's requests in a shared core. They pause whenever the caller's own code is to run."""
 
-    def wait_for(self, steps: int = FOREVER) -> None:
-        """Block until its requests have that many new tokens, or have all finished. It may run the steps itself."""
-        table, self._wanted = self._table, steps
-        try:
-            while self._must_step():
-                self._step()
-        except BaseException:
-            with table.lock:
-                if table.leader is self and table.is_stepping:
-                    table.is_stepping = False
-            raise
+    def __init__(self, core: SharedCore, requests: Sequence[Request]) -> None:
+        self.core, self.requests = core, requests
+        self._thread = threading.get_ident()
+        self._signals: SimpleQueue[None] = SimpleQueue()
+        self._is_waiting = self._has_followed = False
+        self._is_prompt = True  # its caller's code was quick the last time
+        self._woken = 0.0
+
+    def run_until_paused(self, ahead: int, first: Callable[[], None] | None = None) -> None:
+        """Give each request that many more tokens, or until it ends or needs its logits processed.
+
+        `first` runs in the core's turn before any of that, and adds the requests.
+        """
+        self._is_prompt = not self._woken or time.perf_counter() - self._woken < _LINGER
+        self.core.clients[self] = None
+        for request in self.requests:
+            request.pause_at = len(request.tokens) + ahead
+        self._is_waiting = True
+        if first is not None:
+            self.core.in_turn(first)
+        if self.core.leader not in (None, self._thread):
+            self._signal(waiting_too=False)
+        while self._is_waiting:
+            self._lead() if self._may_lead() else self._follow()
+        for request in self.requests:
+            if request.error is not None:
+                raise request.error
 
     def close(self) -> None:
-        table = self._table
-        with table.lock:
-            table.seats.remove(self)
-            if not table.is_stepping:
-                table.settle()
-            if table.leader is self:
-                table.leader = None
-                for seat in table.seats:
-                    seat._turn.notify()
-            leaves_others = bool(table.seats)
-        if leaves_others:
+        """It may be called again, if it was interrupted."""
+        core = self.core
+        core.clients.pop(self, None)
+        core.abort(self.requests)
+        if core.leader == self._thread:
+            core.leader = None
+        if core.clients:
+            core.in_turn(self._release_ready)
+            self._signal(waiting_too=core.leader is None)
             release_threads()
 
-    def _must_step(self) -> bool:
-        """Wait until this seat has what it wants, or is the leader and has to run the next step."""
-        table = self._table
-        with table.lock:
-            while self.steps < self._wanted:
-                if table.leader in (None, self):
-                    table.leader, table.is_stepping = self, True
-                    table.settle()
-                    return True
-                if not self._has_waited:
-                    self._has_waited = True
-                    release_threads()
-                if not self._turn.wait(_PATIENCE) and not table.is_stepping:
-                    table.leader = None
-            return False
+    def _may_lead(self) -> bool:
+        if self.core.leader is None:
+            self.core.leader = self._thread
+        return self.core.leader == self._thread
+
+    def _lead(self) -> None:
+        self._has_followed = False
+        for other in list(self.core.clients):
+            while not other._is_waiting and other._is_prompt and other._thread != self._thread:
+                if other not in self.core.clients or (left := other._woken + _LINGER - time.perf_counter()) <= 0:
+                    break
+                with suppress(Empty):
+                    self._signals.get(timeout=left)
+        self.core.in_turn(self._step)
 
     def _step(self) -> None:
-        table, scope = self._table, self._scope
-        lengths = {request: len(request.tokens) for request in table.loop.running}
-        others = [report for seat in table.seats if seat is not self for report in seat._scope.reports]
+        self._release_ready()
+        if self._is_waiting:
+            self.core.step()
+            self._release_ready()
+
+    def _follow(self) -> None:
+        if not self._has_followed:
+            self._has_followed = True
+            release_threads()
         try:
-            with scope.inner(scope.mode, scope.interceptor) if others else nullcontext(scope) as shared:
-                if others:
-                    shared.report_to([*others, scope.reports[-1]])
-                table.loop.advance()
-        except BaseException:  # this caller's alone, even Ctrl-C: the others compute their tokens again
-            table.loop.close()
-            for request, length in lengths.items():
-                request.tokens[length:], request.computed, request.finish = [], 0, Finish.RUNNING
-            raise
-        with table.lock:
-            table.is_stepping = False
-            for seat in table.seats:
-                if any(request in lengths for request in seat.requests):
-                    seat.steps = FOREVER if all(request.finish for request in seat.requests) else seat.steps + 1
-                    if seat is not self and seat.steps >= seat._wanted:
-                        seat._turn.notify()
+            self._signals.get(timeout=_PATIENCE)
+        except Empty:
+            leaders = [other for other in list(self.core.clients) if other._thread == self.core.leader]
+            if not any(other._is_waiting or time.perf_counter() < other._woken + _PATIENCE for other in leaders):
+                self.core.leader = None
+
+    def _release_ready(self) -> None:
+        """Between steps: wake the calls whose requests have all paused, or one of which has failed."""
+        for client in list(self.core.clients):
+            requests = client.requests
+            if client._is_waiting and (not any(r.is_runnable for r in requests) or any(r.error for r in requests)):
+                client._woken, client._is_waiting = time.perf_counter(), False
+                if client is not self:
+                    client._signals.put(None)
+
+    def _signal(self, waiting_too: bool) -> None:
+        """Tell the leader to look again, or every call that waits."""
+        for other in list(self.core.clients):
+            if other is not self and other._is_waiting and (waiting_too or other._thread == self.core.leader):
+                other._signals.put(None)

@@ -1,6 +1,5 @@
 """What stock transformers makes of the same tokens: in float32, and in the model's own dtype."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
-from graphswitch.adapter.paged_cache import CACHE_NAMES
+from graphswitch.adapter.paged_cache import cache_argument
 from graphswitch.switch.scopes import mode
 
 
@@ -32,9 +31,7 @@ def run_stock(
     ids = torch.tensor([tokens[:-1]], device=next(model.parameters()).device)
     chunks = ids.split([len(tokens) - steps, *[1] * (steps - 1)], dim=1) if is_stretched else [ids]
     cache: Any = DynamicCache()  # without the config, so that sliding layers keep everything
-    options: dict[str, Any] = {
-        next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters): cache
-    }
+    options: dict[str, Any] = {cache_argument(model): cache}
     options |= {"use_cache": True, "logits_to_keep": 1 if is_stretched else steps, "return_dict": True}
     with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else _Widened(dtype):
         if is_stretched:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from graphswitch.adapter.call import Call
-from graphswitch.engine.loop import Loop
+from graphswitch.engine.core import EngineCore
 from graphswitch.engine.pages import Pages
 from graphswitch.engine.request import Request
+from graphswitch.ops import Finish
 from graphswitch.ops.scope import FallbackError, FallbackWarning, is_invariant
 from graphswitch.switch import scopes
 
@@ -62,6 +64,7 @@ class Run:
 
     def __init__(self, function: Callable[[], Any], mode: str, leader: "Run | None", audit: Audit | None) -> None:
         self.mode, self.audit, self._leader = mode, audit, leader
+        self._cores: WeakSet[EngineCore] = WeakSet()
         self.rows: list[Row] = []
         self.captured: list[CapturedCall] = []
         self.returned: list[Any] = []
@@ -79,16 +82,19 @@ class Run:
                 self.error = error
 
     def generating(self, call: Call, requests: Sequence[Request], is_plain: bool) -> "_Generation":
-        rows = [
-            Row(call.model, len(call.decoder.final_norm.weight), call.decoder.stretches_from, request, is_plain)
-            for request in requests
-        ]
+        if call.core not in self._cores:  # so that every run computes the same tokens, in the same blocks
+            self._cores.add(call.core)
+            call.core.in_turn(call.core.cache.pool.forget_keys)
+        decoder = call.model.decoder
+        rows = [Row(call.module, len(decoder.final_norm.weight), decoder.stretches_from, r, is_plain) for r in requests]
+        for row in rows:
+            row.request.logits, row.request.scores = [], []
         fed = None if self._leader is None else self._leader.rows[len(self.rows) : len(self.rows) + len(rows)]
         if fed is not None and list(map(_prompt, fed)) != list(map(_prompt, rows)):
             raise Unrepeatable(self.mode)
         self.rows += rows
         if self.audit is not None:
-            self.audit.begin(call.decoder)
+            self.audit.begin(decoder)
         return _Generation(self, call, rows, fed)
 
     def returned_from(self, name: str, arguments: Any, result: Any) -> None:
@@ -105,24 +111,37 @@ class _Generation(NamedTuple):
     rows: list[Row]
     fed: list[Row] | None
 
-    def stepped(self, loop: Loop, finished: Sequence[bool]) -> None:
-        logits, scores = (tensor.cpu() for tensor in loop.emitted())
+    def stepped(self, finished: Sequence[bool]) -> None:
+        """The requests are paused, with their new tokens."""
         for index, row in enumerate(self.rows):
-            if not finished[index]:
-                row.picks.append(row.request.tokens[-1])
-            if self.fed is not None:
-                if len(row.logits) == len(self.fed[index].logits):
+            request, fed = row.request, None if self.fed is None else self.fed[index].request
+            assert request.logits is not None and request.scores is not None
+            before = len(row.logits)
+            # The call takes from the front of these lists whatever it returns.
+            logits_at, scores_at = (len(kept) - len(request.output) for kept in (request.logits, request.scores))
+            while (step := len(row.logits)) < len(request.output):
+                place = request.prompt_len + step
+                row.picks += request.tokens[place : place + 1] * (not finished[index])
+                row.logits.append(request.logits[logits_at + step].cpu())
+                row.scores.append(request.scores[scores_at + step].cpu())
+                if fed is None or (place >= len(fed.tokens) and step > before):  # a criterion has yet to see those
+                    continue
+                if place >= len(fed.tokens):
                     raise Unrepeatable(self.run.mode)
-                loop.replace_last_token(row.request, self.fed[index].request.output[len(row.logits)])
-            row.logits.append(logits[index])
-            row.scores.append(scores[index])
+                if request.tokens[place] != fed.tokens[place]:
+                    request.rewrite(place, fed.tokens[place : place + 1])
+                    del request.logits[logits_at + step + 1 :], request.scores[scores_at + step + 1 :]
+                    request.finish = fed.finish if place + 1 == len(fed.tokens) else Finish.RUNNING
         if self.run.audit is not None:
             self.run.audit.step += 1
 
     def ended(self) -> None:
-        if self.fed is not None and len(self.fed[0].logits) != len(self.rows[0].logits):
+        for row in self.rows:
+            for kept in (row.picks, row.logits, row.scores):
+                del kept[len(row.request.output) :]
+        if self.fed is not None and [len(row.logits) for row in self.fed] != [len(row.logits) for row in self.rows]:
             raise Unrepeatable(self.run.mode)
-        cache = self.call.resources.kv_cache
+        cache = self.call.core.cache
         for row in self.rows:
             pages = Pages(cache, np.ones((1, row.request.computed), bool), [row.request.blocks])
             row.cached = torch.stack([by_token(*pages.read(i, slice(None))) for i in range(cache.shape.layers)])

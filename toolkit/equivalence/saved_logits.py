@@ -10,8 +10,9 @@ from torch import Tensor
 
 from graphswitch.ops.tolerance import model_error, same_values
 
-from .result import Fault, Flip, ModeResult, Verification
-from .yardstick import centred, rms
+from .error_bound import centred, rms
+from .result import Fault, Flip, ModeResult
+from .verification import Verification
 
 
 def compare_logits(

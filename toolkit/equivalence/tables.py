@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .result import Fault, Verification
+from .result import Fault, ModeResult
 
 _CAUSES = {
     "kernel": "a wrong kernel",
@@ -23,24 +23,23 @@ _COLUMNS = 16  # of a heat map; more steps than this share them
 _FLOAT32_NOISE = 2e-6  # stands for stock's error where the model is in float32, and stock so has none
 
 
-def render(result: Verification) -> str:
+def render(modes: dict[str, ModeResult], allowed_rms_error: float | None, is_ok: bool) -> str:
     text = StringIO()
     console = Console(file=text, width=120, markup=False, emoji=False, color_system=None, force_jupyter=False)
-    for part in _parts(result):
+    for part in (*_parts(modes, allowed_rms_error), "OK" if is_ok else "FAILED"):
         console.print(part, soft_wrap=isinstance(part, str))
         console.print()
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
-def _parts(result: Verification) -> Iterator[Table | str]:
-    modes = result.modes
+def _parts(modes: dict[str, ModeResult], allowed_rms_error: float | None) -> Iterator[Table | str]:
     rows = [
         [name, mode.verdict, _number(mode.max_error), _number(mode.rms_error), str(len(mode.flips) or "")]
         for name, mode in modes.items()
     ]
     yield _table(["mode", "verdict", "largest logit error", "RMS in the worst step", "flipped tokens"], rows)
-    if result.allowed_rms_error is not None:
-        yield f"Rounding accounts for an RMS error of up to {_number(result.allowed_rms_error)}."
+    if allowed_rms_error is not None:
+        yield f"Rounding accounts for an RMS error of up to {_number(allowed_rms_error)}."
     if flips := [(name, flip) for name, mode in modes.items() for flip in mode.flips]:
         rows = [
             [name, *map(str, (f.row, f.step, f.expected, f.picked)), _number(f.margin), "yes" if f.near_tie else "NO"]
@@ -48,7 +47,7 @@ def _parts(result: Verification) -> Iterator[Table | str]:
         ]
         yield _table(["mode", "row", "step", "expected", "picked", "margin", "near-tie"], rows)
     if "stock" in modes and modes["stock"].heat:
-        yield _heat_map(result)
+        yield _heat_map(modes)
         scale = ", ".join(f"{shade} up to {most:g}" for most, shade in _SHADES)
         yield f"Error by layer, with steps across, in multiples of stock's worst in that layer: {scale}, @ more."
     if texts := {name: mode.texts for name, mode in modes.items() if mode.texts}:
@@ -61,7 +60,6 @@ def _parts(result: Verification) -> Iterator[Table | str]:
             yield _printable(f"{name} fell back: {reason}")
         if mode.fault is not None:
             yield _fault(name, mode.fault)
-    yield "OK" if result.ok else "FAILED"
 
 
 def _fault(name: str, fault: Fault) -> str:
@@ -71,8 +69,8 @@ def _fault(name: str, fault: Fault) -> str:
     return said + (f"\nThe script that reproduces it is {_printable(fault.script)}" if fault.script else "")
 
 
-def _heat_map(result: Verification) -> Table:
-    maps = {name: mode.heat for name, mode in result.modes.items() if mode.heat}
+def _heat_map(modes: dict[str, ModeResult]) -> Table:
+    maps = {name: mode.heat for name, mode in modes.items() if mode.heat}
     rows = []
     for layer, stock in enumerate(maps["stock"]):
         unit = max(*stock, _FLOAT32_NOISE)

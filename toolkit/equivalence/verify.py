@@ -17,10 +17,11 @@ from graphswitch.ops.tolerance import model_error, same_values
 from graphswitch.switch.names import checked_mode
 
 from .audit import Audit, Finding
+from .error_bound import ErrorBound, rms
 from .reproducer import write_op_case, write_results_case
-from .result import Cause, Fault, ModeResult, Verification
+from .result import Cause, Fault, ModeResult
 from .runs import Run, Unrepeatable
-from .yardstick import Yardstick, rms
+from .verification import Verification
 
 
 def verify(
@@ -52,9 +53,9 @@ def verify(
     )
     results = {"reference": comparison.reference(), "eager": comparison.eager()}
     results |= {name: comparison.other(name) for name in dict.fromkeys(names) if name in FAST_MODES and name != "eager"}
-    if comparison.yardstick is None:
+    if comparison.bound is None:
         return Verification(results)
-    return Verification(results | {"stock": comparison.yardstick.stock}, comparison.yardstick.allowed)
+    return Verification(results | {"stock": comparison.bound.stock}, comparison.bound.allowed)
 
 
 def _finished(result: Any) -> Any:
@@ -76,7 +77,7 @@ class _Comparison:
         self._leader = Run(function, "reference", None, None)
         self._has_rows = bool(self._leader.rows) and all(row.cached is not None for row in self._leader.rows)
         has_stock = not any(description_of(row.model).keeps_no_cache for row in self._leader.rows)
-        self.yardstick = Yardstick(self._leader.rows, decode) if self._has_rows and has_stock else None
+        self.bound = ErrorBound(self._leader.rows, decode) if self._has_rows and has_stock else None
         self._audit = Audit()
         self._eager = Run(function, "eager", self._leader, self._audit)
 
@@ -134,7 +135,7 @@ class _Comparison:
             return ModeResult("diverged", fault=Fault("error", repr(run.error)), fallbacks=fallbacks)
         if self._has_rows and len(run.rows) != len(self._leader.rows):
             raise Unrepeatable(run.mode)
-        result = ModeResult("within rounding") if self.yardstick is None else self.yardstick.measure(run.rows)
+        result = ModeResult("within rounding") if self.bound is None else self.bound.measure(run.rows)
         result.fallbacks = fallbacks
         ran = kernels if run.mode == "reference" else kernels - {DEFINITION}
         if not ran:
@@ -143,7 +144,7 @@ class _Comparison:
         return result
 
     def _is_off(self, result: ModeResult) -> bool:
-        return self.yardstick is not None and (result.rms_error or 0) > self.yardstick.allowed
+        return self.bound is not None and (result.rms_error or 0) > self.bound.allowed
 
     def _drifts(self, run: Run) -> bool:
         """Whether a captured function's results are further from eager's than rounding takes a whole model."""
@@ -165,8 +166,8 @@ class _Comparison:
         if audit is not None and run.mode == "replay" and audit.first_changed is not None:
             fault.op, fault.layer, fault.step = audit.first_changed.op.name, *audit.first_changed[1:3]
             fault.detail = "on the static buffers, this op is the first whose result is not eager's"
-        elif self.yardstick is not None and result.heat:
-            fault.layer = self.yardstick.first_wrong_layer(result)
+        elif self.bound is not None and result.heat:
+            fault.layer = self.bound.first_wrong_layer(result)
         self._report(result, Finding(fault), run)
 
     def _report(self, result: ModeResult, finding: Finding, run: Run) -> None:
@@ -176,8 +177,8 @@ class _Comparison:
                 finding.fault.script = write_op_case(finding, run.mode, is_invariant(), self._folder)
             elif run.error is None:
                 expected = _evidence(self._eager)
-                if finding.fault.cause == "model" and self.yardstick is not None:
-                    expected = self.yardstick.exact_logits
+                if finding.fault.cause == "model" and self.bound is not None:
+                    expected = self.bound.exact_logits
                 finding.fault.script = write_results_case(
                     finding, _evidence(run)[: len(expected)], expected, self._folder
                 )

@@ -1,11 +1,9 @@
 """The decoder under torch.compile. One layer is compiled, and serves every layer and every model of its shape."""
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from graphswitch.graphs.compiler import Compiled, specialised
 from graphswitch.ops.registry import tensors_in
@@ -18,17 +16,14 @@ Dims = Iterator[tuple[Tensor, int]]
 
 
 class CompiledForward(Forward):
-    """For one reading of a model. Tokens, rows, blocks and the block tables' width are left open."""
+    """For a decoder of detached weights, so that frozen or not there is one compile.
+
+    Tokens, rows, blocks and the block tables' width are left open.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
-        self._given = decoder
+        super().__init__(decoder)
         self._found: dict[Hashable, tuple[Compiled, Any]] = {}  # with the weights, so that their id stays theirs
-
-    @cached_property
-    def decoder(self) -> Decoder:  # type: ignore[override]
-        """Frozen or not, one compile. A step that is replayed never asks."""
-        detached: Decoder = tree_map_only(Tensor, Tensor.detach, self._given)
-        return detached
 
     def run(self, part: Callable[..., Any], weights: Any, *args: Any) -> Any:
         key, (label, dims) = (part, id(weights), args[-1] is None), _PARTS[part]

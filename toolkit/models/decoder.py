@@ -59,24 +59,25 @@ def decoder_layer(
     layer: Layer, next_norm: Norm, x: Tensor, residual: Tensor, cache: LayerCache, step: Step, angles: Tensor | None
 ) -> Tensor:
     """From one layer's normalised input [tokens, hidden] to the next one's. Adds to residual in place."""
-    is_partial = layer.group is not None  # and then it stays in float32 until it is summed
-    if isinstance(layer.attention, Attention):
-        x = attend(x, layer.attention, cache, step, angles)
+    _, attention, mlp_norm, mlp, _, after_attention, after_mlp, residual_scale, group = layer
+    is_partial = group is not None  # and then it stays in float32 until it is summed
+    if isinstance(attention, Attention):
+        x = attend(x, attention, cache, step, angles)
     else:
         assert angles is not None
-        x = attend_to_latents(x, layer.attention, cache[0], step, angles)
-    x = whole(project(x, layer.attention.out, is_partial), layer.group)
-    if layer.after_attention is not None:
-        x = normalise(x, layer.after_attention)
-    x = normalise(x, layer.mlp_norm, residual, layer.residual_scale)
-    x = whole(feed_forward(x, layer.mlp, is_partial) if isinstance(layer.mlp, Mlp) else mix(x, layer.mlp), layer.group)
-    if layer.after_mlp is not None:
-        x = normalise(x, layer.after_mlp)
-    return normalise(x, next_norm, residual, layer.residual_scale)
-
-
-def whole(x: Tensor, group: int | None) -> Tensor:
-    return x if group is None else collectives.sum_over_ranks(x, group)
+        x = attend_to_latents(x, attention, cache[0], step, angles)
+    x = project(x, attention.out, is_partial)
+    if group is not None:
+        x = collectives.sum_over_ranks(x, group)
+    if after_attention is not None:
+        x = normalise(x, after_attention)
+    x = normalise(x, mlp_norm, residual, residual_scale)
+    x = feed_forward(x, mlp, is_partial) if isinstance(mlp, Mlp) else mix(x, mlp)
+    if group is not None:
+        x = collectives.sum_over_ranks(x, group)
+    if after_mlp is not None:
+        x = normalise(x, after_mlp)
+    return normalise(x, next_norm, residual, residual_scale)
 
 
 def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
@@ -120,16 +121,18 @@ def mix(x: Tensor, m: Mixture) -> Tensor:
 
 
 def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
-    y = (ops.linear if isinstance(linear.weights[0], ops.Dense) else ops.quantised_linear)(x, linear.weights, float32)
-    if linear.adapters:
-        ops.add_low_rank(y, x, linear.adapters)
+    weights, adapters = linear
+    y = (ops.linear if isinstance(weights[0], ops.Dense) else ops.quantised_linear)(x, weights, float32)
+    if adapters:
+        ops.add_low_rank(y, x, adapters)
     return y
 
 
 def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
-    if norm.bias is None:
-        return ops.rms_norm(x, norm.weight, norm.eps, residual, scale, norm.offset)
-    return ops.layer_norm(x, norm.weight, norm.bias, norm.eps, residual)
+    weight, eps, bias, offset = norm
+    if bias is None:
+        return ops.rms_norm(x, weight, eps, residual, scale, offset)
+    return ops.layer_norm(x, weight, bias, eps, residual)
 
 
 def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:

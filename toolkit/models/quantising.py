@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,14 +12,16 @@ from torch import Tensor, UntypedStorage
 
 from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Quantised, quantise
+from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Quantisation
 
+from .checksum import checksums
 from .parts import Decoder, Linear, Mixture
 from .reading import Unsupported
 
 BITS = {"int8": 8, "int4": 4}
 
-# Each copy lives as long as its original's memory. With it is the original's count of in-place changes.
+# Each copy lives as long as its original's memory. With it is the checksum that the original had.
 _copies: WeakKeyDictionary[UntypedStorage, dict[Hashable, tuple[int, Quantised]]] = WeakKeyDictionary()
 _making = threading.Lock()
 os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
@@ -39,20 +42,18 @@ def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
     return decoder if kind is None else decoder._replace(cache=decoder.cache._replace(is_quantised=True))
 
 
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def quantised(decoder: Decoder, kind: str | None) -> Decoder:
     """The embedding and the output layer get 8 bits in either case. Routers and latent projections are kept."""
     if kind is None:
         return decoder
+    matrices = {placement(tensor): tensor for tensor in tensors_in(decoder) if tensor.ndim > 1}
+    copy = partial(_copy, dict(zip(matrices, checksums(list(matrices.values())), strict=True)))
 
     def convert(part: Any, bits: int) -> Any:
         if isinstance(part, Linear):
-            return part._replace(weights=tuple(_copy(weight, bits) for weight in part.weights))
+            return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
         if isinstance(part, Mixture):
-            up, down = (tuple(_copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
+            up, down = (tuple(copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
             return part._replace(up=up, down=down, shared=convert(part.shared, bits))
         if isinstance(part, tuple):
             return getattr(part, "_make", tuple)(convert(each, bits) for each in part)
@@ -61,14 +62,19 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
     with _making, torch.inference_mode(False):
         embedding = decoder.embedding
         if embedding.position_table is None and isinstance(embedding.table, Tensor):
-            embedding = embedding._replace(table=_copy(Dense(embedding.table), 8))
+            embedding = embedding._replace(table=copy(Dense(embedding.table), 8))
         return decoder._replace(
             embedding=embedding, layers=convert(decoder.layers, BITS[kind]), head=convert(decoder.head, 8)
         )
 
 
-def _copy(weight: Dense, bits: int) -> Quantised:
+def forget_copies() -> None:
+    with _making:
+        _copies.clear()
+
+
+def _copy(sums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:
     made, key = _copies.setdefault(weight.matrix.untyped_storage(), {}), (placement(weight.matrix), bits)
-    if key not in made or made[key][0] != version_of(weight.matrix):
-        made[key] = version_of(weight.matrix), quantise(Dense(weight.matrix), bits)
+    if key not in made or made[key][0] != sums[key[0]]:
+        made[key] = sums[key[0]], quantise(Dense(weight.matrix), bits)
     return made[key][1]._replace(bias=None if weight.bias is None else weight.bias.flatten())

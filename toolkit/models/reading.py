@@ -113,7 +113,7 @@ def check_untouched(model: Any) -> None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered; remove it")
     classes = set()
-    for module in _walk(model):
+    for module in walk(model):
         classes.add(type(module))
         if problem := _problem_with(module):
             name = next(name for name, other in model.named_modules() if other is module)
@@ -128,7 +128,7 @@ def check_untouched(model: Any) -> None:
         raise Unsupported("attention that is not causal is not supported")
 
 
-def _walk(model: nn.Module) -> Iterator[nn.Module]:
+def walk(model: nn.Module) -> Iterator[nn.Module]:
     """As `model.modules()`, without the cost of building every name."""
     pending, seen = [model], set()
     while pending:

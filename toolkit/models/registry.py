@@ -8,10 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig
 
-from graphswitch.ops.scope import LOSSLESS, Quantisation
-
 from .parts import Decoder
-from .quantising import quantised, with_cache
 from .reading import Unsupported, check_untouched, check_weights
 
 _COMMON_SETTINGS = """vocab_size hidden_size initializer_range use_cache pad_token_id bos_token_id eos_token_id
@@ -66,14 +63,11 @@ def description_of(model: nn.Module) -> type[Description]:
     return found
 
 
-def read_model(model: nn.Module, quantisation: Quantisation = LOSSLESS) -> Decoder:
-    """A decoder over the model's own tensors, as they are now. Raises Unsupported if it could differ from stock.
-
-    Weights can change without a trace (`weight.data += x`), so nothing is derived from them unless asked.
-    """
+def read_model(model: nn.Module) -> Decoder:
+    """A decoder over the model's own tensors, as they are now. Raises Unsupported if it could differ from stock."""
     decoder = described(model)
     check_weights(decoder)
-    return quantised(with_cache(decoder, quantisation.cache), quantisation.weights)
+    return decoder
 
 
 def described(model: nn.Module) -> Decoder:

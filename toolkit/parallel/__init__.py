@@ -1,1 +1,1 @@
-"""The ranks that torchrun started: their groups, their messages, and their shares of a checkpoint."""
+"""The ranks that torchrun started: their groups, their messages, and the requests that rank 0 routes to them."""

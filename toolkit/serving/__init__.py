@@ -1,1 +1,1 @@
-"""`gs.Engine`: requests from any thread, on the same loop as the decorator's."""
+"""`gs.Engine`: its options, and the models behind it."""

@@ -1,8 +1,9 @@
-"""`gs.Engine`: checks requests in the caller's thread, and hands them to the worker."""
+"""`gs.Engine`: checks requests in the caller's thread, and hands them to its core."""
 
 import itertools
 import os
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack, closing, nullcontext
@@ -11,32 +12,35 @@ from typing import Any, Self
 
 import torch
 
+from graphswitch.delivery.job import Job, Stream
+from graphswitch.delivery.logit_files import LogitFiles
+from graphswitch.delivery.output_queue import OutputQueue, Producer
+from graphswitch.delivery.results import Result, Stats
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
-from graphswitch.engine.scheduler import MAX_PREFILL_TOKENS, Policy
+from graphswitch.engine.scheduler import MAX_PREFILL_TOKENS, SchedulerConfig
 from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.frontend import checks
+from graphswitch.frontend.client import EngineClient, Models
+from graphswitch.frontend.config import EngineConfig, ModeConfig
+from graphswitch.frontend.engine_thread import EngineThread
+from graphswitch.frontend.params import SamplingParams, settings_for
+from graphswitch.frontend.prompts import LONGEST_CONTEXT, Prompt, as_list, encode
+from graphswitch.frontend.request_state import RequestState
 from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
+from graphswitch.parallel.joining import agreed, join
 from graphswitch.parallel.ranks import RANK_TIMEOUT, launched
+from graphswitch.parallel.replica import Replica
+from graphswitch.parallel.router import Router
+from graphswitch.parallel.worker import Worker
 from graphswitch.switch.names import checked_mode, mode_from_environment
+from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
-from . import checks, options
-from .delivery import OutputQueue, Producer
-from .dispatcher import Dispatcher, Plan, Reading, Stats, Way
-from .job import Job, Stream
-from .joining import agreed, join
-from .logit_files import LogitFiles
-from .member import Member
-from .params import SamplingParams, settings_for
-from .prompts import LONGEST_CONTEXT, Prompt, as_list, encode
-from .replica import Replica
-from .results import Result
-from .router import Router
+from . import options
 from .served import Served
-from .ticket import Ticket
-from .worker import Worker
 
 
 class Engine:
@@ -102,30 +106,31 @@ class Engine:
                 on_error.callback(self._producer.close, has_ended=False)
             self._mode = None if mode is None else checked_mode(mode)
             self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
-            self.report = Report(self._way().mode)
-            policy = Policy(
+            self.report = Report(self._mode_config().mode)
+            scheduler = SchedulerConfig(
                 checks.integer("max_batch_size", max_batch_size, 1),
                 checks.integer("max_prefill_tokens", max_prefill_tokens, 1),
-                checks.flag("prefix_cache", prefix_cache),
             )
+            checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
             drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
-            verification = options.verification(verify_rule, verify_window, verify_candidates, one_step_stop)
+            rule = options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop)
             rounding = checked_quantisation(quantize, quantize_cache)
             if (ranks := join(tensor_parallel, rank_timeout, device)) is not None:
                 on_error.callback(ranks.close)
                 device = ranks.device
             with nullcontext() if ranks is None else ranks.together():
                 served = Served(model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None)
-                reading = served.read()
-                limit = options.pool_size(reading.decoder, block_size, num_blocks, ranks.neighbours if ranks else 1)
-            plan = Plan(policy, block_size, limit, num_blocks is not None, drafts, verification, served.is_borrowed)
+                models = served.read()
+                neighbours = ranks.neighbours if ranks else 1
+                limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
+            config = EngineConfig(scheduler, prefix_cache, block_size, limit, num_blocks is not None, drafts, rule)
             if ranks is not None:
-                plan = agreed(ranks, plan, reading, quantisation=rounding, tokenizer=served.tokenizer is not None)
+                config = agreed(ranks, config, models, quantisation=rounding, tokenizer=served.tokenizer is not None)
             on_error.pop_all()
         self._served: Served | None = served
-        self._plan, self._ranks = plan, ranks
+        self._config, self._ranks = config, ranks
         self._ids = itertools.count()
         self._begin()
 
@@ -136,7 +141,7 @@ class Engine:
     @property
     def mode(self) -> str:
         """The mode of the next step. It may be set while requests are in flight, or to None to follow the caller."""
-        return self._worker.way.mode
+        return self._backend.mode_config.mode
 
     @mode.setter
     def mode(self, name: str | None) -> None:
@@ -145,7 +150,7 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        return self._worker.stats
+        return self._backend.stats
 
     def generate(
         self,
@@ -165,31 +170,51 @@ class Engine:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts):,} prompts but {len(each):,} params; give one, or one for each")
-        reading, requests = self._open().read(), []
+        models, requests = self._open().read(), []
         for index, (prompt, its) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(self._request(prompt, its, reading))
+                requests.append(self._request(prompt, its, models))
             except (TypeError, ValueError) as error:
                 raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
         with ExitStack() as stack:
             files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
-            jobs = self._start(requests, reading, files)
+            states = self._states_of(requests, files)
+            jobs, has_started = [state.job for state in states], False
             try:
+                self._start(states, models)
+                has_started = True
                 return [job.result() for job in jobs]
             finally:
                 for job in jobs:
                     job.cancel()
-                wait_for([job._future for job in jobs])
+                wait_for([job._future for job in jobs if has_started])
 
     def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
         """Start a request and return at once. One that can never run raises ValueError here."""
         self._taker()
-        reading = self._open().read()
-        return self._start([self._request(prompt, params, reading)], reading)[0]
+        models = self._open().read()
+        states = self._states_of([self._request(prompt, params, models)])
+        self._start(states, models)
+        return states[0].job
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Start a request, to be read piece by piece with `for` or `async for`."""
         return Stream(self.submit(prompt, params))
+
+    def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
+        """Compile and capture all that requests will need in its mode, and size the cache. Returns the report.
+
+        Args:
+            max_batch_size: the most requests in a step; by default the engine's, up to 64.
+            max_length: the most tokens in a request, prompt and output together.
+        """
+        most_rows = min(self._config.scheduler.max_batch_size, MOST_ROWS) if max_batch_size is None else max_batch_size
+        check_sizes(most_rows, max_length)
+        taker, models = self._taker(), self._open().read()
+        self._follow_caller()
+        longest = min(max_length, models.target.decoder.context or max_length)
+        taker.warm_up(models, most_rows, longest, report := Report(self.mode))
+        return report
 
     def close(self, wait: bool = False) -> None:
         """Cancel the requests in flight, or `wait` for them, and free the cache.
@@ -207,96 +232,103 @@ class Engine:
     def _begin(self) -> None:
         send = None if self._producer is None else self._producer.send
         self._tokenizing, self._process = threading.Lock(), os.getpid()
-        self._worker: Worker | Router | Member
+        self._backend: EngineThread | Router | Worker
         if self._ranks is None:
-            self._worker = Worker(Dispatcher(self._plan, self.report, send), self._way())
+            client = EngineClient(self._config, self.report, send, self._open().read)
+            self._backend = EngineThread(client, self._mode_config())
             return
-        dispatcher = Dispatcher(self._plan, self.report)
-        replica = Replica(self._ranks, dispatcher, self._open().read(), self.tokenizer, self._way())
-        self._worker = Member(replica) if self.rank else Router(replica, self._plan.policy.max_batch_size, send)
+        client = EngineClient(self._config, self.report)
+        replica = Replica(self._ranks, client, self._open().read(), self.tokenizer, self._mode_config())
+        self._backend = Worker(replica) if self.rank else Router(replica, self._config.scheduler.max_batch_size, send)
 
     def _open(self) -> Served:
         if (served := self._served) is None:
             raise RuntimeError("this engine is closed; make a new one")
-        if self._process != os.getpid():  # the child of a fork has neither the worker's thread nor its locks
+        if self._process != os.getpid():  # the child of a fork has neither the engine's thread nor its locks
             if self._ranks is not None:
                 raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
             self._begin()
         return served
 
-    def _taker(self) -> Worker | Router:
-        if isinstance(self._worker, Member):
+    def _taker(self) -> EngineThread | Router:
+        if isinstance(self._backend, Worker):
             raise RuntimeError(
                 f"this is rank {self.rank}, but only rank 0 takes requests; make them under `if engine.rank == 0:`"
             )
-        return self._worker
+        return self._backend
 
     def _close(self, wait: bool, has_ended: bool) -> None:
         if self._served is not None:
             self._open()
-            if isinstance(self._worker, Member) and not has_ended:
-                self._worker.abandon()
+            if isinstance(self._backend, Worker) and not has_ended:
+                self._backend.abandon()
             else:
-                self._worker.close(wait)
-            if isinstance(self._worker, Worker):
-                self._worker.dispatcher.free()
+                self._backend.close(wait)
+            if isinstance(self._backend, EngineThread):
+                self._backend.client.free()
             self._served = None
             if self._producer is not None:
                 self._producer.close(has_ended)
 
-    def _way(self) -> Way:
+    def _mode_config(self) -> ModeConfig:
         scope = active_scope()
         select_instruction_set()
         mode = self._mode or (mode_from_environment() if scope is None else scope.mode)
         mode = scope.observer.mode if scope is not None and scope.observer is not None else mode
         strict, invariant = (False, False) if scope is None else (scope.strict, scope.invariant)
-        return Way(mode, self._strict or strict, self._invariant or invariant)
+        return ModeConfig(mode, self._strict or strict, self._invariant or invariant)
 
     def _follow_caller(self) -> None:
-        self._worker.way = self._way()
+        self._backend.mode_config = self._mode_config()
         self.report._mode = self.mode
 
     def _checked_ids(self, prompt: Any, params: SamplingParams) -> list[int]:
         """The prompt's ids, if the request could run."""
         return self._request(prompt, params, self._open().read())[0].tokens
 
-    def _request(self, prompt: Any, params: Any, reading: Reading) -> tuple[Request, SamplingParams]:
-        served, plan, vocab = self._open(), self._plan, reading.decoder.vocab
+    def _request(self, prompt: Any, params: Any, models: Models) -> tuple[Request, SamplingParams]:
+        served, config, vocab = self._open(), self._config, models.target.decoder.vocab
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a gs.SamplingParams, not {type(params).__name__}")
         if params.stop and served.tokenizer is None:
             raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
-        if params.hidden_states and reading.decoder.foreign is not None:
+        if params.hidden_states and models.target.decoder.foreign is not None:
             raise ValueError("hidden_states cannot be had from a model in another framework")
-        context = reading.decoder.context or LONGEST_CONTEXT
+        if params.logits_processors and self._ranks is not None:
+            raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
+        context = models.target.decoder.context or LONGEST_CONTEXT
         with self._tokenizing:
             ids = encode(prompt, served.tokenizer, context)
         checks.in_vocabulary("the prompt", ids, vocab)
         new_tokens = min(params.max_new_tokens, context - len(ids))
-        cached = len(ids) + (0 if plan.verification.one_step_stop else new_tokens - 1)
-        if (blocks := -(-cached // plan.block_size)) > plan.num_blocks:
+        cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)
+        if (blocks := -(-cached // config.block_size)) > config.num_blocks:
             raise ValueError(
                 f"a prompt of {len(ids):,} tokens with {new_tokens:,} more needs {blocks:,} blocks of "
-                f"{plan.block_size}, but the cache has {plan.num_blocks:,}; lower max_new_tokens or raise num_blocks"
+                f"{config.block_size}, but the cache has {config.num_blocks:,}; "
+                "lower max_new_tokens or raise num_blocks"
             )
         seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
         settings = settings_for(params, new_tokens, vocab, served.end_ids)
-        return Request(ids, settings, seed, takes_prefix=not params.hidden_states), params
+        request = Request(ids, settings, seed, takes_prefix=not params.hidden_states, ticked=time.perf_counter())
+        request.is_processed = bool(params.logits_processors)
+        return request, params
 
-    def _start(
-        self, requests: Sequence[tuple[Request, SamplingParams]], reading: Reading, files: LogitFiles | None = None
-    ) -> list[Job]:
-        self._follow_caller()
-        scope, tickets = active_scope(), []
+    def _states_of(
+        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None = None
+    ) -> list[RequestState]:
+        scope, states = active_scope(), []
         for index, (request, params) in enumerate(requests):
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
-            ticket = Ticket(Job(next(self._ids), self._taker().cancel), request, params, self.tokenizer)
-            ticket.reports = () if scope is None else scope.reports
-            ticket.on_logits = None if files is None else partial(files.add, index)
-            tickets.append(ticket)
-        self._taker().submit(tickets, reading)
-        for report in (self.report, *(() if scope is None else scope.reports)):
+            job, reports = Job(next(self._ids), self._taker().cancel), () if scope is None else scope.reports
+            on_logits = None if files is None else partial(files.add, index)
+            states.append(RequestState(job, request, params, self.tokenizer, reports, on_logits))
+        return states
+
+    def _start(self, states: Sequence[RequestState], models: Models) -> None:
+        self._follow_caller()
+        self._taker().submit(states, models)
+        for report in (self.report, *(() if (scope := active_scope()) is None else scope.reports)):
             report.accelerated += 1
-        return [ticket.job for ticket in tickets]

@@ -1,24 +1,17 @@
 """An engine's options, checked, with the defaults that come from the environment and the machine."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
-
 import torch
 
-from graphswitch.engine.kv_cache import block_bytes
-from graphswitch.engine.speculation import Verification
+from graphswitch.engine.kv_cache import block_bytes, host_memory
+from graphswitch.engine.speculation import AcceptanceRule
+from graphswitch.frontend import checks
 from graphswitch.models.parts import Decoder
 from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.speculation import RULES
 from graphswitch.switch.names import flag_from_environment
 
-from . import checks
 
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def verification(rule: str | None, window: int, candidates: int, one_step_stop: bool | None) -> Verification:
+def acceptance_rule(rule: str | None, window: int, candidates: int, one_step_stop: bool | None) -> AcceptanceRule:
     """An argument beats FastDeploy's variables."""
     if rule is None:
         target = flag_from_environment("SPECULATE_VERIFY_USE_TARGET_SAMPLING")
@@ -28,7 +21,7 @@ def verification(rule: str | None, window: int, candidates: int, one_step_stop: 
         raise ValueError(f"verify_rule must be one of {', '.join(RULES)}, but is {rule!r}")
     if one_step_stop is None:
         one_step_stop = bool(flag_from_environment("PREFILL_NODE_ONE_STEP_STOP"))
-    return Verification(
+    return AcceptanceRule(
         rule,
         checks.integer("verify_window", window, 0, 2**24),
         checks.integer("verify_candidates", candidates, 1, 2**24),
@@ -54,9 +47,5 @@ def _room(decoder: Decoder, neighbours: int) -> int:
             + torch.cuda.memory_reserved(device)
             - torch.cuda.memory_allocated(device)
         )
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()))
-    memory //= neighbours
+    memory = host_memory() // neighbours
     return max(memory - sum(weight.nbytes for weight in tensors_in(decoder)), memory // 8)

@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
+from graphswitch.checkpoints.shard import load_shard
+from graphswitch.frontend.client import Models
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
+from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder
 from graphswitch.models.quantising import quantised, with_cache
 from graphswitch.models.reading import Unsupported
@@ -18,10 +22,6 @@ from graphswitch.models.registry import DESCRIPTIONS, read_model
 from graphswitch.models.sharding import Place
 from graphswitch.ops import Quantised
 from graphswitch.ops.scope import Quantisation
-
-from .dispatcher import Reading
-from .loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
-from .share import load_share
 
 _Name = str | os.PathLike  # type: ignore[type-arg]
 
@@ -52,10 +52,14 @@ class Served:
             raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
         model = _unwrapped(model)
         self.model: Any = model
-        self._decoder: Decoder | None = None  # these two are kept for a model that is ours
-        self._draft_decoder: Decoder | None = None
+        self._quantisation = Quantisation(cache=quantisation.cache)
+        self._target: LoadedModel | None = None  # these two are kept for a model that is ours
+        self._drafter: LoadedModel | None = None
         if not self.is_borrowed:
-            self.model, self._decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
+            self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
+            self._target = self._own(decoder)
+        elif isinstance(model, ForeignModel):
+            self._target = self._own(_read(model, "model"))
         origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
         if tokenizer is None and origin:
             with suppress(ValueError):  # ids need none, and one that needs the checkpoint's code must be passed in
@@ -63,13 +67,11 @@ class Served:
         self.tokenizer = _checked(tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
         self._end_ids: tuple[int, ...] | None = None
-        target = self._decoder or _read(self.model, "model")
         if isinstance(self.drafter, _Name):
-            self._draft_decoder = _read(self._load_drafter(self.drafter, target), "draft model")
-        self._cache_kind = quantisation.cache
-        reading = self._with_drafter(target)
-        if (kind := quantisation.weights) is not None:
-            self._keep_only(Reading(*(decoder and quantised(decoder, kind) for decoder in reading)))  # type: ignore[arg-type]
+            drafter = self._load_drafter(self.drafter, self._read_target().decoder)
+            self._drafter = LoadedModel(_read(drafter, "draft model"))
+        if quantisation.weights is not None:
+            self._keep_only([each and quantised(each.decoder, quantisation.weights) for each in self.read()])
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -80,29 +82,32 @@ class Served:
         ids = getattr(getattr(self.model, "generation_config", None) or self.model.config, "eos_token_id", None)
         return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
 
-    def read(self) -> Reading:
-        return self._with_drafter(self._decoder or _read(self.model, "model"))
+    def read(self) -> Models:
+        target, drafter = self._read_target(), self._drafter
+        if drafter is None and self.drafter is not None:
+            with _refusing("draft model"):
+                drafter = load(self.drafter, watch=True)
+        if drafter is not None and drafter.decoder.device != target.decoder.device:
+            raise ValueError(f"the draft model must be on the model's device, {target.decoder.device}")
+        return Models(target, drafter)
 
-    def _with_drafter(self, target: Decoder) -> Reading:
-        drafter = self._draft_decoder or (None if self.drafter is None else _read(self.drafter, "draft model"))
-        if drafter is not None and drafter.device != target.device:
-            raise ValueError(f"the draft model must be on the model's device, {target.device}")
+    def _read_target(self) -> LoadedModel:
         with _refusing("model"):
-            return Reading(with_cache(target, self._cache_kind), drafter)
+            return self._target or load(self.model, self._quantisation, watch=True)
 
-    def _keep_only(self, reading: Reading) -> None:
+    def _own(self, decoder: Decoder) -> LoadedModel:
+        with _refusing("model"):
+            return LoadedModel(with_cache(decoder, self._quantisation.cache))
+
+    def _keep_only(self, decoders: list[Any]) -> None:
         """A snapshot: what is not quantised is copied too, and the models are let go."""
-        if reading.decoder.foreign is not None:
+        if decoders[0].foreign is not None:
             raise ValueError("quantize cannot be applied to a model in another framework")
-        packed = {
-            id(t)
-            for w in tree_leaves(reading, lambda x: isinstance(x, Quantised))
-            if isinstance(w, Quantised)
-            for t in w[:2]
-        }
+        leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised))
+        packed = {id(tensor) for weight in leaves if isinstance(weight, Quantised) for tensor in weight[:2]}
         with torch.inference_mode(False):
-            kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), reading)
-        self._decoder, self._draft_decoder = kept
+            kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), decoders)
+        self._target, self._drafter = (decoder and LoadedModel(decoder) for decoder in kept)
         self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False
 
     def _load_drafter(self, name: Any, target: Decoder) -> Any:
@@ -136,7 +141,7 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         raise ValueError(f"{' and '.join(map(str, named))} is not a supported architecture; those are {known}")
     if place is not None and is_split:
         with _refusing("model"):
-            return load_share(name, place, device, dtype)
+            return load_shard(name, place, device, dtype)
     model = load_model(name, dtype).to(device)
     return model, _read(model, "model")
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
@@ -25,6 +25,7 @@ def inference(
     invariant: bool = False,
     quantize: str | None = None,
     quantize_cache: str | None = None,
+    prefix_cache: bool | None = None,
 ) -> Callable[[F], F]: ...
 def inference(
     function: Any = None,
@@ -35,12 +36,13 @@ def inference(
     invariant: bool = False,
     quantize: str | None = None,
     quantize_cache: str | None = None,
+    prefix_cache: bool | None = None,
 ) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
     A generator's scope opens when it is first advanced, and is in force only while its body runs.
     """
-    options = checked_options(mode, strict, invariant, quantize, quantize_cache)
+    options = checked_options(mode, strict, invariant, quantize, quantize_cache, prefix_cache)
     return partial(decorate, options) if function is None else decorate(options, function)
 
 
@@ -66,7 +68,7 @@ def _function(target: Callable[..., Any], options: Options, swapped: str | None)
     def call(*args: Any, **kwargs: Any) -> Any:
         with scopes.mode(options.mode, **keywords) as scope, nullcontext() if swapped is None else swap(swapped):
             result = target(*args, **kwargs)
-        later = Options(scope.mode, options.strict, scope.invariant, *scope.quantisation)
+        later = Options(scope.mode, options.strict, scope.invariant, *scope.quantisation, scope.prefix_cache)
         # A plain function, or another decorator, may hand back a body that has yet to run.
         if inspect.isgenerator(result):
             return _generator(lambda: result, later, swapped)()
@@ -79,7 +81,7 @@ def _function(target: Callable[..., Any], options: Options, swapped: str | None)
 
 def _generator(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with closing(Suspendable(options, swapped)) as scope:
+        with Suspendable(options, swapped) as scope:
             return (yield from scope.drive(target(*args, **kwargs)))
 
     return call
@@ -87,7 +89,7 @@ def _generator(target: Callable[..., Any], options: Options, swapped: str | None
 
 def _coroutine(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
     async def call(*args: Any, **kwargs: Any) -> Any:
-        with closing(Suspendable(options, swapped)) as scope:
+        with Suspendable(options, swapped) as scope:
             return await scope.wait(target(*args, **kwargs))
 
     return call
@@ -95,7 +97,7 @@ def _coroutine(target: Callable[..., Any], options: Options, swapped: str | None
 
 def _async_generator(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
     async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        with closing(Suspendable(options, swapped)) as scope:
+        with Suspendable(options, swapped) as scope:
             body = target(*args, **kwargs)
             step = _first_step(body)
             while True:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial, update_wrapper, wraps
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import GenerationMixin, PreTrainedModel
@@ -24,6 +24,7 @@ from graphswitch.ops.scope import Scope, active_scope, own_scope
 
 from .stand_ins import Place, StandIns
 
+T = TypeVar("T")
 Method = Callable[..., Any]
 Continue = Callable[[Scope], AbstractContextManager[object]]
 
@@ -93,11 +94,17 @@ def _switching_scope() -> Scope | None:
 
 def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
     scope.fall_back(reason)
-    token = _reported.set(True)
+    return _with_value(_reported, True, run)
+
+
+def _with_value(variable: ContextVar[T], value: T, run: Callable[[], Any]) -> Any:
+    """It is set inside the `try`, where Ctrl-C cannot leave it so."""
+    before = variable.get()
     try:
+        variable.set(value)
         return run()
     finally:
-        _reported.reset(token)
+        variable.set(before)
 
 
 def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
@@ -136,11 +143,7 @@ def _around_our_model(stock: Method) -> Method:
 
     @wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
-        token = _uncounted.set([True])
-        try:
-            return stock(*args, **kwargs)
-        finally:
-            _uncounted.reset(token)
+        return _with_value(_uncounted, [True], partial(stock, *args, **kwargs))
 
     return method
 

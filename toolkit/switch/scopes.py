@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
@@ -13,6 +12,7 @@ from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
+from .block import Block
 from .names import checked_mode, mode_from_environment
 from .patches import Patches
 
@@ -27,15 +27,17 @@ class Options(NamedTuple):
     invariant: bool = False
     quantize: str | None = None
     quantize_cache: str | None = None
+    prefix_cache: bool | None = None
 
 
-def checked_options(mode: str | None, strict: bool, invariant: bool, *quantisation: str | None) -> Options:
-    for name, flag in (("strict", strict), ("invariant", invariant)):
+def checked_options(*values: Any) -> Options:
+    given = Options(*values)
+    prefix_cache = False if given.prefix_cache is None else given.prefix_cache
+    for name, flag in (("strict", given.strict), ("invariant", given.invariant), ("prefix_cache", prefix_cache)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, but is {flag!r}")
-    return Options(
-        None if mode is None else checked_mode(mode), strict, invariant, *checked_quantisation(*quantisation)
-    )
+    checked_quantisation(given.quantize, given.quantize_cache)
+    return given._replace(mode=None if given.mode is None else checked_mode(given.mode))
 
 
 def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = None) -> Scope:
@@ -43,8 +45,8 @@ def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = N
     return Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
 
 
-def open_scope(options: Options, parent: Scope | None) -> Scope:
-    """A named mode beats the parent's, which beats the environment. The caller makes the scope current."""
+def scope_for(options: Options, parent: Scope | None) -> Scope:
+    """A named mode beats the parent's, which beats the environment. Nothing is patched until `open_scope`."""
     name = options.mode
     if parent is not None and parent.observer is not None:
         name = parent.observer.mode
@@ -55,12 +57,20 @@ def open_scope(options: Options, parent: Scope | None) -> Scope:
     scope.quantisation = Quantisation(
         options.quantize or scope.quantize, options.quantize_cache or scope.quantize_cache
     )
+    scope.prefix_cache = scope.prefix_cache if options.prefix_cache is None else options.prefix_cache
+    return scope
+
+
+def open_scope(scope: Scope) -> None:
     with swaps.lock:
         select_instruction_set()
         _open[scope] = threading.get_ident()
         _patches.install()
         swaps.DISPATCHERS.install()
-    return scope
+
+
+def open_scopes() -> list[Scope]:
+    return list(_open)
 
 
 def close_scope(scope: Scope) -> None:
@@ -72,19 +82,35 @@ def close_scope(scope: Scope) -> None:
             swaps.DISPATCHERS.remove()
 
 
-@contextmanager
-def opened(options: Options, parent: Scope | None) -> Iterator[Scope]:
-    """A scope that is current for one block of our own code, which neither pauses nor changes threads."""
-    scope = open_scope(options, parent)
-    token = innermost.set(scope)
-    try:
-        yield scope
-    finally:
-        innermost.reset(token)
-        close_scope(scope)
+class _Current(Block[Scope]):
+    """A scope that is current for one block."""
+
+    _scope: Scope | None = None
+
+    def __init__(self, options: Options, parent: Callable[[], Scope | None]) -> None:
+        self._options, self._parent = options, parent
+
+    def _open(self) -> Scope:
+        self._outer = own_scope()
+        self._scope = scope = scope_for(self._options, self._parent())
+        open_scope(scope)
+        innermost.set(scope)
+        return scope
+
+    def _close(self) -> None:
+        if self._scope is not None:
+            if innermost.get() is self._scope:
+                innermost.set(self._outer)
+            close_scope(self._scope)
+            self._scope = self._outer = None
 
 
-class mode:
+def opened(options: Options, parent: Scope | None) -> Block[Scope]:
+    """As `gs.mode`, inside any scope or none."""
+    return _Current(options, lambda: parent)
+
+
+class mode(_Current):
     """Run a `with` block in a mode. Yields the scope, whose `report` says what ran.
 
     Args:
@@ -94,7 +120,11 @@ class mode:
             cost in speed. On the CPU they always are.
         quantize: "int8" or "int4", to run on a rounded copy of the weights, here and in inner scopes. It is lossy.
         quantize_cache: "int8", to keep keys and values in 8 bits, here and in inner scopes. It is lossy.
+        prefix_cache: whether `generate` reuses what earlier calls computed for the same first tokens, here and in inner
+            scopes. By default it does wherever that changes no bit.
     """
+
+    _name = "gs.mode(...)"
 
     def __init__(
         self,
@@ -104,24 +134,10 @@ class mode:
         invariant: bool = False,
         quantize: str | None = None,
         quantize_cache: str | None = None,
+        prefix_cache: bool | None = None,
     ) -> None:
-        self._options = checked_options(name, strict, invariant, quantize, quantize_cache)
-        self._scope: Scope | None = None
-
-    def __enter__(self) -> Scope:
-        if self._scope is not None:
-            raise RuntimeError("this gs.mode(...) is already open; make a new one for each with block")
-        self._outer = own_scope()
-        self._scope = open_scope(self._options, active_scope())
-        innermost.set(self._scope)
-        return self._scope
-
-    def __exit__(self, *error: object) -> None:
-        if self._scope is not None:
-            if innermost.get() is self._scope:
-                innermost.set(self._outer)
-            close_scope(self._scope)
-            self._scope = self._outer = None
+        options = checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache)
+        super().__init__(options, active_scope)
 
     def __call__(self, function: object) -> NoReturn:
         raise TypeError("gs.mode(...) opens a with block; to decorate a function, use @gs.inference(mode=...)")
@@ -134,27 +150,35 @@ def enable(
     invariant: bool = False,
     quantize: str | None = None,
     quantize_cache: str | None = None,
+    prefix_cache: bool | None = None,
 ) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
-    with swaps.lock:
-        scope = open_scope(checked_options(name, strict, invariant, quantize, quantize_cache), None)
-        _set_default(scope)
-        return scope
+    scope = scope_for(checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache), None)
+    _set_default(scope)
+    return scope
 
 
 def disable() -> None:
     """Undo `enable`. Scopes that are open stay so."""
-    with swaps.lock:
-        _set_default(None)
+    _set_default(None)
 
 
 def _set_default(scope: Scope | None) -> None:
-    previous, default.scope = default.scope, scope
-    if previous is not None:
-        close_scope(previous)
+    with swaps.lock:
+        previous = default.scope
+        try:
+            if scope is not None:
+                open_scope(scope)
+            default.scope = scope
+            if previous is not None:
+                close_scope(previous)
+        except BaseException:  # whichever of the two is not the default must not stay open
+            if (other := previous if default.scope is scope else scope) is not None:
+                close_scope(other)
+            raise
 
 
-def _continued(origin: Scope) -> AbstractContextManager[Scope]:
+def _continued(origin: Scope) -> Block[Scope]:
     """Carry a scope into this thread. The origin may have closed by now; its report still counts the work."""
     return opened(Options(origin.mode), origin)
 

@@ -27,8 +27,8 @@ class StandIns:
             if vars(owner).get(name) is not ours:
                 self._installed.pop((owner, name), None)
             elif (owner, name) not in keeping:
-                self._installed.pop((owner, name), None)
                 if original is None:
                     delattr(owner, name)
                 else:
                     setattr(owner, name, original)
+                self._installed.pop((owner, name), None)  # last, so that an interruption loses nothing

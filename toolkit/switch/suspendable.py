@@ -7,21 +7,30 @@ from typing import Any
 
 from graphswitch.ops.scope import Scope, active_scope, innermost
 
-from .scopes import Options, close_scope, open_scope
+from .block import Block
+from .scopes import Options, close_scope, open_scope, scope_for
 from .swaps import in_force, swap
 
 
-class Suspendable:
+class Suspendable(Block["Suspendable"]):
     """Whatever scopes and swaps the body opens pause with it. `swapped` names a module to swap within the scope."""
 
+    _swap: swap | None = None
+
     def __init__(self, options: Options, swapped: str | None) -> None:
-        self._scope = open_scope(options, active_scope())
+        self._scope, self._swapped = scope_for(options, active_scope()), swapped
         self._innermost: Scope | None = self._scope
         self._swaps = in_force.get()
-        with self.resumed():
-            self._swap = None if swapped is None else swap(swapped).__enter__()
 
-    def close(self) -> None:
+    def _open(self) -> "Suspendable":
+        open_scope(self._scope)
+        if self._swapped is not None:
+            self._swap = swap(self._swapped)
+            with self.resumed():
+                self._swap.__enter__()
+        return self
+
+    def _close(self) -> None:
         if self._swap is not None:
             self._swap.undo()
         close_scope(self._scope)

@@ -12,6 +12,7 @@ import torch
 
 from graphswitch.ops.scope import active_scope
 
+from .block import Block
 from .import_hook import ImportHook
 from .stand_ins import StandIns
 
@@ -28,7 +29,7 @@ _running: ContextVar[tuple[Function, ...]] = ContextVar("graphswitch_twins", def
 """The stand-ins whose twins this code has been called from."""
 
 
-class swap:
+class swap(Block["swap"]):
     """In `eager`, calls of a module's `X` go to its `f_X`. Other modes, and threads with no scope, get `X`.
 
     Called alone, it holds for every later scope, until `undo`. As a `with` block, it holds inside the block.
@@ -38,6 +39,8 @@ class swap:
         module_name: as it would be imported.
         prefix: what marks a twin.
     """
+
+    _name = "gs.swap(...)"
 
     def __init__(self, module_name: str, prefix: str = "f_") -> None:
         if not isinstance(module_name, str) or not all(map(str.isidentifier, module_name.split("."))):
@@ -53,14 +56,12 @@ class swap:
                 swaps[:] = [other for other in swaps if other is not self]
             DISPATCHERS.refresh()
 
-    def __enter__(self) -> "swap":
-        if self in _in_blocks:
-            raise RuntimeError("this gs.swap(...) is already open; make a new one for each with block")
+    def _open(self) -> "swap":
         self._join(_in_blocks)
         in_force.set((*in_force.get(), self))
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def _close(self) -> None:
         in_force.set(tuple(other for other in in_force.get() if other is not self))
         self.undo()
 

@@ -2,15 +2,14 @@
 
 from torch import nn
 
-from graphswitch.engine.rehearsal import rehearse
-from graphswitch.engine.resources import resources_of
-from graphswitch.models import read_model
+from graphswitch.engine.sharing import core_of
+from graphswitch.models.loaded import load
 from graphswitch.models.reading import Unsupported
 from graphswitch.ops.report import Report
 
 from . import scopes
 
-_MOST_ROWS, _MOST_TOKENS = 64, 1 << 20  # their buckets are about as many as a runner keeps
+MOST_ROWS, _MOST_TOKENS = 64, 1 << 20  # their buckets are about as many as a runner keeps
 
 
 def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 1, max_length: int = 2048) -> Report:
@@ -24,15 +23,19 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"gs.warm_up takes a loaded model, not {type(model).__name__}")
-    for name, value, most in (("max_batch_size", max_batch_size, _MOST_ROWS), ("max_length", max_length, _MOST_TOKENS)):
-        if type(value) is not int or not 1 <= value <= most:
-            raise ValueError(f"{name} must be an integer from 1 to {most:,}, but is {value!r}")
+    check_sizes(max_batch_size, max_length)
     with scopes.mode(mode) as scope:
         if scope.is_fast:
             try:
-                decoder = read_model(model, scope.quantisation)
+                loaded = load(model, scope.quantisation, watch=False, afresh=True)
             except Unsupported as unsupported:
                 scope.fall_back(str(unsupported))
             else:
-                rehearse(decoder, resources_of(model, decoder), max_batch_size, max_length)
+                core_of(model, loaded.decoder).warm_up(loaded, max_batch_size, max_length)
     return scope.report
+
+
+def check_sizes(max_batch_size: object, max_length: object) -> None:
+    for name, value, most in (("max_batch_size", max_batch_size, MOST_ROWS), ("max_length", max_length, _MOST_TOKENS)):
+        if type(value) is not int or not 1 <= value <= most:
+            raise ValueError(f"{name} must be an integer from 1 to {most:,}, but is {value!r}")

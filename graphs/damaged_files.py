@@ -1,0 +1,50 @@
+"""A killed compiler or a full disk can leave a part of a file in Inductor's cache, which it would try for ever."""
+
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+_ELF64 = struct.Struct("=4s36xQ10xHH")  # the magic, and the section table's offset, entry size and count
+_KEY = re.compile(r"\bc[a-z2-7]{51}\b")  # a hash, which names a file
+_removed: set[Path] = set()
+
+
+@contextmanager
+def refusing_cut_libraries() -> Iterator[None]:
+    """Loading a library that ends too soon would kill the process, with SIGBUS."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache  # slow to import
+
+    def load_if_whole(path: str, key: str) -> Any:
+        if _is_cut(Path(path)):
+            raise ImportError(f"{path} has been cut short")
+        return load(path, key)
+
+    load = CppPythonBindingsCodeCache._load_library_inner
+    with patch.object(CppPythonBindingsCodeCache, "_load_library_inner", load_if_whole):
+        yield
+
+
+def _is_cut(library: Path) -> bool:
+    """A linker writes the section table last."""
+    with library.open("rb") as file:
+        magic, offset, size, count = _ELF64.unpack(file.read(_ELF64.size).ljust(_ELF64.size, b"\0"))
+    return bool(magic == b"\x7fELF" and offset + size * count > library.stat().st_size)
+
+
+def remove_damaged_files(error: BaseException) -> bool:
+    """Delete the cached files that an error names, each once at most. Says whether another try is worth making."""
+    from torch._inductor import codecache
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    keys = set(_KEY.findall(str(error)))
+    named = {path for key in keys for path in Path(cache_dir()).glob(f"*/{key}.*") if path.suffix != ".lock"}
+    for path in (new := named - _removed):
+        path.unlink(missing_ok=True)
+    _removed.update(new)
+    for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache, codecache.PyCodeCache) if new else ():
+        cache.cache_clear()
+    return bool(new)

@@ -1,0 +1,64 @@
+"""The one limit on the memory that is kept between calls: cached prefixes, spare cache blocks and recordings."""
+
+import os
+import reprlib
+from numbers import Integral
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+LEAST_DEFAULT = 512 * 2**20
+
+
+class Keeper(Protocol):
+    """Holds memory that it could do without."""
+
+    weight_bytes: int
+
+    def idle_bytes(self) -> int: ...
+
+    def shrink(self, allowance: int) -> None:
+        """Keep no more than this from now on."""
+
+    def free(self) -> None:
+        """Keep nothing for now."""
+
+
+_keepers: WeakKeyDictionary[Keeper, None] = WeakKeyDictionary()
+_limit: int | None = None
+os.register_at_fork(after_in_child=_keepers.clear)  # a thread that the child lacks may hold their locks
+
+
+def register(keeper: Keeper) -> None:
+    _keepers[keeper] = None
+
+
+def keepers() -> list[Keeper]:
+    return [keeper for ref in _keepers.keyrefs() if (keeper := ref()) is not None]
+
+
+def limit() -> int:
+    return max(LEAST_DEFAULT, sum(keeper.weight_bytes for keeper in keepers()) // 4) if _limit is None else _limit
+
+
+def trim() -> None:
+    """Share the limit out evenly. What one does not need goes to those that hold more."""
+    left, by_size = limit(), sorted(((keeper.idle_bytes(), keeper) for keeper in keepers()), key=lambda pair: pair[0])
+    for index, (size, keeper) in enumerate(by_size):
+        keeper.shrink(share := left // (len(by_size) - index))
+        left -= min(size, share)
+
+
+def idle_memory() -> int:
+    """The bytes that are kept for later calls, by all models, engines and captured functions together."""
+    return sum(keeper.idle_bytes() for keeper in keepers())
+
+
+def set_idle_limit(limit: int | None) -> None:
+    """Keep at most this many bytes between calls. None is the larger of 512 MiB and a quarter of the weights."""
+    global _limit
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral)):
+        raise TypeError(f"the limit must be a whole number of bytes or None, but is {reprlib.repr(limit)}")
+    if limit is not None and limit < 0:
+        raise ValueError(f"the limit must be 0 or more bytes, but is {limit:,}")
+    _limit = None if limit is None else int(limit)
+    trim()

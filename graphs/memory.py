@@ -1,0 +1,44 @@
+"""Large buffers that go back to the system when they die, and their sharing between recordings."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_LARGE = 1 << 18  # bytes
+
+
+def returnable(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unwritten. On the CPU it is mapped, since malloc may keep what is freed. Raises MemoryError."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        with torch.inference_mode(False):  # later calls, outside inference mode, must be able to write it
+            if device.type != "cpu" or not size:
+                return torch.empty(*shape, dtype=dtype, device=device)
+            return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(*shape).detach()
+    except (OSError, OverflowError, torch.OutOfMemoryError) as error:
+        raise MemoryError(f"{size:,} more bytes cannot be had on {device}") from error
+
+
+class Slabs:
+    """The large outputs of CPU recordings that never run at the same time. Each lasts while a recording uses it."""
+
+    def __init__(self) -> None:
+        self._slabs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by address
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(slab) for ref in self._slabs.valuerefs() if (slab := ref()) is not None)  # from any thread
+
+    def lend(self, taken: dict[int, Tensor], size: int) -> int:
+        """The address of the smallest that will do and is not among those that a recording has `taken`, or 0."""
+        if size < _LARGE:
+            return 0
+        fitting = (slab for address, slab in self._slabs.items() if len(slab) >= size and address not in taken)
+        if (slab := min(fitting, key=len, default=None)) is None:
+            slab = returnable([size], torch.uint8, torch.device("cpu"))
+        taken[slab.data_ptr()] = self._slabs[slab.data_ptr()] = slab
+        return slab.data_ptr()

@@ -1,0 +1,38 @@
+"""The core, driven by hand."""
+
+import torch
+
+from graphswitch.engine.core import EngineCore
+from graphswitch.engine.kv_cache import KVCache
+from graphswitch.engine.sharing import core_of
+from graphswitch.models import read_model
+from graphswitch.models.loaded import LoadedModel
+from graphswitch.ops.scope import active_scope
+
+
+def shared(model):
+    """The one that the decorator uses."""
+    return core_of(model, read_model(model))
+
+
+def add(core, decoder, requests):
+    """In the current scope. Each keeps its logits."""
+    model = LoadedModel(decoder)
+    for request in requests:
+        request.bind(model, active_scope()).logits = []
+    core.add(requests)
+    return core
+
+
+def step(core):
+    for request in core.step():
+        if request.error is not None:
+            raise request.error
+
+
+def run(decoder, requests, core=None):
+    """To the end. Returns each request's logits."""
+    core = add(core or EngineCore(KVCache(decoder)), decoder, requests)
+    while core.scheduler.requests:
+        step(core)
+    return [torch.stack(request.logits) for request in requests]

@@ -1,0 +1,85 @@
+"""Loads one rank's shard of a model: it is built without memory, described, cut, and only then read."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from graphswitch.models.parts import Decoder
+from graphswitch.models.reading import check_weights
+from graphswitch.models.registry import described
+from graphswitch.models.sharding import Place, sharded
+from graphswitch.ops.tolerance import same_values
+
+from .loading import check_keys, is_telechat, loading, read_config
+from .reader import Checkpoint, Reader
+from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
+
+
+def load_shard(
+    name: str | os.PathLike[str], place: Place, device: str, dtype: torch.dtype | None
+) -> tuple[Any, Decoder]:
+    """The model, whose weights have no values, and the shard. Raises Unsupported if it cannot be split so."""
+    is_ours = is_telechat(read_config(name))
+    with torch.inference_mode(False), torch.no_grad():
+        with loading(name):
+            checkpoint = Checkpoint(name)
+            model = _hollow_model(name, is_ours, dtype, checkpoint)
+            read = Reader(checkpoint, model, torch.device(device))
+            check_keys(read.missing, read.unexpected if is_ours else ())
+        views = sharded(described(model), place)
+        with loading(name):
+            decoder = _retied(tree_map_only(Tensor, read, views))
+    check_weights(decoder)
+    return model, decoder
+
+
+def _hollow_model(name: Any, is_ours: bool, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+    config: Any = (TeleChat2Config if is_ours else AutoConfig).from_pretrained(name, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise ValueError("it is stored quantised; use the original, with quantize")
+    dtype = dtype or config.dtype or checkpoint.dtype
+    with torch.device("meta"):
+        if is_ours:
+            model = TeleChat2ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
+        else:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    with suppress(OSError):  # there is none, and the config's end tokens stand
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    weights, stored = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
+    for target, source in model.all_tied_weights_keys.items():
+        if target in stored and source in stored:  # transformers ties those only if they are equal
+            _replace(model, target, nn.Parameter(torch.empty_like(weights[target])))
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for key in filter(re.compile(pattern).search, weights):
+            weights[key].data = weights[key].to(kept)
+    _compute_buffers(model, {key for key, _ in model.named_buffers() if key not in weights})
+    return model
+
+
+def _compute_buffers(model: Any, keys: set[str]) -> None:
+    """Those that no checkpoint holds, such as RoPE's frequencies, in the way that `from_pretrained` does."""
+    for key in keys:
+        _replace(model, key, torch.full_like(model.get_buffer(key), torch.nan, device="cpu"))
+    for owner in {key.rpartition(".")[0] for key in keys}:
+        model._init_weights(model.get_submodule(owner))
+    if unknown := sorted(key for key in keys if model.get_buffer(key).isnan().any()):
+        raise ValueError(f"transformers gives no value to its buffer {unknown[0]}")
+
+
+def _replace(model: nn.Module, key: str, tensor: Tensor) -> None:
+    owner, _, attribute = key.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def _retied(decoder: Decoder) -> Decoder:
+    """A checkpoint may hold a tied table twice."""
+    table, matrix = decoder.embedding.table, decoder.head.linear.weights[0].matrix
+    if isinstance(table, Tensor) and table is not matrix and table.shape == matrix.shape and same_values(table, matrix):
+        return decoder._replace(embedding=decoder.embedding._replace(table=matrix))
+    return decoder

@@ -1,0 +1,223 @@
+"""The running requests as tensors. A step advances them in place, and only rows that change otherwise are written."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphswitch.graphs.cpu import CpuRecording
+from graphswitch.graphs.runner import BACK_ENDS
+from graphswitch.ops import Reasoning
+
+from .request import Request
+from .speculation import MOST_DRAFTS
+
+_SHORTEST_HISTORY, _NARROWEST = 128, 4
+_MOST_SPARE = 8  # times the history that is needed
+
+
+class Batch(NamedTuple):
+    """The fields are named for the ops' arguments. Each request has a row, and then one for each of its drafts.
+
+    A draft's row is the request as it would be if that draft were accepted. So checking drafts is a decode step, with
+    the penalties and the draw that each position would have had.
+    """
+
+    history: Tensor  # [rows, length]
+    lengths: Tensor
+    computed: Tensor
+    query_lens: Tensor
+    finish: Tensor
+    block_tables: Tensor  # [rows, width]
+    allowed_ids: Tensor  # [rows, allowed]
+    drafts: Tensor  # [rows, most]
+    reasoning: Tensor
+    # The rest stay the same while a request has the row.
+    prompt_lens: Tensor
+    max_lengths: Tensor
+    end_ids: Tensor  # [rows, ends]
+    stops: Tensor  # [rows, count, longest]
+    banned_ids: Tensor  # [rows, bans]
+    banned_until: Tensor  # [rows, bans]
+    repetition: Tensor
+    frequency: Tensor
+    presence: Tensor
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    seeds: Tensor
+    reasoning_ids: Tensor  # [rows, 2]
+    starts: Tensor  # each row's own number
+
+
+_STATE = Batch._fields[: Batch._fields.index("prompt_lens")]
+_FLOATS = ("repetition", "frequency", "presence", "temperature", "top_p", "min_p")
+# A padding row has no query, so it writes nothing.
+_PADDING: dict[str, int] = dict.fromkeys(Batch._fields[1:-1], 0) | {"repetition": 1}
+_PADDING |= dict.fromkeys(("block_tables", "end_ids", "stops", "banned_ids", "allowed_ids", "drafts"), -1)
+
+
+def history_length(tokens: int) -> int:
+    """The width of a batch's history. It is a power of two, with a place for at least the next token."""
+    return max(_SHORTEST_HISTORY, 1 << tokens.bit_length())
+
+
+class Layout(NamedTuple):
+    """The sizes of a batch's buffers. Each is a power of two, so that few are ever needed."""
+
+    rows: int
+    history: int
+    ends: int = _NARROWEST
+    stops: int = _NARROWEST
+    longest_stop: int = _NARROWEST
+    bans: int = _NARROWEST
+    allowed: int = _NARROWEST
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], least_rows: int = 1) -> "Layout":
+        rows = max(least_rows, sum(1 + len(request.drafts) for request in requests))
+        history = history_length(max(len(request.tokens) + len(request.drafts) for request in requests))
+        widths = (max(_NARROWEST, *each) for each in zip(*{r.settings.widths for r in requests}, strict=True))
+        return cls(*(1 << (size - 1).bit_length() for size in (rows, history, *widths)))
+
+    def serves(self, needed: "Layout") -> bool:
+        return all(map(int.__ge__, self, needed)) and self.history <= _MOST_SPARE * needed.history
+
+
+class _Row(NamedTuple):
+    """What a row holds. It does not refer to the request, which would keep the model's weights alive."""
+
+    owner: tuple[int, int] | None  # a request's revision, and how many of its drafts are taken as accepted
+    written: int = 0  # tokens of the history that the host's copy has
+    state: tuple[int, int, int, int] | None = None  # length, computed, query and blocks, if it is only that
+
+
+_PADDING_ROW, _UNWRITTEN_ROW = _Row(None), _Row((-1, 0))
+
+
+class InputBatch:
+    """Buffers that stay in place while requests join and leave. A step sees a view of their first rows."""
+
+    def __init__(self, layout: Layout, block_size: int, device: torch.device) -> None:
+        self.layout = layout
+        widths: dict[str, tuple[int, ...]] = {"history": (layout.history,), "end_ids": (layout.ends,)}
+        widths |= {"block_tables": (-(-layout.history // block_size),), "stops": (layout.stops, layout.longest_stop)}
+        widths |= {"banned_ids": (layout.bans,), "banned_until": (layout.bans,), "allowed_ids": (layout.allowed,)}
+        widths |= {"drafts": (MOST_DRAFTS,), "reasoning_ids": (2,)}
+        self._host: dict[str, Any] = {
+            name: np.zeros((layout.rows, *widths.get(name, ())), np.float32 if name in _FLOATS else np.int64)
+            for name in Batch._fields
+        }
+        self._host["starts"][:] = range(layout.rows)
+        self._uploads = BACK_ENDS.get(device.type) is not CpuRecording  # on the CPU, the two copies are one
+        with torch.inference_mode(False):
+            self._buffers = {name: torch.from_numpy(a).to(device, copy=self._uploads) for name, a in self._host.items()}
+        self._rows = [_UNWRITTEN_ROW] * layout.rows
+        self._order: list[int] = []  # the revisions of the last step's requests
+        self._views: dict[int, Batch] = {}
+
+    def has_any(self, requests: Sequence[Request]) -> bool:
+        return not set(self._order).isdisjoint(request.revision for request in requests)
+
+    def view(self, rows: int) -> Batch:
+        if rows not in self._views:
+            self._views[rows] = Batch._make(buffer[:rows] for buffer in self._buffers.values())
+        return self._views[rows]
+
+    def arrange(self, requests: Sequence[Request]) -> list[Request]:
+        """In the order that moves the fewest: newcomers, and those from past the new end, fill the gaps."""
+        by_revision = {request.revision: request for request in requests}
+        places = [by_revision.pop(revision, None) for revision in self._order[: len(requests)]]
+        movers = iter(by_revision.values())
+        return [*[request or next(movers) for request in places], *movers]
+
+    def load(self, plan: Mapping[Request, int], rows: int) -> Batch:
+        """The requests in that order, each to compute so many tokens, and then padding."""
+        wanted = [(r, query, ahead) for r, query in plan.items() for ahead in range(1 + len(r.drafts))]
+        self._order = [request.revision for request in plan]
+        held, self._rows = self._rows, [_UNWRITTEN_ROW] * len(self._rows)  # as they stay, if this is interrupted
+        replaced, changed = [], []
+        for index, (request, query, ahead) in enumerate(wanted):
+            owner, written, state = held[index]
+            now = len(request.tokens), request.computed, query, len(request.blocks)
+            if owner != (request.revision, ahead):
+                self._write_settings(index, request)
+                replaced.append(index)
+                written, state = 0, None
+            if state != now or request.drafts:
+                self._write_state(index, request, query, ahead, written)
+                changed.append(index)
+                written = len(request.tokens)
+            held[index] = _Row((request.revision, ahead), written, _after_a_plain_step(request, *now))
+        for index in range(len(wanted), rows):
+            if held[index] is not _PADDING_ROW:
+                for name, fill in _PADDING.items():
+                    self._host[name][index] = fill
+                replaced.append(index)
+                changed.append(index)
+                held[index] = _PADDING_ROW
+        if self._uploads and changed:
+            self._upload(changed, replaced)
+        self._rows = held
+        return self.view(rows)
+
+    def forget_states(self) -> None:
+        """For a step that checks drafts or reasoning, after which only the requests say where the rows are."""
+        self._rows = [row._replace(state=None) if row.state else row for row in self._rows]
+
+    def _write_settings(self, index: int, request: Request) -> None:
+        host, settings = self._host, request.settings
+        for name, value in (
+            ("prompt_lens", request.prompt_len),
+            ("max_lengths", request.prompt_len + settings.max_new_tokens),
+            ("repetition", settings.repetition_penalty),
+            ("frequency", settings.frequency_penalty),
+            ("presence", settings.presence_penalty),
+            ("temperature", settings.temperature),
+            ("top_k", settings.top_k),
+            ("top_p", settings.top_p),
+            ("min_p", settings.min_p),
+            ("seeds", request.seed),
+            ("reasoning_ids", settings.reasoning_ids),
+            ("stops", -1),
+        ):
+            host[name][index] = value
+        for place, stop in zip(host["stops"][index], settings.stops, strict=False):
+            place[-len(stop) :] = stop  # they are padded on the left
+        _fill(host["end_ids"][index], settings.end_ids)
+        _fill(host["banned_ids"][index], [id_ for id_, _ in settings.bans])
+        _fill(host["banned_until"][index], [until for _, until in settings.bans])
+
+    def _write_state(self, index: int, request: Request, query: int, ahead: int, written: int) -> None:
+        host, length = self._host, len(request.tokens) + ahead
+        host["history"][index, written:length] = request.tokens[written:] + request.drafts[:ahead]
+        host["lengths"][index], host["computed"][index] = length, request.computed + ahead
+        host["query_lens"][index], host["finish"][index], host["reasoning"][index] = query, 0, request.reasoning
+        _fill(host["block_tables"][index], request.blocks[: host["block_tables"].shape[1]])
+        _fill(host["drafts"][index], () if ahead else request.drafts)
+        is_limited = request.reasoning == Reasoning.ENDED and not ahead
+        _fill(host["allowed_ids"][index], request.settings.ids_after_reasoning if is_limited else ())
+
+    def _upload(self, changed: list[int], replaced: list[int]) -> None:
+        for names, rows in ((_STATE, changed), (Batch._fields[len(_STATE) : -1], replaced)):
+            device = self._buffers["starts"].device
+            index = torch.tensor(rows, device=device) if rows else None
+            for name in names if rows else ():
+                self._buffers[name][index] = torch.from_numpy(self._host[name][rows]).to(device)
+
+
+def _after_a_plain_step(
+    request: Request, length: int, computed: int, query: int, blocks: int
+) -> tuple[int, int, int, int] | None:
+    """As `update_state` leaves a row. A processed request's token is not the one that the step picks."""
+    if request.is_processed or request.drafts:
+        return None
+    length += computed + query == length
+    return length, computed + query, length - computed - query, blocks
+
+
+def _fill(row: Any, values: Sequence[int]) -> None:
+    row[: len(values)], row[len(values) :] = values, -1

@@ -1,0 +1,200 @@
+"""An engine's requests in its core, one step at a time. It has no thread or lock of its own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from graphswitch.delivery.results import Piece, Result, Stats
+from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.engine.core import EngineCore
+from graphswitch.engine.kv_cache import KVCache
+from graphswitch.engine.proposers import DraftModel, PromptLookup
+from graphswitch.engine.request import Request
+from graphswitch.engine.speculation import Speculator
+from graphswitch.graphs import idle
+from graphswitch.models.loaded import LoadedModel
+from graphswitch.ops.report import Report
+from graphswitch.ops.scope import Scope, innermost
+from graphswitch.switch.scopes import new_scope
+
+from .config import EngineConfig, ModeConfig
+from .request_state import RequestState, error_piece
+
+
+class Models(NamedTuple):
+    """As they were when a request came."""
+
+    target: LoadedModel
+    drafter: LoadedModel | None = None
+
+
+class EngineClient:
+    """`reload` gives the models as they are now, for a request whose logits processors may have changed them.
+
+    Attributes:
+        states: of the unfinished requests, by id.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        report: Report,
+        send: Callable[[Piece], None] | None = None,
+        reload: Callable[[], Models] | None = None,
+    ) -> None:
+        self.states: dict[int, RequestState] = {}
+        self._config, self._report, self._send, self._reload = config, report, send, reload
+        self._by_request: dict[Request, RequestState] = {}
+        self._cores: dict[str, EngineCore] = {}
+        self._speculators: dict[tuple[bytes, bytes | None], Speculator] = {}  # by the models' structures
+        self._mode = ModeConfig("eager")
+        self._history = 0, 0, 0  # of the cores that have been replaced
+
+    @property
+    def stats(self) -> Stats:
+        running, in_use, history = 0, 0, self._history
+        if (core := self._cores.get("target")) is not None:
+            running, in_use = len(core.scheduler.running), core.cache.pool.in_use
+            history = tuple(map(sum, zip(history, core.scheduler.counts.values(), strict=True)))  # type: ignore[assignment]
+        return Stats(running, max(len(self.states) - running, 0), in_use, self._config.num_blocks, *history)
+
+    def add(self, states: Sequence[RequestState], models: Models, mode: ModeConfig) -> None:
+        self._switch(mode)
+        for state in states:
+            self.states[state.job.id] = self._by_request[state.request] = state
+        try:
+            core, speculator = self._core("target", models.target), self._speculator(models)
+            for state in states:
+                state.request.bind(models.target, self._scope(state.reports)).speculator = speculator
+            core.add([state.request for state in states], self._config.prefix_cache, at_any_cost=True)
+        except Exception as error:
+            for state in states:
+                self._fail(state, error)
+
+    def cancel(self, id_: int) -> None:
+        if (state := self.states.get(id_)) is not None:
+            self._pass_on(state, partial(state.last_piece, "cancelled"))
+
+    def step(self, mode: ModeConfig) -> BaseException | None:
+        """Returns the error that the step failed with, if it did."""
+        core = self._cores["target"]
+        try:
+            select_instruction_set()
+            self._switch(mode)
+            requests = core.step()
+        except BaseException as error:  # a user's kernel may raise anything, and nobody else would tell the callers
+            for request in list(core.scheduler.running or core.scheduler.waiting):
+                self._fail(self._by_request[request], error)
+            return error
+        for request in requests:
+            state = self._by_request[request]
+            self._pass_on(state, partial(self._take, state, core))
+        return next((request.error for request in requests if request.error is not None), None)
+
+    def warm_up(self, models: Models, mode: ModeConfig, most_rows: int, longest: int, report: Report) -> None:
+        token = innermost.set(self._scope([report], mode))
+        try:
+            drafts = self._config.draft_tokens
+            self._core("target", models.target).warm_up(models.target, most_rows, longest, drafts)
+            if models.drafter is not None:
+                self._core("draft", models.drafter).warm_up(models.drafter, most_rows, longest + drafts)
+        finally:
+            innermost.reset(token)
+
+    def free(self) -> None:
+        self._history, self._cores, self._reload = self.stats[-3:], {}, None
+
+    def _switch(self, mode: ModeConfig) -> None:
+        if mode != self._mode:
+            self._mode = mode
+            for request, state in self._by_request.items():
+                self._cores["target"].rebind(request, request.model, self._scope(state.reports))
+
+    def _scope(self, reports: Sequence[Report], mode: ModeConfig | None = None) -> Scope:
+        scope = new_scope(*(mode or self._mode))
+        scope.report_to([*reports, self._report])
+        return scope
+
+    def _core(self, role: str, model: LoadedModel) -> EngineCore:
+        core, config = self._cores.get(role), self._config
+        if core is not None and core.cache.suits(model.decoder):
+            return core
+        if core is not None and core.scheduler.requests:
+            raise ValueError(
+                "the model's dtype, device or shape has changed while requests are in flight; wait for them"
+            )
+        if role == "target":
+            self._history, self._cores = self.stats[-3:], {}
+            cache = KVCache(model.decoder, config.block_size, config.num_blocks)
+            if config.reserves_all:
+                cache.reserve(config.num_blocks, for_good=True)
+            core = EngineCore(cache, config.scheduler, config.rule, retries=config.group_idle_blocks is None)
+        else:
+            core = EngineCore(KVCache(model.decoder), retries=False)
+        self._cores[role] = core
+        if config.group_idle_blocks is None:
+            idle.register(core)
+            idle.trim()
+        elif role == "target":
+            core.cache.pool.roomy = config.group_idle_blocks
+        return core
+
+    def _speculator(self, models: Models) -> Speculator | None:
+        config, (target, drafter) = self._config, models
+        key = target.structure, None if drafter is None else drafter.structure
+        if config.draft_tokens and key not in self._speculators:
+            proposer: PromptLookup | DraftModel = PromptLookup()
+            if drafter is not None:
+                proposer = DraftModel(drafter, self._core("draft", drafter), target.decoder)
+                proposer.cost = config.draft_cost or proposer.cost
+            self._speculators[key] = Speculator(proposer, target.decoder.device, config.draft_tokens, config.rule.name)
+        return self._speculators.get(key)
+
+    def _take(self, state: RequestState, core: EngineCore) -> Piece | None:
+        request = state.request
+        if request.error is not None:
+            raise request.error
+        if request.unsampled is not None:
+            core.scheduler.prefixes.leave(request)  # its processors may write to the weights
+            state.process(core.rule)
+            if self._reload is not None and (model := self._reload().target) is not request.model:
+                self._core("target", model).rebind(request, model, request.scope)
+        return state.take()
+
+    def _pass_on(self, state: RequestState, next_piece: Callable[[], Piece | None]) -> None:
+        """What goes wrong with one request's processors, text or result is that request's alone."""
+        try:
+            piece = next_piece()
+            result = state.result(piece.finish_reason) if piece is not None and piece.finish_reason else None
+        except BaseException as error:  # `tokenizers` panics with one that is no Exception
+            self._fail(state, error)
+            return
+        if piece is not None:
+            (self._deliver if result is None else self._end)(state, piece, result)
+
+    def _fail(self, state: RequestState, error: BaseException) -> None:
+        self._end(state, error_piece(state.job.id, error), error)
+
+    def _end(self, state: RequestState, piece: Piece, outcome: Result | BaseException | None) -> None:
+        """The caller is told last, so that it finds the blocks free, and may then change the model."""
+        del self.states[state.job.id], self._by_request[state.request]
+        if (core := self._cores.get("target")) is not None:
+            core.abort([state.request])
+        state.request.unbind()
+        if not self.states:
+            self._rest()
+        self._deliver(state, piece, outcome)
+
+    def _rest(self) -> None:
+        """The ranks of a group must keep the same prefixes, so they go by the number of blocks that they agreed on."""
+        self._speculators = {}
+        if (blocks := self._config.group_idle_blocks) is None:
+            return idle.trim()
+        for core in self._cores.values():
+            core.in_turn(partial(core.cache.shrink, blocks))
+            core.runner.buckets.shrink(idle.limit() // 4)
+
+    def _deliver(self, state: RequestState, piece: Piece, outcome: Result | BaseException | None) -> None:
+        if self._send is not None:
+            self._send(piece)
+        state.job._deliver(None if piece.error else piece, outcome)

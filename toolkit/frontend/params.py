@@ -1,0 +1,130 @@
+"""One request's settings, as users give them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from graphswitch.engine.request import FOREVER, Settings
+
+from . import checks
+
+MOST_STOPS, LONGEST_STOP, MOST_IDS, MOST_LOGPROBS = 64, 256, 2**18, 1024
+MOST_PROCESSORS = 64
+_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "frequency_penalty": (-1e6, 1e6),
+    "presence_penalty": (-1e6, 1e6),
+}
+_LEAST_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a request picks its tokens and when it ends. A bad value is refused here, by its field's name.
+
+    Attributes:
+        max_new_tokens: the output also ends at the model's context.
+        temperature: 0 is greedy.
+        top_k, top_p, min_p: off at 0, 1 and 0.
+        seed: by default, one is drawn from torch's generator for each sampled request.
+        stop: a string, or several. The text ends before the first that appears.
+        min_new_tokens: below this, the end tokens and `stop_token_ids` are banned.
+        repetition_penalty: counts the prompt and the output. The other two penalties count the output.
+        stop_token_ids: further end tokens.
+        stop_sequences: lists of ids that end the output.
+        banned_token_ids: never picked.
+        ignore_eos: the model's own end tokens do not end the output.
+        logprobs: True for each token's log-probability; a number for that many of the likeliest too.
+        hidden_states: return the final hidden state at each position.
+        think_end_id, think_newline_id: the tokens that end a reasoning model's thinking.
+        after_think_ids: the only ones allowed after newline, end of thinking, newline, newline.
+        logits_processors: functions of (input_ids [1, tokens], scores [1, vocab]) that return scores, as transformers'
+            do. They run in order on the engine's thread, after the penalties and before the temperature.
+    """
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    min_new_tokens: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop_token_ids: Sequence[int] = ()
+    stop_sequences: Sequence[Sequence[int]] = ()
+    banned_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: bool | int | None = None
+    hidden_states: bool = False
+    think_end_id: int | None = None
+    think_newline_id: int | None = None
+    after_think_ids: Sequence[int] = ()
+    logits_processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = ()
+
+    def __post_init__(self) -> None:
+        fields: dict[str, Any] = vars(self)
+        for name in ("top_k", "top_p", "min_p"):  # None is off, as in transformers
+            fields[name] = getattr(SamplingParams, name) if fields[name] is None else fields[name]
+        for name, (low, high) in _RANGES.items():
+            fields[name] = checks.number(name, fields[name], low, high)
+        fields["max_new_tokens"] = checks.integer("max_new_tokens", self.max_new_tokens, 1)
+        fields["min_new_tokens"] = checks.integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
+        fields["top_k"] = checks.integer("top_k", self.top_k, 0)
+        fields["logprobs"] = None if self.logprobs is False else 0 if self.logprobs is True else self.logprobs
+        optional = {"seed": (-(2**63), 2**64 - 1), "logprobs": (0, MOST_LOGPROBS)}
+        for name, limits in (optional | dict.fromkeys(("think_end_id", "think_newline_id"), (0, 2**24))).items():
+            fields[name] = None if fields[name] is None else checks.integer(name, fields[name], *limits)
+        for name in ("ignore_eos", "hidden_states"):
+            checks.flag(name, fields[name])
+        for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
+            fields[name] = checks.token_ids(name, fields[name], MOST_IDS)
+        fields["stop"] = checks.listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop, MOST_STOPS)
+        if not all(isinstance(stop, str) for stop in self.stop):
+            raise TypeError("stop must be a string or a list of strings; for ids, use stop_token_ids")
+        sequences = checks.listed("stop_sequences", self.stop_sequences, MOST_STOPS)
+        fields["stop_sequences"] = tuple(checks.token_ids("one of stop_sequences", s, LONGEST_STOP) for s in sequences)
+        for name in ("stop", "stop_sequences"):
+            if not all(0 < len(stop) <= LONGEST_STOP for stop in fields[name]):
+                raise ValueError(f"each of {name} must have a length from 1 to {LONGEST_STOP}")
+        fields["logits_processors"] = checks.listed("logits_processors", self.logits_processors, MOST_PROCESSORS)
+        if not all(map(callable, self.logits_processors)):
+            raise TypeError("logits_processors must be a list of functions that take input_ids and scores")
+        if self.after_think_ids and None in (self.think_end_id, self.think_newline_id):
+            raise ValueError("after_think_ids needs think_end_id and think_newline_id")
+
+
+def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_ids: Sequence[int]) -> Settings:
+    """Raises ValueError if they do not suit the model."""
+    for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
+        checks.in_vocabulary(name, getattr(params, name), vocab)
+    checks.in_vocabulary("stop_sequences", (id_ for ids in params.stop_sequences for id_ in ids), vocab)
+    think_end, newline = (-1 if id_ is None else id_ for id_ in (params.think_end_id, params.think_newline_id))
+    checks.in_vocabulary("think_end_id or think_newline_id", (think_end, newline), vocab)
+    end_ids = (*(() if params.ignore_eos else end_ids), *params.stop_token_ids)
+    bans = dict.fromkeys(end_ids if params.min_new_tokens else (), params.min_new_tokens)
+    bans |= dict.fromkeys(params.banned_token_ids, FOREVER)
+    if all(id_ in bans for id_ in params.after_think_ids or range(vocab)):
+        raise ValueError("banned_token_ids and min_new_tokens leave no token to pick")
+    return Settings(
+        max_new_tokens=max_new_tokens,
+        temperature=params.temperature and max(params.temperature, _LEAST_TEMPERATURE),
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        bans=tuple(bans.items()),
+        end_ids=end_ids,
+        stops=tuple(map(tuple, params.stop_sequences)),
+        reasoning_ids=(think_end, newline),
+        ids_after_reasoning=tuple(params.after_think_ids),
+    )

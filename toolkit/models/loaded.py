@@ -1,0 +1,111 @@
+"""The one handle on a user's model. It says whether the model is still the one that was read."""
+
+import hashlib
+import os
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from graphswitch.eager.cpu import has_only_our_kernels, identities, tune
+from graphswitch.ops.registry import tensors_in
+from graphswitch.ops.scope import LOSSLESS, Quantisation
+
+from .checksum import checksums
+from .compiled import CompiledForward
+from .decoder import Forward
+from .parts import Decoder
+from .quantising import quantised, with_cache
+from .registry import read_model
+from .snapshot import Snapshot
+
+_WORTH_TUNING = 64 * 2**20  # bytes of weights; less stays in the CPU's caches
+
+
+class LoadedModel:
+    """A decoder whose weights stay where they are for as long as this lives, whatever becomes of the user's model.
+
+    Attributes:
+        structure: a digest of all but the weights' values: their addresses and layouts, the adapters and every number.
+            Recordings are kept by it, and cached prefixes by it and `values`.
+        is_borrowed: someone else may write to the weights.
+    """
+
+    def __init__(self, decoder: Decoder, is_borrowed: bool = False) -> None:
+        tensors: list[Tensor] = []
+        numbers: list[object] = [decoder.device]
+        with torch.inference_mode(False):
+            self.decoder: Decoder = _detached(decoder, tensors, numbers)
+        self.is_borrowed = is_borrowed
+        self._places = identities([], [], tensors)
+        self.structure = _digest((numbers, self._places.hex()))
+        self._plain, self._given = Forward(self.decoder), Forward(decoder)
+        self._weights = list({(tensor.data_ptr(), tensor.nbytes): tensor for tensor in tensors}.values())
+        self.weight_bytes = sum(weight.nbytes for weight in self._weights)
+        if decoder.device.type == "cpu" and self.weight_bytes >= _WORTH_TUNING:
+            tune()
+
+    @property
+    def plain(self) -> Forward:
+        """A user's kernel may know a weight by its identity, so it gets the model's own unless one has moved."""
+        if has_only_our_kernels() or identities([], [], list(tensors_in(self._given.decoder))) != self._places:
+            return self._plain
+        return self._given
+
+    @cached_property
+    def compiled(self) -> CompiledForward:
+        return CompiledForward(self.decoder)
+
+    def values(self) -> bytes:
+        """A digest of the weights as they are now. For a borrowed model it takes about as long as a decode step."""
+        return _digest(checksums(self._weights)) if self.is_borrowed else b""
+
+
+class _Watched(LoadedModel):
+    def __init__(self, model: nn.Module, decoder: Decoder, own: Decoder, counts_writes: bool) -> None:
+        super().__init__(decoder, is_borrowed=True)
+        self.snapshot = Snapshot(model, tensors_in(own), counts_writes)
+
+
+_in_use: WeakKeyDictionary[nn.Module, WeakValueDictionary[Quantisation, _Watched]] = WeakKeyDictionary()
+os.register_at_fork(after_in_child=_in_use.clear)
+
+
+def load(model: nn.Module, quantisation: Quantisation = LOSSLESS, *, watch: bool, afresh: bool = False) -> LoadedModel:
+    """The model as it is now. Raises Unsupported if our decoder could differ from it.
+
+    While the result of a call with `watch` is in use, later calls give it again after a quick check, until the model
+    changes. That check misses a quantised copy whose weight was written through `.data`, which `afresh` does not.
+    """
+    known = _in_use[model].get(quantisation) if model in _in_use else None
+    if known is not None and not (afresh and quantisation.weights) and known.snapshot.matches(model):
+        return known
+    own = read_model(model)
+    decoder = quantised(with_cache(own, quantisation.cache), quantisation.weights)
+    if not watch:
+        return LoadedModel(decoder, is_borrowed=True)
+    watched = _Watched(model, decoder, own, bool(quantisation.weights))
+    _in_use.setdefault(model, WeakValueDictionary())[quantisation] = watched
+    return watched
+
+
+def _detached(part: Any, tensors: list[Tensor], numbers: list[object]) -> Any:
+    """`weight.data = ...` and `model.to(...)` move a parameter's memory, and leave that of its detached twin alone.
+
+    The twins go into `tensors`, and all else that there is to say of the part into `numbers`.
+    """
+    if isinstance(part, tuple):
+        numbers += type(part).__name__, len(part)
+        return tuple.__new__(type(part), [_detached(each, tensors, numbers) for each in part])
+    if part is None or not isinstance(part, Tensor):
+        numbers.append(part)
+        return part
+    numbers.append(...)
+    tensors.append(part.detach())
+    return tensors[-1]
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
