@@ -8,7 +8,8 @@ SOURCES := toolkit graphs eager ops
 NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
-SANITIZED_TESTS := tests/eager/test_kernels.py tests/eager/test_cpu.py tests/ops/test_registry.py \
+SANITIZED_TESTS := tests/eager/test_kernels.py tests/eager/test_cpu.py tests/eager/test_team.py tests/eager/test_tuning.py \
+  tests/ops/test_registry.py \
   tests/ops/test_layouts.py tests/engine/test_exactness.py
 
 .PHONY: demo test test-long sanitize soak lint bench gpu install
@@ -55,6 +56,8 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python llama-cpp-python gguf matplotlib
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
 	$(BIN)/python benchmarks/modes.py
+	$(BIN)/python benchmarks/busy.py
+	$(BIN)/python benchmarks/prefixes.py
 	$(BIN)/python benchmarks/uses.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/quantised.py --cache

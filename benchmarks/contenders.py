@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -73,7 +74,10 @@ class Transformers:
         if mode is not None:
             import graphswitch as gs
 
-            self._quantize, self._switched = lossy.get("quantize"), gs.inference(mode=mode, strict=True, **lossy)
+            self._quantize, self._switched = (
+                lossy.get("quantize"),
+                gs.inference(mode=mode, strict=True, prefix_cache=False, **lossy),
+            )
             self._generate = self._switched(self._generate)  # type: ignore[method-assign]
 
     def _generate(self, prompts: list[list[int]], **options: Any) -> Any:
@@ -114,6 +118,12 @@ class Transformers:
         return sum(
             {t.data_ptr(): t.nbytes for t in tensors_in(quantised(read_model(self._model), self._quantize))}.values()
         )
+
+
+def in_cgroup(folder: Path, make: Callable[[], Contender]) -> Contender:
+    """The process joins it first, since a quota is read at import."""
+    (folder / "cgroup.procs").write_text(str(os.getpid()))
+    return make()
 
 
 class CompiledTransformers(Transformers):

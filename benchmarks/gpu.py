@@ -47,8 +47,10 @@ def main() -> None:
     works = {"decode, batch 1": ids[:1, :32], "decode, batch 16": ids[:, :32], "prefill 512": ids[:1]}
     contenders = {"transformers": model.generate, COMPILED: compiled(model).generate}
     for mode in ("eager", "replay", "graph", "reference"):
-        contenders[mode] = gs.inference(mode=mode, strict=True)(model.generate)
-    contenders["replay, invariant"] = gs.inference(mode="replay", strict=True, invariant=True)(model.generate)
+        contenders[mode] = gs.inference(mode=mode, strict=True, prefix_cache=False)(model.generate)
+    contenders["replay, invariant"] = gs.inference(mode="replay", strict=True, invariant=True, prefix_cache=False)(
+        model.generate
+    )
 
     check_same_model(contenders, ids[:1, :32])
     turns = {

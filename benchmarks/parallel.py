@@ -23,7 +23,7 @@ ENGINES = {"one rank": None, "two data-parallel ranks": 1, "two tensor-parallel 
 
 def held(engine: gs.Engine) -> int:
     """The bytes of this rank's weights. Tied ones count once."""
-    storages = (weight.untyped_storage() for weight in tensors_in(engine._open().read().decoder))
+    storages = (weight.untyped_storage() for weight in tensors_in(engine._open().read().target.decoder))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -22,7 +22,7 @@ def generate(model: Any, ids: torch.Tensor, count: int, **options: Any) -> None:
 
 
 def under(mode: str, function: Callable[[], None]) -> Callable[[], None]:
-    return gs.inference(mode=mode, strict=True)(function)
+    return gs.inference(mode=mode, strict=True, prefix_cache=False)(function)
 
 
 def architectures(rounds: int) -> None:
