@@ -48,9 +48,9 @@ def by_hand(model: Any, ids: torch.Tensor, count: int) -> None:
         ids = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1)
 
 
-def in_threads(mode: str, model: Any, ids: torch.Tensor, count: int) -> None:
+def in_threads(mode: str, model: Any, ids: torch.Tensor, count: int, **options: Any) -> None:
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda row: under(mode, partial(generate, model, ids.roll(row), count))(), range(8)))
+        list(pool.map(lambda row: under(mode, partial(generate, model, ids.roll(row), count, **options))(), range(8)))
 
 
 def functions(rounds: int) -> None:
@@ -69,6 +69,7 @@ def functions(rounds: int) -> None:
         runs[f"{mode} lora"] = under(mode, partial(generate, adapted, ids, 64))
         runs[f"{mode} beams"] = under(mode, beams)
         runs[f"{mode} threads"] = partial(in_threads, mode, model, ids, 64)
+        runs[f"{mode} processed"] = partial(in_threads, mode, model, ids, 64, logits_processor=[lambda _, x: x])
     times = {name: each[1:] for name, each in in_turn(runs, rounds + 1).items()}
 
     def row(label: str, name: str, peer: str | None = None, work: int = 1) -> list[str]:
@@ -81,6 +82,7 @@ def functions(rounds: int) -> None:
             row("unmerged rank-8 LoRA on every linear layer, over the plain model", "lora"),
             row("4 beams, over transformers' 4 beams", "beams", "stock beams"),
             row("8 threads, over one", "threads", work=8),
+            row("8 threads with a logits processor each, over one with none", "processed", work=8),
         ]
     )
 

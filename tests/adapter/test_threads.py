@@ -10,7 +10,7 @@ import tiny
 import torch
 
 import graphswitch as gs
-from graphswitch.engine import core
+from graphswitch.engine import core, sharing
 from graphswitch.engine.model_runner import ModelRunner
 
 
@@ -86,6 +86,25 @@ def test_one_caller_s_error_or_slowness_harms_no_other(model, fault, monkeypatch
         assert has_begun.wait(60)
         results = [pool.submit(call, None).result(), slow.result()]
     assert results == ([expected, None] if fault == "streamer" else [None, expected])
+
+
+def test_a_leader_whose_own_code_is_slow_lets_another_thread_step(model, monkeypatch):
+    def slow(ids, scores):
+        has_begun.set()
+        callers.append(len(cores.shared(model).clients))
+        return torch.tensor([callers[-2:] == [2, 2] and is_done.wait(30)])
+
+    monkeypatch.setattr(sharing, "_LINGER", 0)  # any code counts as slow
+    monkeypatch.setattr(sharing, "_PATIENCE", 600)
+    has_begun, is_done, callers = threading.Event(), threading.Event(), []
+    model = tiny.llama(max_position_embeddings=10**6)
+    with ThreadPoolExecutor(1) as pool:
+        leader = pool.submit(tiny.generate, model, tiny.prompts(3), max_new_tokens=10**5, stopping_criteria=[slow])
+        assert has_begun.wait(60)
+        tiny.generate(model, tiny.prompts(3), max_new_tokens=2000)
+        is_done.set()
+        leader.result()
+    assert callers.count(2) == 2
 
 
 def test_threads_in_different_modes_do_not_share(model, widths):

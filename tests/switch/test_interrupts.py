@@ -89,6 +89,12 @@ def in_the_middle(name):
     )
 
 
+def resumed(model):
+    inputs = tiny.prompts(35)
+    cache = model(inputs["input_ids"][:, :33], use_cache=True).past_key_values
+    return model.generate(**inputs, past_key_values=cache, max_new_tokens=2)
+
+
 CALLS = {
     "plain": lambda model: model.generate(**tiny.prompts(40, 40), max_new_tokens=3),
     "processed": lambda model: model.generate(
@@ -99,6 +105,7 @@ CALLS = {
     ),
     "drafts": lambda model: model.generate(torch.tensor([[5, 6] * 4]), max_new_tokens=4, assistant_model=model),
     "direct": lambda model: model(**tiny.prompts(33, 4)),
+    "resumed": resumed,
 }
 
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from graphswitch.engine.pages import Pages
-from graphswitch.engine.request import FOREVER, Request
+from graphswitch.engine.request import FOREVER, Request, Settings
 from graphswitch.engine.sampler import Sampler
 from graphswitch.engine.sharing import CoreClient
 from graphswitch.graphs import idle
@@ -61,12 +61,12 @@ class _Generation:
         self.is_whole = bool(self.processors or config.return_dict_in_generate or call.returns_cache or is_past_context)
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        self.requests = self._requests(replace(stopping, end_ids=()) if self.is_whole else stopping)
+        self.requests = self._requests(settings if self.is_whole else stopping)
         self.client, self.sampler = CoreClient(call.core, self.requests), Sampler(self.requests, call.core.rule)
         self.sequences: Any = call.input_ids
         self.columns: list[list[int]] = []
         self.finished = [False] * len(self.requests)
-        is_plain = not self.processors and settings == type(settings)()
+        is_plain = not self.processors and settings == Settings()
         self.watcher: Any = scope.observer and scope.observer.generating(call, self.requests, is_plain)
         self.next_logits: Callable[[], None] | None = None  # once the core can no longer run the model
 
@@ -87,7 +87,7 @@ class _Generation:
                 self._follow_changes()
             self.client.run_until_paused(1) if self.next_logits is None else self.next_logits()
 
-    def _requests(self, settings: Any) -> list[Request]:
+    def _requests(self, settings: Settings) -> list[Request]:
         call, rows = self.call, len(self.call.input_ids)
         # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
         seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
@@ -120,6 +120,7 @@ class _Generation:
             self.sampler.sample(self._process)
         if self.watcher is not None:
             self.watcher.stepped(self.finished)
+        self._add_column()
         while not all(self.finished) and self._has_next_column():
             self._add_column()
         if call.streamer is not None:
@@ -128,7 +129,8 @@ class _Generation:
 
     def _has_next_column(self) -> bool:
         """With drafts a step may give several. A call that has those has one row."""
-        return len(self.requests[self.finished.index(False)].tokens) > self._place(self.finished.index(False))
+        row = self.finished.index(False)
+        return len(self.requests[row].tokens) > self._place(row)
 
     def _place(self, row: int) -> int:
         return self.requests[row].prompt_len + len(self.columns)
@@ -190,8 +192,8 @@ class _Generation:
         self.is_whole, self.watcher, mask = True, None, torch.from_numpy(pages.mask).to(call.mask.device)
         for row, request in enumerate(self.requests):
             request.rewrite(request.prompt_len, [column[row] for column in self.columns])
-            request.settings, request.finish = replace(request.settings, end_ids=()), Finish.RUNNING
-            request.speculator, request.is_processed = None, True
+            request.settings = replace(request.settings, end_ids=(), max_new_tokens=FOREVER)
+            request.finish, request.speculator, request.is_processed = Finish.RUNNING, None, True
             for kept in (request.logits, request.scores):
                 del (kept or [])[:]
 

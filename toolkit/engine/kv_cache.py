@@ -116,15 +116,15 @@ class KVCache:
         return max(self.reserved, self.pool.in_use * 5 // 4)
 
     def _resize(self, blocks: int) -> None:
-        """Raises MemoryError, and then has its old size again."""
+        """If it cannot grow, it has its old size again and raises MemoryError."""
         size, before = blocks * self.block_bytes, self.pool.capacity
         try:
             if self.device.type == "cpu" and blocks > before and size > host_memory():
                 raise MemoryError
             self._move_to(blocks)
         except MemoryError:
-            if blocks < before:
-                raise
+            if blocks < before:  # the layers that could not shrink only have more room than is used
+                return
             self._move_to(before)
             raise MemoryError(
                 f"there is no room on {self.device} for a cache of {size / 2**30:,.1f} GiB; use fewer or shorter rows"

@@ -39,12 +39,13 @@ class Scheduler:
         (self.running if request.blocks else self.waiting).append(request)
 
     def remove(self, request: Request) -> None:
+        """The blocks of one that is not here are not counted as its own, so they are only forgotten."""
         self.prefixes.leave(request)
+        blocks, request.blocks = request.blocks, []
         if request in self.requests:
             del self.requests[request]
             (self.running if request in self.running else self.waiting).remove(request)
-        blocks, request.blocks = request.blocks, []
-        self._pool.release(blocks)
+            self._pool.release(blocks)
 
     def repair(self) -> None:
         """After an interruption at any point, work everything out again from the requests."""

@@ -18,6 +18,7 @@ from .input_batch import history_length
 from .model_runner import ModelRunner, Work
 from .pages import Array, Pages
 
+_CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}  # other callers get a step between two chunks
 _LOGIT_ROWS = 512  # at a time, since they are made in float32
 _MASKED_ROWS, _MASKED_ROWS_IN_REFERENCE = 512, 8  # attention's definition pairs every token with every row's keys
 
@@ -51,7 +52,7 @@ def score_rows(
             )
             return Scored(logits[again], [states[again] for states in hidden], pages.selected(again))
     pages = core.in_turn(partial(pages.grown, rows.mask))
-    steps = list(_steps(pages, rows, max(core.scheduler.config.max_prefill_tokens, count)))
+    steps = list(_steps(pages, rows, max(_CHUNK_TOKENS[model.decoder.device.type], count)))
     if columns == 1 and rows.mask.all() and rows.vectors is None and not all_layers and core.runner.pads(model):
         logits = core.in_turn(partial(_replayed, core.runner, model, steps[0][1]))
         return Scored(logits[:, None][:, kept], [], pages)

@@ -87,6 +87,8 @@ class CoreClient:
             self._signal(waiting_too=False)
         while self._is_waiting:
             self._lead() if self._may_lead() else self._follow()
+        if not self._is_prompt and len(self.core.clients) > 1:  # the others would wait for this caller's code
+            self._resign()
         for request in self.requests:
             if request.error is not None:
                 raise request.error
@@ -96,11 +98,15 @@ class CoreClient:
         core = self.core
         core.clients.pop(self, None)
         core.abort(self.requests)
-        if core.leader == self._thread:
-            core.leader = None
         if core.clients:
             core.in_turn(self._release_ready)
-            self._signal(waiting_too=core.leader is None)
+        self._resign()
+
+    def _resign(self) -> None:
+        if self.core.leader == self._thread:
+            self.core.leader = None
+        if self.core.clients:
+            self._signal(waiting_too=self.core.leader is None)
             release_threads()
 
     def _may_lead(self) -> bool:
