@@ -13,7 +13,8 @@ namespace {
 
 constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes;
 constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
-constexpr int64_t kFewTokens = 8;  // up to this many, threads share out spans as well as heads
+constexpr int64_t kWideningQueries = 36;  // with fewer, a widened copy of a span does not pay
+constexpr int64_t kFewTokens = 8;         // up to this many, threads share out spans as well as heads
 
 // Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
 struct Tile {
@@ -30,6 +31,7 @@ struct Plan {
   float scale;
   int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
   bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
+  bool widens;     // many queries share a float32 copy of each span
   int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
   Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
   Scratch<Tile> tiles;
@@ -120,6 +122,17 @@ const char* staged_keys(const Plan& p, const Worker& worker, const char* keys, i
   return reinterpret_cast<char*>(staged);
 }
 
+// Rows of `count` elements become rows of float32. `to` has room for whole vectors.
+template <class T>
+INLINE void widen_rows(float* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t rows,
+                       int64_t count) {
+  const int64_t whole = count / kLanes * kLanes;
+  for (; rows > 0; --rows, to += to_stride, from += from_stride) {
+    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, load<T>(from + i * sizeof(T)));
+    if (whole < count) store(to + whole, load<T>(from + whole * sizeof(T), count - whole));
+  }
+}
+
 // The keys or values of one span, a quarter in each stream. That is a block, if blocks have the usual size.
 Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t span) {
   Upcoming next;
@@ -147,10 +160,13 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
     for (const Part* part = parts; part < last; ++part) visit(part->block, part->offset, part->column, part->count);
   };
   Upcoming next = upcoming(p, p.values, tile, span);  // each product fetches for the next
+  const bool widens = p.widens && queries >= kWideningQueries;
+  float* wide = widens ? worker[p.staged] : nullptr;
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     // Whole vectors are faster, and the scores of unwritten slots are never used.
     int64_t columns = std::min(round_up(count, kLanes), p.block_size - offset);
     const char* keys = p.keys.at(block, tile.kv_head, 0, offset);
+    if (widens) return widen_rows<T>(wide + column, kScoreStride, keys, p.keys.stride[2], p.head_dim, columns);
     if (p.is_staged)
       return multiply<float>({scores + column, kScoreStride, worker[p.queries], p.query_stride,
                               staged_keys(p, worker, keys, count), kScoreStride * sizeof(float), queries, p.head_dim,
@@ -158,6 +174,10 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
     multiply<T, Ahead::upcoming>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys,
                                   p.keys.stride[2], queries, p.head_dim, columns, false, &next});
   });
+  int64_t width = round_up(end - begin, kLanes);
+  if (widens)
+    multiply<float>({scores, kScoreStride, worker[p.queries], p.query_stride, reinterpret_cast<char*>(wide),
+                     kScoreStride * sizeof(float), queries, p.head_dim, width, false});
   // Both products take the codes as they are, and the scales go into the scores and then into the weights.
   auto scale_by = [&](int which) {
     float* scales = worker[p.span_scales];
@@ -168,7 +188,6 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
       for (int64_t i = 0; i < end - begin; i += kLanes) store(row + i, load(row + i) * load(scales + i));
   };
   if (p.scales) scale_by(0);
-  int64_t width = round_up(end - begin, kLanes);
   each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
     p.maximum(partials + i * stride) =
         mask(scores + i * kScoreStride, p.oldest(position) - begin, position + 1 - begin, width);
@@ -176,12 +195,19 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
   for (int64_t i = 0; i < queries; ++i)
     p.sum(partials + i * stride) = soften(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
   if (p.scales) scale_by(1);
+  const int64_t wide_stride =
+      round_up(p.value_dim, kLanes) | kLanes;  // an odd number of vectors spreads over L1's sets
   next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1) : upcoming(p, p.keys, later, later.first_span);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-    multiply<T, Ahead::upcoming>({partials, stride, scores + column, kScoreStride,
-                                  p.values.at(block, tile.kv_head, offset), p.values.stride[2], queries, count,
-                                  p.value_dim, column > 0, &next});
+    const char* values = p.values.at(block, tile.kv_head, offset);
+    if (widens)
+      return widen_rows<T>(wide + column * wide_stride, wide_stride, values, p.values.stride[2], count, p.value_dim);
+    multiply<T, Ahead::upcoming>({partials, stride, scores + column, kScoreStride, values, p.values.stride[2], queries,
+                                  count, p.value_dim, column > 0, &next});
   });
+  if (widens)
+    multiply<float>({partials, stride, scores, kScoreStride, reinterpret_cast<char*>(wide),
+                     wide_stride * int64_t(sizeof(float)), queries, end - begin, p.value_dim, false});
 }
 
 void merge(const Plan& p, float* total, float* partial) {
@@ -276,9 +302,12 @@ void plan_attention(Call& call, bool is_quantised) {
   p.group = heads / kv_heads;
   p.max_spans = ceil_div(room, kSpan);
   bool shares_spans = tokens <= kFewTokens && p.max_spans > 1;
-  p.tile_tokens = shares_spans ? 1 : std::max<int64_t>(1, (p.is_staged ? kStagedTileQueries : kTileQueries) / p.group);
+  p.widens = kLanes == 16 && !p.is_staged && !shares_spans;
+  p.tile_tokens =
+      shares_spans ? 1 : std::max<int64_t>(1, (p.is_staged || p.widens ? kStagedTileQueries : kTileQueries) / p.group);
   p.stride = round_up(p.value_dim, kLanes) + kLanes, p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
   if (p.is_staged) p.staged = call.scratch(p.head_dim * kScoreStride), p.row = call.scratch(p.head_dim);
+  if (p.widens) p.staged = call.scratch(p.query_stride * kScoreStride);
   if (is_quantised) p.span_scales = call.scratch(kScoreStride);
   int64_t queries = p.tile_tokens * p.group;
   p.queries = call.scratch(queries * p.query_stride), p.scores = call.scratch(queries * kScoreStride);

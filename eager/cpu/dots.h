@@ -1,13 +1,15 @@
 // Dot products of tokens with weights stored [out, in]: a tile of a few weight rows by a few tokens, with
-// vectors along the sum. Each output has one accumulator and one reduction, whatever the tile's shape.
+// vectors along the sum. Each output has one accumulator and one reduction for each slab of the sum, and the slabs
+// are added in order, whatever the tile's shape.
 #pragma once
 
 #include "tensor.h"
 
 namespace gs {
 
-constexpr int kDotRows = 4, kDotTokens = kRegisters == 32 ? 6 : 4;
-constexpr int kFullRows = kRegisters == 32 ? 4 : 3;  // that the registers hold beside kDotTokens tokens
+// The tiles that the registers hold: for a few tokens, and for more.
+constexpr int kDotRows = 4, kFewTokens = kRegisters == 32 ? 6 : 3;
+constexpr int kFullRows = 3, kDotTokens = kRegisters / 4;
 
 // How elements of type T enter a product: as bf16 pairs where the CPU multiplies those, else widened.
 template <class T>
@@ -17,7 +19,7 @@ struct Operand {
 
   template <bool Tight = false>
   static INLINE Vec load(const void* address) {
-    return kPairs ? read<Vec>(address) : gs::load<T, Tight>(address);
+    return kPairs ? read<Vec>(address) : load_unordered<T, Tight>(address);
   }
 
   static INLINE Vec gather(const char* address, int64_t step, int64_t count) {
@@ -31,6 +33,15 @@ struct Operand {
     else return fma(a, b, c);
   }
 };
+
+// With AVX2, widening a weight is nearly free. Elsewhere many tokens may share a widened copy, as in broadcast.h.
+constexpr bool kCanBroadcast = kLanes != 8;
+constexpr int64_t kMostSlabSteps = 1024 / kLanes;  // a tile's copy of a slab stays in L1
+
+// The steps in each slab of a sum but the last. Slabs set the order of the sum, so this depends on nothing else.
+constexpr int64_t slab_steps(int64_t steps) {
+  return kCanBroadcast ? ceil_div(steps, ceil_div(steps, kMostSlabSteps)) : steps;
+}
 
 // Copies the tokens that `row_at` gives into tiles laid out [step along the sum][token].
 template <class T, class RowAt>
@@ -49,11 +60,12 @@ void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
 }
 
 // Whether a tile fetches the weights that follow it, and if so whether they will be read only once. A `shared`
-// fetch is this tile's part of what several tiles fetch between them. Rows that lie `apart` each fetch their own.
-enum class Fetch { none, kept, streamed, shared, apart, apart_streamed };
+// fetch is this tile's part of what several tiles fetch between them, and a `split` one is that in several streams.
+// Rows that lie `apart` each fetch their own.
+enum class Fetch { kept, streamed, shared, split, apart, apart_streamed };
 
-// Where widening a weight takes a multiplier's turn, the first tile of tokens keeps a copy for the others.
-enum class Source { weights, weights_to_copy, copy };
+template <class T>
+constexpr int kSplitStreams = Operand<T>::kBytes == 64 ? 4 : 2;
 
 struct Dots {
   const char* rows[kDotRows];
@@ -62,78 +74,92 @@ struct Dots {
   const Vec* x;
   float* out;  // with room for four in each row
   int64_t out_stride;
+  int64_t slab = 0;        // in steps
   int64_t fetch_step = 0;  // or, for rows that lie apart, how far ahead each fetches
-  Vec* copy = nullptr;  // [step][row]
-  // With a copy, a long sum goes in slabs, and its accumulators wait here in between.
-  Vec* carry = nullptr;
-  bool resumes = false, pauses = false;
+  int64_t split = 0;       // bytes between streams
+  bool resumes = false;    // `out` holds the sums of earlier slabs
 };
 
-template <class T, int Rows, int Tokens, Fetch How, Source From>
+template <class T, int Rows, int Tokens, Fetch How>
 void dot_tile(const Dots& d) {
   using O = Operand<T>;
-  Vec sums[Tokens][Rows] = {};
-  if (From != Source::weights && d.resumes)
-    UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int r = 0; r < Rows; ++r) sums[t][r] = d.carry[t * Rows + r];
   const Vec* x = d.x;
-  Vec* copy = d.copy;
-  auto step = [&](auto load) __attribute__((always_inline)) {
-    auto weight = [&](int r) __attribute__((always_inline)) {
-      if constexpr (From == Source::copy) return in_register(copy[r]);
-      else if constexpr (From == Source::weights_to_copy) return copy[r] = in_register(load(r));
-      else return in_register(load(r));
-    };
-    // Whichever side is smaller stays in registers while the other streams past.
-    if constexpr (Tokens < Rows) {
-      Vec tokens[Tokens];
-      UNROLL for (int t = 0; t < Tokens; ++t) tokens[t] = in_register(x[t]);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        Vec w = weight(r);
-        UNROLL for (int t = 0; t < Tokens; ++t) sums[t][r] = O::multiply_add(w, tokens[t], sums[t][r]);
-      }
-    } else {
-      Vec w[Rows];
-      UNROLL for (int r = 0; r < Rows; ++r) w[r] = weight(r);
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        Vec token = in_register(x[t]);
-        UNROLL for (int r = 0; r < Rows; ++r) sums[t][r] = O::multiply_add(w[r], token, sums[t][r]);
-      }
-    }
-    x += Tokens;
-    if (From != Source::weights) copy += Rows;
-  };
-  const int64_t whole = d.depth / O::kCount * O::kBytes, left = d.depth % O::kCount, fetch_step = d.fetch_step;
+  const int64_t whole = d.depth / O::kCount * O::kBytes, left = d.depth % O::kCount, fetch_step = d.fetch_step,
+                split = d.split;
   const char *rows[Rows], *upcoming = d.upcoming;
   UNROLL for (int r = 0; r < Rows; ++r) rows[r] = d.rows[r];
   Vec tails[Rows];
-  if (From != Source::copy && left)
+  if (left)
     for (int r = 0; r < Rows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
-  for (int64_t offset = 0; offset < whole; offset += O::kBytes) {
-    if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
-    else if (How >= Fetch::apart)  // asking for each line several times was measured to be faster than asking once
-      UNROLL for (int r = 0; r < Rows; ++r)
-          __builtin_prefetch(rows[r] + offset + fetch_step, 0, How == Fetch::apart ? 3 : 0);
-    else if (How != Fetch::none)
-      UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
-          __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
-    step([&](int r) { return O::template load<Rows * Tokens == 12>(rows[r] + offset); });
+  for (int64_t begin = 0, is_last = false; !is_last; begin += d.slab * O::kBytes) {
+    is_last = !kCanBroadcast || begin + d.slab * O::kBytes >= d.depth * int64_t(sizeof(T));
+    Vec sums[Tokens][Rows] = {};
+    auto step = [&](auto load) __attribute__((always_inline)) {
+      // Whichever side is smaller stays in registers while the other streams past.
+      if constexpr (Tokens < Rows) {
+        Vec tokens[Tokens];
+        UNROLL for (int t = 0; t < Tokens; ++t) tokens[t] = in_register(x[t]);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          Vec w = in_register(load(r));
+          UNROLL for (int t = 0; t < Tokens; ++t) sums[t][r] = O::multiply_add(w, tokens[t], sums[t][r]);
+        }
+      } else {
+        Vec w[Rows];
+        UNROLL for (int r = 0; r < Rows; ++r) w[r] = in_register(load(r));
+        UNROLL for (int t = 0; t < Tokens; ++t) {
+          Vec token = in_register(x[t]);
+          UNROLL for (int r = 0; r < Rows; ++r) sums[t][r] = O::multiply_add(w[r], token, sums[t][r]);
+        }
+      }
+      x += Tokens;
+    };
+    for (int64_t offset = begin, end = is_last ? whole : begin + d.slab * O::kBytes; offset < end;
+         offset += O::kBytes) {
+      if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
+      else if (How == Fetch::split) {
+        UNROLL for (int stream = 0; stream < kSplitStreams<T>; ++stream)
+            __builtin_prefetch(upcoming + stream * split, 0, 2);
+        upcoming += fetch_step;
+      } else if (How >= Fetch::apart)  // asking for each line several times was measured to be faster than asking once
+        UNROLL for (int r = 0; r < Rows; ++r)
+            __builtin_prefetch(rows[r] + offset + fetch_step, 0, How == Fetch::apart ? 3 : 0);
+      else
+        UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
+            __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
+      step([&](int r) { return O::template load<Rows * Tokens == 12>(rows[r] + offset); });
+    }
+    if (is_last && left) step([&](int r) { return tails[r]; });
+    const bool resumes = kCanBroadcast && (begin || d.resumes);
+    float* out = d.out;
+    const int64_t out_stride = d.out_stride;
+    auto emit = [&](Four four) __attribute__((always_inline)) {
+      if (resumes) {
+        Four earlier = read<Four>(out);
+        four += earlier;
+        if (Rows < 4) four[3] = earlier[3];  // which is the next tile's
+      }
+      write(std::exchange(out, out + out_stride), four);
+    };
+    constexpr int kTogether = kQuarters == 4 ? Tokens / 4 * 4 : 0;  // which takes fewer shuffles
+    if constexpr (kTogether > 0) UNROLL for (int t = 0; t < kTogether; t += 4) {
+        Vec folded[Rows];
+        UNROLL for (int r = 0; r < Rows; ++r) folded[r] =
+            fold_each(sums[t][r], sums[t + 1][r], sums[t + 2][r], sums[t + 3][r]);
+        Vec totals = sum_quarters(folded[0], folded[1], folded[2], folded[Rows - 1]);
+        UNROLL for (int quarter = 0; quarter < 4; ++quarter) emit(quarter_of(totals, quarter));
+      }
+    UNROLL for (int t = kTogether; t < Tokens; ++t)
+        emit(sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][Rows - 1]));
   }
-  if (left) step([&](int r) { return tails[r]; });
-  if (From != Source::weights && d.pauses)
-    UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int r = 0; r < Rows; ++r) d.carry[t * Rows + r] = sums[t][r];
-  else
-    UNROLL for (int t = 0; t < Tokens; ++t)
-        write(d.out + t * d.out_stride, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][Rows - 1]));
 }
 
-template <class T, int Rows, Fetch How, Source From = Source::weights,
-          int Tokens = Rows == kFullRows ? kDotTokens : kDotTokens - 1>
+template <class T, int Rows, Fetch How, int Tokens = Rows == kFullRows ? kDotTokens : kFewTokens>
 INLINE void dots(const Dots& d, int64_t tokens) {
-  if (tokens >= Tokens) dot_tile<T, Rows, Tokens, How, From>(d);
-  else if constexpr (Tokens > 1) dots<T, Rows, How, From, Tokens - 1>(d, tokens);
+  if (tokens >= Tokens) dot_tile<T, Rows, Tokens, How>(d);
+  else if constexpr (Tokens > 1) dots<T, Rows, How, Tokens - 1>(d, tokens);
 }
 
-// kFullRows rows by more than one tile of tokens. With AVX2 widening is nearly free, so each tile does its own.
+// kFullRows rows by more than one tile of tokens. Each tile widens the weights for itself.
 template <class T>
 INLINE void dots_in_place(Dots d, int64_t tokens) {
   int64_t steps = ceil_div(d.depth, Operand<T>::kCount);
@@ -144,26 +170,26 @@ INLINE void dots_in_place(Dots d, int64_t tokens) {
   }
 }
 
-constexpr int64_t kCopySteps = 768 / kLanes;  // at most, in a slab: its copy stays in L1 as the tokens stream past
-
-// kFullRows rows, which need widening, by more than one tile of tokens.
+// A group of rows, `stride` bytes apart, by some tiles of tokens. A slab of one such tile stays in L1 while all the
+// rows pass it, and meanwhile the next group is fetched.
 template <class T>
-void dots_by_copy(const Dots& all, int64_t tokens) {
+void dots_in_group(const Dots& all, int64_t rows, int64_t stride, int64_t tokens) {
   using O = Operand<T>;
-  int64_t steps = ceil_div(all.depth, O::kCount), slab = ceil_div(steps, ceil_div(steps, kCopySteps));
+  const int64_t steps = ceil_div(all.depth, O::kCount);
   Dots d = all;
-  d.fetch_step = ceil_div(kFullRows * O::kBytes, ceil_div(tokens, kDotTokens));
-  for (int64_t step = 0; step < steps; step += slab) {
-    d.depth = std::min(slab * O::kCount, all.depth - step * O::kCount);
-    d.resumes = step > 0, d.pauses = step + slab < steps;
-    for (int r = 0; r < kFullRows; ++r) d.rows[r] = all.rows[r] + step * O::kBytes;
+  d.split = rows * stride / kSplitStreams<T>;
+  d.fetch_step = ceil_div(kFullRows * O::kBytes, kSplitStreams<T> * ceil_div(tokens, kDotTokens));
+  for (int64_t step = 0; step < steps; step += all.slab) {
+    d.depth = std::min(all.slab * O::kCount, all.depth - step * O::kCount), d.resumes = step > 0;
     for (int64_t token = 0; token < tokens; token += kDotTokens) {
       int64_t count = std::min<int64_t>(kDotTokens, tokens - token);
       d.x = all.x + token * steps + step * count;
-      d.out = all.out + token * all.out_stride, d.carry = all.carry + token * kFullRows;
-      if (token == 0) dot_tile<T, kFullRows, kDotTokens, Fetch::shared, Source::weights_to_copy>(d);
-      else dots<T, kFullRows, Fetch::shared, Source::copy>(d, count);
-      d.upcoming += d.fetch_step * (d.depth / O::kCount);
+      for (int64_t row = 0; row < rows; row += kFullRows, d.upcoming += d.fetch_step * (d.depth / O::kCount)) {
+        for (int r = 0; r < kFullRows; ++r)
+          d.rows[r] = all.rows[0] + std::min(row + r, rows - 1) * stride + step * O::kBytes;
+        d.out = all.out + token * all.out_stride + row;
+        dots<T, kFullRows, Fetch::split>(d, count);
+      }
     }
   }
 }

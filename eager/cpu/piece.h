@@ -13,6 +13,8 @@ struct Block {
 struct ProductPlan : Product {
   int64_t block, unit, units;  // places in a block; columns in a unit; units over an expert's weights
   int64_t least_run;           // of units: weights stored [in, out] are read well only in wide runs
+  int64_t some_tokens;         // up to this many, reading the weights holds a product back
+  bool broadcasts;             // see broadcast.h
   Scratch<float> tokens, sums, panel, row_copy;
   Scratch<Vec> carry;
   Scratch<int64_t> places, ends;
@@ -29,6 +31,12 @@ struct Piece {
   int64_t out_column, begin, end;
 
   Strided input(int64_t token) const { return plan.row(plan.x, places[token]); }
+
+  // For `finish`, which would otherwise wait for each line that it writes.
+  void fetch_output(int64_t token, int64_t column, int64_t width) const {
+    Strided out = plan.row(plan.out, places[token], out_column + column);
+    for (int64_t line = 0; line < width * out.step; line += kCacheLine) __builtin_prefetch(out.data + line, 0, 2);
+  }
 
   // Adds the bias to sums [count, width], and rounds them into the output.
   void finish(float* sums, int64_t stride, int64_t column, int64_t width) const {

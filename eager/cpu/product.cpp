@@ -1,4 +1,5 @@
 // The output is cut into blocks of places by units of columns, and each thread takes a run of those.
+#include "broadcast.h"
 #include "dots.h"
 #include "panel.h"
 #include "piece.h"
@@ -7,12 +8,14 @@
 namespace gs {
 namespace {
 
-constexpr bool kWidensInPlace = kLanes == 8;         // where it is nearly free; elsewhere tiles share a widened copy
-constexpr int64_t kUnit = kFullRows == 3 ? 24 : 16;  // columns
-constexpr int64_t kBlockBytes = 256 * 1024;          // of packed tokens: they stay in the L2 cache
+constexpr int64_t kUnit = 24;                // columns
+constexpr int64_t kBlockBytes = 256 * 1024;  // of packed tokens: they stay in the L2 cache
 constexpr int64_t kSumsBytes = 32 * 1024;
-constexpr int64_t kStrip = kFullRows == 3 ? 48 : 64, kSlab = 128;  // columns and depth of a widened panel, for L1
-constexpr int64_t kSumsStride = kStrip + kLanes;
+constexpr int64_t kStrip = 48;                                                    // columns that are finished together
+constexpr int64_t kPanelColumns = kRegisters == 32 ? 64 : 48, kPanelDepth = 128;  // when widened, it stays in L1
+constexpr int64_t kSumsStride = kPanelColumns + kLanes;
+constexpr int64_t kGroupBytes = 128 * 1024;                // of rows, which stay in L2 beside the next group
+constexpr int64_t kTileTokens = kRegisters == 32 ? 6 : 4;  // blocks of quantised and [in, out] products go by these
 constexpr int64_t kStreamDepth = 8;
 constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
 constexpr int64_t kPageLead = 16384;           // one fetch this much further on gets the page walk done early
@@ -24,50 +27,51 @@ int64_t widened_stride(int64_t depth) { return round_up(depth, kLanes) + kLanes;
 template <class T, int Rows>
 void along_inputs(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
-  int64_t depth = piece.plan.depth(), steps = ceil_div(depth, Operand<T>::kCount);
+  int64_t depth = piece.plan.depth(), slab = slab_steps(ceil_div(depth, Operand<T>::kCount));
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  int64_t ahead = Rows * matrix.stride[0] + (piece.count < kDotTokens ? tuning.lead : kFetchLead);
+  int64_t ahead = Rows * matrix.stride[0] + (piece.count <= kFewTokens ? tuning.lead : kFetchLead);
   bool streamed = tuning.bypasses_caches && piece.count <= kDotTokens && ahead <= kStreamedBytes;
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
     for (int64_t column = 0; column < width; column += Rows) {
-      Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kSumsStride};
+      Dots d{{}, depth, matrix.at(strip + column) + ahead, tokens, sums + column, kSumsStride, slab};
       __builtin_prefetch(d.upcoming + kPageLead, 0, 2);
       for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
-      if constexpr (Rows == kFullRows && kWidensInPlace)
-        if (piece.count > kDotTokens) {
-          dots_in_place<T>(d, piece.count);
-          continue;
-        }
-      if constexpr (Rows == kFullRows && !kWidensInPlace && sizeof(T) == 2 && !Operand<T>::kPairs)
-        if (piece.count > kDotTokens) {
-          d.copy = reinterpret_cast<Vec*>(piece.worker[piece.plan.panel]), d.carry = piece.worker[piece.plan.carry];
-          dots_by_copy<T>(d, piece.count);
-          continue;
-        }
-      streamed ? dots<T, Rows, Fetch::streamed>(d, piece.count) : dots<T, Rows, Fetch::kept>(d, piece.count);
-      for (int64_t token = kDotTokens; token < piece.count; token += kDotTokens) {
-        d.x += kDotTokens * steps;
-        d.out += kDotTokens * kSumsStride;
-        dots<T, Rows, Fetch::none>(d, piece.count - token);
-      }
+      if (piece.count > kDotTokens) dots_in_place<T>(d, piece.count);
+      else streamed ? dots<T, Rows, Fetch::streamed>(d, piece.count) : dots<T, Rows, Fetch::kept>(d, piece.count);
     }
     piece.finish(sums, kSumsStride, strip, width);
+  }
+}
+
+template <class T>
+void in_groups(const Piece& piece) {
+  const Tensor& matrix = piece.weight.matrix;
+  int64_t depth = piece.plan.depth(), slab = slab_steps(ceil_div(depth, Operand<T>::kCount));
+  int64_t group = std::clamp<int64_t>(kGroupBytes / sizeof(T) / depth / 12 * 12, 12, kStrip);
+  const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
+  float* sums = piece.worker[piece.plan.sums];
+  for (int64_t row = piece.begin; row < piece.end; row += group) {
+    int64_t rows = std::min(group, piece.end - row);
+    Dots d{{matrix.at(row)}, depth, matrix.at(row + rows), tokens, sums, kSumsStride, slab};
+    dots_in_group<T>(d, rows, matrix.stride[0], piece.count);
+    piece.finish(sums, kSumsStride, row, rows);
   }
 }
 
 // For a few tokens: a tile takes one row from each quarter of the columns, so that memory is read as four streams.
 template <class T>
 void along_quarters(const Piece& piece) {
-  constexpr int64_t kMost = kSumsBytes / 4 / 2 / kDotTokens;  // columns at a time; the sums are held in two orders
+  constexpr int64_t kMost = kSumsBytes / 4 / 2 / kFewTokens / 16 * 16;  // columns; the sums are held in two orders
+  static_assert((kMost / kDotRows - 1) % 2 == 1, "a whole strip's quarter must not be rounded up");
   const Tensor& matrix = piece.weight.matrix;
-  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kDotTokens * kMost;
+  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kFewTokens * kMost;
   for (int64_t strip = piece.begin; strip < piece.end; strip += kMost - kDotRows) {
     // An odd number of rows apart, the streams do not meet in the caches' sets.
     int64_t width = std::min(kMost - kDotRows, piece.end - strip), quarter = ceil_div(width, kDotRows) | 1;
     Dots d{{}, piece.plan.depth(), nullptr, reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]), mixed, kMost};
-    d.fetch_step = tuning.lead;
+    d.slab = slab_steps(ceil_div(d.depth, Operand<T>::kCount)), d.fetch_step = tuning.lead;
     for (int64_t i = 0; i < quarter; ++i, d.out += kDotRows) {
       for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(strip + std::min(r * quarter + i, width - 1));
       tuning.bypasses_caches ? dots<T, kDotRows, Fetch::apart_streamed>(d, piece.count)
@@ -89,8 +93,8 @@ void along_outputs(const Piece& piece) {
   float *tokens = piece.worker[piece.plan.tokens], *sums = piece.worker[piece.plan.sums];
   float* panel = piece.worker[piece.plan.panel];
   bool in_place = piece.count <= kPanelRows && matrix.is_dense(0);
-  int64_t span = in_place ? kSumsBytes / 4 / piece.count / kStrip * kStrip : kStrip;
-  int64_t slab = in_place ? kStreamDepth : kSlab;
+  int64_t span = in_place ? kSumsBytes / 4 / piece.count / kPanelColumns * kPanelColumns : kPanelColumns;
+  int64_t slab = in_place ? kStreamDepth : kPanelDepth;
   for (int64_t strip = piece.begin; strip < piece.end; strip += span) {
     int64_t width = std::min(span, piece.end - strip);
     for (int64_t k = 0; k < depth; k += slab) {
@@ -101,11 +105,11 @@ void along_outputs(const Piece& piece) {
         continue;
       }
       for (int64_t i = 0; i < p.depth; ++i) {
-        for (size_t line = 0; line <= kStrip * sizeof(T); line += 64)
+        for (size_t line = 0; line <= kPanelColumns * sizeof(T); line += 64)
           __builtin_prefetch(matrix.at(strip, k + i + 16) + line);
-        load_row(panel + i * kStrip, {matrix.at(strip, k + i), matrix.dtype, matrix.stride[0]}, width);
+        load_row(panel + i * kPanelColumns, {matrix.at(strip, k + i), matrix.dtype, matrix.stride[0]}, width);
       }
-      p.b = reinterpret_cast<char*>(panel), p.b_stride = kStrip * sizeof(float);
+      p.b = reinterpret_cast<char*>(panel), p.b_stride = kPanelColumns * sizeof(float);
       p.columns = round_up(width, kLanes);
       multiply<float>(p);
     }
@@ -113,10 +117,12 @@ void along_outputs(const Piece& piece) {
   }
 }
 
+enum class Way { quantised, dots, broadcast, along_outputs };
+
 // What a thread's packed tokens are, so that they are packed once for all the runs that need them.
 struct Packed {
   const int64_t* places = nullptr;
-  bool for_dots = false;
+  Way way = Way::quantised;
 };
 
 template <class Body>
@@ -127,25 +133,35 @@ INLINE void with_operand(Dtype dtype, bool is_mixed, Body body) {
 void compute(const Piece& piece, Packed& packed) {
   const ProductPlan& plan = piece.plan;
   const Tensor& matrix = piece.weight.matrix;
-  if (piece.weight.scales) {
-    if (std::exchange(packed.places, piece.places) != piece.places) round_tokens(piece);
+  Way way = piece.weight.scales                                 ? Way::quantised
+            : !matrix.is_dense(1)                               ? Way::along_outputs
+            : plan.broadcasts && piece.count > plan.some_tokens ? Way::broadcast
+                                                                : Way::dots;
+  bool packs = packed.places != piece.places || packed.way != way, is_mixed = matrix.dtype != plan.x.dtype;
+  packed = {piece.places, way};
+  float* to = piece.worker[plan.tokens];
+  if (way == Way::quantised) {
+    if (packs) round_tokens(piece);
     return multiply_quantised(piece);
   }
-  bool use_dots = matrix.is_dense(1), is_mixed = matrix.dtype != plan.x.dtype;
-  if (packed.places != piece.places || packed.for_dots != use_dots) {
-    float* to = piece.worker[plan.tokens];
-    auto input = [&](int64_t token) { return piece.input(token); };
-    if (use_dots)
-      with_operand(plan.x.dtype, is_mixed,
-                   [&]<class T>(T) { pack_tiles<T>(reinterpret_cast<Vec*>(to), input, piece.count, plan.depth()); });
-    else
-      for (int64_t t = 0; t < piece.count; ++t) load_row(to + t * widened_stride(plan.depth()), input(t), plan.depth());
-    packed = {piece.places, use_dots};
+  if (way == Way::along_outputs) {
+    for (int64_t t = 0; packs && t < piece.count; ++t)
+      load_row(to + t * widened_stride(plan.depth()), piece.input(t), plan.depth());
+    return with_type(matrix.dtype, [&]<class T>(T) { along_outputs<T>(piece); });
   }
-  if (!use_dots) return with_type(matrix.dtype, [&]<class T>(T) { along_outputs<T>(piece); });
+  if (packs)
+    with_operand(plan.x.dtype, is_mixed, [&]<class T>(T) {
+      if constexpr (kCanBroadcast)
+        if (way == Way::broadcast) return pack_quarters<T>(piece);
+      auto input = [&](int64_t token) { return piece.input(token); };
+      pack_tiles<T>(reinterpret_cast<Vec*>(to), input, piece.count, plan.depth());
+    });
   with_operand(matrix.dtype, is_mixed, [&]<class T>(T) {
-    if (piece.count < kDotTokens && tuning.streams > 1) return along_quarters<T>(piece);
-    piece.count < kDotTokens ? along_inputs<T, kDotRows>(piece) : along_inputs<T, kFullRows>(piece);
+    if constexpr (kCanBroadcast)
+      if (way == Way::broadcast) return multiply_by_broadcast<T>(piece);
+    if (piece.count <= kFewTokens)
+      return tuning.streams > 1 ? along_quarters<T>(piece) : along_inputs<T, kDotRows>(piece);
+    tuning.groups&& piece.count <= plan.some_tokens ? in_groups<T>(piece) : along_inputs<T, kFullRows>(piece);
   });
 }
 
@@ -199,22 +215,26 @@ void launch_product(Call& call, Product product) {
   accept(depth > 0);
   if (places * plan.out.shape[2] == 0) return;
   const Tensor& matrix = plan.weights[0].matrix;
-  bool is_quantised = bool(plan.weights[0].scales);
-  plan.unit = is_quantised ? kQuantisedUnit : kUnit;
-  for (int64_t part = 0; part < plan.parts; ++part) plan.units += ceil_div(plan.weights[part].outputs, plan.unit);
-  bool dots = is_quantised || matrix.is_dense(1);
+  bool is_quantised = bool(plan.weights[0].scales), dots = is_quantised || matrix.is_dense(1);
   bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
-  plan.least_run = dots ? 1 : tokens > kPanelRows ? kStrip / kUnit : plan.units;
-  // A copy or an unpacking of the weights serves a whole block, which is therefore larger.
-  int64_t bytes = is_quantised ? 2 * kBlockBytes : dots && kWidensInPlace ? kBlockBytes / 2 : kBlockBytes;
-  int64_t most =
-      std::clamp<int64_t>(bytes / (depth * (pairs || is_quantised ? 2 : 4)), (dots ? 4 : 6) * kDotTokens, 256);
-  plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kDotTokens));
-  plan.tokens = call.scratch(plan.block * widened_stride(depth + 32 * is_quantised));
+  int64_t token_bytes = depth * (pairs || is_quantised ? 2 : 4);
+  plan.some_tokens = std::clamp<int64_t>(2 * kBlockBytes / token_bytes, 2 * kDotTokens, 4 * kDotTokens);
+  plan.broadcasts = kCanBroadcast && tuning.broadcasts && dots && !is_quantised && tokens > plan.some_tokens;
+  plan.unit = is_quantised ? kQuantisedUnit : plan.broadcasts || (!dots && kRegisters == 32) ? 32 : kUnit;
+  for (int64_t part = 0; part < plan.parts; ++part) plan.units += ceil_div(plan.weights[part].outputs, plan.unit);
+  plan.least_run = dots ? 1 : tokens > kPanelRows ? kPanelColumns / plan.unit : plan.units;
+  // An unpacking of the weights serves a whole block, which is therefore larger.
+  int64_t bytes = is_quantised ? 2 * kBlockBytes : dots && !kCanBroadcast ? kBlockBytes / 2 : kBlockBytes;
+  int64_t most = plan.broadcasts ? broadcast_block(ceil_div(token_bytes, sizeof(Vec)))
+                                 : std::clamp<int64_t>(bytes / token_bytes, (dots ? 4 : 6) * kDotTokens, 256);
+  int64_t together = plan.broadcasts ? kBroadcastTokens : is_quantised || !dots ? kTileTokens : kDotTokens;
+  plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), together));
+  int64_t padded = round_up(plan.block, kQuarters);
+  plan.tokens = call.scratch(padded * widened_stride(depth + 32 * is_quantised));
   if (is_quantised) plan.row_copy = call.scratch(depth + 32);
-  plan.sums = call.scratch(std::max(plan.block * kSumsStride, kSumsBytes / 4));
-  if (!kWidensInPlace) plan.carry = call.scratch<Vec>(plan.block * kFullRows);
-  plan.panel = call.scratch(std::max(kSlab * kStrip, kSumsBytes / 4));
+  plan.sums = call.scratch(std::max(padded * kSumsStride, kSumsBytes / 4));
+  if (plan.broadcasts) plan.carry = call.scratch<Vec>(padded * kCarriedColumns / kLanes);
+  plan.panel = call.scratch(std::max(kPanelDepth * kPanelColumns, kSumsBytes / 4));
   plan.places = call.scratch<int64_t>(places), plan.ends = call.scratch<int64_t>(experts);
   plan.blocks = call.scratch<Block>(places / plan.block + experts);
   Reads reads;

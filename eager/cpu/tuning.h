@@ -11,6 +11,8 @@ struct Tuning {
   int64_t lead;           // bytes that fetching runs ahead
   int quantised_streams;  // the same for codes: 1, 2 or 4
   int64_t quantised_lead;
+  bool groups;      // some tokens go over a group of rows at a time
+  bool broadcasts;  // many tokens share a copy of the weights, where the instruction set has that way
 };
 
 inline Tuning tuning;

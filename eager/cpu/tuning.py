@@ -13,7 +13,7 @@ from itertools import cycle
 from pathlib import Path
 from statistics import median
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from graphswitch.ops import Dense, Quantised
 _INPUTS, _OUTPUTS = 1024, 4096  # of a matrix that one trial reads
 _MATRICES = 24  # which together outgrow the caches
 _ONE = 0x3F80  # in bfloat16
+_BATCH, _PROMPT = 12, 120  # tokens
 _ROUNDS = 24
 _CLEAR_GAIN = 1.02  # less is noise, and the default stays
 
@@ -35,19 +36,30 @@ class Tuning(NamedTuple):
     lead: int = 1024
     quantised_streams: int = 2
     quantised_lead: int = 1024
+    groups: bool = False
+    broadcasts: bool = True
 
     def __str__(self) -> str:
         past = ", past the caches" if self.bypasses_caches else ""
         dense, quantised = _way(self.streams, self.lead), _way(self.quantised_streams, self.quantised_lead)
-        return f"{dense}{past}; if quantised, {quantised}"
+        batches = "a group of rows at a time" if self.groups else "in order"
+        prompts = "through a shared copy where possible" if self.broadcasts else "in place"
+        return f"{dense}{past}; if quantised, {quantised}; for batches, {batches}; for prompts, {prompts}"
 
 
 def _way(streams: int, lead: int) -> str:
     return f"{'1 stream' if streams == 1 else f'{streams} streams'} fetched {lead:,} bytes ahead"
 
 
+# The alternatives for each run of Tuning's fields, with the default first.
 DENSE = ((4, False, 1024), (4, False, 512), (4, True, 512), (4, True, 1024), (1, False, 2048), (1, True, 2048))
-QUANTISED = ((2, 1024), (2, 512), (2, 2048), (4, 512), (1, 2048), (1, 4096))
+QUANTISED = ((2, 1024), (2, 512), (2, 2048), (4, 512), (4, 1024), (1, 2048), (1, 4096))
+CHOICES: tuple[Sequence[tuple[Any, ...]], ...] = (DENSE, QUANTISED, ((False,), (True,)), ((True,), (False,)))
+
+
+def tuning_of(places: Sequence[int]) -> Tuning:
+    """From a place in each of CHOICES."""
+    return Tuning(*(field for ways, place in zip(CHOICES, places, strict=True) for field in ways[place]))
 
 
 def cpu_name() -> str:
@@ -56,7 +68,7 @@ def cpu_name() -> str:
 
 def cache_file(kernels: ModuleType) -> Path:
     """Machines may share a home folder, so the name covers all that the choice depends on."""
-    facts = version("graphswitch"), cpu_name(), kernels.__name__, kernels.thread_count(), DENSE, QUANTISED
+    facts = version("graphswitch"), cpu_name(), kernels.__name__, kernels.thread_count(), CHOICES
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "graphswitch")  # noqa: PTH111
     return folder / f"tuning-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
 
@@ -65,35 +77,38 @@ def best_tuning(kernels: ModuleType) -> Tuning:
     """The cached choice. Without one that can be read, it is timed now, and cached if that can be done."""
     file = cache_file(kernels)
     with suppress(OSError, ValueError, TypeError, IndexError):
-        dense, quantised = json.loads(file.read_text())
-        return Tuning(*DENSE[dense], *QUANTISED[quantised])
+        return tuning_of(json.loads(file.read_text()))
     try:
-        dense, quantised = _timed(kernels)
+        places = _timed(kernels)
     except MemoryError:
         return Tuning()
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:
-            json.dump([dense, quantised], draft)
+            json.dump(places, draft)
         Path(draft.name).replace(file)
-    return Tuning(*DENSE[dense], *QUANTISED[quantised])
+    return tuning_of(places)
 
 
-def _timed(kernels: ModuleType) -> tuple[int, int]:
-    """The places of the winners in DENSE and QUANTISED."""
+def _timed(kernels: ModuleType) -> list[int]:
+    """The place of the winner in each of CHOICES."""
     matrices = torch.from_numpy(np.full((_MATRICES, _OUTPUTS, _INPUTS), _ONE, np.int16)).view(torch.bfloat16)
     x, tiles, groups = matrices[0, :1], 2 * _OUTPUTS // 16, _INPUTS // 32
     scales = torch.ones(tiles, groups, 16, dtype=torch.float16, device="cpu")
     codes = matrices.view(torch.uint8).view(_MATRICES, tiles, groups, 8, 64)
     dense, quantised = cycle(map(Dense, matrices)), cycle(Quantised(each, scales, 16 * tiles) for each in codes)
-    return (
-        _fastest(kernels, [Tuning(*way) for way in DENSE], lambda: kernels.linear(x, [next(dense)], False)),
-        _fastest(
-            kernels,
-            [Tuning(*DENSE[0], *way) for way in QUANTISED],
-            lambda: kernels.quantised_linear(x, [next(quantised)], False),
-        ),
+    batch, prompt = matrices[0, :_BATCH], matrices[0, :_PROMPT]
+    products = (
+        lambda: kernels.linear(x, [next(dense)], False),
+        lambda: kernels.quantised_linear(x, [next(quantised)], False),
+        lambda: kernels.linear(batch, [Dense(next(dense).matrix[: _OUTPUTS // 2])], False),
+        lambda: kernels.linear(prompt, [Dense(next(dense).matrix[: _OUTPUTS // 16])], False),
     )
+    places = [0] * len(CHOICES)
+    for choice, (ways, product) in enumerate(zip(CHOICES, products, strict=True)):
+        tunings = [tuning_of([*places[:choice], place, *places[choice + 1 :]]) for place in range(len(ways))]
+        places[choice] = _fastest(kernels, tunings, product)
+    return places
 
 
 def _fastest(kernels: ModuleType, tunings: Sequence[Tuning], product: Callable[[], object]) -> int:

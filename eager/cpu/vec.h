@@ -90,15 +90,19 @@ INLINE Vec fma_in_order(Vec a, Vec b, Vec sum) {
 #endif
 }
 
+#if defined(__AVX512F__)
+enum class WideBF16 : uint16_t {};  // bf16 in a product with another type, for which it must be widened in order
+#else
+using WideBF16 = BF16;
+#endif
+
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairDot = true;
-enum class WideBF16 : uint16_t {};  // bf16 in a product with another type, for which it must be widened
 // Each lane of a and b holds two bf16 numbers; adds both products to the lane of c.
 INLINE Vec pair_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 #else
 constexpr bool kHasPairDot = false;
 Vec pair_dot(Vec a, Vec b, Vec c);
-using WideBF16 = BF16;
 #endif
 
 // Keeps a loaded vector in a register; otherwise the compiler reloads it for each use.
@@ -224,6 +228,18 @@ INLINE Vec load(const void* address) {
   else return widen(read<Halves>(address), T{});
 }
 
+// As `load`, but the elements may come in another order, which is always the same for one type.
+template <class T, bool Tight = false>
+INLINE Vec load_unordered(const void* address) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, BF16>) {  // one operation, as for AVX2; the middle quarters change places
+    constexpr Bits kPattern = Bits{0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (Vec)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i64x4(0xff, read<__m256i>(address)), (__m512i)kPattern);
+  }
+#endif
+  return load<T, Tight>(address);
+}
+
 template <class T = float>
 INLINE void store(void* address, Vec x) {
   if constexpr (std::is_same_v<T, float>) write(address, x);
@@ -236,6 +252,11 @@ INLINE void store_two(char* address, Vec a, Vec b) {
   if constexpr (std::is_same_v<T, BF16>)
     return write(address, _mm256_permute4x64_epi64(
                               _mm256_packus_epi32((__m256i)nearest_bf16(a), (__m256i)nearest_bf16(b)), 0b11011000));
+#elif defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, BF16>) {
+    __m512i mixed = _mm512_packus_epi32((__m512i)nearest_bf16(a), (__m512i)nearest_bf16(b));
+    return write(address, __builtin_shufflevector(mixed, mixed, 0, 2, 4, 6, 1, 3, 5, 7));
+  }
 #endif
   store<T>(address, a), store<T>(address + kLanes * sizeof(T), b);
 }
@@ -294,11 +315,66 @@ INLINE Vec pick(Vec a, Vec b) {
   (std::make_integer_sequence<int, kLanes>{});
 }
 
-// The sums of four vectors. Each has the same bits whichever of the four places it is given in.
-INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
+constexpr int kQuarters = kLanes / 4;  // of 128 bits
+
+INLINE Four quarter_of(Vec x, int quarter) {
+  return Four{x[4 * quarter], x[4 * quarter + 1], x[4 * quarter + 2], x[4 * quarter + 3]};
+}
+
+// Four floats, in each quarter.
+INLINE Vec load_quarter(const void* address) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_broadcast_f32x4(0xffff, read<Four>(address));
+#elif defined(__AVX2__)
+  return _mm256_broadcast_ps(static_cast<const __m128*>(address));
+#else
+  return read<Vec>(address);
+#endif
+}
+
+// Lane i of each quarter gets the sum of that quarter of the i-th vector.
+INLINE Vec sum_quarters(Vec a, Vec b, Vec c, Vec d) {
   Vec ab = pick<0, 4, 1, 5>(a, b) + pick<2, 6, 3, 7>(a, b);
   Vec cd = pick<0, 4, 1, 5>(c, d) + pick<2, 6, 3, 7>(c, d);
-  return fold(pick<0, 1, 4, 5>(ab, cd) + pick<2, 3, 6, 7>(ab, cd), add);
+  return pick<0, 1, 4, 5>(ab, cd) + pick<2, 3, 6, 7>(ab, cd);
+}
+
+#if defined(__AVX512F__)
+// Quarter j of the i-th vector becomes quarter i of the j-th.
+INLINE void transpose_quarters(Vec (&x)[4]) {
+  auto pairs = []<int Pattern>(Vec a, Vec b) { return _mm512_maskz_shuffle_f32x4(0xffff, a, b, Pattern); };
+  auto even = [&](Vec a, Vec b) { return pairs.template operator()<0x88>(a, b); };
+  auto odd = [&](Vec a, Vec b) { return pairs.template operator()<0xdd>(a, b); };
+  Vec y[] = {even(x[0], x[1]), odd(x[0], x[1]), even(x[2], x[3]), odd(x[2], x[3])};
+  x[0] = even(y[0], y[2]), x[1] = even(y[1], y[3]), x[2] = odd(y[0], y[2]), x[3] = odd(y[1], y[3]);
+}
+
+// Quarter i gets the sum, in order, of the quarters of the i-th vector.
+INLINE Vec fold_each(Vec a, Vec b, Vec c, Vec d) {
+  Vec x[] = {a, b, c, d};
+  transpose_quarters(x);
+  return x[0] + x[1] + x[2] + x[3];
+}
+#else
+Vec fold_each(Vec a, Vec b, Vec c, Vec d);
+INLINE void transpose_quarters(Vec (&x)[kQuarters]) {
+#if defined(__AVX2__)
+  x[1] = _mm256_permute2f128_ps(std::exchange(x[0], _mm256_permute2f128_ps(x[0], x[1], 0x20)), x[1], 0x31);
+#endif
+  (void)x;
+}
+#endif
+
+// The sums of four vectors. Each has the same bits whichever of the four places it is given in. With AVX-512, the
+// quarters are first added in order.
+INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
+#if defined(__AVX512F__)
+  Vec sums = fold_each(a, b, c, d);
+  sums += pick<2, 3, 0, 1>(sums, sums), sums += pick<1, 0, 3, 2>(sums, sums);
+  return __builtin_shufflevector(sums, sums, 0, 4, 8, 12);
+#else
+  return fold(sum_quarters(a, b, c, d), add);
+#endif
 }
 
 // e^x to about one unit in the last place. Zero below -87, e^88 above 88, and NaN for NaN.

@@ -1,6 +1,5 @@
 """The ways to read weights, and the choice between them."""
 
-import itertools
 import json
 
 import pytest
@@ -25,21 +24,27 @@ def kernels(request, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_way_gives_a_few_tokens_the_bits_that_they_have_among_many(kernels, dtype):
+@pytest.mark.parametrize(("inputs", "widths"), [(75, (1, 47, 130, 4300)), (2048, (9,)), (4133, (5, 530))])
+def test_every_way_gives_some_tokens_the_bits_that_they_have_among_many(kernels, dtype, inputs, widths):
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(20, 75, generator=generator).to(dtype)
-    shapes = [(outputs, 75) for outputs in (1, 47, 130, 4300)]
+    x = torch.randn(131, inputs, generator=generator).to(dtype)
+    shapes = [(outputs, inputs) for outputs in widths]
     dense = [Dense(*(torch.randn(size, generator=generator).to(dtype) for size in (s, s[0]))) for s in shapes]
-    cases = [(kernels.linear, dense), *((kernels.quantised_linear, [quantise(w, b) for w in dense]) for b in (4, 8))]
-    for (product, weights), ways in itertools.product(cases, zip(tuning.DENSE, tuning.QUANTISED, strict=True)):
-        kernels.tune(*ways[0], *ways[1])
+    exact = torch.cat([x.double() @ matrix.double().T + bias for matrix, bias in dense], 1)
+    torch.testing.assert_close(kernels.linear(x, dense, True).double(), exact, rtol=0, atol=1e-5 * inputs**0.5)
+    for product, weights in [(kernels.linear, dense)] + [
+        (kernels.quantised_linear, [quantise(weight, bits) for weight in dense]) for bits in (4, 8)
+    ]:
         whole = product(x, weights, True)
-        assert all(torch.equal(product(x[:tokens], weights, True), whole[:tokens]) for tokens in (1, 2, 3, 5))
+        for place in range(max(map(len, tuning.CHOICES))):
+            kernels.tune(*tuning.tuning_of([place % len(ways) for ways in tuning.CHOICES]))
+            for tokens in (1, 2, 3, 5, 7, 13, 29, 50) if place < 2 else (1, 3, 6):
+                assert torch.equal(product(x[:tokens], weights, True), whole[:tokens]), (place, tokens)
 
 
 def test_the_choice_is_timed_once_and_doctor_shows_it(kernels, monkeypatch):
     chosen = cpu.tune()
-    assert chosen[:3] in tuning.DENSE and chosen[3:] in tuning.QUANTISED
+    assert chosen[:3] in tuning.DENSE and chosen[3:5] in tuning.QUANTISED
     monkeypatch.delattr(tuning, "_timed")
     assert tuning.best_tuning(kernels) == chosen
     assert (
@@ -47,12 +52,12 @@ def test_the_choice_is_timed_once_and_doctor_shows_it(kernels, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("text", ["", "[9, 0]", '{"a": 1}', "[1.5, 0]", "\0"])
+@pytest.mark.parametrize("text", ["", "[9, 0, 0, 0]", "[0, 0]", '{"a": 1}', "[1.5, 0, 0, 0]", "\0"])
 def test_a_damaged_file_is_timed_again(kernels, text):
     (file := cpu.tuning_file()).parent.mkdir()
     file.write_text(text)
     chosen = cpu.tune()
-    assert json.loads(file.read_text()) == [tuning.DENSE.index(chosen[:3]), tuning.QUANTISED.index(chosen[3:])]
+    assert tuning.tuning_of(json.loads(file.read_text())) == chosen
 
 
 def test_with_nowhere_to_write_it_still_chooses(kernels, tmp_path):
