@@ -195,8 +195,7 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
   for (int64_t i = 0; i < queries; ++i)
     p.sum(partials + i * stride) = soften(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
   if (p.scales) scale_by(1);
-  const int64_t wide_stride =
-      round_up(p.value_dim, kLanes) | kLanes;  // an odd number of vectors spreads over L1's sets
+  const int64_t wide_stride = round_up(p.value_dim, kLanes) | kLanes;  // an odd count spreads over L1's sets
   next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1) : upcoming(p, p.keys, later, later.first_span);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     const char* values = p.values.at(block, tile.kv_head, offset);

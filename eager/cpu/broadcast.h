@@ -58,10 +58,10 @@ struct Broadcast {
   const Vec* x;
   const Vec* copy;  // of the weights, [step][row]
   int64_t steps;
-  Vec* carry;            // [vector][four rows]: a quarter holds one token's sums over the slabs so far
+  Vec* carry;            // for each vector: a quarter holds one token's sums over the slabs so far
   bool resumes;          // from those
   float* out;            // [token][kFinishedColumns], in the last slab
-  const char* upcoming;  // rows of weights, fetched side by side
+  const char* upcoming;  // the next tile's rows of weights, which this one fetches
   int64_t row_stride, fetch_step;
 };
 
@@ -92,16 +92,15 @@ void broadcast_tile(Broadcast& b) {
     if (quarter > 0) each([&](int v, int r) { sums[v][r] = earlier[v][r] + sums[v][r]; });
     if (quarter + 1 < kQuarters) each([&](int v, int r) { earlier[v][r] = sums[v][r]; });
   }
-  UNROLL for (int v = 0; v < Vectors; ++v) UNROLL for (int r = 0; r < kBroadcastRows; r += 4) {
-    Vec total = sum_quarters(sums[v][r], sums[v][r + 1], sums[v][r + 2], sums[v][r + 3]);
-    Vec& carried = b.carry[(v * kBroadcastRows + r) / 4];
-    if (b.resumes) total = carried + total;
-    if (!b.out) carried = total;
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    Vec total = sum_quarters(sums[v][0], sums[v][1], sums[v][2], sums[v][3]);
+    if (b.resumes) total = b.carry[v] + total;
+    if (!b.out) b.carry[v] = total;
     else
       UNROLL for (int t = 0; t < kQuarters; ++t)
-          write(b.out + (v * kQuarters + t) * kFinishedColumns + r, quarter_of(total, t));
+          write(b.out + (v * kQuarters + t) * kFinishedColumns, quarter_of(total, t));
   }
-  b.x = x, b.carry += Vectors * kBroadcastRows / 4, b.upcoming += fetch_step * b.steps;
+  b.x = x, b.carry += Vectors, b.upcoming += fetch_step * b.steps;
   if (b.out) b.out += Vectors * kQuarters * kFinishedColumns;
 }
 
@@ -120,7 +119,7 @@ INLINE void copy_slab(Vec* copy, const Piece& piece, int64_t row, int64_t first,
   for (int r = 0; r < kBroadcastRows; ++r)
     from[r] = piece.weight.matrix.at(std::min(row + r, piece.end - 1)) + first * O::kBytes;
   for (int64_t offset = 0; offset < whole * O::kBytes; offset += O::kBytes)
-    UNROLL for (const char* each : from)* copy++ = O::load(each + offset);
+    UNROLL for (int r = 0; r < kBroadcastRows; ++r, ++copy) copy[0] = O::load(from[r] + offset);
   if (whole < steps)
     for (const char* each : from) *copy++ = O::gather(each + whole * O::kBytes, sizeof(T), depth % O::kCount);
 }
@@ -139,23 +138,17 @@ void multiply_by_broadcast(const Piece& piece) {
     each_slab<T>(depth, [&](int64_t first, int64_t steps) {
       const bool is_last = (first + steps) * O::kCount >= depth;
       const char* after = is_last ? matrix.at(end) : matrix.at(strip) + (first + steps) * O::kBytes;
+      const Vec* x = tokens + first * vectors * kQuarters;
       Vec* carry = piece.worker[piece.plan.carry];
       for (int64_t part = strip; part < end; part += kFinishedColumns) {
         const int64_t width = std::min(kFinishedColumns, end - part);
         for (int64_t token = 0; is_last && token < piece.count; ++token) piece.fetch_output(token, part, width);
         for (int64_t row = part; row < part + width; row += kBroadcastRows) {
           copy_slab<T>(copy, piece, row, first, steps);
-          const char* upcoming =
-              row + kBroadcastRows < end ? matrix.at(row + kBroadcastRows) + first * O::kBytes : after;
-          Broadcast b{tokens + first * vectors * kQuarters,
-                      copy,
-                      steps,
-                      carry,
-                      first > 0,
-                      is_last ? sums + row - part : nullptr,
-                      upcoming,
-                      matrix.stride[0],
-                      fetch_step};
+          int64_t next = row + kBroadcastRows;
+          const char* upcoming = next < end ? matrix.at(next) + first * O::kBytes : after;
+          float* out = is_last ? sums + row - part : nullptr;
+          Broadcast b{x, copy, steps, carry, first > 0, out, upcoming, matrix.stride[0], fetch_step};
           broadcast_tiles<T>(b, vectors);
           carry = b.carry;
         }

@@ -11,10 +11,11 @@ namespace {
 constexpr int64_t kUnit = 24;                // columns
 constexpr int64_t kBlockBytes = 256 * 1024;  // of packed tokens: they stay in the L2 cache
 constexpr int64_t kSumsBytes = 32 * 1024;
-constexpr int64_t kStrip = 48;                                                    // columns that are finished together
+constexpr int64_t kStrip = 48;               // columns that are finished together
+constexpr int64_t kGroupBytes = 128 * 1024;  // of rows, which stay in L2 beside the next group
+
 constexpr int64_t kPanelColumns = kRegisters == 32 ? 64 : 48, kPanelDepth = 128;  // when widened, it stays in L1
 constexpr int64_t kSumsStride = kPanelColumns + kLanes;
-constexpr int64_t kGroupBytes = 128 * 1024;                // of rows, which stay in L2 beside the next group
 constexpr int64_t kTileTokens = kRegisters == 32 ? 6 : 4;  // blocks of quantised and [in, out] products go by these
 constexpr int64_t kStreamDepth = 8;
 constexpr int64_t kFetchLead = 2048;           // bytes that fetching runs ahead of the next tile
@@ -45,11 +46,12 @@ void along_inputs(const Piece& piece) {
   }
 }
 
+// For a batch, whose tokens together outgrow L1.
 template <class T>
 void in_groups(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
   int64_t depth = piece.plan.depth(), slab = slab_steps(ceil_div(depth, Operand<T>::kCount));
-  int64_t group = std::clamp<int64_t>(kGroupBytes / sizeof(T) / depth / 12 * 12, 12, kStrip);
+  int64_t group = std::clamp<int64_t>(kGroupBytes / sizeof(T) / depth / (kUnit / 2) * (kUnit / 2), kUnit / 2, kStrip);
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
   for (int64_t row = piece.begin; row < piece.end; row += group) {
@@ -161,7 +163,8 @@ void compute(const Piece& piece, Packed& packed) {
       if (way == Way::broadcast) return multiply_by_broadcast<T>(piece);
     if (piece.count <= kFewTokens)
       return tuning.streams > 1 ? along_quarters<T>(piece) : along_inputs<T, kDotRows>(piece);
-    tuning.groups&& piece.count <= plan.some_tokens ? in_groups<T>(piece) : along_inputs<T, kFullRows>(piece);
+    if (tuning.groups && piece.count <= plan.some_tokens) return in_groups<T>(piece);
+    along_inputs<T, kFullRows>(piece);
   });
 }
 

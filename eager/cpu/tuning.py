@@ -24,6 +24,7 @@ _INPUTS, _OUTPUTS = 1024, 4096  # of a matrix that one trial reads
 _MATRICES = 24  # which together outgrow the caches
 _ONE = 0x3F80  # in bfloat16
 _BATCH, _PROMPT = 12, 120  # tokens
+_ROWS = 256  # of a matrix, for each thread in a prompt's trial
 _ROUNDS = 24
 _CLEAR_GAIN = 1.02  # less is noise, and the default stays
 
@@ -97,12 +98,12 @@ def _timed(kernels: ModuleType) -> list[int]:
     scales = torch.ones(tiles, groups, 16, dtype=torch.float16, device="cpu")
     codes = matrices.view(torch.uint8).view(_MATRICES, tiles, groups, 8, 64)
     dense, quantised = cycle(map(Dense, matrices)), cycle(Quantised(each, scales, 16 * tiles) for each in codes)
-    batch, prompt = matrices[0, :_BATCH], matrices[0, :_PROMPT]
+    batch, prompt, rows = matrices[0, :_BATCH], matrices[0, :_PROMPT], _ROWS * kernels.thread_count()
     products = (
         lambda: kernels.linear(x, [next(dense)], False),
         lambda: kernels.quantised_linear(x, [next(quantised)], False),
-        lambda: kernels.linear(batch, [Dense(next(dense).matrix[: _OUTPUTS // 2])], False),
-        lambda: kernels.linear(prompt, [Dense(next(dense).matrix[: _OUTPUTS // 16])], False),
+        lambda: kernels.linear(batch, [Dense(next(dense).matrix[: 4 * rows])], False),
+        lambda: kernels.linear(prompt, [Dense(next(dense).matrix[:rows])], False),
     )
     places = [0] * len(CHOICES)
     for choice, (ways, product) in enumerate(zip(CHOICES, products, strict=True)):
