@@ -7,6 +7,12 @@ import tiny
 import torch
 import transformers as hf
 from torch import nn
+from torch.ao.nn import qat
+from torch.ao.quantization import default_qat_qconfig, disable_observer
+from transformers import masking_utils
+from transformers.models.cohere import modeling_cohere
+from transformers.models.gemma3 import modeling_gemma3
+from transformers.models.gpt2 import modeling_gpt2
 from transformers.models.llama import modeling_llama
 
 import graphswitch as gs
@@ -54,6 +60,9 @@ CHANGES = {
     "replaced by .*Adapted": lambda m: setattr(m.layers[0].self_attn, "q_proj", Adapted(64, 64)),
     "replaced by .*OffsetNorm": lambda m: setattr(m, "norm", OffsetNorm(64)),
     "replaced by .*ParametrizedLinear": lambda m: nn.utils.parametrizations.weight_norm(m.layers[0].mlp.up_proj),
+    "replaced by .*qat.*Linear": lambda m: setattr(
+        m.layers[0].self_attn, "q_proj", qat.Linear(64, 64, qconfig=default_qat_qconfig).apply(disable_observer)
+    ),
     "forward replaced": lambda m: setattr(m.norm, "forward", doubled(m.norm.forward)),
     "activation Tanh": lambda m: setattr(m.layers[0].mlp, "act_fn", nn.Tanh()),
     "float64": lambda m: m.double(),
@@ -133,6 +142,74 @@ def test_a_forward_pass_with_gradients_still_trains(model):
 def test_patched_transformers_code(model, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
     falls_back(generating(model), f"{name} has been patched")
+
+
+@pytest.mark.parametrize(
+    ("home", "name", "build"),
+    [
+        *((modeling_llama, f"Llama{part}", tiny.llama) for part in ("RMSNorm", "MLP")),
+        (modeling_gpt2, "GPT2MLP", tiny.gpt2),
+        (modeling_gemma3, "Gemma3TextScaledWordEmbedding", lambda: tiny.model("Gemma3")),
+        *((nn, name, tiny.gpt2) for name in ("Linear", "LayerNorm", "Embedding", "Dropout")),
+    ],
+)
+@pytest.mark.parametrize("poses", [False, True], ids=["a subclass", "one that takes its name and module"])
+def test_a_class_that_was_rebound_before_the_model_was_built(monkeypatch, home, name, build, poses):
+    stock = getattr(home, name)
+    members = {"forward": doubled(stock.forward), "__module__": stock.__module__ if poses else __name__}
+    monkeypatch.setattr(home, name, type(name, (stock,), members))
+    falls_back(generating(build()), f"{name}.forward has been patched" if poses else f"{name} has been replaced by")
+
+
+def test_a_class_that_was_rebound_to_another_model_s(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "LlamaRMSNorm", modeling_gemma3.Gemma3RMSNorm)
+    falls_back(generating(tiny.llama()), "LlamaRMSNorm has been replaced by .*Gemma3RMSNorm")
+
+
+def test_a_class_that_was_rebound_afterwards_leaves_the_model_on_our_ops(model, monkeypatch):
+    expected = generating(model)()
+    monkeypatch.setattr(modeling_llama, "LlamaRMSNorm", OffsetNorm)
+    with gs.mode(strict=True) as scope:
+        assert torch.equal(generating(model)(), expected)
+    assert scope.report.accelerated == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "other"),
+    [
+        (modeling_llama, "rotate_half", modeling_cohere.rotate_half),
+        (modeling_llama, "apply_rotary_pos_emb", modeling_cohere.apply_rotary_pos_emb),
+        (modeling_llama, "create_causal_mask", masking_utils.create_bidirectional_mask),
+        (modeling_llama, "create_causal_mask", lambda **arguments: None),
+        (modeling_llama.LlamaRMSNorm, "forward", modeling_cohere.CohereLayerNorm.forward),
+        (modeling_llama.LlamaMLP, "__call__", doubled(nn.Module.__call__)),
+    ],
+)
+def test_code_that_was_taken_from_elsewhere(model, monkeypatch, owner, name, other):
+    monkeypatch.setattr(owner, name, other)
+    falls_back(generating(model), f"{name} has been patched")
+
+
+@pytest.mark.parametrize("in_class", [True, False])
+def test_a_patched_method_that_forward_calls_acts_from_the_next_token(monkeypatch, in_class):
+    def patch(ids, scores):
+        if ids.shape[1] == 9:
+            monkeypatch.setattr(owner, "_norm", doubled(owner._norm))
+        return scores
+
+    def scores():
+        options = {"logits_processor": [patch], "return_dict_in_generate": True, "output_scores": True}
+        try:
+            return generating(model, **options)().scores
+        finally:
+            monkeypatch.undo()
+            vars(model.model.norm).pop("_norm", None)
+
+    model = tiny.model("Gemma3")
+    owner = modeling_gemma3.Gemma3RMSNorm if in_class else model.model.norm
+    expected = scores()
+    with pytest.warns(gs.FallbackWarning, match="_norm (has been patched|replaced)"), gs.mode():
+        torch.testing.assert_close(scores(), expected, rtol=0, atol=1e-4)
 
 
 def test_a_global_hook(model):

@@ -13,7 +13,8 @@ from graphswitch.engine.sharing import SharedCore, core_of
 from graphswitch.engine.speculation import Speculator
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder
-from graphswitch.models.reading import Unsupported, is_library_code
+from graphswitch.models.provenance import is_library_code
+from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import active_scope, current_quantisation
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import nn
-
 from .llama import LlamaLike
 from .parts import Attention, Embedding, Head, Layer, Mlp, Norm, Rope
 from .reading import Unsupported, activation_of, expect, linears, table_of
@@ -77,7 +75,7 @@ class Phi3(Mistral):
 
     def mlp(self, block: Any) -> Mlp:
         for dropout in (block.resid_attn_dropout, block.resid_mlp_dropout):
-            expect(dropout, nn.Dropout)
+            expect(dropout, "Dropout")
         module = self.part(block.mlp, "MLP")
         return Mlp(linears(module.gate_up_proj), linears(module.down_proj), activation_of(module.activation_fn))
 

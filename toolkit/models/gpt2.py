@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from torch import nn
-from transformers.models.gpt2 import modeling_gpt2 as stock
-
 from .parts import Attention, CacheShape, Decoder, Embedding, Head, Layer, Mlp, Norm
-from .reading import Unsupported, activation_of, attention_of, check_functions, expect, linears, table_of
+from .reading import Unsupported, activation_of, attention_of, expect, linears, table_of
 from .registry import Description, register
 
 
@@ -18,12 +15,11 @@ class Gpt2(Description):
     scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn"""
 
     def decoder(self) -> Decoder:
-        check_functions(stock, "eager_attention_forward")
-        body, config = expect(self.model.transformer, stock.GPT2Model), self.config
-        expect(body.drop, nn.Dropout)
+        body, config = expect(self.model.transformer, "GPT2Model"), self.config
+        expect(body.drop, "Dropout")
         return Decoder(
             embedding=Embedding(table_of(body.wte), position_table=table_of(body.wpe)),
-            layers=tuple(_layer(expect(block, stock.GPT2Block), index) for index, block in enumerate(body.h)),
+            layers=tuple(_layer(expect(block, "GPT2Block"), index) for index, block in enumerate(body.h)),
             final_norm=_norm(body.ln_f),
             head=Head(linears(self.model.lm_head)),
             cache=CacheShape(len(body.h), config.n_head, config.n_embd // config.n_head),
@@ -32,11 +28,11 @@ class Gpt2(Description):
 
 
 def _layer(block: Any, index: int) -> Layer:
-    attention, mlp = attention_of(expect(block.attn, stock.GPT2Attention), index), expect(block.mlp, stock.GPT2MLP)
+    attention, mlp = attention_of(expect(block.attn, "GPT2Attention"), index), expect(block.mlp, "GPT2MLP")
     if (attention.num_heads, attention.split_size) != (attention.config.n_head, attention.config.n_embd):
         raise Unsupported(f"layer {index} does not have the config's number of heads")
     for dropout in (attention.attn_dropout, attention.resid_dropout, mlp.dropout):
-        expect(dropout, nn.Dropout)
+        expect(dropout, "Dropout")
     return Layer(
         attention_norm=_norm(block.ln_1),
         attention=Attention(linears(attention.c_attn), linears(attention.c_proj), attention.scaling),
@@ -47,6 +43,6 @@ def _layer(block: Any, index: int) -> Layer:
 
 
 def _norm(module: Any) -> Norm:
-    if expect(module, nn.LayerNorm).bias is None:
+    if expect(module, "LayerNorm").bias is None:
         raise Unsupported("a LayerNorm without a bias is not supported")
     return Norm(module.weight, module.eps, module.bias)

@@ -17,17 +17,10 @@ from .parts import (
     Rope,
     Stretch,
 )
-from .reading import Unsupported, activation_of, attention_of, check_functions, expect, linears, table_of
+from .reading import Unsupported, activation_of, attention_of, expect, linears, table_of
 from .registry import Description, register
 
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # their frequencies do not depend on the length
-_FUNCTIONS = (
-    "apply_rotary_pos_emb",
-    "apply_rotary_pos_emb_interleave",
-    "rotate_half",
-    "repeat_kv",
-    "eager_attention_forward",
-)
 
 
 @register("LlamaForCausalLM")
@@ -47,12 +40,12 @@ class LlamaLike(Description):
 
     def part(self, module: Any, name: str) -> Any:
         """The module, if it is of the model's own class of that name: "MLP" for Llama means `LlamaMLP`."""
+        if self._home.__name__.startswith("transformers."):
+            return expect(module, self._prefix + name)
         kind = getattr(self._home, self._prefix + name, None)
-        return module if kind is None and not self._home.__name__.startswith("transformers.") else expect(module, kind)
+        return module if kind is None else expect(module, kind)
 
     def decoder(self) -> Decoder:
-        if self._home.__name__.startswith("transformers."):
-            check_functions(self._home, *(name for name in _FUNCTIONS if hasattr(self._home, name)))
         blocks = list(self.body.layers)[: self.config.num_hidden_layers]
         layers = tuple(self.layer(self.part(block, "DecoderLayer"), index) for index, block in enumerate(blocks))
         ropes, shape = self.ropes(self.part(self.body.rotary_emb, "RotaryEmbedding")), self.cache_shape(blocks)

@@ -7,7 +7,8 @@ from graphswitch.ops import Dense
 from .dense import Granite, Mistral, Qwen3
 from .llama import LlamaLike
 from .parts import CacheShape, LatentAttention, Mixture, Mlp, Router
-from .reading import Unsupported, activation_of, is_library_code, linears
+from .provenance import is_library_code
+from .reading import Unsupported, activation_of, linears
 from .registry import register
 
 _SETTINGS = "num_local_experts num_experts_per_tok output_router_logits router_aux_loss_coef"

@@ -1,33 +1,31 @@
 """Reading a user's model. Anything that might make it compute something else than we do is refused."""
 
+import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from transformers import activations
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.pytorch_utils import Conv1D
 
 from graphswitch.eager.cuda import missing_library
 from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.shapes import FLOATS
 
 from .parts import Decoder, Linear, Rope, Router
+from .provenance import is_library_code, is_stock, methods_called, patched_functions, patched_methods
 
-_LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
 _LORA = "peft.tuners.lora.layer", "Linear"
-_ACTIVATIONS: dict[type, str] = {
-    activations.SiLUActivation: "silu",
-    nn.SiLU: "silu",
-    activations.GELUActivation: "gelu",
-    activations.NewGELUActivation: "gelu_tanh",
-    activations.GELUTanh: "gelu_tanh",
-    activations.FastGELUActivation: "gelu_tanh",
-    activations.AccurateGELUActivation: "gelu_tanh",
-    nn.ReLU: "relu",
+_ACTIVATIONS = {
+    "SiLUActivation": "silu",
+    "SiLU": "silu",
+    "GELUActivation": "gelu",
+    "NewGELUActivation": "gelu_tanh",
+    "GELUTanh": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
+    "ReLU": "relu",
 }
 
 
@@ -35,11 +33,14 @@ class Unsupported(Exception):
     """This cannot run on our ops exactly as asked. The message is the reason that the user sees."""
 
 
-def expect(module: Any, kind: type | None) -> Any:
-    """The module, if it is of exactly this class: a subclass or a wrapper may compute anything."""
-    if type(module) is not kind:
+def expect(module: Any, kind: str | type) -> Any:
+    """The module, if it is of exactly this class: a subclass or a wrapper may compute anything.
+
+    A class of transformers or torch is given by its name, since whatever that name is bound to may be a stranger's.
+    """
+    if not (is_stock(module, kind) if isinstance(kind, str) else type(module) is kind):
         found = f"{type(module).__module__}.{type(module).__name__}"
-        name = kind.__name__ if kind else "module"
+        name = kind if isinstance(kind, str) else kind.__name__
         raise Unsupported(f"a {name} has been replaced by {found}; merge or remove adapters and wrappers")
     return module
 
@@ -49,10 +50,10 @@ def linears(*modules: Any) -> Linear:
     weights: list[Dense] = []
     adapters: list[LowRank] = []
     for module in modules:
-        if type(module) is not nn.Linear and (type(module).__module__, type(module).__name__) == _LORA:
+        if (type(module).__module__, type(module).__name__) == _LORA:
             adapters += _adapters_of(module, sum(len(weight.matrix) for weight in weights))
             module = module.base_layer
-        matrix = module.weight.T if type(module) is Conv1D else expect(module, nn.Linear).weight
+        matrix = module.weight.T if is_stock(module, "Conv1D") else expect(module, "Linear").weight
         weights.append(Dense(matrix, module.bias))
     return Linear(tuple(weights), tuple(adapters))
 
@@ -64,13 +65,13 @@ def _adapters_of(module: Any, column: int) -> Iterator[LowRank]:
         raise Unsupported("adapters are both merged and disabled; call unmerge_adapter() first")
     for name in () if module.disable_adapters or module.merged else module.active_adapters:
         if name in module.lora_A:
-            down, up = (expect(half[name], nn.Linear) for half in (module.lora_A, module.lora_B))
+            down, up = (expect(half[name], "Linear") for half in (module.lora_A, module.lora_B))
             if name in module.lora_variant or down.bias is not None or up.bias is not None:
                 raise Unsupported(f"the adapter {name!r} is not plain LoRA; merge it")
             yield LowRank(down.weight, up.weight, float(module.scaling[name]), column)
 
 
-def table_of(module: Any, kind: type = nn.Embedding) -> Tensor:
+def table_of(module: Any, kind: str | type = "Embedding") -> Tensor:
     if expect(module, kind).max_norm is not None:
         raise Unsupported("an embedding with max_norm is not supported")
     weight: Tensor = module.weight
@@ -78,9 +79,9 @@ def table_of(module: Any, kind: type = nn.Embedding) -> Tensor:
 
 
 def activation_of(module: Any) -> str:
-    if type(module) not in _ACTIVATIONS:
-        raise Unsupported(f"the activation {type(module).__name__} is not supported")
-    return _ACTIVATIONS[type(module)]
+    if (name := type(module).__name__) not in _ACTIVATIONS or not is_stock(module, name):
+        raise Unsupported(f"the activation {name} is not supported")
+    return _ACTIVATIONS[name]
 
 
 def attention_of(module: Any, index: int) -> Any:
@@ -93,34 +94,22 @@ def attention_of(module: Any, index: int) -> Any:
     return module
 
 
-def is_library_code(function: Any) -> bool:
-    """Whether a function, and all that it wraps, was written in transformers or torch and not patched in."""
-    if isinstance(function, nn.Module):  # transformers makes some functions modules, for hub kernels to replace
-        return "forward" not in vars(function) and is_library_code(type(function).forward)
-    home = getattr(getattr(function, "__func__", function), "__globals__", {}).get("__name__", "")
-    inner = getattr(function, "__wrapped__", None)
-    return home.partition(".")[0] in _LIBRARIES and (inner is None or is_library_code(inner))
-
-
-def check_functions(module: ModuleType, *names: str) -> None:
-    for name in names:
-        if not is_library_code(getattr(module, name)):
-            raise Unsupported(f"{module.__name__}.{name} has been patched by other code")
-
-
 def check_untouched(model: Any) -> None:
     """Refuse hooks, patched methods, dropout and unknown attention: our ops would skip them all."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered; remove it")
-    classes = set()
+    classes: dict[type[nn.Module], frozenset[str]] = {}
     for module in walk(model):
-        classes.add(type(module))
-        if problem := _problem_with(module):
+        if (kind := type(module)) not in classes:
+            classes[kind] = frozenset(methods_called(kind)) - {"__call__"}  # which Python never takes from an instance
+        if problem := _problem_with(module, classes[kind]):
             name = next(name for name, other in model.named_modules() if other is module)
             raise Unsupported(f"{name or 'the model'} {problem}")
-    for kind in classes:
-        if kind.__module__.partition(".")[0] in _LIBRARIES and not is_library_code(kind.forward):
-            raise Unsupported(f"{kind.__name__}.forward has been patched by other code")
+    patched = [name for kind in classes for name in patched_methods(kind)]
+    if type(model).__module__.startswith("transformers."):
+        patched += patched_functions(sys.modules[type(model).__module__])
+    if patched:
+        raise Unsupported(f"{patched[0]} has been patched by other code")
     attention = model.config._attn_implementation
     if attention != "eager" and not (attention == "sdpa" and is_library_code(ALL_ATTENTION_FUNCTIONS["sdpa"])):
         raise Unsupported(f"attn_implementation {attention!r} is not transformers' own 'sdpa' or 'eager'")
@@ -138,7 +127,7 @@ def walk(model: nn.Module) -> Iterator[nn.Module]:
             pending.extend(child for child in module._modules.values() if child is not None)
 
 
-def _problem_with(module: nn.Module) -> str | None:
+def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
     # The hooks that output_hidden_states leaves behind only record, and only when asked to.
     if module._forward_pre_hooks or any(
         getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
@@ -147,6 +136,8 @@ def _problem_with(module: nn.Module) -> str | None:
         return "has a forward hook; remove it"
     if "forward" in vars(module) or module._compiled_call_impl is not None:
         return "has had its forward replaced or compiled; use the plain model"
+    if replaced := vars(module).keys() & methods:
+        return f"has had its {min(replaced)} replaced; use the plain model"
     if module.training and isinstance(module, nn.Dropout) and module.p > 0:
         return "is an active dropout; call model.eval()"
     if module.training and vars(module).get("gradient_checkpointing"):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphswitch.eager.cpu import identities
 
+from .provenance import methods_called
 from .reading import walk
 from .registry import DESCRIPTIONS
 
@@ -30,7 +32,8 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, used: Iterable[Tensor], counts_writes: bool) -> None:
         self._modules: list[Any] = list(walk(model))[1:]
-        self._classes: list[Any] = list({type(model), *map(type, self._modules)})
+        classes = {type(model), *map(type, self._modules)}
+        self._methods = [(kind, name) for kind in classes for name in methods_called(kind)]
         self._containers = [*_surroundings(model), *_within(vars(model))]
         for module in self._modules:
             self._containers += vars(module), *_within(vars(module))
@@ -52,7 +55,7 @@ class Snapshot:
         return (
             identities(self._containers, self._modules, self._tensors),
             identities([vars(model)], [model], []),
-            [kind.forward for kind in self._classes],
+            list(starmap(getattr, self._methods)),
             [tensor.item() for tensor in self._scalars],
             list(map(_WRITES, self._counted)),
         )

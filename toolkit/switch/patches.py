@@ -19,7 +19,8 @@ from graphswitch.adapter.assisted import prepare_assisted
 from graphswitch.adapter.call import Call, NeedsStockLoop, prepare
 from graphswitch.adapter.forward import is_supported_body, prepare_forward
 from graphswitch.adapter.generate import generate_rows
-from graphswitch.models.reading import Unsupported, is_library_code
+from graphswitch.models.provenance import is_library_code
+from graphswitch.models.reading import Unsupported
 from graphswitch.ops.scope import Scope, active_scope, own_scope
 
 from .stand_ins import Place, StandIns

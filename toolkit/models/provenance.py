@@ -1,0 +1,91 @@
+"""Tells transformers' and torch's own code from what has been put in its place, as Liger and Unsloth do.
+
+Any name in those packages can be rebound, so a class or function is known by where it was written.
+"""
+
+import inspect
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+_LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
+_CALLED_BY_MODELS = (
+    "apply_rotary_pos_emb",
+    "apply_rotary_pos_emb_interleave",
+    "rotate_half",
+    "repeat_kv",
+    "eager_attention_forward",
+    "create_causal_mask",
+    "create_sliding_window_causal_mask",
+)
+
+
+def is_stock(module: object, name: str) -> bool:
+    """Whether it is exactly of the class of that name in `torch.nn` or, if there is none there, in transformers."""
+    home = "torch.nn.modules." if hasattr(nn, name) else "transformers."
+    return type(module).__name__ == name and type(module).__module__.startswith(home)
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether a function, and all that it wraps, was written in transformers or torch and not patched in."""
+    if isinstance(function, nn.Module):  # transformers makes some functions modules, for hub kernels to replace
+        return "forward" not in vars(function) and is_library_code(type(function).forward)
+    inner = getattr(function, "__wrapped__", None)
+    return _is_library(_origin(function)[0]) and (inner is None or is_library_code(inner))
+
+
+def patched_functions(home: ModuleType) -> Iterator[str]:
+    """Of those that a model's file calls. Another model's function of the same name may compute something else."""
+    for name in _CALLED_BY_MODELS:
+        if (function := getattr(home, name, None)) is not None:
+            file, own_name = _origin(_innermost(function))
+            is_borrowed = file.startswith("transformers.models.") and file != home.__name__
+            if not is_library_code(function) or is_borrowed or own_name != name:
+                yield f"{home.__name__}.{name}"
+
+
+def patched_methods(kind: type[nn.Module]) -> Iterator[str]:
+    """Of those that calling a module of a library's class would run."""
+    if not _is_library(kind.__module__):
+        return
+    is_modelling = kind.__module__.startswith(("transformers.models.", "transformers.activations"))
+    if (
+        is_modelling
+        and "forward" in vars(kind)
+        and _origin(_innermost(kind.forward)) != (kind.__module__, f"{kind.__qualname__}.forward")
+    ):
+        yield f"{kind.__name__}.forward"
+    for name in methods_called(kind):
+        if not is_library_code(getattr(kind, name)):
+            yield f"{kind.__name__}.{name}"
+
+
+def methods_called(kind: type[nn.Module]) -> list[str]:
+    """`forward`, what leads to it, and the class's own methods that it names."""
+    named = getattr(getattr(_innermost(kind.forward), "__code__", None), "co_names", ())
+    return ["forward", "__call__", "_call_impl", *(name for name in named if _is_method(vars(kind).get(name)))]
+
+
+def _is_method(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _is_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES
+
+
+def _origin(function: Any) -> tuple[str, str]:
+    """Its file and name, from its code: `functools.wraps` copies the attributes."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType):
+        return "", ""
+    return function.__globals__.get("__name__", ""), function.__code__.co_qualname
+
+
+def _innermost(function: Any) -> Any:
+    if isinstance(function, nn.Module):
+        held = (cell.cell_contents for cell in type(function).forward.__closure__ or ())
+        function = next((each for each in held if isinstance(each, FunctionType)), None)
+    return inspect.unwrap(function)
