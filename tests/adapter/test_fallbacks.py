@@ -1,6 +1,7 @@
 """What we cannot run exactly runs on stock, with one warning and a reason."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -227,3 +228,24 @@ def test_stock_mode_is_not_a_fallback(model):
     with gs.mode("stock", strict=True) as scope:
         generating(model, num_beams=2)()
     assert (scope.report.fallbacks, scope.report.kernels) == ([], {})
+
+
+def test_a_compiled_model(model):
+    wrapper = torch.compile(model, backend="eager")
+    falls_back(torch.no_grad()(lambda: wrapper(**tiny.prompts(4)).logits), "wrapped by torch.compile")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_thread_that_a_scope_starts_and_that_has_none_of_its_own(model, depth):
+    def in_thread(function):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+
+    call = generating(model) if depth == 1 else functools.partial(in_thread, generating(model))
+    with pytest.warns(gs.FallbackWarning, match="a thread that was started in the scope"), gs.mode() as scope:
+        result = in_thread(call)
+    assert torch.equal(result, call()) and (scope.report.accelerated, len(scope.report.fallbacks)) == (0, 1)
+    with gs.mode(strict=True):
+        in_thread(gs.inference(generating(model)))
+        with pytest.raises(gs.FallbackError):
+            in_thread(call)

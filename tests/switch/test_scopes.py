@@ -95,9 +95,11 @@ def test_another_librarys_patch_is_not_undone():
 
 
 def test_other_threads_are_unaffected(model):
-    with gs.mode() as scope:
-        assert in_thread(gs.current_mode) is None
-        in_thread(lambda: model.generate(**tiny.prompts(3), max_new_tokens=2))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+        with gs.mode() as scope:
+            assert in_thread(gs.current_mode) is None
+            other.submit(lambda: model.generate(**tiny.prompts(3), max_new_tokens=2)).result()
     assert scope.report.accelerated == 0
     assert "Nothing was switched" in str(scope.report)
 

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from graphswitch.engine.pages import Pages
-from graphswitch.engine.request import FOREVER, Request, Settings
+from graphswitch.engine.request import FOREVER, NoValidToken, Request, Settings
 from graphswitch.engine.sampler import Sampler
 from graphswitch.engine.sharing import CoreClient
 from graphswitch.graphs import idle
@@ -242,8 +242,5 @@ def _reuses_prefixes(scope: Scope, device: torch.device) -> bool:
 def _token(request: Request, place: int) -> int:
     """The sampler gives a negative id where it had no token to pick."""
     if request.tokens[place] < 0:
-        raise RuntimeError(
-            "cannot sample: the scores hold inf or nan, or every token is ruled out; "
-            "check the weights, the temperature and the logits processors"
-        )
+        raise NoValidToken
     return request.tokens[place]

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from graphswitch.engine.request import FOREVER, Settings
+from graphswitch.engine.request import FOREVER, NoValidToken, Settings
 
 from .call import Call
 
@@ -19,10 +19,17 @@ _WARPERS = (  # last first, as `filter_logits` applies them
 )
 
 
+def refuse_nan(ids: Tensor, scores: Tensor) -> Tensor:
+    """A logits processor. Our own loop does as much without calling it."""
+    if scores.isnan().any():
+        raise NoValidToken
+    return scores
+
+
 def translate_processors(call: Call) -> tuple[Settings, hf.LogitsProcessorList]:
     """Our ops take the penalties at the front of the list and the warpers at its end. Returns the rest too."""
-    rest = list(call.processors)
-    settings = Settings(temperature=1.0 if call.config.do_sample else 0.0)
+    rest = [processor for processor in call.processors if processor is not refuse_nan]
+    settings = Settings(temperature=float(bool(call.config.do_sample)), refuses_nan=refuse_nan in call.processors)
     while rest and (extended := _with_penalty(settings, rest[0], call.mask)) is not None:
         settings, rest = extended, rest[1:]
     for kind, name in _WARPERS if call.config.do_sample else ():

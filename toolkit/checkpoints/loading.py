@@ -1,13 +1,16 @@
 """Loads the model that a name or a folder holds."""
 
+import json
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, find_adapter_config_file, is_peft_available
 
 from graphswitch.eager.cuda import missing_library
 from graphswitch.models.telechat2 import ARCHITECTURES
@@ -34,11 +37,26 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
     return DTYPES.get(str(name).removeprefix("torch."))
 
 
-def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
+def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]:
+    """Where `from_pretrained` finds the weights, and whether the name has an adapter to go on them."""
     with loading(name):
         if str(name).startswith((".", "/", "~")) and not Path(name).exists():
             raise ValueError("there is no such folder")
-        config: dict[str, Any] = PreTrainedConfig.get_config_dict(name)[0]
+        if (file := find_adapter_config_file(str(name))) is None:
+            return name, False
+        if not is_peft_available():
+            raise ValueError("it has an adapter, which needs PEFT; pip install peft")
+        if Path(name, CONFIG_NAME).is_file():
+            return name, True
+        if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):
+            raise ValueError("it has only an adapter, whose config names no base model")
+        return base, True
+
+
+def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
+    base, _ = base_of(name)
+    with loading(name if base == name else f"{base}, the base of the adapter {name}"):
+        config: dict[str, Any] = PreTrainedConfig.get_config_dict(base)[0]
         if not config:
             raise ValueError("it has no config.json")
         return config
@@ -46,14 +64,27 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
     """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
-    is_ours = is_telechat(read_config(name))
-    with loading(name):
+    is_ours, (base, has_adapter) = is_telechat(read_config(name)), base_of(name)
+    with loading(name), _without_adapter(base) if has_adapter and base == name else nullcontext(base) as weights:
         kind: Any = TeleChat2ForCausalLM if is_ours else AutoModelForCausalLM
         model, found = kind.from_pretrained(
-            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+            weights, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
         )
         check_keys(found["missing_keys"], found["unexpected_keys"] if is_ours else ())
-        return model
+        if has_adapter:
+            found = model.load_adapter(str(name))
+            check_keys(getattr(found, "missing_keys", ()), getattr(found, "unexpected_keys", ()))
+        return model.eval()
+
+
+@contextmanager
+def _without_adapter(folder: str | os.PathLike[str]) -> Iterator[str]:
+    """Links to its other files. Beside an adapter, transformers does not say which weights the model lacks."""
+    with TemporaryDirectory() as links:
+        for file in Path(folder).resolve().iterdir():
+            if file.name != ADAPTER_CONFIG_NAME:
+                Path(links, file.name).symlink_to(file)
+        yield links
 
 
 def is_telechat(config: dict[str, Any]) -> bool:
@@ -77,9 +108,9 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
-    """None for a folder without one."""
+    """None for a folder without one. An adapter that has none takes its base's."""
     if Path(name).is_dir() and not any(Path(name, file).exists() for file in _TOKENIZER_FILES):
-        return None
+        return None if (base := base_of(name)[0]) == name else load_tokenizer(base)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:

@@ -16,7 +16,7 @@ from graphswitch.models.registry import described
 from graphswitch.models.sharding import Place, sharded
 from graphswitch.ops.tolerance import same_values
 
-from .loading import check_keys, is_telechat, loading, read_config
+from .loading import base_of, check_keys, is_telechat, loading, read_config
 from .reader import Checkpoint, Reader
 from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 
@@ -25,13 +25,15 @@ def load_shard(
     name: str | os.PathLike[str], place: Place, device: str, dtype: torch.dtype | None
 ) -> tuple[Any, Decoder]:
     """The model, whose weights have no values, and the shard. Raises Unsupported if it cannot be split so."""
-    is_ours = is_telechat(read_config(name))
+    is_ours, (base, has_adapter) = is_telechat(read_config(name)), base_of(name)
     with torch.inference_mode(False), torch.no_grad():
         with loading(name):
-            checkpoint = Checkpoint(name)
-            model = _hollow_model(name, is_ours, dtype, checkpoint)
+            checkpoint = Checkpoint(base)
+            model = _hollow_model(base, is_ours, dtype, checkpoint)
             read = Reader(checkpoint, model, torch.device(device))
             check_keys(read.missing, read.unexpected if is_ours else ())
+            if has_adapter:
+                _add_adapter(model, name)
         views = sharded(described(model), place)
         with loading(name):
             decoder = _retied(tree_map_only(Tensor, read, views))
@@ -60,6 +62,20 @@ def _hollow_model(name: Any, is_ours: bool, dtype: torch.dtype | None, checkpoin
             weights[key].data = weights[key].to(kept)
     _compute_buffers(model, {key for key, _ in model.named_buffers() if key not in weights})
     return model
+
+
+def _add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
+    """It is small, so every rank reads all of it. PEFT's own loading would put it on the meta device with the model."""
+    import peft
+
+    dtype = model.dtype
+    peft.inject_adapter_in_model(peft.PeftConfig.from_pretrained(str(name)), model, low_cpu_mem_usage=True)
+    weights = {
+        re.sub(r"(\.lora_[AB])\.", r"\1.default.", key.removeprefix("base_model.model.")): weight.to(dtype)
+        for key, weight in peft.load_peft_weights(str(name), device="cpu").items()
+    }
+    missing, extra = model.eval().load_state_dict(weights, strict=False, assign=True)
+    check_keys([key for key in missing if ".lora_" in key], extra)
 
 
 def _compute_buffers(model: Any, keys: set[str]) -> None:

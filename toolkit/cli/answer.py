@@ -9,6 +9,7 @@ import torch
 import typer
 from torch import Tensor
 
+from graphswitch.adapter.translate import refuse_nan
 from graphswitch.engine.speculation import MOST_DRAFTS
 from graphswitch.frontend.detokenizer import IncrementalDetokenizer
 from graphswitch.frontend.params import SamplingParams
@@ -44,7 +45,7 @@ def stream_answer(
             options["prompt_lookup_num_tokens"] = MOST_DRAFTS
         elif speculate is not None:
             options["assistant_model"] = load_network(speculate, device, dtype)
-        printer = _Printer(tokenizer, params.stop)
+        printer, options["logits_processor"] = _Printer(tokenizer, params.stop, inputs["input_ids"][0]), [refuse_nan]
         if params.stop:
             options["stopping_criteria"] = [lambda ids, scores: torch.tensor([printer.has_stopped], device=ids.device)]
         if params.seed is not None:
@@ -93,9 +94,9 @@ def _generate_options(params: SamplingParams) -> dict[str, Any]:
 class _Printer:
     """A streamer that writes each token as soon as its text is certain, and notes when it came."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, stops: Sequence[str], prompt: Tensor) -> None:
         self.arrivals: list[float] = []
-        self._text = IncrementalDetokenizer(tokenizer, stops)
+        self._text = IncrementalDetokenizer(tokenizer, stops, prompt.tolist())
         self.start = time.perf_counter()
         self._has_prompt = False
 

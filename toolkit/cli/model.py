@@ -1,6 +1,7 @@
 """The model that a command names, and the options that say how to load it."""
 
 import os
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,8 @@ from transformers.utils import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
 from graphswitch.frontend.prompts import LONGEST_CONTEXT
+from graphswitch.models.reading import Unsupported
+from graphswitch.models.registry import described
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,6 +40,8 @@ def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
 
 
 def context_of(network: Any) -> int:
+    with suppress(Unsupported):
+        return described(network).context or LONGEST_CONTEXT
     return getattr(network.config, "max_position_embeddings", None) or LONGEST_CONTEXT
 
 

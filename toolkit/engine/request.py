@@ -16,6 +16,14 @@ FOREVER = 2**62
 _revisions = itertools.count()
 
 
+class NoValidToken(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            "cannot sample: the scores hold inf or nan (NaN), or every token is ruled out; "
+            "check the weights, the dtype, the temperature and any logits processors"
+        )
+
+
 @dataclass(frozen=True)
 class Settings:
     """How a request picks its tokens and when it ends. The ops' docstrings give each one's meaning."""
@@ -33,6 +41,7 @@ class Settings:
     stops: tuple[tuple[int, ...], ...] = ()
     reasoning_ids: tuple[int, int] = (-1, -1)  # end-of-thinking and newline
     ids_after_reasoning: tuple[int, ...] = ()  # if any, the only ones allowed in `Reasoning.ENDED`
+    refuses_nan: bool = False  # otherwise greedy decoding takes NaN for the maximum, as transformers' does
 
     @cached_property
     def widths(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """From a step's results to its requests, directly or through their client's logits processors."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,7 @@ def update_requests(output: ModelRunnerOutput) -> None:
     tokens, flags, now = output.tokens.tolist(), batch.finish.tolist(), time.perf_counter()
     statuses = [] if counts is None else batch.reasoning.tolist()
     row = start = 0
+    picks: list[tuple[Request, int, int, int]] = []  # with a token's place in it, the row of its scores, and its id
     for request, query in output.plan.items():
         drafts, emits = len(request.drafts), query == request.pending
         new = tokens[row : row + emits] if counts is None else tokens[row][: counts[row]]
@@ -36,6 +38,8 @@ def update_requests(output: ModelRunnerOutput) -> None:
         for kept, rows in ((request.logits, output.logits), (request.scores, output.scores)):
             if kept is not None:
                 kept += rows[row : row + len(new)].clone()
+        if request.settings.refuses_nan:
+            picks += ((request, len(request.tokens) + i, row + i, max(token, 0)) for i, token in enumerate(new))
         request.tokens += new
         request.computed += computed
         if new:
@@ -44,8 +48,19 @@ def update_requests(output: ModelRunnerOutput) -> None:
             _count(request, new, now)
             request.drafts, request.unsampled = [], None
         row, start = row + 1 + drafts, start + query + drafts
+    if picks:
+        _refuse_nan(picks, output.scores)
     if output.logits.is_cuda and any(r.unsampled or r.logits or r.scores for r in output.plan):
         torch.cuda.current_stream(output.logits.device).synchronize()  # their clients may be on other streams
+
+
+def _refuse_nan(picks: Sequence[tuple[Request, int, int, int]], scores: Tensor) -> None:
+    """If a row has NaN, greedy decoding has picked it. Such a request ends as one that had nothing to draw from."""
+    _, _, rows, ids = zip(*picks, strict=True)
+    picked = scores[rows, ids] if scores.is_cuda else scores.numpy()[rows, ids]
+    for (request, place, _, _), score in zip(picks, picked.tolist(), strict=True):
+        if math.isnan(score):
+            request.tokens[place], request.finish = -1, Finish.NO_VALID_TOKEN
 
 
 def _count(request: Request, new: list[int], now: float) -> None:

@@ -2,57 +2,82 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
+_UNFINISHED = "\ufffd"
+_CONTEXT, _MOST_PENDING = 8, 16  # tokens; a character has at most four
+_MARKS = range(0xD800, 0xE000)  # surrogates, which no text holds, stand for the special tokens in stop strings
+_WITHOUT_MARKS = dict.fromkeys(_MARKS)
 
 
 class IncrementalDetokenizer:
     """Holds back the bytes of an unfinished character, and text that may turn out to be a stop string.
 
+    The text goes on from the prompt's, so it may begin with a space. Each token takes a bounded time.
+
     Attributes:
         has_stopped: a stop string has appeared, and the text before it has been given out.
     """
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Any, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
         self.has_stopped = False
-        self._backend, self._stops = getattr(tokenizer, "backend_tokenizer", None), stops
-        self._decode = partial((tokenizer if self._backend is None else self._backend).decode, skip_special_tokens=True)
-        self._stream = DecodeStream(skip_special_tokens=True)
-        self._decoded: list[int] = []  # the tokens of the last text, as context for the next
-        self._pending: list[int] = []  # those that have given no text yet
+        self._tokenizer, self._stops = tokenizer, list(stops)
+        self._decode = partial(getattr(tokenizer, "backend_tokenizer", tokenizer).decode, skip_special_tokens=True)
+        self._context = self._end_of(prompt)  # the tokens of the last text, on which the next may depend
+        self._given: str = self._decode(self._context)  # what has been given out of those
+        self._pending: list[int] = []  # tokens that have given no text yet
+        self._marks: dict[int, str] = {}
         self._held = ""
 
     def add(self, token: int) -> str:
-        self._pending.append(token)
-        if not (text := self._next_text(token)):
-            return ""
-        self._decoded, self._pending = self._pending, []
-        return self._release(text, is_last=False)
+        return self._release(self._mark_of(token) or self._next_text(token), is_last=False)
 
     def end(self) -> str:
         return "" if self.has_stopped else self._release(self._pending_text(), is_last=True)
 
-    def _next_text(self, token: int) -> str | None:
-        if self._backend is None:  # a tokenizer written in Python
-            return None if (text := self._pending_text()).endswith("\ufffd") else text
-        try:
-            return self._stream.step(self._backend, token)
-        except Exception:  # a bare one: with byte fallback, a stray byte spoils the characters before it
-            self._stream = DecodeStream(self._pending, skip_special_tokens=True)
-            return self._pending_text()
+    def _end_of(self, prompt: Sequence[int]) -> list[int]:
+        """Its last tokens that make whole characters."""
+        last = list(islice((token for token in reversed(prompt) if self._decode([token])), _CONTEXT))[::-1]
+        endings = (last[start:] for start in reversed(range(len(last))))
+        return next((ending for ending in endings if _UNFINISHED not in self._decode(ending)), [])
+
+    def _mark_of(self, token: int) -> str | None:
+        """A special token has no text, but a stop string may name it."""
+        if self._stops and token not in self._marks and not self._decode([token]):
+            name, mark = self._tokenizer.convert_ids_to_tokens(token), chr(_MARKS[len(self._marks) % len(_MARKS)])
+            if name and (marked := [stop.replace(name, mark) for stop in self._stops if name in stop]):
+                self._marks[token] = mark
+                self._stops += marked
+        return self._marks.get(token)
+
+    def _next_text(self, token: int) -> str:
+        self._pending.append(token)
+        if not (text := self._pending_text()) and self._given:
+            self._pending.pop()
+            return ""
+        if text and not text.endswith(_UNFINISHED):
+            self._context, self._pending = self._pending, []
+            self._given = self._decode(self._context)
+            return text
+        if len(self._pending) < _MOST_PENDING:
+            return ""
+        # Only the last character can still change.
+        self._context, self._pending = self._pending[-_CONTEXT:-1], [token]
+        self._given = self._decode(self._context + self._pending)[:-1]
+        return text[:-1]
 
     def _pending_text(self) -> str:
-        before, whole = map(self._decode, (self._decoded, self._decoded + self._pending))
-        text: str = whole[len(before) :] if whole.startswith(before) else self._decode(self._pending)
-        return text
+        """With byte fallback, a stray byte spoils the characters before it, which have been given out."""
+        whole: str = self._decode(self._context + self._pending)
+        return whole[len(self._given) :] if whole.startswith(self._given) else self._decode(self._pending)
 
     def _release(self, text: str, is_last: bool) -> str:
         text = self._held + text
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.has_stopped, self._held = True, ""
-            return text[: min(found)]
+            return text[: min(found)].translate(_WITHOUT_MARKS)
         starts = range(len(text) if self._stops and not is_last else 0)
         safe = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
         self._held = text[safe:]
-        return text[:safe]
+        return text[:safe].translate(_WITHOUT_MARKS)

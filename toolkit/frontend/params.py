@@ -127,4 +127,5 @@ def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_id
         stops=tuple(map(tuple, params.stop_sequences)),
         reasoning_ids=(think_end, newline),
         ids_after_reasoning=tuple(params.after_think_ids),
+        refuses_nan=True,
     )

@@ -1,5 +1,6 @@
 """Prompts, as text, chat messages or token ids, into token ids."""
 
+import copy
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -23,7 +24,30 @@ def as_list(prompts: Any) -> list[Any]:
     return [prompts] if prompts and isinstance(prompts[0], Integral | Mapping) else prompts
 
 
-def encode(prompt: Any, tokenizer: Any, context: int) -> list[int]:
+class PrivateTokenizer:
+    """Calling a tokenizer sets its truncation and padding for every thread. So text goes through a copy of the user's.
+
+    The copy is made again when tokens are added to the original, or its way of adding special ones is changed.
+    """
+
+    def __init__(self, shared: Any) -> None:
+        self.shared = shared
+        self._copy: Any = None
+        self._state: object = None
+
+    def ids_of(self, text: str, adds_special_tokens: bool) -> list[int]:
+        tokenizer = self.shared
+        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+            ending = backend.post_processor and backend.post_processor.__getstate__()
+            state = len(backend.get_added_tokens_decoder()), ending, tokenizer.split_special_tokens
+            if state != self._state:
+                self._copy, self._state = copy.deepcopy(tokenizer), state
+            tokenizer = self._copy
+        ids: list[int] = tokenizer(text, add_special_tokens=adds_special_tokens, verbose=False)["input_ids"]
+        return ids
+
+
+def encode(prompt: Any, tokenizer: PrivateTokenizer, context: int) -> list[int]:
     """Text is continued as it is. Messages go through the chat template."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
@@ -31,9 +55,9 @@ def encode(prompt: Any, tokenizer: Any, context: int) -> list[int]:
     if not prompt:
         raise ValueError("the prompt is empty; give some text or a token")
     if isinstance(prompt, str) or isinstance(prompt[0], Mapping):
-        if tokenizer is None:
+        if tokenizer.shared is None:
             raise ValueError("this engine has no tokenizer; give it one, or give prompts as token ids")
-        text = prompt if isinstance(prompt, str) else _chat(prompt, tokenizer)
+        text = prompt if isinstance(prompt, str) else _chat(prompt, tokenizer.shared)
         if len(text) > _MOST_CHARACTERS * context:
             raise ValueError(f"the prompt has {len(text):,} characters but the model's context is {context:,} tokens")
         try:
@@ -42,7 +66,7 @@ def encode(prompt: Any, tokenizer: Any, context: int) -> list[int]:
             raise ValueError(
                 f"the prompt is not valid Unicode at character {error.start:,}; convert it first"
             ) from None
-        prompt = tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"]
+        prompt = tokenizer.ids_of(text, adds_special_tokens=isinstance(prompt, str))
         if not prompt:
             raise ValueError("the prompt has no tokens; give some text")
     if len(prompt) >= context:

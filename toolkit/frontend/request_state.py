@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphswitch.delivery.job import Job
 from graphswitch.delivery.results import Piece, Result
-from graphswitch.engine.request import Request
+from graphswitch.engine.request import NoValidToken, Request
 from graphswitch.engine.sampler import Sampler
 from graphswitch.engine.speculation import AcceptanceRule
 from graphswitch.ops import Finish
@@ -45,7 +45,7 @@ class RequestState:
         request.logits = None if params.logprobs is None and on_logits is None else []
         request.hidden = [] if params.hidden_states else None
         self._sampler: Sampler | None = None
-        self._text = None if tokenizer is None else IncrementalDetokenizer(tokenizer, params.stop)
+        self._text = None if tokenizer is None else IncrementalDetokenizer(tokenizer, params.stop, request.tokens)
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[float] = []
@@ -78,7 +78,7 @@ class RequestState:
             self._hidden.append(states[self._positions - position :])  # after a preemption, some come twice
             self._positions += len(self._hidden[-1])
         if request.finish == Finish.NO_VALID_TOKEN:
-            raise RuntimeError("cannot sample: the logits hold inf or nan; check the weights and the dtype")
+            raise NoValidToken
         for token in request.tokens[request.prompt_len + given :]:
             self._tokens.append(token)
             if request.logits is not None:

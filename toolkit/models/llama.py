@@ -63,7 +63,11 @@ class LlamaLike(Description):
         return CacheShape(len(blocks), self.config.num_key_value_heads, head_dim)
 
     def ropes(self, rotary: Any) -> tuple[Rope, ...]:
-        return (self.rope(rotary, rotary.rope_type, self.config.rope_parameters),)
+        parameters = self.config.rope_parameters
+        if rotary.rope_type in ("linear", "yarn"):  # a config's length may be that from before the stretching
+            trained = parameters.get("original_max_position_embeddings") or self._context
+            self._context = max(self._context, int(trained * (parameters.get("factor") or 1)))
+        return (self.rope(rotary, rotary.rope_type, parameters),)
 
     def rope(self, rotary: Any, kind: str, parameters: dict[str, Any], prefix: str = "") -> Rope:
         """The frequencies come from the model's buffer, since `half()` rounds them."""

@@ -5,11 +5,12 @@ residual stream is cut by outputs, and what adds to it by inputs, so that each h
 """
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-from graphswitch.ops import Dense
+from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.quantised import GROUP
 
 from .parts import Attention, Decoder, LatentAttention, Layer, Linear, Mixture, Mlp, VocabShare
@@ -118,8 +119,6 @@ def _scaled(span: range, by: int, offset: int = 0) -> range:
 
 
 def _outputs(linear: Linear) -> int:
-    if linear.adapters:
-        raise Unsupported("adapters cannot be split over ranks; merge them")
     return sum(len(weight.matrix) for weight in linear.weights)
 
 
@@ -132,11 +131,21 @@ def _by_outputs(linear: Linear, *spans: range) -> Linear:
                 yield _rows(weight, overlap)
             span = _scaled(span, 1, -len(weight.matrix))
 
-    return linear._replace(weights=tuple(part for span in spans for part in parts(span)))
+    def adapters() -> Iterator[LowRank]:
+        for span, start in zip(spans, accumulate(map(len, spans), initial=0), strict=False):
+            for each in linear.adapters:
+                first, end = max(span.start, each.column), min(span.stop, each.column + len(each.up))
+                if first < end:
+                    yield each._replace(
+                        up=each.up[first - each.column : end - each.column], column=start + first - span.start
+                    )
+
+    return Linear(tuple(part for span in spans for part in parts(span)), tuple(adapters()))
 
 
 def _by_inputs(linear: Linear, span: range, place: Place) -> Linear:
-    return linear._replace(weights=tuple(_columns(weight, span, place) for weight in linear.weights))
+    adapters = (each._replace(down=each.down[:, span.start : span.stop]) for each in linear.adapters)
+    return Linear(tuple(_columns(weight, span, place) for weight in linear.weights), tuple(adapters))
 
 
 def _rows(weight: Dense, span: range) -> Dense:

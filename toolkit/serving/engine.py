@@ -299,7 +299,7 @@ class Engine:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
         context = models.target.decoder.context or LONGEST_CONTEXT
         with self._tokenizing:
-            ids = encode(prompt, served.tokenizer, context)
+            ids = encode(prompt, served.encoder, context)
         checks.in_vocabulary("the prompt", ids, vocab)
         new_tokens = min(params.max_new_tokens, context - len(ids))
         cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)

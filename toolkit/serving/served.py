@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
 from graphswitch.checkpoints.shard import load_shard
 from graphswitch.frontend.client import Models
+from graphswitch.frontend.prompts import PrivateTokenizer
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder
@@ -65,6 +67,7 @@ class Served:
             with suppress(ValueError):  # ids need none, and one that needs the checkpoint's code must be passed in
                 tokenizer = load_tokenizer(origin)
         self.tokenizer = _checked(tokenizer)
+        self.encoder = PrivateTokenizer(self.tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
         self._end_ids: tuple[int, ...] | None = None
         if isinstance(self.drafter, _Name):
@@ -136,7 +139,9 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
             raise ValueError("a model in another framework cannot be split; use tensor_parallel=1")
         model = foreign.load(Path(name), config)
         return model, _read(model, "model")
-    if named and not any(each in DESCRIPTIONS for each in named):
+    # transformers picks the class by the model's type, unless the checkpoint brings its own.
+    built = None if "auto_map" in config else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
+    if named and not any(each in DESCRIPTIONS for each in (*named, built)):
         known = ", ".join(DESCRIPTIONS | FOREIGN)
         raise ValueError(f"{' and '.join(map(str, named))} is not a supported architecture; those are {known}")
     if place is not None and is_split:

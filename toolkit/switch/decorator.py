@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
+from torch import nn
+
 from . import scopes
 from .scopes import Options, checked_options
 from .suspendable import Suspendable
@@ -52,6 +54,8 @@ def decorate(options: Options, target: F, swapped: str | None = None) -> F:
         return cast(F, type(target)(decorate(options, target.__func__, swapped)))
     if not callable(target):
         raise TypeError(f'gs.inference decorates a function, not {target!r}; name a mode as mode="eager"')
+    if isinstance(target, nn.Module):
+        return cast(F, _ModelInMode(target, partial(decorate, options, swapped=swapped)))
     body = target if inspect.isroutine(target) or hasattr(target, "func") else type(target).__call__
     if inspect.isgeneratorfunction(body):
         wrap = _generator
@@ -60,6 +64,44 @@ def decorate(options: Options, target: F, swapped: str | None = None) -> F:
     else:
         wrap = _async_generator if inspect.isasyncgenfunction(body) else _function
     return cast(F, wraps(target)(wrap(target, options, swapped)))
+
+
+class _ModelInMode:
+    """Stands for a model, and opens a scope around each call of it or of its `generate`."""
+
+    def __init__(self, model: nn.Module, in_scope: Callable[[Any], Any]) -> None:
+        vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(model)))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """For `isinstance`, as pipelines ask."""
+        return type(self.__wrapped__)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    forward = __call__
+
+    def __getattr__(self, name: str) -> Any:
+        model = vars(self)["__wrapped__"]
+        if not inspect.ismethod(value := getattr(model, name)):
+            return value
+
+        @wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = (self._in_scope(value) if name.startswith("generate") else value)(*args, **kwargs)
+            return self if result is model else result  # as `to` and `eval` give
+
+        return method
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ModelInMode, (self.__wrapped__, self._in_scope)
+
+    def __repr__(self) -> str:
+        return f"gs.inference({self.__wrapped__!r})"
 
 
 def _function(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:

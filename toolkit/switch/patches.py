@@ -11,8 +11,10 @@ from contextvars import ContextVar
 from functools import partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 import torch
+from torch._dynamo import OptimizedModule
 from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.assisted import prepare_assisted
@@ -32,6 +34,10 @@ Continue = Callable[[Scope], AbstractContextManager[object]]
 _reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
 _uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)
 """Set inside one of transformers' own loops. Its first model call empties the list, so the loop counts once."""
+_started_in: WeakKeyDictionary[threading.Thread, ref[Scope]] = WeakKeyDictionary()
+_ANOTHER_THREAD = (
+    "a thread that was started in the scope is not in it; decorate its target with @gs.inference, or use gs.enable()"
+)
 
 
 class Patches:
@@ -45,6 +51,8 @@ class Patches:
             (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (PreTrainedModel, "__call__"): _direct_call,
+            (OptimizedModule, "__call__"): _compiled_call,
+            (threading.Thread, "start"): _noting_the_starter,
         }
         self._stand_ins = StandIns(lambda owner, name: self._makers[owner, name](getattr(owner, name)))
 
@@ -91,6 +99,38 @@ def _switching_scope() -> Scope | None:
     """The scope in which to take over a call, or None if it is to run on stock without a word."""
     scope = active_scope()
     return None if scope is None or scope.mode == "stock" or _reported.get() else scope
+
+
+def _starter() -> Scope | None:
+    """The scope in which this thread was started, while that is open and the thread has none of its own."""
+    scope = noted() if (noted := _started_in.get(threading.current_thread())) else None
+    return scope if scope and scope.is_open and scope.mode != "stock" and active_scope() is None else None
+
+
+def _noting_the_starter(stock: Method) -> Method:
+    @wraps(stock)
+    def start(thread: threading.Thread) -> Any:
+        if (scope := own_scope() or _starter()) is not None:
+            _started_in[thread] = ref(scope)
+        return stock(thread)
+
+    return start
+
+
+def _compiled_call(stock: Method) -> Method:
+    """`torch.compile(model)` runs what it has traced, and never comes to our stand-ins."""
+
+    def call(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or (scope := _switching_scope()) is None
+            or not any(isinstance(module, GenerationMixin) for module in compiled.modules())
+        ):
+            return stock(compiled, *args, **kwargs)
+        reason = "the model is wrapped by torch.compile; use the plain model, and the mode 'graph' to compile it"
+        return _fall_back(scope, reason, partial(stock, compiled, *args, **kwargs))
+
+    return call
 
 
 def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
@@ -151,7 +191,11 @@ def _around_our_model(stock: Method) -> Method:
 
 def _direct_call(stock: Method) -> Method:
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (scope := _switching_scope()) is None:
+        if torch.compiler.is_dynamo_compiling():
+            return stock(model, *args, **kwargs)
+        if (scope := _switching_scope()) is None:
+            if isinstance(model, GenerationMixin) and (starter := _starter()) is not None:
+                starter.fall_back(_ANOTHER_THREAD)
             return stock(model, *args, **kwargs)
         if isinstance(model, GenerationMixin):
             try:
