@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple, Protocol
 
+from graphswitch.choices import FAST_MODES
+
 from .report import Report
 
-FAST_MODES = ("eager", "graph", "replay")
-MODES = (*FAST_MODES, "reference", "stock")
 Event = Literal["accelerated", "compiles", "captures", "drafted", "accepted", "reused_tokens"]
 _LIBRARIES = ("graphswitch", "transformers", "torch", "contextlib")
 

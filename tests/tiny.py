@@ -12,10 +12,13 @@ SWITCHED = ["eager", "graph", "replay", "reference"]
 
 
 def randomised(model, dtype, seed):
-    """Norms and biases start as ones and zeros, which would hide their being ignored."""
+    """Norms and biases start as ones and zeros, which would hide their being ignored.
+
+    Every norm scales by about 1. Gemma's add the 1 themselves.
+    """
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        is_norm = parameter.ndim == 1 and name.endswith("weight")
+        is_norm = parameter.ndim == 1 and name.endswith("weight") and "Gemma" not in type(model).__name__
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_norm
     return model.to(dtype).eval()
 

@@ -4,32 +4,33 @@ The public interface is `__all__` here, and in `graphswitch.ops`, `.models` and 
 may change in any release.
 """
 
-import importlib.metadata as _metadata
+import typing as _typing
 from importlib import import_module as _import_module
-from types import ModuleType as _ModuleType
 
-from . import models, ops
-from .delivery.job import Job, Stream
-from .delivery.output_queue import OutputQueue
-from .delivery.results import Piece, Result, Stats
-from .equivalence.saved_logits import compare_logits
-from .equivalence.verification import Verification
-from .equivalence.verify import verify
-from .frontend.params import SamplingParams
-from .graphs.capture import capture
-from .graphs.idle import idle_memory, set_idle_limit
-from .ops.registry import op
-from .ops.report import Report
-from .ops.scope import FallbackError, FallbackWarning, Scope, current_mode
-from .serving.engine import Engine
-from .switch.decorator import inference
-from .switch.memory import free_memory
-from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
-from .switch.scopes import disable, enable, mode
-from .switch.swaps import swap
-from .switch.warm_up import warm_up
+if _typing.TYPE_CHECKING:
+    from . import models, ops
+    from .delivery.job import Job, Stream
+    from .delivery.output_queue import OutputQueue
+    from .delivery.results import Piece, Result, Stats
+    from .equivalence.saved_logits import compare_logits
+    from .equivalence.verification import Verification
+    from .equivalence.verify import verify
+    from .frontend.params import SamplingParams
+    from .graphs.capture import capture
+    from .graphs.idle import idle_memory, set_idle_limit
+    from .ops.registry import op
+    from .ops.report import Report
+    from .ops.scope import FallbackError, FallbackWarning, Scope, current_mode
+    from .serving.engine import Engine
+    from .switch.decorator import inference
+    from .switch.memory import free_memory
+    from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
+    from .switch.scopes import disable, enable, mode
+    from .switch.swaps import swap
+    from .switch.warm_up import warm_up
 
-__version__ = _metadata.version("graphswitch")
+    __version__: str
+
 __all__ = [
     "Engine",
     "FallbackError",
@@ -63,9 +64,42 @@ __all__ = [
     "verify",
     "warm_up",
 ]
+_HOMES = {
+    ".delivery.job": "Job Stream",
+    ".delivery.output_queue": "OutputQueue",
+    ".delivery.results": "Piece Result Stats",
+    ".equivalence.saved_logits": "compare_logits",
+    ".equivalence.verification": "Verification",
+    ".equivalence.verify": "verify",
+    ".frontend.params": "SamplingParams",
+    ".graphs.capture": "capture",
+    ".graphs.idle": "idle_memory set_idle_limit",
+    ".ops.registry": "op",
+    ".ops.report": "Report",
+    ".ops.scope": "FallbackError FallbackWarning Scope current_mode",
+    ".serving.engine": "Engine",
+    ".switch.decorator": "inference",
+    ".switch.memory": "free_memory",
+    ".switch.paddle": "auto_dynamic_graph_pybind dynamic_graph_pybind_context",
+    ".switch.scopes": "disable enable mode",
+    ".switch.swaps": "swap",
+    ".switch.warm_up": "warm_up",
+}
 
 
-def __getattr__(name: str) -> _ModuleType:
-    if name == "testing":  # loaded on demand, since it needs Hypothesis
-        return _import_module(".testing", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __getattr__(name: str) -> _typing.Any:
+    """Nothing is imported until it is used, so that the command line can answer before torch has loaded."""
+    if name in ("models", "ops", "testing"):
+        return _import_module(f".{name}", __name__)
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("graphswitch")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for home, names in _HOMES.items():  # all at once, so that no call has to wait for an import
+        module = _import_module(home, __name__)
+        globals().update({each: getattr(module, each) for each in names.split()})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "__version__"})

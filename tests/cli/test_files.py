@@ -1,3 +1,4 @@
+import errno
 import json
 import signal
 import subprocess
@@ -9,7 +10,8 @@ import tiny
 from typer.testing import CliRunner
 
 import graphswitch as gs
-from graphswitch.cli import app
+from graphswitch.cli import app, batch
+from graphswitch.delivery.logit_files import LogitFiles
 
 PROMPTS = ["first", "sécond, é", "third"]
 
@@ -94,7 +96,7 @@ def test_files_as_people_save_them(run, output, encoding, is_json):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_line_is_named_before_any_work(run, output, line, message):
-    result = run('{"prompt": "é a"}\n\n'.encode() + line)
+    result = run('{"prompt": "é a"}\n\n'.encode() + line, "--encoding", "utf-8")
     assert (result.exit_code, output.exists()) == (2, False)
     assert "line 3" in result.stderr
     assert message in result.stderr
@@ -141,3 +143,74 @@ def test_results_that_finished_before_a_kill_are_kept_even_out_of_turn(run, fold
     assert "eager: 3 prompts" in run(lines, "--resume").stderr
     assert records(output) == [expected([5]), *[expected([6], max_new_tokens=2000)] * 3, expected([7])]
     assert not journal.exists()
+
+
+def test_resuming_a_run_that_was_to_overwrite_and_had_no_result_yet_gives_the_new_alone(run, output, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    old, new = [{"input_ids": [5]}], [{"input_ids": [6]}, {"input_ids": [7]}]
+    run(old)
+    with monkeypatch.context() as patch:
+        patch.setattr(batch, "Engine", interrupt)
+        assert run(new, "--overwrite").exit_code != 0
+    assert records(output) == [expected([5])]
+    assert run(new, "--resume").exit_code == 0
+    assert records(output) == [expected([6]), expected([7])]
+    assert sorted(path.name for path in output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "left"),
+    [
+        (lambda data: b"", 2),
+        (lambda data: bytes(len(data)), 2),
+        (lambda data: data[:20], 2),
+        (lambda data: bytes(100) + data[100:], 1),
+    ],
+    ids=["empty", "zeros", "cut", "a hole"],
+)
+def test_what_is_whole_in_a_damaged_journal_is_kept(run, output, monkeypatch, damage, left):
+    lines = [{"input_ids": [id_], "id": float("nan")} for id_ in (5, 6, 7)]
+    with monkeypatch.context() as patch:
+        patch.setattr(batch.OutputFile, "finish", lambda self: None)
+        run(lines)
+    whole, journal = output.read_bytes(), output.with_name("out.jsonl.partial")
+    output.write_bytes(whole.splitlines(keepends=True)[0] + bytes(50))
+    journal.write_bytes(damage(b"".join(line for line in journal.read_bytes().splitlines(True) if line[:2] != b"[2")))
+    assert f"eager: {left} prompts" in run(lines, "--resume").stderr
+    assert (output.read_bytes(), journal.exists()) == (whole, False)
+
+
+def test_results_are_kept_when_the_disk_fills_with_logits(run, output, monkeypatch):
+    def full(data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def add(files, prompt, logits):
+        if prompt == 2:
+            files._spool.write = full
+        keep(files, prompt, logits)
+
+    keep, lines = LogitFiles.add, [{"input_ids": [id_]} for id_ in (5, 6, 7)]
+    monkeypatch.setattr(LogitFiles, "add", add)
+    result = run(lines, "--save-logits", "logits", "--max-batch-size", "1")
+    assert result.exit_code == 2 and "cannot save logits in logits: No space left" in result.stderr
+    assert records(output)[:2] == [expected([5]), expected([6])] and not list(output.parent.glob("logits/*"))
+    assert "eager: 1 prompts" in run(lines, "--resume").stderr
+
+
+def test_a_table_on_standard_input_with_a_template_and_a_system_message(folder):
+    options = ["--input", "-", "--system", "Be brief", "--template", "{Tone} {x}: {text}", "--max-new-tokens", "6"]
+    table = 'ID;Prompt;tone;text\n7;"a {tone}\nb";dry;t\n'
+    result = CliRunner().invoke(app, ["generate", "--model", folder, *options], input=table)
+    messages = [{"role": "system", "content": "Be brief"}, *chat("dry {x}: a {tone}\nb")]
+    assert json.loads(result.stdout) == {"id": "7", "tone": "dry", "input_text": "t"} | expected(messages)
+
+
+@pytest.mark.parametrize("options", [[], ["--mode", "stock"], ["--speculate", "ngram"]], ids=str)
+def test_nan_is_an_error_for_one_prompt(tmp_path, options):
+    model = tiny.llama()
+    model.model.layers[0].mlp.down_proj.weight.data[0, 0] = float("nan")
+    model.save_pretrained(tmp_path), tiny.tokenizer().save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["generate", "hi", "--model", str(tmp_path), *options], catch_exceptions=False)
+    assert result.exit_code == 2 and "NaN" in result.stderr

@@ -41,3 +41,43 @@ def test_an_error_is_the_script_s_own_and_a_missing_script_is_refused(tmp_path):
     assert "ZeroDivisionError" in result.stderr
     assert "Nothing was switched" in result.stderr
     assert CliRunner().invoke(app, ["run", "missing.py"]).exit_code == 2
+
+
+PACKAGE = """
+import multiprocessing, subprocess, sys
+from family import child
+
+if __name__ == "__main__":
+    print(__name__, sys.argv[0].endswith("__main__.py"), sys.argv[1:], flush=True)
+    (process := multiprocessing.get_context("spawn").Process(target=child)).start()
+    process.join()
+    subprocess.run([sys.executable, "-c", "import transformers, family; family.child()"])
+    subprocess.run([sys.executable, "-c", "import sys; print(sys.is_customised, 'torch' in sys.modules)"])
+"""
+CHILD = """
+def child():
+    from graphswitch.ops.scope import active_scope
+    print(active_scope().mode, active_scope().quantize, flush=True)
+"""
+
+
+def test_a_module_runs_as_with_python_m_and_its_children_are_in_the_mode(tmp_path):
+    (tmp_path / "family").mkdir(), (tmp_path / "site").mkdir()
+    (tmp_path / "family/__init__.py").write_text(CHILD), (tmp_path / "family/__main__.py").write_text(PACKAGE)
+    (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.is_customised = True")
+    command = [
+        sys.executable,
+        "-m",
+        "graphswitch",
+        "run",
+        "--mode",
+        "replay",
+        "--quantize",
+        "int8",
+        "-m",
+        "family",
+        "-m",
+    ]
+    paths = os.pathsep.join([str(tmp_path / "site"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["__main__ True ['-m']", "replay int8", "replay int8", "True False"]

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from graphswitch import ops
 from graphswitch.cli import app
-from graphswitch.cli.prompts import read_prompts
+from graphswitch.cli.input_file import read_prompts
 
 
 def run(*arguments):
@@ -65,14 +65,14 @@ def test_logits_compares_two_folders(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompts_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "p.txt").write_bytes(newline.join(["café ", "", "two, words", ""]).encode(encoding))
-    assert read_prompts(tmp_path / "p.txt") == ["café", "two, words"]
+    assert read_prompts(tmp_path / "p.txt", None, None) == ["café", "two, words"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b" \n", "has 0 prompts"),
-        (b"a\n" * 65, "has 65 prompts"),
+        (b"a\n" * 65, "has over 64 prompts"),
         (b"a" * 2**21, "over the limit"),
         (b"PK\0\0", "not a text"),
     ],

@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, find_adapter_config_file, is_peft_available
 
+from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda import missing_library
 from graphswitch.models.telechat2 import ARCHITECTURES
 
 from .telechat2 import TeleChat2ForCausalLM
 
-DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
@@ -32,9 +32,8 @@ def chosen_device(name: str | torch.device | None) -> str:
 
 
 def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
-    if name is not None and str(name).removeprefix("torch.") not in DTYPES:
-        raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(DTYPES)}")
-    return DTYPES.get(str(name).removeprefix("torch."))
+    check_dtype(name)
+    return None if name is None else getattr(torch, str(name).removeprefix("torch."))
 
 
 def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]:

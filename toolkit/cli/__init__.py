@@ -1,6 +1,5 @@
 """The `graphswitch` command."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -21,6 +20,8 @@ app = typer.Typer(
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib.metadata import version
+
         typer.echo(f"graphswitch {version('graphswitch')}")
         raise typer.Exit
 

@@ -1,6 +1,5 @@
 """One prompt in, streamed text out. On one rank it goes through the decorator, so that any model can answer."""
 
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +23,7 @@ def stream_answer(
     prompt: str,
     params: SamplingParams,
     raw: bool,
+    system: str | None,
     model: str,
     mode: str | None,
     device: str | None,
@@ -33,9 +33,8 @@ def stream_answer(
     quantize_cache: str | None,
 ) -> None:
     with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache) as scope:
-        _check(prompt)
         network, tokenizer = load(model, device, dtype)
-        inputs = encode(tokenizer, prompt, raw).to(network.device)
+        inputs = encode(tokenizer, prompt, raw, system).to(network.device)
         length = inputs["input_ids"].shape[1]
         context = context_of(network)
         if length >= context:
@@ -59,24 +58,18 @@ def stream_answer(
         typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
 
 
-def stream_from_ranks(prompt: str, params: SamplingParams, raw: bool, model: str, options: dict[str, Any]) -> None:
-    _check(prompt)
+def stream_from_ranks(
+    prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str, options: dict[str, Any]
+) -> None:
     quiet_unless_watched()
     with Engine(model, **options) as engine:
         start, arrivals = time.perf_counter(), []
-        with engine.stream(as_chat(engine.tokenizer, prompt, raw), params) as stream:
+        with engine.stream(as_chat(engine.tokenizer, prompt, raw, system), params) as stream:
             for piece in stream:
                 arrivals += [time.perf_counter()] * len(piece.token_ids)
                 write(piece)
         write("\n")
     _print_speed(engine.mode, len(stream.job.result().prompt_token_ids), start, arrivals, engine.report.acceptance_rate)
-
-
-def _check(prompt: str) -> None:
-    if not prompt.strip():
-        raise ValueError("the prompt is empty; give some text")
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")
 
 
 def _print_speed(mode: str, prompt_tokens: int, start: float, arrivals: list[float], accepted: float | None) -> None:

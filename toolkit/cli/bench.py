@@ -1,30 +1,16 @@
 """`graphswitch bench`: the modes side by side on the user's model."""
 
-import csv
-import time
-from contextlib import ExitStack
-from itertools import pairwise, product
 from pathlib import Path
-from statistics import mean
-from typing import Annotated, Any
+from typing import Annotated
 
-import torch
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from torch import Tensor
-from tqdm import tqdm
 
-from graphswitch.ops.scope import FallbackError
-from graphswitch.switch import scopes
-from graphswitch.switch.names import checked_mode
+from graphswitch.choices import checked_mode
 
-from .model import DEFAULT_MODEL, Device, Dtype, Model, context_of, load_network
+from .options import DEFAULT_MODEL, Device, Dtype, Model, check_options
 from .terminal import refusing
 
 _MOST_ROWS = 1024
-_LISTS = ("prefill_token_times", "decode_token_times")
 
 
 def bench(
@@ -41,75 +27,13 @@ def bench(
     dtype: Dtype = None,
 ) -> None:
     """Time `model.generate` in each mode, after one call that warms it up."""
-    with refusing(ValueError, FallbackError, OSError), ExitStack() as files:
+    with refusing(ValueError, OSError):
         modes = list(dict.fromkeys(map(checked_mode, mode or ("stock", "eager", "replay", "graph"))))
         sizes = list(dict.fromkeys(batch_size or [1]))
         if not all(1 <= size <= _MOST_ROWS for size in sizes):
             raise ValueError(f"--batch-size must be from 1 to {_MOST_ROWS:,}")
-        network = load_network(model, device, dtype)
-        if input_len + output_len > (context := context_of(network)):
-            raise ValueError(f"--input-len and --output-len add up to more than the model's context of {context:,}")
-        file = None if table is None else files.enter_context(table.open("a", newline="", encoding="utf-8"))
-        runs: dict[tuple[int, str], list[list[float]]] = {case: [] for case in product(sizes, modes)}
-        for _, (size, name) in tqdm(list(product(range(rounds + 1), runs)), unit="run", leave=False, disable=None):
-            runs[size, name].append(_arrivals(network, name, size, input_len, output_len))
-        rows = [
-            _row(sorted(times[1:], key=max)[(rounds - 1) // 2], size, input_len) | {"mode": name}
-            for (size, name), times in runs.items()
-        ]
-        _print(rows)
-        if file is not None:
-            if file.seekable() and file.tell():
-                file.truncate(0)
-            writer = csv.DictWriter(file, rows[0])
-            writer.writeheader()
-            writer.writerows(rows)
+        check_options(dtype=dtype)
+        from .model import load_network
+        from .timing import time_modes
 
-
-class _Clock:
-    def __init__(self) -> None:
-        self.times = [time.perf_counter()]
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        del self.times[1]  # the prompt's
-
-
-def _arrivals(model: Any, mode: str, rows: int, input_len: int, output_len: int) -> list[float]:
-    """The seconds from the call to each token."""
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(len(model.get_input_embeddings().weight), (rows, input_len), generator=generator)
-    inputs = {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}
-    with scopes.mode(mode, strict=True, prefix_cache=False):  # every round has the same prompts
-        clock = _Clock()
-        model.generate(
-            **inputs, max_new_tokens=output_len, do_sample=False, num_beams=1, eos_token_id=None, streamer=clock
-        )
-    return [at - clock.times[0] for at in clock.times[1:]]
-
-
-def _row(arrivals: list[float], rows: int, input_len: int) -> dict[str, Any]:
-    steps = [later - earlier for earlier, later in pairwise(arrivals)]
-    return {
-        "batch_size": rows,
-        "input_seq_len": input_len,
-        "output_seq_len": len(arrivals),
-        "e2e_time(ms)": round(1000 * arrivals[-1], 2),
-        "prefill_time(ms)": round(1000 * arrivals[0], 2),
-        "decoder_token_time(ms)": round(1000 * mean(steps), 3),
-        "prefill_count": 1,
-        "prefill_token_times": f"{arrivals[0]:.6f}",
-        "decode_token_times": ",".join(f"{step:.6f}" for step in steps),
-        "max_generate_batch_size": rows,
-    }
-
-
-def _print(rows: list[dict[str, Any]]) -> None:
-    names = ["mode", *(name for name in rows[0] if name not in (*_LISTS, "mode"))]
-    table = Table(*names, "decode tokens/s", box=box.MARKDOWN, show_edge=False)
-    for row in rows:
-        rate = 1000 * row["batch_size"] / row["decoder_token_time(ms)"]
-        table.add_row(*(str(row[name]) for name in names), f"{rate:,.1f}")
-    Console(width=200, markup=False).print(table)
+        time_modes(load_network(model, device, dtype), modes, sizes, input_len, output_len, rounds, table)

@@ -1,25 +1,27 @@
 """`graphswitch doctor`: what this installation will run on."""
 
-from importlib.metadata import version
-
-import torch
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from graphswitch.eager import cpu
-from graphswitch.eager.cpu.tuning import cpu_name
-from graphswitch.eager.cuda import missing_library
-from graphswitch.graphs.recording import first_kernel
-from graphswitch.ops.registry import DEFINITION, REGISTRY
-from graphswitch.switch.names import mode_from_environment
+from graphswitch.choices import mode_from_environment
 
 from .terminal import refusing
 
 
 def doctor() -> None:
     """Print the device, the instruction set, its tuning and the kernel for each op."""
+    from importlib.metadata import version
+
+    import torch
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from graphswitch.eager import cpu
+    from graphswitch.eager.cpu.tuning import cpu_name
+    from graphswitch.eager.cuda import missing_library
+    from graphswitch.graphs.recording import first_kernel
+    from graphswitch.ops.registry import DEFINITION, REGISTRY
+
     with refusing(ValueError):
         mode, isa = mode_from_environment(), cpu.select_instruction_set()
     facts = {

@@ -1,5 +1,9 @@
 """`graphswitch generate`: its options, for one prompt or for a file of them."""
 
+import os
+import sys
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,13 +11,12 @@ import typer
 from typer import Option
 
 from graphswitch.frontend.params import SamplingParams
-from graphswitch.parallel.ranks import launched
 
-from .answer import stream_answer, stream_from_ranks
-from .batch import run_file
-from .model import DEFAULT_MODEL, Device, Dtype, Model, Quantize, QuantizeCache
-from .ranks import ending_with_a_rank, parallel_options, serve
+from .input_file import Reading, Template, read_requests
+from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, Model, Quantize, QuantizeCache, check_options
+from .output_file import OutputFile
 from .terminal import refusing
+from .text_file import STANDARD_INPUT
 
 
 def _sampling(text: str) -> Any:
@@ -50,7 +53,9 @@ def generate(
     repetition_penalty: Annotated[float, _sampling("1 is off.")] = 1.0,
     seed: Annotated[int | None, _sampling("For a file's first prompt; each later one gets the next.")] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,
-    source: Annotated[Path | None, _files("A prompt on each line, or JSON Lines.", "--input")] = None,
+    source: Annotated[
+        Path | None, _files("A prompt on each line, JSON Lines, CSV or TSV; - is standard input.", "--input")
+    ] = None,
     output: Annotated[Path | None, _files("For the results, as JSON Lines; by default standard output.")] = None,
     resume: Annotated[bool, _files("Keep the results that the output has, and do the rest.", "--resume")] = False,
     overwrite: Annotated[bool, _files("Replace an output that exists.", "--overwrite")] = False,
@@ -62,10 +67,14 @@ def generate(
         int | None, _ranks("Split the model over this many ranks; groups share prompts.")
     ] = None,
     rank_timeout: Annotated[float | None, _ranks("Seconds until a silent rank counts as lost; by default 300.")] = None,
+    system: Annotated[str | None, Option(help="A system message, for a chat model.")] = None,
+    template: Annotated[str | None, Option(help="Text around each prompt, in which {text} stands for it.")] = None,
+    column: Column = None,
+    encoding: Encoding = None,
 ) -> None:
     """Stream a model's answer to one prompt, or run a file of prompts."""
     advice = f"; finished results are kept, so add --resume to carry on with {output}"
-    with refusing(ValueError, IndexError, OSError), ending_with_a_rank(advice if output and not save_logits else ""):
+    with refusing(ValueError, IndexError, OSError), ExitStack() as stack:
         params = SamplingParams(
             max_new_tokens, temperature, top_k, top_p, min_p, seed, stop or (), repetition_penalty=repetition_penalty
         )
@@ -75,17 +84,60 @@ def generate(
         options |= {"quantize": quantize, "quantize_cache": quantize_cache}
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
-        if source is None and (limits or output or resume or overwrite or save_logits):
+        if source is None and (limits or output or resume or overwrite or save_logits or column or encoding):
             raise ValueError("an option for files was given with one prompt; use --input FILE, or leave it out")
         if (resume and overwrite) or (resume and output is None):
             raise ValueError("--resume needs --output, and cannot go with --overwrite")
+        if save_logits is not None and resume:
+            raise ValueError("--save-logits cannot go with --resume, since the files hold all prompts' logits together")
+        if raw and system is not None:
+            raise ValueError("--system cannot go with --raw; put the text in --template")
+        check_options(mode, dtype, quantize, quantize_cache)
+        reading = Reading(encoding, column, None if template is None else Template(template), system)
+        if prompt is not None:
+            _check(prompt, template, system)
+            prompt = prompt if reading.template is None else reading.template.around(prompt, {})
+        elif source is not None and _is_first_rank():
+            lines = read_requests(source, params, reading)
+            if output is not None and source != STANDARD_INPUT and output.is_file() and output.samefile(source):
+                raise ValueError("--output is the input file; name another")
+            settings = {
+                "model": model,
+                "raw": raw,
+                "dtype": dtype,
+                "quantize": quantize,
+                "quantize_cache": quantize_cache,
+            }
+            settings |= {name: value for name, value in asdict(params).items() if name != "logits_processors"}
+            keep = "resume" if resume else "overwrite" if overwrite else None
+            results = stack.enter_context(OutputFile(output, keep, lines, settings))
+
+        from graphswitch.engine.request import NoValidToken
+
+        from .answer import stream_answer, stream_from_ranks
+        from .batch import run_file
+        from .ranks import ending_with_a_rank, parallel_options, serve
+
+        stack.enter_context(refusing(NoValidToken))
+        stack.enter_context(ending_with_a_rank(advice if output and not save_logits else ""))
         options |= limits | (parallel := parallel_options(tensor_parallel, rank_timeout))
-        if launched()[0]:
+        if not _is_first_rank():
             serve(model, options)
         elif source is not None:
-            keep = "resume" if resume else "overwrite" if overwrite else None
-            raise typer.Exit(run_file(source, output, keep, params, raw, save_logits, model, options))
+            raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
         elif parallel:
-            stream_from_ranks(prompt or "", params, raw, model, options)
+            stream_from_ranks(prompt or "", params, raw, system, model, options)
         else:
-            stream_answer(prompt or "", params, raw, model, **options)
+            stream_answer(prompt or "", params, raw, system, model, **options)
+
+
+def _is_first_rank() -> bool:
+    """By torchrun's variables."""
+    return not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or int(os.environ["RANK"]) == 0
+
+
+def _check(prompt: str, *others: str | None) -> None:
+    if not prompt.strip():
+        raise ValueError("the prompt is empty; give some text")
+    if any("\ud800" <= character <= "\udfff" for text in (prompt, *others) for character in text or ""):
+        raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")

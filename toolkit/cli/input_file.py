@@ -1,19 +1,27 @@
-"""The requests in an input file: a prompt on each line, or JSON Lines."""
+"""The requests in an input file: a prompt on each line, JSON Lines, or a table."""
 
+import io
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from hashlib import blake2b
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import typer
+
 from graphswitch.frontend.params import SamplingParams
 
-from .prompts import read_lines
+from .table import BadTable, read_table, single_cells
+from .text_file import STANDARD_INPUT, blaming, name_of, read_text
 
 MOST_BYTES, MOST_LINES = 2**28, 1_000_000
+MOST_VERIFIED, MOST_VERIFIED_BYTES = 64, 2**20
+_RESULT_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "error")
+_TABLE_HEADER = re.compile(r'(?i)([^\n{]{0,4096}[,;\t|] *)?"?prompt"? *([,;\t|][^\n]*)?\n')
 _KINDS = {"prompt": (str, "text"), "messages": (dict, "a list of messages"), "input_ids": (int, "a list of token ids")}
 _SETTINGS = [field.name for field in fields(SamplingParams) if field.name not in ("hidden_states", "logits_processors")]
 
@@ -26,32 +34,113 @@ class Line(NamedTuple):
     digest: str
 
 
-def read_requests(path: Path, defaults: SamplingParams) -> list[Line]:
-    lines = read_lines(path, MOST_BYTES)
-    if not 0 < len(lines) <= MOST_LINES:
-        raise ValueError(f"{path} has {len(lines):,} prompts; give 1 to {MOST_LINES:,}, one on each line")
-    first = next(iter(lines.values()))
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or (
-        first.startswith("{") and any(f'"{kind}"' in first for kind in _KINDS)
+class Template:
+    """`{text}` stands for the prompt, and `{name}` for another column's cell. All other braces are themselves."""
+
+    def __init__(self, text: str) -> None:
+        if "{text}" not in text:
+            raise ValueError("--template needs {text} where the prompt goes")
+        self._parts = re.split(r"\{([^{}]+)\}", text)  # with the names at the odd places
+
+    def around(self, prompt: str, cells: dict[str, str]) -> str:
+        values = {name.casefold(): cell for name, cell in cells.items()} | {"text": prompt}
+        pieces = [values.get(part.casefold(), f"{{{part}}}") if i % 2 else part for i, part in enumerate(self._parts)]
+        if sum(map(len, pieces)) > MOST_BYTES:
+            raise ValueError(f"with the template, the prompt is over the limit of {MOST_BYTES:,} characters")
+        return "".join(pieces)
+
+
+class Reading(NamedTuple):
+    """The options of these names."""
+
+    encoding: str | None = None
+    column: str | None = None
+    template: Template | None = None
+    system: str | None = None
+
+
+def read_prompts(path: Path, encoding: str | None, column: str | None) -> list[str]:
+    """For `graphswitch verify`."""
+    entries, _ = _entries(path, Reading(encoding, column), MOST_VERIFIED_BYTES, MOST_VERIFIED)
+    for number, text, _cells in entries:
+        with blaming(path, number):
+            _take_prompt({"prompt": text})
+    return [text for _, text, _ in entries]
+
+
+def read_requests(path: Path, defaults: SamplingParams, reading: Reading) -> list[Line]:
+    entries, is_table = _entries(path, reading, MOST_BYTES, MOST_LINES)
+    first = entries[0][1]
+    is_json = not is_table and (
+        path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+        or (first.startswith("{") and any(f'"{kind}"' in first for kind in _KINDS))
     )
-    requests = []
-    for index, (number, text) in enumerate(lines.items()):
+    requests, size = [], 0
+    for index, (number, text, cells) in enumerate(entries):
         with blaming(path, number):
             record: dict[str, Any] = _parsed(text) if is_json else {"prompt": text}
-            digest = blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=8).hexdigest()
-            prompt, labels = _take_prompt(record), {"id": record.pop("id")} if "id" in record else {}
+            given = dict(record)
+            prompt, labels = _take_prompt(record), {"id": record.pop("id")} if "id" in record else _labels(cells)
+            if reading.template is not None:
+                prompt = given["with template"] = _with_template(prompt, reading.template, cells)
+            size += len(str(prompt)) + len(reading.system or "") + sum(map(len, cells))
+            if size > MOST_BYTES and (reading.template or reading.system or cells):
+                raise ValueError(f"by here the prompts and labels are over the limit of {MOST_BYTES:,} characters")
+            given |= labels | ({} if reading.system is None else {"with system": reading.system})
+            digest = blake2b(json.dumps(given, sort_keys=True).encode(), digest_size=8).hexdigest()
             if defaults.seed is not None:
                 record.setdefault("seed", (defaults.seed + index) % 2**64)
             requests.append(Line(number, prompt, _params(record, defaults), labels, digest))
     return requests
 
 
-@contextmanager
-def blaming(path: Path, number: int) -> Iterator[None]:
+def _entries(
+    path: Path, reading: Reading, most_bytes: int, most: int
+) -> tuple[list[tuple[int, str, dict[str, str]]], bool]:
+    """The line number, the text and any other cells of each that is not blank, and whether they come from a table."""
+    text, name = read_text(path, reading.encoding, most_bytes), name_of(path)
+    rows: Iterator[tuple[int, str, dict[str, str]]] | None = None
     try:
-        yield
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path}, line {number}: {error}") from None
+        if reading.column is not None or path.suffix.lower() in (".csv", ".tsv", ".tab"):
+            if (rows := read_table(text, reading.column)) is None:
+                typer.echo(
+                    f"{name} has no column 'prompt', so every row is one; if it has a header, use --column", err=True
+                )
+                rows = single_cells(text)
+        elif path == STANDARD_INPUT and _TABLE_HEADER.match(text.lstrip()):
+            rows = read_table(text, None)
+        lines = ((number, line.lstrip("\ufeff").strip()) for number, line in enumerate(io.StringIO(text), 1))
+        entries = list(islice(rows or ((number, line, {}) for number, line in lines if line), most + 1))
+    except BadTable as error:
+        raise ValueError(f"{name}{error}") from None
+    if not 0 < len(entries) <= most:
+        raise ValueError(
+            f"{name} has {f'over {most:,}' if entries else 0} prompts; give 1 to {most:,}, one on each line"
+        )
+    return entries, rows is not None
+
+
+def _labels(cells: dict[str, str]) -> dict[str, Any]:
+    """A column that is named as one of a result's fields gets a prefix."""
+    labels = {}
+    for name, cell in cells.items():
+        key = "id" if name.casefold() == "id" else name
+        while key in _RESULT_FIELDS or (key != name and key in cells):
+            key = f"input_{key}"
+        labels[key] = cell
+    return labels
+
+
+def _with_template(prompt: Any, template: Template, cells: dict[str, str]) -> Any:
+    if isinstance(prompt, str):
+        return template.around(prompt, cells)
+    if (
+        not isinstance(last := prompt[-1], dict)
+        or last.get("role") != "user"
+        or not isinstance(last.get("content"), str)
+    ):
+        raise ValueError("--template needs a prompt, or messages that end with the user's text")
+    return [*prompt[:-1], last | {"content": template.around(last["content"], cells)}]
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -1,24 +1,15 @@
-"""The model that a command names, and the options that say how to load it."""
+"""The model that a command names."""
 
 import os
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from transformers.utils import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
 from graphswitch.frontend.prompts import LONGEST_CONTEXT
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import described
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
-Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")]
-Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
-Quantize = Annotated[str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights.")]
-QuantizeCache = Annotated[str | None, typer.Option(help="int8: keep keys and values in 8 bits.")]
 
 
 def quiet_unless_watched() -> None:
@@ -45,12 +36,18 @@ def context_of(network: Any) -> int:
     return getattr(network.config, "max_position_embeddings", None) or LONGEST_CONTEXT
 
 
-def as_chat(tokenizer: Any, text: str, raw: bool = False) -> Any:
-    """A chat model takes text as the user's message."""
-    return text if raw or getattr(tokenizer, "chat_template", None) is None else [{"role": "user", "content": text}]
+def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None = None) -> Any:
+    """A chat model takes text as the user's message. Messages that have a system message keep theirs."""
+    if isinstance(prompt, str) and not raw and getattr(tokenizer, "chat_template", None) is not None:
+        prompt = [{"role": "user", "content": prompt}]
+    if system is None:
+        return prompt
+    if not isinstance(prompt[0], dict):
+        raise ValueError("--system needs a model with a chat template, and a prompt that is not token ids")
+    return prompt if prompt[0].get("role") == "system" else [{"role": "system", "content": system}, *prompt]
 
 
-def encode(tokenizer: Any, text: str, raw: bool = False) -> Any:
-    if isinstance(prompt := as_chat(tokenizer, text, raw), str):
+def encode(tokenizer: Any, text: str, raw: bool = False, system: str | None = None) -> Any:
+    if isinstance(prompt := as_chat(tokenizer, text, raw, system), str):
         return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
     return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt", return_dict=True)

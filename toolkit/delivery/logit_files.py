@@ -23,14 +23,21 @@ class LogitFiles:
             raise ValueError(f"cannot save logits in {folder}: {error.strerror}") from None
         self._offsets: defaultdict[int, list[int]] = defaultdict(list)  # by prompt
         self._vocab = 0
+        self._failure: OSError | None = None
 
     def add(self, prompt: int, logits: Tensor) -> None:
         offset, self._vocab = self._spool.tell(), len(logits)
-        self._spool.write(logits.float().cpu().numpy().tobytes())
+        try:
+            self._spool.write(logits.float().cpu().numpy().tobytes())
+        except OSError as error:
+            self._failure = error
+            raise
         self._offsets[prompt].append(offset)
 
     def close(self) -> None:
         with self._spool:
+            if self._failure is not None:  # with some rows missing, the others would pass for those
+                raise OSError(self._failure.errno, f"cannot save logits in {self._folder}: {self._failure.strerror}")
             rows = [offsets for _, offsets in sorted(self._offsets.items())]
             for step in range(max(map(len, rows), default=0)):
                 rows = [offsets for offsets in rows if step < len(offsets)]

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.choices import FAST_MODES, checked_mode
 from graphswitch.models.registry import description_of
 from graphswitch.ops.registry import DEFINITION
-from graphswitch.ops.scope import FAST_MODES, FallbackError, is_invariant
+from graphswitch.ops.scope import FallbackError, is_invariant
 from graphswitch.ops.tolerance import model_error, same_values
-from graphswitch.switch.names import checked_mode
 
 from .audit import Audit, Finding
 from .error_bound import ErrorBound, rms

@@ -4,10 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
-from graphswitch.engine.request import FOREVER, Settings
-
 from . import checks
 
 MOST_STOPS, LONGEST_STOP, MOST_IDS, MOST_LOGPROBS = 64, 256, 2**18, 1024
@@ -20,7 +16,6 @@ _RANGES = {
     "frequency_penalty": (-1e6, 1e6),
     "presence_penalty": (-1e6, 1e6),
 }
-_LEAST_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ class SamplingParams:
     think_end_id: int | None = None
     think_newline_id: int | None = None
     after_think_ids: Sequence[int] = ()
-    logits_processors: Sequence[Callable[[Tensor, Tensor], Tensor]] = ()
+    logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = vars(self)
@@ -99,33 +94,3 @@ class SamplingParams:
             raise TypeError("logits_processors must be a list of functions that take input_ids and scores")
         if self.after_think_ids and None in (self.think_end_id, self.think_newline_id):
             raise ValueError("after_think_ids needs think_end_id and think_newline_id")
-
-
-def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_ids: Sequence[int]) -> Settings:
-    """Raises ValueError if they do not suit the model."""
-    for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
-        checks.in_vocabulary(name, getattr(params, name), vocab)
-    checks.in_vocabulary("stop_sequences", (id_ for ids in params.stop_sequences for id_ in ids), vocab)
-    think_end, newline = (-1 if id_ is None else id_ for id_ in (params.think_end_id, params.think_newline_id))
-    checks.in_vocabulary("think_end_id or think_newline_id", (think_end, newline), vocab)
-    end_ids = (*(() if params.ignore_eos else end_ids), *params.stop_token_ids)
-    bans = dict.fromkeys(end_ids if params.min_new_tokens else (), params.min_new_tokens)
-    bans |= dict.fromkeys(params.banned_token_ids, FOREVER)
-    if all(id_ in bans for id_ in params.after_think_ids or range(vocab)):
-        raise ValueError("banned_token_ids and min_new_tokens leave no token to pick")
-    return Settings(
-        max_new_tokens=max_new_tokens,
-        temperature=params.temperature and max(params.temperature, _LEAST_TEMPERATURE),
-        top_k=params.top_k,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        repetition_penalty=params.repetition_penalty,
-        frequency_penalty=params.frequency_penalty,
-        presence_penalty=params.presence_penalty,
-        bans=tuple(bans.items()),
-        end_ids=end_ids,
-        stops=tuple(map(tuple, params.stop_sequences)),
-        reasoning_ids=(think_end, newline),
-        ids_after_reasoning=tuple(params.after_think_ids),
-        refuses_nan=True,
-    )

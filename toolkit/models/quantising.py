@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from graphswitch.choices import check_quantisation
 from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Quantised, quantise
 from graphswitch.ops.registry import tensors_in
@@ -27,11 +28,8 @@ _making = threading.Lock()
 os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
 
 
-def checked_quantisation(weights: object = None, cache: object = None) -> Quantisation:
-    if weights is not None and not (isinstance(weights, str) and weights in BITS):
-        raise ValueError(f"quantize must be 'int8', 'int4' or None, but is {weights!r}")
-    if cache is not None and not (isinstance(cache, str) and cache == "int8"):
-        raise ValueError(f"quantize_cache must be 'int8' or None, but is {cache!r}")
+def checked_quantisation(weights: str | None = None, cache: str | None = None) -> Quantisation:
+    check_quantisation(weights, cache)
     return Quantisation(weights, cache)
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 
+from graphswitch.choices import checked_mode, mode_from_environment
 from graphswitch.delivery.job import Job, Stream
 from graphswitch.delivery.logit_files import LogitFiles
 from graphswitch.delivery.output_queue import OutputQueue, Producer
@@ -25,9 +26,10 @@ from graphswitch.frontend import checks
 from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
 from graphswitch.frontend.engine_thread import EngineThread
-from graphswitch.frontend.params import SamplingParams, settings_for
+from graphswitch.frontend.params import SamplingParams
 from graphswitch.frontend.prompts import LONGEST_CONTEXT, Prompt, as_list, encode
 from graphswitch.frontend.request_state import RequestState
+from graphswitch.frontend.settings import settings_for
 from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
@@ -36,7 +38,6 @@ from graphswitch.parallel.ranks import RANK_TIMEOUT, launched
 from graphswitch.parallel.replica import Replica
 from graphswitch.parallel.router import Router
 from graphswitch.parallel.worker import Worker
-from graphswitch.switch.names import checked_mode, mode_from_environment
 from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
 from . import options
@@ -191,11 +192,7 @@ class Engine:
 
     def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
         """Start a request and return at once. One that can never run raises ValueError here."""
-        self._taker()
-        models = self._open().read()
-        states = self._states_of([self._request(prompt, params, models)])
-        self._start(states, models)
-        return states[0].job
+        return self._submit(prompt, params)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Start a request, to be read piece by piece with `for` or `async for`."""
@@ -228,6 +225,15 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(wait=False, has_ended=kind is None)
+
+    def _submit(
+        self, prompt: Prompt, params: SamplingParams | None, files: LogitFiles | None = None, row: int = 0
+    ) -> Job:
+        self._taker()
+        models = self._open().read()
+        states = self._states_of([self._request(prompt, params, models)], files, row)
+        self._start(states, models)
+        return states[0].job
 
     def _begin(self) -> None:
         send = None if self._producer is None else self._producer.send
@@ -316,10 +322,10 @@ class Engine:
         return request, params
 
     def _states_of(
-        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None = None
+        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None, first_row: int = 0
     ) -> list[RequestState]:
         scope, states = active_scope(), []
-        for index, (request, params) in enumerate(requests):
+        for index, (request, params) in enumerate(requests, first_row):
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
             job, reports = Job(next(self._ids), self._taker().cancel), () if scope is None else scope.reports

@@ -2,13 +2,13 @@
 
 import torch
 
+from graphswitch.choices import flag_from_environment
 from graphswitch.engine.kv_cache import block_bytes, host_memory
 from graphswitch.engine.speculation import AcceptanceRule
 from graphswitch.frontend import checks
 from graphswitch.models.parts import Decoder
 from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.speculation import RULES
-from graphswitch.switch.names import flag_from_environment
 
 
 def acceptance_rule(rule: str | None, window: int, candidates: int, one_step_stop: bool | None) -> AcceptanceRule:

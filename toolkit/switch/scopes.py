@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from graphswitch.choices import checked_mode, mode_from_environment
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
@@ -13,7 +14,6 @@ from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, in
 
 from . import swaps
 from .block import Block
-from .names import checked_mode, mode_from_environment
 from .patches import Patches
 
 _open: dict[Scope, int] = {}  # with the thread that opened each

@@ -1,9 +1,10 @@
-"""Mode names and flags, from an argument or from the environment."""
+"""The values that options may take. It imports nothing heavy, so that the command line can check them at once."""
 
 import os
 
-from graphswitch.ops.scope import MODES
-
+FAST_MODES = ("eager", "graph", "replay")
+MODES = (*FAST_MODES, "reference", "stock")
+DTYPES = ("bfloat16", "float16", "float32")
 _VARIABLE = "DYNAMIC_INFERENCE_MODE"
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _ALIASES = dict.fromkeys(_TRUE, "eager") | dict.fromkeys(_FALSE, "graph")
@@ -34,3 +35,15 @@ def mode_from_environment() -> str:
             f"or {' '.join(_TRUE)} for eager, or {' '.join(_FALSE)} for graph"
         )
     return name
+
+
+def check_dtype(name: object) -> None:
+    if name is not None and str(name).removeprefix("torch.") not in DTYPES:
+        raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(DTYPES)}")
+
+
+def check_quantisation(weights: object, cache: object) -> None:
+    if weights is not None and not (isinstance(weights, str) and weights in ("int8", "int4")):
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, but is {weights!r}")
+    if cache is not None and not (isinstance(cache, str) and cache == "int8"):
+        raise ValueError(f"quantize_cache must be 'int8' or None, but is {cache!r}")

@@ -1,0 +1,36 @@
+"""Help and bad arguments are answered without torch, which takes seconds to import."""
+
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import sys
+from graphswitch.cli import app
+try:
+    app(sys.argv[1:])
+finally:
+    print(sorted({"torch", "transformers", "numpy"} & sys.modules.keys()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("--help", 0),
+        ("--version", 0),
+        ("generate --help", 0),
+        ("generate", 2),
+        ("generate hi --mode fast", 2),
+        ("generate hi --top-p 7 --dtype int3", 2),
+        ("generate --input missing.csv", 2),
+        ("run --quantize int3 script.py", 2),
+        ("run -m no_such_module", 2),
+        ("verify --ops --model m", 2),
+        ("bench --batch-size 0", 2),
+    ],
+)
+def test_torch_is_not_imported(arguments, status):
+    done = subprocess.run([sys.executable, "-c", PROGRAM, *arguments.split()], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (status, "[]")
