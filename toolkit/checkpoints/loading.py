@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, find_adapter_config_file, is_peft_available
+from transformers.utils import CONFIG_NAME
+from transformers.utils.import_utils import is_peft_available
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 
 from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda import missing_library
@@ -44,7 +46,7 @@ def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]
         if (file := find_adapter_config_file(str(name))) is None:
             return name, False
         if not is_peft_available():
-            raise ValueError("it has an adapter, which needs PEFT; pip install peft")
+            raise ValueError("it has an adapter, which needs PEFT; pip install 'graphswitch[lora]'")
         if Path(name, CONFIG_NAME).is_file():
             return name, True
         if not (base := json.loads(Path(file).read_bytes()).get("base_model_name_or_path")):

@@ -73,7 +73,7 @@ class _ModelInMode:
         vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(model)))
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """For `isinstance`, as pipelines ask."""
         return type(self.__wrapped__)
 
