@@ -62,6 +62,7 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/quantised.py --cache
 	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python benchmarks/prompt_files.py
 
 # The exporter brings a torchvision that it does not need, and that fails to import beside a CPU build of torch.
 build/openvino/installed: benchmarks/openvino.txt

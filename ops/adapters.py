@@ -30,7 +30,6 @@ class LowRank(NamedTuple):
 @op(
     shapes={"y": "float[tokens, outputs]", "x": "float[tokens, inputs]"},
     mutates=["y"],
-    sums_over="inputs",
     invariant_over="tokens",
 )
 def add_low_rank(y: Tensor, x: Tensor, adapters: Sequence[LowRank]) -> None:
@@ -59,3 +58,11 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         adapters.append(LowRank(down, up, draw.choice([1.0, 0.25]), end + draw.size(0, 2)))
         end = adapters[-1].column + outputs
     return {"y": draw.floats(tokens, end + draw.size(0, 2)), "x": draw.floats(tokens, inputs), "adapters": adapters}
+
+
+def _terms(arguments: dict[str, Any]) -> int:
+    """Those of both products, for every adapter, since their outputs may overlap."""
+    return int(arguments["x"].shape[1] + sum(len(adapter.down) for adapter in arguments["adapters"]))
+
+
+add_low_rank.terms = _terms

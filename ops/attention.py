@@ -21,7 +21,7 @@ ATTENTION_SHAPES = {
 }
 
 
-@op(shapes=ATTENTION_SHAPES, sums_over="head_dim")
+@op(shapes=ATTENTION_SHAPES)
 def paged_attention(
     q: Tensor,
     key_cache: Tensor,
@@ -56,6 +56,15 @@ def paged_attention(
     scores = torch.einsum("thgd,shd->hgts", q.float().unflatten(1, (kv_heads, heads // kv_heads)), k) * scale
     weights = scores.where(visible, -torch.inf).softmax(-1).where(visible, 0)
     return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * v.shape[2]).to(q.dtype)
+
+
+def attention_terms(arguments: dict[str, Any]) -> int:
+    """A score sums over a head, and a result over the scores that its query sees."""
+    context = max(arguments["seq_lens"].tolist(), default=0)
+    return int(arguments["q"].shape[2] + min(context, arguments["window"] or context))
+
+
+paged_attention.terms = attention_terms
 
 
 @paged_attention.check

@@ -67,7 +67,7 @@ def type_of(tensor: Tensor) -> str:
 
 def _terms(op: Op[..., Any], arguments: Arguments) -> int | None:
     dims = op.validate(list(arguments.values()))
-    return None if op.exact else dims.get(op.sums_over or "", 1)
+    return None if op.exact else op.terms(arguments) if op.terms else dims.get(op.sums_over or "", 1)
 
 
 def _run_definition(op: Op[..., Any], arguments: Arguments) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import ATTENTION_SHAPES, check_attention, draw_attention, paged_attention
+from .attention import ATTENTION_SHAPES, attention_terms, check_attention, draw_attention, paged_attention
 from .draw import Draw
 from .registry import op
 from .rope import check_cache, store
@@ -45,7 +45,7 @@ def quantised_cache_write(
     store(scales.permute(0, 3, 1, 2), slot_mapping, torch.cat([key_scales, value_scales], dim=2))
 
 
-@op(shapes=ATTENTION_SHAPES | _SHAPES, sums_over="head_dim")
+@op(shapes=ATTENTION_SHAPES | _SHAPES)
 def quantised_attention(
     q: Tensor,
     key_cache: Tensor,
@@ -98,3 +98,6 @@ def _write_inputs(draw: Draw) -> dict[str, Any]:
 def _attention_inputs(draw: Draw) -> dict[str, Any]:
     arguments = draw_attention(draw, is_latent=False)
     return arguments | _drawn_cache(draw, arguments["key_cache"], arguments["value_cache"])
+
+
+quantised_attention.terms = attention_terms

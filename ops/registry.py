@@ -83,6 +83,7 @@ class Op(Generic[P, R]):
         self._shortcut: tuple[object, Any, tuple[str, str]] = None, None, ("", "")
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
+        self.terms: Callable[[Arguments], int] | None = None  # in place of `sums_over`, if no one dim gives them
         self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
         self._checks: list[Callable[..., None]] = []
 

@@ -12,7 +12,7 @@ SCORINGS = ("softmax", "sigmoid")  # in the kernels' order
 MOST_EXPERTS = 1024
 
 
-@op(shapes={"logits": "float[tokens, experts]", "bias": "float[experts]"}, invariant_over="tokens")
+@op(shapes={"logits": "float[tokens, experts]", "bias": "float[experts]"}, sums_over="experts", invariant_over="tokens")
 def route_experts(
     logits: Tensor,
     top_k: int,
@@ -40,7 +40,7 @@ def route_experts(
     return experts, (weights / (weights.sum(1, keepdim=True) + 1e-20 if normalise else 1) * scale).float()
 
 
-@op(shapes={"logits": "float[tokens, experts]"}, sums_over="tokens")
+@op(shapes={"logits": "float[tokens, experts]"})
 def expert_load(logits: Tensor, top_k: int, scoring: str = "softmax") -> tuple[Tensor, Tensor]:
     """For a load-balancing loss: how many tokens would choose each expert with no bias, and the sum of its scores."""
     scores = _scores(logits, scoring)
@@ -94,3 +94,6 @@ def _route_inputs(draw: Draw) -> dict[str, Any]:
         "groups": groups,
         "kept_groups": kept,
     }
+
+
+expert_load.terms = lambda arguments: sum(arguments["logits"].shape)  # over the experts, and then the tokens

@@ -1,0 +1,44 @@
+"""The time and memory that reading a table of prompts takes, and how soon the command line answers."""
+
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from tables import print_table
+from turns import in_turn, run_parts
+
+from graphswitch.cli.input_file import Reading, Template, read_requests
+from graphswitch.frontend.params import SamplingParams
+
+
+def tables(rounds: int) -> None:
+    rows = [["rows of CSV", "seconds", "peak MB"]]
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (10_000, 100_000):
+            lines = (f'{row};"Text {row}, over\ntwo lines. {"More of it. " * 12}";note\n' for row in range(count))
+            (path := Path(folder, "prompts.csv")).write_text("id;prompt;note\n" + "".join(lines))
+            read = partial(read_requests, path, SamplingParams(), Reading(template=Template("Summarise: {text}")))
+            seconds = median(in_turn({"read": read}, rounds)["read"])
+            tracemalloc.start()
+            read()
+            rows.append([f"{count:,}", f"{seconds:.2f}", f"{tracemalloc.get_traced_memory()[1] / 2**20:.0f}"])
+            tracemalloc.stop()
+    print_table(rows)
+
+
+def start(rounds: int) -> None:
+    commands = {
+        line: [sys.executable, "-m", "graphswitch", *line.split()] for line in ("--help", "generate hi --mode x")
+    }
+    runs = {line: partial(subprocess.run, command, capture_output=True) for line, command in commands.items()}
+    print_table(
+        [["command", "seconds"], *([line, f"{median(t):.2f}"] for line, t in in_turn(runs, 3 * rounds).items())]
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, tables, start)
