@@ -66,17 +66,18 @@ def unshared(rounds: int) -> None:
         generate(model, new_tokens(length), count, prefix_cache)
 
     model, rows = load(), [["nothing shared", "time with reuse on, over off"]]
-    for length, count in ((64, 16), (192, 1), (512, 1)):
+    for length, count in ((64, 16), (384, 1)):
         times = in_turn({str(on): partial(call, length, count, on) for on in (True, False)}, 10 * rounds)
         rows.append([f"{length} tokens in, {count} out", ratio(times["True"], times["False"])])
     print_table(rows)
 
 
 def memory(rounds: int) -> None:
-    """Each prompt is long enough to be kept."""
+    """The prompts differ after their first block, which they share so that each is kept."""
     model, rows, start = load(), [["calls", "resident MB", "idle MB", "seconds"]], time.perf_counter()
+    opening = new_tokens(32)
     for calls in range(1, 2001):
-        generate(model, new_tokens(193), 2)
+        generate(model, opening + new_tokens(97), 2)
         if calls in (1, 250, 500, 1000, 1500, 2000):
             resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
             sizes = (f"{size / 2**20:,.0f}" for size in (resident, gs.idle_memory()))

@@ -92,12 +92,12 @@ def test_a_large_model_s_checksum_is_taken_only_for_a_long_prompt_or_one_that_re
     taken, checksums = [], loaded.checksums
     monkeypatch.setattr(loaded, "checksums", lambda weights: taken.append(None) or checksums(weights))
     monkeypatch.setattr(prefix_cache, "_TINY_MODEL", 0)
-    short, long, shortest = tiny.ids(70, 200, 20)
+    short, long, shortest = tiny.ids(70, 400, 20)
     calls = [shortest, shortest, short, short, short, long, long]
     assert [(run(model, [row])[1], len(taken)) for row in calls] == [
         *[(0, 0)] * 3,
         *[(0, 1), (64, 2)],
-        *[(0, 3), (192, 4)],
+        *[(0, 3), (384, 4)],
     ]
 
 

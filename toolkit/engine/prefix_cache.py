@@ -12,8 +12,8 @@ from graphswitch.ops import linear
 from .block_pool import BlockPool
 from .request import Request
 
-# A checksum of the weights takes about as long as five tokens of a prompt, or no time at all for a tiny model.
-_LONG_PROMPT, _TINY_MODEL = 192, 8 * 2**20
+# A checksum of the weights takes about as long as ten tokens of a prompt, or no time at all for a tiny model.
+_LONG_PROMPT, _TINY_MODEL = 384, 8 * 2**20
 _REMEMBERED = 256  # beginnings of short prompts
 
 
