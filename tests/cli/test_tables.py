@@ -66,7 +66,7 @@ def test_one_column_keeps_its_commas_with_a_header_or_without(read, capsys):
         ("prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
         ("a,A,prompt\n1,2,b\n", "two columns are named 'a'"),
         ("Prompt\nid,prompt\n1,a\n", "line 1 and line 2 could each be the header"),
-        ("id,prompt\n", "has 0 prompts"),
+        *((text, "has 0 prompts") for text in ("id,prompt\n", "", "\ufeff")),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(read, text, message):

@@ -56,7 +56,8 @@ def _unmarked(data: bytes, name: str) -> str:
 
     found = UnicodeDammit(data, user_encodings=["utf-8", _ASSUMED])
     encoding = found.original_encoding or "utf-8"
-    if found.contains_replacement_characters or not encoding.startswith(("utf-", _ASSUMED)):
+    is_spoilt = found.contains_replacement_characters or not encoding.startswith(("utf-", _ASSUMED))
+    if is_spoilt and found.unicode_markup:
         raise ValueError(f"{name} is neither Unicode nor Windows-1252; save it as UTF-8, or name its --encoding")
     if encoding == _ASSUMED and b"\0" not in data:
         typer.echo(
