@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the first table of docs/performance.md."""
+"""Draws docs/speed.svg from the first table of speeds in docs/performance.md."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ _PITCH = 0.21  # of a bar, where a row's is 1
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
-    table = re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)[0]
+    table = next(each for each in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE) if "tokens/s" in each)
     heading, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(7.5, 0.6 + 0.7 * len(rows)), layout="constrained")

@@ -11,6 +11,7 @@ import graphswitch as gs
 from graphswitch.cli import app
 from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.ops.registry import Op
+from graphswitch.switch import scopes as scopes  # which gives the ops their kernels
 
 
 def architectures() -> list[list[str]]:

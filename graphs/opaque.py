@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphswitch import ops
+import graphswitch.ops as ops
 from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
 from graphswitch.ops import Dense, LowRank, Quantised, collectives
 from graphswitch.ops.registry import Op

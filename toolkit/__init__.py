@@ -88,16 +88,19 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Nothing is imported until it is used, so that the command line can answer before torch has loaded."""
-    if name in ("models", "ops", "testing"):
-        return _import_module(f".{name}", __name__)
+    """All is imported when the first name is used, and not before, so that the command line can answer without torch.
+
+    So the package's own modules never ask it for a name: they write `import graphswitch.ops as ops`.
+    """
     if name == "__version__":
         return _import_module("importlib.metadata").version("graphswitch")
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for home, names in _HOMES.items():  # all at once, so that no call has to wait for an import
+    for home, names in () if name.startswith("_") else _HOMES.items():
         module = _import_module(home, __name__)
         globals().update({each: getattr(module, each) for each in names.split()})
+    if name == "testing":  # which needs Hypothesis
+        _import_module(".testing", __name__)
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return globals()[name]
 
 

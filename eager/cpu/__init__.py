@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from graphswitch import ops
+import graphswitch.ops as ops
 from graphswitch.ops.registry import Kernel
 
 from .quota import cpu_quota

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from graphswitch import ops
+import graphswitch.ops as ops
 from graphswitch.eager import cpu as cpu  # its kernels come first, since they are the quicker to decline
 from graphswitch.ops.registry import Kernel, Op
 

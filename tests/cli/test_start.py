@@ -34,3 +34,10 @@ finally:
 def test_torch_is_not_imported(arguments, status):
     done = subprocess.run([sys.executable, "-c", PROGRAM, *arguments.split()], capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (status, "[]")
+
+
+@pytest.mark.parametrize(
+    "first", ["import graphswitch as gs; ops = gs.ops", "import graphswitch.testing, graphswitch.ops as ops"]
+)
+def test_whatever_is_used_first_the_ops_have_their_kernels(python, first):
+    assert python(f"{first}; print(sorted({{kernel.device for kernel in ops.linear.kernels}}))") == "['cpu', 'cuda']\n"

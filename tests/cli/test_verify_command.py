@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 import tiny
@@ -42,9 +41,7 @@ def test_a_divergence_gives_status_1_and_strict_json(saved, monkeypatch):
 
 
 def test_ops_runs_the_properties(monkeypatch):
-    monkeypatch.setattr(
-        sys.modules["graphswitch.cli.verify"], "REGISTRY", {op.name: op for op in (ops.last_tokens, ops.activation)}
-    )
+    monkeypatch.setattr("graphswitch.cli.checking.REGISTRY", {op.name: op for op in (ops.last_tokens, ops.activation)})
     assert run("--ops").stdout == "last_tokens: ok\nactivation: ok\nOK\n"
     monkeypatch.setattr(ops.activation, "kernels", ops.activation.kernels)
     ops.activation.kernel(name="same")(lambda x, kind: x.clone())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from graphswitch import ops
+import graphswitch.ops as ops
 from graphswitch.models.decoder import Forward, LayerCache, Step
 
 from .input_batch import Batch

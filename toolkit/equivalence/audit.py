@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from graphswitch import ops
+import graphswitch.ops as ops
 from graphswitch.graphs.inductor import INDUCTOR
 from graphswitch.graphs.recording import Recording
 from graphswitch.models.parts import Decoder

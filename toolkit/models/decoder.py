@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graphswitch import ops
+import graphswitch.ops as ops
 from graphswitch.ops import collectives
 
 from .parts import Attention, Decoder, Embedding, Head, LatentAttention, Layer, Linear, Mixture, Mlp, Norm, Rope

@@ -322,7 +322,7 @@ class Engine:
         return request, params
 
     def _states_of(
-        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None, first_row: int = 0
+        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None = None, first_row: int = 0
     ) -> list[RequestState]:
         scope, states = active_scope(), []
         for index, (request, params) in enumerate(requests, first_row):
