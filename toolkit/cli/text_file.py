@@ -4,11 +4,13 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 
 import typer
 
 STANDARD_INPUT = Path("-")
+_CHUNK = 2**20
 _ASSUMED = "windows-1252"
 
 
@@ -43,7 +45,7 @@ def _read(path: Path, most_bytes: int) -> bytes:
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
             is_large = path != STANDARD_INPUT and path.stat().st_size > most_bytes
-            data: bytes = b"" if is_large else file.read(most_bytes + 1)
+            data = b"".join(islice(iter(lambda: file.read(_CHUNK), b""), 0 if is_large else most_bytes // _CHUNK + 1))
     except OSError as error:
         raise ValueError(f"cannot read the prompts in {name_of(path)}: {error.strerror}") from None
     if is_large or len(data) > most_bytes:
