@@ -235,7 +235,7 @@ void launch_product(Call& call, Product product) {
   int64_t padded = round_up(plan.block, kQuarters);
   plan.tokens = call.scratch(padded * widened_stride(depth + 32 * is_quantised));
   if (is_quantised) plan.row_copy = call.scratch(depth + 32);
-  plan.sums = call.scratch(std::max(padded * kSumsStride, kSumsBytes / 4));
+  plan.sums = call.scratch(std::max(padded * std::max(kSumsStride, kFinishedColumns), kSumsBytes / 4));
   if (plan.broadcasts) plan.carry = call.scratch<Vec>(padded * kCarriedColumns / kLanes);
   plan.panel = call.scratch(std::max(kPanelDepth * kPanelColumns, kSumsBytes / 4));
   plan.places = call.scratch<int64_t>(places), plan.ends = call.scratch<int64_t>(experts);

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from sweeps import mostly_long
 
 import graphswitch as gs
@@ -32,3 +33,14 @@ def test_every_op_has_a_kernel_for_every_instruction_set(op):
     assert {kernel.name for kernel in op.kernels if kernel.device == "cpu"} == {
         f"cpu/{isa}" for isa in INSTRUCTION_SETS
     }
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("inputs", [1025, 2100])
+def test_the_largest_blocks_of_tokens_over_several_slabs(isa, inputs):
+    kernel = next(kernel for kernel in gs.ops.linear.kernels if kernel.name == f"cpu/{isa}")
+    generator = torch.Generator().manual_seed(0)
+    x, matrix = (torch.randn(rows, inputs, generator=generator) for rows in (600, 70))
+    for tokens in (141, 255, 256, 600):
+        arguments = x[:tokens], [gs.ops.Dense(matrix / 40)], False
+        torch.testing.assert_close(kernel.run(*arguments), gs.ops.linear.definition(*arguments), rtol=0, atol=2e-5)
