@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from graphswitch.ops.registry import Op, Program, Values, tensors_in
 from graphswitch.ops.scope import Scope
@@ -16,6 +16,11 @@ from .recording import Recording, first_kernel
 
 class CpuRecording(Recording):
     _program: Program | None = None
+    _borrowed_storages: set[UntypedStorage] | None = None
+
+    def keep_arguments(self, borrowed: set[UntypedStorage]) -> None:
+        """From now on, hold the memory that torch has allocated for the ops' arguments, but for this."""
+        self._borrowed_storages = borrowed
 
     def add_generated(self, address: int | None, run: Callable[..., None], args: Sequence[Any]) -> None:
         """A call of a kernel that Inductor made. It joins the open launch list if it can be called from there."""
@@ -26,8 +31,12 @@ class CpuRecording(Recording):
                 self._kept += (tensor for tensor in tensors_in(args) if tensor.untyped_storage().resizable())
             if self._program.add_function(address, words):
                 return
+        self.add_python(partial(run, *args))
+
+    def add_python(self, function: Callable[[], None]) -> None:
+        """It is called at each replay, between two launch lists."""
         self._program = None
-        self._pieces.append(partial(run, *args))
+        self._pieces.append(function)
 
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         """A buffer for generated code, from the memory that the open launch list keeps reusing."""
@@ -40,15 +49,19 @@ class CpuRecording(Recording):
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         # Dynamo runs nothing compiled under the guard, so in `graph` each compiled part puts it up for itself.
         self.result = self._listen(function, scope, guard=scope.mode != "graph")
+        self._borrowed_storages = None
 
     def _own_bytes(self) -> int:
-        generated = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(self._kept)}
-        return super()._own_bytes() + sum(program.nbytes for program in self._programs) + sum(generated.values())
+        kept = sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors_in(self._kept)})
+        return super()._own_bytes() + sum(program.nbytes for program in self._programs) + kept
 
     def _lend(self, size: int) -> int:
         return 0 if self._slabs is None else self._slabs.lend(self._borrowed, size)
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        for tensor in () if self._borrowed_storages is None else tensors_in(values):
+            if (storage := tensor.untyped_storage()).resizable() and storage not in (self._borrowed_storages or ()):
+                self._kept.append(tensor)
         kernel = first_kernel(op, self.device)
         if kernel is not None and kernel.program is not None:
             if not isinstance(self._program, kernel.program):

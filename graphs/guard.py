@@ -46,6 +46,11 @@ def guarded(listener: Listener) -> Iterator[None]:
         yield
 
 
+def noticing_host_reads(listener: Listener) -> TorchFunctionMode:
+    """Only those that pass by torch's dispatcher."""
+    return _Methods(listener)
+
+
 @contextmanager
 def unguarded() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():

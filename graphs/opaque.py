@@ -129,6 +129,11 @@ def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1] * value_cache.shape[3])
 
 
+@_opaque(ops.dense_attention)
+def _(q: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:3], values.shape[3])
+
+
 @_opaque(ops.stretched_rope_angles)
 def _(positions: Tensor, query_starts: Tensor, prompt_lens: Tensor, inv_freq: Tensor, *_: Any) -> Tensor:
     return inv_freq.new_empty(positions.shape[0], 2, inv_freq.shape[0], dtype=torch.float32)

@@ -3,6 +3,7 @@
 from .activations import activation, gated_activation
 from .adapters import LowRank, add_low_rank
 from .attention import paged_attention
+from .dense_attention import dense_attention
 from .experts import combine_experts, routed_linear
 from .latent import latent_cache_write, rope_join
 from .lookup import embedding
@@ -31,6 +32,7 @@ __all__ = [
     "add_low_rank",
     "apply_penalties",
     "combine_experts",
+    "dense_attention",
     "embedding",
     "expert_load",
     "filter_logits",

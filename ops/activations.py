@@ -31,6 +31,16 @@ def gated_activation(x: Tensor, kind: str) -> Tensor:
     return (_FUNCTIONS[kind](x[:, :half].float()) * x[:, half:]).to(x.dtype)
 
 
+def _gated_term_size(arguments: dict[str, Any]) -> float:
+    """A GELU is the sum x/2 + x/2 * erf(x/√2). Its terms cancel where x is negative, and `up` scales their error."""
+    x = arguments["x"].float()
+    gate, up = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+    return float((gate * up / 2).nan_to_num(0, 0, 0).abs().max()) if "gelu" in arguments["kind"] and x.numel() else 1.0
+
+
+gated_activation.term_size = _gated_term_size
+
+
 @activation.check
 @gated_activation.check
 def _check_kind(x: Tensor, kind: str) -> None:

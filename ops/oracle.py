@@ -38,7 +38,7 @@ def disagreement(
             continue
         # Of a cache, only what was written counts: the rest may hold anything, and would set the size.
         judged = ... if name not in before else _differs(actual, before[name]) | _differs(expected[name], before[name])
-        wrong = ~agrees(actual[judged], expected[name][judged], terms)
+        wrong = ~agrees(actual[judged], expected[name][judged], terms, op.term_size(arguments))
         for case in op.near_ties(arguments) if wrong.any() else ():
             wrong &= ~agrees(actual[judged], _run_definition(op, case)[name][judged], terms)
         if as_met and terms is not None and wrong.any():
@@ -102,4 +102,4 @@ def _size_of_terms(op: Op[..., Any], arguments: Arguments, name: str) -> float:
     moved = torch.stack([run(_NOISE) - still for _ in range(_SHAKES)])
     if name in (before := results_of(op, None, arguments)):  # what was not written has merely been shaken
         moved = moved.where(_differs(_run_definition(op, arguments)[name], before[name]), 0)
-    return float(moved.nan_to_num(0, 0, 0).abs().max()) / _NOISE
+    return max(float(moved.nan_to_num(0, 0, 0).abs().max()) / _NOISE, op.term_size(arguments))

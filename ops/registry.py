@@ -26,6 +26,8 @@ Arguments = dict[str, Any]
 Values = tuple[Any, ...]  # all of an op's arguments, in order
 
 DEFINITION = "definition"
+TORCH = "torch"
+"""What the report calls the kernel where a model's own call of torch was left as it was."""
 REGISTRY: "dict[str, Op[..., Any]]" = {}
 """Every op, by qualified name."""
 _OWN_TYPES = frozenset((Tensor, Parameter, tuple, list, type(None), bool, int, float, str))
@@ -84,6 +86,7 @@ class Op(Generic[P, R]):
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
         self.terms: Callable[[Arguments], int] | None = None  # in place of `sums_over`, if no one dim gives them
+        self.term_size: Callable[[Arguments], float] = lambda arguments: 1.0  # where they may dwarf the result
         self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
         self._checks: list[Callable[..., None]] = []
 

@@ -1,6 +1,7 @@
 """What ran inside a scope."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from io import StringIO
 
 from rich import box
@@ -14,6 +15,8 @@ class Report:
     Attributes:
         accelerated: `generate` and direct model calls that ran on graphswitch's ops.
         fallbacks: each distinct reason why something did not.
+        ways: the number of those calls that ran each way: "decoder", "traced" or "swapped".
+        reasons: each distinct reason why one of them did not run in a faster way.
         compiles: graphs compiled.
         captures: steps captured.
         drafted: draft tokens that speculative decoding checked.
@@ -25,6 +28,8 @@ class Report:
     def __init__(self, mode: str) -> None:
         self.accelerated = 0
         self.fallbacks: list[str] = []
+        self.ways: dict[str, int] = {}
+        self.reasons: list[str] = []
         self.compiles = 0
         self.captures = 0
         self.drafted = 0
@@ -67,6 +72,8 @@ class Report:
             rate = "" if self.tokens_per_second is None else f", then {self.tokens_per_second:,.1f} tokens/s"
             counts = f"{self.new_tokens:,} new tokens, {self.reused_tokens:,} prompt tokens reused"
             console.print(f"{counts}; the first token after {waited:.3f} s{rate}", soft_wrap=True)
+        if self.ways.keys() - {"decoder"}:
+            console.print("Calls by way: " + ", ".join(f"{calls:,} {way}" for way, calls in self.ways.items()))
         if self._calls:
             table = Table("op", "kernel", "calls", box=box.MARKDOWN, show_edge=False)
             table.columns[2].justify = "right"
@@ -76,12 +83,19 @@ class Report:
             console.print(table)
         else:
             console.print("Nothing was switched in this scope.")
+        for reason in self.reasons:
+            console.print(f"Slower way: {reason}", soft_wrap=True)
         for reason in self.fallbacks:
             console.print(f"Fallback: {reason}", soft_wrap=True)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
     def __repr__(self) -> str:
         return f"<Report {self._summary()}>"
+
+    def _note_way(self, way: str | None, reasons: Iterable[str] = ()) -> None:
+        if way is not None:
+            self.ways[way] = self.ways.get(way, 0) + 1
+        self.reasons += [reason for reason in reasons if reason not in self.reasons]
 
     def _note_tokens(self, count: int, is_first: bool, since: float, now: float) -> None:
         """A request has got tokens. `since` is when it came, or got its last."""

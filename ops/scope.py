@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -53,6 +53,9 @@ class Observer(Protocol):
 
     def returned_from(self, name: str, arguments: Any, result: Any) -> None:
         """Told of each call of a captured function, and each direct call of a model."""
+
+    def own_code(self, model: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Makes each outermost call of a model that runs its own code."""
 
 
 class Auditor(Protocol):
@@ -109,6 +112,10 @@ class Scope:
         for report in self.reports:
             vars(report)[event] += times
 
+    def count_way(self, way: str | None, reasons: Collection[str] = ()) -> None:
+        for report in self.reports:
+            report._note_way(way, reasons)
+
     def report_to(self, reports: Iterable[Report]) -> None:
         """Count in these reports too, as work that is done for several callers at once must."""
         self.reports = tuple(dict.fromkeys((*self.reports, *reports)))
@@ -143,13 +150,13 @@ class Scope:
             for call, count in calls.items():
                 tally[call] += count
 
-    def fall_back(self, reason: str) -> None:
+    def fall_back(self, reason: str, may_raise: bool = True) -> None:
         """Record that something takes the slow path. Warns once for each reason, or raises if strict."""
         is_news = reason not in self.reports[-1].fallbacks
         for report in self.reports:
             if reason not in report.fallbacks:
                 report.fallbacks.append(reason)
-        if self.strict:
+        if self.strict and may_raise:
             raise FallbackError(f"strict=True forbids a fallback: {reason}")
         if is_news:
             warnings.warn(f"graphswitch fell back: {reason}", FallbackWarning, stacklevel=user_frame()[1])

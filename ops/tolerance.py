@@ -25,6 +25,16 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and (torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
 
 
+def is_close(actual: Tensor, expected: Tensor, allowed: float) -> bool:
+    """Whether the relative RMS error is within that. Integers, and values as large as a mask's, must be equal."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or not expected.is_floating_point():
+        return actual.dtype == expected.dtype and same_values(actual, expected)
+    is_ordinary = expected.abs() < torch.finfo(expected.dtype).max / 2
+    error = (actual.double() - expected.double())[is_ordinary].norm()
+    is_near = bool(error <= allowed * expected[is_ordinary].double().norm())
+    return is_near and same_values(actual[~is_ordinary], expected[~is_ordinary])
+
+
 def allowance(expected: Tensor, terms: int | None, size: float = 1.0) -> tuple[float, float]:
     """The relative and the absolute error that `agrees` allows."""
     if terms is None or not expected.is_floating_point() or expected.numel() == 0:

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
+from graphswitch.ops import pointwise, rows
 from graphswitch.ops.registry import Kernel
 
 from .quota import cpu_quota
@@ -18,13 +19,14 @@ from .tuning import Tuning, best_tuning, cache_file
 
 T = TypeVar("T")
 ISA_VARIABLE = "GRAPHSWITCH_CPU_ISA"
+_WORTH_TUNING = 64 * 2**20  # bytes of weights; less stays in the CPU's caches
 
 INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).instruction_sets()
 """Those that this CPU can run, fastest first."""
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]
-_OPS = [getattr(ops, name) for name in _NATIVE.ops]
+_OPS = [(vars(ops) | vars(pointwise) | vars(rows))[name] for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]
 _tunings: dict[str, Tuning] = {}
 
@@ -51,6 +53,11 @@ def tune() -> Tuning:
         _tunings[_selected] = best_tuning(_MODULES[_selected])
         _MODULES[_selected].tune(*_tunings[_selected])
     return _tunings[_selected]
+
+
+def tune_for(weights: Iterable[Tensor]) -> None:
+    if _selected not in _tunings and sum(weight.nbytes for weight in weights if weight.is_cpu) >= _WORTH_TUNING:
+        tune()
 
 
 def tuning_file() -> Path:
@@ -120,9 +127,8 @@ def _register() -> None:
     for isa, module in _MODULES.items():
         module.connect(torch, vars(ops), quota)
         module.tune(*Tuning())
-        for name in module.ops:
-            kernel = Kernel(f"cpu/{isa}", "cpu", getattr(module, name), native=True, program=module.Program)
-            getattr(ops, name).kernels += (kernel,)
+        for op in _OPS:
+            op.kernels += (Kernel(f"cpu/{isa}", "cpu", getattr(module, op.name), native=True, program=module.Program),)
     os.register_at_fork(before=release_threads)
 
 

@@ -38,7 +38,8 @@ struct ExchangeTable {
 
 constexpr int32_t kCpu = 1;
 // In Dtype's order.
-constexpr nb::dlpack::dtype kCodes[] = {{2, 32, 1}, {4, 16, 1}, {2, 16, 1}, {0, 64, 1}, {1, 8, 1}, {0, 8, 1}};
+constexpr nb::dlpack::dtype kCodes[] = {{2, 32, 1}, {4, 16, 1}, {2, 16, 1}, {0, 64, 1},
+                                        {0, 32, 1}, {1, 8, 1},  {0, 8, 1},  {6, 8, 1}};
 constexpr int64_t kGrain = 16384;
 
 // Set once by `connect`. The objects live as long as torch does.
@@ -64,7 +65,7 @@ Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape) {
   dltensor view;
   accept(view_tensor(object, view));
   auto found = Dtype(std::find(std::begin(kCodes), std::end(kCodes), view.dtype) - kCodes);
-  accept(dtype ? found == *dtype : found < Dtype::i64);
+  accept(!dtype ? found < Dtype::i64 : *dtype == Dtype::whichever ? found < *dtype : found == *dtype);
   accept(view.device.device_type == kCpu && view.ndim == int(shape.size()));
   accept(view.data || std::find(view.shape, view.shape + view.ndim, 0) != view.shape + view.ndim);
   for (int dim = 0; int64_t size : shape) accept(view.shape[dim++] == size || size == any);

@@ -10,10 +10,10 @@
 
 namespace gs {
 
-enum class Dtype { f32, bf16, f16, i64, u8, i8 };
+enum class Dtype { f32, bf16, f16, i64, i32, u8, i8, flag, whichever };
 
 constexpr int64_t size_of(Dtype dtype) {
-  return dtype == Dtype::i64 ? 8 : dtype == Dtype::f32 ? 4 : dtype >= Dtype::u8 ? 1 : 2;
+  return dtype == Dtype::i64 ? 8 : dtype == Dtype::f32 || dtype == Dtype::i32 ? 4 : dtype >= Dtype::u8 ? 1 : 2;
 }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -9,7 +9,7 @@ from graphswitch import ops
 from graphswitch.eager.cuda import kernel_for
 from graphswitch.eager.cupy import launch
 
-WITHOUT_A_KERNEL = {}
+WITHOUT_A_KERNEL = {"dense_attention": "on CUDA, a swapped model keeps torch's own attention"}
 """The ops that have no CUDA kernel, each with the reason."""
 
 OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]

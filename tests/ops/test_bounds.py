@@ -35,3 +35,14 @@ def test_a_lost_token_or_a_scale_that_is_off_by_a_thousandth_is_caught(length):
     arguments["key_cache"][..., -1] = 0.5
     for bug in ({"seq_lens": torch.tensor([length - 1])}, {"scale": 0.4004}):
         assert "differs" in judged(arguments, ops.paged_attention.definition(**arguments | bug))
+
+
+@pytest.mark.parametrize("gate", [-5.7109, -3.0, -2.2])
+def test_a_gelu_that_cancels_raises_no_false_alarm_and_the_other_gelu_is_caught(gate):
+    def judged(x, kind):
+        arguments = {"x": x, "kind": "gelu"}
+        output = ops.gated_activation.kernels[0].run(x, kind)
+        return disagreement(ops.gated_activation, arguments, results_of(ops.gated_activation, output, arguments))
+
+    assert judged(torch.tensor([[gate, 42.7799]]), "gelu") is None
+    assert "differs" in judged(torch.tensor([[gate, -2.7, 42.7799, 42.7799]]), "gelu_tanh")

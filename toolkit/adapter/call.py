@@ -16,7 +16,7 @@ from graphswitch.models.parts import Decoder
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import description_of
-from graphswitch.ops.scope import active_scope, current_quantisation
+from graphswitch.ops.scope import Scope, active_scope, current_quantisation
 
 from .checks import check_tokens, check_torch_state
 from .paged_cache import CACHE_NAMES, check_cache
@@ -24,10 +24,6 @@ from .paged_cache import CACHE_NAMES, check_cache
 _HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES)
 _SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 """Those that stock's loop calls and ours does not, so a replacement of one would go unheard."""
-
-
-class NeedsStockLoop(Unsupported):
-    """Our loop cannot run this call, but transformers' own can, with each call of the model on our ops."""
 
 
 class InvalidPrompt(ValueError, RuntimeError):
@@ -86,7 +82,7 @@ def prepare(
     streamer: Any = None,
     **model_kwargs: Any,
 ) -> Call:
-    """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported before anything has been changed."""
+    """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported if our loop cannot run the call."""
     began, scope = time.perf_counter(), active_scope()
     helpers = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
     runs_user_code = not all(map(_leaves_the_model_alone, helpers)) or bool(scope and scope.observer)
@@ -97,32 +93,32 @@ def prepare(
         if not is_library_code(getattr(model, name)) and (
             name in vars(model) or not description_of(model).keeps_no_cache
         ):
-            raise NeedsStockLoop(f"the model's {name} has been replaced by other code")
+            raise Unsupported(f"the model's {name} has been replaced by other code")
     asked = {name: getattr(generation_config, name) for name in ("output_attentions", "output_hidden_states")}
     for name, value in (model_kwargs | asked | {"synced_gpus": synced_gpus}).items():
         if name not in _HARMLESS and value is not None and value is not False:
-            kind = NeedsStockLoop if name in ("inputs_embeds", "output_hidden_states", "synced_gpus") else Unsupported
-            raise kind(f"generate's argument {name} is not supported")
+            raise Unsupported(f"generate's argument {name} is not supported")
     _check_prompt(input_ids, decoder)
     cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
     cache = None if cache_name is None else model_kwargs[cache_name]
     past = 0 if cache is None else check_cache(cache, decoder, len(input_ids))
     mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
     if past >= input_ids.shape[1] or (past and not _covers_the_cache(model_kwargs, generation_config, input_ids)):
-        raise NeedsStockLoop("input_ids does not begin with the cached tokens")
+        raise Unsupported("input_ids does not begin with the cached tokens")
     if any(layer.attention.window for layer in decoder.layers) and (mask[:, :-1] > mask[:, 1:]).any():
-        raise NeedsStockLoop("a sliding window counts padding")
+        raise Unsupported("a sliding window counts padding")
     if decoder.exact_up_to is not None and (generation_config.max_length or FOREVER) - 1 > decoder.exact_up_to:
-        raise NeedsStockLoop("the output may pass the length up to which the model is supported")
+        raise Unsupported("the output may pass the length up to which the model is supported")
     prepared = logits_processor, stopping_criteria, generation_config, streamer, cache_name, cache
     return Call(model, loaded, core_of(model, decoder), began, runs_user_code, input_ids, mask, *prepared)
 
 
-def reloaded(call: Call) -> LoadedModel | None:
+def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
     """The call's model as it is now, or None if the core cannot go on with it."""
     try:
         model = load(call.module, current_quantisation(), watch=True)
-    except Unsupported:
+    except Unsupported as unsupported:
+        scope.count_way(None, [f"not on our decoder to the end, because {unsupported}"])
         return None
     return model if model is call.model or call.core.cache.suits(model.decoder) else None
 
@@ -159,12 +155,12 @@ def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: T
     if attention_mask is not None and (
         mask.shape != input_ids.shape or mask.device != input_ids.device or not (mask | (attention_mask == 0)).all()
     ):
-        raise NeedsStockLoop("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
+        raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
     if not mask[:, -1].all():
-        raise NeedsStockLoop("a row ends in padding; set the tokenizer's padding_side to 'left'")
+        raise Unsupported("a row ends in padding; set the tokenizer's padding_side to 'left'")
     if position_ids is not None and (
         position_ids.shape not in (mask.shape, (1, mask.shape[1]))
         or (mask & (position_ids != mask.cumsum(1) - 1)).any()
     ):
-        raise NeedsStockLoop("custom position_ids are not supported")
+        raise Unsupported("custom position_ids are not supported")
     return mask

@@ -5,13 +5,18 @@ import torch
 from graphswitch.models.reading import Unsupported
 
 
-def check_torch_state() -> None:
+def check_plain_run() -> None:
+    """Refuse what torch does around its own ops, and no way of ours."""
     if torch.is_grad_enabled():
         raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
-    if torch._C._is_any_autocast_enabled():
-        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
         raise Unsupported("the model is being traced or transformed; do that outside the scope")
+
+
+def check_torch_state() -> None:
+    check_plain_run()
+    if torch._C._is_any_autocast_enabled():
+        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
 
 
 def check_tokens(lowest: int, highest: int, vocab: int) -> None:

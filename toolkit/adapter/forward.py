@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import DynamicCache, GenerationMixin
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from graphswitch.engine.pages import Array
 from graphswitch.engine.scoring import Rows, score_rows
@@ -21,13 +21,15 @@ from graphswitch.graphs import idle
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
-from graphswitch.models.registry import DESCRIPTIONS, description_of
+from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import active_scope
 
+from .body import with_head
 from .checks import check_tokens, check_torch_state
 from .paged_cache import CACHE_NAMES, attach, check_cache, pages_in
 
 _OUTPUTS = ("MoeCausalLMOutputWithPast", "CausalLMOutputWithCrossAttentions")
+_BODY_OUTPUTS = ("MoeModelOutputWithPast", "BaseModelOutputWithPastAndCrossAttentions")
 _FOR_THE_LOSS = ("labels", "num_items_in_batch", "shift_labels", "ignore_index")
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")  # stock ignores the last
 _OPTIONS = ("use_cache", "return_dict", "output_hidden_states", "logits_to_keep")
@@ -38,8 +40,9 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Returns a function that runs the call. Raises Unsupported before anything has been changed."""
     check_torch_state()
     goes_on = any(getattr(kwargs.get(name), "get_seq_length", int)() for name in CACHE_NAMES)
-    loaded, config = _loaded(model, afresh=not goes_on), model.config
-    decoder, names = loaded.decoder, _parameters(model.__class__)
+    whole = model if isinstance(model, GenerationMixin) else with_head(model)
+    loaded, config = _loaded(whole, afresh=not goes_on), model.config
+    decoder, names = loaded.decoder, parameters_of(model.__class__)
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         raise Unsupported("the call's arguments do not fit the model's forward")
     defaults = ("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits")
@@ -52,7 +55,7 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             raise Unsupported(f"the argument {name} is not supported")
     cache = next((given[name] for name in CACHE_NAMES if name in given), None)
     if cache is None and given["use_cache"]:
-        if description_of(model).keeps_no_cache and not type(model).__module__.startswith("graphswitch."):
+        if description_of(whole).keeps_no_cache and not type(model).__module__.startswith("graphswitch."):
             raise Unsupported("this model's code has a cache of its own kind; pass use_cache=False, or use generate")
         cache = DynamicCache(config=config)
     token_ids, vectors = _tokens(decoder, given.get("input_ids"), given.get("inputs_embeds"))
@@ -63,19 +66,11 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     def run() -> Any:
         try:
-            return _run(model, loaded, rows, mask[:, :past], cache, given)
+            return _run(model, whole, loaded, rows, mask[:, :past], cache, given)
         finally:
             idle.trim()
 
     return run
-
-
-def is_supported_body(model: Any) -> bool:
-    """Whether this is a supported architecture without its output layer: it has no head, and is defined beside one."""
-    home = type(model).__module__
-    neighbours = getattr(sys.modules.get(home), "__dict__", {})
-    is_supported = any(getattr(neighbours.get(name), "__module__", None) == home for name in DESCRIPTIONS)
-    return is_supported and model.base_model is model
 
 
 def _loaded(model: Any, afresh: bool) -> LoadedModel:
@@ -92,23 +87,26 @@ def _loaded(model: Any, afresh: bool) -> LoadedModel:
     return loaded
 
 
-def _run(model: Any, loaded: LoadedModel, rows: Rows, past: Array, cache: Any, given: dict[str, Any]) -> Any:
-    kept, core = given.get("logits_to_keep", 0), core_of(model, loaded.decoder)
+def _run(
+    model: Any, whole: Any, loaded: LoadedModel, rows: Rows, past: Array, cache: Any, given: dict[str, Any]
+) -> Any:
+    """`model` is `whole`, or else its body, which gives hidden states in place of logits."""
+    kept, core = given.get("logits_to_keep", 0), core_of(whole, loaded.decoder)
     core.weight_bytes = loaded.weight_bytes
     with torch.inference_mode(False), torch.no_grad():  # one compile then serves every caller
         pages = core.in_turn(lambda: pages_in(cache, core.cache, past))
-        columns = kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
-        logits, hidden, pages = score_rows(core, loaded, pages, rows, columns, bool(given["output_hidden_states"]))
+        columns = None if model is not whole else kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
+        result, hidden, pages = score_rows(core, loaded, pages, rows, columns, bool(given["output_hidden_states"]))
     if cache is not None:
         attach(cache, pages)
     if (scope := active_scope()) is not None and scope.observer is not None:
-        scope.observer.returned_from("model", torch.from_numpy(rows.token_ids), logits)
-    loss = None
-    if "labels" in given:
+        scope.observer.returned_from("model", torch.from_numpy(rows.token_ids), result)
+    fields = {"logits" if model is whole else "last_hidden_state": result, "hidden_states": tuple(hidden) or None}
+    if "labels" in given and model is whole:
         options = {name: given[name] for name in _FOR_THE_LOSS if name in given}
-        loss = model.loss_function(logits=logits, vocab_size=model.config.vocab_size, **options)
-    kind, cache_name = _output_type(model.__class__)
-    output = kind(loss=loss, logits=logits, hidden_states=tuple(hidden) or None, **{cache_name: cache})
+        fields["loss"] = model.loss_function(logits=result, vocab_size=model.config.vocab_size, **options)
+    kind, cache_name = _output_type(model.__class__, model is whole)
+    output = kind(**fields, **{cache_name: cache})
     return output.to_tuple() if given["return_dict"] is False else output
 
 
@@ -160,14 +158,16 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
 
 
 @remembered
-def _parameters(model_class: Any) -> list[str]:
+def parameters_of(model_class: Any) -> list[str]:
+    """Those of its `forward` that can be given by position."""
     parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
     return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
 
 
 @remembered
-def _output_type(model_class: type) -> tuple[Any, str]:
+def _output_type(model_class: type, has_head: bool) -> tuple[Any, str]:
     """The class that the model's own forward returns, and the name of its field for the cache."""
     home = vars(sys.modules[model_class.__module__])
-    kind = next((home[name] for name in _OUTPUTS if name in home), CausalLMOutputWithPast)
+    names, usual = (_OUTPUTS, CausalLMOutputWithPast) if has_head else (_BODY_OUTPUTS, BaseModelOutputWithPast)
+    kind = next((home[name] for name in names if name in home), usual)
     return kind, next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -24,9 +25,12 @@ from .call import Call, reloaded
 from .paged_cache import attach, cache_argument, pages_in
 from .translate import translate_processors, with_stopping
 
+Uncounted = Callable[[Callable[[], Any]], Any]
+"""Makes a direct call of the model, which the report does not count as one."""
 
-def generate_rows(call: Call, scope: Scope) -> Any:
-    generation = _Generation(call, scope)
+
+def generate_rows(call: Call, scope: Scope, uncounted: Uncounted) -> Any:
+    generation = _Generation(call, scope, uncounted)
     try:
         try:
             result = generation.run()
@@ -51,7 +55,8 @@ class _Generation:
         columns: the new tokens that have been handed out.
     """
 
-    def __init__(self, call: Call, scope: Scope) -> None:
+    def __init__(self, call: Call, scope: Scope, uncounted: Uncounted) -> None:
+        self.uncounted = uncounted
         self.call, config, most = call, call.config, call.model.decoder.most_positions
         self.scope = Scope(scope.mode, scope.strict, scope)  # its own, since a call's requests fail together
         self.scope.interceptor = scope.interceptor
@@ -171,7 +176,7 @@ class _Generation:
 
     def _follow_changes(self) -> None:
         """The caller's code has run. Whatever it has done to the model acts from the next token, as on stock."""
-        model = reloaded(self.call)
+        model = reloaded(self.call, self.scope)
         if model is None:
             self._go_on_by_direct_calls()
         elif model is not self.call.model:
@@ -180,7 +185,7 @@ class _Generation:
                 self.call.core.rebind(request, model, self.scope)
 
     def _go_on_by_direct_calls(self) -> None:
-        """Each step's logits now come from `model(...)`, which falls back and says why. The sampler stays ours."""
+        """Each step's logits now come from `model(...)`, which finds its own way. The sampler stays ours."""
         call, module = self.call, self.call.module
         cache = None if description_of(module).keeps_no_cache else call.cache
         if cache is None and not description_of(module).keeps_no_cache:
@@ -204,7 +209,8 @@ class _Generation:
             options = {"attention_mask": mask.long(), "use_cache": cache is not None, "return_dict": True}
             if cache is not None:
                 options |= {cache_argument(module): cache, "position_ids": mask.cumsum(1)[:, new] - 1}
-            for request, logits in zip(self.requests, module(self._sequences()[:, new], **options).logits, strict=True):
+            output = self.uncounted(partial(module, self._sequences()[:, new], **options))
+            for request, logits in zip(self.requests, output.logits, strict=True):
                 request.computed, request.unsampled = len(request.tokens) - 1, Output(logits[-1:], logits[-1:].float())
 
         self.next_logits = next_logits

@@ -78,6 +78,16 @@ def cache_argument(model: Any) -> str:
     return next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters)
 
 
+def is_paged(cache: Any) -> bool:
+    return any(isinstance(layer, _Lazy) for layer in getattr(cache, "layers", ()))
+
+
+def make_unpaged(cache: Any) -> None:
+    for layer in getattr(cache, "layers", ()):
+        if isinstance(layer, _Lazy):
+            _made_plain(layer)
+
+
 def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
     """Returns how many columns the cache holds. Raises Unsupported unless we can go on from it."""
     layers = getattr(cache, "layers", ())

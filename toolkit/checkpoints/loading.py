@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedConfig
+from transformers.models.auto import modeling_auto
 from transformers.utils import CONFIG_NAME
 from transformers.utils.import_utils import is_peft_available
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
@@ -65,9 +66,10 @@ def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
 
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
     """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
-    is_ours, (base, has_adapter) = is_telechat(read_config(name)), base_of(name)
+    config, (base, has_adapter) = read_config(name), base_of(name)
+    is_ours = is_telechat(config)
     with loading(name), _without_adapter(base) if has_adapter and base == name else nullcontext(base) as weights:
-        kind: Any = TeleChat2ForCausalLM if is_ours else AutoModelForCausalLM
+        kind: Any = TeleChat2ForCausalLM if is_ours else _auto_class(config)
         model, found = kind.from_pretrained(
             weights, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
         )
@@ -76,6 +78,16 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
             found = model.load_adapter(str(name))
             check_keys(getattr(found, "missing_keys", ()), getattr(found, "unexpected_keys", ()))
         return model.eval()
+
+
+def _auto_class(config: dict[str, Any]) -> Any:
+    """A causal model, unless the checkpoint is of an encoder and a decoder, or has only a multimodal class."""
+    kind = config.get("model_type")
+    if config.get("is_encoder_decoder") and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return AutoModelForSeq2SeqLM
+    is_multimodal = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForImageTextToText if is_multimodal and not is_causal else AutoModelForCausalLM
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
 def context_of(network: Any) -> int:
     with suppress(Unsupported):
         return described(network).context or LONGEST_CONTEXT
-    return getattr(network.config, "max_position_embeddings", None) or LONGEST_CONTEXT
+    return getattr(network.config.get_text_config(), "max_position_embeddings", None) or LONGEST_CONTEXT
 
 
 def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None = None) -> Any:

@@ -33,15 +33,15 @@ class Rows(NamedTuple):
 
 
 class Scored(NamedTuple):
-    logits: Tensor  # [rows, kept columns, vocab], in the model's dtype
+    logits: Tensor  # [rows, kept columns, vocab], in the model's dtype; or the final hidden states
     hidden: list[Tensor]  # each layer's input and then the final states, if asked for
     pages: Pages
 
 
 def score_rows(
-    core: EngineCore, model: LoadedModel, pages: Pages, rows: Rows, kept: slice | Tensor, all_layers: bool
+    core: EngineCore, model: LoadedModel, pages: Pages, rows: Rows, kept: slice | Tensor | None, all_layers: bool
 ) -> Scored:
-    """Logits are made for the columns that `kept` picks."""
+    """Logits are made for the columns that `kept` picks. With None, the output layer does not run."""
     count, columns = rows.mask.shape
     if count > 1 and columns > 1 and not pages.mask.size:  # beams begin as copies of one row
         _, firsts, copies = np.unique(np.concatenate(rows[:3], 1), axis=0, return_index=True, return_inverse=True)
@@ -54,8 +54,8 @@ def score_rows(
     pages = core.in_turn(partial(pages.grown, rows.mask))
     steps = list(_steps(pages, rows, max(_CHUNK_TOKENS[model.decoder.device.type], count)))
     if columns == 1 and rows.mask.all() and rows.vectors is None and not all_layers and core.runner.pads(model):
-        logits = core.in_turn(partial(_replayed, core.runner, model, steps[0][1]))
-        return Scored(logits[:, None][:, kept], [], pages)
+        logits = core.in_turn(partial(_replayed, core.runner, model, steps[0][1], kept is not None))
+        return Scored(logits[:, None][:, slice(None) if kept is None else kept], [], pages)
     return Scored(*_computed(core, model, steps, rows, kept, all_layers), pages)
 
 
@@ -96,7 +96,7 @@ def _computed(
     model: LoadedModel,
     steps: Sequence[tuple[Array, list[Array]]],
     rows: Rows,
-    kept: slice | Tensor,
+    kept: slice | Tensor | None,
     all_layers: bool,
 ) -> tuple[Tensor, list[Tensor]]:
     """Run the steps with no capture, each in a turn of its own. Returns the first two fields of `Scored`."""
@@ -117,6 +117,8 @@ def _computed(
     outputs = [in_turn(partial(states, arrays)) for _, arrays in steps]
     order = torch.from_numpy(np.concatenate([picked for picked, _ in steps]).argsort()).to(device)
     hidden = [torch.cat(parts)[order].unflatten(0, rows.mask.shape) for parts in zip(*outputs, strict=True)]
+    if kept is None:
+        return hidden[-1], hidden if all_layers else []
     x = hidden[-1][:, kept]
     logits = x.new_empty(*x.shape[:2], model.decoder.vocab)
     for part, out in zip(x.flatten(0, 1).split(_LOGIT_ROWS), logits.flatten(0, 1).split(_LOGIT_ROWS), strict=True):
@@ -124,7 +126,7 @@ def _computed(
     return logits, hidden if all_layers else []
 
 
-def _replayed(runner: ModelRunner, model: LoadedModel, arrays: Sequence[Array]) -> Tensor:
+def _replayed(runner: ModelRunner, model: LoadedModel, arrays: Sequence[Array], has_head: bool) -> Tensor:
     """A decode step, from a bucket whose one buffer holds all of its tensors."""
     rows, decoder = len(arrays[0]), model.decoder
     if extra := padded_rows(rows) - rows:
@@ -134,12 +136,14 @@ def _replayed(runner: ModelRunner, model: LoadedModel, arrays: Sequence[Array]) 
 
     def logits_of(buffer: Tensor, forward: Forward, layers: Sequence[LayerCache]) -> Tensor:
         parts = buffer.split([array.size for array in arrays])
-        return forward(Step._make(part.view(a.shape) for part, a in zip(parts, arrays, strict=True)), layers).logits
+        step = Step._make(part.view(a.shape) for part, a in zip(parts, arrays, strict=True))
+        return forward(step, layers).logits if has_head else forward.hidden(step, layers)
 
     logits = runner.run_bucket(
         model,
         ("scoring", arrays[5].shape),
         lambda: [torch.empty_like(flat, device=decoder.device)],
         lambda buffers: partial(logits_of, buffers[0].copy_(flat)),
+        has_head,
     )
     return logits[:rows].to(decoder.dtype, copy=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import graphswitch.ops as ops
@@ -65,6 +65,14 @@ class Audit:
         self.step = 0
         self._layers = {w.data_ptr(): index for index, layer in enumerate(decoder.layers) for w in tensors_in(layer)}
         self._layers |= {w.data_ptr(): None for w in tensors_in((decoder.embedding, decoder.final_norm, decoder.head))}
+
+    def enter(self, model: nn.Module, is_next_step: bool) -> None:
+        """A model that runs its own code. A weight's layer is the first number in its name."""
+        self.step, self._layer = self.step + 1 if is_next_step else 0, None
+        self._layers = {
+            weight.data_ptr(): next((int(part) for part in name.split(".") if part.isdigit()), None)
+            for name, weight in model.named_parameters()
+        }
 
     def op_call(self, op: Op[..., Any], scope: Scope, values: Values, run: Callable[[Scope], Any]) -> Any:
         self._place(op, values)

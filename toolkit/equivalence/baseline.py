@@ -33,7 +33,7 @@ def run_stock(
     cache: Any = DynamicCache()  # without the config, so that sliding layers keep everything
     options: dict[str, Any] = {cache_argument(model): cache}
     options |= {"use_cache": True, "logits_to_keep": 1 if is_stretched else steps, "return_dict": True}
-    with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else _Widened(dtype):
+    with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else Widened(dtype):
         if is_stretched:
             model(ids[:, :1], use_cache=False)  # after which it has forgotten any longer call
         logits = torch.cat([model(chunk, **options).logits[0] for chunk in chunks])
@@ -45,7 +45,7 @@ def by_token(keys: Any, values: Any) -> Tensor:
     return torch.cat([part[0].transpose(0, 1).flatten(1) for part in (keys, values)], dim=1).cpu()
 
 
-class _Widened(TorchFunctionMode):
+class Widened(TorchFunctionMode):
     """Widens each weight as it is used, so the model is neither changed nor held twice."""
 
     def __init__(self, dtype: torch.dtype) -> None:

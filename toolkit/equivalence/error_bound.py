@@ -14,7 +14,7 @@ from .baseline import Numbers, run_stock
 from .result import Flip, ModeResult
 from .runs import Row
 
-_OVER_STOCK = 4  # times its RMS error in its worst step; two sound runs differ by chance too
+OVER_STOCK = 4  # times its RMS error in its worst step; two sound runs differ by chance too
 
 
 class ErrorBound:
@@ -40,7 +40,7 @@ class ErrorBound:
             summing_error(row.hidden * len(exact.cached), float(rms(exact.logits).max()))
             for row, exact in zip(rows, self._exact, strict=True)
         ]
-        self.allowed = max(_OVER_STOCK * (self._rounding.rms_error or 0), *self._floors)
+        self.allowed = max(OVER_STOCK * (self._rounding.rms_error or 0), *self._floors)
         if all(row.is_plain for row in rows):
             self._add_picks(self.stock, [list(each.logits) for each in stock], None)
 
@@ -52,7 +52,7 @@ class ErrorBound:
     def first_wrong_layer(self, result: ModeResult) -> int | None:
         """A layer's mistake shows in the next one's keys and values, so this is the last that may be sound."""
         for layer, (ours, stock) in enumerate(zip(result.heat, self._rounding.heat, strict=True)):
-            if max(ours) > max(_OVER_STOCK * max(stock), summing_error(2**14, 1)):
+            if max(ours) > max(OVER_STOCK * max(stock), summing_error(2**14, 1)):
                 return max(layer - 1, 0)
         return None
 

@@ -18,9 +18,11 @@ from graphswitch.engine.request import Request
 from graphswitch.ops import Finish
 from graphswitch.ops.scope import FallbackError, FallbackWarning, is_invariant
 from graphswitch.switch import scopes
+from graphswitch.traced.step import continued_cache
 
 from .audit import Audit
 from .baseline import Numbers, by_token
+from .own_code import JudgedCall, judged
 
 
 class Unrepeatable(ValueError):
@@ -67,6 +69,7 @@ class Run:
         self._cores: WeakSet[EngineCore] = WeakSet()
         self.rows: list[Row] = []
         self.captured: list[CapturedCall] = []
+        self.judged: list[JudgedCall] = []
         self.returned: list[Any] = []
         self.error: Exception | None = None
         with scopes.opened(scopes.Options(mode, invariant=is_invariant()), None) as scope:
@@ -96,6 +99,14 @@ class Run:
         if self.audit is not None:
             self.audit.begin(decoder)
         return _Generation(self, call, rows, fed)
+
+    def own_code(self, model: nn.Module, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if self.audit is not None:
+            self.audit.enter(model, is_next_step=continued_cache(kwargs) is not None)
+        result, judgement = judged(model, (args, kwargs), run)
+        self.judged += [judgement] if judgement else []
+        self.returned_from("model", (args, kwargs), result)
+        return result
 
     def returned_from(self, name: str, arguments: Any, result: Any) -> None:
         indices = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and not leaf.is_floating_point()]

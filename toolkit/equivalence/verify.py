@@ -12,12 +12,13 @@ from torch import Tensor
 
 from graphswitch.choices import FAST_MODES, checked_mode
 from graphswitch.models.registry import description_of
-from graphswitch.ops.registry import DEFINITION
+from graphswitch.ops.registry import DEFINITION, TORCH
 from graphswitch.ops.scope import FallbackError, is_invariant
 from graphswitch.ops.tolerance import model_error, same_values
 
 from .audit import Audit, Finding
-from .error_bound import ErrorBound, rms
+from .error_bound import OVER_STOCK, ErrorBound, rms
+from .own_code import Errors, worst
 from .reproducer import write_op_case, write_results_case
 from .result import Cause, Fault, ModeResult
 from .runs import Run, Unrepeatable
@@ -53,9 +54,7 @@ def verify(
     )
     results = {"reference": comparison.reference(), "eager": comparison.eager()}
     results |= {name: comparison.other(name) for name in dict.fromkeys(names) if name in FAST_MODES and name != "eager"}
-    if comparison.bound is None:
-        return Verification(results)
-    return Verification(results | {"stock": comparison.bound.stock}, comparison.bound.allowed)
+    return Verification(results | ({} if comparison.stock is None else {"stock": comparison.stock}), comparison.allowed)
 
 
 def _finished(result: Any) -> Any:
@@ -78,6 +77,11 @@ class _Comparison:
         self._has_rows = bool(self._leader.rows) and all(row.cached is not None for row in self._leader.rows)
         has_stock = not any(description_of(row.model).keeps_no_cache for row in self._leader.rows)
         self.bound = ErrorBound(self._leader.rows, decode) if self._has_rows and has_stock else None
+        self.stock, self.allowed = (self.bound.stock, self.bound.allowed) if self.bound else (None, None)
+        if calls := self._leader.judged:
+            errors = worst([call.stock for call in calls])
+            self.stock = self.stock or ModeResult("baseline", *errors)
+            self.allowed = max(self.allowed or 0, OVER_STOCK * errors.rms, *(call.floor for call in calls))
         self._audit = Audit()
         self._eager = Run(function, "eager", self._leader, self._audit)
 
@@ -114,7 +118,8 @@ class _Comparison:
         audit = Audit(self._audit.seen)
         shadow = Run(self._function, mode, self._leader, audit)
         # An exact op cannot be the first to round differently, so it must have been given something else.
-        is_misfed = mode == "replay" and audit.first_changed is not None and audit.first_changed.op.exact
+        is_alike = mode == "replay" and "traced" not in run.report.ways  # a traced step has more ops than eager's
+        is_misfed = is_alike and audit.first_changed is not None and audit.first_changed.op.exact
         if audit.finding is not None:
             self._report(result, audit.finding, run)
         elif is_misfed or self._is_off(result) or self._drifts(run):
@@ -136,15 +141,18 @@ class _Comparison:
         if self._has_rows and len(run.rows) != len(self._leader.rows):
             raise Unrepeatable(run.mode)
         result = ModeResult("within rounding") if self.bound is None else self.bound.measure(run.rows)
+        if run.judged:
+            so_far = Errors(result.max_error or 0, result.rms_error or 0)
+            result.max_error, result.rms_error = worst([so_far, *(call.ours for call in run.judged)])
         result.fallbacks = fallbacks
-        ran = kernels if run.mode == "reference" else kernels - {DEFINITION}
+        ran = kernels - ({TORCH} if run.mode == "reference" else {DEFINITION, TORCH})
         if not ran:
             result.verdict = "fell back"
             result.fallbacks = fallbacks or ["nothing that the function does ran on a kernel of graphswitch's"]
         return result
 
     def _is_off(self, result: ModeResult) -> bool:
-        return self.bound is not None and (result.rms_error or 0) > self.bound.allowed
+        return self.allowed is not None and (result.rms_error or 0) > self.allowed
 
     def _drifts(self, run: Run) -> bool:
         """Whether a captured function's results are further from eager's than rounding takes a whole model."""
@@ -163,7 +171,8 @@ class _Comparison:
     def _blame(self, result: ModeResult, cause: Cause, detail: str, run: Run, audit: Audit | None = None) -> None:
         """For a fault that no single op shows."""
         fault = Fault(cause, detail)
-        if audit is not None and run.mode == "replay" and audit.first_changed is not None:
+        is_alike = run.mode == "replay" and "traced" not in run.report.ways
+        if audit is not None and is_alike and audit.first_changed is not None:
             fault.op, fault.layer, fault.step = audit.first_changed.op.name, *audit.first_changed[1:3]
             fault.detail = "on the static buffers, this op is the first whose result is not eager's"
         elif self.bound is not None and result.heat:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from graphswitch.eager.cpu import has_only_our_kernels, identities, tune
+from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
 from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import LOSSLESS, Quantisation
 
@@ -20,8 +20,6 @@ from .parts import Decoder
 from .quantising import quantised, with_cache
 from .registry import read_model
 from .snapshot import Snapshot
-
-_WORTH_TUNING = 64 * 2**20  # bytes of weights; less stays in the CPU's caches
 
 
 class LoadedModel:
@@ -44,8 +42,7 @@ class LoadedModel:
         self._plain, self._given = Forward(self.decoder), Forward(decoder)
         self._weights = list({(tensor.data_ptr(), tensor.nbytes): tensor for tensor in tensors}.values())
         self.weight_bytes = sum(weight.nbytes for weight in self._weights)
-        if decoder.device.type == "cpu" and self.weight_bytes >= _WORTH_TUNING:
-            tune()
+        tune_for(self._weights)
 
     @property
     def plain(self) -> Forward:

@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.nn import functional
 
 _LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
 _CALLED_BY_MODELS = (
@@ -20,6 +21,7 @@ _CALLED_BY_MODELS = (
     "create_causal_mask",
     "create_sliding_window_causal_mask",
 )
+_FUNCTIONALS = ("linear", "scaled_dot_product_attention", "embedding", "layer_norm", "softmax", "silu", "gelu", "relu")
 
 
 def is_stock(module: object, name: str) -> bool:
@@ -44,6 +46,14 @@ def patched_functions(home: ModuleType) -> Iterator[str]:
             is_borrowed = file.startswith("transformers.models.") and file != home.__name__
             if not is_library_code(function) or is_borrowed or own_name != name:
                 yield f"{home.__name__}.{name}"
+
+
+def patched_functionals() -> Iterator[str]:
+    """Of those in `torch.nn.functional` that our ops stand for, as SageAttention replaces one."""
+    for name in _FUNCTIONALS:
+        function = getattr(functional, name)
+        if getattr(function, "__name__", "") != name or not (inspect.isbuiltin(function) or is_library_code(function)):
+            yield f"torch.nn.functional.{name}"
 
 
 def patched_methods(kind: type[nn.Module]) -> Iterator[str]:

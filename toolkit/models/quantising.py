@@ -35,7 +35,7 @@ def checked_quantisation(weights: str | None = None, cache: str | None = None) -
 
 def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
     if kind is not None and (decoder.cache.latent or decoder.foreign is not None):
-        what = "a latent cache" if decoder.cache.latent else "a model in another framework"
+        what = "a latent cache" if decoder.cache.latent else "a model that is not on our decoder"
         raise Unsupported(f"quantize_cache cannot be applied to {what}; leave it out")
     return decoder if kind is None else decoder._replace(cache=decoder.cache._replace(is_quantised=True))
 
@@ -64,6 +64,12 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
         return decoder._replace(
             embedding=embedding, layers=convert(decoder.layers, BITS[kind]), head=convert(decoder.head, 8)
         )
+
+
+def current_copy(matrix: Tensor, bits: int) -> Quantised:
+    """Of one matrix or stack, as its bytes are now."""
+    with _making, torch.inference_mode(False), torch.no_grad():
+        return _copy({placement(matrix): checksums([matrix])[0]}, Dense(matrix), bits)
 
 
 def forget_copies() -> None:

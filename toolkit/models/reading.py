@@ -14,7 +14,7 @@ from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.shapes import FLOATS
 
 from .parts import Decoder, Linear, Rope, Router
-from .provenance import is_library_code, is_stock, methods_called, patched_functions, patched_methods
+from .provenance import is_library_code, is_stock, methods_called, patched_functionals, patched_functions, patched_methods
 
 _LORA = "peft.tuners.lora.layer", "Linear"
 _ACTIVATIONS = {
@@ -108,6 +108,7 @@ def check_untouched(model: Any) -> None:
     patched = [name for kind in classes for name in patched_methods(kind)]
     if type(model).__module__.startswith("transformers."):
         patched += patched_functions(sys.modules[type(model).__module__])
+    patched += patched_functionals()
     if patched:
         raise Unsupported(f"{patched[0]} has been patched by other code")
     attention = model.config._attn_implementation
@@ -145,14 +146,18 @@ def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
     return None
 
 
-def check_weights(decoder: Decoder) -> None:
-    dtype, device = decoder.dtype, decoder.device
+def check_kernels_exist(dtype: torch.dtype, device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"the model is on {device.type}, and there are kernels for the CPU and CUDA only")
     if device.type == "cuda" and (missing := missing_library()):
         raise Unsupported(missing)
     if dtype not in FLOATS:
         raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
+
+
+def check_weights(decoder: Decoder) -> None:
+    dtype, device = decoder.dtype, decoder.device
+    check_kernels_exist(dtype, device)
 
     def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
         for part in parts:

@@ -55,7 +55,7 @@ def register(*architectures: str) -> Callable[[D], D]:
 def description_of(model: nn.Module) -> type[Description]:
     name, home = type(model).__name__, type(model).__module__
     if name not in DESCRIPTIONS:
-        raise Unsupported(f"{name} is not a supported architecture; those are {', '.join(DESCRIPTIONS)}")
+        raise Unsupported(f"{name} has no description")
     found = DESCRIPTIONS[name]
     is_ours = found.__module__.startswith("graphswitch.") and not found.keeps_no_cache
     if is_ours and not home.startswith("transformers.models."):

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import starmap
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -34,13 +35,11 @@ class Snapshot:
         self._modules: list[Any] = list(walk(model))[1:]
         classes = {type(model), *map(type, self._modules)}
         self._methods = [(kind, name) for kind in classes for name in methods_called(kind)]
-        self._containers = [*_surroundings(model), *_within(vars(model))]
+        self._containers = [*_surroundings([model, *self._modules], classes), *_within(vars(model))]
         for module in self._modules:
             self._containers += vars(module), *_within(vars(module))
         # Objects are compared by address, so none may die and leave its address to another.
-        self._alive = [
-            x for each in self._containers if each for x in (each.values() if isinstance(each, dict) else each)
-        ]
+        self._alive = self._contents(model)
         tables = (table for module in (model, *self._modules) for table in (module._parameters, module._buffers))
         held = [tensor for table in tables for tensor in table.values() if tensor is not None]
         self._tensors = list({id(tensor): tensor for tensor in (*held, *used)}.values())
@@ -51,22 +50,41 @@ class Snapshot:
     def matches(self, model: nn.Module) -> bool:
         return self._state_of(model) == self._state
 
+    def is_back(self, model: nn.Module) -> bool:
+        """As `matches`, but slower, and true also after a change that has been undone, as `eval` undoes `train`."""
+        state, contents = self._state_of(model), self._contents(model)
+        if state[2:] != self._state[2:] or len(contents) != len(self._alive) or any(map(is_not, contents, self._alive)):
+            return False
+        self._state = state
+        return True
+
+    def _contents(self, model: nn.Module) -> list[Any]:
+        """A method of the model's own that is bound to a wrapper would keep both alive."""
+        own = {name: x for name, x in vars(model).items() if isinstance(x, nn.Module) or not callable(x)}
+        tables = [own, *filter(None, self._containers)]
+        return [*vars(model), *(x for each in tables for x in ((*each, *each.values()) if isinstance(each, dict) else each))]
+
     def _state_of(self, model: nn.Module) -> tuple[object, ...]:
         return (
-            identities(self._containers, self._modules, self._tensors),
-            identities([vars(model)], [model], []),
+            identities(self._containers, [], []),
+            identities([vars(model)], [], []),
+            identities([], self._modules, self._tensors),
+            type(model),
             list(starmap(getattr, self._methods)),
             [tensor.item() for tensor in self._scalars],
             list(map(_WRITES, self._counted)),
         )
 
 
-def _surroundings(model: Any) -> Iterator[Any]:
-    """The tables outside the model's modules that a reading consults."""
+def _surroundings(modules: list[nn.Module], classes: set[type]) -> Iterator[Any]:
+    """The tables outside the model's modules that a reading consults. The model itself comes first."""
     yield from (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks, DESCRIPTIONS)
-    yield from (ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping)
-    yield vars(sys.modules[type(model).__module__])
-    yield from (vars(model.config), *_within(vars(model.config)))
+    yield from (ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping, vars(functional))
+    homes = {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}
+    yield from (vars(sys.modules[home]) for home in {type(modules[0]).__module__, *homes})
+    configs = {id(config): config for module in modules if (config := vars(module).get("config")) is not None}
+    for config in configs.values():
+        yield from (state := getattr(config, "__dict__", {}), *_within(state))
 
 
 def _within(state: dict[Any, Any]) -> list[Any]:

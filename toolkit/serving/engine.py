@@ -41,7 +41,7 @@ from graphswitch.parallel.worker import Worker
 from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
 from . import options
-from .served import Served
+from .served import Served, way_of
 
 
 class Engine:
@@ -124,6 +124,7 @@ class Engine:
             with nullcontext() if ranks is None else ranks.together():
                 served = Served(model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None)
                 models = served.read()
+                way_of(models.target, self._mode_config().invariant)
                 neighbours = ranks.neighbours if ranks else 1
                 limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
             config = EngineConfig(scheduler, prefix_cache, block_size, limit, num_blocks is not None, drafts, rule)
@@ -300,7 +301,7 @@ class Engine:
         if params.stop and served.tokenizer is None:
             raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
         if params.hidden_states and models.target.decoder.foreign is not None:
-            raise ValueError("hidden_states cannot be had from a model in another framework")
+            raise ValueError("hidden_states cannot be had from a model that is not on our decoder")
         if params.logits_processors and self._ranks is not None:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
         context = models.target.decoder.context or LONGEST_CONTEXT
@@ -335,6 +336,8 @@ class Engine:
 
     def _start(self, states: Sequence[RequestState], models: Models) -> None:
         self._follow_caller()
+        way, reasons = way_of(models.target, self._mode_config().invariant)
         self._taker().submit(states, models)
         for report in (self.report, *(() if (scope := active_scope()) is None else scope.reports)):
             report.accelerated += 1
+            report._note_way(way, reasons)

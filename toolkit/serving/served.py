@@ -22,8 +22,10 @@ from graphswitch.models.quantising import quantised, with_cache
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, read_model
 from graphswitch.models.sharding import Place
+from graphswitch.models.snapshot import Snapshot
 from graphswitch.ops import Quantised
 from graphswitch.ops.scope import Quantisation
+from graphswitch.swapped.engine_model import OwnCode, read_own_code
 
 _Name = str | os.PathLike  # type: ignore[type-arg]
 
@@ -57,6 +59,8 @@ class Served:
         self._quantisation = Quantisation(cache=quantisation.cache)
         self._target: LoadedModel | None = None  # these two are kept for a model that is ours
         self._drafter: LoadedModel | None = None
+        self._own_code: tuple[Snapshot, LoadedModel] | None = None  # of a borrowed model with no description
+        self._rounding = quantisation.weights
         if not self.is_borrowed:
             self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
             self._target = self._own(decoder)
@@ -73,7 +77,7 @@ class Served:
         if isinstance(self.drafter, _Name):
             drafter = self._load_drafter(self.drafter, self._read_target().decoder)
             self._drafter = LoadedModel(_read(drafter, "draft model"))
-        if quantisation.weights is not None:
+        if quantisation.weights is not None and _own_code_of(self._read_target()) is None:
             self._keep_only([each and quantised(each.decoder, quantisation.weights) for each in self.read()])
 
     @property
@@ -95,12 +99,24 @@ class Served:
         return Models(target, drafter)
 
     def _read_target(self) -> LoadedModel:
-        with _refusing("model"):
-            return self._target or load(self.model, self._quantisation, watch=True)
+        if self._target is not None:
+            return self._target
+        if self._own_code is None or not self._own_code[0].is_back(self.model):
+            try:
+                self._own_code = None
+                return load(self.model, self._quantisation, watch=True)
+            except Unsupported as unsupported:
+                target = self._own(_with_own_code(self.model, unsupported), is_borrowed=True)
+                self._own_code = Snapshot(self.model, (), False), target
+        if (own := _own_code_of(self._own_code[1])) is not None:
+            own.round_weights(self._rounding)
+        return self._own_code[1]
 
-    def _own(self, decoder: Decoder) -> LoadedModel:
+    def _own(self, decoder: Decoder, is_borrowed: bool = False) -> LoadedModel:
+        if isinstance(decoder.foreign, OwnCode):
+            decoder.foreign.round_weights(self._rounding)
         with _refusing("model"):
-            return LoadedModel(with_cache(decoder, self._quantisation.cache))
+            return LoadedModel(with_cache(decoder, self._quantisation.cache), is_borrowed)
 
     def _keep_only(self, decoders: list[Any]) -> None:
         """A snapshot: what is not quantised is copied too, and the models are let go."""
@@ -123,6 +139,24 @@ class Served:
         return drafter
 
 
+def way_of(model: LoadedModel, is_invariant: bool) -> tuple[str, list[str]]:
+    """The way that its requests run, and why not a faster one."""
+    if (own := _own_code_of(model)) is None:
+        return "decoder", []
+    if is_invariant:
+        raise ValueError(f"invariant=True needs our decoder, and {own.reason}")
+    return "swapped", [f"not on our decoder, because {own.reason}"]
+
+
+def _own_code_of(model: LoadedModel) -> OwnCode | None:
+    return model.decoder.foreign if isinstance(model.decoder.foreign, OwnCode) else None
+
+
+def _with_own_code(model: Any, unsupported: Unsupported) -> Decoder:
+    with _refusing("model"):
+        return read_own_code(model, str(unsupported))
+
+
 def _unwrapped(model: Any) -> Any:
     """PEFT puts LoRA into the model's own layers. Its other methods live in the wrapper, which is then refused."""
     is_peft = type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")
@@ -141,14 +175,17 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         return model, _read(model, "model")
     # transformers picks the class by the model's type, unless the checkpoint brings its own.
     built = None if "auto_map" in config else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
-    if named and not any(each in DESCRIPTIONS for each in (*named, built)):
-        known = ", ".join(DESCRIPTIONS | FOREIGN)
-        raise ValueError(f"{' and '.join(map(str, named))} is not a supported architecture; those are {known}")
+    if is_split and named and not any(each in DESCRIPTIONS for each in (*named, built)):
+        known = ", ".join(DESCRIPTIONS)
+        raise ValueError(f"{' and '.join(map(str, named))} cannot be split over ranks; these can: {known}")
     if place is not None and is_split:
         with _refusing("model"):
             return load_shard(name, place, device, dtype)
     model = load_model(name, dtype).to(device)
-    return model, _read(model, "model")
+    try:
+        return model, read_model(model)
+    except Unsupported as unsupported:
+        return model, _with_own_code(model, unsupported)
 
 
 def _read(model: Any, role: str) -> Decoder:

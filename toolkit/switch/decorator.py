@@ -8,11 +8,13 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from . import scopes
 from .scopes import Options, checked_options
 from .suspendable import Suspendable
 from .swaps import swap
+from .ways import call_method, call_model, switching_scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,10 +69,10 @@ def decorate(options: Options, target: F, swapped: str | None = None) -> F:
 
 
 class _ModelInMode:
-    """Stands for a model, and opens a scope around each call of it or of its `generate`."""
+    """Stands for a module, and opens a scope around each call of it or of a method that its own class adds."""
 
     def __init__(self, model: nn.Module, in_scope: Callable[[Any], Any]) -> None:
-        vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(model)))
+        vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(_call_module, model)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -89,7 +91,8 @@ class _ModelInMode:
 
         @wraps(value)
         def method(*args: Any, **kwargs: Any) -> Any:
-            result = (self._in_scope(value) if name.startswith("generate") else value)(*args, **kwargs)
+            is_own = name.startswith("generate") or not hasattr(PreTrainedModel, name)
+            result = (self._in_scope(partial(_call_method, model, value)) if is_own else value)(*args, **kwargs)
             return self if result is model else result  # as `to` and `eval` give
 
         return method
@@ -102,6 +105,19 @@ class _ModelInMode:
 
     def __repr__(self) -> str:
         return f"gs.inference({self.__wrapped__!r})"
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module, PreTrainedModel) or (scope := switching_scope()) is None:
+        return module(*args, **kwargs)
+    return call_model(scope, type(module).__call__, module, args, kwargs)
+
+
+def _call_method(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A transformers model within the module is met by our stand-ins."""
+    if (scope := switching_scope()) is None or any(isinstance(part, PreTrainedModel) for part in module.modules()):
+        return method(*args, **kwargs)
+    return call_method(scope, module, partial(method, *args, **kwargs))
 
 
 def _function(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:

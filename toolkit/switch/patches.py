@@ -6,38 +6,36 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, suppress
 from functools import partial, update_wrapper, wraps
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch._dynamo import OptimizedModule
 from transformers import GenerationMixin, PreTrainedModel
+from transformers.utils import import_utils
 
 from graphswitch.adapter.assisted import prepare_assisted
-from graphswitch.adapter.call import Call, NeedsStockLoop, prepare
-from graphswitch.adapter.forward import is_supported_body, prepare_forward
+from graphswitch.adapter.call import Call, prepare
 from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
 from graphswitch.ops.scope import Scope, active_scope, own_scope
+from graphswitch.traced.recorded import is_tracing
 
 from .stand_ins import Place, StandIns
+from .ways import as_one_call, call_method, call_model, on_stock, switching_scope, unswapped
 
-T = TypeVar("T")
 Method = Callable[..., Any]
 Continue = Callable[[Scope], AbstractContextManager[object]]
 
-_reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
-_uncounted: ContextVar[list[bool] | None] = ContextVar("graphswitch_uncounted", default=None)
-"""Set inside one of transformers' own loops. Its first model call empties the list, so the loop counts once."""
 _started_in: WeakKeyDictionary[threading.Thread, ref[Scope]] = WeakKeyDictionary()
 _ANOTHER_THREAD = (
     "a thread that was started in the scope is not in it; decorate its target with @gs.inference, or use gs.enable()"
 )
+_COMPILES_ITSELF = "generate compiles the model for its static cache; leave cache_implementation unset"
 
 
 class Patches:
@@ -47,17 +45,23 @@ class Patches:
         self._makers: dict[Place, Callable[[Method], object]] = {
             (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
             (GenerationMixin, "_sample"): partial(_accelerated, prepare),
-            (GenerationMixin, "_beam_search"): _around_our_model,
+            (GenerationMixin, "_beam_search"): _stock_loop,
             (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
+            (GenerationMixin, "_prepare_encoder_decoder_kwargs_for_generation"): _encoding,
+            (GenerationMixin, "_prepare_text_encoder_decoder_kwargs_for_generation"): _encoding,
+            (GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation"): _encoding_images,
+            (PreTrainedModel, "get_compiled_call"): partial(_on_stock, _COMPILES_ITSELF),
             (PreTrainedModel, "__call__"): _direct_call,
+            (import_utils, "is_cuda_stream_capturing"): _or_tracing,
             (OptimizedModule, "__call__"): _compiled_call,
             (threading.Thread, "start"): _noting_the_starter,
         }
+        self._places = [place for place in self._makers if hasattr(*place)]  # which differ between its versions
         self._stand_ins = StandIns(lambda owner, name: self._makers[owner, name](getattr(owner, name)))
 
     def install(self) -> None:
-        self._stand_ins.install(self._makers)
+        self._stand_ins.install(self._places)
 
     def remove(self) -> None:
         self._stand_ins.remove()
@@ -95,12 +99,6 @@ class _CarriedGenerate:
             return self._stock(*args, **kwargs)
 
 
-def _switching_scope() -> Scope | None:
-    """The scope in which to take over a call, or None if it is to run on stock without a word."""
-    scope = active_scope()
-    return None if scope is None or scope.mode == "stock" or _reported.get() else scope
-
-
 def _starter() -> Scope | None:
     """The scope in which this thread was started, while that is open and the thread has none of its own."""
     scope = noted() if (noted := _started_in.get(threading.current_thread())) else None
@@ -123,29 +121,14 @@ def _compiled_call(stock: Method) -> Method:
     def call(compiled: Any, *args: Any, **kwargs: Any) -> Any:
         if (
             torch.compiler.is_dynamo_compiling()
-            or (scope := _switching_scope()) is None
+            or (scope := switching_scope()) is None
             or not any(isinstance(module, GenerationMixin) for module in compiled.modules())
         ):
             return stock(compiled, *args, **kwargs)
         reason = "the model is wrapped by torch.compile; use the plain model, and the mode 'graph' to compile it"
-        return _fall_back(scope, reason, partial(stock, compiled, *args, **kwargs))
+        return on_stock(scope, reason, partial(stock, compiled, *args, **kwargs))
 
     return call
-
-
-def _fall_back(scope: Scope, reason: str, run: Callable[[], Any]) -> Any:
-    scope.fall_back(reason)
-    return _with_value(_reported, True, run)
-
-
-def _with_value(variable: ContextVar[T], value: T, run: Callable[[], Any]) -> Any:
-    """It is set inside the `try`, where Ctrl-C cannot leave it so."""
-    before = variable.get()
-    try:
-        variable.set(value)
-        return run()
-    finally:
-        variable.set(before)
 
 
 def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
@@ -153,64 +136,54 @@ def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
 
     @wraps(stock)
     def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
-        run_stock = partial(stock, model, *args, **kwargs)
-        if (scope := _switching_scope()) is None:
-            return run_stock()
-        try:
-            if not is_library_code(stock):
-                raise Unsupported(f"GenerationMixin's decoding method {stock.__name__} has been patched by other code")
-            call = read(model, *args, **kwargs)
-        except Unsupported as unsupported:
-            reason = None if isinstance(unsupported, NeedsStockLoop) else str(unsupported)
-        else:
-            scope.count("accelerated")
-            return generate_rows(call, scope)
-        return _around_our_model(run_stock)() if reason is None else _fall_back(scope, reason, run_stock)
+        if (scope := switching_scope()) is None:
+            return stock(model, *args, **kwargs)
+        call = None
+        with suppress(Unsupported):
+            call = read(model, *args, **kwargs) if is_library_code(stock) else None
+        if call is None:
+            return as_one_call(scope, partial(stock, model, *args, **kwargs))
+        scope.count("accelerated")
+        scope.count_way("decoder")
+        return unswapped(partial(generate_rows, call, scope, partial(as_one_call, scope, is_counted=False)))
 
     return sample
 
 
+def _in_a_scope(how: Callable[[Scope, Any, Callable[[], Any]], Any], stock: Method) -> Method:
+    """`how` is given the scope, the model, and the call of the stock method."""
+
+    @wraps(stock)
+    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(stock, model, *args, **kwargs)
+        return run() if (scope := switching_scope()) is None else how(scope, model, run)
+
+    return method
+
+
 def _on_stock(reason: str, stock: Method) -> Method:
-    @wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        run_stock = partial(stock, *args, **kwargs)
-        return run_stock() if (scope := _switching_scope()) is None else _fall_back(scope, reason, run_stock)
-
-    return method
+    return _in_a_scope(lambda scope, _, run: on_stock(scope, reason, run), stock)
 
 
-def _around_our_model(stock: Method) -> Method:
-    """transformers' loop runs, and each call that it makes of the model is ours. Together they count as one."""
+# transformers' loop runs, and each call that it makes of the model finds its own way. An encoder's is a part of it.
+_stock_loop = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run))
+_encoding = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run, is_counted=False))
+_encoding_images = partial(_in_a_scope, partial(call_method, is_counted=False))
 
-    @wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return _with_value(_uncounted, [True], partial(stock, *args, **kwargs))
 
-    return method
+def _or_tracing(stock: Callable[[], bool]) -> Callable[[], bool]:
+    """While it believes that it is being captured, transformers reads no mask on the host."""
+    return wraps(stock)(lambda: not torch.compiler.is_dynamo_compiling() and (is_tracing.get() or stock()))
 
 
 def _direct_call(stock: Method) -> Method:
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return stock(model, *args, **kwargs)
-        if (scope := _switching_scope()) is None:
-            if isinstance(model, GenerationMixin) and (starter := _starter()) is not None:
-                starter.fall_back(_ANOTHER_THREAD)
-            return stock(model, *args, **kwargs)
-        if isinstance(model, GenerationMixin):
-            try:
-                run = prepare_forward(model, args, kwargs)
-            except Unsupported as unsupported:
-                reason = str(unsupported)
-            else:
-                if (uncounted := _uncounted.get()) is None or (uncounted and uncounted.pop()):
-                    scope.count("accelerated")
-                return run()
-        elif is_supported_body(model):
-            name = type(model).__name__
-            reason = f"{name} was called without its output layer, or through .forward; call the whole model(...)"
-        else:
-            return stock(model, *args, **kwargs)
-        return _fall_back(scope, reason, partial(stock, model, *args, **kwargs))
+        if (scope := switching_scope()) is not None:
+            return call_model(scope, stock, model, args, kwargs)
+        if (starter := _starter()) is not None:
+            starter.fall_back(_ANOTHER_THREAD, may_raise=isinstance(model, GenerationMixin))
+        return stock(model, *args, **kwargs)
 
     return call

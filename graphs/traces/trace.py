@@ -1,0 +1,113 @@
+"""The calls that one run of a function made, in order, with the layout of every tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """One storage. Views share theirs, so a back end that goes by layouts need not run them."""
+
+    nbytes: int
+    constant: Tensor | None = None  # a tensor on it, if it holds the same at every run and no weight went into that
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor. `kept` is the tensor itself if it came from outside the function, as a weight does."""
+
+    memory: Memory
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    kept: Tensor | None = None
+
+
+class Node(NamedTuple):
+    """One call of an ATen overload or of one of our ops. Its arguments have values in place of tensors."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    written: tuple[Memory, ...]  # that it fills or changes; none if it only makes views
+    is_view: bool
+
+
+@dataclass(eq=False)
+class Trace:
+    inputs: list[Value] = field(default_factory=list)
+    outside: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def prune(self) -> None:
+        """Drop the calls whose results nothing needs."""
+        needed: set[Value | Memory] = {*self.outputs, *(value.memory for value in self.outputs)}
+        lasting, kept = {value.memory for value in self.inputs}, []
+        for node in reversed(self.nodes):
+            is_check = node.result is None and not node.written
+            if is_check or any(each in needed or each in lasting for each in (*node.written, *values_in(node.result))):
+                kept.append(node)
+                for value in values_in((node.args, node.kwargs)):
+                    needed.update((value, value.memory))
+        self.nodes = kept[::-1]
+
+    @cached_property
+    def used(self) -> set[Memory]:
+        computing = [(node.args, node.kwargs) for node in self.nodes if not node.is_view]
+        return {value.memory for value in values_in([computing, self.outputs])}
+
+    @cached_property
+    def function(self) -> Callable[..., Sequence[Tensor]]:
+        """Takes the inputs and gives the outputs. It is straight-line code, which a compiler reads quickly."""
+        names = {value: f"t{i}" for i, value in enumerate(self.inputs)}
+        namespace: dict[str, Any] = {"__name__": __name__}
+
+        def constant(value: Any) -> str:
+            namespace[name := f"c{len(namespace)}"] = value
+            return name
+
+        def text(value: Any) -> str:
+            if isinstance(value, Value):
+                return names.setdefault(value, f"t{len(names)}")
+            if not isinstance(value, list | tuple):
+                return repr(value) if value is None or type(value) in (int, bool) else constant(value)
+            items = "".join(f"{text(item)}, " for item in value)
+            return f"{constant(type(value))}({items})" if hasattr(value, "_fields") else f"[{items}]"
+
+        lines = [f"def traced({', '.join(names.values())}):"]
+        names |= {value: constant(value.kept) for value in self.outside}
+        for target, args, kwargs, result, *_ in self.nodes:
+            call = ", ".join([*map(text, args), *(f"{name}={text(value)}" for name, value in kwargs.items())])
+            results = result if isinstance(result, list | tuple) else None
+            assigned = text(result) if results is None else f"[{', '.join(text(x) if x else '_' for x in results)}]"
+            lines.append(f"    {'' if result is None else assigned + ' = '}{constant(target)}({call})")
+        exec("\n".join([*lines, f"    return {text(self.outputs)}"]), namespace)
+        function: Callable[..., Sequence[Tensor]] = namespace["traced"]
+        return function
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from values_in(item)
+
+
+def mapped(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """With the function applied to each leaf of that kind. It is several times quicker than torch's `tree_map`."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {name: mapped(item, kind, function) for name, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", tuple)(mapped(item, kind, function) for item in tree)
+    return tree

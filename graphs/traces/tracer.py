@@ -1,0 +1,159 @@
+"""Runs a function once, for real, and writes down its calls. It stops at the first thing that a replay would miss."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphswitch.graphs.guard import noticing_host_reads, unguarded
+from graphswitch.ops.registry import Op, Values, tensors_in
+from graphswitch.ops.scope import Scope
+
+from .trace import Memory, Node, Trace, Value, mapped, values_in
+
+aten = torch.ops.aten
+_PLUMBING = ("torch.", "graphswitch.")
+
+
+class NotStatic(BaseException):
+    """The function may do something else at its next call. Not an Exception, so that the function cannot catch it."""
+
+
+def trace(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], scope: Scope) -> Trace:
+    """The function may write to `inputs`, which share no memory, and may read any other tensor. Raises NotStatic."""
+    tracer = _Tracer(inputs)
+    with scope.inner(scope.mode, tracer) as inner:
+        inner.audit = None
+        with noticing_host_reads(tracer), tracer:
+            outputs = function()
+    return tracer.finished(outputs)
+
+
+class _Tracer(TorchDispatchMode):
+    reaches_inner_scopes = False
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._trace, self._device = Trace(), inputs[0].device
+        self._values: dict[int, tuple[Value, Tensor]] = {}  # by identity; the tensors are kept so that it stays theirs
+        self._firsts: dict[torch.UntypedStorage, Value] = {}
+        self._foreign: set[Memory] = set()  # which the function must not write
+        self._changed: set[Memory] = set()
+        self._trace.inputs = [self._note(tensor) for tensor in inputs]
+
+    def finished(self, outputs: Sequence[Tensor]) -> Trace:
+        self._trace.outputs = [self._value(tensor) for tensor in outputs]
+        tensors = dict(self._values.values())
+        for node in self._trace.nodes:
+            is_known = not node.is_view and "empty" not in node.target.__name__ and not isinstance(node.target, Op)
+            if is_known and all(value.memory.constant is not None for value in values_in((node.args, node.kwargs))):
+                for value in values_in(node.result):
+                    value.memory.constant = None if value.memory in self._changed else tensors.get(value)
+        self._trace.prune()
+        return self._trace
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Names the model's own line, in place of the user's."""
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            frame = frame.f_back
+        where = "" if frame is None else f" in {frame.f_code.co_qualname}"
+        raise NotStatic(problem.partition(" at ")[0] + where)
+
+    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
+        """It hears of these itself."""
+
+    def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        with unguarded(), scope.inner(scope.mode) as direct:
+            args = mapped(values, Tensor, self._value)
+            return self._add(op, args, {}, op.mutated(values), lambda: op.run_kernel(direct, values))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            kwargs = kwargs or {}
+            if func is aten.lift_fresh.default:  # as `torch.tensor` makes, and the function may then write
+                self._value(args[0]).memory.constant = args[0]
+                func = aten.clone.default
+            self._check(func, args)
+            given, named = mapped((args, kwargs), Tensor, self._value)
+            if torch.Tag.inplace_view in func.tags:
+                return self._reshape(func, args, kwargs, given, named)
+            written = list(tensors_in(_written(func, args, kwargs)))
+            return self._add(func, given, named, written, lambda: func(*args, **kwargs))
+
+    def _check(self, func: Any, args: Sequence[Any]) -> None:
+        is_indexing = func.overloadpacket in (aten.index, aten.index_put, aten.index_put_)
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
+            self.refuse("it draws random numbers")
+        if torch.Tag.data_dependent_output in func.tags:
+            self.refuse("it reads a tensor on the host")
+        if (
+            any(index.dtype == torch.bool for index in tensors_in(args[1]))
+            if is_indexing
+            else torch.Tag.dynamic_output_shape in func.tags
+        ):
+            self.refuse("it makes a tensor whose size depends on values")
+
+    def _add(self, target: Any, args: Any, kwargs: Any, written: Sequence[Tensor], run: Callable[[], Any]) -> Any:
+        changed = {self._value(tensor).memory for tensor in written}
+        if changed & self._foreign:
+            self.refuse("it writes to a tensor of the model")
+        self._changed |= changed
+        shapes, result = [tensor.shape for tensor in written], run()
+        if shapes != [tensor.shape for tensor in written]:
+            self.refuse("it resizes a tensor")
+        if isinstance(result, bool | int | float | complex):
+            self.refuse("it reads a tensor on the host")
+        fresh = [tensor for tensor in tensors_in(result) if tensor.untyped_storage() not in self._firsts]
+        made = mapped(result, Tensor, self._note)
+        filled = (*changed, *(self._firsts[tensor.untyped_storage()].memory for tensor in fresh))
+        self._trace.nodes.append(Node(target, args, kwargs, made, filled, result is not None and not filled))
+        return result
+
+    def _reshape(self, func: Any, args: Any, kwargs: Any, given: Any, named: Any) -> Tensor:
+        """A view in place is written down as a plain one."""
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if name in ("resize", "resize_as", "set") or given[0].kept is not None or given[0] in self._trace.inputs:
+            self.refuse("it resizes a tensor")
+        tensor: Tensor = func(*args, **kwargs)
+        view = getattr(getattr(aten, name), func._overloadname)
+        self._trace.nodes.append(Node(view, given, named, self._note(tensor), (), True))
+        return tensor
+
+    def _value(self, tensor: Tensor) -> Value:
+        if (known := self._values.get(id(tensor))) is not None:
+            return known[0]
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            self.refuse(f"it computes with a {type(tensor).__name__} that is not a plain tensor")
+        first = self._firsts.get(tensor.untyped_storage())
+        value = self._note(tensor)
+        if first is None or first.memory in self._foreign:
+            value.kept = tensor
+            self._foreign.add(value.memory)
+            self._trace.outside.append(value)
+        else:
+            layout = first, value.shape, value.strides, value.offset
+            self._trace.nodes.append(Node(aten.as_strided.default, layout, {}, value, (), True))
+        return value
+
+    def _note(self, tensor: Tensor) -> Value:
+        if tensor.device != self._device and not (tensor.is_cpu and tensor.ndim == 0):
+            self.refuse(f"it computes with a tensor that is not on {self._device}")
+        if tensor.is_conj() or tensor.is_neg():
+            self.refuse("it takes a lazy conjugate")
+        storage = tensor.untyped_storage()
+        memory = self._firsts[storage].memory if storage in self._firsts else Memory(storage.nbytes())
+        value = Value(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        self._firsts.setdefault(storage, value)
+        self._values[id(tensor)] = value, tensor
+        return value
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if not func._schema.is_mutable:
+        return []
+    declared = [(i, each.name) for i, each in enumerate(func._schema.arguments) if each.is_write]
+    return [args[i] if i < len(args) else kwargs.get(name) for i, name in declared]

@@ -1,0 +1,85 @@
+"""Judges each call of a model that runs its own code, by what stock makes of the very same arguments and cache."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import Cache
+
+from graphswitch.adapter.paged_cache import make_unpaged
+from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.twin import twin_of_model
+from graphswitch.ops.tolerance import model_error
+from graphswitch.switch.scopes import Options, opened
+from graphswitch.traced.state import State
+
+from .baseline import Widened
+
+
+class Errors(NamedTuple):
+    """Of one call's logits, or of its first floating result, against the float32 model's."""
+
+    largest: float
+    rms: float
+
+
+class JudgedCall(NamedTuple):
+    ours: Errors
+    stock: Errors
+    floor: float  # the RMS error that float32 rounding accounts for
+
+
+def judged(model: nn.Module, arguments: tuple[Any, Any], run: Callable[[], Any]) -> tuple[Any, JudgedCall | None]:
+    """The result of `run`, which is the call itself."""
+    is_narrow = any(weight.itemsize < 4 for weight in model.parameters() if weight.is_floating_point())
+    stock = _on_stock(model, arguments, widened=False)
+    exact = _on_stock(model, arguments, widened=True) if is_narrow else stock
+    result = run()
+    if exact is None or stock is None or (ours := _main_result(result)) is None:
+        return result, None
+    is_ordinary = stock.abs() < torch.finfo(stock.dtype).max / 2
+    wanted = exact[is_ordinary].double()
+
+    def errors(tensor: Tensor) -> Errors:
+        if tensor.shape != exact.shape:
+            return Errors(math.inf, math.inf)
+        wrong = (tensor[is_ordinary] - wanted).nan_to_num(math.inf, math.inf, math.inf)
+        return Errors(float(wrong.abs().max()), float(wrong.square().mean().sqrt()))
+
+    floor = model_error([]) * float(wanted.square().mean().sqrt())
+    return result, JudgedCall(errors(ours), errors(stock), floor) if len(wanted) else None
+
+
+def worst(errors: Sequence[Errors]) -> Errors:
+    return Errors(*map(max, zip(*errors, strict=True)))
+
+
+def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Tensor | None:
+    """On a twin of the model and a copy of its cache, with the random numbers that the call itself will get."""
+    twin, (args, kwargs) = twin_of_model(model), tree_map_only(Cache, copy.deepcopy, arguments)
+    args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, (args, kwargs))
+    for module in twin.modules() if widened else ():
+        module._buffers.update({name: _wide(x) for name, x in module._buffers.items() if x is not None})
+    for cache in (leaf for leaf in tree_leaves((args, kwargs)) if widened and isinstance(leaf, Cache)):
+        make_unpaged(cache)
+        with suppress(NotStatic):
+            for holder, name, _ in State(cache).places:
+                holder[name] = _wide(holder[name])
+    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    with opened(Options("stock"), None), torch.random.fork_rng(gpus), Widened(torch.float32) if widened else nullcontext():
+        return _main_result(twin(*args, **kwargs))
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def _main_result(result: Any) -> Tensor | None:
+    leaves = [getattr(result, "logits", None), *tree_leaves(result)]
+    floating = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return next((leaf for leaf in floating if leaf.ndim), floating[0] if floating else None)

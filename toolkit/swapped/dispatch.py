@@ -1,0 +1,95 @@
+"""Takes over a few of torch's ops in one thread, as autocast does: under a dispatch key that only that thread has on.
+
+So nothing is patched, and every other op costs what it did.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch._C import _are_functorch_transforms_active as is_transformed
+from torch._C import _is_any_autocast_enabled as is_autocasting
+
+from graphswitch.ops.registry import TORCH
+from graphswitch.ops.scope import active_scope
+
+from .heavy_ops import HEAVY_OPS, Left, Swap
+
+T = TypeVar("T")
+
+_C: Any = torch._C
+_KEY_NAME = "TESTING_ONLY_GenericMode"  # the one key above autograd that torch gives no job
+_KEY = _C._dispatch_key_parse(_KEY_NAME)
+_KEYS, _BELOW = _C.DispatchKeySet(_KEY), _C._dispatch_keyset_full_after(_KEY)
+_registering = threading.Lock()
+
+
+class _Current(threading.local):
+    swap: Swap | None = None
+    is_own_code = False
+
+
+_current = _Current()
+
+
+def current_swap() -> Swap | None:
+    return _current.swap
+
+
+def is_own_code() -> bool:
+    return _current.is_own_code
+
+
+def as_own_code(run: Callable[[], T]) -> T:
+    """The models that it calls run their own code, and are given no faster way."""
+    before = _current.is_own_code
+    try:
+        _current.is_own_code = True
+        return run()
+    finally:
+        _current.is_own_code = before
+
+
+@contextmanager
+def swapping(swap: Swap | None) -> Iterator[None]:
+    """With None, the ops are torch's again."""
+    with _registering:
+        _libraries()
+    before = _current.swap
+    try:
+        _current.swap = swap
+        with _C._IncludeDispatchKeyGuard(_KEY), _C._SetExcludeDispatchKeyGuard(_KEY, swap is None):
+            yield
+    finally:
+        _current.swap = before
+
+
+@cache
+def _libraries() -> tuple[Any, Any]:
+    """The kernels stay registered for as long as these live."""
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    for name, ours in HEAVY_OPS.items():
+        aten.impl(name, _kernel(name, ours), _KEY_NAME, with_keyset=True)
+    return others, aten
+
+
+def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    stock, excluding, left = getattr(torch.ops.aten, name).default, _C._ExcludeDispatchKeyGuard, {(name, TORCH): 1}
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_autocasting():  # which comes back here with the tensors converted
+            return stock.redispatch(keys & _BELOW, *args, **kwargs)
+        with excluding(_KEYS):
+            swap, scope = _current.swap, active_scope()
+            if swap is None or scope is None or scope.mode == "stock" or torch.is_grad_enabled() or is_transformed():
+                return stock(*args, **kwargs)
+            if (result := ours(swap, *args, **kwargs)) is not Left:
+                return result
+            scope.add_calls(left)
+            return stock(*args, **kwargs)
+
+    return kernel

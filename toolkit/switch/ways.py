@@ -1,0 +1,200 @@
+"""Runs each call of a model in the fastest way that gives its answer: on our decoder, traced, swapped or on stock."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from graphswitch.adapter.body import is_described_body
+from graphswitch.adapter.checks import check_plain_run
+from graphswitch.adapter.forward import parameters_of, prepare_forward
+from graphswitch.adapter.paged_cache import is_paged
+from graphswitch.eager.cpu import tune_for, with_team
+from graphswitch.graphs import idle
+from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.reading import Unsupported, check_kernels_exist
+from graphswitch.ops.scope import Scope, active_scope
+from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, swapping
+from graphswitch.swapped.heavy_ops import Swap
+from graphswitch.swapped.limits import limits_in
+from graphswitch.swapped.rounding import RoundedWeights
+from graphswitch.traced.step import continued_cache, decoding_rows
+from graphswitch.traced.steps import run_traced
+
+T = TypeVar("T")
+Method = Callable[..., Any]
+
+_WAYS = ("decoder", "traced", "swapped")
+_TRACING = ("replay", "graph")
+_MOST_TEAM_ROWS = 8
+
+
+class _Outcome:
+    """Of one `generate` call, or of a direct call outside any. It counts once, under the fastest way that it took."""
+
+    def __init__(self, is_counted: bool) -> None:
+        self.is_counted = is_counted
+        self.ways: set[str] = set()
+        self.reasons: dict[str, str] = {}  # why not each faster way
+        self.refused: dict[nn.Module, str] = {}  # by our decoder, which is slow to ask
+
+    def note(self, way: str, scope: Scope) -> None:
+        if self.is_counted and not self.ways:
+            scope.count("accelerated")
+        self.ways.add(way)
+
+    def report(self, scope: Scope) -> None:
+        if self.is_counted and self.ways:
+            way = min(self.ways, key=_WAYS.index)
+            if way == "swapped" and scope.mode in _TRACING:
+                self.reasons.setdefault("traced", "not traced, because it decodes no token on a cache of transformers'")
+            scope.count_way(way, () if way == "decoder" else self.reasons.values())
+
+
+_outcome: ContextVar[_Outcome | None] = ContextVar("graphswitch_outcome", default=None)
+_is_reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
+
+
+def switching_scope() -> Scope | None:
+    """The scope in which to take over a call, or None if it is to run as it is without a word."""
+    scope = active_scope()
+    return None if scope is None or scope.mode == "stock" or _is_reported.get() else scope
+
+
+def on_stock(scope: Scope, reason: str, run: Callable[[], T], may_raise: bool = True) -> T:
+    scope.fall_back(reason, may_raise)
+    return _with_value(_is_reported, True, partial(unswapped, run))
+
+
+def unswapped(run: Callable[[], T]) -> T:
+    if current_swap() is None:
+        return run()
+    with swapping(None):
+        return run()
+
+
+def as_one_call(scope: Scope, run: Callable[[], T], is_counted: bool = True) -> T:
+    """The model calls that `run` makes count as one, or as none."""
+    if _outcome.get() is not None:
+        return run()
+    outcome = _Outcome(is_counted)
+    try:
+        return _with_value(_outcome, outcome, run)
+    finally:
+        outcome.report(scope)
+        if "traced" in outcome.ways:
+            idle.trim()
+
+
+def call_model(scope: Scope, stock: Method, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`stock` takes the model and the arguments, and runs the model's own code."""
+    if is_own_code():
+        return stock(model, *args, **kwargs)
+    if (outcome := _outcome.get()) is None:
+        return as_one_call(scope, partial(call_model, scope, stock, model, args, kwargs))
+    run, is_outermost = partial(stock, model, *args, **kwargs), current_swap() is None
+    is_decoder = isinstance(model, GenerationMixin) or (isinstance(model, PreTrainedModel) and is_described_body(model))
+    if is_decoder and model not in outcome.refused:
+        try:
+            on_decoder = prepare_forward(model, args, kwargs)
+        except Unsupported as unsupported:
+            outcome.refused[model] = str(unsupported)
+        else:
+            outcome.note("decoder", scope)
+            return unswapped(on_decoder)
+    reason = outcome.refused.get(model) or f"{type(model).__name__} has no description"
+    if (obstacle := _obstacle(scope, model if is_outermost else None, reason)) is not None:
+        return on_stock(scope, obstacle, run, may_raise=is_decoder)
+    outcome.reasons.setdefault("decoder", f"not on our decoder, because {reason}")
+    outcome.note("swapped", scope)
+    work = partial(_own_code, scope, outcome, stock, model, _by_name(model, args, kwargs), run)
+    return scope.observer.own_code(model, args, kwargs, work) if is_outermost and scope.observer else work()
+
+
+def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted: bool = True) -> T:
+    """For a method that calls parts of a model which no stand-in sees. It may switch gradients off for itself."""
+
+    def method() -> T:
+        if is_counted and (outcome := _outcome.get()) is not None:
+            outcome.note("swapped", scope)
+        with _swapped(scope, model, afresh=True):
+            return run()
+
+    return as_one_call(scope, run if scope.invariant else method, is_counted)
+
+
+def _obstacle(scope: Scope, model: nn.Module | None, reason: str) -> str | None:
+    """Why not even the swap can be made."""
+    try:
+        check_plain_run()
+        if model is not None and (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():
+            check_kernels_exist(weight.dtype, weight.device)
+    except Unsupported as unsupported:
+        return str(unsupported)
+    return f"invariant=True needs our decoder, and {reason}" if scope.invariant else None
+
+
+def _own_code(
+    scope: Scope, outcome: _Outcome, stock: Method, model: Any, arguments: dict[str, Any], run: Callable[[], Any]
+) -> Any:
+    cache, is_outermost = continued_cache(arguments), current_swap() is None
+    rows = 0 if cache is None else decoding_rows(arguments)
+    if scope.quantize_cache and cache is not None and not is_paged(cache):
+        scope.fall_back("quantize_cache needs our decoder, so the cache is not quantised")
+    with _swapped(scope, model, afresh=cache is None):
+        if rows and cache is not None and scope.mode in _TRACING and not is_paged(cache):
+            try:
+                result = run_traced(model, partial(_plainly, stock), arguments, cache, rows, scope)
+            except NotStatic as problem:
+                outcome.reasons.setdefault("traced", f"{type(model).__name__} is not traced, because {problem}")
+            else:
+                outcome.note("traced", scope)
+                return result
+        # The threads stand by, and fetch the next weights while Python runs. torch's own ops then have only one.
+        is_light = 0 < rows <= _MOST_TEAM_ROWS and not any(getattr(cache, "is_linear", ()))
+        is_direct = scope.mode == "eager" and scope.audit is None
+        return with_team(run) if is_light and is_direct and is_outermost and model.device.type == "cpu" else run()
+
+
+@contextmanager
+def _swapped(scope: Scope, model: nn.Module, afresh: bool) -> Iterator[None]:
+    """Our ops take the place of torch's, unless they already do. `afresh` checks the bytes of quantised weights."""
+    limits, outer = limits_in(scope), current_swap()
+    if outer is not None and outer.limits is limits and (outer.rounded and outer.rounded.kind) == scope.quantize:
+        yield
+        return
+    kept: WeakKeyDictionary[nn.Module, RoundedWeights | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
+    if model not in kept:
+        tune_for(model.parameters())
+    if afresh or model not in kept:
+        kept[model] = None if scope.quantize is None else RoundedWeights(model, scope.quantize)
+    with swapping(Swap(limits, kept[model])):
+        yield
+
+
+def _plainly(stock: Method, model: Any, arguments: dict[str, Any]) -> Any:
+    return as_own_code(partial(stock, model, **arguments))
+
+
+def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Nothing, unless they are a transformers model's and fit."""
+    if not isinstance(model, PreTrainedModel):
+        return {}
+    names = parameters_of(model.__class__)[: len(args)]
+    fits = len(names) == len(args) and not kwargs.keys() & set(names)
+    return dict(zip(names, args, strict=False)) | kwargs if fits else {}
+
+
+def _with_value(variable: ContextVar[Any], value: Any, run: Callable[[], T]) -> T:
+    """It is set inside the `try`, where Ctrl-C cannot leave it so."""
+    before = variable.get()
+    try:
+        variable.set(value)
+        return run()
+    finally:
+        variable.set(before)

@@ -1,0 +1,1 @@
+"""A model's own decode step, traced once and then replayed."""

@@ -1,0 +1,148 @@
+"""One call of a model that decodes a token, and the bucket of fixed shapes that it falls in."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
+from transformers import Cache
+
+from graphswitch.graphs.identity import PLAIN, describe
+from graphswitch.graphs.runner import padded_rows
+from graphswitch.graphs.traces.tracer import NotStatic
+
+from .state import State
+
+_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+_LEAST_LENGTH, _LEAST_SOURCE = 256, 64
+_CHECKS_IN_A_BUCKET = 8  # along each length
+
+
+class Padding(NamedTuple):
+    """How a tensor lies in its buffer."""
+
+    shape: tuple[int, ...]  # the buffer's
+    dtype: torch.dtype
+    rows: int | None  # which dim they are
+    tokens: int | None
+
+
+def continued_cache(arguments: dict[str, Any]) -> Cache | None:
+    """The cache among a call's arguments, if it already holds something."""
+    cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
+    for layer in getattr(getattr(cache, "self_attention_cache", cache), "layers", ()):
+        state = vars(layer)
+        if any(state.get("has_previous_state", {}).values()) or ("keys" not in state and "_pages" in state):
+            return cache
+        if state.get("keys") is not None and state["keys"].numel():
+            return cache
+    return None
+
+
+def decoding_rows(arguments: dict[str, Any]) -> int:
+    """The number of rows if the call has one token in each, or else 0."""
+    tokens = next((arguments[name] for name in _TOKENS if arguments.get(name) is not None), None)
+    return len(tokens) if isinstance(tokens, Tensor) and tokens.shape[1:2] == (1,) else 0
+
+
+class Step:
+    """Raises NotStatic for arguments that have no fixed form.
+
+    Attributes:
+        tensors: those among the arguments. The cache's are in `state`.
+        paddings: of both.
+        signature: all that decides what the model's code does, but for the sizes that are padded.
+        bucket: those sizes, when padded.
+        neighbourhood: sizes that one check against a real step vouches for.
+    """
+
+    def __init__(self, model: Any, arguments: dict[str, Any], cache: Cache, rows: int) -> None:
+        self.cache, self.rows, self.state, self._given = cache, rows, State(cache), arguments
+        length, config = self.state.length, model.config
+        if any(layer.get_seq_length() != length for layer in self.state.layers):
+            raise NotStatic("its cache's layers differ in length")
+        self._is_seq2seq = getattr(config, "is_encoder_decoder", False) and "encoder_outputs" in arguments
+        pairs = zip(self.state.places, self.state.tensors, strict=True)
+        sources = {tensor.shape[-2] for place, tensor in pairs if place.kind == "source" and tensor.ndim == 4}
+        is_masked = self._is_seq2seq and model.main_input_name == "input_ids" and len(sources) == 1
+        self._source = source = sources.pop() if is_masked else 0
+        if source and arguments.get("attention_mask") is None:
+            ones = torch.ones(rows, source, dtype=torch.bool, device=self.state.tensors[0].device)
+            arguments = arguments | {"attention_mask": ones}
+        if arguments.get("labels") is not None:
+            raise NotStatic("it is given labels")
+        context = getattr(config.get_text_config(), "max_position_embeddings", None) if length else None
+        room = _room(length + 1, _LEAST_LENGTH) if length else 0
+        room = context if isinstance(context, int) and length + 1 < context < room else room
+        self.bucket = padded_rows(rows), room, _room(source, _LEAST_SOURCE) if source else 0
+        sizes = zip((length, source), self.bucket[1:], strict=True)
+        past_window = sum(length >= vars(layer).get("sliding_window", length + 1) for layer in self.state.layers)
+        self.neighbourhood = rows, past_window, *(size * _CHECKS_IN_A_BUCKET // (most or 1) for size, most in sizes)
+
+        named, self._structure = tree_flatten_with_path(dict(sorted(arguments.items())))
+        self._leaves = [self._shortened(path[0].key, leaf) for path, leaf in named]  # type: ignore[attr-defined]
+        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
+        self.paddings = [
+            self._of_argument(path[0].key, leaf)  # type: ignore[attr-defined]
+            for (path, _), leaf in zip(named, self._leaves, strict=True)
+            if isinstance(leaf, Tensor)
+        ]
+        self.paddings += map(self._of_state, self.state.places, self.state.tensors)
+        if other := [x for x in self._leaves if not isinstance(x, (Tensor, *PLAIN)) and x is not cache]:
+            raise NotStatic(f"it is given a {type(other[0]).__name__}")
+        plain = describe([leaf is cache or leaf for leaf in self._leaves if not isinstance(leaf, Tensor)], id)
+        self.signature: Hashable = self._structure, plain, self.state.skeleton, tuple(map(_unpadded, self.paddings))
+
+    def arguments(self, tensors: list[Tensor], cache: Cache) -> dict[str, Any]:
+        """The same arguments, with other tensors and another cache."""
+        others = iter(tensors)
+        leaves = [cache if x is self.cache else next(others) if isinstance(x, Tensor) else x for x in self._leaves]
+        arguments: dict[str, Any] = tree_unflatten(leaves, self._structure)
+        return arguments
+
+    def given(self, cache: Cache) -> dict[str, Any]:
+        """The arguments as they came, with another cache."""
+        return {name: cache if value is self.cache else value for name, value in self._given.items()}
+
+    def _is_own_mask(self, name: str, leaf: Any) -> bool:
+        own = "decoder_attention_mask" if self._is_seq2seq else "attention_mask"
+        return name == own and isinstance(leaf, Tensor) and leaf.ndim == 2
+
+    def _shortened(self, name: str, leaf: Any) -> Any:
+        """With no keys to hide, only the mask's last column can count."""
+        return leaf[:, -1:] if not self.state.length and self._is_own_mask(name, leaf) else leaf
+
+    def _of_argument(self, name: str, tensor: Tensor) -> Padding:
+        rows = 1 if name.endswith("position_ids") and tensor.ndim == 3 else 0
+        if self.state.length and self._is_own_mask(name, tensor) and tensor.shape[1] == self.state.length + 1:
+            return self._padding(tensor, rows, 1, self.bucket[1])
+        if self._source and name in ("attention_mask", "encoder_outputs") and tensor.shape[1:2] == (self._source,):
+            return self._padding(tensor, rows, 1, self.bucket[2])
+        return self._padding(tensor, rows)
+
+    def _of_state(self, place: Any, tensor: Tensor) -> Padding:
+        if place.kind == "growing" or (place.kind == "source" and self._source and tensor.ndim == 4):
+            return self._padding(tensor, 0, 2, self.bucket[1 if place.kind == "growing" else 2])
+        return self._padding(tensor, 0)
+
+    def _padding(self, tensor: Tensor, rows: int, tokens: int | None = None, room: int = 0) -> Padding:
+        shape = list(tensor.shape)
+        if has_rows := len(shape) > rows and shape[rows] == self.rows:
+            shape[rows] = self.bucket[0]
+        if tokens is not None:
+            shape[tokens] = room
+        return Padding(tuple(shape), tensor.dtype, rows if has_rows else None, tokens)
+
+
+def _room(length: int, least: int) -> int:
+    """Some is always spare, so that a check can tell whether it is seen."""
+    return max(least, 1 << length.bit_length())
+
+
+def _unpadded(padding: Padding) -> Hashable:
+    shape = list(padding.shape)
+    for dim in padding[2:]:
+        if dim is not None:
+            shape[dim] = -1
+    return *shape, padding.dtype
