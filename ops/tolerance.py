@@ -27,12 +27,14 @@ def same_values(a: Tensor, b: Tensor) -> bool:
 
 def is_close(actual: Tensor, expected: Tensor, allowed: float) -> bool:
     """Whether the relative RMS error is within that. Integers, and values as large as a mask's, must be equal."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or not expected.is_floating_point():
-        return actual.dtype == expected.dtype and same_values(actual, expected)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if torch.equal(actual, expected) or not expected.is_floating_point():
+        return same_values(actual, expected)
     is_ordinary = expected.abs() < torch.finfo(expected.dtype).max / 2
-    error = (actual.double() - expected.double())[is_ordinary].norm()
-    is_near = bool(error <= allowed * expected[is_ordinary].double().norm())
-    return is_near and same_values(actual[~is_ordinary], expected[~is_ordinary])
+    ours, theirs = (tensor.where(is_ordinary, 0).double() for tensor in (actual, expected))
+    is_near = bool((ours - theirs).norm() <= allowed * theirs.norm())
+    return is_near and same_values(actual.where(~is_ordinary, 0), expected.where(~is_ordinary, 0))
 
 
 def allowance(expected: Tensor, terms: int | None, size: float = 1.0) -> tuple[float, float]:

@@ -68,6 +68,11 @@ def has_only_our_kernels() -> bool:
     return all(op.kernels[0].native for op in _OPS)
 
 
+def torch_linear() -> tuple[str, Callable[[int, int, Tensor, Tensor, Tensor | None], Tensor]]:
+    """The name of `linear`'s kernel, and a form of it that takes torch's own arguments. See product.h."""
+    return f"cpu/{_selected}", _MODULES[_selected].torch_linear
+
+
 def identities(containers: list[Any], objects: list[Any], tensors: list[Tensor]) -> bytes:
     """Bytes that change with the items of some dicts and lists, other objects' classes, or tensors' places."""
     found: bytes = _NATIVE.identities(containers, objects, tensors)

@@ -24,6 +24,21 @@ void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights)
   launch_product(call, {x.with_middle(), out.with_middle(), std::move(weights), parts});
 }
 
+void plan_torch_linear(Call& call) {
+  int64_t rank = call.integer(), most = call.integer();
+  Tensor x = rank == 3 ? call.input(floating, {any, any, any}) : call.input(floating, {any, any}).with_middle();
+  auto [rows, columns, depth, _] = x.shape;
+  Tensor matrix = call.input(x.dtype, {any, depth});
+  int64_t tokens = rows * columns, outputs = matrix.shape[0];
+  Weight weight{matrix, call.optional(x.dtype, {outputs}), outputs};
+  accept(tokens <= most && tokens * outputs * depth > 0);
+  accept(rows == 1 || columns == 1 || x.stride[0] == columns * x.stride[1]);
+  Tensor out = rank == 3 ? call.output(x.dtype, {rows, columns, outputs}) : call.output(x.dtype, {rows, outputs});
+  x = {x.data, x.dtype, 3, {tokens, 1, depth}, {x.stride[columns > 1], 0, x.stride[2]}};
+  out = {out.data, x.dtype, 3, {tokens, 1, outputs}, {outputs * size_of(x.dtype), 0, size_of(x.dtype)}};
+  launch_product(call, {x, out, {weight}, 1});
+}
+
 namespace {
 
 KERNEL(linear) {

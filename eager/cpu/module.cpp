@@ -11,6 +11,7 @@
 
 #include "call.h"
 #include "pool.h"
+#include "product.h"
 #include "python.h"
 #include "team.h"
 #include "team_size.h"
@@ -340,6 +341,10 @@ DEFINE_MODULE(MODULE_NAME, module) {
     names.append(kernel.op);
   }
   module.attr("ops") = names;
+  module.def("torch_linear", [](const nb::args& args) {
+    LaunchList list;
+    return call_kernel({"linear", plan_torch_linear}, args, list, {});
+  });
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("add", &Program::add)

@@ -37,4 +37,7 @@ std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked);
 void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights);
 void plan_routed_layer(Call& call, Tensor x, const std::vector<Weight>& weights);
 
+// `linear` as torch takes it. The arguments are x's rank, the most tokens to accept, x, a matrix and a bias.
+void plan_torch_linear(Call& call);
+
 }  // namespace gs

@@ -113,6 +113,13 @@ def _stack(out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> None:
     _cat(out, [part.unsqueeze(dim) for part in parts], dim)
 
 
+@_rule("repeat")
+def _repeat(out: Tensor, x: Tensor, counts: Sequence[int]) -> None:
+    x = x[(None,) * (len(counts) - x.ndim)]
+    tiles = out.view([each for pair in zip(counts, x.shape, strict=True) for each in pair])
+    apply(tiles, "copy", x[(None, slice(None)) * x.ndim])
+
+
 @_rule("constant_pad_nd")
 def _pad(out: Tensor, x: Tensor, widths: Sequence[int], value: float = 0) -> None:
     _require(min(widths, default=0) >= 0)

@@ -70,7 +70,7 @@ class Snapshot:
             identities([vars(model)], [], []),
             identities([], self._modules, self._tensors),
             type(model),
-            list(starmap(getattr, self._methods)),
+            [getattr(method, "stands_for", method) for method in starmap(getattr, self._methods)],
             [tensor.item() for tensor in self._scalars],
             list(map(_WRITES, self._counted)),
         )

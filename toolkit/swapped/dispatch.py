@@ -7,14 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import is_grad_enabled
 from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _is_any_autocast_enabled as is_autocasting
 
+from graphswitch.eager.cpu import has_only_our_kernels, torch_linear
+from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.registry import TORCH
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.scope import Scope, active_scope, innermost
 
 from .heavy_ops import HEAVY_OPS, Left, Swap
 
@@ -27,8 +30,19 @@ _KEYS, _BELOW = _C.DispatchKeySet(_KEY), _C._dispatch_keyset_full_after(_KEY)
 _registering = threading.Lock()
 
 
+class _Shortcut(NamedTuple):
+    """It holds in the scope that it was made in."""
+
+    innermost: Scope | None
+    tallies: Any
+    most_tokens: dict[torch.dtype, int]
+    call: tuple[str, str]
+    run: Callable[..., Any]
+
+
 class _Current(threading.local):
     swap: Swap | None = None
+    shortcut: _Shortcut | None = None
     is_own_code = False
 
 
@@ -58,13 +72,13 @@ def swapping(swap: Swap | None) -> Iterator[None]:
     """With None, the ops are torch's again."""
     with _registering:
         _libraries()
-    before = _current.swap
+    before = _current.swap, _current.shortcut
     try:
-        _current.swap = swap
+        _current.swap, _current.shortcut = swap, _shortcut_for(swap)
         with _C._IncludeDispatchKeyGuard(_KEY), _C._SetExcludeDispatchKeyGuard(_KEY, swap is None):
             yield
     finally:
-        _current.swap = before
+        _current.swap, _current.shortcut = before
 
 
 @cache
@@ -73,7 +87,8 @@ def _libraries() -> tuple[Any, Any]:
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
     for name, ours in HEAVY_OPS.items():
-        aten.impl(name, _kernel(name, ours), _KEY_NAME, with_keyset=True)
+        kernel = _kernel(name, ours)
+        aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, _KEY_NAME, with_keyset=True)
     return others, aten
 
 
@@ -85,7 +100,7 @@ def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
             return stock.redispatch(keys & _BELOW, *args, **kwargs)
         with excluding(_KEYS):
             swap, scope = _current.swap, active_scope()
-            if swap is None or scope is None or scope.mode == "stock" or torch.is_grad_enabled() or is_transformed():
+            if swap is None or scope is None or scope.mode == "stock" or is_grad_enabled() or is_transformed():
                 return stock(*args, **kwargs)
             if (result := ours(swap, *args, **kwargs)) is not Left:
                 return result
@@ -93,3 +108,36 @@ def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
             return stock(*args, **kwargs)
 
     return kernel
+
+
+def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
+    """A decode step comes through here hundreds of times, so in the usual case C++ makes all of the checks."""
+    stock, excluding, left = torch._C._nn.linear, _C._ExcludeDispatchKeyGuard, ("linear", TORCH)
+
+    def linear(keys: Any, x: Any, matrix: Any, bias: Any = None) -> Any:
+        shortcut = _current.shortcut
+        if shortcut is None or innermost.get() is not shortcut.innermost or is_grad_enabled() or is_autocasting():
+            return general(keys, x, matrix, bias)
+        _, tallies, most, call, run = shortcut
+        if not x.is_cpu or x.is_nested or not (tokens := most.get(x.dtype)):
+            return general(keys, x, matrix, bias)
+        if (rank := x.ndim) > 1 and x.numel() > tokens * x.shape[-1]:
+            with excluding(_KEYS):
+                result, call = stock(x, matrix, bias), left
+        elif (result := run(rank, tokens, x, matrix, bias)) is NotImplemented:
+            return general(keys, x, matrix, bias)
+        for tally in tallies:
+            tally[call] += 1
+        return result
+
+    return linear
+
+
+def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
+    scope = active_scope()
+    if swap is None or swap.rounded or scope is None or not scope.is_fast or scope.audit or not has_only_our_kernels():
+        return None
+    if scope.interceptor not in (None, COMPILED_DEFINITIONS):
+        return None
+    most, (name, run) = {dtype: sizes.tokens for dtype, sizes in swap.limits.on_cpu.items()}, torch_linear()
+    return _Shortcut(innermost.get(), scope.tallies, most, ("linear", name), run)

@@ -186,4 +186,5 @@ def _direct_call(stock: Method) -> Method:
             starter.fall_back(_ANOTHER_THREAD, may_raise=isinstance(model, GenerationMixin))
         return stock(model, *args, **kwargs)
 
+    call.stands_for = stock  # type: ignore[attr-defined]
     return call
