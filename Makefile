@@ -9,7 +9,7 @@ NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
 SANITIZED_TESTS := tests/eager/test_kernels.py tests/eager/test_cpu.py tests/eager/test_team.py tests/eager/test_tuning.py \
-  tests/ops/test_registry.py \
+  tests/ops/test_registry.py tests/graphs/test_traces.py tests/swapped/test_heavy_ops.py \
   tests/ops/test_layouts.py tests/engine/test_exactness.py
 
 .PHONY: demo test test-long sanitize soak lint bench gpu install
@@ -25,7 +25,7 @@ test: $(INSTALLED)
 
 # The tests that `test` leaves out. Only here is tests/long collected, since it needs more packages.
 test-long: $(INSTALLED)
-	$(PIP) lm-eval lm-format-enforcer
+	$(PIP) lm-eval lm-format-enforcer trl sentence-transformers pillow
 	$(PYTEST) -m long -o norecursedirs=__pycache__ $(ARGS)
 
 # The sanitized kernels stay in a folder of their own; tests/long/sanitized.py loads them from there.
@@ -53,12 +53,13 @@ lint: $(INSTALLED) build/view
 	PYTHONPATH=build/view:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S $(BIN)/lint-imports --no-cache
 
 bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python llama-cpp-python gguf matplotlib
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python llama-cpp-python gguf matplotlib sentence-transformers
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/prefixes.py
 	$(BIN)/python benchmarks/uses.py
+	$(BIN)/python benchmarks/any_model.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/quantised.py --cache
 	$(BIN)/python benchmarks/parallel.py

@@ -126,7 +126,10 @@ def minilm(rounds: int) -> None:
     model, compiled = SentenceTransformer(name), SentenceTransformer(name)
     compiled[0].auto_model.compile(dynamic=True)
     rows = [[f"{name}, over stock", "eager", "compiled"]]
-    for work, batches in {"one at a time": [[each[:80]] for each in sentences], "32 together": [sentences[:32]]}.items():
+    for work, batches in {
+        "one at a time": [[each[:80]] for each in sentences],
+        "32 together": [sentences[:32]],
+    }.items():
 
         def encode(encoder: Any, batches: list[list[str]] = batches) -> None:
             for batch in batches:

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import json
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -29,11 +28,11 @@ _NAMES = {
     intermediate_size_mlp dense_intermediate_size block_ff_dim prefix_dense_intermediate_size dim_ff""",
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
     moe_shared_expert_intermediate_size expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank""",
-    16: """head_dim d_kv d_head dim_head kv_channels v_head_dim global_head_dim linear_key_head_dim linear_value_head_dim
-    hidden_size_per_layer_input swa_head_dim index_head_dim mamba_d_head mamba_head_dim laurel_rank""",
-    8: """rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size mamba_chunk_size chunk_size
-    num_experts num_local_experts n_routed_experts moe_num_experts sliding_window attention_chunk_size window_size
-    attention_window_size""",
+    16: """head_dim d_kv d_head dim_head kv_channels v_head_dim global_head_dim linear_key_head_dim
+    linear_value_head_dim hidden_size_per_layer_input swa_head_dim index_head_dim mamba_d_head mamba_head_dim laurel_rank""",
+    8: """rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size mamba_chunk_size
+    chunk_size num_experts num_local_experts n_routed_experts moe_num_experts sliding_window attention_chunk_size
+    window_size attention_window_size""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
     num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_attention_heads
     num_encoder_attention_heads linear_num_value_heads mamba_n_heads mamba_num_heads index_n_heads""",
@@ -132,7 +131,7 @@ def survey(model_type):
         is_ours = any(kernel.startswith("cpu/") for kernels in report.kernels.values() for kernel in kernels)
         found[mode] = next(iter(report.ways)) if is_ours and not report.fallbacks else "stock"
         found["reasons"] = [*report.fallbacks, *(reason for reason in report.reasons if "not traced" in reason)]
-        found["left"] = Counter({op: each["torch"] for op, each in report.kernels.items() if "torch" in each})
+        found["left"] = [op for op, kernels in report.kernels.items() if "torch" in kernels]
     found["engine"] = _in_the_engine(model, found)
     return found
 

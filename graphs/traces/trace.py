@@ -68,7 +68,7 @@ class Trace:
     def function(self) -> Callable[..., Sequence[Tensor]]:
         """Takes the inputs and gives the outputs. It is straight-line code, which a compiler reads quickly."""
         names = {value: f"t{i}" for i, value in enumerate(self.inputs)}
-        namespace: dict[str, Any] = {"__name__": __name__}
+        namespace: dict[str, Any] = {}
 
         def constant(value: Any) -> str:
             namespace[name := f"c{len(namespace)}"] = value

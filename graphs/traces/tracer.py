@@ -119,8 +119,7 @@ class _Tracer(TorchDispatchMode):
         if name in ("resize", "resize_as", "set") or given[0].kept is not None or given[0] in self._trace.inputs:
             self.refuse("it resizes a tensor")
         tensor: Tensor = func(*args, **kwargs)
-        view = getattr(getattr(aten, name), func._overloadname)
-        self._trace.nodes.append(Node(view, given, named, self._note(tensor), (), True))
+        self._trace.nodes.append(Node(getattr(aten, name), given, named, self._note(tensor), (), True))
         return tensor
 
     def _value(self, tensor: Tensor) -> Value:

@@ -82,14 +82,13 @@ def test_a_change_within_a_call_acts_from_the_next_token(name, kind):
     def run(mode, at=3):
         model = with_lora()
         options = changing(kind, (CHANGES | UNSUPPORTED)[name], model, at) | EVERYTHING
-        with gs.mode(mode) as scope, warnings.catch_warnings():
-            warnings.simplefilter("ignore", gs.FallbackWarning)
+        with gs.mode(mode) as scope:
             return model.generate(**tiny.prompts(5, 9), max_new_tokens=7, **options), scope.report
 
     (ours, report), (theirs, _) = run("replay"), run("stock")
     torch.testing.assert_close((ours.sequences, ours.logits), (theirs.sequences, theirs.logits), atol=1e-3, rtol=0)
     assert tiny.cache_of(ours).get_seq_length() == tiny.cache_of(theirs).get_seq_length()
-    assert (report.accelerated, len(report.fallbacks)) == (1, name in UNSUPPORTED)
+    assert (report.accelerated, len(report.reasons)) == (1, name in UNSUPPORTED)
     assert name == "merged" or not torch.allclose(run("stock", at=99)[0].logits[-1], ours.logits[-1], atol=1e-2)
 
 
@@ -97,8 +96,7 @@ def test_a_change_within_a_call_acts_from_the_next_token(name, kind):
 def test_rows_that_ended_before_a_hook_came_stay_ended(options):
     def run(mode, **more):
         model = with_lora()
-        with gs.mode(mode), warnings.catch_warnings():
-            warnings.simplefilter("ignore", gs.FallbackWarning)
+        with gs.mode(mode):
             acting = changing("streamer", UNSUPPORTED["a hook"], model, 5)
             return model.generate(**tiny.prompts(7, 7, 7), max_new_tokens=9, **acting, **options, **more)
 
@@ -107,9 +105,9 @@ def test_rows_that_ended_before_a_hook_came_stay_ended(options):
     assert expected[1, -1] == tiny.PAD != expected[0, -1]
 
 
-def test_a_hook_that_comes_within_a_strict_call_is_an_error():
+def test_a_hook_that_comes_within_a_strict_and_invariant_call_is_an_error():
     model = with_lora()
-    with pytest.raises(gs.FallbackError, match="lm_head has a forward hook"):
+    with pytest.raises(gs.FallbackError, match="lm_head has a forward hook"), gs.mode(invariant=True):
         tiny.generate(model, tiny.prompts(5), **changing("processor", UNSUPPORTED["a hook"], model, 3))
 
 

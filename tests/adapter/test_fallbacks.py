@@ -1,6 +1,7 @@
-"""What we cannot run exactly runs on stock, with one warning and a reason."""
+"""What our decoder cannot run exactly runs swapped, or else on stock with one warning. Either way there is a reason."""
 
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,6 +31,17 @@ def falls_back(call, reason):
     assert len(scope.report.fallbacks) == 1
     assert scope.report.fallbacks[0] in str(scope.report)
     with pytest.raises(gs.FallbackError, match=reason), gs.mode(strict=True), gs.mode("reference"):
+        call()
+
+
+def runs_swapped(call, reason):
+    expected = call()
+    for mode in ("eager", "replay"):
+        with gs.mode(mode, strict=True) as scope:
+            torch.testing.assert_close(call(), expected, rtol=0, atol=1e-4)
+        assert scope.report.accelerated == 1 and "decoder" not in scope.report.ways
+        assert re.search(reason, scope.report.reasons[0])
+    with pytest.raises(gs.FallbackError, match=reason), gs.mode(strict=True, invariant=True):
         call()
 
 
@@ -66,7 +78,6 @@ CHANGES = {
     ),
     "forward replaced": lambda m: setattr(m.norm, "forward", doubled(m.norm.forward)),
     "activation Tanh": lambda m: setattr(m.layers[0].mlp, "act_fn", nn.Tanh()),
-    "float64": lambda m: m.double(),
     "not causal": lambda m: setattr(m.config, "is_causal", False),
     "default cache": lambda m: setattr(m.config, "sliding_window", 3),
 }
@@ -77,19 +88,18 @@ def test_a_change_to_the_model_after_a_first_call_takes_effect(reason):
     model = tiny.llama(tie_word_embeddings=True)
     tiny.generate(model, tiny.prompts(4))
     CHANGES[reason](model.model)
-    falls_back(generating(model), reason)
+    runs_swapped(generating(model), reason)
 
 
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("assistant_early_exit", {"assistant_early_exit": 1, **tiny.prompts(6)}),
         ("output_attentions", {"output_attentions": True}),
         ("default cache", {"cache_implementation": "static"}),
     ],
 )
 def test_unsupported_arguments(model, reason, options):
-    falls_back(generating(model, **options), reason)
+    runs_swapped(generating(model, **options), reason)
 
 
 @pytest.mark.parametrize(
@@ -101,34 +111,46 @@ def test_unsupported_arguments(model, reason, options):
     ],
 )
 def test_unsupported_arguments_of_a_direct_call(model, reason, options):
-    falls_back(torch.no_grad()(lambda: model(tiny.prompts(4)["input_ids"], **options).logits), reason)
+    runs_swapped(torch.no_grad()(lambda: model(tiny.prompts(4)["input_ids"], **options).logits), reason)
 
 
-def test_calling_the_body_alone(model):
-    falls_back(torch.no_grad()(lambda: model.forward(**tiny.prompts(4)).logits), "call the whole model")
+def test_float64(model):
+    falls_back(generating(model.double()), "float64")
+
+
+def test_early_exit_runs_in_transformers_loop(model):
+    call = generating(model, assistant_early_exit=1, **tiny.prompts(6))
+    with gs.mode(strict=True) as scope:
+        tokens = call()
+    assert torch.equal(tokens, call()) and "paged_attention" in scope.report.kernels
+
+
+def test_a_patched_function_of_torch(model, monkeypatch):
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", doubled(nn.functional.scaled_dot_product_attention))
+    runs_swapped(generating(model), "scaled_dot_product_attention has been patched")
 
 
 def test_another_architecture():
     config = hf.OPTConfig(hidden_size=16, ffn_dim=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=100)
-    falls_back(generating(hf.OPTForCausalLM(config).eval()), "OPTForCausalLM is not a supported architecture")
+    runs_swapped(generating(hf.OPTForCausalLM(config).eval()), "OPTForCausalLM has no description")
 
 
 def test_a_config_setting_that_is_not_understood():
-    falls_back(generating(tiny.model("Gemma3", attn_logit_softcapping=5.0)), "sets attn_logit_softcapping to 5.0")
+    runs_swapped(generating(tiny.model("Gemma3", attn_logit_softcapping=5.0)), "sets attn_logit_softcapping to 5.0")
 
 
 def test_padding_after_a_token_under_a_sliding_window():
     model, mask = tiny.model("Mistral", sliding_window=3), torch.tensor([[1, 0, 0, 1, 1, 1, 1]] * 2)
-    falls_back(generating(model, attention_mask=mask), "pad on the left")
+    runs_swapped(generating(model, attention_mask=mask), "pad on the left")
 
 
 @pytest.mark.parametrize("make", [tiny.gpt2, functools.partial(tiny.llama, attention_dropout=0.5)])
 def test_active_dropout(make):
-    falls_back(generating(make().train()), r"model.eval\(\)")
+    runs_swapped(generating(make().train()), r"model.eval\(\)")
 
 
 def test_autocast(model):
-    falls_back(torch.autocast("cpu")(generating(model)), "autocast")
+    runs_swapped(torch.autocast("cpu")(generating(model)), "autocast")
 
 
 def test_a_forward_pass_with_gradients_still_trains(model):
@@ -142,7 +164,7 @@ def test_a_forward_pass_with_gradients_still_trains(model):
 @pytest.mark.parametrize(("owner", "name"), [(modeling_llama.LlamaMLP, "forward"), (modeling_llama, "rotate_half")])
 def test_patched_transformers_code(model, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
-    falls_back(generating(model), f"{name} has been patched")
+    runs_swapped(generating(model), f"{name} has been patched")
 
 
 @pytest.mark.parametrize(
@@ -159,12 +181,12 @@ def test_a_class_that_was_rebound_before_the_model_was_built(monkeypatch, home, 
     stock = getattr(home, name)
     members = {"forward": doubled(stock.forward), "__module__": stock.__module__ if poses else __name__}
     monkeypatch.setattr(home, name, type(name, (stock,), members))
-    falls_back(generating(build()), f"{name}.forward has been patched" if poses else f"{name} has been replaced by")
+    runs_swapped(generating(build()), f"{name}.forward has been patched" if poses else f"{name} has been replaced by")
 
 
 def test_a_class_that_was_rebound_to_another_model_s(monkeypatch):
     monkeypatch.setattr(modeling_llama, "LlamaRMSNorm", modeling_gemma3.Gemma3RMSNorm)
-    falls_back(generating(tiny.llama()), "LlamaRMSNorm has been replaced by .*Gemma3RMSNorm")
+    runs_swapped(generating(tiny.llama()), "LlamaRMSNorm has been replaced by .*Gemma3RMSNorm")
 
 
 def test_a_class_that_was_rebound_afterwards_leaves_the_model_on_our_ops(model, monkeypatch):
@@ -188,7 +210,7 @@ def test_a_class_that_was_rebound_afterwards_leaves_the_model_on_our_ops(model, 
 )
 def test_code_that_was_taken_from_elsewhere(model, monkeypatch, owner, name, other):
     monkeypatch.setattr(owner, name, other)
-    falls_back(generating(model), f"{name} has been patched")
+    runs_swapped(generating(model), f"{name} has been patched")
 
 
 @pytest.mark.parametrize("in_class", [True, False])
@@ -209,13 +231,14 @@ def test_a_patched_method_that_forward_calls_acts_from_the_next_token(monkeypatc
     model = tiny.model("Gemma3")
     owner = modeling_gemma3.Gemma3RMSNorm if in_class else model.model.norm
     expected = scores()
-    with pytest.warns(gs.FallbackWarning, match="_norm (has been patched|replaced)"), gs.mode():
+    with gs.mode() as scope:
         torch.testing.assert_close(scores(), expected, rtol=0, atol=1e-4)
+    assert re.search("_norm (has been patched|replaced)", scope.report.reasons[0])
 
 
 def test_a_global_hook(model):
     with nn.modules.module.register_module_forward_hook(lambda *args: None):
-        falls_back(generating(model), "global forward hook")
+        runs_swapped(generating(model), "global forward hook")
 
 
 def test_transformers_own_recording_hooks_are_not_user_hooks(model):

@@ -71,6 +71,12 @@ def test_float32_adapters_on_a_bfloat16_model_in_the_engine():
 @pytest.mark.parametrize(
     ("options", "reason"), [({"use_dora": True}, "not plain LoRA"), ({"lora_dropout": 0.5}, "eval")]
 )
-def test_what_is_not_plain_lora_falls_back(model, options, reason):
-    with pytest.raises(gs.FallbackError, match=reason):
-        tiny.generate(adapted(model, **options).train(), tiny.prompts(3))
+def test_what_is_not_plain_lora_runs_swapped(model, options, reason):
+    def generate(mode):
+        torch.manual_seed(0)
+        return tiny.generate(model, tiny.prompts(3), mode)
+
+    model = adapted(model, **options).train()
+    with gs.mode() as scope:
+        assert torch.equal(generate("eager"), generate("stock"))
+    assert scope.report.ways == {"swapped": 1} and reason in scope.report.reasons[0]

@@ -37,7 +37,8 @@ def install(monkeypatch, make_kernel=tried_kernel):
     monkeypatch.setitem(runner.BACK_ENDS, "cpu", cuda.CudaRecording)
     monkeypatch.setattr(cuda, "_devices", {})
     for op in OPS:
-        monkeypatch.setattr(op, "kernels", (make_kernel(op),))
+        if kernel_for(op) is not None:
+            monkeypatch.setattr(op, "kernels", (make_kernel(op),))
     add_widening_matmul()
     return streams.spy(monkeypatch, "cpu")
 

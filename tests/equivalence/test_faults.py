@@ -14,7 +14,7 @@ import graphswitch as gs
 from graphswitch import ops
 from graphswitch.engine import input_batch
 from graphswitch.graphs import runner
-from graphswitch.models import loaded
+from graphswitch.models import llama, loaded
 
 MODELS = {"llama": tiny.llama, "replayed llama": tiny.llama, "gpt2": tiny.gpt2}
 MODELS["bf16 llama"] = lambda: tiny.llama(torch.bfloat16)
@@ -151,10 +151,11 @@ def test_verify_names_a_compiler_fault(tmp_path):
 
 def test_a_model_that_computes_something_else_is_not_blamed_on_a_kernel(monkeypatch, tmp_path):
     model = tiny.llama(num_hidden_layers=3)
-    linear = torch.nn.functional.linear
-    target = model.model.layers[1].mlp.down_proj.weight
+    read = llama.LlamaLike.mlp
     monkeypatch.setattr(
-        torch.nn.functional, "linear", lambda x, w, b=None: linear(x, w, b) * (1 + (w is target and x.ndim == 3))
+        llama.LlamaLike,
+        "mlp",
+        lambda self, block: read(self, block)._replace(activation="relu" if block is model.model.layers[1] else "silu"),
     )
     fault = gs.verify(generate, model, modes=[], folder=tmp_path).modes["eager"].fault
     assert (fault.cause, fault.op, fault.layer) == ("model", None, 1)

@@ -97,10 +97,15 @@ def test_it_follows_named_modes_turns_threads_generators_and_coroutines(model):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_function_that_only_fell_back_is_not_a_pass(model, strict):
-    result = gs.verify(gs.inference(strict=strict)(generate), model, cache_implementation="static")
+    result = gs.verify(gs.inference(strict=strict)(generate), model.double())
     assert (result.ok, set(verdicts(result).values())) == (False, {"fell back"})
-    assert "eager fell back: only the default cache" in str(result)
+    assert "eager fell back: weights in torch.float64" in str(result)
     assert not gs.verify(lambda: torch.ones(2) + 1).ok
+
+
+def test_a_static_cache_is_checked_on_the_model_s_own_code(model):
+    result = gs.verify(generate, model, modes=["replay"], cache_implementation="static")
+    assert result.ok, str(result)
 
 
 def test_beams_and_direct_calls_are_compared_too(model):

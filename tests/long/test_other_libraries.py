@@ -1,6 +1,8 @@
 """Code that was not written for graphswitch, unchanged under a scope."""
 
 import json
+import subprocess
+import sys
 
 import lm_eval
 import pytest
@@ -70,3 +72,16 @@ def test_constrained_decoding_gives_stock_s_text(smol32):
     expected = generate("stock")
     assert "city" in json.loads(expected)
     assert [generate(mode) for mode in ("eager", "replay", "graph")] == [expected] * 3
+
+
+def test_the_harness_s_own_command_under_graphswitch_run(tmp_path):
+    (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": t, "choices": c}) for t, c in QUESTIONS))
+    source = {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)}
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_text": "{{text}}"} | TASKS["multiple_choice"]
+    (tmp_path / "local.yaml").write_text(json.dumps(task))
+    harness = f"--model hf --model_args pretrained={NAME} --tasks local --include_path . --device cpu"
+    command = [sys.executable, "-m", "graphswitch", "run", "-m", "lm_eval", *harness.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "|local|" in done.stdout and "0 fallbacks" in done.stderr and "paged_attention" in done.stderr

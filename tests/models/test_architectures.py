@@ -136,8 +136,9 @@ def test_longrope_runs_up_to_its_original_length():
     model = tiny.model("Phi3", rope_parameters=rope, original_max_position_embeddings=16, max_position_embeddings=64)
     expected = tiny.generate(model, tiny.prompts(12), "stock", max_new_tokens=9)
     assert_stock_s(model, "eager", [12])
-    with pytest.warns(gs.FallbackWarning, match="LongRoPE"), gs.mode("eager"):
+    with gs.mode("eager") as scope:
         assert torch.equal(model.generate(**tiny.prompts(12), max_new_tokens=9), expected)
+    assert {"paged_attention", "dense_attention"} <= scope.report.kernels.keys()
 
 
 def test_another_architecture_can_be_registered(mode, monkeypatch):
@@ -152,14 +153,8 @@ def test_another_architecture_can_be_registered(mode, monkeypatch):
 
     assert_stock_s(model, mode, [9, 4])
     model.config.clip_qkv = 0.1
-    with pytest.raises(gs.FallbackError, match="sets clip_qkv to"):
+    with pytest.raises(gs.FallbackError, match="sets clip_qkv to"), gs.mode(invariant=True):
         tiny.generate(model, tiny.prompts(3), mode)
 
 
 ONES, ZEROS = torch.ones(64), torch.zeros(64)
-
-
-def test_an_unknown_architecture_is_an_error_that_lists_the_known(tmp_path):
-    tiny.model("Olmo").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"OlmoForCausalLM is not .* LlamaForCausalLM, .*DeepseekV3ForCausalLM"):
-        gs.Engine(tmp_path)

@@ -4,8 +4,6 @@ import inspect
 import warnings
 
 import pytest
-import tiny
-import torch
 import transformers as hf
 
 import graphswitch as gs
@@ -28,13 +26,6 @@ def test_generate_keeps_its_name_and_signature_in_a_scope(model):
     before = described()
     with gs.mode("eager"):
         assert described() == before
-
-
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, lambda: tiny.model("Gemma3")], ids=["llama", "gpt2", "gemma3"])
-def test_a_supported_models_body_is_a_fallback_whatever_its_name(make):
-    body = make().base_model
-    with gs.mode("eager"), torch.no_grad(), pytest.warns(gs.FallbackWarning, match=f"{type(body).__name__} was called"):
-        body(**tiny.prompts(4))
 
 
 def test_an_unrelated_model_with_a_bodys_name_is_left_alone():

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS
 
 _wholes: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -23,7 +24,9 @@ def with_head(body: Any) -> Any:
 
     Its body shares all attributes with the real one, and does not keep that alive.
     """
-    weight, whole = body.get_input_embeddings().weight, _wholes.get(body)
+    weight, whole = getattr(body.get_input_embeddings(), "weight", None), _wholes.get(body)
+    if type(weight) is not nn.Parameter or not weight.is_floating_point():
+        raise Unsupported("its embedding is not a plain one")
     if whole is None or whole.config is not body.config or type(whole.base_model) is not type(body):
         whole, mirror = object.__new__(_class_with_head(body)), object.__new__(type(body))
         mirror.__dict__ = vars(body)

@@ -1,6 +1,7 @@
 """The checks that `generate` and a direct call of the model both make."""
 
 import torch
+from torch.autograd import forward_ad
 
 from graphswitch.models.reading import Unsupported
 
@@ -9,7 +10,7 @@ def check_plain_run() -> None:
     """Refuse what torch does around its own ops, and no way of ours."""
     if torch.is_grad_enabled():
         raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
-    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         raise Unsupported("the model is being traced or transformed; do that outside the scope")
 
 

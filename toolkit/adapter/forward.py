@@ -40,7 +40,7 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     """Returns a function that runs the call. Raises Unsupported before anything has been changed."""
     check_torch_state()
     goes_on = any(getattr(kwargs.get(name), "get_seq_length", int)() for name in CACHE_NAMES)
-    whole = model if isinstance(model, GenerationMixin) else with_head(model)
+    whole: Any = model if isinstance(model, GenerationMixin) else with_head(model)
     loaded, config = _loaded(whole, afresh=not goes_on), model.config
     decoder, names = loaded.decoder, parameters_of(model.__class__)
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import graphswitch.ops as ops
+from graphswitch.graphs.identity import aliases
 from graphswitch.graphs.inductor import INDUCTOR
 from graphswitch.graphs.recording import Recording
 from graphswitch.models.parts import Decoder
@@ -196,8 +197,9 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _changed_input(op: Op[..., Any], before: Arguments, after: Arguments) -> str | None:
+    written = op.mutated(list(after.values()))
     for name, value in after.items():
-        is_copied = isinstance(value, Tensor) and name not in op.mutates and value.nbytes < _LARGE
+        is_copied = isinstance(value, Tensor) and not aliases(value, written) and value.nbytes < _LARGE
         if is_copied and not same_values(before[name], value.cpu()):
             return f"it changed its input {name}"
     return None

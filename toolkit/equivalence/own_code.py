@@ -71,7 +71,11 @@ def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Te
             for holder, name, _ in State(cache).places:
                 holder[name] = _wide(holder[name])
     gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    with opened(Options("stock"), None), torch.random.fork_rng(gpus), Widened(torch.float32) if widened else nullcontext():
+    with (
+        opened(Options("stock"), None),
+        torch.random.fork_rng(gpus),
+        Widened(torch.float32) if widened else nullcontext(),
+    ):
         return _main_result(twin(*args, **kwargs))
 
 

@@ -14,7 +14,14 @@ from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.shapes import FLOATS
 
 from .parts import Decoder, Linear, Rope, Router
-from .provenance import is_library_code, is_stock, methods_called, patched_functionals, patched_functions, patched_methods
+from .provenance import (
+    is_library_code,
+    is_stock,
+    methods_called,
+    patched_functionals,
+    patched_functions,
+    patched_methods,
+)
 
 _LORA = "peft.tuners.lora.layer", "Linear"
 _ACTIVATIONS = {

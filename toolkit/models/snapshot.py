@@ -62,14 +62,17 @@ class Snapshot:
         """A method of the model's own that is bound to a wrapper would keep both alive."""
         own = {name: x for name, x in vars(model).items() if isinstance(x, nn.Module) or not callable(x)}
         tables = [own, *filter(None, self._containers)]
-        return [*vars(model), *(x for each in tables for x in ((*each, *each.values()) if isinstance(each, dict) else each))]
+        return [
+            *vars(model),
+            *(x for each in tables for x in ((*each, *each.values()) if isinstance(each, dict) else each)),
+        ]
 
     def _state_of(self, model: nn.Module) -> tuple[object, ...]:
         return (
             identities(self._containers, [], []),
             identities([vars(model)], [], []),
             identities([], self._modules, self._tensors),
-            type(model),
+            (type(model), *map(id, filter(callable, vars(model).values()))),
             [getattr(method, "stands_for", method) for method in starmap(getattr, self._methods)],
             [tensor.item() for tensor in self._scalars],
             list(map(_WRITES, self._counted)),

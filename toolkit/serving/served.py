@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -106,7 +107,7 @@ class Served:
                 self._own_code = None
                 return load(self.model, self._quantisation, watch=True)
             except Unsupported as unsupported:
-                target = self._own(_with_own_code(self.model, unsupported), is_borrowed=True)
+                target = self._own(_with_own_code(self.model, unsupported, self._quantisation.cache), is_borrowed=True)
                 self._own_code = Snapshot(self.model, (), False), target
         if (own := _own_code_of(self._own_code[1])) is not None:
             own.round_weights(self._rounding)
@@ -152,8 +153,10 @@ def _own_code_of(model: LoadedModel) -> OwnCode | None:
     return model.decoder.foreign if isinstance(model.decoder.foreign, OwnCode) else None
 
 
-def _with_own_code(model: Any, unsupported: Unsupported) -> Decoder:
+def _with_own_code(model: Any, unsupported: Unsupported, quantised_cache: str | None = None) -> Decoder:
     with _refusing("model"):
+        if quantised_cache is not None:
+            raise Unsupported(f"quantize_cache cannot be applied off our decoder, and {unsupported}")
         return read_own_code(model, str(unsupported))
 
 
@@ -175,9 +178,12 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         return model, _read(model, "model")
     # transformers picks the class by the model's type, unless the checkpoint brings its own.
     built = None if "auto_map" in config else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
-    if is_split and named and not any(each in DESCRIPTIONS for each in (*named, built)):
-        known = ", ".join(DESCRIPTIONS)
-        raise ValueError(f"{' and '.join(map(str, named))} cannot be split over ranks; these can: {known}")
+    if named and not any(each in DESCRIPTIONS for each in (*named, built)):
+        names = " and ".join(map(str, named))
+        if is_split:
+            raise ValueError(f"{names} cannot be split over ranks; these can: {', '.join(DESCRIPTIONS)}")
+        if "auto_map" in config and not any(hasattr(transformers, str(each)) for each in named):
+            raise ValueError(f"{names} is not a supported architecture by name, since no checkpoint's code is run; load it")
     if place is not None and is_split:
         with _refusing("model"):
             return load_shard(name, place, device, dtype)

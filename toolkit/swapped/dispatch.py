@@ -19,7 +19,7 @@ from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.registry import TORCH
 from graphswitch.ops.scope import Scope, active_scope, innermost
 
-from .heavy_ops import HEAVY_OPS, Left, Swap
+from .heavy_ops import HEAVY_OPS, Swap
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
             swap, scope = _current.swap, active_scope()
             if swap is None or scope is None or scope.mode == "stock" or is_grad_enabled() or is_transformed():
                 return stock(*args, **kwargs)
-            if (result := ours(swap, *args, **kwargs)) is not Left:
+            if (result := ours(swap, *args, **kwargs)) is not None:
                 return result
             scope.add_calls(left)
             return stock(*args, **kwargs)

@@ -45,7 +45,7 @@ class OwnCode:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._picks_logits = "logits_to_keep" in parameters
-        owners = [each for each in walk(self._twin) if isinstance(vars(each).get("config"), PreTrainedConfig)]
+        owners: list[Any] = [each for each in walk(self._twin) if isinstance(vars(each).get("config"), PreTrainedConfig)]
         for owner, config in zip(owners, copy.deepcopy([each.config for each in owners]), strict=True):
             owner.config, config._attn_implementation = config, NAME
 

@@ -54,8 +54,8 @@ class NoCache(Cache):
     def __init__(self) -> None:
         super().__init__(layers=[])
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """Rows differ in length, so any use of this must fail."""
@@ -69,7 +69,7 @@ class _NoLength:
     def _refuse(self, *_: object) -> NoReturn:
         raise Unsupported("it counts positions by its cache's length, and not by position_ids")
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __index__ = __bool__ = __gt__ = __lt__ = __eq__ = _refuse  # type: ignore[assignment]
+    __add__ = __radd__ = __sub__ = __rsub__ = __index__ = __bool__ = __gt__ = __lt__ = __eq__ = _refuse
 
 
 @cache
@@ -78,12 +78,17 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
 
 
-def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, device: Any = None, **_: Any) -> _Mask:
+def _mask(
+    *, mask_function: Callable[..., Any], local_size: int | None = None, device: Any = None, **_: Any
+) -> _Mask:
     """A local mask is told by what it shows to queries around the edges of a window."""
     if mask_function is causal_mask_function:
         return _Mask()
     if local_size:
-        keys, zero = torch.arange(3 * local_size + 2, device=device), torch.zeros(1, 1, dtype=torch.int64, device=device)
+        keys, zero = (
+            torch.arange(3 * local_size + 2, device=device),
+            torch.zeros(1, 1, dtype=torch.int64, device=device),
+        )
         queries = keys[[0, local_size - 1, local_size, 2 * local_size + 1], None]
         shown = mask_function(zero, zero, queries, keys)
         for mask in (_Mask(window=local_size), _Mask(chunk=local_size)):

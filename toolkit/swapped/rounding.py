@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from graphswitch.graphs.identity import placement
 from graphswitch.models.quantising import BITS, current_copy
@@ -17,9 +17,11 @@ class RoundedWeights:
     """
 
     def __init__(self, model: Any, kind: str) -> None:
-        head = getattr(model.get_output_embeddings(), "weight", None) if hasattr(model, "get_output_embeddings") else None
-        self._weights: dict[int, tuple[Tensor, int]] = {
-            weight.untyped_storage()._cdata: (weight, 8 if weight is head else BITS[kind])
+        head = (
+            getattr(model.get_output_embeddings(), "weight", None) if hasattr(model, "get_output_embeddings") else None
+        )
+        self._weights: dict[UntypedStorage, tuple[Tensor, int]] = {
+            weight.untyped_storage(): (weight, 8 if weight is head else BITS[kind])
             for name, module in model.named_modules()
             for weight in module.parameters(recurse=False)
             if type(weight) is nn.Parameter and weight.ndim in (2, 3) and not _is_kept(name, module)
@@ -30,7 +32,7 @@ class RoundedWeights:
 
     def of(self, matrix: Tensor) -> Quantised | None:
         """For a matrix or a stack of them that is one of the weights, or a view of one."""
-        if (found := self._weights.get(matrix.untyped_storage()._cdata)) is None:
+        if (found := self._weights.get(matrix.untyped_storage())) is None:
             return None
         (weight, bits), key = found, placement(matrix)
         writes = 0 if weight.is_inference() else weight._version

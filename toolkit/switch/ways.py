@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.body import is_described_body
@@ -108,7 +108,9 @@ def call_model(scope: Scope, stock: Method, model: Any, args: tuple[Any, ...], k
             outcome.note("decoder", scope)
             return unswapped(on_decoder)
     reason = outcome.refused.get(model) or f"{type(model).__name__} has no description"
-    if (obstacle := _obstacle(scope, model if is_outermost else None, reason)) is not None:
+    if (weight := next(model.parameters(), None)) is None and isinstance(model, PreTrainedModel):
+        return run()
+    if (obstacle := _obstacle(scope, weight, reason)) is not None:
         return on_stock(scope, obstacle, run, may_raise=is_decoder)
     outcome.reasons.setdefault("decoder", f"not on our decoder, because {reason}")
     outcome.note("swapped", scope)
@@ -128,11 +130,11 @@ def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted
     return as_one_call(scope, run if scope.invariant else method, is_counted)
 
 
-def _obstacle(scope: Scope, model: nn.Module | None, reason: str) -> str | None:
+def _obstacle(scope: Scope, weight: Tensor | None, reason: str) -> str | None:
     """Why not even the swap can be made."""
     try:
         check_plain_run()
-        if model is not None and (weight := next(model.parameters(), None)) is not None and weight.is_floating_point():
+        if weight is not None and weight.is_floating_point():
             check_kernels_exist(weight.dtype, weight.device)
     except Unsupported as unsupported:
         return str(unsupported)
@@ -183,9 +185,9 @@ def _plainly(stock: Method, model: Any, arguments: dict[str, Any]) -> Any:
 
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Nothing, unless they are a transformers model's and fit."""
-    if not isinstance(model, PreTrainedModel):
+    if not issubclass(kind := model.__class__, PreTrainedModel):
         return {}
-    names = parameters_of(model.__class__)[: len(args)]
+    names = parameters_of(kind)[: len(args)]
     fits = len(names) == len(args) and not kwargs.keys() & set(names)
     return dict(zip(names, args, strict=False)) | kwargs if fits else {}
 

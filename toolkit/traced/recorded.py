@@ -1,11 +1,9 @@
 """Traces a model's step for one bucket, and checks a replay of it against a real step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from transformers import Cache
@@ -53,8 +51,11 @@ class TracedStep:
             return tensors
 
         rounded = (swap := current_swap()) and swap.rounded
-        with _tracing():
+        token = is_tracing.set(True)
+        try:
             self.trace = trace(run, buffers, scope)
+        finally:
+            is_tracing.reset(token)
         if not before.is_back(twin):
             raise NotStatic("it keeps a state in its modules")
         self.read = [value.memory in self.trace.used for value in self.trace.inputs[:first]]
@@ -96,7 +97,9 @@ class TracedStep:
         after = State(cache)
         if after.skeleton != state.skeleton or after.length != state.length + bool(state.length):
             raise NotStatic("a real step changes its cache in another way than the recording")
-        expected += [t[:, :, -1:] if p.kind == "growing" else t for p, t in zip(after.places, after.tensors, strict=True)]
+        expected += [
+            t[:, :, -1:] if p.kind == "growing" else t for p, t in zip(after.places, after.tensors, strict=True)
+        ]
         for padding in (_POISON, 0):
             slot.load_arguments(step, self.read)
             slot.load_state(step, padding)
@@ -105,21 +108,11 @@ class TracedStep:
         if not all(map(same_values, *runs)):
             raise NotStatic("it lets padding into its result")
         allowed = model_error({t.dtype for t in (*expected, *self._weights) if t.is_floating_point()})
-        if len(runs[1]) != len(expected) or not all(is_close(*pair, allowed) for pair in zip(runs[1], expected, strict=True)):
+        if len(runs[1]) != len(expected) or not all(
+            is_close(*pair, allowed) for pair in zip(runs[1], expected, strict=True)
+        ):
             raise NotStatic("a recording of it did not give a real step's result")
         self.checked.add(step.neighbourhood)
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
-    token = is_tracing.set(True)
-    try:
-        yield
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise NotStatic(f"it does not run on a cache of fixed size ({type(error).__name__}: {cause})") from None
-    finally:
-        is_tracing.reset(token)
 
 
 def _replaced_in(after: State, before: State, buffers: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:

@@ -105,9 +105,10 @@ class Slot:
             if place.kind == "growing":
                 start = max(length + 1 - place.holder.get("sliding_window", length + 1), 0)
                 self._handed[index] = self._aliases[index].narrow(2, start, length - start)
-            elif index in replaced:
-                self._handed[index] = None
-            place.holder[place.name] = _corner(replaced[index], tensor).clone() if index in replaced else self._handed[index]  # fmt: skip
+            if index in replaced:
+                self._handed[index], place.holder[place.name] = None, _corner(replaced[index], tensor).clone()
+            else:
+                place.holder[place.name] = self._handed[index]
         for layer in state.layers:
             if "cumulative_length" in vars(layer):
                 layer.cumulative_length = length

@@ -14,6 +14,7 @@ from graphswitch.graphs.identity import PLAIN
 from graphswitch.graphs.traces.tracer import NotStatic
 
 _APPENDING = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
+_PLAIN = (*PLAIN, type)
 _KEYS_AND_VALUES = ("keys", "values")
 
 
@@ -53,7 +54,7 @@ class State:
                 self.places.append(Place(holder, name, kind if kind and name in _KEYS_AND_VALUES else "fixed"))
                 self.tensors.append(value)
                 self._parts.append(name)
-            elif isinstance(value, (*PLAIN, type)):
+            elif isinstance(value, _PLAIN):
                 if not (kind == "growing" and name == "cumulative_length") and name != "_is_user_defined":
                     self._parts += name, value
             elif isinstance(value, PreTrainedConfig):
@@ -64,20 +65,16 @@ class State:
                 self._parts.append(...)
 
 
-def twin_of(cache: Cache, tensors: Iterator[Tensor]) -> Any:
-    """A copy with these tensors, in the order of its state's."""
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return next(tensors)
-        if isinstance(value, (*PLAIN, type, PreTrainedConfig)):
-            return value
-        twin = copy.copy(value) if isinstance(value, list | dict) else object.__new__(type(value))
-        for name, item in _items(_contents(value)):
-            _contents(twin)[name] = copied(item)
-        return twin
-
-    return copied(cache)
+def twin_of(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """A copy of a cache with these tensors, in the order of its state's."""
+    if isinstance(value, Tensor):
+        return next(tensors)
+    if isinstance(value, (*_PLAIN, PreTrainedConfig)):
+        return value
+    twin = copy.copy(value) if isinstance(value, list | dict) else object.__new__(type(value))
+    for name, item in _items(_contents(value)):
+        _contents(twin)[name] = twin_of(item, tensors)
+    return twin
 
 
 class StaticLayer:

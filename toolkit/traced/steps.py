@@ -4,9 +4,9 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,7 +17,7 @@ from graphswitch.graphs.traces.player import Player
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.reading import Unsupported, check_untouched, walk
 from graphswitch.models.snapshot import Snapshot
-from graphswitch.ops.scope import Scope
+from graphswitch.ops.scope import FallbackError, Scope
 from graphswitch.swapped.dispatch import swapping
 
 from .recorded import Call, TracedStep
@@ -27,21 +27,35 @@ from .step import Step
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.")
 _MOST_SIGNATURES, _MOST_TRACES, _MOST_SLOTS, _MOST_VERSIONS = 12, 64, 8, 3
 _MOST_WASTED, _WORTHWHILE = 6, 16  # versions in a row of a model, each of which ran fewer than so many steps
+_PATIENCE = 128  # steps for which such a model must then stay the same
+
+
+class _Refusal(NamedTuple):
+    problem: str
+    tries_left: int
+
+    @property
+    def is_final(self) -> bool:
+        return not self.tries_left
 
 
 class _Version:
-    """All that is kept of a model as it was at one time.
-
-    Attributes:
-        traces: by signature and bucket, the least recently used first. Text says why there is none.
-    """
+    """All that is kept of a model as it was at one time. Its tables go by signature and bucket."""
 
     def __init__(self, model: Any) -> None:
         self.snapshot, self.problem = Snapshot(model, (), False), _problem_with(model)
         self.signatures: dict[Hashable, int] = {}
-        self.traces: dict[Hashable, TracedStep | str] = {}
+        self.traces: dict[Hashable, TracedStep] = {}  # the least recently used first
+        self.refusals: dict[Hashable, _Refusal] = {}
         self.slots: list[tuple[TracedStep, str, Slot]] = []  # those not in use, with their modes
         self.steps = 0
+
+    def keep(self, key: Hashable, traced: TracedStep) -> None:
+        if len(self.traces) >= _MOST_TRACES:
+            self.traces.pop(key, None)
+        self.traces[key] = traced
+        for old in list(self.traces)[:-_MOST_TRACES]:
+            self.traces.pop(old, None)
 
 
 class _Steps:
@@ -50,7 +64,7 @@ class _Steps:
     def __init__(self, model: Any) -> None:
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
         self._versions: list[_Version] = []
-        self._wasted, self._allowance = 0, idle.limit()
+        self._wasted, self.allowance = 0, idle.limit()
         self._lock = threading.RLock()
         idle.register(self)
 
@@ -58,7 +72,7 @@ class _Steps:
         return sum(slot.nbytes for _, (*_, slot) in self._vacant())
 
     def shrink(self, allowance: int) -> None:
-        self._allowance, excess = allowance, self.idle_bytes() - allowance
+        self.allowance, excess = allowance, self.idle_bytes() - allowance
         for version, entry in self._vacant():
             if excess > 0:
                 excess -= entry[2].nbytes
@@ -72,20 +86,20 @@ class _Steps:
         version = self._version(model)
         step = Step(model, arguments, cache, rows)
         key = self._signature(version, (step.signature, scope.quantize)), step.bucket
-        traced = version.traces[key] = version.traces.pop(key, "")
-        if isinstance(traced, str) and traced:
-            raise NotStatic(traced)
-        traced = traced if isinstance(traced, TracedStep) and traced.is_current() else None
+        if (refusal := version.refusals.get(key)) is not None and refusal.is_final:
+            raise NotStatic(refusal.problem)
+        traced = version.traces.get(key)
+        traced = traced if traced is not None and traced.is_current() else None
         slot = None if traced is None else self._lease(version, traced, step, scope.mode)
         if traced is None or slot is None or step.neighbourhood not in traced.checked:
             try:
                 traced, slot = self._prepare(model, call, step, traced, slot, scope)
-            except NotStatic as problem:
-                version.traces[key] = str(problem)
+            except FallbackError:
                 raise
-            version.traces[key] = traced
-            for old in list(version.traces)[:-_MOST_TRACES]:
-                version.traces.pop(old, None)
+            except (NotStatic, Exception) as error:
+                version.refusals[key] = refusal = _refusal(error, refusal)
+                raise NotStatic(refusal.problem) from None
+        version.keep(key, traced)
         with swapping(None):
             slot.load_arguments(step, traced.read)
             slot.load_replaced(step) if slot.holds(step) else slot.load_state(step)
@@ -141,7 +155,7 @@ class _Steps:
             if self._versions and self._versions[0].problem is None:
                 self._wasted = self._wasted + 1 if self._versions[0].steps < _WORTHWHILE else 0
             version = _Version(model)
-            version.steps = -_WORTHWHILE * 2**self._wasted if self._wasted > _MOST_WASTED else 0
+            version.steps = -_PATIENCE if self._wasted > _MOST_WASTED else 0
         self._versions = [version, *(each for each in self._versions if each is not version)][:_MOST_VERSIONS]
         if version.problem is not None:
             raise NotStatic(version.problem)
@@ -183,9 +197,21 @@ def _is_vacated(slot: Slot, step: Step) -> bool:
         step.state.tensors = [holder[name] for holder, name, _ in step.state.places]
 
 
-def _shrinking(steps: _Steps) -> Any:
+def _refusal(error: BaseException, earlier: _Refusal | None) -> _Refusal:
+    """An error may be the fault of one call's tokens, so a few more calls get a try."""
+    if isinstance(error, NotStatic):
+        return _Refusal(str(error), 0)
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return _Refusal(f"it does not run on a cache of fixed size ({cause})", earlier.tries_left - 1 if earlier else 2)
+
+
+def _shrinking(steps: _Steps) -> Callable[[], None]:
+    def shrink() -> None:
+        if (alive := ref()) is not None:
+            alive.shrink(alive.allowance)
+
     ref = weakref.ref(steps)
-    return lambda: (alive := ref()) and alive.shrink(alive._allowance)
+    return shrink
 
 
 def _problem_with(model: Any) -> str | None:
