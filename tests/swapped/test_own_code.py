@@ -1,6 +1,7 @@
 """A model with no description runs its own code, with our ops in place of torch's heavy ones."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -200,3 +201,26 @@ def test_a_user_s_kernel_gets_the_calls_on_the_model_s_own_weights(model, monkey
 
     direct(model, inputs=tiny.prompts(200))
     assert addresses == {module.weight.data_ptr() for module in model.modules() if isinstance(module, nn.Linear)}
+
+
+@pytest.mark.parametrize("is_defined_late", [False, True])
+def test_a_direct_forward_is_swapped_and_skips_the_model_s_own_hooks(is_defined_late):
+    def define():
+        return type("Mine", (hf.StableLmForCausalLM,), {"forward": lambda self, x: self.lm_head(x)})
+
+    config, kind, x = tiny.model("StableLm").config, None if is_defined_late else define(), torch.ones(2, 64)
+    with gs.mode(strict=True) as scope, torch.no_grad():
+        model = (kind or define())(config)
+        model.register_forward_hook(lambda *_: 1 / 0)
+        result = model.forward(x)
+    torch.testing.assert_close(result, model.lm_head(x))
+    assert (scope.report.accelerated, ours(scope.report)) == (1, 1) and type(model).forward.__module__ == __name__
+    assert not hasattr(type(model).forward, "__wrapped__")
+
+
+def test_a_compiled_function_in_another_thread_is_untouched(model):
+    compiled = torch.compile(lambda ids: model.forward(ids, use_cache=False).logits, backend="eager", fullgraph=True)
+    ids = tiny.prompts(4)["input_ids"]
+    with gs.mode(strict=True) as scope, ThreadPoolExecutor(1) as pool:
+        result = pool.submit(compiled, ids).result()
+    assert torch.equal(result, model(ids).logits) and not scope.report.kernels

@@ -109,9 +109,10 @@ CALLS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", CALLS)
-def test_within_a_call_it_ends_that_call_alone_and_gives_back_what_it_took(name, share):
+def test_within_a_call_it_ends_that_call_alone_and_gives_back_what_it_took(name, share, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)  # pytest's would keep the frames, and so the cache
+
     def neighbour():
         def wait(ids, scores):
             has_begun.set()

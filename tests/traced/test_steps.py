@@ -3,14 +3,18 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 
 import peft
 import pytest
 import tiny
 import torch
 import transformers as hf
+from switch.test_interrupts import interrupted
 from transformers.models.stablelm import modeling_stablelm
 
 import graphswitch as gs
@@ -263,3 +267,17 @@ def test_on_cuda_the_step_is_one_graph(cuda, monkeypatch):
     model = tiny.model("StableLm", num_hidden_layers=1).to(cuda.device)
     inputs = {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(4, 6).items()}
     assert agrees(model, inputs, max_new_tokens=4).captures == len(cuda.graphs) == 1
+
+
+def test_ctrl_c_anywhere_in_a_step_leaves_nothing_switched_and_later_calls_right(model, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
+    watched = ("graphswitch.switch", "graphswitch.traced", "graphswitch.swapped.dispatch")
+    call, x = partial(generate, model, tiny.prompts(5), max_new_tokens=3), torch.ones(2, 64)
+    (expected, _), keys = call(), torch._C._dispatch_tls_local_include_set().raw_repr()
+    for point in count(0, 41):
+        if not interrupted(call, point, lambda name: name.startswith(watched)):
+            break
+        assert torch._C._dispatch_tls_local_include_set().raw_repr() == keys
+        assert model.lm_head(x).requires_grad
+        torch.testing.assert_close(call()[0], expected, rtol=0, atol=0)
+    assert point > 800

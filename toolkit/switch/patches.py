@@ -5,14 +5,15 @@
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial, update_wrapper, wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
+from torch import nn
 from torch._dynamo import OptimizedModule
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import import_utils
@@ -25,8 +26,9 @@ from graphswitch.models.reading import Unsupported
 from graphswitch.ops.scope import Scope, active_scope, own_scope
 from graphswitch.traced.recorded import is_tracing
 
+from . import swaps
 from .stand_ins import Place, StandIns
-from .ways import as_one_call, call_method, call_model, on_stock, switching_scope, unswapped
+from .ways import as_one_call, call_method, call_model, is_running, on_stock, switching_scope, unswapped
 
 Method = Callable[..., Any]
 Continue = Callable[[Scope], AbstractContextManager[object]]
@@ -53,18 +55,46 @@ class Patches:
             (GenerationMixin, "_prepare_multimodal_encoder_kwargs_for_generation"): _encoding_images,
             (PreTrainedModel, "get_compiled_call"): partial(_on_stock, _COMPILES_ITSELF),
             (PreTrainedModel, "__call__"): _direct_call,
+            (PreTrainedModel, "__init__"): self._covering_its_class,
             (import_utils, "is_cuda_stream_capturing"): _or_tracing,
             (OptimizedModule, "__call__"): _compiled_call,
             (threading.Thread, "start"): _noting_the_starter,
         }
         self._places = [place for place in self._makers if hasattr(*place)]  # which differ between its versions
-        self._stand_ins = StandIns(lambda owner, name: self._makers[owner, name](getattr(owner, name)))
+        self._stand_ins = StandIns(lambda owner, name: self._makers.get((owner, name), _forward)(getattr(owner, name)))
+        self._is_installed = False
 
     def install(self) -> None:
-        self._stand_ins.install(self._places)
+        self._stand_ins.install([*self._places, *(() if self._is_installed else _forwards(_model_classes()))])
+        self._is_installed = True
 
     def remove(self) -> None:
+        self._is_installed = False
         self._stand_ins.remove()
+
+    def _covering_its_class(self, stock: Method) -> Method:
+        """A model's class may be imported after the scope has opened."""
+
+        @wraps(stock)
+        def init(model: Any, *args: Any, **kwargs: Any) -> None:
+            with swaps.lock:
+                if self._is_installed:
+                    self._stand_ins.install(_forwards(type(model).__mro__))
+            stock(model, *args, **kwargs)
+
+        return init
+
+
+def _model_classes() -> list[type]:
+    classes: list[type] = [PreTrainedModel]
+    for kind in classes:
+        classes += kind.__subclasses__()
+    return classes
+
+
+def _forwards(classes: Iterable[type]) -> list[Place]:
+    own = (kind for kind in classes if isinstance(vars(kind).get("forward"), FunctionType))
+    return [(kind, "forward") for kind in own if kind is not nn.Module]
 
 
 class _ScopeCarrier:
@@ -188,3 +218,17 @@ def _direct_call(stock: Method) -> Method:
 
     call.stands_for = stock  # type: ignore[attr-defined]
     return call
+
+
+def _forward(stock: Method) -> Method:
+    """For a caller who passes `__call__` by, as sentence-transformers and PEFT do."""
+
+    @wraps(stock)
+    def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or is_running(model) or type(model).forward is not forward:
+            return stock(model, *args, **kwargs)
+        scope = switching_scope() if isinstance(model, PreTrainedModel) else None
+        return stock(model, *args, **kwargs) if scope is None else call_model(scope, stock, model, args, kwargs)
+
+    forward.stands_for = stock  # type: ignore[attr-defined]
+    return forward

@@ -57,6 +57,7 @@ class _Outcome:
 
 
 _outcome: ContextVar[_Outcome | None] = ContextVar("graphswitch_outcome", default=None)
+_running: ContextVar[object] = ContextVar("graphswitch_running", default=None)
 _is_reported = ContextVar("graphswitch_reported", default=False)  # inside a fallback that has been reported
 
 
@@ -95,8 +96,17 @@ def call_model(scope: Scope, stock: Method, model: Any, args: tuple[Any, ...], k
     """`stock` takes the model and the arguments, and runs the model's own code."""
     if is_own_code():
         return stock(model, *args, **kwargs)
-    if (outcome := _outcome.get()) is None:
-        return as_one_call(scope, partial(call_model, scope, stock, model, args, kwargs))
+    return as_one_call(scope, partial(_with_value, _running, model, partial(_call, scope, stock, model, args, kwargs)))
+
+
+def is_running(model: object) -> bool:
+    """Whether this code is within a call of that model which has already found its way."""
+    return _running.get() is model
+
+
+def _call(scope: Scope, stock: Method, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outcome = _outcome.get()
+    assert outcome is not None
     run, is_outermost = partial(stock, model, *args, **kwargs), current_swap() is None
     is_decoder = isinstance(model, GenerationMixin) or (isinstance(model, PreTrainedModel) and is_described_body(model))
     if is_decoder and model not in outcome.refused:
