@@ -241,10 +241,12 @@ def test_a_global_hook(model):
         runs_swapped(generating(model), "global forward hook")
 
 
-def test_transformers_own_recording_hooks_are_not_user_hooks(model):
+def test_transformers_own_hooks_are_not_user_hooks(model):
+    model.enable_input_require_grads()
     model(**tiny.prompts(4), output_hidden_states=True)
     assert model.model.layers[0]._forward_hooks
-    assert torch.equal(tiny.generate(model, tiny.prompts(4)), tiny.generate(model, tiny.prompts(4), "stock"))
+    with gs.mode(invariant=True):
+        assert torch.equal(tiny.generate(model, tiny.prompts(4)), tiny.generate(model, tiny.prompts(4), "stock"))
 
 
 def test_stock_mode_is_not_a_fallback(model):

@@ -109,4 +109,4 @@ def test_two_steps_of_grpo_under_graphswitch_run(name, tmp_path):
     torch.testing.assert_close(logits, expected_logits, rtol=0, atol=1e-4)
     torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=0)
     assert len(gradients) == 2 and all(each.any() for each in gradients)
-    assert "2 accelerated" in said and "cpu/" in said and ("2 traced" in said) == (name == "StableLm")
+    assert "2 accelerated" in said and ("2 traced" if name == "StableLm" else "paged_attention") in said

@@ -24,6 +24,7 @@ from .provenance import (
 )
 
 _LORA = "peft.tuners.lora.layer", "Linear"
+_FOR_GRADIENTS = "transformers.modeling_utils", "make_inputs_require_grads"
 _ACTIVATIONS = {
     "SiLUActivation": "silu",
     "SiLU": "silu",
@@ -136,11 +137,7 @@ def walk(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
-    # The hooks that output_hidden_states leaves behind only record, and only when asked to.
-    if module._forward_pre_hooks or any(
-        getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
-        for hook in module._forward_hooks.values()
-    ):
+    if module._forward_pre_hooks or not all(map(_is_harmless, module._forward_hooks.values())):
         return "has a forward hook; remove it"
     if "forward" in vars(module) or module._compiled_call_impl is not None:
         return "has had its forward replaced or compiled; use the plain model"
@@ -151,6 +148,12 @@ def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
     if module.training and vars(module).get("gradient_checkpointing"):
         return "is training with gradient checkpointing; call model.eval()"
     return None
+
+
+def _is_harmless(hook: object) -> bool:
+    """transformers leaves hooks that record outputs when asked to, and one that matters only with gradients."""
+    home, name = getattr(hook, "__module__", ""), getattr(hook, "__name__", "")
+    return home == "transformers.utils.output_capturing" or (home, name) == _FOR_GRADIENTS
 
 
 def check_kernels_exist(dtype: torch.dtype, device: torch.device) -> None:

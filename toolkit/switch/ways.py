@@ -40,7 +40,8 @@ class _Outcome:
     def __init__(self, is_counted: bool) -> None:
         self.is_counted = is_counted
         self.ways: set[str] = set()
-        self.reasons: dict[str, str] = {}  # why not each faster way
+        self.reasons: dict[str, str] = {}  # by their causes, so that a model and its body give each once
+        self.is_untraced = False
         self.refused: dict[nn.Module, str] = {}  # by our decoder, which is slow to ask
 
     def note(self, way: str, scope: Scope) -> None:
@@ -51,8 +52,8 @@ class _Outcome:
     def report(self, scope: Scope) -> None:
         if self.is_counted and self.ways:
             way = min(self.ways, key=_WAYS.index)
-            if way == "swapped" and scope.mode in _TRACING:
-                self.reasons.setdefault("traced", "not traced, because it decodes no token on a cache of transformers'")
+            if way == "swapped" and scope.mode in _TRACING and not self.is_untraced:
+                self.reasons[""] = "not traced, because it decodes no token on a cache of transformers'"
             scope.count_way(way, () if way == "decoder" else self.reasons.values())
 
 
@@ -122,7 +123,8 @@ def _call(scope: Scope, stock: Method, model: Any, args: tuple[Any, ...], kwargs
         return run()
     if (obstacle := _obstacle(scope, weight, reason)) is not None:
         return on_stock(scope, obstacle, run, may_raise=is_decoder)
-    outcome.reasons.setdefault("decoder", f"not on our decoder, because {reason}")
+    if not outcome.ways or (is_decoder and getattr(model, "base_model", None) is model):
+        outcome.reasons.setdefault(_cause(reason), f"not on our decoder, because {reason}")
     outcome.note("swapped", scope)
     work = partial(_own_code, scope, outcome, stock, model, _by_name(model, args, kwargs), run)
     return scope.observer.own_code(model, args, kwargs, work) if is_outermost and scope.observer else work()
@@ -163,7 +165,9 @@ def _own_code(
             try:
                 result = run_traced(model, partial(_plainly, stock), arguments, cache, rows, scope)
             except NotStatic as problem:
-                outcome.reasons.setdefault("traced", f"{type(model).__name__} is not traced, because {problem}")
+                said = f"{type(model).__name__} is not traced, because {problem}"
+                outcome.reasons.setdefault(f"traced {_cause(str(problem))}", said)
+                outcome.is_untraced = True
             else:
                 outcome.note("traced", scope)
                 return result
@@ -187,6 +191,11 @@ def _swapped(scope: Scope, model: nn.Module, afresh: bool) -> Iterator[None]:
         kept[model] = None if scope.quantize is None else RoundedWeights(model, scope.quantize)
     with swapping(Swap(limits, kept[model])):
         yield
+
+
+def _cause(reason: str) -> str:
+    """Without its first word, which may be a module's name as one model or another knows it."""
+    return reason.partition(" ")[2]
 
 
 def _plainly(stock: Method, model: Any, arguments: dict[str, Any]) -> Any:
