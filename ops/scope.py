@@ -98,7 +98,10 @@ class Scope:
         self.is_open = True
         self.kept: dict[str, Any] = {}  # by the layers above, until it closes
         self.reports: tuple[Report, ...] = (self.report, *(parent.reports if parent else ()))
-        self.tallies: tuple[defaultdict[tuple[str, str], int], ...] = (self.report._calls, *(parent.tallies if parent else ()))
+        self.tallies: tuple[defaultdict[tuple[str, str], int], ...] = (
+            self.report._calls,
+            *(parent.tallies if parent else ()),
+        )
 
     @property
     def quantize(self) -> str | None:

@@ -1,7 +1,6 @@
 """Whatever is done to a model, between calls or within one, acts as it does on stock."""
 
 import copy
-import warnings
 from collections import OrderedDict
 
 import peft

@@ -126,7 +126,9 @@ def test_early_exit_runs_in_transformers_loop(model):
 
 
 def test_a_patched_function_of_torch(model, monkeypatch):
-    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", doubled(nn.functional.scaled_dot_product_attention))
+    monkeypatch.setattr(
+        nn.functional, "scaled_dot_product_attention", doubled(nn.functional.scaled_dot_product_attention)
+    )
     runs_swapped(generating(model), "scaled_dot_product_attention has been patched")
 
 

@@ -14,20 +14,41 @@ NATIVE = {  # of x [3, 4, 6] and i [3, 4], which holds 0 to 2
     "arithmetic": lambda x, i: (1 - x) * x[0] / (x.abs() + 2) + x.neg().exp() - i[..., None],
     "powers": lambda x, i: [x**2, x**3, x.abs() ** 0.5, x.abs() ** -0.5, x.abs() ** 1.7, 2**x, x.reciprocal()],
     "functions": lambda x, i: [f(x) for f in (torch.sin, torch.cos, torch.tanh, torch.sigmoid, functional.softplus)],
-    "activations": lambda x, i: [functional.silu(x), x.relu(), functional.gelu(x), functional.gelu(x, approximate="tanh")],
+    "activations": lambda x, i: [
+        functional.silu(x),
+        x.relu(),
+        functional.gelu(x),
+        functional.gelu(x, approximate="tanh"),
+    ],
     "comparisons": lambda x, i: [x > 0.3, x <= x[0], i == 1, i != 2, (i >= 1) & (i < 2) | ~(i > 0), i > 0.5],
     "choices": lambda x, i: [x.where(x > 0, -torch.inf), x.masked_fill(i[..., None] == 1, 2), x.clamp(-0.5, 0.4)],
-    "integers": lambda x, i: [i * 2**40 + 1, -i, torch.minimum(i, 2 - i), i.clamp(max=1), i / 2, (x * 3).long(), x.bool()],
+    "integers": lambda x, i: [
+        i * 2**40 + 1,
+        -i,
+        torch.minimum(i, 2 - i),
+        i.clamp(max=1),
+        i / 2,
+        (x * 3).long(),
+        x.bool(),
+    ],
     "dtypes": lambda x, i: [x.float(), x.half() * 2, i.int() + 1, i.bool().to(x.dtype), x.bfloat16() == 0.1],
     "joins": lambda x, i: [torch.cat([x, -x[..., :2]], -1), torch.stack([i, i], 1), x.repeat(1, 2, 1)],
-    "padding": lambda x, i: [functional.pad(x, (1, 2, 0, 1), value=3), torch.full_like(x, 2), x.new_zeros(2) + x[0, 0, 0]],
+    "padding": lambda x, i: [
+        functional.pad(x, (1, 2, 0, 1), value=3),
+        torch.full_like(x, 2),
+        x.new_zeros(2) + x[0, 0, 0],
+    ],
     "layouts": lambda x, i: [x.permute(2, 0, 1).contiguous(), x[:, ::2].reshape(-1), x.mT[1:] + 1, x.unsqueeze(0)],
     "sums": lambda x, i: [x.sum(-1), x.mean((1, 2), keepdim=True), x.sum(0), x.sum(), x.softmax(1), x.softmax(-1)],
     "norms": lambda x, i: [functional.layer_norm(x, [6]), functional.layer_norm(x.mT, [4], x[0, :, 0], x[1, :, 1])],
     "products": lambda x, i: [x @ x.mT, x[0].T @ x[1]],
     "lookups": lambda x, i: [functional.embedding(i, WEIGHT), x.index_select(1, i[0]), x.gather(2, i[..., None])],
     "indexing": lambda x, i: [x[i], x[:, i - 3], x[i[0, :, None], i[1]], x[..., i[0]], x[i, i, i], x[:, :, i[0, 0:1]]],
-    "in place": lambda x, i: [x.clone().mul_(2).add_(x), x.clone().index_copy_(1, i[0, :1], x[:, 3:]), x.clone().zero_()],
+    "in place": lambda x, i: [
+        x.clone().mul_(2).add_(x),
+        x.clone().index_copy_(1, i[0, :1], x[:, 3:]),
+        x.clone().zero_(),
+    ],
     "constants": lambda x, i: [x + torch.arange(6).cos(), torch.tensor([1.0, 2.0]).mul_(x[0, 0, :2])],
     "a state": lambda x, i: x[0].copy_(x[1] + x[0]).sum(-1),
     "in-place views": lambda x, i: (x + 1).unsqueeze_(0).transpose_(1, 2) * 2,
@@ -101,4 +122,6 @@ def test_an_index_out_of_range_raises_in_a_replay(function, index):
 @pytest.mark.parametrize("op", [pointwise.map_elements, rows.reduce_rows, rows.take_rows, rows.put_rows], ids=repr)
 def test_the_kernels_match_their_definitions(op, share, pytestconfig):
     examples, seed = (pytestconfig.getoption(name) for name in ("examples", "seed"))
-    gs.testing.check_op(op, examples=share(examples * (5 if op is pointwise.map_elements else 1)), seed=seed, compiled=False)
+    gs.testing.check_op(
+        op, examples=share(examples * (5 if op is pointwise.map_elements else 1)), seed=seed, compiled=False
+    )

@@ -68,7 +68,9 @@ def test_hooks_fire_and_see_what_they_see_on_stock(name, mode):
         logits = tiny.logits(model, tiny.prompts(6), mode)
     torch.testing.assert_close((logits, seen), (expected, theirs), rtol=0, atol=1e-4)
     assert scope.report.ways == {"swapped": 1}
-    assert any("has a forward hook" in reason for reason in scope.report.reasons) == (name == "Llama" or mode != "eager")
+    assert any("has a forward hook" in reason for reason in scope.report.reasons) == (
+        name == "Llama" or mode != "eager"
+    )
 
 
 def test_other_threads_and_inner_stock_scopes_are_untouched(model):

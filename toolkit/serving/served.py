@@ -183,7 +183,9 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         if is_split:
             raise ValueError(f"{names} cannot be split over ranks; these can: {', '.join(DESCRIPTIONS)}")
         if "auto_map" in config and not any(hasattr(transformers, str(each)) for each in named):
-            raise ValueError(f"{names} is not a supported architecture by name, since no checkpoint's code is run; load it")
+            raise ValueError(
+                f"{names} is not a supported architecture by name, since no checkpoint's code is run; load it"
+            )
     if place is not None and is_split:
         with _refusing("model"):
             return load_shard(name, place, device, dtype)

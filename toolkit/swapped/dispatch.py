@@ -19,14 +19,16 @@ from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.registry import TORCH
 from graphswitch.ops.scope import Scope, active_scope, innermost
 
-from .heavy_ops import HEAVY_OPS, Swap
+from .heavy_ops import HEAVY_OPS, THE_REST, Swap
 
 T = TypeVar("T")
 
 _C: Any = torch._C
-_KEY_NAME = "TESTING_ONLY_GenericMode"  # the one key above autograd that torch gives no job
-_KEY = _C._dispatch_key_parse(_KEY_NAME)
-_KEYS, _BELOW = _C.DispatchKeySet(_KEY), _C._dispatch_keyset_full_after(_KEY)
+# torch gives these two keys above autograd no job. The second is for ops that are ours only in some dtypes, since a
+# call that merely passes through Python costs more than a small product.
+_KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+_KEY, _KEY_OF_THE_REST = map(_C._dispatch_key_parse, _KEY_NAMES)
+_KEYS, _BELOW = _C.DispatchKeySet(_KEY).add(_KEY_OF_THE_REST), _C._dispatch_keyset_full_after(_KEY_OF_THE_REST)
 _registering = threading.Lock()
 
 
@@ -75,7 +77,12 @@ def swapping(swap: Swap | None) -> Iterator[None]:
     before = _current.swap, _current.shortcut
     try:
         _current.swap, _current.shortcut = swap, _shortcut_for(swap)
-        with _C._IncludeDispatchKeyGuard(_KEY), _C._SetExcludeDispatchKeyGuard(_KEY, swap is None):
+        with (
+            _C._IncludeDispatchKeyGuard(_KEY),
+            _C._IncludeDispatchKeyGuard(_KEY_OF_THE_REST),
+            _C._SetExcludeDispatchKeyGuard(_KEY, swap is None),
+            _C._SetExcludeDispatchKeyGuard(_KEY_OF_THE_REST, swap is None or not swap.takes_the_rest),
+        ):
             yield
     finally:
         _current.swap, _current.shortcut = before
@@ -85,10 +92,11 @@ def swapping(swap: Swap | None) -> Iterator[None]:
 def _libraries() -> tuple[Any, Any]:
     """The kernels stay registered for as long as these live."""
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    for name, ours in HEAVY_OPS.items():
-        kernel = _kernel(name, ours)
-        aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, _KEY_NAME, with_keyset=True)
+    for key, table in zip(_KEY_NAMES, (HEAVY_OPS, THE_REST), strict=True):
+        others.fallback(torch.library.fallthrough_kernel, key)
+        for name, ours in table.items():
+            kernel = _kernel(name, ours)
+            aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, key, with_keyset=True)
     return others, aten
 
 

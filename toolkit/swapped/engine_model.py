@@ -20,8 +20,7 @@ from graphswitch.ops.scope import Scope, active_scope, innermost
 from graphswitch.ops.tolerance import is_close, model_error
 
 from .dispatch import as_own_code, swapping
-from .heavy_ops import Swap
-from .limits import limits_in
+from .heavy_ops import swap_for
 from .paged import NAME, Attending, NoCache, attending, register
 from .rounding import RoundedWeights
 
@@ -45,7 +44,9 @@ class OwnCode:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._picks_logits = "logits_to_keep" in parameters
-        owners: list[Any] = [each for each in walk(self._twin) if isinstance(vars(each).get("config"), PreTrainedConfig)]
+        owners: list[Any] = [
+            each for each in walk(self._twin) if isinstance(vars(each).get("config"), PreTrainedConfig)
+        ]
         for owner, config in zip(owners, copy.deepcopy([each.config for each in owners]), strict=True):
             owner.config, config._attn_implementation = config, NAME
 
@@ -64,7 +65,7 @@ class OwnCode:
         options |= {"logits_to_keep": lasts} if self._picks_logits else {}
         scope, token = active_scope(), attending.set(state)
         try:
-            with torch.no_grad(), swapping(None if scope is None else Swap(limits_in(scope), self._rounded)):
+            with torch.no_grad(), swapping(None if scope is None else swap_for(self._twin, scope, self._rounded)):
                 logits: Tensor = as_own_code(lambda: self._twin(input_ids=ids, **arguments, **options)).logits[0]
         finally:
             attending.reset(token)

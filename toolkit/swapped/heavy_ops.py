@@ -9,9 +9,10 @@ from torch.nn import functional
 
 import graphswitch.ops as ops
 from graphswitch.ops import Dense
+from graphswitch.ops.scope import Scope
 from graphswitch.ops.shapes import FLOATS
 
-from .limits import Limits
+from .limits import Limits, limits_in
 from .rounding import RoundedWeights
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -20,7 +21,16 @@ _LEAST_DEPTH = 16  # of a product of two activations; less is an outer product o
 
 class Swap(NamedTuple):
     limits: Limits
-    rounded: RoundedWeights | None = None
+    rounded: RoundedWeights | None
+    takes_the_rest: bool
+
+
+def swap_for(model: nn.Module, scope: Scope, rounded: RoundedWeights | None) -> Swap:
+    limits, weight = limits_in(scope), next(model.parameters(), None)
+    is_known = weight is not None and weight.dtype in FLOATS and not torch._C._is_any_autocast_enabled()
+    return Swap(
+        limits, rounded, rounded is not None or weight is None or not is_known or limits.of(weight).takes_the_rest
+    )
 
 
 def _are_alike(x: Tensor, *others: Tensor | None) -> bool:
@@ -51,7 +61,9 @@ def mm(swap: Swap, x: Tensor, matrix: Tensor) -> Tensor | None:
     return addmm(swap, None, x, matrix)
 
 
-def addmm(swap: Swap, bias: Tensor | None, x: Tensor, matrix: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor | None:
+def addmm(
+    swap: Swap, bias: Tensor | None, x: Tensor, matrix: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor | None:
     is_plain = beta == alpha == 1 and x.ndim == matrix.ndim == 2 and _are_alike(matrix) and 1 in matrix.stride()
     return linear(swap, x, matrix.T, bias) if is_plain else None
 
@@ -150,9 +162,7 @@ HEAVY_OPS: dict[str, Callable[..., Tensor | None]] = {
     "linear": linear,
     "mm": mm,
     "addmm": addmm,
-    "bmm": bmm,
     "_grouped_mm": grouped_mm,
     "scaled_dot_product_attention": attention,
-    "conv1d": convolution,
-    "conv2d": convolution,
 }
+THE_REST: dict[str, Callable[..., Tensor | None]] = {"bmm": bmm, "conv1d": convolution, "conv2d": convolution}

@@ -78,9 +78,7 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, _mask)
 
 
-def _mask(
-    *, mask_function: Callable[..., Any], local_size: int | None = None, device: Any = None, **_: Any
-) -> _Mask:
+def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, device: Any = None, **_: Any) -> _Mask:
     """A local mask is told by what it shows to queries around the edges of a window."""
     if mask_function is causal_mask_function:
         return _Mask()

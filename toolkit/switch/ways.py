@@ -20,7 +20,7 @@ from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.reading import Unsupported, check_kernels_exist
 from graphswitch.ops.scope import Scope, active_scope
 from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, swapping
-from graphswitch.swapped.heavy_ops import Swap
+from graphswitch.swapped.heavy_ops import swap_for
 from graphswitch.swapped.limits import limits_in
 from graphswitch.swapped.rounding import RoundedWeights
 from graphswitch.traced.step import continued_cache, decoding_rows
@@ -189,7 +189,7 @@ def _swapped(scope: Scope, model: nn.Module, afresh: bool) -> Iterator[None]:
         tune_for(model.parameters())
     if afresh or model not in kept:
         kept[model] = None if scope.quantize is None else RoundedWeights(model, scope.quantize)
-    with swapping(Swap(limits, kept[model])):
+    with swapping(swap_for(model, scope, kept[model])):
         yield
 
 
