@@ -1,6 +1,8 @@
 """Rewrites the manual's generated tables. Run it after adding an op, an architecture or a flag."""
 
+import json
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.ops.registry import Op
 from graphswitch.switch import scopes as scopes  # which gives the ops their kernels
 
+_HEADS = re.compile("ForCausalLM|(With)?LMHeadModel")
+
 
 def architectures() -> list[list[str]]:
     ours = [kind for kind in dict.fromkeys(DESCRIPTIONS.values()) if kind.__module__.startswith("graphswitch.")]
@@ -20,6 +24,16 @@ def architectures() -> list[list[str]]:
         [", ".join(f"`{name}`" for name in DESCRIPTIONS if DESCRIPTIONS[name] is kind), kind.summary] for kind in ours
     ]
     return [["architecture", "what it has"], *rows]
+
+
+def census() -> list[list[str]]:
+    """tests/census.py writes the file."""
+    groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name, (eager, replay, is_served) in json.loads(Path(__file__).with_name("census.json").read_text()).items():
+        groups[f"`{eager}`", f"`{replay}`", "yes" if is_served else "no"].append(_HEADS.sub("", name))
+    rows = [[*ways, str(len(names)), ", ".join(names)] for ways, names in groups.items()]
+    order = sorted(rows, key=lambda row: (row[0], row[1] != "`traced`", row[2] != "yes"))
+    return [["in `eager`", "in `replay`", "engine", "count", "architectures"], *order]
 
 
 def ops() -> list[list[str]]:
@@ -49,7 +63,7 @@ def _flag(option: Any) -> list[str]:
     return [name, default, panel + option.help + (f" It must be {allowed}." if allowed else "")]
 
 
-TABLES: dict[str, Callable[..., list[list[str]]]] = {"architectures": architectures, "ops": ops, "flags": flags}
+TABLES: dict[str, Callable[..., list[list[str]]]] = {table.__name__: table for table in (architectures, census, ops, flags)}
 
 
 def rewritten(page: str) -> str:

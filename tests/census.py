@@ -29,7 +29,8 @@ _NAMES = {
     32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
     moe_shared_expert_intermediate_size expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank""",
     16: """head_dim d_kv d_head dim_head kv_channels v_head_dim global_head_dim linear_key_head_dim
-    linear_value_head_dim hidden_size_per_layer_input swa_head_dim index_head_dim mamba_d_head mamba_head_dim laurel_rank""",
+    linear_value_head_dim hidden_size_per_layer_input swa_head_dim index_head_dim mamba_d_head mamba_head_dim
+    laurel_rank""",
     8: """rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size mamba_chunk_size
     chunk_size num_experts num_local_experts n_routed_experts moe_num_experts sliding_window attention_chunk_size
     window_size attention_window_size""",

@@ -61,11 +61,12 @@ def test_a_direct_forward_and_a_hook_on_the_head(model):
 
 
 def test_it_follows_changes_and_keeps_nothing_alive():
-    body = tiny.llama().model
-    for change in (lambda: None, lambda: body.layers.pop(1), lambda: body.half().float()):
-        change()
-        compare(lambda: body(**tiny.prompts(4), use_cache=False).last_hidden_state)  # noqa: F821
-    weight = weakref.ref(body.norm.weight)
-    del body
+    def run(body):
+        for change in (lambda: None, lambda: body.layers.pop(1), lambda: body.half().float()):
+            change()
+            compare(lambda: body(**tiny.prompts(4), use_cache=False).last_hidden_state)
+        return weakref.ref(body.norm.weight)
+
+    weight = run(tiny.llama().model)
     gc.collect()
     assert weight() is None

@@ -77,8 +77,8 @@ class _Comparison:
         self._has_rows = bool(self._leader.rows) and all(row.cached is not None for row in self._leader.rows)
         has_stock = not any(description_of(row.model).keeps_no_cache for row in self._leader.rows)
         self.bound = ErrorBound(self._leader.rows, decode) if self._has_rows and has_stock else None
-        self.stock: ModeResult | None = self.bound and self.bound.stock
-        self.allowed: float | None = self.bound and self.bound.allowed
+        self.stock = self.bound.stock if self.bound else None
+        self.allowed = self.bound.allowed if self.bound else None
         if calls := self._leader.judged:
             errors = worst([call.stock for call in calls])
             self.stock = self.stock or ModeResult("baseline", *errors)

@@ -71,6 +71,8 @@ class Phi3(Mistral):
     settings = "resid_pdrop embd_pdrop original_max_position_embeddings"
 
     def attention(self, module: Any, index: int) -> Attention:
+        if module.num_key_value_heads != self.config.num_key_value_heads:
+            raise Unsupported(f"layer {index} does not have the config's number of KV heads")
         return Attention(linears(module.qkv_proj), linears(module.o_proj), module.scaling, self.window(index))
 
     def mlp(self, block: Any) -> Mlp:

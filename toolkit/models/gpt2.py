@@ -29,10 +29,13 @@ class Gpt2(Description):
 
 def _layer(block: Any, index: int) -> Layer:
     attention, mlp = attention_of(expect(block.attn, "GPT2Attention"), index), expect(block.mlp, "GPT2MLP")
-    if (attention.num_heads, attention.split_size) != (attention.config.n_head, attention.config.n_embd):
+    heads, hidden = attention.config.n_head, attention.config.n_embd
+    if (attention.num_heads, attention.split_size, attention.head_dim * heads) != (heads, hidden, hidden):
         raise Unsupported(f"layer {index} does not have the config's number of heads")
     for dropout in (attention.attn_dropout, attention.resid_dropout, mlp.dropout):
         expect(dropout, "Dropout")
+    if attention.training and attention.attn_dropout.p:
+        raise Unsupported("dropout is active; call model.eval()")
     return Layer(
         attention_norm=_norm(block.ln_1),
         attention=Attention(linears(attention.c_attn), linears(attention.c_proj), attention.scaling),

@@ -81,7 +81,11 @@ class DeepseekV3(LlamaLike):
         ((expansion, bias),), adapters = linears(module.kv_b_proj)
         if adapters or bias is not None or module.num_key_value_groups != 1:
             raise Unsupported("latent attention takes no adapter or bias on kv_b_proj, and no grouped KV heads")
-        by_head, plain = expansion.unflatten(0, (module.num_heads, -1)), module.qk_nope_head_dim
+        plain, sizes = module.qk_nope_head_dim, (self.config.kv_lora_rank, self.config.qk_rope_head_dim)
+        is_whole = len(expansion) == module.num_heads * (plain + module.v_head_dim)
+        if not is_whole or (module.kv_lora_rank, module.qk_rope_head_dim) != sizes:
+            raise Unsupported(f"layer {index} does not have the config's sizes")
+        by_head = expansion.unflatten(0, (module.num_heads, -1))
         return LatentAttention(
             q_down=None if module.q_lora_rank is None else (linears(module.q_a_proj), self.norm(module.q_a_layernorm)),
             q=linears(module.q_proj if module.q_lora_rank is None else module.q_b_proj),
@@ -100,5 +104,7 @@ class DeepseekV3(LlamaLike):
         gate = self.part(self.part(block.mlp, "MoE").gate, "TopkRouter")
         weighting = bool(gate.norm_topk_prob), float(gate.routed_scaling_factor), gate.e_score_correction_bias
         router = Router(Dense(gate.weight), gate.top_k, "sigmoid", *weighting, gate.num_group, gate.topk_group)
-        shared = self.gated_mlp(block.mlp.shared_experts) if self.config.n_shared_experts else None
-        return _mixture(self, router, block.mlp.experts, shared)
+        if gate.top_k * gate.num_group > gate.topk_group * len(gate.weight):
+            raise Unsupported("the router picks more experts than its kept groups have")
+        shared = self.gated_mlp(block.mlp.shared_experts)
+        return _mixture(self, router, block.mlp.experts, shared if len(shared.up.weights[0].matrix) else None)

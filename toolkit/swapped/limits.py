@@ -52,7 +52,7 @@ def limits_in(scope: Scope) -> Limits:
 def _limits(isa: str | None) -> Limits:
     if isa is None:
         return Limits(dict.fromkeys((torch.float32, *_PAIRS), _ALL), _ALL, _ANY)
-    has = getattr(torch.cpu, "get_capabilities", dict)().get
+    has = torch.cpu.get_capabilities().get
     on_cpu = {torch.float32: _BESIDE_TILES if isa in ("portable", "neon_dot") else _FLOAT32}
     for dtype in _PAIRS:
         is_outmatched = isa == "portable" or any(map(has, _TILES[dtype]))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils.dlpack import from_dlpack
 
 from graphswitch.graphs.memory import returnable
 
@@ -122,7 +123,7 @@ class Slot:
 
         itself, state = weakref.ref(self), step.state
         self._owner, self._places = weakref.ref(step.cache, on_death), state.places
-        aliases = [torch.from_dlpack(buffer) for buffer in self.buffers[self._first : -1]]
+        aliases = [from_dlpack(buffer) for buffer in self.buffers[self._first : -1]]
         self._lent.update(alias.untyped_storage() for alias in aliases)
         self._aliases = [
             alias[: step.rows] if place.kind == "growing" else _corner(alias, tensor)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cache as remembered
 from typing import Any, NamedTuple
 
@@ -37,13 +37,13 @@ class State:
 
     def __init__(self, cache: Cache) -> None:
         own = getattr(cache, "self_attention_cache", cache)
-        self.layers = [layer for layer in own.layers if _appends(layer)]
+        self.layers: list[Any] = [layer for layer in own.layers if _appends(layer)]
         self.length: int = self.layers[0].get_seq_length() if self.layers else 0
         crossed = () if own is cache else cache.cross_attention_cache.layers  # type: ignore[attr-defined]
         self._kinds = {id(vars(x)): "growing" for x in self.layers} | {id(vars(x)): "source" for x in crossed}
         self.places: list[Place] = []
         self.tensors: list[Tensor] = []
-        self._parts: list[Hashable] = [type(cache)]
+        self._parts: list[Any] = [type(cache)]
         self._read(_contents(cache))
         self.skeleton = tuple(self._parts)
 
@@ -109,7 +109,7 @@ class StaticLayer:
 
 def make_static(layers: list[Any], position: Tensor) -> None:
     for layer in layers:
-        layer.__class__, layer.cumulative_length = _static(type(layer)), (position, False)
+        layer.__class__, layer.cumulative_length = _static(layer.__class__), (position, False)
 
 
 def make_plain(layers: list[Any]) -> None:
