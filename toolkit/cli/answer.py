@@ -44,7 +44,8 @@ def stream_answer(
             options["prompt_lookup_num_tokens"] = MOST_DRAFTS
         elif speculate is not None:
             options["assistant_model"] = load_network(speculate, device, dtype)
-        printer, options["logits_processor"] = _Printer(tokenizer, params.stop, inputs["input_ids"][0]), [refuse_nan]
+        continued = inputs["input_ids"][0, : 0 if network.config.is_encoder_decoder else None]
+        printer, options["logits_processor"] = _Printer(tokenizer, params.stop, continued), [refuse_nan]
         if params.stop:
             options["stopping_criteria"] = [lambda ids, scores: torch.tensor([printer.has_stopped], device=ids.device)]
         if params.seed is not None:

@@ -123,7 +123,8 @@ class Slot:
 
         itself, state = weakref.ref(self), step.state
         self._owner, self._places = weakref.ref(step.cache, on_death), state.places
-        aliases = [from_dlpack(buffer) for buffer in self.buffers[self._first : -1]]
+        with torch.inference_mode(False):  # the cache may go on outside it
+            aliases = [from_dlpack(buffer) for buffer in self.buffers[self._first : -1]]
         self._lent.update(alias.untyped_storage() for alias in aliases)
         self._aliases = [
             alias[: step.rows] if place.kind == "growing" else _corner(alias, tensor)
@@ -135,7 +136,8 @@ class Slot:
         for holder, name, _ in self._places:
             tensor = holder.get(name) if isinstance(holder, dict) else holder[name]
             if isinstance(tensor, Tensor) and tensor.untyped_storage() in self._lent:
-                own = tensor.clone()
+                with torch.inference_mode(False):
+                    own = tensor.clone()
                 if holder[name] is tensor:
                     holder[name] = own
 
