@@ -63,7 +63,9 @@ def _flag(option: Any) -> list[str]:
     return [name, default, panel + option.help + (f" It must be {allowed}." if allowed else "")]
 
 
-TABLES: dict[str, Callable[..., list[list[str]]]] = {table.__name__: table for table in (architectures, census, ops, flags)}
+TABLES: dict[str, Callable[..., list[list[str]]]] = {
+    table.__name__: table for table in (architectures, census, ops, flags)
+}
 
 
 def rewritten(page: str) -> str:
