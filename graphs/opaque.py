@@ -125,6 +125,7 @@ def _(qkv: Tensor, slot_mapping: Tensor, key_cache: Tensor, *_: Any) -> Tensor:
 
 @_opaque(ops.paged_attention)
 @_opaque(ops.quantised_attention)
+@_opaque(ops.extended_attention)
 def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1] * value_cache.shape[3])
 
@@ -134,6 +135,27 @@ def _(q: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
     return q.new_empty(*q.shape[:3], values.shape[3])
 
 
+@_opaque(ops.causal_conv)
+def _(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+@_opaque(ops.gated_delta)
+def _(qkv: Tensor, gates: Tensor, states: Tensor, *_: Any) -> Tensor:
+    return qkv.new_empty(qkv.shape[0], states.shape[1] * states.shape[3])
+
+
+@_opaque(ops.mxfp4_routed_linear)
+def _(x: Tensor, blocks: Tensor, exponents: Tensor, bias: Tensor, experts: Tensor) -> Tensor:
+    return x.new_empty(*experts.shape, blocks.shape[1])
+
+
+@_opaque(ops.reweigh_experts)
+def _(weights: Tensor, *_: Any) -> Tensor:
+    return weights.new_empty(weights.shape)
+
+
+@_opaque(ops.long_rope_angles)
 @_opaque(ops.stretched_rope_angles)
 def _(positions: Tensor, query_starts: Tensor, prompt_lens: Tensor, inv_freq: Tensor, *_: Any) -> Tensor:
     return inv_freq.new_empty(positions.shape[0], 2, inv_freq.shape[0], dtype=torch.float32)

@@ -1,23 +1,34 @@
 """The ops that a step is made of. The names in `__all__` are public; the submodules are not."""
 
 from .activations import activation, gated_activation
+from .activations import apply_gate as apply_gate
+from .activations import clamped_swiglu as clamped_swiglu
 from .adapters import LowRank, add_low_rank
 from .attention import paged_attention
 from .dense_attention import dense_attention
 from .experts import combine_experts, routed_linear
+from .experts import reweigh_experts as reweigh_experts
+from .extended_attention import extended_attention as extended_attention
 from .latent import latent_cache_write, rope_join
+from .long_rope import long_rope_angles as long_rope_angles
 from .lookup import embedding
+from .lookup import replace_token as replace_token
 from .matmul import Dense, linear
+from .mxfp4 import mxfp4_routed_linear as mxfp4_routed_linear
 from .norms import layer_norm, rms_norm
+from .norms import unit_heads as unit_heads
 from .packing import last_tokens, pack_tokens
 from .penalties import apply_penalties
 from .quantised import Quantised, quantised_embedding, quantised_linear, quantised_routed_linear
 from .quantised_cache import quantised_attention, quantised_cache_write
 from .quantiser import quantise
+from .recurrent import causal_conv as causal_conv
+from .recurrent import gated_delta as gated_delta
 from .rope import rope_angles, rope_cache_write, rope_heads
 from .routing import expert_load, route_experts
 from .sampling import filter_logits, sample_tokens
 from .scaling import rescale
+from .scaling import update_residual as update_residual
 from .speculation import Reasoning, speculate_verify
 from .state import Finish, update_state
 from .stretch import stretched_rope_angles

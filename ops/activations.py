@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,6 +17,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+_GATES = _FUNCTIONS | {"sigmoid": torch.sigmoid}
 
 
 @op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
@@ -31,14 +33,30 @@ def gated_activation(x: Tensor, kind: str) -> Tensor:
     return (_FUNCTIONS[kind](x[:, :half].float()) * x[:, half:]).to(x.dtype)
 
 
-def _gated_term_size(arguments: dict[str, Any]) -> float:
+@op(shapes={"x": "T[tokens, heads, dims]", "gates": "T[tokens, heads, dims]"}, invariant_over="tokens")
+def apply_gate(x: Tensor, gates: Tensor, kind: str) -> Tensor:
+    """activation(gates) * x, as [tokens, heads * dims]. The kind may also be "sigmoid". Rounds once."""
+    return (_GATES[kind](gates.float()) * x).flatten(1).to(x.dtype)
+
+
+@op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
+def clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:
+    """gpt-oss's g * sigmoid(alpha * g) * (u + 1), where x is g and u by turns. Rounds once.
+
+    g is first clamped to at most `limit`, and u to within `limit` of zero.
+    """
+    gate, up = x[:, 0::2].float().clamp(max=limit), x[:, 1::2].float().clamp(-limit, limit)
+    return (gate * torch.sigmoid(gate * alpha) * (up + 1)).to(x.dtype)
+
+
+def _gated_term_size(factors: tuple[Tensor, Tensor], kind: str) -> float:
     """A GELU is the sum x/2 + x/2 * erf(x/√2). Its terms cancel where x is negative, and `up` scales their error."""
-    x = arguments["x"].float()
-    gate, up = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
-    return float((gate * up / 2).nan_to_num(0, 0, 0).abs().max()) if "gelu" in arguments["kind"] and x.numel() else 1.0
+    gate, up = factors
+    return float((gate.float() * up / 2).nan_to_num(0, 0, 0).abs().max()) if "gelu" in kind and up.numel() else 1.0
 
 
-gated_activation.term_size = _gated_term_size
+gated_activation.term_size = lambda given: _gated_term_size(given["x"].tensor_split(2, dim=1), given["kind"])
+apply_gate.term_size = lambda given: _gated_term_size((given["gates"], given["x"]), given["kind"])
 
 
 @activation.check
@@ -48,10 +66,17 @@ def _check_kind(x: Tensor, kind: str) -> None:
         raise ValueError(f"kind must be one of {', '.join(_FUNCTIONS)}, but is {kind!r}")
 
 
+@apply_gate.check
+def _check_gate(x: Tensor, gates: Tensor, kind: str) -> None:
+    if kind not in _GATES:
+        raise ValueError(f"kind must be one of {', '.join(_GATES)}, but is {kind!r}")
+
+
 @gated_activation.check
-def _check_halves(x: Tensor, kind: str) -> None:
+@clamped_swiglu.check
+def _check_halves(x: Tensor, *_: Any) -> None:
     if x.shape[1] % 2:
-        raise ValueError(f"x holds gate and up side by side, so its width must be even, but is {x.shape[1]}")
+        raise ValueError(f"x holds both gate and up, so its width must be even, but is {x.shape[1]}")
 
 
 def _inputs(draw: Draw, halves: int = 1) -> dict[str, Any]:
@@ -61,3 +86,15 @@ def _inputs(draw: Draw, halves: int = 1) -> dict[str, Any]:
 
 activation.inputs(_inputs)
 gated_activation.inputs(partial(_inputs, halves=2))
+
+
+@apply_gate.inputs
+def _gate_inputs(draw: Draw) -> dict[str, Any]:
+    shape = draw.size(0, 9), draw.size(1, 3), draw.size(1, 150)
+    gates = draw.floats(*shape[:2], draw.choice([shape[2], 1]), scale=draw.choice([1.0, 40.0]))
+    return {"x": draw.floats(*shape), "gates": gates.expand(shape), "kind": draw.choice(list(_GATES))}
+
+
+@clamped_swiglu.inputs
+def _swiglu_inputs(draw: Draw) -> dict[str, Any]:
+    return {"x": _inputs(draw, 2)["x"], "alpha": draw.choice([1.702, 1.0]), "limit": draw.choice([7.0, 0.5])}

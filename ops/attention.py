@@ -38,7 +38,21 @@ def paged_attention(
     past a row's length may hold anything. Padding tokens get zeros. With a window, a query sees only that many
     tokens, itself included. The caches may be two views of one latent cache. Works in float32; rounds once.
     """
-    tokens, heads, _ = q.shape
+    return attend(q, key_cache, value_cache, (block_tables, query_starts, seq_lens), scale, window)
+
+
+def attend(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    places: tuple[Tensor, Tensor, Tensor],
+    scale: float,
+    window: int,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
+) -> Tensor:
+    (tokens, heads, _), (block_tables, query_starts, seq_lens) = q.shape, places
     _, kv_heads, _, block_size = key_cache.shape
     rows, width = block_tables.shape
     key_row = torch.arange(rows, device=q.device).repeat_interleave(width * block_size)
@@ -50,11 +64,15 @@ def paged_attention(
 
     row, offset, real = locate_tokens(query_starts, tokens)
     position = (seq_lens - query_starts.diff())[row] + offset
-    visible = real[:, None] & (row[:, None] == key_row) & (key_position <= position[:, None])
+    newest = position if ahead is None else position + ahead
+    visible = real[:, None] & (row[:, None] == key_row) & (key_position <= newest[:, None])
     if window:
         visible = visible & (key_position > position[:, None] - window)
     scores = torch.einsum("thgd,shd->hgts", q.float().unflatten(1, (kv_heads, heads // kv_heads)), k) * scale
-    weights = scores.where(visible, -torch.inf).softmax(-1).where(visible, 0)
+    scores = (scores if cap is None else torch.tanh(scores / cap) * cap).where(visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().reshape(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)], dim=-1)
+    weights = scores.softmax(-1)[..., : rows * width * block_size].where(visible, 0)
     return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * v.shape[2]).to(q.dtype)
 
 

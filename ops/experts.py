@@ -100,3 +100,34 @@ def _combine_inputs(draw: Draw) -> dict[str, Any]:
         "weights": draw.floats(tokens, choices, dtype=torch.float32, scale=0.3),
         "shared": draw.floats(tokens, hidden) if draw.flag() else None,
     }
+
+
+@op(
+    shapes={"weights": "float32[tokens, choices]", "experts": "int64[tokens, choices]", "scales": "float[count]"},
+    sums_over="choices",
+    invariant_over="tokens",
+)
+def reweigh_experts(
+    weights: Tensor, experts: Tensor, floor: float, scale: float, scales: Tensor | None = None
+) -> Tensor:
+    """Each token's weights, divided by their sum plus `floor`, times `scale`, and times their experts' `scales`."""
+    shares = weights / (weights.sum(1, keepdim=True) + floor) * scale
+    return shares if scales is None else shares * scales[experts]
+
+
+@reweigh_experts.check
+def _check_scales(weights: Tensor, experts: Tensor, floor: float, scale: float, scales: Tensor | None) -> None:
+    if scales is not None:
+        check_range("experts", experts, 0, len(scales))
+
+
+@reweigh_experts.inputs
+def _reweigh_inputs(draw: Draw) -> dict[str, Any]:
+    shape, count = (draw.size(0, 9), draw.size(1, 20)), draw.size(1, 40)
+    return {
+        "weights": draw.place(draw.floats(*shape, dtype=torch.float32).sigmoid()),
+        "experts": draw.integers(*shape, low=0, end=count),
+        "floor": draw.choice([0.0, 1e-6, 0.5]),
+        "scale": draw.choice([1.0, 2.5]),
+        "scales": draw.floats(count) if draw.flag() else None,
+    }

@@ -1,4 +1,4 @@
-"""Token ids to vectors."""
+"""Token ids to vectors, and to other ids."""
 
 from typing import Any
 
@@ -51,3 +51,14 @@ def _inputs(draw: Draw) -> dict[str, Any]:
             "position_table": draw.floats(7, hidden),
         }
     return arguments
+
+
+@op(shapes={"token_ids": "int64[tokens]"}, exact=True, invariant_over="tokens")
+def replace_token(token_ids: Tensor, old: int, new: int) -> Tensor:
+    """A copy with one id in place of another."""
+    return token_ids.masked_fill(token_ids == old, new)
+
+
+@replace_token.inputs
+def _replacing_inputs(draw: Draw) -> dict[str, Any]:
+    return {"token_ids": draw.integers(draw.size(0, 300), low=0, end=5), "old": draw.size(0, 5), "new": draw.size(0, 9)}

@@ -35,6 +35,30 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Te
     return (unit_rms(h - h.mean(-1, keepdim=True), eps) * weight + bias).to(weight.dtype)
 
 
+@op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
+def unit_heads(x: Tensor, heads: int, head_dim: int, eps: float) -> Tensor:
+    """A copy of x in which each of the last `heads` heads has unit root mean square, as Gemma 4's values do."""
+    start = x.shape[1] - heads * head_dim
+    last = unit_rms(x[:, start:].float().unflatten(1, (heads, head_dim)), eps)
+    return torch.cat([x[:, :start], last.flatten(1).to(x.dtype)], dim=1)
+
+
+unit_heads.terms = lambda arguments: arguments["head_dim"]
+
+
+@unit_heads.check
+def _check_heads(x: Tensor, heads: int, head_dim: int, eps: float) -> None:
+    if not all(type(size) is int and size > 0 for size in (heads, head_dim)) or heads * head_dim > x.shape[1]:
+        raise ValueError(f"x is {x.shape[1]} wide, and does not end in {heads!r} heads of size {head_dim!r}")
+
+
+@unit_heads.inputs
+def _head_inputs(draw: Draw) -> dict[str, Any]:
+    heads, head_dim = draw.size(1, 3), draw.choice([2, 6, 40, 256])
+    x = draw.floats(draw.size(0, 9), draw.size(0, 4) * head_dim + heads * head_dim)
+    return {"x": x, "heads": heads, "head_dim": head_dim, "eps": draw.choice([1e-6, 0.5])}
+
+
 def _norm_inputs(draw: Draw) -> dict[str, Any]:
     # Centring a very short row cancels nearly all of its digits, which no rounding bound covers.
     tokens, hidden = draw.size(0, 9), draw.size(5, draw.choice([40, 700]))

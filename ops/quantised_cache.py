@@ -11,7 +11,7 @@ from .registry import op
 from .rope import check_cache, store
 from .shapes import check_range
 
-_SHAPES = {
+CODED_SHAPES = {
     "key_cache": "int8[blocks, kv_heads, head_dim, block_size]",
     "value_cache": "int8[blocks, kv_heads, block_size, head_dim]",
     "scales": "float32[blocks, kv_heads, 2, block_size]",  # the keys', then the values'
@@ -30,9 +30,9 @@ def rounded_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
         "keys": "T[tokens, kv_heads, head_dim]",
         "values": "T[tokens, kv_heads, head_dim]",
         "slot_mapping": "int64[tokens]",
-        **_SHAPES,
+        **CODED_SHAPES,
     },
-    mutates=list(_SHAPES),
+    mutates=list(CODED_SHAPES),
     exact=True,
 )
 def quantised_cache_write(
@@ -45,7 +45,7 @@ def quantised_cache_write(
     store(scales.permute(0, 3, 1, 2), slot_mapping, torch.cat([key_scales, value_scales], dim=2))
 
 
-@op(shapes=ATTENTION_SHAPES | _SHAPES)
+@op(shapes=ATTENTION_SHAPES | CODED_SHAPES)
 def quantised_attention(
     q: Tensor,
     key_cache: Tensor,
@@ -58,8 +58,12 @@ def quantised_attention(
     window: int = 0,
 ) -> Tensor:
     """As `paged_attention`, on each code times its scale. The queries are not rounded."""
-    keys, values = key_cache * scales[:, :, 0, None, :], value_cache * scales[:, :, 1, :, None]
+    keys, values = scaled_cache(key_cache, value_cache, scales)
     return paged_attention.definition(q, keys, values, block_tables, query_starts, seq_lens, scale, window)
+
+
+def scaled_cache(key_cache: Tensor, value_cache: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    return key_cache * scales[:, :, 0, None, :], value_cache * scales[:, :, 1, :, None]
 
 
 @quantised_cache_write.check
@@ -73,11 +77,11 @@ def _check_attention(q: Tensor, key_cache: Tensor, value_cache: Tensor, scales: 
     check_attention(q, key_cache, value_cache, *rest)
 
 
-def _drawn_cache(draw: Draw, keys: Tensor, values: Tensor) -> dict[str, Tensor]:
+def drawn_cache(draw: Draw, keys: Tensor, values: Tensor) -> dict[str, Tensor]:
     """Where these hold NaN, so do the scales."""
     (key_codes, key_scales), (value_codes, value_scales) = rounded_heads(keys.mT), rounded_heads(values)
     cache = key_codes.mT, value_codes, torch.cat([key_scales, value_scales], dim=3).mT
-    return {name: draw.place(part, dense=True) for name, part in zip(_SHAPES, cache, strict=True)}
+    return {name: draw.place(part, dense=True) for name, part in zip(CODED_SHAPES, cache, strict=True)}
 
 
 @quantised_cache_write.inputs
@@ -90,14 +94,14 @@ def _write_inputs(draw: Draw) -> dict[str, Any]:
         "keys": draw.floats(len(slots), kv_heads, head_dim),
         "values": draw.floats(len(slots), kv_heads, head_dim, scale=draw.choice([1, 0, 300])),
         "slot_mapping": draw.place(slots.masked_fill(draw.integers(len(slots), low=0, end=4) == 0, -1)),
-        **_drawn_cache(draw, held.mT, held),
+        **drawn_cache(draw, held.mT, held),
     }
 
 
 @quantised_attention.inputs
 def _attention_inputs(draw: Draw) -> dict[str, Any]:
     arguments = draw_attention(draw, is_latent=False)
-    return arguments | _drawn_cache(draw, arguments["key_cache"], arguments["value_cache"])
+    return arguments | drawn_cache(draw, arguments["key_cache"], arguments["value_cache"])
 
 
 quantised_attention.terms = attention_terms

@@ -1,4 +1,4 @@
-"""Scaling by a constant: of embeddings and of logits."""
+"""Scaling by a constant: of embeddings, of the residual stream and of logits."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .draw import Draw
 from .registry import op
+from .shapes import FLOATS
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 
 
 @op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
@@ -22,4 +25,35 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         "x": draw.floats(draw.size(0, 9), draw.size(1, draw.choice([40, 1100])), scale=draw.choice([1.0, 40.0])),
         "scale": draw.choice([1.0, 12.0, 1 / 6]),
         "cap": draw.choice([None, 30.0, 0.5]),
+    }
+
+
+@op(
+    shapes={"residual": "float32[tokens, hidden]", "x": "float[tokens, hidden]", "scale": "float[1]"},
+    mutates=["residual"],
+    invariant_over="tokens",
+)
+def update_residual(residual: Tensor, dtype: str, x: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+    """Add x to residual and then multiply it by scale, in place. Returns a copy in the dtype of that name."""
+    if x is not None:
+        residual.add_(x)
+    if scale is not None:
+        residual.mul_(scale)
+    return residual.to(DTYPES[dtype], copy=True)
+
+
+@update_residual.check
+def _check_dtype(residual: Tensor, dtype: str, *_: Any) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, but is {dtype!r}")
+
+
+@update_residual.inputs
+def _residual_inputs(draw: Draw) -> dict[str, Any]:
+    shape = draw.size(0, 9), draw.size(1, draw.choice([40, 1100]))
+    return {
+        "residual": draw.floats(*shape, dtype=torch.float32),
+        "dtype": draw.choice(list(DTYPES)),
+        "x": draw.floats(*shape) if draw.flag() else None,
+        "scale": draw.floats(1) if draw.flag() else None,
     }

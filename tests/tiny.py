@@ -14,12 +14,17 @@ SWITCHED = ["eager", "graph", "replay", "reference"]
 def randomised(model, dtype, seed):
     """Norms and biases start as ones and zeros, which would hide their being ignored.
 
-    Every norm scales by about 1. Gemma's add the 1 themselves.
+    Every norm scales by about 1. Some add the 1 themselves, and start as zeros. A delta net forgets slowly.
     """
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        is_norm = parameter.ndim == 1 and name.endswith("weight") and "Gemma" not in type(model).__name__
-        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_norm
+        is_scale = parameter.ndim == 1 and not name.endswith("bias") and bool((parameter == 1).all())
+        parameter.data = (
+            torch.randn(parameter.shape, generator=generator) * 0.15 + is_scale - 3 * name.endswith("A_log")
+        )
+    for name, buffer in model.named_buffers():
+        if name.endswith(("expert_bias", "layer_scalar")):
+            buffer += torch.randn(buffer.shape, generator=generator) * 0.15
     return model.to(dtype).eval()
 
 
@@ -31,6 +36,15 @@ _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 _WINDOW = {"sliding_window": 6}
 _LAYERS = _WINDOW | {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 _GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
+_FEW_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_SHARED_EXPERT = _FEW_EXPERTS | {"shared_expert_intermediate_size": 40}
+_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_GEMMA4 = _WINDOW | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 |= {"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4 |= {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 4.0}
 ARCHITECTURES = {
     "Mistral": _WINDOW,
     "Qwen2": _LAYERS,
@@ -45,7 +59,16 @@ ARCHITECTURES = {
     "DeepseekV3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
     | {"moe_intermediate_size": 24, "first_k_dense_replace": 1, "num_key_value_heads": 4}
     | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10},
+    "Gemma2": _LAYERS | {"head_dim": 24, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
+    "Gemma4": _GEMMA4,
+    "GptOss": _LAYERS | _EXPERTS | {"head_dim": 16, "swiglu_limit": 1.5},
+    "Qwen3_5": _DELTA,
+    "Qwen3_5Moe": _DELTA | _SHARED_EXPERT,
+    "Qwen3Next": _DELTA | _SHARED_EXPERT | {"mlp_only_layers": [1]},
+    "Lfm2": _CONV | {"block_auto_adjust_ff_dim": False},
+    "Lfm2Moe": _CONV | _FEW_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
 }
+RECURRENT = ["Qwen3_5", "Lfm2"]
 
 
 def model(name, dtype=torch.float32, seed=0, **changes):

@@ -6,7 +6,15 @@
 namespace gs {
 
 INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Vec relu(Vec x) { return x < 0.0f ? Vec{} : x; }
+
+// Near zero the quotient would cancel, and the series does not.
+INLINE Vec tanh(Vec x) {
+  Vec square = x * x, series = splat(62.0f / 2835);
+  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fma(series, square, splat(term));
+  return square < 0.0625f ? x * series : 1.0f - 2.0f / (exp(2.0f * x) + 1.0f);
+}
 
 // (1 + tanh u) / 2 is the sigmoid of 2u.
 INLINE Vec gelu_tanh(Vec x) { return x / (1.0f + exp(-1.59576912f * x * fma(x * x, splat(0.044715f), splat(1)))); }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "activations.h"
 #include "call.h"
 #include "packing.h"
 #include "panel.h"
@@ -19,6 +20,7 @@ constexpr int64_t kFewTokens = 8;         // up to this many, threads share out 
 // Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
 struct Tile {
   int64_t row, kv_head, token, tokens, position, first_span, end_span;
+  int64_t end;  // of the keys that any of them sees
 };
 
 // The part of a span that lies in one block.
@@ -27,8 +29,8 @@ struct Part {
 };
 
 struct Plan {
-  Tensor q, keys, values, scales, tables, starts, seq_lens, out;
-  float scale;
+  Tensor q, keys, values, scales, tables, starts, seq_lens, sinks, ahead, out;
+  float scale, cap;  // in bits; a cap of 0 is none
   int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
   bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
   bool widens;     // many queries share a float32 copy of each span
@@ -40,6 +42,7 @@ struct Plan {
   int64_t max_spans;
 
   int64_t oldest(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
+  int64_t newest(int64_t token, int64_t position) const { return ahead ? position + ahead.integer(token) : position; }
   int64_t first_span(int64_t position) const { return oldest(position) / kSpan; }
   float& maximum(float* partial) const { return partial[stride - kLanes]; }
   float& sum(float* partial) const { return partial[stride - kLanes + 1]; }
@@ -55,6 +58,8 @@ void check(const Plan& p) {
     int64_t queries = p.starts.integer(row + 1) - p.starts.integer(row);
     int64_t blocks = ceil_div(checked("seq_lens", p.seq_lens.integer(row), queries, room + 1), p.block_size);
     for (int64_t i = 0; i < blocks; ++i) checked("block_tables", p.tables.integer(row, i), 0, p.keys.shape[0]);
+    for (int64_t end = p.starts.integer(row + 1), token = end - queries; p.ahead && token < end; ++token)
+      checked("ahead", p.ahead.integer(token), 0, end - token);
   }
 }
 
@@ -65,12 +70,13 @@ int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
     int64_t start = p.starts.integer(row), end = p.starts.integer(row + 1), shift = p.seq_lens.integer(row) - end;
     for (int64_t head = 0; head < (spans_apart ? 1 : p.keys.shape[1]); ++head)
       for (int64_t token = start; token < end; token += p.tile_tokens) {
-        int64_t count = std::min(p.tile_tokens, end - token), position = token + shift;
-        Tile tile{row, head, token, count, position, p.first_span(position), ceil_div(position + count, kSpan)};
+        int64_t count = std::min(p.tile_tokens, end - token), position = token + shift, seen = position + count;
+        for (int64_t t = 0; p.ahead && t < count; ++t) seen = std::max(seen, p.newest(token + t, position + t) + 1);
+        Tile tile{row, head, token, count, position, p.first_span(position), ceil_div(seen, kSpan), seen};
         if (!spans_apart) *next++ = tile;
         for (int64_t span = tile.first_span; spans_apart && span < tile.end_span; ++span)
           for (int64_t each = 0; each < p.keys.shape[1]; ++each)
-            *next++ = {row, each, token, count, position, span, span + 1};
+            *next++ = {row, each, token, count, position, span, span + 1, seen};
       }
   }
   return next - tiles;
@@ -148,7 +154,7 @@ Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t 
 template <class T>
 void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& later, int64_t span, float* partials,
             int64_t stride) {
-  int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.position + tile.tokens);
+  int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.end);
   int64_t queries = tile.tokens * p.group;
   float* scores = worker[p.scores];
   Part *parts = worker[p.parts], *last = parts;
@@ -188,9 +194,11 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
       for (int64_t i = 0; i < end - begin; i += kLanes) store(row + i, load(row + i) * load(scales + i));
   };
   if (p.scales) scale_by(0);
-  each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
+  for (float* row = scores; p.cap > 0 && row < scores + queries * kScoreStride; row += kScoreStride)
+    for (int64_t i = 0; i < width; i += kLanes) store(row + i, tanh(load(row + i) * (1 / p.cap)) * p.cap);
+  each_query(p, tile, [&](int64_t i, int64_t token, int64_t, int64_t position) {
     p.maximum(partials + i * stride) =
-        mask(scores + i * kScoreStride, p.oldest(position) - begin, position + 1 - begin, width);
+        mask(scores + i * kScoreStride, p.oldest(position) - begin, p.newest(token, position) + 1 - begin, width);
   });
   for (int64_t i = 0; i < queries; ++i)
     p.sum(partials + i * stride) = soften(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
@@ -220,6 +228,11 @@ void merge(const Plan& p, float* total, float* partial) {
 }
 
 void emit(const Plan& p, float* total, int64_t token, int64_t head) {
+  if (p.sinks) {
+    float sink[kLanes];
+    load_row(sink, row_of(p.sinks, head), 1);
+    p.sum(total) += std::exp2(sink[0] * std::numbers::log2e - p.maximum(total));
+  }
   float inverse = 1 / p.sum(total);
   for (int64_t i = 0; i < p.value_dim; i += kLanes) store(total + i, load(total + i) * inverse);
   store_row(row_of(p.out, token, head * p.value_dim), total, p.value_dim);
@@ -237,9 +250,9 @@ void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, 
   attend<T>(p, worker, tile, later, tile.first_span, totals, p.stride);
   for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span) {
     attend<T>(p, worker, tile, later, span, partials, p.stride);
-    each_query(p, tile, [&](int64_t i, int64_t, int64_t, int64_t position) {
+    each_query(p, tile, [&](int64_t i, int64_t token, int64_t, int64_t position) {
       if (span == p.first_span(position)) std::copy_n(partials + i * p.stride, p.stride, totals + i * p.stride);
-      else if (span > p.first_span(position) && position >= span * kSpan)
+      else if (span > p.first_span(position) && p.newest(token, position) >= span * kSpan)
         merge(p, totals + i * p.stride, partials + i * p.stride);
     });
   }
@@ -276,22 +289,33 @@ void merge_spans(const Plan& p, const Worker& worker) {
   }
 }
 
-void plan_attention(Call& call, bool is_quantised) {
+enum class Kind { plain, quantised, extended };
+
+void plan_attention(Call& call, Kind kind) {
   Plan p{};
   p.q = call.input(floating, {any, any, any});
   int64_t tokens = p.q.shape[0], heads = p.q.shape[1];
   p.head_dim = p.q.shape[2];
-  p.keys = call.input(is_quantised ? Dtype::i8 : p.q.dtype, {any, any, p.head_dim, any});
+  p.keys = call.input(Dtype::whichever, {any, any, p.head_dim, any});
   int64_t kv_heads = p.keys.shape[1];
   p.block_size = p.keys.shape[3];
+  const bool is_quantised = p.keys.dtype == Dtype::i8;
+  accept(is_quantised ? kind != Kind::plain : kind != Kind::quantised && p.keys.dtype == p.q.dtype);
   p.values = call.input(p.keys.dtype, {p.keys.shape[0], kv_heads, p.block_size, is_quantised ? p.head_dim : any});
-  if (is_quantised) p.scales = call.input(Dtype::f32, {p.keys.shape[0], kv_heads, 2, p.block_size});
+  auto read_scales = [&] { p.scales = call.optional(Dtype::f32, {p.keys.shape[0], kv_heads, 2, p.block_size}); };
+  if (kind == Kind::quantised) read_scales();
   p.value_dim = p.values.shape[3];
   p.tables = call.input(Dtype::i64, {any, any});
   int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
   p.starts = call.input(Dtype::i64, {rows + 1});
   p.seq_lens = call.input(Dtype::i64, {rows});
   p.scale = call.number() * std::numbers::log2e, p.window = call.integer();
+  if (kind == Kind::extended) {
+    if (!call.skip_none()) accept((p.cap = call.number() * std::numbers::log2e) > 0);
+    p.sinks = call.optional(floating, {heads}), p.ahead = call.optional(Dtype::i64, {tokens});
+    read_scales();
+  }
+  accept(bool(p.scales) == is_quantised);
   accept(p.window >= 0 && p.window < int64_t(1) << 31 && p.value_dim > 0 && p.value_dim <= p.head_dim);
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
   accept(p.values.is_dense(3) && (p.keys.is_dense(3) || !is_quantised));
@@ -325,8 +349,9 @@ void plan_attention(Call& call, bool is_quantised) {
     call.launch(tokens * heads * p.max_spans * p.stride, [p](const Worker& worker) { merge_spans(p, worker); });
 }
 
-KERNEL(paged_attention) { plan_attention(call, false); }
-KERNEL(quantised_attention) { plan_attention(call, true); }
+KERNEL(paged_attention) { plan_attention(call, Kind::plain); }
+KERNEL(quantised_attention) { plan_attention(call, Kind::quantised); }
+KERNEL(extended_attention) { plan_attention(call, Kind::extended); }
 
 }  // namespace
 }  // namespace gs

@@ -50,5 +50,24 @@ KERNEL(combine_experts) {
   });
 }
 
+KERNEL(reweigh_experts) {
+  Tensor weights = call.input(Dtype::f32, {any, any});
+  int64_t tokens = weights.shape[0], choices = weights.shape[1];
+  Tensor experts = call.input(Dtype::i64, {tokens, choices});
+  float floor = call.number(), scale = call.number();
+  Tensor scales = call.optional(floating, {any}), out = call.output(Dtype::f32, {tokens, choices});
+
+  call.launch(tokens * choices * 8, [=](const Worker& worker) {
+    for (auto [token, end] = worker.share(tokens); token < end; ++token) {
+      float sum = 0, own[kLanes] = {1};
+      for (int64_t i = 0; i < choices; ++i) sum += read<float>(weights.at(token, i));
+      for (int64_t i = 0; i < choices; ++i) {
+        if (scales) load_row(own, row_of(scales, checked("experts", experts.integer(token, i), 0, scales.shape[0])), 1);
+        write(out.at(token, i), read<float>(weights.at(token, i)) / (sum + floor) * scale * own[0]);
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace gs

@@ -25,5 +25,16 @@ KERNEL(embedding) {
   });
 }
 
+KERNEL(replace_token) {
+  Tensor ids = call.input(Dtype::i64, {any});
+  int64_t old = call.integer(), replacement = call.integer();
+  Tensor out = call.output(Dtype::i64, {ids.shape[0]});
+
+  call.launch(ids.shape[0], [=](const Worker& worker) {
+    for (auto [i, end] = worker.share(ids.shape[0]); i < end; ++i)
+      write(out.at(i), ids.integer(i) == old ? replacement : ids.integer(i));
+  });
+}
+
 }  // namespace
 }  // namespace gs

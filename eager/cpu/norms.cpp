@@ -50,5 +50,28 @@ void plan_norm(Call& call, bool centred) {
 KERNEL(rms_norm) { plan_norm(call, false); }
 KERNEL(layer_norm) { plan_norm(call, true); }
 
+KERNEL(unit_heads) {
+  Tensor x = call.input(floating, {any, any});
+  int64_t tokens = x.shape[0], width = x.shape[1], heads = call.integer(), head_dim = call.integer();
+  float eps = call.number();
+  accept(heads > 0 && head_dim > 0 && heads <= width / head_dim);
+  Tensor out = call.output(x.dtype, {tokens, width});
+  auto values = call.scratch(width), ones = call.scratch(head_dim);
+
+  call.launch(tokens * width, [=](const Worker& worker) {
+    float* h = worker[values];
+    int64_t start = width - heads * head_dim;
+    std::fill_n(worker[ones], round_up(head_dim, kLanes), 1.0f);
+    for (auto [token, end] = worker.share(tokens); token < end; ++token) {
+      load_row(h, row_of(x, token), start), store_row(row_of(out, token), h, start);
+      for (int64_t column = start; column < width; column += head_dim) {
+        load_row(h, row_of(x, token, column), head_dim);
+        normalise(h, worker[ones], head_dim, eps);
+        store_row(row_of(out, token, column), h, head_dim);
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace gs

@@ -64,4 +64,8 @@ constexpr int64_t kQuantisedUnit = 32;
 void round_tokens(const Piece& piece);
 void multiply_quantised(const Piece& piece);
 
+// Likewise for MXFP4.
+void unzip_tokens(const Piece& piece);
+void multiply_mxfp4(const Piece& piece);
+
 }  // namespace gs

@@ -119,7 +119,7 @@ void along_outputs(const Piece& piece) {
   }
 }
 
-enum class Way { quantised, dots, broadcast, along_outputs };
+enum class Way { quantised, mxfp4, dots, broadcast, along_outputs };
 
 // What a thread's packed tokens are, so that they are packed once for all the runs that need them.
 struct Packed {
@@ -135,7 +135,8 @@ INLINE void with_operand(Dtype dtype, bool is_mixed, Body body) {
 void compute(const Piece& piece, Packed& packed) {
   const ProductPlan& plan = piece.plan;
   const Tensor& matrix = piece.weight.matrix;
-  Way way = piece.weight.scales                                 ? Way::quantised
+  Way way = piece.weight.is_mxfp4()                             ? Way::mxfp4
+            : piece.weight.scales                               ? Way::quantised
             : !matrix.is_dense(1)                               ? Way::along_outputs
             : plan.broadcasts && piece.count > plan.some_tokens ? Way::broadcast
                                                                 : Way::dots;
@@ -145,6 +146,10 @@ void compute(const Piece& piece, Packed& packed) {
   if (way == Way::quantised) {
     if (packs) round_tokens(piece);
     return multiply_quantised(piece);
+  }
+  if (way == Way::mxfp4) {
+    if (packs) unzip_tokens(piece);
+    return multiply_mxfp4(piece);
   }
   if (way == Way::along_outputs) {
     for (int64_t t = 0; packs && t < piece.count; ++t)
@@ -220,7 +225,7 @@ void launch_product(Call& call, Product product) {
   const Tensor& matrix = plan.weights[0].matrix;
   bool is_quantised = bool(plan.weights[0].scales), dots = is_quantised || matrix.is_dense(1);
   bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
-  int64_t token_bytes = depth * (pairs || is_quantised ? 2 : 4);
+  int64_t token_bytes = depth * (pairs || (is_quantised && !plan.weights[0].is_mxfp4()) ? 2 : 4);
   plan.some_tokens = std::clamp<int64_t>(2 * kBlockBytes / token_bytes, 2 * kDotTokens, 4 * kDotTokens);
   plan.broadcasts = kCanBroadcast && tuning.broadcasts && dots && !is_quantised && tokens > plan.some_tokens;
   plan.unit = is_quantised ? kQuantisedUnit : plan.broadcasts || (!dots && kRegisters == 32) ? 32 : kUnit;

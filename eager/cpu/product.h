@@ -10,6 +10,7 @@ struct Weight {
   int64_t outputs;
   Tensor scales = {};  // if it is quantised
 
+  bool is_mxfp4() const { return scales && scales.dtype == Dtype::u8; }
   int64_t bits() const { return matrix.shape[2]; }
 };
 

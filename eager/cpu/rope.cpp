@@ -1,3 +1,4 @@
+#include "angles.h"
 #include "call.h"
 #include "norms.h"
 
@@ -14,11 +15,7 @@ KERNEL(rope_angles) {
   call.launch(tokens * pairs * 32, [=](const Worker& worker) {
     load_row(worker[frequencies], row_of(inv_freq), pairs);
     for (auto [token, end] = worker.share(tokens); token < end; ++token)
-      for (int64_t pair = 0; pair < pairs; ++pair) {
-        float angle = float(positions.integer(token)) * worker[frequencies][pair];
-        write(out.at(token, 0, pair), std::cos(angle) * scale);
-        write(out.at(token, 1, pair), std::sin(angle) * scale);
-      }
+      write_angles(out, token, positions.integer(token), worker[frequencies], scale);
   });
 }
 

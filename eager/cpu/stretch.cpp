@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "angles.h"
 #include "call.h"
 #include "packing.h"
 
@@ -37,11 +38,30 @@ KERNEL(stretched_rope_angles) {
         double stretched = base * std::pow(alpha, pairs / (pairs - 1.0));
         for (int64_t i = 0; alpha > 1 && i < pairs; ++i) frequency[i] = std::pow(stretched, -double(i) / pairs);
       }
-      for (int64_t pair = 0; pair < pairs; ++pair) {
-        float angle = float(positions.integer(token)) * frequency[pair];
-        write(out.at(token, 0, pair), std::cos(angle) * scale);
-        write(out.at(token, 1, pair), std::sin(angle) * scale);
-      }
+      write_angles(out, token, positions.integer(token), frequency, scale);
+    }
+  });
+}
+
+KERNEL(long_rope_angles) {
+  Tensor positions = call.input(Dtype::i64, {any}), starts = call.input(Dtype::i64, {any});
+  int64_t tokens = positions.shape[0], rows = starts.shape[0] - 1;
+  accept(rows > 0);
+  Tensor lengths = call.input(Dtype::i64, {rows}), short_freq = call.input(floating, {any});
+  Tensor long_freq = call.input(short_freq.dtype, {short_freq.shape[0]});
+  int64_t trained = call.integer(), pairs = short_freq.shape[0];
+  float scale = call.number();
+  Tensor out = call.output(Dtype::f32, {tokens, 2, pairs});
+  auto frequencies = call.scratch(pairs);
+
+  call.launch(tokens * pairs * 32, [=](const Worker& worker) {
+    check_query_starts(starts, tokens);
+    int64_t row = 0;
+    for (auto [token, end] = worker.share(tokens); token < end; ++token) {
+      while (row + 1 < rows && starts.integer(row + 1) <= token) ++row;
+      bool is_long = lengths.integer(row) > trained || positions.integer(token) >= trained;
+      load_row(worker[frequencies], row_of(is_long ? long_freq : short_freq), pairs);
+      write_angles(out, token, positions.integer(token), worker[frequencies], scale);
     }
   });
 }

@@ -315,6 +315,15 @@ INLINE Vec pick(Vec a, Vec b) {
   (std::make_integer_sequence<int, kLanes>{});
 }
 
+// The even lanes of a and then b, and the odd ones.
+INLINE std::pair<Vec, Vec> unzip(Vec a, Vec b) {
+  return [&]<int... L>(std::integer_sequence<int, L...>) {
+    return std::pair<Vec, Vec>{__builtin_shufflevector(a, b, (2 * L)...),
+                               __builtin_shufflevector(a, b, (2 * L + 1)...)};
+  }
+  (std::make_integer_sequence<int, kLanes>{});
+}
+
 constexpr int kQuarters = kLanes / 4;  // of 128 bits
 
 INLINE Four quarter_of(Vec x, int quarter) {

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphswitch.ops.scope import is_invariant
 
-from .tiles import dot, program, row_of, run_of
+from .tiles import capped, dot, program, row_of, run_of
 
 _SPAN = 128
 _MERGED = 16  # spans at a time
@@ -24,7 +24,8 @@ _FULL_GPU = 1024  # programs, past which splitting the context gains nothing
 
 @triton.jit
 def _attend(
-    queries: tl.tensor, q_step: tl.tensor, is_real: tl.tensor, position: tl.tensor, window: tl.tensor,
+    queries: tl.tensor, q_step: tl.tensor, is_real: tl.tensor, position: tl.tensor, newest: tl.tensor,
+    window: tl.tensor, cap: tl.tensor,
     begin: tl.tensor, end: tl.tensor, table: tl.tensor, blocks: tl.tensor,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
     scales: tl.tensor, kv_head: tl.tensor, kv_heads: tl.constexpr, scale: tl.tensor,
@@ -60,10 +61,10 @@ def _attend(
         if TAIL > 0:
             k_tail = slots + extra[:, None] * key_strides[2]
             scores = dot(q_tail, tl.load(k_tail, is_held[None, :] & (extra[:, None] < HEAD_DIM), 0.0), scores)
-        is_seen = key[None, :] <= position[:, None]
+        is_seen = key[None, :] <= newest[:, None]
         if window is not None:
             is_seen &= key[None, :] > position[:, None] - window
-        scores = tl.where(is_seen, scores * scale, float("-inf"))
+        scores = tl.where(is_seen, scores * scale if cap is None else capped(scores * scale, cap), float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         level = higher if window is None else tl.where(higher > float("-inf"), higher, 0.0)  # it may have seen none yet
         fade, weights = tl.exp2(top - level), tl.exp2(scores - level[:, None])
@@ -84,6 +85,13 @@ def _attend(
 
 
 @triton.jit
+def _with_sink(mass: tl.tensor, top: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tensor:
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * 1.4426950408889634 - top)
+    return mass
+
+
+@triton.jit
 def _oldest(position: tl.tensor, window: tl.tensor) -> tl.tensor:
     oldest = position * 0
     if window is not None:
@@ -95,8 +103,8 @@ def _oldest(position: tl.tensor, window: tl.tensor) -> tl.tensor:
 def _by_tiles(
     out: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple, scales: tl.tensor,
-    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor,
-    tokens: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
+    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor, cap: tl.tensor,
+    sinks: tl.tensor, ahead: tl.tensor, tokens: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     DIMS: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -111,12 +119,18 @@ def _by_tiles(
         is_real = (token >= 0) & (token < tl.minimum(first + count, tokens))
         position = length - count + tl.minimum(query // GROUP, count - 1)
         position = tl.minimum(tl.maximum(position, 0), width * BLOCK_SIZE - 1).to(tl.int32)
-        total, _, mass = _attend(
-            q + token * q_strides[0] + head * q_strides[1], q_strides[2], is_real, position, window,
-            _oldest(tl.min(position), window), tl.max(position) + 1, tables + row * width, blocks,
+        newest = position
+        if ahead is not None:
+            own = first + query // GROUP
+            further = tl.maximum(tl.load(ahead + own, (own >= 0) & (own < tl.minimum(first + count, tokens)), 0), 0)
+            newest = tl.minimum(position + further, tl.minimum(length, width * BLOCK_SIZE) - 1).to(tl.int32)
+        total, top, mass = _attend(
+            q + token * q_strides[0] + head * q_strides[1], q_strides[2], is_real, position, newest, window, cap,
+            _oldest(tl.min(position), window), tl.max(newest) + 1, tables + row * width, blocks,
             keys, key_strides, values, value_strides, scales, kv_head, HEADS // GROUP,
             scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
+        mass = _with_sink(mass, top, sinks, kv_head * GROUP + query % GROUP)
         tl.store(out + (token * HEADS + head) * VALUE_DIM + dim, total / mass[:, None], is_real & (dim < VALUE_DIM))
 
 
@@ -133,7 +147,7 @@ def _visible(token: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, rows: tl.
 def _by_spans(
     totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
     keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple, scales: tl.tensor,
-    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor,
+    tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor, cap: tl.tensor,
     rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     DIMS: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr,
@@ -143,10 +157,10 @@ def _by_spans(
     if (span * SPAN < visible) & (span >= _oldest(visible - 1, window) // SPAN):
         query, dim = run_of(program(1) % tl.cdiv(GROUP, QUERIES), QUERIES), run_of(0, DIMS)[None, :]
         head, is_real = kv_head * GROUP + query, (query < GROUP)[:, None]
+        position = tl.zeros((QUERIES,), tl.int32) + visible - 1
         total, top, mass = _attend(
-            q + token * q_strides[0] + head[:, None] * q_strides[1], q_strides[2], is_real,
-            tl.zeros((QUERIES,), tl.int32) + visible - 1, window, span * SPAN, tl.minimum((span + 1) * SPAN, visible),
-            tables + row * width, blocks,
+            q + token * q_strides[0] + head[:, None] * q_strides[1], q_strides[2], is_real, position, position, window,
+            cap, span * SPAN, tl.minimum((span + 1) * SPAN, visible), tables + row * width, blocks,
             keys, key_strides, values, value_strides, scales, kv_head, HEADS // GROUP,
             scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
@@ -159,7 +173,7 @@ def _by_spans(
 @triton.jit(do_not_specialize=["rows", "room", "spans"])
 def _merge(
     out: tl.tensor, totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor,
-    window: tl.tensor, rows: tl.tensor, room: tl.tensor, spans: tl.tensor,
+    window: tl.tensor, sinks: tl.tensor, rows: tl.tensor, room: tl.tensor, spans: tl.tensor,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, SPAN: tl.constexpr, MERGED: tl.constexpr,
 ) -> None:  # fmt: skip
     query, dim = program(0) * tl.num_programs(1) + program(1), run_of(0, DIMS)
@@ -177,6 +191,7 @@ def _merge(
         )
         total = total * fade + tl.sum(parts * shares[:, None], 0)
         top, mass = higher, mass * fade + tl.sum(tl.load(masses + place, is_used, 0.0) * shares)
+    mass = _with_sink(mass, top, sinks, program(1))
     tl.store(out + query * HEAD_DIM + dim, total / tl.where(used > 0, mass, 1.0), dim < HEAD_DIM)
 
 
@@ -196,6 +211,9 @@ def paged_attention(
     scale: float,
     window: int,
     scales: Tensor | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     (tokens, heads, head_dim), (rows, width) = q.shape, block_tables.shape
     blocks, kv_heads, block_size, value_dim = value_cache.shape
@@ -207,15 +225,16 @@ def paged_attention(
     inputs = (
         q, q.stride(), key_cache, key_cache.stride(), value_cache, value_cache.stride(), scales,
         block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e), window or None,
+        cap and cap * math.log2(math.e),
     )  # fmt: skip
     sizes = heads, group, head_dim, value_dim, block_size, dims, _dims(head_dim - dims) * has_tail
     # Left to itself, the assembler holds a latent's kernel to 128 registers, and spills.
     options = {"num_stages": 2} if dims <= 256 else {"num_stages": 1, "maxnreg": 255}
-    if not by_spans:
+    if not by_spans or ahead is not None:
         queries, keys, warps = _tile(dims, q)
         out = q.new_zeros(tokens, heads * value_dim)  # no tile covers the padding tokens
         _by_tiles[tokens * group // queries + rows, kv_heads](
-            out, *inputs, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, **options
+            out, *inputs, sinks, ahead, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, **options
         )
         return out
     out, spans = q.new_empty(tokens, heads * value_dim), triton.cdiv(width * block_size, _SPAN)
@@ -227,7 +246,7 @@ def paged_attention(
         num_warps=4 if dims <= 256 else 8, **options,
     )  # fmt: skip
     _merge[tokens, heads](
-        out, *partials, starts, seq_lens, window or None, rows, width * block_size, spans,
+        out, *partials, starts, seq_lens, window or None, sinks, rows, width * block_size, spans,
         value_dim, dims, _SPAN, _MERGED,
     )  # fmt: skip
     return out

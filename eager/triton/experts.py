@@ -102,3 +102,28 @@ def combine_experts(y: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor
             choices, hidden, _RUN, num_warps=warps_for(_RUN),
         )  # fmt: skip
     return out
+
+
+@triton.jit
+def _reweigh(
+    out: tl.tensor, weights: tl.tensor, experts: tl.tensor, floor: tl.tensor, scale: tl.tensor, scales: tl.tensor,
+    COUNT: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    inside, place = run_of(0, WIDTH) < CHOICES, program(0) * CHOICES + run_of(0, WIDTH)
+    shares = widened(weights + place, inside)
+    shares = tl.div_rn(shares, tl.sum(shares) + floor) * scale
+    if scales is not None:
+        expert = tl.load(experts + place, inside, -1)
+        shares *= widened(scales + expert, (expert >= 0) & (expert < COUNT))
+    tl.store(out + place, shares, inside)
+
+
+def reweigh_experts(weights: Tensor, experts: Tensor, floor: float, scale: float, scales: Tensor | None) -> Tensor:
+    out, (tokens, choices) = weights.new_empty(weights.shape), weights.shape
+    if out.numel():
+        table = (None, 0) if scales is None else (scales.contiguous(), len(scales))
+        _reweigh[(tokens,)](
+            out, weights.contiguous(), experts.contiguous(), float(floor), float(scale), *table, choices,
+            triton.next_power_of_2(choices), num_warps=1,
+        )  # fmt: skip
+    return out

@@ -44,3 +44,19 @@ def embedding(token_ids: Tensor, table: Tensor, positions: Tensor | None, positi
             out.shape[1], _RUN, num_warps=warps_for(_RUN),
         )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["old", "new", "tokens"])
+def _replace(
+    out: tl.tensor, ids: tl.tensor, old: tl.tensor, new: tl.tensor, tokens: tl.tensor, RUN: tl.constexpr
+) -> None:  # fmt: skip
+    token = run_of(program(0), RUN)
+    id_ = tl.load(ids + token, token < tokens, 0)
+    tl.store(out + token, tl.where(id_ == old, new, id_), token < tokens)
+
+
+def replace_token(token_ids: Tensor, old: int, new: int) -> Tensor:
+    out = token_ids.new_empty(len(token_ids))
+    if len(out):
+        _replace[(triton.cdiv(len(out), 128),)](out, token_ids.contiguous(), old, new, len(out), 128)
+    return out

@@ -47,3 +47,23 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | N
             num_warps=warps_for(width),
         )  # fmt: skip
     return out
+
+
+@triton.jit
+def _unit_heads(
+    x: tl.tensor, stride: tl.tensor, eps: tl.tensor, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr
+) -> None:  # fmt: skip
+    dim = run_of(0, DIMS)
+    head = x + program(0) * stride + program(1) * HEAD_DIM + dim
+    h = widened(head, dim < HEAD_DIM)
+    inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(h * h) / HEAD_DIM + eps))
+    tl.debug_barrier()
+    tl.store(head, h * inverse, dim < HEAD_DIM)
+
+
+def unit_heads(x: Tensor, heads: int, head_dim: int, eps: float) -> Tensor:
+    out, dims = x.new_empty(x.shape).copy_(x), triton.next_power_of_2(head_dim)
+    if len(x):
+        last = out[:, -heads * head_dim :]
+        _unit_heads[len(x), heads](last, x.shape[1], float(eps), head_dim, dims, num_warps=warps_for(dims))
+    return out

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for, widened
+from graphswitch.ops.scaling import DTYPES
+
+from .tiles import capped, program, run_of, warps_for, widened
 
 _RUN = 1024
 
@@ -17,11 +19,8 @@ def _rescale(
 ) -> None:  # fmt: skip
     token, column = program(0), run_of(program(1), RUN)
     y = widened(x + token * strides[0] + column * strides[1], column < WIDTH) * scale
-    if cap is not None:  # near zero the quotient would cancel, and tanh's series does not
-        y = tl.div_rn(y, cap)
-        square = y * y
-        series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-        y = tl.where(square < 0.0625, y * series, 1.0 - tl.div_rn(2.0, tl.exp(2.0 * y) + 1.0)) * cap
+    if cap is not None:
+        y = capped(y, cap)
     tl.store(out + token * WIDTH + column, y, column < WIDTH)
 
 
@@ -32,4 +31,30 @@ def rescale(x: Tensor, scale: float, cap: float | None) -> Tensor:
         _rescale[len(x), triton.cdiv(x.shape[1], _RUN)](
             out, x, x.stride(), *numbers, x.shape[1], _RUN, num_warps=warps_for(_RUN)
         )
+    return out
+
+
+@triton.jit
+def _update(
+    out: tl.tensor, residual: tl.tensor, strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, scale: tl.tensor,
+    WIDTH: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = program(0), run_of(program(1), RUN)
+    stream, inside = residual + token * strides[0] + column * strides[1], column < WIDTH
+    h = widened(stream, inside)
+    if x is not None:
+        h += widened(x + token * x_strides[0] + column * x_strides[1], inside)
+    if scale is not None:
+        h *= tl.load(scale).to(tl.float32)
+    tl.store(stream, h, inside)
+    tl.store(out + token * WIDTH + column, h, inside)
+
+
+def update_residual(residual: Tensor, dtype: str, x: Tensor | None, scale: Tensor | None) -> Tensor:
+    out = residual.new_empty(residual.shape, dtype=DTYPES[dtype])
+    if out.numel():
+        _update[len(out), triton.cdiv(out.shape[1], _RUN)](
+            out, residual, residual.stride(), x, (residual if x is None else x).stride(), scale, out.shape[1], _RUN,
+            num_warps=warps_for(_RUN),
+        )  # fmt: skip
     return out

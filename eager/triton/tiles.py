@@ -21,6 +21,15 @@ def widened(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def capped(y: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(y / cap). Near zero the quotient would cancel, and the series does not."""
+    y = tl.div_rn(y, cap)
+    square = y * y
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, y * series, 1.0 - tl.div_rn(2.0, tl.exp(2.0 * y) + 1.0)) * cap
+
+
+@triton.jit
 def byte_codes(x: tl.tensor) -> tl.tuple:
     """Each row as whole numbers from -127 to 127, and its scale [rows, 1]. That is not finite if the row is not."""
     largest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1, keep_dims=True)

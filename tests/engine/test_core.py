@@ -42,7 +42,7 @@ def test_the_whole_step_runs_on_the_meta_device_so_it_reads_nothing_on_the_host(
         cache = KVCache(decoder)
         request = Request([5, 6, 7], Settings(temperature=1, stops=((1, 2),)), blocks=cache.pool.allocate(1))
         request.revise()
-        batch = InputBatch(Layout.of([request]), cache.block_size, torch.device("meta")).load({request: 3}, 1)
+        batch = InputBatch(Layout.of([request]), torch.device("meta"), cache).load({request: 3}, 1)
         with gs.mode("reference"), torch.no_grad(), cache.locked() as layers:
             _, logits, scores, tokens, _ = forward_and_sample(
                 batch, cache.block_size, 4, None, Forward(decoder), layers

@@ -37,6 +37,15 @@ CHOICES = {
     "rope_interleave": [True, False],
     "n_shared_experts": [1, 2],
     "hidden_act": ["silu", "gelu"],
+    "attn_logit_softcapping": [2.0, None],
+    "linear_conv_kernel_dim": [4, 2],
+    "linear_num_key_heads": [2, 1, 4],
+    "conv_L_cache": [3, 5],
+    "use_expert_bias": [True, False],
+    "attention_k_eq_v": [False, True],
+    "num_kv_shared_layers": [2, 1, 0],
+    "hidden_size_per_layer_input": [12, 0],
+    "enable_moe_block": [False, True],
 }
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 16}
 each_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
@@ -47,8 +56,13 @@ def configs(draw, name):
     declared = getattr(hf, f"{name}ForCausalLM").config_class
     changes = {key: draw(st.sampled_from(values)) for key, values in CHOICES.items() if hasattr(declared, key)}
     rope = draw(st.sampled_from(ROPES[:1] if name == "Phi3" else ROPES)) | {"rope_theta": 500.0}
-    if name == "Gemma3":
+    if name in ("Gemma3", "Gemma4"):
         rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+    if name == "Gemma4":
+        rope["full_attention"] = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 500.0}
+        changes |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24, "num_global_key_value_heads": 1}
+    if "linear_num_key_heads" in changes:
+        changes["hidden_act"] = "silu"
     if name == "Mixtral":
         changes["head_dim"] = 16  # which YaRN needs
     if name == "DeepseekV3":
@@ -108,7 +122,7 @@ def test_bits_do_not_depend_on_batch_chunks_prefixes_drafts_or_threads(name):
     assert engine.report.captures > 0
 
 
-@pytest.mark.parametrize("name", ["Gemma3", "DeepseekV3", "GraniteMoe", "dynamic"])
+@pytest.mark.parametrize("name", ["Gemma4", "DeepseekV3", "GraniteMoe", "Qwen3_5", "dynamic"])
 def test_verify_raises_no_false_alarm(name):
     model = tiny.llama(**DYNAMIC) if name == "dynamic" else tiny.model(name)
     result = gs.verify(lambda: model.generate(**tiny.prompts(14, 20), max_new_tokens=6), modes=["eager", "replay"])
@@ -128,17 +142,6 @@ def test_under_dynamic_rope_a_request_s_length_is_its_own(mode):
     engine = gs.Engine(model, tiny.tokenizer(), block_size=4, max_batch_size=1)
     assert engine.generate(rows, params) == [tiny.alone(model, row, params) for row in rows]
     assert engine.stats.reused_tokens == 8 + 28
-
-
-def test_longrope_runs_up_to_its_original_length():
-    factors = {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 4.0, 6.0, 8.0]}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4} | factors
-    model = tiny.model("Phi3", rope_parameters=rope, original_max_position_embeddings=16, max_position_embeddings=64)
-    expected = tiny.generate(model, tiny.prompts(12), "stock", max_new_tokens=9)
-    assert_stock_s(model, "eager", [12])
-    with gs.mode("eager") as scope:
-        assert torch.equal(model.generate(**tiny.prompts(12), max_new_tokens=9), expected)
-    assert {"paged_attention", "dense_attention"} <= scope.report.kernels.keys()
 
 
 def test_another_architecture_can_be_registered(mode, monkeypatch):

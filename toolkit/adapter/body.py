@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS
 
@@ -15,8 +16,9 @@ _wholes: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def is_described_body(model: Any) -> bool:
-    """Whether it has no head, and is defined beside a class that has a description."""
-    return _class_with_head(model) is not None and model.base_model is model
+    """Whether it has no head, and is defined beside a class that has a description and its kind of config."""
+    kind = _class_with_head(model)
+    return kind is not None and model.base_model is model and isinstance(model.config, kind.config_class)
 
 
 def with_head(body: Any) -> Any:
@@ -48,5 +50,6 @@ def _class_with_head(model: Any) -> Any:
 @cache
 def _defined_in(home: str, names: tuple[str, ...]) -> Any:
     neighbours = getattr(sys.modules.get(home), "__dict__", {})
+    names = tuple(name for name in names if not issubclass(DESCRIPTIONS[name], Multimodal))
     found = (neighbours[name] for name in names if getattr(neighbours.get(name), "__module__", None) == home)
     return next(found, None) if home.startswith("transformers.") else None

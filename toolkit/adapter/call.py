@@ -1,6 +1,7 @@
 """Reads the arguments that `generate` prepared, and decides whether we can honour all of them."""
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +9,19 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
 
+from graphswitch.engine.media import Media
 from graphswitch.engine.request import FOREVER
 from graphswitch.engine.sharing import SharedCore, core_of
 from graphswitch.engine.speculation import Speculator
 from graphswitch.models.loaded import LoadedModel, load
-from graphswitch.models.parts import Decoder
+from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import Scope, active_scope, current_quantisation
 
-from .checks import check_tokens, check_torch_state
+from .checks import check_padding, check_tokens, check_torch_state
+from .images import coordinates_in, media_arguments, read_media
 from .paged_cache import CACHE_NAMES, check_cache
 
 _HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES)
@@ -51,6 +54,8 @@ class Call:
     streamer: Any
     cache_name: str | None  # under which the result carries a cache, if it has one
     cache: Any
+    media: Sequence[Media | None]
+    arguments: Mapping[str, Any]  # that stock's loop would give the model
     speculator: Speculator | None = None
 
     @property
@@ -95,21 +100,27 @@ def prepare(
         ):
             raise Unsupported(f"the model's {name} has been replaced by other code")
     asked = {name: getattr(generation_config, name) for name in ("output_attentions", "output_hidden_states")}
+    understood = *_HARMLESS, *media_arguments(model, is_encoded=True)
     for name, value in (model_kwargs | asked | {"synced_gpus": synced_gpus}).items():
-        if name not in _HARMLESS and value is not None and value is not False:
+        if name not in understood and value is not None and value is not False:
             raise Unsupported(f"generate's argument {name} is not supported")
     _check_prompt(input_ids, decoder)
     cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
     cache = None if cache_name is None else model_kwargs[cache_name]
     past = 0 if cache is None else check_cache(cache, decoder, len(input_ids))
-    mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), model_kwargs.get("position_ids"))
+    coordinates = coordinates_in(position_ids := model_kwargs.get("position_ids"), decoder, input_ids.shape)
+    mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), position_ids if coordinates is None else None)
     if past >= input_ids.shape[1] or (past and not _covers_the_cache(model_kwargs, generation_config, input_ids)):
         raise Unsupported("input_ids does not begin with the cached tokens")
-    if any(layer.attention.window for layer in decoder.layers) and (mask[:, :-1] > mask[:, 1:]).any():
+    if any(windows_of(decoder)) and (mask[:, :-1] > mask[:, 1:]).any():
         raise Unsupported("a sliding window counts padding")
     if decoder.exact_up_to is not None and (generation_config.max_length or FOREVER) - 1 > decoder.exact_up_to:
         raise Unsupported("the output may pass the length up to which the model is supported")
-    prepared = logits_processor, stopping_criteria, generation_config, streamer, cache_name, cache
+    if coordinates is not None and (coordinates[..., -1] != coordinates[0, :, -1]).any():
+        raise Unsupported("a prompt ends within an image")
+    check_padding(decoder, real := mask.cpu().numpy(), past)
+    media = read_media(model, decoder, input_ids[:, past:].cpu().numpy(), real, coordinates, model_kwargs)
+    prepared = logits_processor, stopping_criteria, generation_config, streamer, cache_name, cache, media, model_kwargs
     return Call(model, loaded, core_of(model, decoder), began, runs_user_code, input_ids, mask, *prepared)
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch.autograd import forward_ad
 
+from graphswitch.engine.media import Array
+from graphswitch.models.parts import Decoder, DeltaNet, ShortConv, is_recurrent
 from graphswitch.models.reading import Unsupported
 
 
@@ -26,3 +28,14 @@ def check_tokens(lowest: int, highest: int, vocab: int) -> None:
             f"token id {lowest if lowest < 0 else highest} is out of range: the model's ids are 0 to {vocab - 1:,}; "
             "check that the tokenizer is the model's own"
         )
+
+
+def check_padding(decoder: Decoder, mask: Array, past: int) -> None:
+    """Stock's recurrent layers take padding as zeros, which changes nothing only while the state is zeros too."""
+    if mask.all() or not is_recurrent(decoder):
+        return
+    if (mask[:, :-1] > mask[:, 1:]).any() or (mask.shape[1] == past + 1 and not mask[:, -1].all()):
+        raise Unsupported("a row has padding after a token, which recurrent layers count; pad on the left")
+    mixers = (layer.attention for layer in decoder.layers)
+    if any(w.bias is not None for a in mixers if isinstance(a, ShortConv | DeltaNet) for w in a.into.weights):
+        raise Unsupported("its recurrent layers have biases, and so count padding; give rows of one length")

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import cache as remembered
-from typing import Any
+from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,19 +14,20 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from graphswitch.engine.pages import Array
+from graphswitch.engine.media import Array
 from graphswitch.engine.scoring import Rows, score_rows
 from graphswitch.engine.sharing import core_of
 from graphswitch.graphs import idle
 from graphswitch.models.loaded import LoadedModel, load
-from graphswitch.models.parts import Decoder
+from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import active_scope
 
 from .body import with_head
-from .checks import check_tokens, check_torch_state
-from .paged_cache import CACHE_NAMES, attach, check_cache, pages_in
+from .checks import check_padding, check_tokens, check_torch_state
+from .images import ENCODED, coordinates_in, encoded, media_arguments, own_position_ids, read_media
+from .paged_cache import CACHE_NAMES, attach, check_cache, keeps_windows, pages_in
 
 _OUTPUTS = ("MoeCausalLMOutputWithPast", "CausalLMOutputWithCrossAttentions")
 _BODY_OUTPUTS = ("MoeModelOutputWithPast", "BaseModelOutputWithPastAndCrossAttentions")
@@ -46,10 +47,13 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
         raise Unsupported("the call's arguments do not fit the model's forward")
     defaults = ("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits")
-    given = {name: getattr(config, name, None) for name in defaults}
+    given: dict[str, Any] = {
+        name: getattr(config, name, None) or getattr(config.get_text_config(), name, None) for name in defaults
+    }
+    given["return_dict"], of_media = config.return_dict, media_arguments(whole, is_encoded=False)
     given |= {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
     for name, value in given.items():
-        if (name not in _HONOURED and value is not None and value is not False) or (
+        if (name not in _HONOURED and name not in of_media and value is not None and value is not False) or (
             name == "output_hidden_states" and not isinstance(value, bool | None)
         ):
             raise Unsupported(f"the argument {name} is not supported")
@@ -61,8 +65,26 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     token_ids, vectors = _tokens(decoder, given.get("input_ids"), given.get("inputs_embeds"))
     past = 0 if cache is None else check_cache(cache, decoder, len(token_ids))
     mask = _mask(decoder, given.get("attention_mask"), (len(token_ids), past + token_ids.shape[1]))
+    check_padding(decoder, mask, past)
+    if vectors is not None and (of_media or decoder.per_layer is not None):
+        raise Unsupported("this model needs input_ids, not inputs_embeds")
+    if of_media and "position_ids" not in given:
+        given["position_ids"] = own_position_ids(model, given["input_ids"], given)
+    position_ids: Any = given.get("position_ids")
     is_bare = cache is None and "attention_mask" not in given
-    rows = Rows(token_ids, _positions(decoder, given.get("position_ids"), mask, past, is_bare), mask[:, past:], vectors)
+    coordinates = coordinates_in(position_ids, decoder, token_ids.shape)
+    if coordinates is not None:  # the first of four kinds is the only one that can show packed sequences
+        position_ids, is_bare = position_ids[0], is_bare and len(position_ids) == 4
+    positions, media = _positions(decoder, position_ids, mask, past, is_bare), []
+    if coordinates is not None:
+        positions, coordinates = coordinates[0], None if (coordinates == coordinates[0]).all() else coordinates
+    if of_media or coordinates is not None:
+        given = {"use_cache": None, "return_dict": None, "output_hidden_states": None} | encoded(whole, given)
+        media = read_media(whole, decoder, token_ids, mask, coordinates, given)
+    if given["output_hidden_states"] and any(each and each.vectors.shape[1] > 1 for each in media):
+        raise Unsupported("output_hidden_states is not supported with this model's images")
+    keeps_all = cache is not None and keeps_windows(cache, decoder)
+    rows = Rows(token_ids, positions, mask[:, past:], vectors, media, keeps_all)
 
     def run() -> Any:
         try:
@@ -104,7 +126,10 @@ def _run(
     fields = {"logits" if model is whole else "last_hidden_state": result, "hidden_states": tuple(hidden) or None}
     if "labels" in given and model is whole:
         options = {name: given[name] for name in _FOR_THE_LOSS if name in given}
-        fields["loss"] = model.loss_function(logits=result, vocab_size=model.config.vocab_size, **options)
+        fields["loss"] = model.loss_function(
+            logits=result, vocab_size=model.config.get_text_config().vocab_size, **options
+        )
+    fields |= {f"{modality}_outputs": output for modality, output in (given.get(ENCODED) or {}).items()}
     kind, cache_name = _output_type(model.__class__, model is whole)
     output = kind(**fields, **{cache_name: cache})
     return output.to_tuple() if given["return_dict"] is False else output
@@ -133,7 +158,7 @@ def _mask(decoder: Decoder, given: Any, shape: tuple[int, int]) -> Array:
     if not isinstance(given, Tensor) or given.shape != shape:
         raise Unsupported("attention_mask must be [rows, cached and new tokens]; other shapes are not supported")
     mask: Array = given.bool().cpu().numpy().copy()
-    if (mask[:, :-1] > mask[:, 1:]).any() and any(0 < x.attention.window < shape[1] for x in decoder.layers):
+    if (mask[:, :-1] > mask[:, 1:]).any() and any(0 < window < shape[1] for window in windows_of(decoder)):
         raise Unsupported("a row has padding after a token, and is longer than the sliding window; pad on the left")
     return mask
 
@@ -150,7 +175,7 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
     else:
         raise Unsupported("position_ids must be integers in the shape of the input")
     if decoder.exact_up_to is not None and positions.max() >= decoder.exact_up_to:
-        raise Unsupported(f"LongRoPE is supported up to its original length of {decoder.exact_up_to:,} tokens")
+        raise Unsupported(f"the model is supported up to a length of {decoder.exact_up_to:,} tokens")
     table = decoder.embedding.position_table
     if table is not None and not 0 <= positions.min() <= positions.max() < len(table):
         raise IndexError(f"a position is out of range: the model's context is {len(table):,}; give fewer tokens")
@@ -165,9 +190,12 @@ def parameters_of(model_class: Any) -> list[str]:
 
 
 @remembered
-def _output_type(model_class: type, has_head: bool) -> tuple[Any, str]:
+def _output_type(model_class: Any, has_head: bool) -> tuple[Any, str]:
     """The class that the model's own forward returns, and the name of its field for the cache."""
     home = vars(sys.modules[model_class.__module__])
     names, usual = (_OUTPUTS, CausalLMOutputWithPast) if has_head else (_BODY_OUTPUTS, BaseModelOutputWithPast)
-    kind = next((home[name] for name in names if name in home), usual)
+    declared = inspect.signature(model_class.forward).return_annotation
+    # An annotation may name one of the usual classes where the code returns a richer one.
+    own = [each for each in get_args(declared) or [declared] if dataclasses.is_dataclass(each) and each is not usual]
+    kind: Any = next(iter(own + [home[name] for name in names if name in home]), usual)
     return kind, next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)

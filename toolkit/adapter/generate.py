@@ -16,13 +16,13 @@ from graphswitch.engine.request import FOREVER, NoValidToken, Request, Settings
 from graphswitch.engine.sampler import Sampler
 from graphswitch.engine.sharing import CoreClient
 from graphswitch.graphs import idle
-from graphswitch.models.decoder import Output
 from graphswitch.models.registry import description_of
+from graphswitch.models.step import Output
 from graphswitch.ops import Finish
 from graphswitch.ops.scope import Scope
 
 from .call import Call, reloaded
-from .paged_cache import attach, cache_argument, pages_in
+from .paged_cache import attach, cache_argument, keeps_windows, pages_in
 from .translate import translate_processors, with_stopping
 
 Uncounted = Callable[[Callable[[], Any]], Any]
@@ -97,12 +97,17 @@ class _Generation:
         # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
         seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
         requests: list[Request] = []
-        firsts: dict[tuple[int, ...], Request] = {}
-        for ids, mask, seed in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, strict=True):
+        firsts: dict[object, Request] = {}
+        is_read = self.scope.observer is not None or (
+            call.returns_cache and keeps_windows(call.cache, call.model.decoder)
+        )
+        for ids, mask, seed, media in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, strict=True):
             request = Request(ids[mask].tolist(), settings, seed, ticked=call.began, speculator=call.speculator)
+            request.media, request.keeps_windows = media, is_read
             request.holds_blocks, request.is_processed = self.is_whole or call.runs_user_code, bool(self.processors)
             request.logits, request.scores = (None if kept is None else [] for kept in (self.logits, self.scores))
-            if (first := firsts.setdefault(tuple(request.tokens), request)) is not request:
+            prompt = tuple(request.tokens), media and rows > 1 and media.key(0, request.prompt_len)
+            if (first := firsts.setdefault(prompt, request)) is not request:
                 request.fork_of = first
             requests.append(request.bind(call.model, self.scope))
         return requests
@@ -110,11 +115,14 @@ class _Generation:
     def _start(self) -> None:
         """In the core's turn. Each request starts after what the caller's cache holds, or else after a known prefix."""
         call, core = self.call, self.call.core
-        if past := 0 if call.cache is None else call.cache.get_seq_length():
+        if past := 0 if call.cache is None else int(call.cache.get_seq_length()):
             pages = pages_in(call.cache, core.cache, call.mask[:, :past].cpu().numpy())
-            starts = zip(self.requests, pages.writable([1] * len(self.requests)), pages.lengths, strict=True)
-            for request, blocks, length in starts:
+            if not self.requests[0].keeps_windows:
+                pages.free_passed()
+            starts = pages.writable([1] * len(self.requests)), pages.lengths, pages.states
+            for request, blocks, length, state in zip(self.requests, *starts, strict=True):
                 request.blocks, request.computed, request.fork_of = blocks, length, None
+                request.states = {} if state is None else {length: state}
         core.cache.pool.make_room(sum(map(core.scheduler.blocks_to_start, self.requests)))  # or fail at once
         core.add(self.requests, prefix_cache=not past and _reuses_prefixes(self.scope, core.cache.device))
 
@@ -202,13 +210,18 @@ class _Generation:
             for kept in (request.logits, request.scores):
                 del (kept or [])[:]
 
+        lasts = ((r.media, r.prompt_len - 1) for r in self.requests)
+        shifts = torch.tensor(
+            [[media.coordinates_of(at, at + 1)[0, 0] - at if media else 0] for media, at in lasts], device=mask.device
+        )
+
         def next_logits() -> None:
             nonlocal mask
             mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
             new = slice(None) if cache is None else slice(-1, None)
             options = {"attention_mask": mask.long(), "use_cache": cache is not None, "return_dict": True}
             if cache is not None:
-                options |= {cache_argument(module): cache, "position_ids": mask.cumsum(1)[:, new] - 1}
+                options |= {cache_argument(module): cache, "position_ids": mask.cumsum(1)[:, new] - 1 + shifts}
             output = self.uncounted(partial(module, self._sequences()[:, new], **options))
             for request, logits in zip(self.requests, output.logits, strict=True):
                 request.computed, request.unsampled = len(request.tokens) - 1, Output(logits[-1:], logits[-1:].float())
@@ -220,7 +233,8 @@ class _Generation:
         counts = [min(r.computed - r.prompt_len, len(self.columns) - 1) for r in self.requests]
         mask = np.concatenate([self.call.mask.cpu().numpy(), np.arange(len(self.columns) - 1) < np.c_[counts]], axis=1)
         blocks, core = [request.blocks for request in self.requests], self.call.core
-        return core.in_turn(lambda: Pages(core.cache, mask, blocks).marked([1] * len(blocks)))
+        states = [r.states.get(r.prompt_len + count) for r, count in zip(self.requests, counts, strict=True)]
+        return core.in_turn(lambda: Pages(core.cache, mask, blocks, None, states).marked([1] * len(blocks)))
 
     def _result(self) -> Any:
         call, sequences = self.call, self._sequences()

@@ -23,6 +23,8 @@ from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_conf
 
 from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda import missing_library
+from graphswitch.models.multimodal import Multimodal
+from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.models.telechat2 import ARCHITECTURES
 
 from .telechat2 import TeleChat2ForCausalLM
@@ -87,13 +89,14 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
 
 
 def _auto_class(config: dict[str, Any]) -> Any:
-    """A causal model, unless the checkpoint is of an encoder and a decoder, or has only a multimodal class."""
+    """A causal model, unless the checkpoint is of an encoder and a decoder, or takes images that we can give it."""
     kind = config.get("model_type")
     if config.get("is_encoder_decoder") and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
         return AutoModelForSeq2SeqLM
     is_multimodal = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return AutoModelForImageTextToText if is_multimodal and not is_causal else AutoModelForCausalLM
+    sees = any(issubclass(DESCRIPTIONS.get(name, object), Multimodal) for name in config.get("architectures") or ())
+    return AutoModelForImageTextToText if is_multimodal and (sees or not is_causal) else AutoModelForCausalLM
 
 
 @contextmanager

@@ -58,7 +58,9 @@ class Checkpoint:
         return dict(tiles)
 
     def read(self, key: str, box: Sequence[slice]) -> Tensor:
-        if (kind := self._stored[key].get_dtype()) not in _FLOATS:
+        if (kind := self._stored[key].get_dtype()) not in _FLOATS and not (
+            kind == "U8" and key.endswith(("_blocks", "_scales"))
+        ):
             raise ValueError(f"{key} is stored as {kind}, and only floating weights can be split")
         part: Tensor = self._stored[key][tuple(box[-len(self._stored[key].get_shape()) :])]
         return part

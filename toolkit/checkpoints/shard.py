@@ -1,4 +1,4 @@
-"""Loads one rank's shard of a model: it is built without memory, described, cut, and only then read."""
+"""Loads a decoder, or a rank's shard of it: the model is built without memory, described, cut, and only then read."""
 
 import os
 import re
@@ -21,8 +21,14 @@ from .reader import Checkpoint, Reader
 from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 
 
+def is_mxfp4(config: dict[str, Any]) -> bool:
+    """transformers would widen those experts to 16 bits on a CPU."""
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    return (config.get("model_type"), method) == ("gpt_oss", "mxfp4")
+
+
 def load_shard(
-    name: str | os.PathLike[str], place: Place, device: str, dtype: torch.dtype | None
+    name: str | os.PathLike[str], place: Place | None, device: str, dtype: torch.dtype | None
 ) -> tuple[Any, Decoder]:
     """The model, whose weights have no values, and the shard. Raises Unsupported if it cannot be split so."""
     is_ours, (base, has_adapter) = is_telechat(read_config(name)), base_of(name)
@@ -34,7 +40,7 @@ def load_shard(
             check_keys(read.missing, read.unexpected if is_ours else ())
             if has_adapter:
                 _add_adapter(model, name)
-        views = sharded(described(model), place)
+        views = described(model) if place is None else sharded(described(model), place)
         with loading(name):
             decoder = _retied(tree_map_only(Tensor, read, views))
     check_weights(decoder)
@@ -43,7 +49,8 @@ def load_shard(
 
 def _hollow_model(name: Any, is_ours: bool, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
     config: Any = (TeleChat2Config if is_ours else AutoConfig).from_pretrained(name, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
+    is_packed = is_mxfp4(config.to_dict())
+    if getattr(config, "quantization_config", None) and not is_packed:
         raise ValueError("it is stored quantised; use the original, with quantize")
     dtype = dtype or config.dtype or checkpoint.dtype
     with torch.device("meta"):
@@ -51,6 +58,8 @@ def _hollow_model(name: Any, is_ours: bool, dtype: torch.dtype | None, checkpoin
             model = TeleChat2ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
         else:
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    for layer in model.model.layers if is_packed else ():
+        _pack_experts(layer.mlp.experts)
     with suppress(OSError):  # there is none, and the config's end tokens stand
         model.generation_config = GenerationConfig.from_pretrained(name)
     weights, stored = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
@@ -62,6 +71,16 @@ def _hollow_model(name: Any, is_ours: bool, dtype: torch.dtype | None, checkpoin
             weights[key].data = weights[key].to(kept)
     _compute_buffers(model, {key for key, _ in model.named_buffers() if key not in weights})
     return model
+
+
+def _pack_experts(experts: nn.Module) -> None:
+    """Give them the tensors of an MXFP4 checkpoint in place of their matrices."""
+    for name in ("gate_up_proj", "down_proj"):
+        count, inputs, outputs = getattr(experts, name).shape
+        delattr(experts, name)
+        for part, last in (("blocks", (16,)), ("scales", ())):
+            packed = torch.empty(count, outputs, inputs // 32, *last, dtype=torch.uint8, device="meta")
+            experts.register_buffer(f"{name}_{part}", packed)
 
 
 def _add_adapter(model: Any, name: str | os.PathLike[str]) -> None:

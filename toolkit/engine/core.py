@@ -41,7 +41,7 @@ class EngineCore:
         retries: bool = True,
     ) -> None:
         self.cache, self.rule, self.retries = cache, rule, retries
-        self.scheduler, self.runner = Scheduler(cache.pool, cache.block_size, config), ModelRunner(cache)
+        self.scheduler, self.runner = Scheduler(cache, config), ModelRunner(cache)
         self.weight_bytes = 0
         self._gate, self._lock = threading.RLock(), threading.Lock()
         self._turn_of: int | None = None
@@ -89,7 +89,7 @@ class EngineCore:
 
         def warm_up() -> None:
             # Growth moves the cache and so drops every capture, which is why it comes first.
-            self.cache.reserve(most_rows * -(-longest // self.cache.block_size))
+            self.cache.reserve(most_rows * -(-longest // self.cache.block_size), most_rows + drafts)
             self.runner.warm_up(model, most_rows, longest, self.rule if self.rule.one_step_stop else None)
             if drafts:  # more of them seldom pay in a larger batch
                 self.runner.warm_up(model, min(most_rows * (1 + drafts), most_rows + 2 * drafts), longest, self.rule)
@@ -124,7 +124,7 @@ class EngineCore:
     def shrink(self, allowance: int) -> None:
         """The cache may have three quarters. The recordings get what it leaves, since they go when it moves."""
         self._allowance = allowance
-        self.cache.pool.roomy = blocks = allowance * 3 // 4 // self.cache.block_bytes
+        blocks = self.cache.allow(allowance * 3 // 4)
         if self.idle_bytes() > allowance and self._turn_of != threading.get_ident():
             self.in_turn(partial(self._shrink, blocks, allowance))
 
@@ -136,7 +136,7 @@ class EngineCore:
     def _shrink(self, blocks: int, allowance: int) -> None:
         version = self.cache.version
         if allowance < 0:
-            self.cache.pool.forget_keys()
+            self.cache.forget_prefixes()
         self.cache.shrink(blocks)
         self.runner.buckets.shrink(allowance - self.cache.spare_bytes() if self.cache.version is version else -1)
 
@@ -175,6 +175,8 @@ class EngineCore:
         if others:
             scope.report_to(report for other in others for report in other.reports)
         self._draft(plan)
+        for request, count in plan.items() if self.cache.windows or self.cache.states else ():
+            self.cache.prepare(request, count)
         captures = scope.report.captures
         update_requests(self.runner.execute(plan, rule_for(list(plan), self.rule)))
         if scope.report.captures > captures and self._allowance is not None:  # a core may never be idle

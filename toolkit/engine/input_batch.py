@@ -11,6 +11,7 @@ from graphswitch.graphs.cpu import CpuRecording
 from graphswitch.graphs.runner import BACK_ENDS
 from graphswitch.ops import Reasoning
 
+from .kv_cache import KVCache
 from .request import Request
 from .speculation import MOST_DRAFTS
 
@@ -34,6 +35,10 @@ class Batch(NamedTuple):
     allowed_ids: Tensor  # [rows, allowed]
     drafts: Tensor  # [rows, most]
     reasoning: Tensor
+    # These three have no columns unless the model needs them.
+    window_tables: Tensor  # [rows, width]
+    state_slots: Tensor  # [rows, 2]
+    positions: Tensor  # [rows, 1], of a decoding row's token in multimodal RoPE
     # The rest stay the same while a request has the row.
     prompt_lens: Tensor
     max_lengths: Tensor
@@ -58,6 +63,7 @@ _FLOATS = ("repetition", "frequency", "presence", "temperature", "top_p", "min_p
 # A padding row has no query, so it writes nothing.
 _PADDING: dict[str, int] = dict.fromkeys(Batch._fields[1:-1], 0) | {"repetition": 1}
 _PADDING |= dict.fromkeys(("block_tables", "end_ids", "stops", "banned_ids", "allowed_ids", "drafts"), -1)
+_PADDING |= dict.fromkeys(("window_tables", "state_slots"), -1)
 
 
 def history_length(tokens: int) -> int:
@@ -101,12 +107,18 @@ _PADDING_ROW, _UNWRITTEN_ROW = _Row(None), _Row((-1, 0))
 class InputBatch:
     """Buffers that stay in place while requests join and leave. A step sees a view of their first rows."""
 
-    def __init__(self, layout: Layout, block_size: int, device: torch.device) -> None:
-        self.layout = layout
+    def __init__(
+        self, layout: Layout, device: torch.device, cache: KVCache | None = None, has_axes: bool = False
+    ) -> None:
+        """Without a cache, it is for sampling alone."""
+        self.layout, self._windows, self._window_changes = layout, cache.windows if cache else None, -1
+        has_states, blocks = bool(cache and cache.states), -(-layout.history // cache.block_size) if cache else 1
+        self.has_axes, self._is_rewritten = has_axes, has_states or has_axes  # since no op advances those
         widths: dict[str, tuple[int, ...]] = {"history": (layout.history,), "end_ids": (layout.ends,)}
-        widths |= {"block_tables": (-(-layout.history // block_size),), "stops": (layout.stops, layout.longest_stop)}
+        widths |= {"block_tables": (blocks,), "stops": (layout.stops, layout.longest_stop)}
         widths |= {"banned_ids": (layout.bans,), "banned_until": (layout.bans,), "allowed_ids": (layout.allowed,)}
-        widths |= {"drafts": (MOST_DRAFTS,), "reasoning_ids": (2,)}
+        widths |= {"drafts": (MOST_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 * has_states,)}
+        widths |= {"window_tables": (blocks * bool(self._windows),), "positions": (int(has_axes),)}
         self._host: dict[str, Any] = {
             name: np.zeros((layout.rows, *widths.get(name, ())), np.float32 if name in _FLOATS else np.int64)
             for name in Batch._fields
@@ -138,6 +150,9 @@ class InputBatch:
         """The requests in that order, each to compute so many tokens, and then padding."""
         wanted = [(r, query, ahead) for r, query in plan.items() for ahead in range(1 + len(r.drafts))]
         self._order = [request.revision for request in plan]
+        if self._is_rewritten or (self._windows is not None and self._windows.changes != self._window_changes):
+            self.forget_states()
+            self._window_changes = self._windows.changes if self._windows else 0
         held, self._rows = self._rows, [_UNWRITTEN_ROW] * len(self._rows)  # as they stay, if this is interrupted
         replaced, changed = [], []
         for index, (request, query, ahead) in enumerate(wanted):
@@ -200,13 +215,26 @@ class InputBatch:
         _fill(host["drafts"][index], () if ahead else request.drafts)
         is_limited = request.reasoning == Reasoning.ENDED and not ahead
         _fill(host["allowed_ids"][index], request.settings.ids_after_reasoning if is_limited else ())
+        start = request.computed + ahead
+        if self._windows is not None:
+            _fill(host["window_tables"][index], self._windows.table(request.blocks[: host["window_tables"].shape[1]]))
+        if host["state_slots"].size:
+            host["state_slots"][index] = (
+                request.states[start].index if start else -1,
+                request.states[start + query].index,
+            )
+        if host["positions"].size:
+            host["positions"][index] = (
+                start if request.media is None else request.media.coordinates_of(start, start + 1)[0]
+            )
 
     def _upload(self, changed: list[int], replaced: list[int]) -> None:
         for names, rows in ((_STATE, changed), (Batch._fields[len(_STATE) : -1], replaced)):
             device = self._buffers["starts"].device
             index = torch.tensor(rows, device=device) if rows else None
             for name in names if rows else ():
-                self._buffers[name][index] = torch.from_numpy(self._host[name][rows]).to(device)
+                if self._host[name].size:
+                    self._buffers[name][index] = torch.from_numpy(self._host[name][rows]).to(device)
 
 
 def _after_a_plain_step(

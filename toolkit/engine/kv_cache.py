@@ -1,155 +1,203 @@
-"""The paged keys and values of one model."""
+"""One model's cache: the paged keys and values, and the states of its recurrent layers."""
 
-import math
-import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from graphswitch.graphs.cuda import Turns
-from graphswitch.graphs.memory import returnable
-from graphswitch.models.decoder import LayerCache
+from graphswitch.models.layer_shapes import Group, LayerShape, entry_bytes, layer_shapes
 from graphswitch.models.parts import Decoder
+from graphswitch.models.step import LayerCache
 from graphswitch.ops.quantised_cache import rounded_heads
 
 from .block_pool import BlockPool
-from .request import FOREVER
+from .media import Array
+from .request import FOREVER, Request
+from .state_pool import StatePool, StateSlot
+from .storage import Storage
+from .window_pool import WindowPool
 
 BLOCK_SIZE = 32
 _LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def block_bytes(decoder: Decoder, block_size: int) -> int:
-    tensors = decoder.cache.of_block(block_size, decoder.dtype)
-    return decoder.cache.layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors)
-
-
-def host_memory() -> int:
-    """The machine's, or the container's."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()))
-    return memory
+    """At most: a block that has left the sliding windows takes less."""
+    return max(entry_bytes(decoder, block_size, "blocks", "windows"), 1)
 
 
 class KVCache:
-    """Storage for a pool of blocks. It is written and resized only in its core's turn.
+    """The pools, and their storage. It is written and resized only in its core's turn.
 
     Attributes:
-        reserved: blocks that the user has asked for, which the idle limit neither counts nor takes away.
+        windows: the pool again, if the model has sliding windows.
     """
 
     def __init__(self, decoder: Decoder, block_size: int = BLOCK_SIZE, limit: int = FOREVER) -> None:
-        self.block_size, self.block_bytes = block_size, max(block_bytes(decoder, block_size), 1)
-        self.shape, self.dtype, self.device = decoder.cache, decoder.dtype, decoder.device
-        self.version = object()  # replaced whenever the tensors move
-        self.reserved = self._pinned = 0
-        resize = weakref.WeakMethod(self._resize)  # a cycle would keep the memory until the next collection
-        self.pool = BlockPool(lambda blocks: resize()(blocks), max(_LEAST_TOKENS // block_size, 1), limit)  # type: ignore[misc]
-        self._turn: Callable[[], Any] = Turns(self.device).take if self.device.type == "cuda" else nullcontext
-        tensors = self.shape.of_block(block_size, self.dtype)
-        empty = tuple(returnable((0, *shape), dtype, self.device) for shape, dtype in tensors)
-        self._layers: list[LayerCache] = [empty] * self.shape.layers
+        self.block_size, self.block_bytes = block_size, block_bytes(decoder, block_size)
+        self.shapes, self.dtype, self.device = layer_shapes(decoder), decoder.dtype, decoder.device
+        self._storage = storage = Storage(self.shapes, block_size, self.dtype, self.device)
+        self.locked = storage.locked
+        self._moving = (
+            threading.RLock()
+        )  # a caller's cache is read in no turn, and its window blocks and states may move
+        self._reserved = self._pinned = 0, 0  # blocks and rows, which the idle limit neither counts nor takes away
+        this = weakref.proxy(self)  # a cycle would keep the memory until the next collection
+        sizes = (
+            lambda count: storage.resize("blocks", count, this.pool.occupied()),
+            max(_LEAST_TOKENS // block_size, 1),
+            limit,
+        )
+        window = max((shape.window for shape in self.shapes), default=0)
+        self.windows = WindowPool(*sizes, partial(storage.resize, "windows"), window, block_size) if window else None
+        self.pool: BlockPool = self.windows or BlockPool(*sizes)
+        self.states = StatePool(partial(storage.resize, "states")) if storage.entry_bytes("states") else None
 
-    def reserve(self, blocks: int, for_good: bool = False) -> None:
-        """From now on the pool grows only when it must, and never just to keep prefixes."""
+    @property
+    def version(self) -> object:
+        return self._storage.version
+
+    def reserve(self, blocks: int, rows: int, for_good: bool = False) -> None:
+        """From now on the pools grow only when they must, and never just to keep prefixes."""
         blocks = min(max(blocks, self.pool.least), self.pool.limit)
-        self.pool.grow_to(blocks)
-        self.reserved, self.pool.is_sized = max(self.reserved, blocks), True
-        self._pinned = self.reserved if for_good else self._pinned
+        self._reserved = max(self._reserved[0], blocks), max(self._reserved[1], rows)
+        self._pinned = self._reserved if for_good else self._pinned
+        _, windows, states = self._needed()
+        self.pool.grow_to(self._reserved[0])
+        self.pool.is_sized = True
+        if self.windows is not None:
+            self.windows.grow_windows_to(windows)
+        if self.states is not None:
+            self.states.grow_to(states)
+            self.states.is_sized = True
 
     def unreserve(self) -> None:
-        self.reserved, self.pool.is_sized = self._pinned, bool(self._pinned)
+        self._reserved = self._pinned
+        self.pool.is_sized = any(self._pinned)
+        if self.states is not None:
+            self.states.is_sized = self.pool.is_sized
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_keys()
+        if self.states is not None:
+            self.states.checkpoints.clear()
 
     def spare_bytes(self) -> int:
-        return max(self.pool.capacity - self._needed(), 0) * self.block_bytes
+        needed = zip(get_args(Group), self._needed(), strict=True)
+        return sum(self._storage.bytes_past(group, count) for group, count in needed)
+
+    def allow(self, spare: int) -> int:
+        """Share out the bytes that may be idle. Returns the number of blocks among them."""
+        if self.states is not None:
+            self.states.roomy = (spare := spare // 2) // self._storage.entry_bytes("states")
+        self.pool.roomy = spare // self.block_bytes
+        return self.pool.roomy
 
     def shrink(self, spare_blocks: int) -> None:
-        self.pool.shrink_to(self._needed() + spare_blocks, self.copy_blocks)
+        """With no spare blocks, no spare states are left either."""
+        blocks, windows, states = self._needed()
+        self.pool.shrink_to(blocks + spare_blocks, partial(self._storage.copy, "blocks"))
+        with self._moving:
+            if self.windows is not None:
+                self.windows.shrink_windows_to(windows + spare_blocks, partial(self._storage.copy, "windows"))
+            if self.states is not None:
+                self.states.shrink_to(
+                    states + self.states.roomy * bool(spare_blocks), partial(self._storage.copy, "states")
+                )
 
     def suits(self, decoder: Decoder) -> bool:
-        return (self.shape, self.dtype, self.device) == (decoder.cache, decoder.dtype, decoder.device)
+        return (self.shapes, self.dtype, self.device) == (layer_shapes(decoder), decoder.dtype, decoder.device)
 
     def can_be_read_by(self, decoder: Decoder) -> bool:
         """Whether `read` gives what that decoder's cache takes, which may be quantised or not."""
-        return self.suits(decoder._replace(cache=decoder.cache._replace(is_quantised=self.shape.is_quantised)))
+        is_quantised = any(shape.heads.is_quantised for shape in self.shapes if shape.heads)
+        return self.suits(decoder._replace(cache=decoder.cache._replace(is_quantised=is_quantised)))
 
-    @contextmanager
-    def locked(self) -> Iterator[Sequence[LayerCache]]:
-        """Each layer's tensors. On a GPU, work on them is ordered, whatever stream each thread is on."""
-        with self._turn():
-            yield self._layers
+    def prepare(self, request: Request, count: int) -> None:
+        """Give a request the window blocks and the states for that many more tokens and its drafts."""
+        start, end = request.computed, request.computed + count
+        if self.windows is not None:
+            self.windows.advance(request.blocks, start, end + len(request.drafts), request.keeps_windows)
+        if self.states is not None:
+            oldest = min(start, request.rewinds_to)
+            request.states = {
+                at: slot for at, slot in request.states.items() if oldest <= at <= start or at == request.forked_at
+            }
+            request.states |= enumerate(self.states.take(1 + len(request.drafts)), end)
 
-    def read(self, layer: int, slots: Tensor) -> list[Tensor]:
-        """Copies of the keys and values, or the latents and rotary keys, as [*slots, heads, dims]."""
+    def slots_in(self, layer: int, slots: Array) -> Array:
+        """The places of blocks' slots in that layer's tensors, or -1 for those that have none."""
+        if self.windows is None or self.shapes[layer].group != "windows":
+            return slots
+        return self.window_slots(slots)
+
+    def window_slots(self, slots: Array) -> Array:
+        assert self.windows is not None
+        blocks, where = np.unique(slots // self.block_size, return_inverse=True)
+        own = np.array([self.windows.window_of(block) for block in blocks.tolist()], np.int64)[where].reshape(
+            slots.shape
+        )
+        return np.where(own < 0, -1, own * self.block_size + slots % self.block_size)
+
+    def read(self, layer: int, slots: Array) -> list[Tensor]:
+        """Copies of the keys and values, or the latents and rotary keys, as [*slots, heads, dims]. Slot -1 is zeros."""
+        with self._moving, self.locked() as layers:
+            places = torch.from_numpy(self.slots_in(layer, slots)).to(self.device)
+            at = places.clamp(min=0) // self.block_size, places % self.block_size
+            parts = [view[at] for view in _by_slot(self.shapes[layer], layers[layer])]
+        if len(parts) > 2:
+            parts = [(codes * scales).to(self.dtype) for codes, scales in zip(parts[:2], parts[2:], strict=True)]
+        return [part.masked_fill((places < 0)[..., None, None], 0) for part in parts]
+
+    def write(self, layer: int, slots: Array, parts: Sequence[Tensor]) -> None:
         with self.locked() as layers:
-            parts = [view[slots // self.block_size, slots % self.block_size] for view in self._by_slot(layers[layer])]
-        if self.shape.is_quantised:
-            return [(codes * scales).to(self.dtype) for codes, scales in zip(parts[:2], parts[2:], strict=True)]
-        return parts
+            views, places = _by_slot(self.shapes[layer], layers[layer]), torch.from_numpy(self.slots_in(layer, slots))
+            if len(views) > 2:
+                codes, scales = zip(*map(rounded_heads, parts), strict=True)
+                parts = [*codes, *scales]
+            kept, places = (tensor.to(self.device) for tensor in (places >= 0, places[places >= 0]))
+            for view, part in zip(views, parts, strict=True):
+                view[places // self.block_size, places % self.block_size] = part[kept]
 
-    def write(self, layer: int, slots: Tensor, parts: Sequence[Tensor]) -> None:
-        if self.shape.is_quantised:
-            codes, scales = zip(*map(rounded_heads, parts), strict=True)
-            parts = [*codes, *scales]
+    def read_states(self, layer: int, slots: Sequence[StateSlot | None]) -> list[Tensor]:
+        """Copies, as [rows, ...]. None is zeros."""
+        with self._moving, self.locked() as layers:
+            zeros = [tensor.new_zeros(tensor.shape[1:]) for tensor in layers[layer]]
+            pairs = zip(layers[layer], zeros, strict=True)
+            return [torch.stack([zero if slot is None else held[slot.index] for slot in slots]) for held, zero in pairs]
+
+    def write_states(self, layer: int, slots: Sequence[StateSlot], parts: Sequence[Tensor]) -> None:
         with self.locked() as layers:
-            for view, part in zip(self._by_slot(layers[layer]), parts, strict=True):
-                view[slots // self.block_size, slots % self.block_size] = part
+            for tensor, part in zip(layers[layer], parts, strict=True):
+                tensor[[slot.index for slot in slots]] = part.to(tensor.dtype)
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
         """From the first of each pair to the second."""
-        with self.locked() as layers:
-            tensors = [tensor for layer in layers for tensor in layer]
-            if tensors and pairs:
-                sources, targets = ([t[pair[side]] for pair in pairs for t in tensors] for side in range(2))
-                torch._foreach_copy_(targets, sources)
+        self._storage.copy("blocks", pairs)
+        if (windows := self.windows) is not None:
+            pairs = [pair for pair in pairs if windows.window_of(pair[0]) >= 0]
+            windows.cover(target for _, target in pairs)
+            self._storage.copy("windows", [(windows.window_of(a), windows.window_of(b)) for a, b in pairs])
 
-    def _needed(self) -> int:
-        """Blocks in use come with a quarter more to grow into."""
-        return max(self.reserved, self.pool.in_use * 5 // 4)
-
-    def _resize(self, blocks: int) -> None:
-        """If it cannot grow, it has its old size again and raises MemoryError."""
-        size, before = blocks * self.block_bytes, self.pool.capacity
-        try:
-            if self.device.type == "cpu" and blocks > before and size > host_memory():
-                raise MemoryError
-            self._move_to(blocks)
-        except MemoryError:
-            if blocks < before:  # the layers that could not shrink only have more room than is used
-                return
-            self._move_to(before)
-            raise MemoryError(
-                f"there is no room on {self.device} for a cache of {size / 2**30:,.1f} GiB; use fewer or shorter rows"
-            ) from None
-
-    def _move_to(self, blocks: int) -> None:
-        occupied = self.pool.occupied()
-        with self.locked():
-            for index, layer in enumerate(self._layers):  # one at a time, so the peak stays low
-                if len(layer[0]) != blocks:
-                    self.version = object()
-                    self._layers[index] = tuple(_resized(tensor, blocks, occupied) for tensor in layer)
-
-    def _by_slot(self, layer: LayerCache) -> Sequence[Tensor]:
-        """Views [blocks, block_size, heads, dims]. Scales have one dim."""
-        if self.shape.latent:
-            return layer[0][:, :, None].tensor_split([self.shape.latent], dim=3)
-        scales = layer[2].permute(0, 3, 1, 2).split(1, dim=3) if self.shape.is_quantised else ()
-        return layer[0].permute(0, 3, 1, 2), layer[1].permute(0, 2, 1, 3), *scales
+    def _needed(self) -> tuple[int, int, int]:
+        """Blocks, window blocks and states. Those in use come with a quarter more to grow into."""
+        (blocks, rows), windows, states = self._reserved, 0, 0
+        if self.windows is not None:
+            windows = max(min(blocks, rows * (self.windows.span + 1)), self.windows.windows_in_use * 5 // 4)
+        if self.states is not None:  # a row reads one and writes one, and may have left a checkpoint
+            states = max(3 * rows, self.states.in_use * 5 // 4)
+        return max(blocks, self.pool.in_use * 5 // 4), windows, states
 
 
-def _resized(old: Tensor, blocks: int, occupied: int) -> Tensor:
-    """Only the blocks up to the last that holds something are copied, so that the other pages stay untouched."""
-    new = returnable((blocks, *old.shape[1:]), old.dtype, old.device)
-    new[:occupied] = old[:occupied]
-    if old.is_cuda:  # its memory goes back to the stream that made it, which need not be this one
-        old.record_stream(torch.cuda.current_stream(old.device))
-    return new
+def _by_slot(shape: LayerShape, layer: LayerCache) -> Sequence[Tensor]:
+    """Views [blocks, block_size, heads, dims]. Scales have one dim."""
+    assert shape.heads is not None
+    if shape.heads.latent:
+        return layer[0][:, :, None].tensor_split([shape.heads.latent], dim=3)
+    scales = layer[2].permute(0, 3, 1, 2).split(1, dim=3) if shape.heads.is_quantised else ()
+    return layer[0].permute(0, 3, 1, 2), layer[1].permute(0, 2, 1, 3), *scales

@@ -10,12 +10,14 @@ from torch import Tensor
 from graphswitch.eager.cpu import capped_threads, with_team
 from graphswitch.graphs.compiler import CannotCompile
 from graphswitch.graphs.runner import BACK_ENDS, Runner, padded_rows
-from graphswitch.models.decoder import Forward, LayerCache
+from graphswitch.models.decoder import Forward
 from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.step import LayerCache, StepMedia
 from graphswitch.ops.scope import Scope, active_scope
 
 from .input_batch import Batch, InputBatch, Layout, history_length
 from .kv_cache import KVCache
+from .media import step_media
 from .request import Request
 from .speculation import AcceptanceRule
 from .step import ModelRunnerOutput, forward_and_sample
@@ -37,36 +39,46 @@ class ModelRunner:
     def __init__(self, cache: KVCache) -> None:
         self.cache, self.buckets = cache, Runner()
         self.batch: InputBatch | None = None
-        self._batches: WeakValueDictionary[Layout, InputBatch] = WeakValueDictionary()  # buckets keep them alive
+        self._batches: WeakValueDictionary[Hashable, InputBatch] = WeakValueDictionary()  # buckets keep them alive
         self._models: WeakSet[LoadedModel] = WeakSet()
 
     def execute(self, plan: Mapping[Request, int], rule: AcceptanceRule | None) -> ModelRunnerOutput:
         """Compute so many tokens of each request, and pick the next for those that have no more to compute."""
         requests, model = list(plan), next(iter(plan)).model
         batch, needed = self.batch, Layout.of(requests, _LEAST_ROWS)
-        if batch is None or not (batch.layout == needed or (batch.layout.serves(needed) and batch.has_any(requests))):
-            batch = self.batch = self._batch_of(needed)
+        is_fit = batch is not None and (
+            batch.layout == needed or (batch.layout.serves(needed) and batch.has_any(requests))
+        )
+        if batch is None or not is_fit or batch.has_axes != _has_axes(model):
+            batch = self.batch = self._batch_of(model, needed)
         plan = {request: plan[request] for request in batch.arrange(requests)}
         rows = len(plan) + sum(len(request.drafts) for request in requests)
         tokens = rows + sum(plan.values()) - len(plan)
-        is_padded = tokens == rows and self.pads(model)
+        media = _media_of(plan, is_decode=tokens == rows)
+        is_padded = tokens == rows and media is None and self.pads(model)
         if is_padded:
             tokens = rows = padded_rows(rows)
         view = batch.load(plan, rows)
         if rule is not None:
             batch.forget_states()
-        return ModelRunnerOutput(plan, view, *self._step(model, batch if is_padded else None, view, tokens, rule))
+        if is_padded:
+            return ModelRunnerOutput(plan, view, *self._decode(model, batch, view, rule))
+        options: dict[str, Any] = {"media": media, "needs_hidden": any(r.hidden is not None for r in requests)}
+        work = partial(forward_and_sample, view, self.cache.block_size, tokens, rule, **options)
+        results: tuple[Any, ...] = self.run(model, work)
+        return ModelRunnerOutput(plan, view, *results)
 
     def warm_up(self, model: LoadedModel, most_rows: int, longest: int, rule: AcceptanceRule | None) -> None:
         """Run every step that requests up to that size will need, on rows that are all padding."""
         lengths = sorted({history_length(1 << bits) for bits in range(longest.bit_length())})
         # A prefill first: on a GPU it has kernels of its own to build.
-        self._step(model, None, self._batch_of(Layout(_LEAST_ROWS, lengths[0])).load({}, 1), 2, None)
+        view = self._batch_of(model, Layout(_LEAST_ROWS, lengths[0])).load({}, 1)
+        self.run(model, partial(forward_and_sample, view, self.cache.block_size, 2, None))
         # The largest come first, so that the others share their outputs' memory.
         for rows in sorted({padded_rows(count) for count in range(1, most_rows + 1)}, reverse=True):
             for length in lengths:
-                batch = self._batch_of(Layout(max(_LEAST_ROWS, 1 << (rows - 1).bit_length()), length))
-                self._step(model, batch, batch.load({}, rows), rows, rule)
+                batch = self._batch_of(model, Layout(max(_LEAST_ROWS, 1 << (rows - 1).bit_length()), length))
+                self._decode(model, batch, batch.load({}, rows), rule)
                 if _capturing(model) is None:
                     return
 
@@ -106,13 +118,11 @@ class ModelRunner:
         finally:
             self.buckets.release(bucket)
 
-    def _step(
-        self, model: LoadedModel, padded: InputBatch | None, view: Batch, tokens: int, rule: AcceptanceRule | None
+    def _decode(
+        self, model: LoadedModel, batch: InputBatch, view: Batch, rule: AcceptanceRule | None
     ) -> tuple[Any, ...]:
-        work = partial(forward_and_sample, view, self.cache.block_size, tokens, rule)
-        if padded is None:
-            return self.run(model, work)
-        return self.run_bucket(model, (padded, tokens), lambda: view, lambda _: work, rule)
+        work = partial(forward_and_sample, view, self.cache.block_size, rows := len(view.lengths), rule)
+        return self.run_bucket(model, (batch, rows), lambda: view, lambda _: work, rule)
 
     def _in_mode(self, model: LoadedModel, work: Work[T]) -> T:
         with self.cache.locked() as layers:
@@ -126,9 +136,21 @@ class ModelRunner:
             with scope.inner("replay"):
                 return work(model.plain, layers)
 
-    def _batch_of(self, layout: Layout) -> InputBatch:
-        batch = self._batches.get(layout) or InputBatch(layout, self.cache.block_size, self.cache.device)
-        return self._batches.setdefault(layout, batch)
+    def _batch_of(self, model: LoadedModel, layout: Layout) -> InputBatch:
+        key = layout, _has_axes(model)
+        batch = self._batches.get(key) or InputBatch(layout, self.cache.device, self.cache, key[1])
+        return self._batches.setdefault(key, batch)
+
+
+def _has_axes(model: LoadedModel) -> bool:
+    return any(rope.axes for rope in model.decoder.ropes)
+
+
+def _media_of(plan: Mapping[Request, int], is_decode: bool) -> StepMedia | None:
+    """A decode step needs only the positions, which its batch has."""
+    if not any(request.media is not None and not (is_decode and request.is_decoding) for request in plan):
+        return None
+    return step_media([(r.media, r.computed, r.computed + count + len(r.drafts)) for r, count in plan.items()])
 
 
 def _capturing(model: LoadedModel) -> Scope | None:

@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 from graphswitch.graphs import idle
 
 from .kv_cache import KVCache
-
-Array = np.ndarray[Any, Any]
+from .media import Array
+from .state_pool import StateSlot
 
 
 class Pages:
@@ -24,12 +23,18 @@ class Pages:
     Attributes:
         mask: [rows, width]. A row's blocks hold the columns that are true, end to end.
         spare: the slot of each other column, or -1 for one that reads as zeros.
+        states: each row's, for recurrent layers. A row that has had no token has None.
     """
 
     def __init__(
-        self, cache: KVCache, mask: Array, blocks: Sequence[Sequence[int]], spare: Array | None = None
+        self,
+        cache: KVCache,
+        mask: Array,
+        blocks: Sequence[Sequence[int]],
+        spare: Array | None = None,
+        states: Sequence[StateSlot | None] = (),
     ) -> None:
-        self.cache, self.mask = cache, mask
+        self.cache, self.mask, self.states = cache, mask, list(states) or [None] * len(mask)
         self.spare = np.full(mask.shape, -1) if spare is None else spare
         self.lengths: list[int] = mask.sum(1).tolist()
         self.blocks = [row[: -(-n // cache.block_size)] for row, n in zip(blocks, self.lengths, strict=True)]
@@ -45,20 +50,31 @@ class Pages:
         return cls(cache, np.zeros((rows, 0), bool), [[]] * rows)
 
     @classmethod
-    def of_tensors(cls, cache: KVCache, mask: Array, layers: Iterable[Sequence[Tensor]]) -> "Pages":
-        """From each layer's [rows, heads, columns, dims]. A sliding layer may lack the first columns."""
-        pages = cls.empty(cache, len(mask)).grown(mask)
-        slots = torch.from_numpy(pages.slots()).to(cache.device)
-        for index, parts in enumerate(layers):
-            whole = [torch.nn.functional.pad(part, (0, 0, mask.shape[1] - part.shape[2], 0)) for part in parts]
-            cache.write(index, slots, [part.transpose(1, 2) for part in whole])
+    def of_tensors(cls, cache: KVCache, mask: Array, layers: Sequence[Sequence[Tensor]]) -> "Pages":
+        """From each layer's [rows, heads, columns, dims], or its states. A sliding layer may lack the first columns."""
+        pages, shaped = cls.empty(cache, len(mask)).grown(mask), list(zip(cache.shapes, layers, strict=False))
+        slots, states = pages.slots(), [] if cache.states is None else cache.states.take(len(mask))
+        if cache.windows is not None:
+            columns = max(parts[0].shape[2] for shape, parts in shaped if shape.group == "windows")
+            cache.windows.cover((slots[:, -columns - 2 * cache.block_size :] // cache.block_size).ravel().tolist())
+        for index, (shape, parts) in enumerate(shaped):
+            if shape.group == "states":
+                cache.write_states(index, states, parts)
+            elif shape.group is not None:
+                whole = [torch.nn.functional.pad(part, (0, 0, mask.shape[1] - part.shape[2], 0)) for part in parts]
+                cache.write(index, slots, [part.transpose(1, 2) for part in whole])
+        pages.states[: len(states)] = states
         return pages
 
     def read(self, layer: int, columns: slice) -> list[Tensor]:
         """Copies, as [rows, heads, columns, dims]."""
-        slots = torch.from_numpy(self.slots()[:, columns]).to(self.cache.device)
-        parts = self.cache.read(layer, slots.clamp(min=0))
-        return [part.masked_fill((slots < 0)[..., None, None], 0).transpose(1, 2).contiguous() for part in parts]
+        return [part.transpose(1, 2).contiguous() for part in self.cache.read(layer, self.slots()[:, columns])]
+
+    def free_passed(self) -> None:
+        """Free what has left the sliding windows, unless another has it too. Call it before going on from here."""
+        if (windows := self.cache.windows) is not None:
+            rows = zip(self.blocks, self.lengths, strict=True)
+            windows.let_go(block for blocks, length in rows for block in windows.passed(blocks, length, length + 1))
 
     def slots(self, first: int = 0) -> Array:
         """The cache slot of each column from `first` on, as [rows, columns]."""
@@ -70,22 +86,22 @@ class Pages:
 
     def selected(self, rows: Sequence[int]) -> "Pages":
         rows = list(rows)
-        return self._once(
-            tuple(rows), lambda: Pages(self.cache, self.mask[rows], [self.blocks[i] for i in rows], self.spare[rows])
-        )
+        blocks, states = [self.blocks[i] for i in rows], [self.states[i] for i in rows]
+        return self._once(tuple(rows), lambda: Pages(self.cache, self.mask[rows], blocks, self.spare[rows], states))
 
     def cropped(self, width: int) -> "Pages":
+        """It has no states, which cannot be cut back."""
         return self._once(width, lambda: Pages(self.cache, self.mask[:, :width], self.blocks, self.spare[:, :width]))
 
     def grown(self, more: Array) -> "Pages":
-        """With further columns, whose slots the caller is to write. `more` is their mask."""
+        """With further columns, whose slots and states the caller is to write. `more` is their mask."""
         pool, size, counts = self.cache.pool, self.cache.block_size, more.sum(1).tolist()
         blocks, extra = self.writable(counts), pool.allocate(-(-(more.size - sum(counts)) // size))
         try:
             spare, places = np.full(more.shape, -1), np.arange(more.size - sum(counts))
             spare[~more] = np.array(extra, np.int64)[places // size] * size + places % size
             mask, spare = np.concatenate([self.mask, more], 1), np.concatenate([self.spare, spare], 1)
-            return Pages(self.cache, mask, blocks, spare).marked(counts)
+            return Pages(self.cache, mask, blocks, spare, self.states).marked(counts)
         finally:
             pool.release([*extra, *(block for row in blocks for block in row)])
 

@@ -3,13 +3,13 @@
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from graphswitch.eager.cpu import has_only_our_kernels
 from graphswitch.ops import linear
 
-from .block_pool import BlockPool
+from .kv_cache import KVCache
 from .request import Request
 
 # A checksum of the weights takes about as long as ten tokens of a prompt, or no time at all for a tiny model.
@@ -24,11 +24,18 @@ class _Chain:
     arithmetic: object
     keys: list[bytes]
     published: int = 0
+    junctions: set[int] = field(default_factory=set)  # numbers of blocks after which another request parts from it
+    passing: bytes | None = None  # the key of its last checkpoint, if the next is to replace that
 
 
 class PrefixCache:
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
-        self._pool, self._block_size = pool, block_size
+    """A request can start only where the sliding windows and the recurrent states are known too.
+
+    Those are kept at the ends of its prompt and of its answer, and wherever a later request is known to part from it.
+    """
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache, self._pool, self._block_size = cache, cache.pool, cache.block_size
         self._chains: dict[Request, _Chain] = {}
         self._beginnings: deque[int] = deque(maxlen=_REMEMBERED)
         self._last_read = b"", b""  # a structure, and its values
@@ -42,13 +49,18 @@ class PrefixCache:
         values, (last_structure, last_values) = model.values(), self._last_read
         if last_structure == model.structure and last_values != values:  # so running requests have a mixture
             self._chains = {}
-            self._pool.forget_keys()
+            self._cache.forget_prefixes()
         self._last_read = model.structure, values
         for request in requests:
             arithmetic, stretches_from = _arithmetic(request), model.decoder.stretches_from
-            # Under dynamic RoPE, a long prompt's keys depend on its length.
-            stretch = request.prompt_len if stretches_from is not None and request.prompt_len > stretches_from else 0
+            is_long = stretches_from is not None and request.prompt_len > stretches_from
+            # Under dynamic RoPE a long prompt's keys depend on its length, and under LongRoPE on its being long.
+            stretch = is_long and (request.prompt_len if any(rope.stretch for rope in model.decoder.ropes) else 1)
+            previous = next(reversed(self._chains), None)
             self._chains[request] = _Chain(arithmetic, [_key(repr((arithmetic, values, stretch)).encode())])
+            request.waypoints.add((request.prompt_len - 1) // self._block_size * self._block_size)
+            if previous is not None and (self._cache.windows or self._cache.states):
+                self._mark_junction(previous, self._shared_blocks(previous, request))
 
     def leave(self, request: Request) -> None:
         """It takes and leaves no more."""
@@ -67,7 +79,24 @@ class PrefixCache:
                 if (block := self._pool.claim(self._key(chain, request, index))) is None:
                     break
                 request.blocks.append(block)
+            self._resume(request, chain.keys[1 : 1 + len(request.blocks)])
             chain.published = len(request.blocks)
+
+    def _resume(self, request: Request, keys: list[bytes]) -> None:
+        """Cut its blocks, which have these keys, back to the last that it can go on from."""
+        windows, states, count = self._cache.windows, self._cache.states, len(keys)
+        while count and not (
+            (states is None or keys[count - 1] in states.checkpoints)
+            and (windows is None or windows.can_resume(request.blocks, count))
+        ):
+            count -= 1
+        if count < len(keys):
+            self._mark_junction(request, len(keys))
+        if count and states is not None:
+            states.checkpoints.move_to_end(keys[count - 1])
+            request.states = {count * self._block_size: states.checkpoints[keys[count - 1]]}
+        request.blocks, unusable = request.blocks[:count], request.blocks[count:]
+        self._pool.release(unusable)
 
     def publish(self, request: Request) -> None:
         """Offer the blocks that are now written in full."""
@@ -77,7 +106,28 @@ class PrefixCache:
                 return self.leave(request)
             for index in range(chain.published, full):
                 self._pool.publish(request.blocks[index], self._key(chain, request, index))
+                self._keep_state(chain, request, index + 1)
+                if self._cache.windows is not None and index + 1 in chain.junctions:
+                    self._cache.windows.pin(chain.keys[1 : index + 2])
             chain.published = full
+
+    def _keep_state(self, chain: _Chain, request: Request, blocks: int) -> None:
+        """One at a waypoint stays, and so does the last before that, which a prompt that ends otherwise may use."""
+        states, at, key = self._cache.states, blocks * self._block_size, chain.keys[blocks]
+        if states is not None and at in request.states and key not in states.checkpoints:
+            states.checkpoints[key] = request.states[at]
+            if chain.passing is not None and at not in request.waypoints:
+                states.checkpoints.pop(chain.passing, None)
+            chain.passing = None if at in request.waypoints else key
+
+    def _shared_blocks(self, earlier: Request, later: Request) -> int:
+        most = min(earlier.prompt_len, later.prompt_len - 1) // self._block_size
+        keys = ({self._key(self._chains[each], each, index) for each in (earlier, later)} for index in range(most))
+        return next((index for index, pair in enumerate(keys) if len(pair) > 1), most)
+
+    def _mark_junction(self, request: Request, blocks: int) -> None:
+        self._chains[request].junctions.add(blocks)
+        request.waypoints.add(blocks * self._block_size)
 
     def _may_recur(self, request: Request) -> bool:
         """Whether its prompt is long, or begins as a recent one did."""
@@ -91,9 +141,9 @@ class PrefixCache:
     def _key(self, chain: _Chain, request: Request, index: int) -> bytes:
         keys, size = chain.keys, self._block_size
         while len(keys) <= index + 1:
-            keys.append(
-                _key(keys[-1] + array("q", request.tokens[(len(keys) - 1) * size : len(keys) * size]).tobytes())
-            )
+            start, end = (len(keys) - 1) * size, len(keys) * size
+            images = b"" if request.media is None else request.media.key(start, end)
+            keys.append(_key(keys[-1] + array("q", request.tokens[start:end]).tobytes() + images))
         return keys[index + 1]
 
 

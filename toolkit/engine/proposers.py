@@ -103,6 +103,7 @@ class DraftModel:
             agreed += 1
         twin.bind(self._model, scope).rewrite(agreed, request.tokens[agreed:])
         self._agreed[request], twin.pause_at = len(request.tokens), len(request.tokens) + drafts
+        twin.rewinds_to = len(request.tokens)
         return twin
 
 
@@ -113,7 +114,8 @@ def relative_cost(drafter: Decoder, target: Decoder) -> float:
 def _size(decoder: Decoder) -> int:
     """The bytes that a step reads."""
     size = sum(weight.nbytes for weight in tensors_in((decoder.layers, decoder.head)))
-    for mixture in (layer.mlp for layer in decoder.layers if isinstance(layer.mlp, Mixture)):
+    mlps = (getattr(layer.mlp, "mixture", layer.mlp) for layer in decoder.layers)
+    for mixture in (mlp for mlp in mlps if isinstance(mlp, Mixture)):
         idle = 1 - mixture.router.top_k / len(mixture.router.weight.matrix)
         size -= int(idle * sum(weight.nbytes for weight in tensors_in((mixture.up, mixture.down))))
     return max(size, 1)

@@ -7,10 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from graphswitch.models.decoder import Output
 from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
 from graphswitch.ops.scope import Scope
+
+from .media import Media
+from .state_pool import StateSlot
 
 FOREVER = 2**62
 _revisions = itertools.count()
@@ -62,6 +65,12 @@ class Request:
         hidden: if it is a list, it gets runs of final hidden states, each with its first position.
         ticked: when it came, and later when it got its last token. With None, it counts in no report's figures.
         error: why it has ended, if it failed.
+        keeps_windows: its blocks stay whole after the sliding windows have passed them.
+        states: of its recurrent layers, by the number of tokens that they have seen.
+        rewinds_to: its client may `rewrite` it from here on, so the states since then are kept.
+        waypoints: numbers of tokens at which a chunk ends, since others will want to start from there.
+        forked_at: the waypoint at which its forks start.
+        outgrows: with more tokens than this, those that it has computed are no longer right.
     """
 
     tokens: list[int]  # the prompt, then the output
@@ -75,10 +84,17 @@ class Request:
     scores: list[Tensor] | None = None
     hidden: list[tuple[int, Tensor]] | None = None
     ticked: float | None = None
+    media: Media | None = None
+    keeps_windows: bool = False
 
     prompt_len: int = field(init=False)
     computed: int = 0  # how many of the tokens are in the cache
     blocks: list[int] = field(default_factory=list)
+    states: dict[int, StateSlot] = field(default_factory=dict)
+    rewinds_to: int = FOREVER
+    waypoints: set[int] = field(default_factory=set)
+    forked_at: int = 0
+    outgrows: int = FOREVER
     finish: Finish = Finish.RUNNING
     reasoning: Reasoning = Reasoning.THINKING
     drafts: list[int] = field(default_factory=list)  # for the coming step to check

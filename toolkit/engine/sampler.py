@@ -7,15 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from graphswitch.models.decoder import Output
+from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
 
 from .input_batch import InputBatch, Layout
 from .request import Request
 from .speculation import AcceptanceRule
 from .step import ModelRunnerOutput, penalise, sample
-
-_NO_BLOCKS = 2**62  # as a block size, for a batch that never reaches the cache
 
 
 def update_requests(output: ModelRunnerOutput) -> None:
@@ -96,7 +94,7 @@ class Sampler:
         outputs = [request.unsampled for request in requests if request.unsampled is not None]
         hidden, logits = outputs[0] if len(outputs) == 1 else map(torch.cat, zip(*outputs, strict=True))
         if self._batch is None or not self._batch.layout.serves(Layout.of(requests)):
-            self._batch = InputBatch(Layout.of(requests), _NO_BLOCKS, logits.device)
+            self._batch = InputBatch(Layout.of(requests), logits.device)
         plan = dict.fromkeys(requests, 1)
         batch = self._batch.load(plan, len(logits))
         processed = process(penalise(logits, batch))

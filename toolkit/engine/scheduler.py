@@ -3,9 +3,10 @@
 from collections import Counter, deque
 from typing import NamedTuple
 
+from graphswitch.models.parts import recomputes_past
 from graphswitch.ops.scope import Scope
 
-from .block_pool import BlockPool
+from .kv_cache import KVCache
 from .prefix_cache import PrefixCache
 from .request import FOREVER, Request
 
@@ -25,23 +26,29 @@ class Scheduler:
     No request may need more blocks than the pool's limit. So the oldest can always go on, and all of them end.
     """
 
-    def __init__(self, pool: BlockPool, block_size: int, config: SchedulerConfig) -> None:
+    def __init__(self, cache: KVCache, config: SchedulerConfig) -> None:
         self.requests: dict[Request, None] = {}  # oldest first; `running` and `waiting` divide them
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
-        self.prefixes = PrefixCache(pool, block_size)
+        self.prefixes = PrefixCache(cache)
         self.counts = Counter(steps=0, preemptions=0, reused_tokens=0)
-        self.config, self._pool, self._block_size = config, pool, block_size
+        self.config, self._cache, self._pool, self._block_size = config, cache, cache.pool, cache.block_size
+        if cache.windows is not None:
+            cache.windows.chunk = config.max_prefill_tokens
 
     def add(self, request: Request) -> None:
         """One that has blocks goes on from those."""
+        if (first := request.fork_of) is not None:
+            first.forked_at = (request.prompt_len - 1) // self._block_size * self._block_size
+            first.waypoints.add(first.forked_at)
+        self._note_length(request, request.computed)
         self.requests[request] = None
         (self.running if request.blocks else self.waiting).append(request)
 
     def remove(self, request: Request) -> None:
         """The blocks of one that is not here are not counted as its own, so they are only forgotten."""
         self.prefixes.leave(request)
-        blocks, request.blocks = request.blocks, []
+        blocks, request.blocks, request.states = request.blocks, [], {}
         if request in self.requests:
             del self.requests[request]
             (self.running if request in self.running else self.waiting).remove(request)
@@ -63,6 +70,10 @@ class Scheduler:
         Requests that cannot share a step, such as those in different modes, take turns.
         """
         preemptions = self.counts["preemptions"]
+        for request in [r for r in self.running if len(r.tokens) > r.outgrows and r.is_runnable]:
+            self._restart(request)
+            self.running.remove(request)
+            self.waiting.appendleft(request)
         self._extend_running()
         if self.waiting and self.counts["preemptions"] == preemptions:
             self._admit()
@@ -76,8 +87,8 @@ class Scheduler:
                 request.last_step = self.counts["steps"]
                 if request.is_decoding:
                     plan[request] = 1
-                elif budget:
-                    plan[request] = min(request.pending, budget)
+                elif budget > 0:
+                    plan[request] = self._chunk_end(request, budget) - request.computed
                     budget -= plan[request]
         return plan
 
@@ -98,7 +109,23 @@ class Scheduler:
         wanted = self._missing(request, count)
         if wanted > 0:
             request.blocks += self._pool.allocate(max(0, min(wanted, self._pool.available - len(self.running) + 1)))
-        return min(count, len(request.blocks) * self._block_size - len(request.tokens))
+        return min(count, min(len(request.blocks) * self._block_size, request.outgrows) - len(request.tokens))
+
+    def _chunk_end(self, request: Request, budget: int) -> int:
+        """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
+        start, end = request.computed, request.computed + min(request.pending, budget)
+        if self._cache.states is not None and request.waypoints:
+            rounded = end - end % self._block_size if end < len(request.tokens) else end
+            end = min(each for each in (end, rounded, *request.waypoints) if each > start)
+        return end if request.media is None else request.media.whole_end(end)
+
+    def _note_length(self, request: Request, length: int) -> None:
+        """For LongRoPE: what is in its blocks has been, or will be, computed for a sequence of this length."""
+        if (limit := recomputes_past(request.model.decoder)) is not None:
+            request.outgrows = limit if length <= limit else FOREVER
+            if request.prompt_len <= limit < length:
+                self.prefixes.leave(request)
+                request.fork_of = None
 
     def _extend_running(self) -> None:
         """Give each runnable request the blocks that it lacks, preempting the newest where there are too few."""
@@ -119,6 +146,7 @@ class Scheduler:
         backlog = sum(r.pending for r in self.running if r.is_runnable and not r.is_decoding)
         while self.waiting and len(self.running) < self.config.max_batch_size:
             request = self.waiting[0]
+            self._note_length(request, len(request.tokens))
             if backlog >= self.config.max_prefill_tokens or not self._find_prefix(request):
                 return
             # A spare block for each that runs, or the newcomer would be preempted at once.
@@ -132,10 +160,11 @@ class Scheduler:
 
     def _find_prefix(self, request: Request) -> bool:
         """False if it should wait for the request that it is a fork of."""
-        if (first := request.fork_of) is not None and first.blocks:
-            shared = (request.prompt_len - 1) // self._block_size
-            if first.computed < shared * self._block_size:
-                return False
+        first, shared = request.fork_of, (request.prompt_len - 1) // self._block_size
+        if first is not None and first.blocks and first.computed < shared * self._block_size:
+            return False
+        if first is not None and first.blocks and self._can_fork(request, first, shared):
+            request.states = {at: slot for at, slot in first.states.items() if at == first.forked_at}
             request.blocks = first.blocks[:shared]
             self._pool.retain(request.blocks)
         else:
@@ -143,10 +172,19 @@ class Scheduler:
         request.computed = len(request.blocks) * self._block_size
         return True
 
+    def _can_fork(self, request: Request, first: Request, shared: int) -> bool:
+        windows, states = self._cache.windows, self._cache.states
+        has_state = states is None or shared * self._block_size in first.states
+        return (
+            has_state
+            and first.outgrows == request.outgrows
+            and (not windows or windows.can_resume(first.blocks, shared))
+        )
+
     def _missing(self, request: Request, drafts: int = 0) -> int:
         return -(-(len(request.tokens) + drafts) // self._block_size) - len(request.blocks)
 
     def _restart(self, request: Request) -> None:
-        blocks, request.blocks, request.computed = request.blocks, [], 0
+        blocks, request.blocks, request.computed, request.states = request.blocks, [], 0, {}
         request.revise()
         self._pool.release(blocks)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.models.decoder import Forward, LayerCache, Step
+from graphswitch.models.decoder import Forward
+from graphswitch.models.parts import recomputes_past
+from graphswitch.models.step import LayerCache, Step, StepMedia
 
 from .input_batch import Batch
 from .request import Request
@@ -18,7 +20,7 @@ class ModelRunnerOutput(NamedTuple):
 
     plan: Mapping[Request, int]  # in the order of the rows
     batch: Batch
-    hidden: Tensor  # [tokens, hidden]
+    hidden: Tensor  # [tokens, hidden], if a request has asked for them
     logits: Tensor
     scores: Tensor  # what the tokens were picked from
     tokens: Tensor  # [rows], or [rows, most] if drafts were checked
@@ -26,11 +28,25 @@ class ModelRunnerOutput(NamedTuple):
 
 
 def forward_and_sample(
-    b: Batch, block_size: int, tokens: int, rule: AcceptanceRule | None, forward: Forward, cache: Sequence[LayerCache]
+    b: Batch,
+    block_size: int,
+    tokens: int,
+    rule: AcceptanceRule | None,
+    forward: Forward,
+    cache: Sequence[LayerCache],
+    media: StepMedia | None = None,
+    needs_hidden: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """Compute the rows' queries, packed into `tokens` places. Returns the last five fields of the output."""
     packed = ops.pack_tokens(b.history, b.computed, b.query_lens, b.block_tables, block_size, tokens)
-    output = forward(Step(*packed, b.block_tables, b.prompt_lens), cache)
+    lengths = b.prompt_lens if recomputes_past(forward.decoder) is None else b.lengths
+    step = Step(*packed, b.block_tables, lengths, b.state_slots if b.state_slots.shape[1] else None, media=media)
+    if b.window_tables.shape[1]:
+        _, _, slots, _, _ = ops.pack_tokens(b.history, b.computed, b.query_lens, b.window_tables, block_size, tokens)
+        step = step._replace(window_slots=slots, window_tables=b.window_tables)
+    if b.positions.shape[1] and tokens == len(b.positions):
+        step = step._replace(positions=b.positions[:, 0])
+    output = forward(step, cache, needs_hidden)
     return *output, *sample(penalise(output.logits, b), b, rule)
 
 

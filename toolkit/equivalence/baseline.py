@@ -1,16 +1,18 @@
 """What stock transformers makes of the same tokens: in float32, and in the model's own dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
-from graphswitch.adapter.paged_cache import cache_argument
+from graphswitch.adapter.paged_cache import CACHE_NAMES, cache_argument
 from graphswitch.switch.scopes import mode
 
 
@@ -21,28 +23,85 @@ class Numbers(NamedTuple):
     cached: Tensor  # [layers, tokens, keys and values]: a view of every layer that needs no hook in a capture
 
 
+class Prompt(NamedTuple):
+    """A row with images, which can be given to stock only with the rest of its call."""
+
+    input_ids: Tensor
+    mask: Tensor
+    arguments: Mapping[str, Any]
+    row: int
+
+
 def run_stock(
-    model: nn.Module, tokens: list[int], steps: int, dtype: torch.dtype | None, is_stretched: bool
+    model: Any,
+    tokens: list[int],
+    steps: int,
+    dtype: torch.dtype | None,
+    is_stretched: bool,
+    recomputes_past: int | None = None,
+    prompt: Prompt | None = None,
 ) -> Numbers:
     """A row's prompt and all but the last of its output, in a wider dtype if one is given.
 
-    That is one forward pass, except under dynamic RoPE, where the result depends on how the tokens came.
+    That is one forward pass, except under a RoPE that changes with the length, where it matters how the tokens came.
     """
-    ids = torch.tensor([tokens[:-1]], device=next(model.parameters()).device)
-    chunks = ids.split([len(tokens) - steps, *[1] * (steps - 1)], dim=1) if is_stretched else [ids]
-    cache: Any = DynamicCache()  # without the config, so that sliding layers keep everything
-    options: dict[str, Any] = {cache_argument(model): cache}
-    options |= {"use_cache": True, "logits_to_keep": 1 if is_stretched else steps, "return_dict": True}
+    ids, cache = torch.tensor([tokens[:-1]], device=model.device), _whole_cache(model)
+
+    def logits_of(chunk: Tensor, kept: int, **options: Any) -> Tensor:
+        options |= {cache_argument(model): cache, "use_cache": True, "logits_to_keep": kept, "return_dict": True}
+        logits: Tensor = model(chunk, **options).logits
+        return logits
+
     with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else Widened(dtype):
-        if is_stretched:
+        if prompt is not None:
+            logits, columns = _after_images(prompt, tokens[len(tokens) - steps : -1], logits_of)
+        elif is_stretched:
             model(ids[:, :1], use_cache=False)  # after which it has forgotten any longer call
-        logits = torch.cat([model(chunk, **options).logits[0] for chunk in chunks])
-    return Numbers(logits.float().cpu(), torch.stack([by_token(layer.keys, layer.values) for layer in cache.layers]))
+            logits = []
+            for end in range(len(tokens) - steps, len(tokens)):
+                cache = _whole_cache(model) if end - 1 == recomputes_past else cache
+                logits.append(logits_of(ids[:, int(cache.get_seq_length()) : end], 1)[0])
+        else:
+            logits = [logits_of(ids, steps, position_ids=torch.arange(ids.shape[1], device=ids.device)[None])[0]]
+    held = [[x.keys, x.values] if getattr(x, "keys", None) is not None else [] for x in cache.layers]
+    if prompt is not None:
+        held = [[part[prompt.row, None, :, columns] for part in parts] for parts in held]
+    return Numbers(torch.cat(logits).float().cpu(), by_layer(held))
 
 
-def by_token(keys: Any, values: Any) -> Tensor:
-    """Keys and values of [1, heads, tokens, dims] each, side by side as [tokens, both]."""
-    return torch.cat([part[0].transpose(0, 1).flatten(1) for part in (keys, values)], dim=1).cpu()
+def _after_images(prompt: Prompt, output: list[int], logits_of: Callable[..., Tensor]) -> tuple[list[Tensor], Tensor]:
+    """The row's logits, and which columns of the cache are its tokens. Every row of the call is fed its output."""
+    ids, mask, arguments, row = prompt
+    given = {name: value for name, value in arguments.items() if name not in (*CACHE_NAMES, "tokenizer")}
+    logits = [logits_of(ids, 1, **given)[row]]
+    if output:
+        mask = torch.cat([mask, mask.new_ones(len(ids), len(output))], dim=1)
+        positions = given["position_ids"][..., -1:] + 1 + torch.arange(len(output), device=ids.device)
+        rest = ids.new_tensor(output).expand(len(ids), -1)
+        logits.append(logits_of(rest, len(output), attention_mask=mask.long(), position_ids=positions)[row])
+    return logits, mask[row]
+
+
+def _whole_cache(model: Any) -> Any:
+    """Its sliding layers keep everything."""
+    cache: Any = DynamicCache(config=model.config)
+    cache.layers = [DynamicLayer() if getattr(layer, "is_sliding", False) else layer for layer in cache.layers]
+    return cache
+
+
+def by_layer(layers: Sequence[Sequence[Tensor]]) -> Tensor:
+    """From each layer's keys and values [1, heads, tokens, dims], if it has any. The narrower are padded with zeros."""
+    rows = [
+        torch.cat([part[0].transpose(0, 1).flatten(1) for part in parts], dim=1).cpu() if parts else None
+        for parts in layers
+    ]
+    widest = max((row for row in rows if row is not None), key=Tensor.numel, default=torch.zeros(0, 1))
+    return torch.stack(
+        [
+            torch.zeros_like(widest) if row is None else functional.pad(row, (0, widest.shape[1] - row.shape[1]))
+            for row in rows
+        ]
+    )
 
 
 class Widened(TorchFunctionMode):
@@ -54,7 +113,9 @@ class Widened(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "__get__":
             result = func(*args)
-            return self._dtype if isinstance(result, torch.dtype) and result.is_floating_point else result
+            is_float = isinstance(result, torch.dtype) and result.is_floating_point
+            is_chosen = result is torch.float32 and not isinstance(args[0], nn.Parameter)  # by the model's own code
+            return self._dtype if is_float and not is_chosen else result
         args, kwargs = tree_map_only(nn.Parameter, lambda weight: weight.to(self._dtype), (args, kwargs or {}))
         if func is torch._grouped_mm and self._dtype == torch.float64:  # which it does not take
             return _by_expert(*args, **kwargs)

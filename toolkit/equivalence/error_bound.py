@@ -83,7 +83,8 @@ class ErrorBound:
 
 def _stock(row: Row, dtype: torch.dtype | None) -> Numbers:
     is_stretched = row.stretches_from is not None and len(row.request.tokens) > row.stretches_from
-    return run_stock(row.model, row.request.tokens, len(row.logits), dtype, is_stretched)
+    how = is_stretched, row.recomputes_past, row.prompt
+    return run_stock(row.model, row.request.tokens, len(row.logits), dtype, *how)
 
 
 def rms(values: Tensor) -> Tensor:

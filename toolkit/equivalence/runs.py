@@ -15,13 +15,14 @@ from graphswitch.adapter.call import Call
 from graphswitch.engine.core import EngineCore
 from graphswitch.engine.pages import Pages
 from graphswitch.engine.request import Request
+from graphswitch.models.parts import recomputes_past
 from graphswitch.ops import Finish
 from graphswitch.ops.scope import FallbackError, FallbackWarning, is_invariant
 from graphswitch.switch import scopes
 from graphswitch.traced.step import continued_cache
 
 from .audit import Audit
-from .baseline import Numbers, by_token
+from .baseline import Numbers, Prompt, by_layer
 from .own_code import JudgedCall, judged
 
 
@@ -40,8 +41,10 @@ class Row:
     model: nn.Module
     hidden: int
     stretches_from: int | None
+    recomputes_past: int | None
     request: Request
     is_plain: bool  # its token is simply the highest logit
+    prompt: Prompt | None = None  # if it has images
     picks: list[int] = field(default_factory=list)  # up to the step at which it finished
     logits: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
@@ -87,10 +90,12 @@ class Run:
     def generating(self, call: Call, requests: Sequence[Request], is_plain: bool) -> "_Generation":
         if call.core not in self._cores:  # so that every run computes the same tokens, in the same blocks
             self._cores.add(call.core)
-            call.core.in_turn(call.core.cache.pool.forget_keys)
+            call.core.in_turn(call.core.cache.forget_prefixes)
         decoder = call.model.decoder
-        rows = [Row(call.module, len(decoder.final_norm.weight), decoder.stretches_from, r, is_plain) for r in requests]
-        for row in rows:
+        sizes = len(decoder.final_norm.weight), decoder.stretches_from, recomputes_past(decoder)
+        rows = [Row(call.module, *sizes, request, is_plain) for request in requests]
+        for index, row in enumerate(rows):
+            row.prompt = Prompt(call.input_ids, call.mask, call.arguments, index) if row.request.media else None
             row.request.logits, row.request.scores = [], []
         fed = None if self._leader is None else self._leader.rows[len(self.rows) : len(self.rows) + len(rows)]
         if fed is not None and list(map(_prompt, fed)) != list(map(_prompt, rows)):
@@ -155,7 +160,7 @@ class _Generation(NamedTuple):
         cache = self.call.core.cache
         for row in self.rows:
             pages = Pages(cache, np.ones((1, row.request.computed), bool), [row.request.blocks])
-            row.cached = torch.stack([by_token(*pages.read(i, slice(None))) for i in range(cache.shape.layers)])
+            row.cached = by_layer([pages.read(i, slice(None)) if x.heads else [] for i, x in enumerate(cache.shapes)])
 
 
 def _prompt(row: Row) -> list[int]:

@@ -126,9 +126,9 @@ class EngineClient:
         if role == "target":
             self._history, self._cores = self.stats[-3:], {}
             cache = KVCache(model.decoder, config.block_size, config.num_blocks)
-            if config.reserves_all:
-                cache.reserve(config.num_blocks, for_good=True)
             core = EngineCore(cache, config.scheduler, config.rule, retries=config.group_idle_blocks is None)
+            if config.reserves_all:
+                cache.reserve(config.num_blocks, min(config.scheduler.max_batch_size, config.num_blocks), for_good=True)
         else:
             core = EngineCore(KVCache(model.decoder), retries=False)
         self._cores[role] = core

@@ -8,20 +8,26 @@ from typing import Any
 
 from . import checks
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 LONGEST_CONTEXT = 2**24  # for a model that states none
 _MOST_CHARACTERS = 100  # for each token of the context; longer text is refused without being tokenised
+
+
+def is_processed(prompt: Any) -> bool:
+    """Whether it is what a processor or a tokenizer returns."""
+    return isinstance(prompt, Mapping) and "input_ids" in prompt
 
 
 def as_list(prompts: Any) -> list[Any]:
     """One prompt counts as a list of one."""
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if isinstance(prompts, str):
+    if isinstance(prompts, str) or is_processed(prompts):
         return [prompts]
     if isinstance(prompts, bytes | Mapping) or not hasattr(prompts, "__iter__"):
         raise TypeError(f"prompts must be a list of strings, id lists or chats, but is {reprlib.repr(prompts)}")
     prompts = list(prompts)
-    return [prompts] if prompts and isinstance(prompts[0], Integral | Mapping) else prompts
+    is_one = prompts and isinstance(prompts[0], Integral | Mapping) and not is_processed(prompts[0])
+    return [prompts] if is_one else prompts
 
 
 class PrivateTokenizer:

@@ -1,6 +1,6 @@
 """The one decoder, and the descriptions that read a model into it. The names in `__all__` are public."""
 
-from . import llama, gpt2, dense, mixtures, telechat2  # noqa: F401, I001 - they register in the manual's order
+from . import llama, gpt2, dense, mixtures, gemma, hybrids, telechat2, multimodal  # noqa: F401, I001 - the manual's order
 from .foreign import ForeignModel
 from .llama import LlamaLike
 from .parts import (

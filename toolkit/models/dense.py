@@ -3,8 +3,8 @@
 from typing import Any
 
 from .llama import LlamaLike
-from .parts import Attention, Embedding, Head, Layer, Mlp, Norm, Rope
-from .reading import Unsupported, activation_of, expect, linears, table_of
+from .parts import Attention, Embedding, Head, Layer, Mlp, Norm
+from .reading import Unsupported, activation_of, expect, linears
 from .registry import register
 
 
@@ -35,7 +35,10 @@ class Qwen3(Qwen2):
     summary = "Norms on queries and keys"
 
     def head_norms(self, attention: Any) -> tuple[Norm, Norm]:
-        q, k = self.norm(attention.q_norm), self.norm(attention.k_norm)
+        return self._head_norms(attention.q_norm, attention.k_norm)
+
+    def _head_norms(self, *modules: Any) -> tuple[Norm, Norm]:
+        q, k = map(self.norm, modules)
         if q.eps != k.eps:
             raise Unsupported("q_norm and k_norm have different epsilons")
         return q, k
@@ -67,7 +70,7 @@ class Granite(LlamaLike):
 
 @register("Phi3ForCausalLM")
 class Phi3(Mistral):
-    summary = "Fused weights, partial RoPE; LongRoPE up to its original length"
+    summary = "Fused weights, partial RoPE; LongRoPE"
     settings = "resid_pdrop embd_pdrop original_max_position_embeddings"
 
     def attention(self, module: Any, index: int) -> Attention:
@@ -75,39 +78,13 @@ class Phi3(Mistral):
             raise Unsupported(f"layer {index} does not have the config's number of KV heads")
         return Attention(linears(module.qkv_proj), linears(module.o_proj), module.scaling, self.window(index))
 
+    def _recomputes_past(self, trained: int) -> bool:
+        if self.config.original_max_position_embeddings != trained:
+            raise Unsupported("the config and its rope_parameters give two original_max_position_embeddings")
+        return True
+
     def mlp(self, block: Any) -> Mlp:
         for dropout in (block.resid_attn_dropout, block.resid_mlp_dropout):
             expect(dropout, "Dropout")
         module = self.part(block.mlp, "MLP")
         return Mlp(linears(module.gate_up_proj), linears(module.down_proj), activation_of(module.activation_fn))
-
-
-@register("Gemma3ForCausalLM")
-class Gemma3(Qwen3):
-    summary = "Text only: four offset norms a layer, local and global layers with a RoPE each, capped logits"
-    settings = "hidden_activation query_pre_attn_scalar final_logit_softcapping"
-    body_name = "TextModel"
-
-    def embedding(self) -> Embedding:
-        module = self.part(self.body.embed_tokens, "TextScaledWordEmbedding")
-        return Embedding(table_of(module, type(module)), float(module.embed_scale), scales_given=False)
-
-    def head(self) -> Head:
-        cap = self.config.final_logit_softcapping
-        return super().head()._replace(cap=None if cap is None else float(cap))
-
-    def ropes(self, rotary: Any) -> tuple[Rope, ...]:
-        kinds, parameters = sorted(set(self.config.layer_types)), self.config.rope_parameters
-        return tuple(self.rope(rotary, rotary.rope_type[kind], parameters[kind], f"{kind}_") for kind in kinds)
-
-    def layer(self, block: Any, index: int) -> Layer:
-        layer, kinds = super().layer(block, index), self.config.layer_types
-        return layer._replace(
-            rope=sorted(set(kinds)).index(kinds[index]),
-            after_attention=layer.mlp_norm,
-            mlp_norm=self.norm(block.pre_feedforward_layernorm),
-            after_mlp=self.norm(block.post_feedforward_layernorm),
-        )
-
-    def norm(self, module: Any) -> Norm:
-        return Norm(self.part(module, "RMSNorm").weight, module.eps, offset=1.0)

@@ -10,8 +10,8 @@ from torch import Tensor
 from graphswitch.ops.dlpack import as_tensor
 from graphswitch.ops.packing import locate_tokens
 
-from .decoder import LayerCache, Step
 from .parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
+from .step import LayerCache, Step
 
 FOREIGN: "dict[str, type[ForeignModel]]" = {}
 

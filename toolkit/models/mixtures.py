@@ -2,76 +2,88 @@
 
 from typing import Any
 
+from torch.nn import functional
+
 from graphswitch.ops import Dense
 
-from .dense import Granite, Mistral, Qwen3
+from .dense import Granite, Mistral, Qwen2, Qwen3
 from .llama import LlamaLike
-from .parts import CacheShape, LatentAttention, Mixture, Mlp, Router
+from .parts import Attention, CacheShape, LatentAttention, Mixture, Mlp, Mxfp4, Router
 from .provenance import is_library_code
 from .reading import Unsupported, activation_of, linears
 from .registry import register
 
-_SETTINGS = "num_local_experts num_experts_per_tok output_router_logits router_aux_loss_coef"
+EXPERT_SETTINGS = "num_local_experts num_experts_per_tok output_router_logits router_aux_loss_coef"
 _PLAIN_KERNELS = (None, "eager", "auto", "batched_mm", "grouped_mm")
 
 
-def _mixture(reader: LlamaLike, router: Router, experts: Any, shared: Mlp | None = None) -> Mixture:
+def _check_experts(reader: LlamaLike, experts: Any) -> None:
     reader.part(experts, "Experts")
     if (kernels := experts.config._experts_implementation) not in _PLAIN_KERNELS:
         raise Unsupported(f"experts_implementation {kernels!r} is not supported")
     if getattr(experts, "_is_expert_parallel", False) or not is_library_code(experts._apply_gate):
         raise Unsupported("experts that are split over ranks, or patched, are not supported")
-    return Mixture(
-        router, (Dense(experts.gate_up_proj),), (Dense(experts.down_proj),), activation_of(experts.act_fn), shared
-    )
+
+
+def mixture_of(reader: LlamaLike, router: Router, experts: Any, shared: Mlp | None = None) -> Mixture:
+    _check_experts(reader, experts)
+    activation = "silu" if experts.act_fn is functional.silu else activation_of(experts.act_fn)
+    return Mixture(router, (Dense(experts.gate_up_proj),), (Dense(experts.down_proj),), activation, shared)
 
 
 @register("GraniteMoeForCausalLM")
 class GraniteMoe(Granite):
     summary = "Granite with experts"
-    settings = _SETTINGS
+    settings = EXPERT_SETTINGS
 
     def mlp(self, block: Any) -> Mixture:
         module = self.part(block.block_sparse_moe, "MoE")
         gate = self.part(module.router, "TopKRouter")
-        return _mixture(self, Router(Dense(gate.weight), gate.top_k), module.experts)
+        return mixture_of(self, Router(Dense(gate.weight), gate.top_k), module.experts)
 
 
 @register("MixtralForCausalLM")
 class Mixtral(Mistral):
     summary = "Mistral with experts"
-    settings = _SETTINGS + " router_jitter_noise"
+    settings = EXPERT_SETTINGS + " router_jitter_noise"
 
     def mlp(self, block: Any) -> Mixture:
         module = self.part(block.mlp, "SparseMoeBlock")
         if module.training and module.jitter_noise > 0:
             raise Unsupported("the router's jitter is active; call model.eval()")
         gate = self.part(module.gate, "TopKRouter")
-        return _mixture(self, Router(Dense(gate.weight), gate.top_k), module.experts)
+        return mixture_of(self, Router(Dense(gate.weight), gate.top_k), module.experts)
 
 
 @register("Qwen3MoeForCausalLM")
 class Qwen3Moe(Qwen3):
     summary = "Qwen3 with experts in some or all layers"
-    settings = _SETTINGS + " decoder_sparse_step moe_intermediate_size num_experts norm_topk_prob mlp_only_layers"
+    settings = EXPERT_SETTINGS + " decoder_sparse_step moe_intermediate_size num_experts norm_topk_prob mlp_only_layers"
 
     def window(self, index: int) -> int:
         return Mistral.window(self, index)
 
     def mlp(self, block: Any) -> Mlp | Mixture:
-        if not hasattr(block.mlp, "experts"):
+        if not hasattr(module := block.mlp, "experts"):
             return super().mlp(block)
-        gate = self.part(self.part(block.mlp, "SparseMoeBlock").gate, "TopKRouter")
-        router = Router(Dense(gate.weight), gate.top_k, normalise=bool(gate.norm_topk_prob))
-        return _mixture(self, router, block.mlp.experts)
+        gate = self.part(self.part(module, "SparseMoeBlock").gate, "TopKRouter")
+        normalise = bool(getattr(gate, "norm_topk_prob", True))  # which later models always do
+        mixture = mixture_of(self, Router(Dense(gate.weight), gate.top_k, normalise=normalise), module.experts)
+        if not hasattr(module, "shared_expert"):
+            return mixture
+        shared = self.gated_mlp(module.shared_expert)
+        has_shared = len(shared.up.weights[0].matrix) > 0
+        return (
+            mixture._replace(shared=shared, shared_gate=linears(module.shared_expert_gate)) if has_shared else mixture
+        )
 
 
 @register("DeepseekV3ForCausalLM")
 class DeepseekV3(LlamaLike):
     summary = "One latent cache; grouped `noaux_tc` routing; shared experts"
-    settings = f"""{_SETTINGS} moe_intermediate_size n_shared_experts n_routed_experts routed_scaling_factor n_group
-    topk_group first_k_dense_replace norm_topk_prob num_mtp_layers kv_lora_rank q_lora_rank qk_rope_head_dim v_head_dim
-    qk_nope_head_dim rope_interleave"""
+    settings = f"""{EXPERT_SETTINGS} moe_intermediate_size n_shared_experts n_routed_experts routed_scaling_factor
+    n_group topk_group first_k_dense_replace norm_topk_prob num_mtp_layers kv_lora_rank q_lora_rank qk_rope_head_dim
+    v_head_dim qk_nope_head_dim rope_interleave"""
 
     def cache_shape(self, blocks: list[Any]) -> CacheShape:
         rank = self.config.kv_lora_rank
@@ -107,4 +119,27 @@ class DeepseekV3(LlamaLike):
         if gate.top_k * gate.num_group > gate.topk_group * len(gate.weight):
             raise Unsupported("the router picks more experts than its kept groups have")
         shared = self.gated_mlp(block.mlp.shared_experts)
-        return _mixture(self, router, block.mlp.experts, shared if len(shared.up.weights[0].matrix) else None)
+        return mixture_of(self, router, block.mlp.experts, shared if len(shared.up.weights[0].matrix) else None)
+
+
+@register("GptOssForCausalLM")
+class GptOss(Qwen2):
+    summary = "Attention sinks, clamped SwiGLU, experts with biases; MXFP4"
+    settings = EXPERT_SETTINGS + " swiglu_alpha swiglu_limit"
+
+    def attention(self, module: Any, index: int) -> Attention:
+        return self._plain_attention(module, index)._replace(sinks=module.sinks)
+
+    def mlp(self, block: Any) -> Mixture:
+        module = self.part(block.mlp, "MLP")
+        gate, experts = self.part(module.router, "TopKRouter"), module.experts
+        _check_experts(self, experts)
+        up, down = ((self._stack(experts, name),) for name in ("gate_up_proj", "down_proj"))
+        router = Router(Dense(gate.weight, gate.bias), gate.top_k)
+        return Mixture(router, up, down, "silu", clamp=(float(experts.alpha), float(experts.limit)))
+
+    def _stack(self, experts: Any, name: str) -> Dense | Mxfp4:
+        bias = getattr(experts, f"{name}_bias")
+        if hasattr(experts, name):
+            return Dense(getattr(experts, name).mT, bias)
+        return Mxfp4(getattr(experts, f"{name}_blocks"), getattr(experts, f"{name}_scales"), bias)

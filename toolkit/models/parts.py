@@ -35,10 +35,18 @@ class Stretch(NamedTuple):
     unit: int
 
 
+class LongRope(NamedTuple):
+    inv_freq: Tensor  # for more than `trained` tokens
+    trained: int
+    recomputes: bool  # a sequence that grows past that is computed again, with these throughout
+
+
 class Rope(NamedTuple):
     inv_freq: Tensor
     scale: float = 1.0
     stretch: Stretch | None = None
+    long: LongRope | None = None
+    axes: tuple[int, ...] = ()  # in multimodal RoPE, whether each pair turns by an image token's time, row or column
 
 
 class Attention(NamedTuple):
@@ -49,6 +57,13 @@ class Attention(NamedTuple):
     q_norm: Norm | None = None
     k_norm: Norm | None = None  # with q_norm's eps and offset
     alternating: bool = False  # the keys and values come as k0, v0, k1, v1
+    cap: float | None = None  # of the scores
+    sinks: Tensor | None = None
+    is_gated: bool = False  # in qkv, each query is followed by a gate for its head's result
+    value_eps: float | None = None  # if so, the values are RMS-normalised
+    sees_ahead: bool = False  # an image's tokens see each other both ways
+    sizes: tuple[int, int] | None = None  # its KV heads and their size, in place of the cache's
+    source: int | None = None  # the earlier layer whose keys and values it reads; qkv then has only queries
 
 
 class LatentAttention(NamedTuple):
@@ -64,6 +79,34 @@ class LatentAttention(NamedTuple):
     scale: float
     interleaved: bool
     window: int = 0
+
+
+class ShortConv(NamedTuple):
+    """In place of attention: a gated `causal_conv`."""
+
+    into: Linear
+    out: Linear
+    weight: Tensor  # [channels, taps]
+    bias: Tensor | None = None
+
+
+class DeltaRule(NamedTuple):
+    """The last arguments of `gated_delta`."""
+
+    log_rate: Tensor
+    step_bias: Tensor
+    norm: Tensor
+    eps: float
+
+
+class DeltaNet(NamedTuple):
+    """In place of attention: `causal_conv`, and then `gated_delta`."""
+
+    into: Linear  # queries, keys and values, which are the convolution's channels, and then the gates
+    out: Linear
+    weight: Tensor  # [channels, taps]
+    key_dim: int
+    rule: DeltaRule
 
 
 class Mlp(NamedTuple):
@@ -86,6 +129,22 @@ class Router(NamedTuple):
     kept_groups: int = 1
 
 
+class Mxfp4(NamedTuple):
+    """A stack of experts, for `mxfp4_routed_linear`."""
+
+    blocks: Tensor
+    exponents: Tensor
+    bias: Tensor
+
+
+class Reweighing(NamedTuple):
+    """The last arguments of `reweigh_experts`."""
+
+    floor: float
+    scale: float = 1.0
+    scales: Tensor | None = None
+
+
 class Mixture(NamedTuple):
     """Gated experts, as stacks for `routed_linear`."""
 
@@ -95,18 +154,49 @@ class Mixture(NamedTuple):
     activation: str
     shared: Mlp | None = None
     parts: int = 1  # 2 if `up` lists the gates and then the ups
+    shared_gate: Linear | None = None  # the sigmoid of its one output scales the shared expert
+    clamp: tuple[float, float] | None = None  # the numbers of `clamped_swiglu`, which is then the activation
+    reweighing: Reweighing | None = None
+
+
+class MlpAndMixture(NamedTuple):
+    """Gemma 4's sum of the two. The router and the experts read the residual stream, each through a norm of its own."""
+
+    mlp: Mlp
+    after_mlp: Norm
+    router_norm: Norm
+    router_scale: float
+    mixture_norm: Norm
+    mixture: Mixture
+    after_mixture: Norm
+
+
+class PerLayerInput(NamedTuple):
+    """A third part of a layer, in which the residual stream gates that layer's own embedding of the token."""
+
+    gate: Linear
+    activation: str
+    out: Linear
+    scale: float
+    norm: Norm
+
+
+class Scalar(NamedTuple):
+    value: Tensor  # [1], in any floating dtype
 
 
 class Layer(NamedTuple):
     attention_norm: Norm
-    attention: Attention | LatentAttention
+    attention: Attention | LatentAttention | ShortConv | DeltaNet
     mlp_norm: Norm
-    mlp: Mlp | Mixture
+    mlp: Mlp | Mixture | MlpAndMixture
     rope: int | None = 0  # which of the decoder's
     after_attention: Norm | None = None
     after_mlp: Norm | None = None
     residual_scale: float = 1.0  # of what each half adds, before an RMS norm
     group: int | None = None  # of the ranks over which each half's result is summed
+    own_input: PerLayerInput | None = None
+    scalar: Scalar | None = None  # by which the residual stream is multiplied at the end
 
 
 class VocabShare(NamedTuple):
@@ -132,6 +222,16 @@ class Embedding(NamedTuple):
     norm: Norm | None = None
     scales_given: bool = True  # whether the scale applies to `inputs_embeds` too
     share: VocabShare | None = None
+    replaced: tuple[tuple[int, int], ...] = ()  # ids that are looked up as others
+
+
+class PerLayerEmbedding(NamedTuple):
+    """Each layer's own input is its part of a second table's row, plus its part of a projection of the embedding."""
+
+    embedding: Embedding
+    projection: Linear
+    scale: float
+    norm: Norm
 
 
 class Head(NamedTuple):
@@ -168,6 +268,7 @@ class Decoder(NamedTuple):
     context: int | None = None  # the most tokens that the model is meant for
     exact_up_to: int | None = None  # past this many, the model does something that we do not
     foreign: Callable[..., Any] | None = None  # another framework's forward pass, in place of all the weights
+    per_layer: PerLayerEmbedding | None = None
 
     @property
     def device(self) -> torch.device:
@@ -191,4 +292,19 @@ class Decoder(NamedTuple):
     @property
     def stretches_from(self) -> int | None:
         """The keys of a longer prompt depend on its length."""
-        return min((rope.stretch.trained for rope in self.ropes if rope.stretch), default=None)
+        changes = (rope.stretch or rope.long for rope in self.ropes)
+        return min((change.trained for change in changes if change), default=None)
+
+
+def windows_of(decoder: Decoder) -> list[int]:
+    """Each layer's, or 0."""
+    return [getattr(layer.attention, "window", 0) for layer in decoder.layers]
+
+
+def is_recurrent(decoder: Decoder) -> bool:
+    return any(isinstance(layer.attention, ShortConv | DeltaNet) for layer in decoder.layers)
+
+
+def recomputes_past(decoder: Decoder) -> int | None:
+    """The length past which a sequence that has grown so far is computed again."""
+    return next((rope.long.trained for rope in decoder.ropes if rope.long and rope.long.recomputes), None)

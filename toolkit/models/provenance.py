@@ -20,6 +20,16 @@ _CALLED_BY_MODELS = (
     "eager_attention_forward",
     "create_causal_mask",
     "create_sliding_window_causal_mask",
+    "create_recurrent_attention_mask",
+    "create_masks_for_vision_model",
+    "_apply_rotary_emb",
+    "apply_mask_to_padding_states",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "causal_conv1d_forward",
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "l2norm",
 )
 _FUNCTIONALS = ("linear", "scaled_dot_product_attention", "embedding", "layer_norm", "softmax", "silu", "gelu", "relu")
 

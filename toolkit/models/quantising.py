@@ -17,7 +17,7 @@ from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Quantisation
 
 from .checksum import checksums
-from .parts import Decoder, Linear, Mixture
+from .parts import Decoder, Embedding, Linear, Mixture, Mxfp4
 from .reading import Unsupported
 
 BITS = {"int8": 8, "int4": 4}
@@ -41,7 +41,7 @@ def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
 
 
 def quantised(decoder: Decoder, kind: str | None) -> Decoder:
-    """The embedding and the output layer get 8 bits in either case. Routers and latent projections are kept."""
+    """The embedding and the output layer get 8 bits in either case. Routers, latent projections and MXFP4 are kept."""
     if kind is None:
         return decoder
     matrices = {placement(tensor): tensor for tensor in tensors_in(decoder) if tensor.ndim > 1}
@@ -51,19 +51,24 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
         if isinstance(part, Linear):
             return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
         if isinstance(part, Mixture):
+            if isinstance(part.up[0], Mxfp4):
+                return part
             up, down = (tuple(copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
             return part._replace(up=up, down=down, shared=convert(part.shared, bits))
         if isinstance(part, tuple):
             return getattr(part, "_make", tuple)(convert(each, bits) for each in part)
         return part
 
+    def table(embedding: Embedding) -> Embedding:
+        if embedding.position_table is not None or not isinstance(embedding.table, Tensor):
+            return embedding
+        return embedding._replace(table=copy(Dense(embedding.table), 8))
+
     with _making, torch.inference_mode(False):
-        embedding = decoder.embedding
-        if embedding.position_table is None and isinstance(embedding.table, Tensor):
-            embedding = embedding._replace(table=copy(Dense(embedding.table), 8))
-        return decoder._replace(
-            embedding=embedding, layers=convert(decoder.layers, BITS[kind]), head=convert(decoder.head, 8)
-        )
+        if (own := decoder.per_layer) is not None:
+            own = own._replace(embedding=table(own.embedding), projection=convert(own.projection, 8))
+        layers, head = convert(decoder.layers, BITS[kind]), convert(decoder.head, 8)
+        return decoder._replace(embedding=table(decoder.embedding), layers=layers, head=head, per_layer=own)
 
 
 def current_copy(matrix: Tensor, bits: int) -> Quantised:

@@ -13,7 +13,7 @@ from graphswitch.eager.cuda import missing_library
 from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.shapes import FLOATS
 
-from .parts import Decoder, Linear, Rope, Router
+from .parts import Decoder, DeltaRule, Linear, Mxfp4, Rope, Router, Scalar
 from .provenance import (
     is_library_code,
     is_stock,
@@ -115,14 +115,16 @@ def check_untouched(model: Any) -> None:
             raise Unsupported(f"{name or 'the model'} {problem}")
     patched = [name for kind in classes for name in patched_methods(kind)]
     if type(model).__module__.startswith("transformers."):
-        patched += patched_functions(sys.modules[type(model).__module__])
+        for home in sorted({kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}):
+            patched += patched_functions(sys.modules[home])
     patched += patched_functionals()
     if patched:
         raise Unsupported(f"{patched[0]} has been patched by other code")
-    attention = model.config._attn_implementation
+    config = model.config.get_text_config()
+    attention = config._attn_implementation
     if attention != "eager" and not (attention == "sdpa" and is_library_code(ALL_ATTENTION_FUNCTIONS["sdpa"])):
         raise Unsupported(f"attn_implementation {attention!r} is not transformers' own 'sdpa' or 'eager'")
-    if not getattr(model.config, "is_causal", True):
+    if not getattr(config, "is_causal", True):
         raise Unsupported("attention that is not causal is not supported")
 
 
@@ -172,8 +174,8 @@ def check_weights(decoder: Decoder) -> None:
     def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
         for part in parts:
             if isinstance(part, tuple):
-                own = FLOATS if isinstance(part, Rope | LowRank) else dtypes
-                check(part, (dtype, torch.float32) if isinstance(part, Router) else own)
+                own = FLOATS if isinstance(part, Rope | LowRank | DeltaRule | Scalar) else dtypes
+                check(part, {Router: (dtype, torch.float32), Mxfp4: (dtype, torch.uint8)}.get(type(part), own))
             elif not isinstance(part, Tensor):
                 continue
             elif type(part) not in (Tensor, nn.Parameter) or part.layout != torch.strided:

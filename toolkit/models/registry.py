@@ -74,11 +74,15 @@ def described(model: nn.Module) -> Decoder:
     """The weights are not looked at, so they may be on the meta device."""
     description = description_of(model)
     check_untouched(model)
-    classes: tuple[Any, Any] = description, type(model.config)
-    for name, default in _not_understood(*classes):
-        if (value := getattr(model.config, name, default)) != default:
-            raise Unsupported(f"the config sets {name} to {value!r}, which is not understood")
+    check_settings(description, model.config)
     return description(model).decoder()
+
+
+def check_settings(description: type[Description], config: Any) -> None:
+    classes: tuple[Any, Any] = description, type(config)
+    for name, default in _not_understood(*classes):
+        if (value := getattr(config, name, default)) != default:
+            raise Unsupported(f"the config sets {name} to {value!r}, which is not understood")
 
 
 @cache

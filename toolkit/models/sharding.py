@@ -50,13 +50,16 @@ def sharded(decoder: Decoder, place: Place) -> Decoder:
     return decoder._replace(
         embedding=decoder.embedding._replace(table=table[vocab.start : vocab.end], share=vocab),
         layers=layers,
-        head=decoder.head._replace(linear=_by_outputs(head, range(vocab.start, vocab.end)), share=vocab),
+        head=decoder.head._replace(linear=by_outputs(head, range(vocab.start, vocab.end)), share=vocab),
         cache=cache,
     )
 
 
 def _layer(layer: Layer, decoder: Decoder, place: Place) -> Layer:
     a, mlp = layer.attention, layer.mlp
+    is_plain = not isinstance(a, Attention) or not (a.is_gated or a.sinks is not None or layer.scalar)
+    if not (is_plain and isinstance(a, Attention | LatentAttention) and isinstance(mlp, Mlp | Mixture)):
+        raise Unsupported("its kind of layer cannot be split over ranks yet; use tensor_parallel=1")
     return layer._replace(
         attention=_attention(a, *decoder.cache[1:3], place) if isinstance(a, Attention) else _latent(a, place),
         mlp=_mlp(mlp, place) if isinstance(mlp, Mlp) else _mixture(mlp, place),
@@ -79,7 +82,7 @@ def _attention(a: Attention, kv_heads: int, head_dim: int, place: Place) -> Atte
         mates = [rank for rank in range(place.ranks) if _kv_heads(kv_heads, place._replace(rank=rank)) == kv]
         q = _scaled(Place(mates.index(place.rank), len(mates), place.group).share(for_each, "heads"), 1, q.start)
     others = [_scaled(kv, 2, heads)] if a.alternating else [_scaled(kv, 1, heads), _scaled(kv, 1, heads + kv_heads)]
-    qkv = _by_outputs(a.qkv, *(_scaled(part, head_dim) for part in (q, *others)))
+    qkv = by_outputs(a.qkv, *(_scaled(part, head_dim) for part in (q, *others)))
     return a._replace(qkv=qkv, out=_by_inputs(a.out, _scaled(q, head_dim), place))
 
 
@@ -88,7 +91,7 @@ def _latent(a: LatentAttention, place: Place) -> LatentAttention:
     heads, value_dim, _ = a.out_of_latent.matrix.shape
     own = place.share(heads, "attention heads")
     return a._replace(
-        q=_by_outputs(a.q, _scaled(own, _outputs(a.q) // heads)),
+        q=by_outputs(a.q, _scaled(own, _outputs(a.q) // heads)),
         into_latent=Dense(a.into_latent.matrix[own.start : own.stop]),
         out_of_latent=Dense(a.out_of_latent.matrix[own.start : own.stop]),
         out=_by_inputs(a.out, _scaled(own, value_dim), place),
@@ -98,7 +101,7 @@ def _latent(a: LatentAttention, place: Place) -> LatentAttention:
 def _mlp(mlp: Mlp, place: Place) -> Mlp:
     inner = mlp.down.weights[0].matrix.shape[1]
     own = place.share(inner, "inner dims in an MLP", GROUP)
-    up = _by_outputs(mlp.up, own, *([_scaled(own, 1, inner)] if mlp.gated else []))
+    up = by_outputs(mlp.up, own, *([_scaled(own, 1, inner)] if mlp.gated else []))
     return mlp._replace(up=up, down=_by_inputs(mlp.down, own, place))
 
 
@@ -122,7 +125,7 @@ def _outputs(linear: Linear) -> int:
     return sum(len(weight.matrix) for weight in linear.weights)
 
 
-def _by_outputs(linear: Linear, *spans: range) -> Linear:
+def by_outputs(linear: Linear, *spans: range) -> Linear:
     """The spans count through all of its weights, so fused and separate ones are cut alike."""
 
     def parts(span: range) -> Iterator[Dense]:

@@ -27,7 +27,7 @@ from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
 from graphswitch.frontend.engine_thread import EngineThread
 from graphswitch.frontend.params import SamplingParams
-from graphswitch.frontend.prompts import LONGEST_CONTEXT, Prompt, as_list, encode
+from graphswitch.frontend.prompts import LONGEST_CONTEXT, Prompt, as_list, encode, is_processed
 from graphswitch.frontend.request_state import RequestState
 from graphswitch.frontend.settings import settings_for
 from graphswitch.models.quantising import checked_quantisation
@@ -38,9 +38,11 @@ from graphswitch.parallel.ranks import RANK_TIMEOUT, launched
 from graphswitch.parallel.replica import Replica
 from graphswitch.parallel.router import Router
 from graphswitch.parallel.worker import Worker
+from graphswitch.switch import scopes
 from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
 from . import options
+from .processed import ids_in, media_in
 from .served import Served, way_of
 
 
@@ -306,7 +308,7 @@ class Engine:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
         context = models.target.decoder.context or LONGEST_CONTEXT
         with self._tokenizing:
-            ids = encode(prompt, served.encoder, context)
+            ids = encode(ids_in(prompt) if is_processed(prompt) else prompt, served.encoder, context)
         checks.in_vocabulary("the prompt", ids, vocab)
         new_tokens = min(params.max_new_tokens, context - len(ids))
         cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)
@@ -320,6 +322,10 @@ class Engine:
         settings = settings_for(params, new_tokens, vocab, served.end_ids)
         request = Request(ids, settings, seed, takes_prefix=not params.hidden_states, ticked=time.perf_counter())
         request.is_processed = bool(params.logits_processors)
+        if is_processed(prompt):
+            with scopes.mode(self._mode_config().mode):
+                towers = served.towers if self._ranks is None else None
+                request.media = media_in(prompt, ids, towers, models.target.decoder)
         return request, params
 
     def _states_of(

@@ -3,8 +3,9 @@
 import torch
 
 from graphswitch.choices import flag_from_environment
-from graphswitch.engine.kv_cache import block_bytes, host_memory
+from graphswitch.engine.kv_cache import block_bytes
 from graphswitch.engine.speculation import AcceptanceRule
+from graphswitch.engine.storage import host_memory
 from graphswitch.frontend import checks
 from graphswitch.models.parts import Decoder
 from graphswitch.ops.registry import tensors_in

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
-from graphswitch.checkpoints.shard import load_shard
+from graphswitch.checkpoints.shard import is_mxfp4, load_shard
 from graphswitch.frontend.client import Models
 from graphswitch.frontend.prompts import PrivateTokenizer
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.loaded import LoadedModel, load
-from graphswitch.models.parts import Decoder
+from graphswitch.models.multimodal import Multimodal
+from graphswitch.models.parts import Decoder, Mxfp4
 from graphswitch.models.quantising import quantised, with_cache
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, read_model
@@ -27,6 +28,8 @@ from graphswitch.models.snapshot import Snapshot
 from graphswitch.ops import Quantised
 from graphswitch.ops.scope import Quantisation
 from graphswitch.swapped.engine_model import OwnCode, read_own_code
+
+from .processed import towers_of
 
 _Name = str | os.PathLike  # type: ignore[type-arg]
 
@@ -62,6 +65,7 @@ class Served:
         self._drafter: LoadedModel | None = None
         self._own_code: tuple[Snapshot, LoadedModel] | None = None  # of a borrowed model with no description
         self._rounding = quantisation.weights
+        self._towers: Any = None  # of a model that has been let go
         if not self.is_borrowed:
             self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
             self._target = self._own(decoder)
@@ -89,6 +93,10 @@ class Served:
             return tuple(self.model.eos_token_ids)
         ids = getattr(getattr(self.model, "generation_config", None) or self.model.config, "eos_token_id", None)
         return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
+
+    @property
+    def towers(self) -> Any:
+        return self._towers if self.model is None else towers_of(self.model)
 
     def read(self) -> Models:
         target, drafter = self._read_target(), self._drafter
@@ -123,11 +131,12 @@ class Served:
         """A snapshot: what is not quantised is copied too, and the models are let go."""
         if decoders[0].foreign is not None:
             raise ValueError("quantize cannot be applied to a model in another framework")
-        leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised))
-        packed = {id(tensor) for weight in leaves if isinstance(weight, Quantised) for tensor in weight[:2]}
+        leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised | Mxfp4))
+        packed = {id(tensor) for weight in leaves if isinstance(weight, Quantised | Mxfp4) for tensor in weight[:2]}
         with torch.inference_mode(False):
             kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), decoders)
         self._target, self._drafter = (decoder and LoadedModel(decoder) for decoder in kept)
+        self._towers = self.towers
         self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False
 
     def _load_drafter(self, name: Any, target: Decoder) -> Any:
@@ -181,14 +190,16 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
     if named and not any(each in DESCRIPTIONS for each in (*named, built)):
         names = " and ".join(map(str, named))
         if is_split:
-            raise ValueError(f"{names} cannot be split over ranks; these can: {', '.join(DESCRIPTIONS)}")
+            raise ValueError(f"{names} cannot be split over ranks, since it has no description")
         if "auto_map" in config and not any(hasattr(transformers, str(each)) for each in named):
             raise ValueError(
                 f"{names} is not a supported architecture by name, since no checkpoint's code is run; load it"
             )
-    if place is not None and is_split:
+    if is_split and any(issubclass(DESCRIPTIONS.get(each, object), Multimodal) for each in named):
+        raise ValueError("a multimodal model cannot be split over ranks yet; use tensor_parallel=1")
+    if is_split or is_mxfp4(config):
         with _refusing("model"):
-            return load_shard(name, place, device, dtype)
+            return load_shard(name, place if is_split else None, device, dtype)
     model = load_model(name, dtype).to(device)
     try:
         return model, read_model(model)

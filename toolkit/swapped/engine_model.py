@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from graphswitch.models.decoder import LayerCache, Step
 from graphswitch.models.parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
 from graphswitch.models.reading import Unsupported, check_kernels_exist, check_untouched, walk
+from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.twin import twin_of_model
 from graphswitch.ops import Dense
 from graphswitch.ops.scope import Scope, active_scope, innermost
@@ -126,7 +126,8 @@ def _step(rows: Sequence[Tensor], spans: Sequence[tuple[int, int]]) -> Step:
     slots = [row * _PROBE_BLOCK + place for row, place in zip(owners, positions, strict=True)]
     starts = [0, *itertools.accumulate(end - start for start, end in spans)]
     ids = torch.cat([row[start:end] for row, (start, end) in zip(rows, spans, strict=True)])
-    return Step(ids, *map(ids.new_tensor, (positions, slots, starts, ends, [[i] for i in range(len(rows))], ends)))
+    fields: Any = map(ids.new_tensor, (positions, slots, starts, ends, [[i] for i in range(len(rows))], ends))
+    return Step(ids, *fields)
 
 
 @contextmanager

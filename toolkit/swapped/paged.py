@@ -13,8 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.masking_utils import causal_mask_function
 
 import graphswitch.ops as ops
-from graphswitch.models.decoder import LayerCache, Step
 from graphswitch.models.reading import Unsupported
+from graphswitch.models.step import LayerCache, Step
 
 NAME = "graphswitch_paged"
 _BEYOND_OURS = ("softcap", "s_aux")  # a layer that is given one runs the model's own attention, a row at a time

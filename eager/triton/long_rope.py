@@ -1,0 +1,34 @@
+"""One program a token."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import program, row_of, run_of, widened
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _long_angles(
+    out: tl.tensor, positions: tl.tensor, starts: tl.tensor, lengths: tl.tensor, short: tl.tensor, long: tl.tensor,
+    trained: tl.tensor, scale: tl.tensor, rows: tl.tensor, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    token, pair = program(0), run_of(0, WIDTH)
+    position, inside = tl.load(positions + token), pair < PAIRS
+    is_long = tl.maximum(tl.load(lengths + row_of(token, starts, rows, 1, None)), position + 1) > trained
+    angle = position.to(tl.float32) * tl.where(is_long, widened(long + pair, inside), widened(short + pair, inside))
+    tl.store(out + 2 * token * PAIRS + pair, tl.cos(angle) * scale, inside)
+    tl.store(out + (2 * token + 1) * PAIRS + pair, tl.sin(angle) * scale, inside)
+
+
+def long_rope_angles(
+    positions: Tensor, query_starts: Tensor, lengths: Tensor, short: Tensor, long: Tensor, trained: int, scale: float
+) -> Tensor:
+    out = short.new_empty(len(positions), 2, len(short), dtype=torch.float32)
+    if out.numel():
+        tensors = (tensor.contiguous() for tensor in (positions, query_starts, lengths, short, long))
+        _long_angles[(len(out),)](
+            out, *tensors, trained, float(scale), len(lengths), len(short), triton.next_power_of_2(len(short)),
+            num_warps=2,
+        )  # fmt: skip
+    return out

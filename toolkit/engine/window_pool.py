@@ -1,0 +1,163 @@
+"""A block pool for a model with sliding windows, whose layers need only each sequence's last blocks."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from .block_pool import BlockPool
+
+Copy = Callable[[list[tuple[int, int]]], None]
+
+
+class WindowPool(BlockPool):
+    """The windowed layers keep their part of a block in a *window block*, which goes once the window has passed it.
+
+    So sharing, copy on write and the prefix cache's keys all follow the block. All this is done in a core's turn.
+
+    Attributes:
+        chunk: the most tokens of a prompt in a step. A sequence keeps a window and that many more.
+        changes: counts up whenever a table may have changed.
+    """
+
+    def __init__(
+        self,
+        resize: Callable[[int], None],
+        least: int,
+        limit: int,
+        resize_windows: Callable[[int, int], None],
+        window: int,
+        block_size: int,
+    ) -> None:
+        super().__init__(resize, least, limit)
+        self.chunk = self.changes = self.window_capacity = 0
+        self._resize_windows, self._window, self._size = resize_windows, window, block_size
+        self._window_of: dict[int, int] = {}
+        self._free_windows: list[int] = []  # a heap
+        self._pinned: set[bytes] = set()
+
+    @property
+    def span(self) -> int:
+        """The window blocks that a sequence keeps."""
+        return -(-(self._window + self.chunk) // self._size)
+
+    @property
+    def windows_in_use(self) -> int:
+        with self._lock:
+            self._settle()
+            return sum(self._owners[block] > 0 for block in self._window_of.copy() if block < self.capacity)
+
+    def window_of(self, block: int) -> int:
+        return self._window_of.get(block, -1)
+
+    def table(self, blocks: Sequence[int]) -> list[int]:
+        """Attention may read what it does not see, so a block that has no window block names the oldest that has."""
+        oldest = next((self._window_of[block] for block in blocks if block in self._window_of), -1)
+        return [self._window_of.get(block, oldest) for block in blocks]
+
+    def advance(self, blocks: Sequence[int], start: int, end: int, keeps_all: bool) -> None:
+        """Make ready for a sequence to compute its tokens from `start` to `end`. Raises MemoryError."""
+        written = blocks[start // self._size : -(-end // self._size)]
+        if not all(block in self._window_of for block in written):
+            if not keeps_all:
+                self.let_go(self.passed(blocks, start, end))
+            self.cover(written)
+
+    def passed(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:
+        return blocks[: max(min(self._first_seen(start), -(-end // self._size) - self.span), 0)]
+
+    def let_go(self, passed: Iterable[int]) -> None:
+        """Free the window blocks of those that all their owners have passed, each of whom names them once."""
+        self._settle()
+        for block, owners in Counter(block for block in passed if block in self._window_of).items():
+            if self._owners[block] <= owners and self._keys.get(block) not in self._pinned:
+                self._drop(block)
+
+    def cover(self, blocks: Iterable[int]) -> None:
+        """Give each a window block, if it has none. Raises MemoryError."""
+        missing = [block for block in dict.fromkeys(blocks) if block not in self._window_of]
+        if len(missing) > len(self._free_windows):
+            self._sweep()
+        for block in list(self._kept) if self.is_sized else ():
+            if len(missing) > len(self._free_windows):
+                self._drop(block)
+        if (short := len(missing) - len(self._free_windows)) > 0:
+            held = self.window_capacity
+            ample = min(max(2 * held, self.least), self.span) if held < self.span else held + max(held // 2, self.span)
+            self.grow_windows_to(max(held + short, min(ample, self.capacity)))
+        for block in missing:
+            self.changes += 1
+            self._window_of[block] = heapq.heappop(self._free_windows)
+
+    def grow_windows_to(self, capacity: int) -> None:
+        if capacity > self.window_capacity:
+            self._resize_windows(capacity, max(self._window_of.values(), default=-1) + 1)
+            self.window_capacity = capacity
+            self._list_free()
+
+    def shrink_windows_to(self, capacity: int, copy: Copy) -> None:
+        """No further than those that blocks in use or with a key have."""
+        self._sweep()
+        if (capacity := max(capacity, len(self._window_of))) < self.window_capacity:
+            moves = {each: heapq.heappop(self._free_windows) for each in self._window_of.values() if each >= capacity}
+            copy(list(moves.items()))
+            self.changes += 1
+            self._window_of = {block: moves.get(each, each) for block, each in self._window_of.items()}
+            self.window_capacity = capacity
+            self._list_free()
+            self._resize_windows(capacity, capacity)
+
+    def can_resume(self, blocks: Sequence[int], count: int) -> bool:
+        """Whether a sequence can go on after the first `count` of these full blocks."""
+        return all(block in self._window_of for block in blocks[max(self._first_seen(count * self._size), 0) : count])
+
+    def pin(self, keys: Sequence[bytes]) -> None:
+        """Requests part after the blocks with these keys, so the window that ends there stays as long as they do."""
+        self._pinned.update(keys[max(self._first_seen(len(keys) * self._size), 0) :])
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = super().allocate(count)
+        for block in blocks:
+            self._drop(block)
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> None:
+        """It takes the key from a block that has lost its window block."""
+        with self._lock:
+            if (old := self._by_key.get(key)) is not None and old not in self._window_of and block in self._window_of:
+                del self._by_key[self._keys.pop(old)]
+                if self._kept.pop(old, False) is None:
+                    heapq.heappush(self._free, old)
+            super().publish(block, key)
+
+    def shrink_to(self, capacity: int, copy: Copy) -> None:
+        def move(pairs: list[tuple[int, int]]) -> None:
+            copy(pairs)
+            for source, target in pairs:
+                self._drop(target)
+                if source in self._window_of:
+                    self._window_of[target] = self._window_of.pop(source)
+
+        super().shrink_to(capacity, move)
+
+    def recount(self, owned: Iterable[Sequence[int]]) -> None:
+        super().recount(owned)
+        self._list_free()
+
+    def _first_seen(self, position: int) -> int:
+        """The first block that a token needs. The full block before its own is among those, for `table`."""
+        return min((position - self._window + 1) // self._size, position // self._size - 1)
+
+    def _drop(self, block: int) -> None:
+        if block in self._window_of:
+            self.changes += 1
+            heapq.heappush(self._free_windows, self._window_of.pop(block))
+
+    def _sweep(self) -> None:
+        self._settle()
+        self._pinned &= self._by_key.keys()
+        for block in list(self._window_of):
+            if block >= self.capacity or not (self._owners[block] or block in self._keys):
+                self._drop(block)
+
+    def _list_free(self) -> None:
+        self._free_windows = sorted(set(range(self.window_capacity)) - set(self._window_of.values()))

@@ -1,0 +1,22 @@
+"""The two things that every part of a layer does."""
+
+from torch import Tensor
+
+import graphswitch.ops as ops
+
+from .parts import Linear, Norm
+
+
+def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+    weights, adapters = linear
+    y = (ops.linear if isinstance(weights[0], ops.Dense) else ops.quantised_linear)(x, weights, float32)
+    if adapters:
+        ops.add_low_rank(y, x, adapters)
+    return y
+
+
+def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    weight, eps, bias, offset = norm
+    if bias is None:
+        return ops.rms_norm(x, weight, eps, residual, scale, offset)
+    return ops.layer_norm(x, weight, bias, eps, residual)
