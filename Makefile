@@ -59,6 +59,7 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/prefixes.py
 	$(BIN)/python benchmarks/uses.py
+	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/any_model.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/quantised.py --cache

@@ -69,7 +69,7 @@ def _with_compiled_decode(forward: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-def linear_layers_alone(model: Any) -> tuple[float, float]:
+def linear_layers_alone(model: Any, steps: int = TOKENS) -> tuple[float, float]:
     """As a recording of our `linear` on each weight in turn, which no decode step can beat."""
     weights = [gs.ops.Dense(m.weight, m.bias) for m in model.modules() if isinstance(m, torch.nn.Linear)]
     inputs = {size: torch.ones(1, size, dtype=model.dtype) for size in {each.matrix.shape[1] for each in weights}}
@@ -80,7 +80,7 @@ def linear_layers_alone(model: Any) -> tuple[float, float]:
             gs.ops.linear(inputs[weight.matrix.shape[1]], (weight,))
 
     with gs.mode("replay", strict=True), torch.no_grad():
-        times = with_team(lambda: in_turn({"step": step}, TOKENS))["step"]
+        times = with_team(lambda: in_turn({"step": step}, steps))["step"]
     return 0, float(np.mean(times[3:]))
 
 

@@ -110,6 +110,12 @@ class Transformers:
         result = self._generate([tokens[:1]], max_new_tokens=len(tokens), logits_processor=[force], **options)
         return self._torch.cat(result.logits).numpy()
 
+    def linear_layers_alone(self) -> float:
+        """Tokens a second."""
+        from any_model import linear_layers_alone
+
+        return 1 / linear_layers_alone(self._model, steps=12)[1]
+
     def weight_bytes(self) -> int:
         from graphswitch.models import read_model
         from graphswitch.models.quantising import quantised

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import rmtree
@@ -14,8 +15,29 @@ from turns import SMALL
 
 BUILD = Path(__file__).parents[1] / "build"
 OPENVINO_PYTHON = BUILD / "openvino/bin/python"
-_SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"
-RANDOM = {"random-1b": (2048, 8192, 16, 32, 64), "random-3b": (3072, 8192, 28, 24, 128)}
+
+
+def _llama(*sizes: int) -> Any:
+    """The layers of Llama 3.2, with SmolLM2's tied vocabulary and context of 8,192 tokens."""
+    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"
+    given: dict[str, Any] = dict(zip(names, sizes, strict=True))
+    return hf.AutoConfig.from_pretrained(SMALL, num_key_value_heads=8, initializer_range=0.01, **given)
+
+
+_QWEN35 = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "num_attention_heads": 8}
+_QWEN35 |= {"num_key_value_heads": 2, "linear_num_value_heads": 16, "tie_word_embeddings": True}
+_LFM2: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 6656, "num_hidden_layers": 16}
+_LFM2 |= {"num_attention_heads": 16, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+_GEMMA4: dict[str, Any] = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35}
+_GEMMA4 |= {"num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+_GEMMA4 |= {"layer_types": ([*["sliding_attention"] * 4, "full_attention"]) * 7, "final_logit_softcapping": 30.0}
+RANDOM: dict[str, Callable[[], Any]] = {
+    "random-1b": partial(_llama, 2048, 8192, 16, 32, 64),
+    "random-3b": partial(_llama, 3072, 8192, 28, 24, 128),
+    "random-qwen3.5-0.8b": partial(hf.AutoConfig.for_model, "qwen3_5_text", **_QWEN35),
+    "random-lfm2-350m": partial(hf.AutoConfig.for_model, "lfm2", **_LFM2),
+    "random-gemma4-e2b": partial(hf.AutoConfig.for_model, "gemma4_text", **_GEMMA4),
+}
 _fresh: set[Path] = set()
 
 # Its releases read one or the other.
@@ -23,14 +45,11 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"], os.environ["CI"] = "1", "true"
 
 
 def checkpoint(name: str) -> str:
-    """A `RANDOM` model has the layers of Llama 3.2, and SmolLM2's tied vocabulary and context of 8,192 tokens."""
+    """A `RANDOM` model has random weights of a real shape."""
 
     def make(folder: Path) -> None:
-        sizes: dict[str, Any] = dict(zip(_SIZES, RANDOM[name], strict=True))
-        config = hf.AutoConfig.from_pretrained(SMALL, num_key_value_heads=8, **sizes)
-        config.initializer_range = 0.01
         torch.manual_seed(0)
-        hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        hf.AutoModelForCausalLM.from_config(RANDOM[name](), dtype=torch.bfloat16).save_pretrained(folder)
         hf.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
 
     return _kept(name, "transformers", make) if name in RANDOM else name

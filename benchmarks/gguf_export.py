@@ -1,6 +1,7 @@
-"""Writes a transformers Llama as a GGUF file for llama.cpp and ik_llama.cpp to read, and converts it to other types."""
+"""Writes a transformers model as a GGUF file for llama.cpp and ik_llama.cpp, and converts it to other types."""
 
 import ctypes
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,33 +9,30 @@ import gguf
 import torch
 from torch import Tensor
 
+Weights = Iterator[tuple[str, Tensor]]
+
 
 def export(model: Any, path: Path) -> None:
-    """With the very same bf16 weights."""
+    """With the very same bf16 weights. It is a Llama, an LFM2, a Qwen3.5 or a Gemma 4."""
     config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
+    architecture, describe = _ARCHITECTURES[config.model_type]
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_layer_norm_rms_eps(getattr(config, "norm_eps", None) or config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")  # the benchmark feeds token ids
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        weight = parameter.detach()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weight = _pairs_adjacent(weight, config.head_dim)
-        target = names.get_name(name, try_suffixes=(".weight",))
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    for name, weight in describe(writer, model, {name: each.detach() for name, each in model.named_parameters()}):
+        target = names.get_name(name, try_suffixes=(".weight", ".bias")) if name.startswith(("model", "lm_")) else name
         assert target is not None, name
-        if weight.ndim == 1:  # llama.cpp takes norm weights only as float32
-            writer.add_tensor(target, weight.float().numpy())
+        if weight.ndim != 2:  # llama.cpp takes norms and convolutions only as float32
+            writer.add_tensor(target, (weight[:, 0] if weight.ndim == 3 else weight).float().numpy())
         else:
             writer.add_tensor(target, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
@@ -59,3 +57,74 @@ def _pairs_adjacent(weight: Tensor, head_dim: int) -> Tensor:
     """transformers rotates a head's two halves against each other; llama.cpp rotates neighbouring rows."""
     order = torch.arange(head_dim).view(2, -1).T.flatten()
     return weight.view(-1, head_dim, weight.shape[1])[:, order].flatten(0, 1).contiguous()
+
+
+def _llama(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
+    config = model.config
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_rope_dimension_count(config.head_dim)
+    for name, weight in weights.items():
+        yield (
+            name,
+            _pairs_adjacent(weight, config.head_dim) if name.endswith(("q_proj.weight", "k_proj.weight")) else weight,
+        )
+
+
+def _lfm2(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
+    config = model.config
+    writer.add_feed_forward_length(model.model.layers[0].feed_forward.w1.out_features)
+    writer.add_head_count_kv([config.num_key_value_heads * (kind != "conv") for kind in config.layer_types])
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_shortconv_l_cache(config.conv_L_cache)
+    yield from weights.items()
+
+
+def _qwen35(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
+    """With as many key heads as value heads, and attention in every fourth layer."""
+    config = model.config
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_rope_dimension_count(2 * len(model.model.rotary_emb.inv_freq))
+    writer.add_rope_dimension_sections([*model.model.rotary_emb.mrope_section, 0])
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+    for name, weight in weights.items():
+        is_offset = name.endswith("norm.weight") and "linear_attn" not in name
+        weight = -weight.float().exp() if name.endswith("A_log") else weight.float() + 1 if is_offset else weight
+        yield name.replace("dt_bias", "dt_proj.bias"), weight
+
+
+def _gemma4(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
+    config, layers = model.config, model.model.layers
+    sizes = {layer.self_attn.is_sliding: layer.self_attn.head_dim for layer in layers}
+    writer.add_feed_forward_length([layer.mlp.intermediate_size for layer in layers])
+    writer.add_head_count_kv(config.num_attention_heads // layers[0].self_attn.num_key_value_groups)
+    for suffix, size in (("", sizes[False]), ("_swa", sizes[True])):
+        for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            writer.add_uint32(f"gemma4.{name}{suffix}", size)
+    writer.add_rope_freq_base(config.rope_parameters["full_attention"]["rope_theta"])
+    writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_sliding_window_pattern([layer.self_attn.is_sliding for layer in layers])
+    writer.add_shared_kv_layers(config.num_kv_shared_layers)
+    writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
+    writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    # It divides each pair's frequency by one of these, which stops the pairs that do not turn.
+    yield "rope_freqs.weight", torch.where(model.model.rotary_emb.full_attention_inv_freq > 0, 1.0, 1e30)
+    yield from weights.items()
+
+
+_ARCHITECTURES = {
+    "llama": ("llama", _llama),
+    "lfm2": ("lfm2", _lfm2),
+    "qwen3_5_text": ("qwen35", _qwen35),
+    "gemma4_text": ("gemma4", _gemma4),
+}

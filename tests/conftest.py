@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, P
 
 import graphswitch as gs
 from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.models.registry import DESCRIPTIONS
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -50,6 +51,13 @@ def no_trace(monkeypatch):
 @pytest.fixture
 def model():
     return tiny.llama()
+
+
+@pytest.fixture
+def undescribed(monkeypatch):
+    """Small models with soft caps, sinks and a recurrent state, for tests of a model's own code."""
+    for name in ("Gemma2", "GptOss", "Lfm2"):
+        monkeypatch.delitem(DESCRIPTIONS, f"{name}ForCausalLM")
 
 
 @pytest.fixture(params=tiny.SWITCHED)

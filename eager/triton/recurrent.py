@@ -88,15 +88,17 @@ def _delta(
 ) -> None:  # fmt: skip
     """One program holds one head's state in registers, through a row and those that continue it."""
     row, head, key, value = program(0), program(1), run_of(0, KEYS), run_of(0, VALUES)
-    goes_on = _continues(row, slots, starts, rows) == 0
+    is_first, past = _continues(row, slots, starts, rows) == 0, row + 1
+    while _continues(past, slots, starts, rows):
+        past += 1
     is_key, is_value, source = key < KEY_DIM, value < VALUE_DIM, tl.load(slots + 2 * row)
     own = states + head * strides[1] + key[:, None] * strides[2] + value[None, :] * strides[3]
     inside = is_key[:, None] & is_value[None, :]
-    state = widened(own + source * strides[0], inside & goes_on & (source >= 0) & (source < count))
+    state = widened(own + source * strides[0], inside & is_first & (source >= 0) & (source < count))
     rate, bias = tl.exp(tl.load(log_rate + head).to(tl.float32)), tl.load(step_bias + head).to(tl.float32)
     q_column, column = head // (HEADS // KEY_HEADS) * KEY_DIM + key, head * VALUE_DIM + value
-    while goes_on:
-        first, end = tl.maximum(tl.load(starts + row), 0), tl.minimum(tl.load(starts + row + 1), tokens)
+    for each in range(row, tl.where(is_first, past, row)):
+        first, end = tl.maximum(tl.load(starts + each), 0), tl.minimum(tl.load(starts + each + 1), tokens)
         for token in range(first, end):
             x, g = qkv + token * qkv_strides[0], gates + token * gate_strides[0]
             q = _unit(x + q_column * qkv_strides[1], is_key)
@@ -112,10 +114,8 @@ def _delta(
             y *= tl.div_rn(1.0, tl.sqrt_rn(tl.sum(y * y) / VALUE_DIM + eps)) * widened(norm + value, is_value)
             z = widened(g + column * gate_strides[1], is_value)
             tl.store(out + token * (HEADS * VALUE_DIM) + column, y * tl.div_rn(z, 1.0 + tl.exp(-z)), is_value)
-        target = tl.load(slots + 2 * row + 1)
+        target = tl.load(slots + 2 * each + 1)
         tl.store(own + target * strides[0], state, inside & (first < end) & (target >= 0) & (target < count))
-        row += 1
-        goes_on = _continues(row, slots, starts, rows)
 
 
 def gated_delta(

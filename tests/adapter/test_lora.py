@@ -55,6 +55,13 @@ def test_toggling_inside_one_scope(model):
         torch.testing.assert_close(off, model(**inputs).logits, atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["Qwen3_5", "Qwen3Next", "Lfm2", "Gemma4"])
+def test_other_kinds_of_layer(name):
+    model = tiny.model(name, num_experts=0)
+    names = [name for name, module in model.model.named_modules() if isinstance(module, torch.nn.Linear)]
+    agreeing(adapted(model, target_modules=names), "replay", True)
+
+
 def test_gpt2_s_transposed_weights():
     agreeing(adapted(tiny.gpt2(), fan_in_fan_out=True, use_rslora=True), "replay", True)
 

@@ -185,7 +185,7 @@ def test_when_the_cache_cannot_grow_in_mid_decode_the_call_that_needs_the_most_f
 
     results, has_begun = [], threading.Event()
     expected = tiny.generate(model, tiny.prompts(3), max_new_tokens=900)
-    monkeypatch.setattr("graphswitch.engine.kv_cache.host_memory", lambda: 128 * cores.shared(model).cache.block_bytes)
+    monkeypatch.setattr("graphswitch.engine.storage.host_memory", lambda: 128 * cores.shared(model).cache.block_bytes)
     (thread := threading.Thread(target=small)).start()
     assert has_begun.wait(60)
     with pytest.raises(MemoryError, match="no room"):

@@ -28,8 +28,11 @@ def test_a_model_generates_on_the_kernels_and_agrees_with_reference(cuda, make, 
     assert (logits - expected).abs().max() <= steps * torch.finfo(dtype).eps * expected.abs().max()
 
 
-@pytest.mark.parametrize("name", mostly_long(["Gemma3", "GraniteMoe", "DeepseekV3"], "DeepseekV3"))
-def test_windows_experts_and_latents_are_captured_and_agree_with_reference(cuda, name):
+@pytest.mark.parametrize(
+    "name",
+    mostly_long(["Gemma3", "Gemma4", "GptOss", "GraniteMoe", "DeepseekV3", "Qwen3_5Moe", "Lfm2Moe"], "DeepseekV3"),
+)
+def test_every_kind_of_layer_is_captured_and_agrees_with_reference(cuda, name):
     model, inputs = tiny.model(name).to(cuda.device), prompts(cuda, 9, 2)
     expected, logits = (tiny.logits(model, inputs, mode, max_new_tokens=4) for mode in ("reference", "replay"))
     torch.testing.assert_close(logits, expected, atol=5e-5, rtol=0)

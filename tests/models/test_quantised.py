@@ -11,7 +11,8 @@ from graphswitch.models import read_model
 from graphswitch.models.quantising import quantised
 
 KINDS = {"llama": tiny.llama, "gpt2": tiny.gpt2} | {
-    name: lambda dtype, name=name: tiny.model(name, dtype) for name in ("GraniteMoe", "DeepseekV3")
+    name: lambda dtype, name=name: tiny.model(name, dtype)
+    for name in ("GraniteMoe", "DeepseekV3", "Lfm2Moe", "Gemma4", "GptOss")
 }
 each_width = pytest.mark.parametrize("quantize", ["int8", "int4"])
 
@@ -44,6 +45,16 @@ def test_logits_stay_near_the_model_s_and_nearer_with_more_bits(name):
     truth = logits(model)
     fine, coarse = ((logits(model, quantize=kind) - truth).norm(dim=2).median() for kind in ("int8", "int4"))
     assert 0 < 4 * fine < coarse < 0.5 * truth.norm(dim=2).median()
+
+
+@pytest.mark.parametrize("name", ["Qwen3_5", "Qwen3Next"])
+def test_a_delta_net_in_8_bits_is_as_near_as_its_weights_rounding_lets_it_be(name):
+    """With heads this small, its norm magnifies any error. So it is judged by noise of the same size."""
+    model = tiny.model(name)
+    truth, ours = logits(model), logits(model, quantize="int8")
+    for weight in (weight for weight in model.parameters() if weight.ndim > 1):
+        weight.data += torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)) * 0.01 * weight.std()
+    assert 0 < (ours - truth).norm(dim=2).median() < (logits(model) - truth).norm(dim=2).median()
 
 
 @pytest.mark.parametrize("name", ["llama", "GraniteMoe"])

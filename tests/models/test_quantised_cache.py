@@ -13,8 +13,8 @@ def run(model, mode="eager", **options):
     forced = tiny.forcing(tiny.prompts(6, 6, seed=1)["input_ids"])
     with gs.mode(mode, strict=True, **options) as scope:
         result = model.generate(**tiny.prompts(40, 3), **forced, return_dict_in_generate=True, output_logits=True)
-    assert ("quantised_attention" in scope.report.kernels) == ("quantize_cache" in options)
-    assert ("paged_attention" in scope.report.kernels) != ("quantize_cache" in options)
+    assert ("quantised_cache_write" in scope.report.kernels) == ("quantize_cache" in options)
+    assert ("rope_cache_write" in scope.report.kernels) != ("quantize_cache" in options)
     return torch.stack(result.logits), tiny.cache_of(result)
 
 
@@ -22,7 +22,7 @@ def distance(a, b):
     return float((a - b).norm() / b.norm())
 
 
-@pytest.mark.parametrize("name", ["gpt2", "Qwen3", "Mistral"])
+@pytest.mark.parametrize("name", ["gpt2", "Qwen3", "Mistral", "Gemma2", "Gemma4", "GptOss"])
 def test_logits_and_the_caller_s_cache_stay_near_the_model_s(name):
     model = tiny.gpt2() if name == "gpt2" else tiny.model(name)
     (truth, plain), (logits, cache) = run(model), run(model, quantize_cache="int8")

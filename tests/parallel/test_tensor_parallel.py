@@ -1,15 +1,20 @@
 """A model that is split over ranks, against the same model on one."""
 
+import multimodal
 import pytest
 import tiny
 import torch
 from parallel.launching import engine, on_ranks, saved, telechat
 
 import graphswitch as gs
+from graphswitch.models.sharding import Place
+from graphswitch.ops.scope import Quantisation
+from graphswitch.serving.served import Served
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "vocab_size": 127, "hidden_size": 48, "num_attention_heads": 6}
 ALIGNED = {"hidden_size": 128, "intermediate_size": 128}  # every cut falls between groups of 32
-MODELS = {name: lambda name=name: tiny.model(name) for name in tiny.ARCHITECTURES} | {
+WHOLE = ["Gemma4", "GptOss", "Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Lfm2", "Lfm2Moe"]  # which cannot be split yet
+MODELS = {name: lambda name=name: tiny.model(name) for name in tiny.ARCHITECTURES if name not in WHOLE} | {
     "1 KV head": lambda: tiny.llama(num_key_value_heads=1, **BIASED),
     "3 KV heads": lambda: tiny.llama(num_key_value_heads=3, **BIASED),
     "tied": lambda: tiny.llama(tie_word_embeddings=True),
@@ -119,3 +124,10 @@ def test_a_collective_has_the_properties_of_an_op(name):
     from graphswitch.ops import collectives
 
     gs.testing.check_op(getattr(collectives, name), examples=20, compiled=False)
+
+
+@pytest.mark.parametrize("name", [*WHOLE, "multimodal"])
+def test_a_model_that_cannot_be_split_is_refused_with_that_reason(name, tmp_path):
+    folder = saved(multimodal.model("Gemma3") if name == "multimodal" else tiny.model(name), tmp_path)
+    with pytest.raises(ValueError, match="cannot be split over ranks yet; use tensor_parallel=1"):
+        Served(folder, None, None, "cpu", None, Quantisation(), Place(0, 2, 0))

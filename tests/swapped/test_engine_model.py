@@ -7,6 +7,8 @@ import transformers as hf
 
 import graphswitch as gs
 
+pytestmark = pytest.mark.usefixtures("undescribed")
+
 PARAMS = gs.SamplingParams(max_new_tokens=9)
 LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8}
@@ -82,7 +84,7 @@ class Smoothed(hf.StableLmForCausalLM):
 @pytest.mark.parametrize(
     ("build", "options", "reason"),
     [
-        (lambda: tiny.model("Lfm2", layer_types=["conv", "full_attention"]), {}, "a state besides attention"),
+        (lambda: tiny.model("Lfm2"), {}, "a state besides attention"),
         (lambda: tiny.model("Bloom"), {}, "does not run on packed tokens"),
         (lambda: Smoothed(tiny.model("StableLm").config).eval(), {}, "its logits are then not its own"),
         (lambda: tiny.model("StableLm"), {"invariant": True}, "invariant=True needs our decoder"),

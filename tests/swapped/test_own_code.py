@@ -46,6 +46,7 @@ def test_generate_gives_stock_s_tokens_and_the_report_says_how(model, mode, opti
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("undescribed")
 @pytest.mark.parametrize("name", ["StableLm", "Olmoe", "Gemma2"])
 def test_16_bit_logits_are_as_close_to_float32_s_as_stock_s(name, dtype):
     experts = {"num_experts": 2, "num_experts_per_tok": 2} if name == "Olmoe" else {"head_dim": 16}

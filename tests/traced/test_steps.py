@@ -22,13 +22,15 @@ from graphswitch.graphs.traces import lowering
 from graphswitch.graphs.traces.layouts import apply
 from graphswitch.swapped import limits
 
+pytestmark = pytest.mark.usefixtures("undescribed")
+
 LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "StableLm": {},
     "Olmo3": LAYERS,
     "Gemma2": LAYERS | {"head_dim": 16},
     "Olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
-    "Lfm2": {"layer_types": ["conv", "full_attention"]},
+    "Lfm2": {},
     "Mamba": {"state_size": 4},
     "Bloom": {},
 }
@@ -83,7 +85,7 @@ def test_a_replayed_step_runs_no_python_of_the_model_and_nothing_of_torch_s(mode
     assert not any("torch" in kernels for kernels in report.kernels.values())
 
 
-@pytest.mark.parametrize("build", [t5, lambda: tiny.model("StableLm"), lambda: tiny.model("Lfm2", **MODELS["Lfm2"])])
+@pytest.mark.parametrize("build", [t5, lambda: tiny.model("StableLm"), lambda: tiny.model("Lfm2")])
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"output_hidden_states": True}])
 def test_beams_hidden_states_and_an_encoder(build, options):
     agrees(build(), tiny.prompts(4, 9), **options)

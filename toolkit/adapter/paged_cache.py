@@ -25,7 +25,7 @@ from graphswitch.models.reading import Unsupported
 CACHE_NAMES = ("cache", "past_key_values")  # the argument's name in newer and older transformers
 
 
-class _Lazy(ABC):  # noqa: B024 - a class can be swapped only for one with the same root
+class _Lazy(ABC):
     _pages: Pages
     _index: int
     _withheld: ClassVar[tuple[str, ...]] = ("keys", "values")

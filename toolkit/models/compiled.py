@@ -10,7 +10,7 @@ from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import active_scope
 
 from .decoder import Forward, decoder_layer, logits_of
-from .embedding import embed, embed_per_layer
+from .embedding import embed
 from .parts import Decoder, Embedding
 from .step import Step
 
@@ -47,11 +47,6 @@ def _embed_dims(embedding: Embedding, ropes: Any, norm: Any, step: Step) -> Dims
     yield from _step_dims(step)
 
 
-def _per_layer_dims(weights: Any, residual: Tensor, step: Step) -> Dims:
-    yield residual, 0
-    yield from _step_dims(step)
-
-
 def _layer_dims(layer: Any, next_norm: Any, x: Tensor, residual: Tensor, cache: Any, step: Step, *inputs: Any) -> Dims:
     yield from ((tensor, 0) for tensor in tensors_in((x, residual, cache, inputs)))
     yield from _step_dims(step)
@@ -63,7 +58,6 @@ def _head_dims(head: Any, *tensors: Tensor | None) -> Dims:
 
 _PARTS: dict[Callable[..., Any], tuple[str, Callable[..., Dims]]] = {
     embed: ("the embedding", _embed_dims),
-    embed_per_layer: ("the layers' embeddings", _per_layer_dims),
     decoder_layer: ("the decoder layer", _layer_dims),
     logits_of: ("the output layer", _head_dims),
 }

@@ -96,7 +96,7 @@ class Forward:
             embedding = embedding._replace(table=vectors, scale=embedding.scale if embedding.scales_given else 1.0)
         steps = _by_group(step)
         x, residual, *angles = run(embed, embedding, decoder.ropes, self._norms[0], steps[0])
-        own = None if decoder.per_layer is None else run(embed_per_layer, decoder.per_layer, residual, steps[0])
+        own = None if decoder.per_layer is None else embed_per_layer(decoder.per_layer, residual, steps[0])
         for index, (layer, next_norm) in enumerate(zip(decoder.layers, self._norms[1:], strict=True)):
             if taps is not None:
                 taps.append(residual.to(decoder.dtype, copy=True))

@@ -25,7 +25,7 @@ def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -
 
 
 def embed_per_layer(p: PerLayerEmbedding, residual: Tensor, step: Step) -> Tensor:
-    """As [tokens, layers, width]."""
+    """As [tokens, layers, width]. It is never compiled, since Inductor cannot reshape across an open dim."""
     dtype, width = DTYPE_NAMES[p.norm.weight.dtype], p.norm.weight.shape[0]
     x = project(ops.update_residual(residual, dtype), p.projection)
     shape = x.shape[0], x.shape[1] // width, width

@@ -17,8 +17,11 @@ EXPERT_SETTINGS = "num_local_experts num_experts_per_tok output_router_logits ro
 _PLAIN_KERNELS = (None, "eager", "auto", "batched_mm", "grouped_mm")
 
 
-def _check_experts(reader: LlamaLike, experts: Any) -> None:
+def _check_experts(reader: LlamaLike, experts: Any, **flags: bool) -> None:
     reader.part(experts, "Experts")
+    for name, value in ({"has_gate": True, "has_bias": False, "is_transposed": False} | flags).items():
+        if getattr(experts, name, value) != value:
+            raise Unsupported(f"its experts' {name} has been changed")
     if (kernels := experts.config._experts_implementation) not in _PLAIN_KERNELS:
         raise Unsupported(f"experts_implementation {kernels!r} is not supported")
     if getattr(experts, "_is_expert_parallel", False) or not is_library_code(experts._apply_gate):
@@ -133,7 +136,7 @@ class GptOss(Qwen2):
     def mlp(self, block: Any) -> Mixture:
         module = self.part(block.mlp, "MLP")
         gate, experts = self.part(module.router, "TopKRouter"), module.experts
-        _check_experts(self, experts)
+        _check_experts(self, experts, has_bias=True, is_transposed=True)
         up, down = ((self._stack(experts, name),) for name in ("gate_up_proj", "down_proj"))
         router = Router(Dense(gate.weight, gate.bias), gate.top_k)
         return Mixture(router, up, down, "silu", clamp=(float(experts.alpha), float(experts.limit)))
