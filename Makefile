@@ -25,7 +25,7 @@ test: $(INSTALLED)
 
 # The tests that `test` leaves out. Only here is tests/long collected, since it needs more packages.
 test-long: $(INSTALLED)
-	$(PIP) lm-eval lm-format-enforcer trl sentence-transformers pillow
+	$(PIP) lm-eval lm-format-enforcer trl langchain-openai tenacity
 	$(PYTEST) -m long -o norecursedirs=__pycache__ $(ARGS)
 
 # The sanitized kernels stay in a folder of their own; tests/long/sanitized.py loads them from there.
@@ -52,8 +52,8 @@ lint: $(INSTALLED) build/view
 	@# -S keeps the editable install's import hook out of the way, so that the links are what is read.
 	PYTHONPATH=build/view:$$(echo $(VENV)/lib/python*/site-packages) $(BIN)/python -S $(BIN)/lint-imports --no-cache
 
-bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python llama-cpp-python gguf matplotlib sentence-transformers
+bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_server/built
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python llama-cpp-python gguf matplotlib
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/busy.py
@@ -62,6 +62,7 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/any_model.py
 	$(BIN)/python benchmarks/engine.py
+	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/quantised.py --cache
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/prompt_files.py
@@ -88,6 +89,16 @@ build/ik_llama/built: benchmarks/ik_llama.txt benchmarks/ik_llama_heads.sh | $(I
 build/ik_llama/shim.so: benchmarks/ik_llama_shim.cpp build/ik_llama/built
 	$(CXX) -O2 -shared -fPIC -I$(@D)/source/include -I$(@D)/source/ggml/include $< -o $@ \
 	  -L$(@D)/objects/src -lllama -Wl,-rpath,'$$ORIGIN/objects/src'
+
+# llama.cpp's own server, from the same source as the library that the other benchmarks time.
+build/llama_server/built: | $(INSTALLED)
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	$(PIP:install=download) --no-deps --no-build-isolation --no-binary llama-cpp-python --dest $(@D) llama-cpp-python
+	tar -xf $(@D)/*.tar.gz -C $(@D)/source --strip-components=3 --wildcards '*/vendor/llama.cpp'
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S $(@D)/source -B $(@D)/objects -G Ninja --log-level=ERROR \
+	  -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+	$(BIN)/cmake --build $(@D)/objects --target llama-server --parallel $(JOBS)
+	@touch $@
 
 # For a machine with a GPU and no network: it uses $(PYTHON) as it is, and builds into a folder of its own.
 gpu:

@@ -49,7 +49,11 @@ def checkpoint(name: str) -> str:
 
     def make(folder: Path) -> None:
         torch.manual_seed(0)
-        hf.AutoModelForCausalLM.from_config(RANDOM[name](), dtype=torch.bfloat16).save_pretrained(folder)
+        model = hf.AutoModelForCausalLM.from_config(RANDOM[name](), dtype=torch.bfloat16)
+        # Gemma 4 leaves the scale of attention to its norms. With ones there, any rounding changes the logits by half.
+        for layer in model.model.layers if model.config.model_type == "gemma4_text" else ():
+            layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+        model.save_pretrained(folder)
         hf.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
 
     return _kept(name, "transformers", make) if name in RANDOM else name
@@ -62,7 +66,8 @@ def for_llama_cpp(name: str, kind: str = "BF16") -> str | None:
     from gguf_export import convert, export
 
     def make(path: Path) -> None:
-        export(hf.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16), path)
+        model = hf.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
+        export(model, path, hf.AutoTokenizer.from_pretrained(SMALL) if name in (SMALL, *RANDOM) else None)
 
     source = _kept(name, "bf16.gguf", make)
     return source if kind == "BF16" else _kept(name, f"{kind.lower()}.gguf", lambda path: convert(source, path, kind))

@@ -1,6 +1,7 @@
 """Writes a transformers model as a GGUF file for llama.cpp and ik_llama.cpp, and converts it to other types."""
 
 import ctypes
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 Weights = Iterator[tuple[str, Tensor]]
 
 
-def export(model: Any, path: Path) -> None:
+def export(model: Any, path: Path, tokenizer: Any = None) -> None:
     """With the very same bf16 weights. It is a Llama, an LFM2, a Qwen3.5 or a Gemma 4."""
     config = model.config
     architecture, describe = _ARCHITECTURES[config.model_type]
@@ -24,7 +25,10 @@ def export(model: Any, path: Path) -> None:
     writer.add_head_count(config.num_attention_heads)
     writer.add_layer_norm_rms_eps(getattr(config, "norm_eps", None) or config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")  # the benchmark feeds token ids
+    if tokenizer is not None and len(tokenizer) == config.vocab_size:
+        _add_tokenizer(writer, tokenizer)
+    else:
+        writer.add_tokenizer_model("none")  # it is then given token ids
 
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
@@ -51,6 +55,20 @@ def convert(source: str, target: Path, kind: str) -> None:
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(source.encode(), bytes(target), ctypes.pointer(settings)):
         raise SystemExit(f"llama.cpp could not make {kind}")
+
+
+def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
+    """It splits text as SmolLM2's does."""
+    ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(ids))
+    writer.add_token_types([gguf.TokenType.CONTROL if id_ in added else gguf.TokenType.NORMAL for id_ in ids])
+    writer.add_token_merges(list(map(" ".join, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"])))
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
 
 
 def _pairs_adjacent(weight: Tensor, head_dim: int) -> Tensor:

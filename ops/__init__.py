@@ -31,6 +31,7 @@ from .scaling import rescale
 from .scaling import update_residual as update_residual
 from .speculation import Reasoning, speculate_verify
 from .state import Finish, update_state
+from .steering import steer_logits as steer_logits
 from .stretch import stretched_rope_angles
 
 __all__ = [

@@ -21,7 +21,9 @@ if _typing.TYPE_CHECKING:
     from .ops.registry import op
     from .ops.report import Report
     from .ops.scope import FallbackError, FallbackWarning, Scope, current_mode
+    from .serving.chat import ChatStream
     from .serving.engine import Engine
+    from .serving.replies import Reply
     from .switch.decorator import inference
     from .switch.memory import free_memory
     from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
@@ -32,12 +34,14 @@ if _typing.TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "ChatStream",
     "Engine",
     "FallbackError",
     "FallbackWarning",
     "Job",
     "OutputQueue",
     "Piece",
+    "Reply",
     "Report",
     "Result",
     "SamplingParams",
@@ -77,7 +81,9 @@ _HOMES = {
     ".ops.registry": "op",
     ".ops.report": "Report",
     ".ops.scope": "FallbackError FallbackWarning Scope current_mode",
+    ".serving.chat": "ChatStream",
     ".serving.engine": "Engine",
+    ".serving.replies": "Reply",
     ".switch.decorator": "inference",
     ".switch.memory": "free_memory",
     ".switch.paddle": "auto_dynamic_graph_pybind dynamic_graph_pybind_context",

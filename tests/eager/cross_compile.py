@@ -119,6 +119,13 @@ def build_triton(dtype):
         call(ops.unit_heads, qkv, KV_HEADS, HEAD_DIM, 1e-6)
         call(ops.update_residual, residual, "bfloat16", x, floats(1))
         call(ops.reweigh_experts, chosen.float(), chosen, 1e-6, 1.0, floats(128))
+        call(
+            ops.steer_logits,
+            floats(tokens, VOCAB).float(),
+            floats(tokens, VOCAB // 8, dtype=torch.uint8),
+            chosen,
+            chosen.float(),
+        )
         call(ops.replace_token, ids, 5, 0)
         call(ops.long_rope_angles, ids, *where[1:], own, own, 4096, 1.2)
         call(ops.rope_angles, ids, floats(HEAD_DIM // 2).float())

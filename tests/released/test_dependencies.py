@@ -8,8 +8,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-USERS_EXTRAS = ("testing", "cuda", "lora")
-DISTRIBUTIONS = {"bs4": "beautifulsoup4", "cupy": "cupy-cuda13x"}  # those that are not named as their modules are
+USERS_EXTRAS = ("testing", "cuda", "lora", "serve")
+DISTRIBUTIONS = {
+    "bs4": "beautifulsoup4",
+    "cupy": "cupy-cuda13x",
+    "PIL": "pillow",
+}  # those that are not named as their modules are
 
 
 def normalised(name):

@@ -5,9 +5,11 @@ from typing import Annotated
 import typer
 
 from .bench import bench
+from .chat import chat
 from .doctor import doctor
 from .generate import generate
 from .run import CONTEXT, run
+from .serve import serve
 from .verify import verify
 
 app = typer.Typer(
@@ -34,6 +36,8 @@ def _options(
 
 
 app.command()(generate)
+app.command()(chat)
+app.command()(serve)
 app.command(context_settings=CONTEXT)(run)
 app.command()(verify)
 app.command()(bench)

@@ -1,4 +1,4 @@
-"""One prompt in, streamed text out. On one rank it goes through the decorator, so that any model can answer."""
+"""One prompt in, streamed text out. It goes through the decorator where it can, so that any model can answer."""
 
 import time
 from collections.abc import Sequence
@@ -54,12 +54,12 @@ def stream_answer(
             **inputs, **options, max_new_tokens=min(params.max_new_tokens, context - length), streamer=printer
         )
     ran_in = scope.mode if scope.report.accelerated else "stock"
-    _print_speed(ran_in, length, printer.start, printer.arrivals, scope.report.acceptance_rate)
+    print_speed(ran_in, length, printer.start, printer.arrivals, scope.report.acceptance_rate)
     if length + len(printer.arrivals) == context:
         typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
 
 
-def stream_from_ranks(
+def stream_from_engine(
     prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str, options: dict[str, Any]
 ) -> None:
     quiet_unless_watched()
@@ -70,13 +70,16 @@ def stream_from_ranks(
                 arrivals += [time.perf_counter()] * len(piece.token_ids)
                 write(piece)
         write("\n")
-    _print_speed(engine.mode, len(stream.job.result().prompt_token_ids), start, arrivals, engine.report.acceptance_rate)
+    print_speed(engine.mode, len(stream.job.result().prompt_token_ids), start, arrivals, engine.report.acceptance_rate)
 
 
-def _print_speed(mode: str, prompt_tokens: int, start: float, arrivals: list[float], accepted: float | None) -> None:
+def print_speed(
+    mode: str, prompt_tokens: int, start: float, arrivals: list[float], accepted: float | None, reused: int = 0
+) -> None:
     first, last, count = arrivals[0], arrivals[-1], len(arrivals)
     rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
-    speed = f"{mode}: {prompt_tokens:,} prompt tokens in {first - start:.2f} s, {count:,} new tokens{rate}"
+    prompt = f"{prompt_tokens:,} prompt tokens" + f" ({reused:,} reused)" * bool(reused)
+    speed = f"{mode}: {prompt} in {first - start:.2f} s, {count:,} new tokens{rate}"
     typer.echo(speed + ("" if accepted is None else f", {accepted:.0%} of drafts accepted"), err=True)
 
 

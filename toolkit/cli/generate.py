@@ -1,6 +1,6 @@
 """`graphswitch generate`: its options, for one prompt or for a file of them."""
 
-import os
+import json
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -10,10 +10,25 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from graphswitch.frontend.params import SamplingParams
+from graphswitch.frontend.params import LONGEST_GRAMMAR, SamplingParams
 
 from .input_file import Reading, Template, read_requests
-from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, Model, Quantize, QuantizeCache, check_options
+from .options import (
+    DEFAULT_MODEL,
+    Column,
+    Device,
+    Dtype,
+    Encoding,
+    Model,
+    Quantize,
+    QuantizeCache,
+    RankTimeout,
+    Speculate,
+    System,
+    TensorParallel,
+    check_options,
+    is_first_rank,
+)
 from .output_file import OutputFile
 from .terminal import refusing
 from .text_file import STANDARD_INPUT
@@ -27,10 +42,6 @@ def _files(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="With --input")
 
 
-def _ranks(text: str) -> Any:
-    return Option(help=text, min=1, rich_help_panel="Under torchrun")
-
-
 def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="A chat model takes it as the user's message; others continue it.")
@@ -41,7 +52,7 @@ def generate(
     dtype: Dtype = None,
     quantize: Quantize = None,
     quantize_cache: QuantizeCache = None,
-    speculate: Annotated[str | None, Option(help="ngram for prompt lookup, or a smaller model's name.")] = None,
+    speculate: Speculate = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     max_new_tokens: Annotated[
         int, Option(min=1, help="The most tokens to generate.", rich_help_panel="Sampling")
@@ -63,20 +74,27 @@ def generate(
     max_prefill_tokens: Annotated[int | None, _files("The most prompt tokens in a step.")] = None,
     num_blocks: Annotated[int | None, _files("The size of the cache, in blocks of 32 tokens.")] = None,
     save_logits: Annotated[Path | None, _files("A folder for each step's logits.")] = None,
-    tensor_parallel: Annotated[
-        int | None, _ranks("Split the model over this many ranks; groups share prompts.")
-    ] = None,
-    rank_timeout: Annotated[float | None, _ranks("Seconds until a silent rank counts as lost; by default 300.")] = None,
-    system: Annotated[str | None, Option(help="A system message, for a chat model.")] = None,
+    tensor_parallel: TensorParallel = None,
+    rank_timeout: RankTimeout = None,
+    system: System = None,
     template: Annotated[str | None, Option(help="Text around each prompt, in which {text} stands for it.")] = None,
     column: Column = None,
     encoding: Encoding = None,
+    schema: Annotated[str | None, _sampling("A JSON schema that each answer keeps to, or a file of one.")] = None,
 ) -> None:
     """Stream a model's answer to one prompt, or run a file of prompts."""
     advice = f"; finished results are kept, so add --resume to carry on with {output}"
-    with refusing(ValueError, IndexError, OSError), ExitStack() as stack:
+    with refusing(ValueError, TypeError, IndexError, OSError), ExitStack() as stack:
         params = SamplingParams(
-            max_new_tokens, temperature, top_k, top_p, min_p, seed, stop or (), repetition_penalty=repetition_penalty
+            max_new_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed,
+            stop or (),
+            repetition_penalty=repetition_penalty,
+            json_schema=_schema(schema),
         )
         limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
         limits = {name: value for name, value in limits.items() if value is not None}
@@ -97,7 +115,7 @@ def generate(
         if prompt is not None:
             _check(prompt, template, system)
             prompt = prompt if reading.template is None else reading.template.around(prompt, {})
-        elif source is not None and _is_first_rank():
+        elif source is not None and is_first_rank():
             lines = read_requests(source, params, reading)
             if output is not None and source != STANDARD_INPUT and output.is_file() and output.samefile(source):
                 raise ValueError("--output is the input file; name another")
@@ -112,28 +130,37 @@ def generate(
             keep = "resume" if resume else "overwrite" if overwrite else None
             results = stack.enter_context(OutputFile(output, keep, lines, settings))
 
+        from graphswitch.checkpoints.loading import read_config
+        from graphswitch.checkpoints.shard import is_mxfp4
         from graphswitch.engine.request import NoValidToken
 
-        from .answer import stream_answer, stream_from_ranks
+        from .answer import stream_answer, stream_from_engine
         from .batch import run_file
         from .ranks import ending_with_a_rank, parallel_options, serve
 
         stack.enter_context(refusing(NoValidToken))
         stack.enter_context(ending_with_a_rank(advice if output and not save_logits else ""))
         options |= limits | (parallel := parallel_options(tensor_parallel, rank_timeout))
-        if not _is_first_rank():
+        if not is_first_rank():
             serve(model, options)
         elif source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
-        elif parallel:
-            stream_from_ranks(prompt or "", params, raw, system, model, options)
+        elif parallel or schema is not None or is_mxfp4(read_config(model)):
+            stream_from_engine(prompt or "", params, raw, system, model, options)
         else:
             stream_answer(prompt or "", params, raw, system, model, **options)
 
 
-def _is_first_rank() -> bool:
-    """By torchrun's variables."""
-    return not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or int(os.environ["RANK"]) == 0
+def _schema(given: str | None) -> Any:
+    """JSON, or the path of a file of it."""
+    if given is None or given.lstrip().startswith("{"):
+        return given
+    with Path(given).open("rb") as file:
+        data = file.read(4 * LONGEST_GRAMMAR + 1)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"--schema {given} is not JSON of at most {LONGEST_GRAMMAR:,} characters ({error})") from None
 
 
 def _check(prompt: str, *others: str | None) -> None:

@@ -23,7 +23,11 @@ MOST_VERIFIED, MOST_VERIFIED_BYTES = 64, 2**20
 _RESULT_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "error")
 _TABLE_HEADER = re.compile(r'(?i)([^\n{]{0,4096}[,;\t|] *)?"?prompt"? *([,;\t|][^\n]*)?\n')
 _KINDS = {"prompt": (str, "text"), "messages": (dict, "a list of messages"), "input_ids": (int, "a list of token ids")}
-_SETTINGS = [field.name for field in fields(SamplingParams) if field.name not in ("hidden_states", "logits_processors")]
+_SETTINGS = [
+    field.name
+    for field in fields(SamplingParams)
+    if field.name not in ("hidden_states", "logits_processors", "prompt_logprobs")
+]
 
 
 class Line(NamedTuple):

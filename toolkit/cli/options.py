@@ -3,11 +3,12 @@
 The modules that declare commands import torch only when a command's arguments have passed their checks.
 """
 
+import os
 from typing import Annotated
 
 import typer
 
-from graphswitch.choices import check_dtype, check_quantisation, checked_mode
+from graphswitch.choices import check_dtype, check_quantisation, checked_mode, mode_from_environment
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -16,6 +17,21 @@ Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GP
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
 Quantize = Annotated[str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights.")]
 QuantizeCache = Annotated[str | None, typer.Option(help="int8: keep keys and values in 8 bits.")]
+FastMode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or replay.")]
+Speculate = Annotated[str | None, typer.Option(help="ngram for prompt lookup, or a smaller model's name.")]
+System = Annotated[str | None, typer.Option(help="A system message, for a chat model.")]
+TensorParallel = Annotated[
+    int | None,
+    typer.Option(
+        help="Split the model over this many ranks; groups share prompts.", min=1, rich_help_panel="Under torchrun"
+    ),
+]
+RankTimeout = Annotated[
+    float | None,
+    typer.Option(
+        help="Seconds until a silent rank counts as lost; by default 300.", min=1, rich_help_panel="Under torchrun"
+    ),
+]
 Column = Annotated[str | None, typer.Option(help="In a table, the column of the prompts; by default 'prompt'.")]
 Encoding = Annotated[str | None, typer.Option(help="The encoding of the file of prompts, such as cp1251.")]
 
@@ -27,3 +43,15 @@ def check_options(
         checked_mode(mode)
     check_dtype(dtype)
     check_quantisation(quantize, quantize_cache)
+
+
+def mode_or_replay(mode: str | None) -> str:
+    """For a command that lives long enough for recording to pay."""
+    if mode is not None:
+        return checked_mode(mode)
+    return mode_from_environment() if os.environ.get("DYNAMIC_INFERENCE_MODE", "").strip() else "replay"
+
+
+def is_first_rank() -> bool:
+    """By torchrun's variables."""
+    return not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or int(os.environ["RANK"]) == 0

@@ -18,6 +18,8 @@ class Result:
         logprobs: of each token, from the model's own logits, before any penalty or temperature.
         top_logprobs: the likeliest ids at each place, with theirs.
         hidden_states: [positions, hidden], after the final norm, for the prompt and all but the last token.
+        cached_tokens: how many of the prompt's the prefix cache supplied.
+        prompt_logprobs, prompt_top_logprobs: as for the output, for each prompt token but the first.
     """
 
     token_ids: list[int]
@@ -27,6 +29,9 @@ class Result:
     logprobs: list[float] | None = field(default=None, repr=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     hidden_states: Tensor | None = field(default=None, repr=False, compare=False)
+    cached_tokens: int = field(default=0, repr=False, compare=False)
+    prompt_logprobs: list[float] | None = field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
 
 
 class Piece(str):
@@ -35,12 +40,15 @@ class Piece(str):
     Attributes:
         request_id: the `id` of its job.
         finish_reason: None until the last piece. In a queue it may be "error", and `error` then says what.
+        logprobs, top_logprobs: of its tokens, if they were asked for. A queue does not carry them.
     """
 
     request_id: int
     token_ids: list[int]
     finish_reason: str | None
     error: str | None
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
 
     def __new__(
         cls,

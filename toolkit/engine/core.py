@@ -15,6 +15,7 @@ from graphswitch.ops.scope import Scope, innermost
 
 from .kv_cache import KVCache
 from .model_runner import ModelRunner
+from .prompt_scores import score_prompts
 from .request import Request
 from .sampler import rule_for, update_requests
 from .scheduler import Scheduler, SchedulerConfig
@@ -178,7 +179,9 @@ class EngineCore:
         for request, count in plan.items() if self.cache.windows or self.cache.states else ():
             self.cache.prepare(request, count)
         captures = scope.report.captures
-        update_requests(self.runner.execute(plan, rule_for(list(plan), self.rule)))
+        output, model = self.runner.execute(plan, rule_for(list(plan), self.rule)), next(iter(plan)).model
+        score_prompts(output, lambda hidden: self.runner.run(model, lambda forward, _: forward.logits(hidden)))
+        update_requests(output)
         if scope.report.captures > captures and self._allowance is not None:  # a core may never be idle
             self.runner.buckets.shrink(self._allowance, spared=1)
 
@@ -197,7 +200,7 @@ class EngineCore:
                     counts.setdefault(request.speculator, {})[request] = count
         for speculator, wanted in counts.items():
             for request, drafts in speculator.proposer.propose(wanted).items():
-                request.drafts = drafts
+                request.drafts = drafts if request.guide is None else request.guide.allowed_of(request.output, drafts)
 
     def _fail(self, requests: list[Request], error: Exception) -> list[Request]:
         self._is_stepping = False

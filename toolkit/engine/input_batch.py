@@ -35,7 +35,8 @@ class Batch(NamedTuple):
     allowed_ids: Tensor  # [rows, allowed]
     drafts: Tensor  # [rows, most]
     reasoning: Tensor
-    # These three have no columns unless the model needs them.
+    # These four have no columns unless a request or the model needs them.
+    masks: Tensor  # [rows, bytes]
     window_tables: Tensor  # [rows, width]
     state_slots: Tensor  # [rows, 2]
     positions: Tensor  # [rows, 1], of a decoding row's token in multimodal RoPE
@@ -46,6 +47,8 @@ class Batch(NamedTuple):
     stops: Tensor  # [rows, count, longest]
     banned_ids: Tensor  # [rows, bans]
     banned_until: Tensor  # [rows, bans]
+    bias_ids: Tensor  # [rows, biases]
+    biases: Tensor
     repetition: Tensor
     frequency: Tensor
     presence: Tensor
@@ -59,11 +62,12 @@ class Batch(NamedTuple):
 
 
 _STATE = Batch._fields[: Batch._fields.index("prompt_lens")]
-_FLOATS = ("repetition", "frequency", "presence", "temperature", "top_p", "min_p")
+_FLOATS = ("repetition", "frequency", "presence", "temperature", "top_p", "min_p", "biases")
+_DTYPES: dict[str, Any] = dict.fromkeys(_FLOATS, np.float32) | {"masks": np.uint8}
 # A padding row has no query, so it writes nothing.
 _PADDING: dict[str, int] = dict.fromkeys(Batch._fields[1:-1], 0) | {"repetition": 1}
 _PADDING |= dict.fromkeys(("block_tables", "end_ids", "stops", "banned_ids", "allowed_ids", "drafts"), -1)
-_PADDING |= dict.fromkeys(("window_tables", "state_slots"), -1)
+_PADDING |= dict.fromkeys(("window_tables", "state_slots", "bias_ids"), -1) | {"masks": 255}
 
 
 def history_length(tokens: int) -> int:
@@ -81,13 +85,17 @@ class Layout(NamedTuple):
     longest_stop: int = _NARROWEST
     bans: int = _NARROWEST
     allowed: int = _NARROWEST
+    biases: int = 0
+    mask_bytes: int = 0  # which the vocabulary decides
 
     @classmethod
     def of(cls, requests: Sequence[Request], least_rows: int = 1) -> "Layout":
         rows = max(least_rows, sum(1 + len(request.drafts) for request in requests))
         history = history_length(max(len(request.tokens) + len(request.drafts) for request in requests))
         widths = (max(_NARROWEST, *each) for each in zip(*{r.settings.widths for r in requests}, strict=True))
-        return cls(*(1 << (size - 1).bit_length() for size in (rows, history, *widths)))
+        biases = max(len(request.settings.biases) for request in requests)
+        sizes = (size and 1 << (size - 1).bit_length() for size in (rows, history, *widths, biases and max(biases, 16)))
+        return cls._make((*sizes, max((r.guide.mask_bytes for r in requests if r.guide), default=0)))
 
     def serves(self, needed: "Layout") -> bool:
         return all(map(int.__ge__, self, needed)) and self.history <= _MOST_SPARE * needed.history
@@ -119,9 +127,9 @@ class InputBatch:
         widths |= {"banned_ids": (layout.bans,), "banned_until": (layout.bans,), "allowed_ids": (layout.allowed,)}
         widths |= {"drafts": (MOST_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 * has_states,)}
         widths |= {"window_tables": (blocks * bool(self._windows),), "positions": (int(has_axes),)}
+        widths |= {"masks": (layout.mask_bytes,), "bias_ids": (layout.biases,), "biases": (layout.biases,)}
         self._host: dict[str, Any] = {
-            name: np.zeros((layout.rows, *widths.get(name, ())), np.float32 if name in _FLOATS else np.int64)
-            for name in Batch._fields
+            name: np.zeros((layout.rows, *widths.get(name, ())), _DTYPES.get(name, np.int64)) for name in Batch._fields
         }
         self._host["starts"][:] = range(layout.rows)
         self._uploads = BACK_ENDS.get(device.type) is not CpuRecording  # on the CPU, the two copies are one
@@ -202,6 +210,8 @@ class InputBatch:
             host[name][index] = value
         for place, stop in zip(host["stops"][index], settings.stops, strict=False):
             place[-len(stop) :] = stop  # they are padded on the left
+        _fill(host["bias_ids"][index], [id_ for id_, _ in settings.biases])
+        _fill(host["biases"][index], [bias for _, bias in settings.biases])
         _fill(host["end_ids"][index], settings.end_ids)
         _fill(host["banned_ids"][index], [id_ for id_, _ in settings.bans])
         _fill(host["banned_until"][index], [until for _, until in settings.bans])
@@ -215,6 +225,9 @@ class InputBatch:
         _fill(host["drafts"][index], () if ahead else request.drafts)
         is_limited = request.reasoning == Reasoning.ENDED and not ahead
         _fill(host["allowed_ids"][index], request.settings.ids_after_reasoning if is_limited else ())
+        if host["masks"].size:
+            guide = request.guide if query == request.pending else None
+            host["masks"][index] = 255 if guide is None else guide.mask_after(request.output + request.drafts[:ahead])
         start = request.computed + ahead
         if self._windows is not None:
             _fill(host["window_tables"][index], self._windows.table(request.blocks[: host["window_tables"].shape[1]]))
@@ -241,11 +254,11 @@ def _after_a_plain_step(
     request: Request, length: int, computed: int, query: int, blocks: int
 ) -> tuple[int, int, int, int] | None:
     """As `update_state` leaves a row. A processed request's token is not the one that the step picks."""
-    if request.is_processed or request.drafts:
+    if request.is_processed or request.drafts or request.guide:
         return None
     length += computed + query == length
     return length, computed + query, length - computed - query, blocks
 
 
-def _fill(row: Any, values: Sequence[int]) -> None:
+def _fill(row: Any, values: Sequence[float]) -> None:
     row[: len(values)], row[len(values) :] = values, -1

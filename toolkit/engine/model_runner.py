@@ -63,7 +63,7 @@ class ModelRunner:
             batch.forget_states()
         if is_padded:
             return ModelRunnerOutput(plan, view, *self._decode(model, batch, view, rule))
-        options: dict[str, Any] = {"media": media, "needs_hidden": any(r.hidden is not None for r in requests)}
+        options: dict[str, Any] = {"media": media, "needs_hidden": any(r.needs_hidden for r in requests)}
         work = partial(forward_and_sample, view, self.cache.block_size, tokens, rule, **options)
         results: tuple[Any, ...] = self.run(model, work)
         return ModelRunnerOutput(plan, view, *results)

@@ -57,7 +57,9 @@ class PrefixCache:
             # Under dynamic RoPE a long prompt's keys depend on its length, and under LongRoPE on its being long.
             stretch = is_long and (request.prompt_len if any(rope.stretch for rope in model.decoder.ropes) else 1)
             previous = next(reversed(self._chains), None)
-            self._chains[request] = _Chain(arithmetic, [_key(repr((arithmetic, values, stretch)).encode())])
+            self._chains[request] = _Chain(
+                arithmetic, [_key(repr((arithmetic, values, stretch, request.salt)).encode())]
+            )
             request.waypoints.add((request.prompt_len - 1) // self._block_size * self._block_size)
             if previous is not None and (self._cache.windows or self._cache.states):
                 self._mark_junction(previous, self._shared_blocks(previous, request))

@@ -12,6 +12,7 @@ from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
 from graphswitch.ops.scope import Scope
 
+from .guide import Guide
 from .media import Media
 from .state_pool import StateSlot
 
@@ -44,6 +45,9 @@ class Settings:
     stops: tuple[tuple[int, ...], ...] = ()
     reasoning_ids: tuple[int, int] = (-1, -1)  # end-of-thinking and newline
     ids_after_reasoning: tuple[int, ...] = ()  # if any, the only ones allowed in `Reasoning.ENDED`
+    biases: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's Lark
+    model_end_ids: tuple[int, ...] = ()  # those of `end_ids` that are not the request's own, and that end a grammar
     refuses_nan: bool = False  # otherwise greedy decoding takes NaN for the maximum, as transformers' does
 
     @cached_property
@@ -65,6 +69,11 @@ class Request:
         hidden: if it is a list, it gets runs of final hidden states, each with its first position.
         ticked: when it came, and later when it got its last token. With None, it counts in no report's figures.
         error: why it has ended, if it failed.
+        guide: follows its settings' grammar.
+        salt: only requests with the same one share prefixes.
+        prompt_scores: if it is a list, it gets the log-probability of each prompt token but the first, and those of the
+            `prompt_alternatives` likeliest there.
+        reused: how many of its prompt's tokens the cache supplied.
         keeps_windows: its blocks stay whole after the sliding windows have passed them.
         states: of its recurrent layers, by the number of tokens that they have seen.
         rewinds_to: its client may `rewrite` it from here on, so the states since then are kept.
@@ -86,9 +95,14 @@ class Request:
     ticked: float | None = None
     media: Media | None = None
     keeps_windows: bool = False
+    guide: Guide | None = None
+    salt: str = ""
+    prompt_scores: list[tuple[float, dict[int, float]]] | None = None
+    prompt_alternatives: int = 0
 
     prompt_len: int = field(init=False)
     computed: int = 0  # how many of the tokens are in the cache
+    reused: int = 0
     blocks: list[int] = field(default_factory=list)
     states: dict[int, StateSlot] = field(default_factory=dict)
     rewinds_to: int = FOREVER
@@ -114,7 +128,8 @@ class Request:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another rank binds it to its own model."""
-        return {name: value for name, value in vars(self).items() if name not in ("model", "scope", "speculator")}
+        local = "model", "scope", "speculator", "guide"
+        return {name: value for name, value in vars(self).items() if name not in local}
 
     def bind(self, model: LoadedModel, scope: Scope) -> "Request":
         self.model, self.scope, self.revision = model, scope, next(_revisions)
@@ -156,6 +171,10 @@ class Request:
         scope = self.scope
         alone = scope if self.runs_alone else None
         return self.model.structure, scope.mode, scope.strict, scope.invariant, scope.interceptor, scope.audit, alone
+
+    @property
+    def needs_hidden(self) -> bool:
+        return self.hidden is not None or (self.prompt_scores is not None and self.computed < self.prompt_len)
 
     @property
     def pending(self) -> int:

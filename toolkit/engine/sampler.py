@@ -53,11 +53,11 @@ def update_requests(output: ModelRunnerOutput) -> None:
 
 
 def _refuse_nan(picks: Sequence[tuple[Request, int, int, int]], scores: Tensor) -> None:
-    """If a row has NaN, greedy decoding has picked it. Such a request ends as one that had nothing to draw from."""
+    """Greedy decoding picks NaN, or a token when all are ruled out. That ends as a draw from nothing does."""
     _, _, rows, ids = zip(*picks, strict=True)
     picked = scores[rows, ids] if scores.is_cuda else scores.numpy()[rows, ids]
     for (request, place, _, _), score in zip(picks, picked.tolist(), strict=True):
-        if math.isnan(score):
+        if math.isnan(score) or (score == -math.inf and not request.settings.temperature):
             request.tokens[place], request.finish = -1, Finish.NO_VALID_TOKEN
 
 

@@ -154,6 +154,7 @@ class Scheduler:
                 return self._restart(request)
             request.blocks += self._pool.allocate(max(0, self._missing(request)))
             self.running.append(self.waiting.popleft())
+            request.reused = request.reused if request.last_step else request.computed
             self.counts["reused_tokens"] += request.computed
             request.scope.count("reused_tokens", request.computed)
             backlog += request.pending

@@ -52,7 +52,8 @@ def forward_and_sample(
 
 def penalise(logits: Tensor, b: Batch) -> Tensor:
     penalties = b.repetition, b.frequency, b.presence, b.banned_ids, b.banned_until, b.allowed_ids
-    return ops.apply_penalties(logits, b.history, b.lengths, b.prompt_lens, *penalties)
+    logits = ops.apply_penalties(logits, b.history, b.lengths, b.prompt_lens, *penalties)
+    return ops.steer_logits(logits, b.masks, b.bias_ids, b.biases) if b.masks.shape[1] or b.biases.shape[1] else logits
 
 
 def sample(logits: Tensor, b: Batch, rule: AcceptanceRule | None) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -33,6 +33,14 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def text(name: str, value: Any, longest: int) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, but is {reprlib.repr(value)}")
+    if len(value) > longest:
+        raise ValueError(f"{name} has {len(value):,} characters, but the limit is {longest:,}")
+    return value
+
+
 def listed(name: str, values: Any, most: int) -> tuple[Any, ...]:
     """None is an empty list."""
     values = values.tolist() if hasattr(values, "tolist") else () if values is None else values

@@ -18,6 +18,7 @@ from graphswitch.ops.scope import Scope, innermost
 from graphswitch.switch.scopes import new_scope
 
 from .config import EngineConfig, ModeConfig
+from .grammars import Grammars
 from .request_state import RequestState, error_piece
 
 
@@ -39,11 +40,13 @@ class EngineClient:
         self,
         config: EngineConfig,
         report: Report,
+        grammars: Grammars,
         send: Callable[[Piece], None] | None = None,
         reload: Callable[[], Models] | None = None,
     ) -> None:
         self.states: dict[int, RequestState] = {}
         self._config, self._report, self._send, self._reload = config, report, send, reload
+        self._grammars = grammars
         self._by_request: dict[Request, RequestState] = {}
         self._cores: dict[str, EngineCore] = {}
         self._speculators: dict[tuple[bytes, bytes | None], Speculator] = {}  # by the models' structures
@@ -66,6 +69,8 @@ class EngineClient:
             core, speculator = self._core("target", models.target), self._speculator(models)
             for state in states:
                 state.request.bind(models.target, self._scope(state.reports)).speculator = speculator
+                if state.request.guide is None:  # it has come from another rank
+                    state.request.guide = self._grammars.guide(state.request.settings, models.target.decoder.vocab)
             core.add([state.request for state in states], self._config.prefix_cache, at_any_cost=True)
         except Exception as error:
             for state in states:

@@ -20,10 +20,14 @@ class IncrementalDetokenizer:
         has_stopped: a stop string has appeared, and the text before it has been given out.
     """
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, stops: Sequence[str] = (), prompt: Sequence[int] = (), skips_special: bool = True
+    ) -> None:
         self.has_stopped = False
         self._tokenizer, self._stops = tokenizer, list(stops)
-        self._decode = partial(getattr(tokenizer, "backend_tokenizer", tokenizer).decode, skip_special_tokens=True)
+        self._decode = partial(
+            getattr(tokenizer, "backend_tokenizer", tokenizer).decode, skip_special_tokens=skips_special
+        )
         self._context = self._end_of(prompt)  # the tokens of the last text, on which the next may depend
         self._given: str = self._decode(self._context)  # what has been given out of those
         self._pending: list[int] = []  # tokens that have given no text yet

@@ -1,13 +1,15 @@
 """One request's settings, as users give them."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import checks
 
 MOST_STOPS, LONGEST_STOP, MOST_IDS, MOST_LOGPROBS = 64, 256, 2**18, 1024
-MOST_PROCESSORS = 64
+MOST_PROCESSORS, MOST_BIASES, LONGEST_GRAMMAR, LONGEST_SALT = 64, 1024, 2**17, 1024
+FORMATS = ("json_schema", "regex", "choices", "grammar")
 _RANGES = {
     "temperature": (0, 1e6),
     "top_p": (0, 1),
@@ -40,6 +42,11 @@ class SamplingParams:
         after_think_ids: the only ones allowed after newline, end of thinking, newline, newline.
         logits_processors: functions of (input_ids [1, tokens], scores [1, vocab]) that return scores, as transformers'
             do. They run in order on the engine's thread, after the penalties and before the temperature.
+        logit_bias: a number to add to the logit of each of these ids.
+        json_schema, regex, choices, grammar: what the output must be. Give at most one. A grammar is llguidance's Lark.
+        prompt_logprobs: as `logprobs`, for the prompt's own tokens.
+        cache_salt: only requests with the same salt share prefixes.
+        skip_special_tokens: leave them out of the text. An end token is left out in any case.
     """
 
     max_new_tokens: int = 256
@@ -63,6 +70,14 @@ class SamplingParams:
     think_newline_id: int | None = None
     after_think_ids: Sequence[int] = ()
     logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
+    logit_bias: Mapping[int, float] | Sequence[tuple[int, float]] = ()
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choices: Sequence[str] = ()
+    grammar: str | None = None
+    prompt_logprobs: bool | int | None = None
+    cache_salt: str = ""
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = vars(self)
@@ -73,11 +88,12 @@ class SamplingParams:
         fields["max_new_tokens"] = checks.integer("max_new_tokens", self.max_new_tokens, 1)
         fields["min_new_tokens"] = checks.integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
         fields["top_k"] = checks.integer("top_k", self.top_k, 0)
-        fields["logprobs"] = None if self.logprobs is False else 0 if self.logprobs is True else self.logprobs
-        optional = {"seed": (-(2**63), 2**64 - 1), "logprobs": (0, MOST_LOGPROBS)}
+        for name in ("logprobs", "prompt_logprobs"):
+            fields[name] = None if fields[name] is False else 0 if fields[name] is True else fields[name]
+        optional = {"seed": (-(2**63), 2**64 - 1)} | dict.fromkeys(("logprobs", "prompt_logprobs"), (0, MOST_LOGPROBS))
         for name, limits in (optional | dict.fromkeys(("think_end_id", "think_newline_id"), (0, 2**24))).items():
             fields[name] = None if fields[name] is None else checks.integer(name, fields[name], *limits)
-        for name in ("ignore_eos", "hidden_states"):
+        for name in ("ignore_eos", "hidden_states", "skip_special_tokens"):
             checks.flag(name, fields[name])
         for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
             fields[name] = checks.token_ids(name, fields[name], MOST_IDS)
@@ -94,3 +110,40 @@ class SamplingParams:
             raise TypeError("logits_processors must be a list of functions that take input_ids and scores")
         if self.after_think_ids and None in (self.think_end_id, self.think_newline_id):
             raise ValueError("after_think_ids needs think_end_id and think_newline_id")
+        fields["logit_bias"] = _biases(self.logit_bias)
+        checks.text("cache_salt", self.cache_salt, LONGEST_SALT)
+        self._check_format(fields)
+
+    def _check_format(self, fields: dict[str, Any]) -> None:
+        fields["json_schema"] = None if self.json_schema is None else _schema_text(self.json_schema)
+        fields["choices"] = checks.listed("choices", self.choices, LONGEST_GRAMMAR)
+        for choice in self.choices:
+            checks.text("each of choices", choice, LONGEST_GRAMMAR)
+        given = [name for name in FORMATS if fields[name] not in (None, ())]
+        for name in given:
+            checks.text(name, "|".join(self.choices) if name == "choices" else fields[name], LONGEST_GRAMMAR)
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot go together; give one")
+        if given and (self.ignore_eos or self.min_new_tokens):
+            raise ValueError(f"{given[0]} decides where the output may end, so leave out ignore_eos and min_new_tokens")
+
+
+def _biases(given: Any) -> tuple[tuple[int, float], ...]:
+    """JSON writes the ids as text."""
+    pairs = checks.listed("logit_bias", given.items() if isinstance(given, Mapping) else given, MOST_BIASES)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise TypeError("logit_bias must map token ids to numbers")
+    ids = (int(id_) if isinstance(id_, str) and id_.isdecimal() and len(id_) < 12 else id_ for id_, _ in pairs)
+    biases = (checks.number("a bias in logit_bias", bias, -1e6, 1e6) for _, bias in pairs)
+    return tuple(dict(zip(checks.token_ids("logit_bias", ids, MOST_BIASES), biases, strict=True)).items())
+
+
+def _schema_text(schema: Any) -> str:
+    """It is kept as text, so that the object stays frozen."""
+    try:
+        value = json.loads(checks.text("json_schema", schema, LONGEST_GRAMMAR)) if isinstance(schema, str) else schema
+        if isinstance(value, Mapping):
+            return json.dumps(dict(value), allow_nan=False)
+    except (json.JSONDecodeError, RecursionError, TypeError) as error:
+        raise ValueError(f"json_schema is not valid JSON ({error})") from None
+    raise TypeError("json_schema must be a JSON object, as a dict or as text")

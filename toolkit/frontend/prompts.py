@@ -42,15 +42,27 @@ class PrivateTokenizer:
         self._state: object = None
 
     def ids_of(self, text: str, adds_special_tokens: bool) -> list[int]:
-        tokenizer = self.shared
-        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
-            ending = backend.post_processor and backend.post_processor.__getstate__()
-            state = len(backend.get_added_tokens_decoder()), ending, tokenizer.split_special_tokens
-            if state != self._state:
-                self._copy, self._state = copy.deepcopy(tokenizer), state
-            tokenizer = self._copy
-        ids: list[int] = tokenizer(text, add_special_tokens=adds_special_tokens, verbose=False)["input_ids"]
+        ids: list[int] = self.own()(text, add_special_tokens=adds_special_tokens, verbose=False)["input_ids"]
         return ids
+
+    def own(self) -> Any:
+        tokenizer = self.shared
+        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+            return tokenizer
+        ending = backend.post_processor and backend.post_processor.__getstate__()
+        state = len(backend.get_added_tokens_decoder()), ending, tokenizer.split_special_tokens
+        if state != self._state:
+            self._copy, self._state = copy.deepcopy(tokenizer), state
+        return self._copy
+
+
+def check_text(text: str, context: int) -> None:
+    if len(text) > _MOST_CHARACTERS * context:
+        raise ValueError(f"the prompt has {len(text):,} characters but the model's context is {context:,} tokens")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt is not valid Unicode at character {error.start:,}; convert it first") from None
 
 
 def encode(prompt: Any, tokenizer: PrivateTokenizer, context: int) -> list[int]:
@@ -64,14 +76,7 @@ def encode(prompt: Any, tokenizer: PrivateTokenizer, context: int) -> list[int]:
         if tokenizer.shared is None:
             raise ValueError("this engine has no tokenizer; give it one, or give prompts as token ids")
         text = prompt if isinstance(prompt, str) else _chat(prompt, tokenizer.shared)
-        if len(text) > _MOST_CHARACTERS * context:
-            raise ValueError(f"the prompt has {len(text):,} characters but the model's context is {context:,} tokens")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"the prompt is not valid Unicode at character {error.start:,}; convert it first"
-            ) from None
+        check_text(text, context)
         prompt = tokenizer.ids_of(text, adds_special_tokens=isinstance(prompt, str))
         if not prompt:
             raise ValueError("the prompt has no tokens; give some text")

@@ -45,7 +45,11 @@ class RequestState:
         request.logits = None if params.logprobs is None and on_logits is None else []
         request.hidden = [] if params.hidden_states else None
         self._sampler: Sampler | None = None
-        self._text = None if tokenizer is None else IncrementalDetokenizer(tokenizer, params.stop, request.tokens)
+        self._text = (
+            None
+            if tokenizer is None
+            else IncrementalDetokenizer(tokenizer, params.stop, request.tokens, params.skip_special_tokens)
+        )
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[float] = []
@@ -78,18 +82,22 @@ class RequestState:
             self._hidden.append(states[self._positions - position :])  # after a preemption, some come twice
             self._positions += len(self._hidden[-1])
         if request.finish == Finish.NO_VALID_TOKEN:
-            raise NoValidToken
+            problem = request.guide and request.guide.problem
+            raise ValueError(f"the schema or grammar cannot be followed: {problem}") if problem else NoValidToken()
         for token in request.tokens[request.prompt_len + given :]:
             self._tokens.append(token)
             if request.logits is not None:
                 self._note_logits(request.logits.pop(0), token)
-            if self._text is not None:
+            is_hidden = token in request.settings.model_end_ids and (
+                request.guide or not self.params.skip_special_tokens
+            )
+            if self._text is not None and not is_hidden:
                 self._texts.append(self._text.add(token))
                 if self._text.has_stopped:
                     break
         if request.finish or (self._text is not None and self._text.has_stopped):
             return self.last_piece(_REASONS.get(request.finish, "stop"), given, texts)
-        return Piece("".join(self._texts[texts:]), self.job.id, self._tokens[given:]) if self._tokens[given:] else None
+        return self._piece(given, texts, None) if self._tokens[given:] else None
 
     def last_piece(self, reason: str, given: int | None = None, texts: int | None = None) -> Piece:
         """With the tokens and texts from those places on, and what was held back."""
@@ -97,10 +105,16 @@ class RequestState:
         if self._text is not None:
             self._texts.append(self._text.end())
             reason = "stop" if self._text.has_stopped else reason
-        return Piece("".join(self._texts[texts:]), self.job.id, self._tokens[given:], reason)
+        return self._piece(given, texts, reason)
+
+    def _piece(self, given: int, texts: int, reason: str | None) -> Piece:
+        piece = Piece("".join(self._texts[texts:]), self.job.id, self._tokens[given:], reason)
+        if self.params.logprobs is not None:
+            piece.logprobs, piece.top_logprobs = self._logprobs[given:], self._top_logprobs[given:] or None
+        return piece
 
     def result(self, reason: str) -> Result:
-        prompt = self.request.tokens[: self.request.prompt_len]
+        prompt, scores = self.request.tokens[: self.request.prompt_len], self.request.prompt_scores
         return Result(
             self._tokens,
             "".join(self._texts),
@@ -109,6 +123,9 @@ class RequestState:
             None if self.params.logprobs is None else self._logprobs,
             self._top_logprobs if self.params.logprobs else None,
             torch.cat(self._hidden)[: len(prompt) + max(len(self._tokens) - 1, 0)] if self._hidden else None,
+            self.request.reused,
+            None if scores is None else [own for own, _ in scores],
+            [likeliest for _, likeliest in scores or ()] if self.params.prompt_logprobs else None,
         )
 
     def _note_logits(self, logits: Tensor, token: int) -> None:

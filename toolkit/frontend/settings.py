@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from graphswitch.engine.request import FOREVER, Settings
 
 from . import checks
+from .grammars import grammar_of
 from .params import SamplingParams
 
 _LEAST_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
@@ -15,9 +16,10 @@ def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_id
     for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
         checks.in_vocabulary(name, getattr(params, name), vocab)
     checks.in_vocabulary("stop_sequences", (id_ for ids in params.stop_sequences for id_ in ids), vocab)
+    checks.in_vocabulary("logit_bias", biases := dict(params.logit_bias), vocab)
     think_end, newline = (-1 if id_ is None else id_ for id_ in (params.think_end_id, params.think_newline_id))
     checks.in_vocabulary("think_end_id or think_newline_id", (think_end, newline), vocab)
-    end_ids = (*(() if params.ignore_eos else end_ids), *params.stop_token_ids)
+    own_ends, end_ids = tuple(end_ids), (*(() if params.ignore_eos else end_ids), *params.stop_token_ids)
     bans = dict.fromkeys(end_ids if params.min_new_tokens else (), params.min_new_tokens)
     bans |= dict.fromkeys(params.banned_token_ids, FOREVER)
     if all(id_ in bans for id_ in params.after_think_ids or range(vocab)):
@@ -36,5 +38,8 @@ def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_id
         stops=tuple(map(tuple, params.stop_sequences)),
         reasoning_ids=(think_end, newline),
         ids_after_reasoning=tuple(params.after_think_ids),
+        biases=tuple(biases.items()),
+        grammar=grammar_of(params),
+        model_end_ids=own_ends,
         refuses_nan=True,
     )

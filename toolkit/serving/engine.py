@@ -3,10 +3,10 @@
 import itertools
 import os
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -27,9 +27,8 @@ from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
 from graphswitch.frontend.engine_thread import EngineThread
 from graphswitch.frontend.params import SamplingParams
-from graphswitch.frontend.prompts import LONGEST_CONTEXT, Prompt, as_list, encode, is_processed
+from graphswitch.frontend.prompts import Prompt, as_list, encode, is_processed
 from graphswitch.frontend.request_state import RequestState
-from graphswitch.frontend.settings import settings_for
 from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
@@ -42,7 +41,9 @@ from graphswitch.switch import scopes
 from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
 from . import options
+from .chat import ChatStream, prepare_chat
 from .processed import ids_in, media_in
+from .requests import checked_params, context_of, new_request
 from .served import Served, way_of
 
 
@@ -201,6 +202,23 @@ class Engine:
         """Start a request, to be read piece by piece with `for` or `async for`."""
         return Stream(self.submit(prompt, params))
 
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ChatStream:
+        """Start the next turn of a conversation, whose reasoning and tool calls come apart from its text.
+
+        The messages, the tools and the choice are as in OpenAI's API. An image is a `data:` URL or one of Pillow's.
+        """
+        options = tools, tool_choice, parallel_tool_calls, chat_template_kwargs or {}
+        return self._chats(messages, [checked_params(params)], *options)[0]
+
     def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
         """Compile and capture all that requests will need in its mode, and size the cache. Returns the report.
 
@@ -238,15 +256,37 @@ class Engine:
         self._start(states, models)
         return states[0].job
 
+    def _chats(self, messages: Any, each: Sequence[SamplingParams], *options: Any) -> list[ChatStream]:
+        """Answers to one conversation, by settings that differ only in their seeds."""
+        self._taker()
+        served, models = self._open(), self._open().read()
+        with self._tokenizing:
+            prompt, params, reader = prepare_chat(served, models.target.decoder, messages, each[0], *options)
+        streams = self._streams([prompt], [replace(params, seed=own.seed) for own in each], models)
+        return [ChatStream(stream, reader()) for stream in streams]
+
+    def _streams(
+        self, prompts: Sequence[Any], each: Sequence[SamplingParams], models: Models | None = None
+    ) -> list[Stream]:
+        """One for each prompt with each of the settings. All are checked before any starts. Images are read once."""
+        models, requests = models or self._open().read(), []
+        for prompt in prompts:
+            requests.append(first := self._request(prompt, each[0], models))
+            requests += [self._request(first[0].tokens, params, models) for params in each[1:]]
+            for request, _ in requests[-len(each) :]:
+                request.media = first[0].media
+        self._start(states := self._states_of(requests), models)
+        return [Stream(state.job) for state in states]
+
     def _begin(self) -> None:
         send = None if self._producer is None else self._producer.send
         self._tokenizing, self._process = threading.Lock(), os.getpid()
         self._backend: EngineThread | Router | Worker
         if self._ranks is None:
-            client = EngineClient(self._config, self.report, send, self._open().read)
+            client = EngineClient(self._config, self.report, self._open().grammars, send, self._open().read)
             self._backend = EngineThread(client, self._mode_config())
             return
-        client = EngineClient(self._config, self.report)
+        client = EngineClient(self._config, self.report, self._open().grammars)
         replica = Replica(self._ranks, client, self._open().read(), self.tokenizer, self._mode_config())
         self._backend = Worker(replica) if self.rank else Router(replica, self._config.scheduler.max_batch_size, send)
 
@@ -296,36 +336,16 @@ class Engine:
         return self._request(prompt, params, self._open().read())[0].tokens
 
     def _request(self, prompt: Any, params: Any, models: Models) -> tuple[Request, SamplingParams]:
-        served, config, vocab = self._open(), self._config, models.target.decoder.vocab
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"params must be a gs.SamplingParams, not {type(params).__name__}")
-        if params.stop and served.tokenizer is None:
-            raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
-        if params.hidden_states and models.target.decoder.foreign is not None:
-            raise ValueError("hidden_states cannot be had from a model that is not on our decoder")
+        params = checked_params(params)
         if params.logits_processors and self._ranks is not None:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
-        context = models.target.decoder.context or LONGEST_CONTEXT
+        served, decoder = self._open(), models.target.decoder
         with self._tokenizing:
-            ids = encode(ids_in(prompt) if is_processed(prompt) else prompt, served.encoder, context)
-        checks.in_vocabulary("the prompt", ids, vocab)
-        new_tokens = min(params.max_new_tokens, context - len(ids))
-        cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)
-        if (blocks := -(-cached // config.block_size)) > config.num_blocks:
-            raise ValueError(
-                f"a prompt of {len(ids):,} tokens with {new_tokens:,} more needs {blocks:,} blocks of "
-                f"{config.block_size}, but the cache has {config.num_blocks:,}; "
-                "lower max_new_tokens or raise num_blocks"
-            )
-        seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
-        settings = settings_for(params, new_tokens, vocab, served.end_ids)
-        request = Request(ids, settings, seed, takes_prefix=not params.hidden_states, ticked=time.perf_counter())
-        request.is_processed = bool(params.logits_processors)
+            ids = encode(ids_in(prompt) if is_processed(prompt) else prompt, served.encoder, context_of(decoder))
+        request = new_request(ids, params, served, decoder, self._config)
         if is_processed(prompt):
             with scopes.mode(self._mode_config().mode):
-                towers = served.towers if self._ranks is None else None
-                request.media = media_in(prompt, ids, towers, models.target.decoder)
+                request.media = media_in(prompt, ids, served.towers if self._ranks is None else None, decoder)
         return request, params
 
     def _states_of(

@@ -12,9 +12,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer, read_config
+from graphswitch.checkpoints.loading import (
+    chosen_device,
+    chosen_dtype,
+    load_model,
+    load_tokenizer,
+    loading,
+    read_config,
+)
 from graphswitch.checkpoints.shard import is_mxfp4, load_shard
 from graphswitch.frontend.client import Models
+from graphswitch.frontend.grammars import Grammars
 from graphswitch.frontend.prompts import PrivateTokenizer
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.loaded import LoadedModel, load
@@ -75,7 +83,9 @@ class Served:
         if tokenizer is None and origin:
             with suppress(ValueError):  # ids need none, and one that needs the checkpoint's code must be passed in
                 tokenizer = load_tokenizer(origin)
-        self.tokenizer = _checked(tokenizer)
+        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self._origin, self.tokenizer = origin, _checked(getattr(self._processor, "tokenizer", tokenizer))
+        self.grammars, self.config = Grammars(self.tokenizer), getattr(self.model, "config", None)
         self.encoder = PrivateTokenizer(self.tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
         self._end_ids: tuple[int, ...] | None = None
@@ -93,6 +103,18 @@ class Served:
             return tuple(self.model.eos_token_ids)
         ids = getattr(getattr(self.model, "generation_config", None) or self.model.config, "eos_token_id", None)
         return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
+
+    @property
+    def processor(self) -> Any:
+        """Which turns images into the model's inputs."""
+        if self._processor is None:
+            if self.towers is None or not self._origin:
+                raise ValueError(
+                    "this model takes no images, or has no processor; give the engine one as its tokenizer"
+                )
+            with loading(self._origin):
+                self._processor = transformers.AutoProcessor.from_pretrained(self._origin, trust_remote_code=False)
+        return self._processor
 
     @property
     def towers(self) -> Any:

@@ -1,0 +1,38 @@
+"""One program for each run of a row's tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import program, run_of, warps_for
+
+_RUN = 1024
+
+
+@triton.jit(do_not_specialize=["count"])
+def _steer(
+    out: tl.tensor, logits: tl.tensor, strides: tl.tuple, masks: tl.tensor, mask_strides: tl.tuple,
+    ids: tl.tensor, biases: tl.tensor, count: tl.tensor, VOCAB: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    row, token = program(0), run_of(program(1), RUN)
+    x = tl.load(logits + row * strides[0] + token * strides[1], token < VOCAB, 0.0)
+    for index in range(count):
+        x = tl.where(token == tl.load(ids + row * count + index), x + tl.load(biases + row * count + index), x)
+    if masks is not None:
+        byte = tl.load(masks + row * mask_strides[0] + token // 8 * mask_strides[1], token < VOCAB, 0).to(tl.int32)
+        x = tl.where((byte >> (token % 8).to(tl.int32) & 1) == 1, x, float("-inf"))
+    tl.store(out + row * VOCAB + token, x, token < VOCAB)
+
+
+def variant(logits: Tensor, masks: Tensor, *_: Tensor) -> bool:
+    return bool(masks.shape[1])
+
+
+def steer_logits(logits: Tensor, masks: Tensor, bias_ids: Tensor, biases: Tensor) -> Tensor:
+    out = logits.new_empty(logits.shape)
+    if len(out):
+        _steer[len(out), triton.cdiv(out.shape[1], _RUN)](
+            out, logits, logits.stride(), masks if masks.shape[1] else None, masks.stride(), bias_ids.contiguous(),
+            biases.contiguous(), biases.shape[1], out.shape[1], _RUN, num_warps=warps_for(_RUN),
+        )  # fmt: skip
+    return out

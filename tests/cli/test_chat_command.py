@@ -1,0 +1,80 @@
+"""`graphswitch chat`, and `graphswitch generate --schema`."""
+
+import json
+import re
+import sys
+
+import chatting
+import jsonschema
+import pytest
+from chatting import PERSON
+from typer.testing import CliRunner
+
+import graphswitch as gs
+from graphswitch.cli import app
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return chatting.saved(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The messages of each turn."""
+    turns, real = [], gs.Engine.chat
+    monkeypatch.setattr(gs.Engine, "chat", lambda self, *given: turns.append(given[0]) or real(self, *given))
+    return turns
+
+
+def talk(*lines, options=(), **variables):
+    result = CliRunner().invoke(app, ["chat", *options], input="\n".join(lines), env=variables)
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def test_a_conversation_reuses_its_prefix_and_switches_its_mode(asked):
+    lines = (
+        "What is the capital of France?",
+        "",
+        "And of Italy?",
+        "/mode eager",
+        "/mode fast",
+        "/what",
+        "Thanks",
+        "/exit",
+    )
+    result = talk(*lines, "Unread", options=["--max-new-tokens", "9"])
+    assert "Paris" in result.stdout.splitlines()[0] and "Rome" in result.stdout.splitlines()[1]
+    speeds = re.findall(r"^(\w+): \d+ prompt tokens( \(\d+ reused\))? in .* tokens/s", result.stderr, re.MULTILINE)
+    assert [(mode, bool(reused)) for mode, reused in speeds[:2]] == [("replay", False), ("replay", True)]
+    assert speeds[2][0] == "eager" and "unknown mode 'fast'" in result.stderr
+    assert list(map(len, asked)) == [1, 3, 5]
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(folder, asked, monkeypatch):
+    written = []
+
+    def write(text):
+        written.append(text)
+        if len(written) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(sys.modules["graphswitch.cli.chat"], "write", write)
+    options = "--model", folder, "--system", "Be brief.", "--max-new-tokens", "30"
+    result = talk("One", "Two", "a" * 3000, "/clear", "Three", options=options, DYNAMIC_INFERENCE_MODE="eager")
+    assert [message["content"] for message in asked[1]] == ["Be brief.", "One", "".join(written[:4]), "Two"]
+    assert [message["content"] for message in asked[3]] == ["Be brief.", "Three"]
+    assert ", in eager." in result.stderr and "/clear starts again" in result.stderr
+
+
+def test_generate_keeps_to_a_schema_for_one_prompt_and_for_a_file(folder, tmp_path):
+    (path := tmp_path / "schema.json").write_text(json.dumps(PERSON, indent=1), "utf-8-sig", newline="\r\n")
+    command = "generate", "--model", folder, "--schema"
+    text = CliRunner().invoke(app, [*command, json.dumps(PERSON), "Who?"]).stdout
+    jsonschema.validate(json.loads(text), PERSON)
+    line = CliRunner().invoke(app, [*command, str(path), "--input", "-"], input="Who?").stdout
+    assert json.loads(line)["text"] + "\n" == text
+    for bad in ("{", '{"type": "nothing"}', str(tmp_path / "none.json"), __file__):
+        result = CliRunner().invoke(app, [*command, bad, "Who?"])
+        assert (result.exit_code, result.stdout) == (2, "") and len(result.stderr.splitlines()) == 1

@@ -1,0 +1,91 @@
+"""`graphswitch serve` as a process."""
+
+import json
+import os
+import re
+import socket
+from pathlib import Path
+
+import chatting
+import openai
+import pytest
+from chatting import PERSON
+from server.hosting import launched
+from typer.testing import CliRunner
+
+import graphswitch as gs
+from graphswitch.cli import app
+from graphswitch.server import run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return chatting.saved(tmp_path_factory.mktemp("chat"), max_position_embeddings=2**20)
+
+
+def stream(server, tokens):
+    fields = {"max_tokens": tokens, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    return server.api.completions.create(model="m", prompt="A private matter", stream=True, **fields)
+
+
+def test_it_serves_in_replay_on_loopback_and_sigterm_lets_what_is_running_finish_in_time(folder):
+    options = {"key": "secret", "env": os.environ | {"GRAPHSWITCH_API_KEY": "secret"}}
+    with launched("--model", folder, "--name", "m", "--shutdown-timeout", 8, **options) as server:
+        assert server.said.endswith(f"serving m in replay at http://127.0.0.1:{server.port}/v1\n")
+        assert server.http.get("/v1/models").status_code == 401
+        endless, short = stream(server, 2**19), stream(server, 600)
+        next(short)
+        server.process.terminate()
+        assert list(short)[-1].usage.completion_tokens == 600
+        with pytest.raises(openai.APIError, match="the server has stopped"):
+            list(endless)
+        assert server.process.wait() == 0
+        log = server.process.stdout.read()
+        assert "private" not in log and "Traceback" not in log
+
+
+def test_two_ranks_serve_a_schema_and_finish_on_sigterm(folder):
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        torchrun += "--master-port", str(probe.getsockname()[1])
+    options = {"launcher": torchrun, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
+    with launched("--model", folder, "--name", "m", "--tensor-parallel", 2, "--device", "cpu", **options) as server:
+        extra = {"structured_outputs": {"json": PERSON}}
+        fields = {"max_tokens": 80, "temperature": 0, "echo": True, "logprobs": 1, "extra_body": extra}
+        (choice,) = server.api.completions.create(model="m", prompt="Who?", **fields).choices
+        with gs.Engine(folder) as engine:
+            (expected,) = engine.generate("Who?", gs.SamplingParams(80, json_schema=PERSON, prompt_logprobs=True))
+        assert choice.text == "Who?" + expected.text and json.loads(expected.text)
+        assert choice.logprobs.token_logprobs[1:4] == pytest.approx(expected.prompt_logprobs, abs=1e-4)
+        next(running := stream(server, 60))
+        server.process.terminate()
+        assert list(running)[-1].usage.completion_tokens == 60
+        server.process.wait()
+
+
+@pytest.mark.long
+def test_the_manual_s_client_runs_against_the_manual_s_command(capsys):
+    page = (Path(__file__).parents[2] / "docs/serve.md").read_text()
+    with launched(*re.search(r"\$ graphswitch serve(.*)", page)[1].split()) as server:
+        exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1].replace("8000", str(server.port)), {})
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("key", "warns"), [(None, True), ("secret", False)])
+def test_another_address_without_a_key_warns(capsys, key, warns):
+    class Listener:
+        def getsockname(self):
+            return "0.0.0.0", 1
+
+    with pytest.raises(ValueError, match="cannot load"):
+        run.run_server(Listener(), "./no/model", {}, run.ServerConfig("m", key, 1, 1))
+    assert ("set --api-key" in capsys.readouterr().err) == warns
+
+
+def test_bad_options_are_one_clear_message(folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cases = {("--port", str(taken.getsockname()[1])): "cannot listen", ("--api-key", ""): "the API key is empty"}
+        cases |= {("--mode", "fast"): "unknown mode", ("--port", "0", "--model", "./no/model"): "cannot load the model"}
+        for arguments, message in cases.items():
+            result = CliRunner().invoke(app, ["serve", "--model", folder, *arguments])
+            assert result.exit_code == 2 and message in result.stderr

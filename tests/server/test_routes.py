@@ -1,0 +1,255 @@
+"""Each route, through OpenAI's own client. Its types check the shape of every answer."""
+
+import base64
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import chatting
+import jsonschema
+import openai
+import pydantic
+import pytest
+import torch
+import transformers as hf
+from chatting import CALL, HELLO, PERSON, TOOLS
+from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+from server.hosting import NAME, hosted
+
+import graphswitch as gs
+from graphswitch.server.bodies import ChatBody, Sampling
+from graphswitch.server.embeddings import Embedder, is_embedding_model
+
+PLAIN = {"logit_bias": {str(id_): -100 for id_ in (0, 1, 265, 266)}}  # no special tokens
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with (
+        gs.Engine(chatting.model(), chatting.tokenizer(), mode="replay", strict=True) as engine,
+        hosted(engine) as made,
+    ):
+        yield made
+
+
+def chat(server, **fields):
+    made = server.api.chat.completions.create(**{"model": NAME, "messages": HELLO, "max_tokens": 24} | fields)
+    if fields.get("stream"):
+        return [ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in made]
+    return ChatCompletion.model_validate(made.to_dict())
+
+
+def complete(server, prompt="Once", **fields):
+    made = server.api.completions.create(model=NAME, prompt=prompt, **fields)
+    return list(made) if fields.get("stream") else made
+
+
+def test_a_chat_is_the_engine_s_answer_with_every_sampling_field(server):
+    shared = {"temperature": 0.8, "top_p": 0.9, "seed": 5, "frequency_penalty": 0.5, "presence_penalty": 1} | PLAIN
+    more = {"top_k": 40, "min_p": 0.01, "repetition_penalty": 1.2}
+    answer = chat(server, **shared, extra_body=more)
+    (expected,) = server.engine.generate([HELLO], gs.SamplingParams(24, **shared, **more))
+    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (expected.text, "length")
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(expected.prompt_token_ids), 24)
+    assert answer.model == NAME and server.engine.report.captures
+
+
+def test_a_stream_has_the_whole_s_choices_scores_and_usage(server):
+    fields = {"n": 3, "seed": 1, "logprobs": True, "top_logprobs": 2} | PLAIN
+    whole = chat(server, **fields)
+    *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **fields)
+    assert (last.choices, last.usage, {chunk.id for chunk in chunks}) == ([], whole.usage, {last.id})
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    for choice in whole.choices:
+        own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
+        assert "".join(each.delta.content or "" for each in own) == choice.message.content
+        assert [token for each in own for token in each.logprobs.content] == choice.logprobs.content
+        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", choice.finish_reason)
+        assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
+
+
+def test_a_token_s_bytes_spell_the_text(server):
+    (choice,) = chat(
+        server, logprobs=True, extra_body={"structured_outputs": {"choice": ["é 日本"]}} | NO_THINKING
+    ).choices
+    assert b"".join(bytes(token.bytes) for token in choice.logprobs.content) == "é 日本</s>".encode()
+
+
+def test_a_seeded_request_gets_one_answer_whatever_else_is_running(server):
+    def ask(seed):
+        messages = [{"role": "user", "content": "Hello " * (seed * 5 + 1)}]
+        return chat(server, messages=messages, seed=seed, logprobs=True, max_tokens=10 + 9 * seed).choices
+
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(ask, range(12))) == list(map(ask, range(12)))
+
+
+def test_stop_strings_and_the_default_length(server):
+    words = {"structured_outputs": {"choice": ["one two three " * 30]}} | NO_THINKING
+    assert chat(server, stop=["wo t", "x"], extra_body=words).choices[0].message.content == "one t"
+    (choice,) = chat(server, max_tokens=None, extra_body=words).choices
+    assert (choice.message.content, choice.finish_reason) == ("one two three " * 30, "stop")
+    assert chat(server, max_completion_tokens=3, extra_body=words).usage.completion_tokens == 3
+
+
+def test_usage_counts_the_cached_tokens_of_one_salt(server):
+    messages = [{"role": "user", "content": "z" * 70}]
+    answers = [chat(server, messages=messages, extra_body={"cache_salt": salt}) for salt in "aba"]
+    assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 0, 64]
+
+
+def test_the_client_parses_an_answer_into_its_class(server):
+    class Pet(pydantic.BaseModel):
+        name: pydantic.constr(max_length=4)
+        legs: pydantic.conint(ge=0, le=8)
+
+    answer = server.api.chat.completions.parse(
+        model=NAME, messages=HELLO, response_format=Pet, seed=0, extra_body=NO_THINKING
+    )
+    assert isinstance(answer.choices[0].message.parsed, Pet)
+    closing = dict.fromkeys(map(str, server.engine.tokenizer.convert_tokens_to_ids(["{", "}"])), 100)
+    (choice,) = chat(
+        server, response_format={"type": "json_object"}, logit_bias=closing, extra_body=NO_THINKING
+    ).choices
+    assert choice.message.content == "{}"
+
+
+def test_tool_calls_and_reasoning_are_streamed_as_the_client_gathers_them(server, monkeypatch):
+    says, params = f"<think>Hm</think>Wait.{CALL}{CALL}", Sampling.params
+
+    def scripted(self, most, **more):
+        return params(self, most, logits_processors=chatting.saying(says, chatting.tokenizer()), **more)
+
+    monkeypatch.setattr(Sampling, "params", scripted)
+    with server.api.chat.completions.stream(model=NAME, messages=HELLO, tools=TOOLS) as stream:
+        gathered = stream.get_final_completion()
+    for (choice,) in (gathered.choices, chat(server, tools=TOOLS, max_tokens=300).choices):
+        message = choice.message
+        assert (message.reasoning_content, message.content, choice.finish_reason) == ("Hm", "Wait.", "tool_calls")
+        assert [json.loads(call.function.arguments)["name"] for call in message.tool_calls] == ["Zoë"] * 2
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in message.tool_calls]
+        assert chat(server, messages=[*HELLO, message, *results], tools=TOOLS, max_tokens=1).usage.prompt_tokens > 400
+
+
+def test_a_named_tool_is_called(server):
+    named = {"type": "function", "function": {"name": "greet"}}
+    (choice,) = chat(server, tools=TOOLS, tool_choice=named, max_tokens=200, seed=0, extra_body=NO_THINKING).choices
+    jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), PERSON)
+
+
+def test_a_completion_takes_texts_and_ids_and_orders_its_choices(server):
+    ids, fields = server.engine.tokenizer(["Once", "Twice"])["input_ids"], {"seed": 3, "n": 2}
+    answer = complete(server, ["Once", "Twice"], **fields)
+    expected = [server.engine.generate([p], gs.SamplingParams(16, 1, seed=s))[0].text for p in ids for s in (3, 4)]
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(expected))
+    assert complete(server, ids, **fields).choices == answer.choices
+    assert complete(server, ids[0], **fields).choices == answer.choices[:2]
+    assert answer.usage.prompt_tokens == 9
+    chunks = complete(server, seed=3, stream=True, echo=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "Once" + expected[0]
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_gives_the_prompt_s_scores(server, max_tokens):
+    ids = server.engine.tokenizer.encode("é the end")
+    answer = complete(server, ids, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
+    scores, expected = answer.choices[0].logprobs, chatting.model()(torch.tensor([ids])).logits[0, :-1].log_softmax(1)
+    assert answer.choices[0].text.startswith("é the end") and answer.usage.completion_tokens == max_tokens
+    assert scores.tokens[:4] == ["bytes:\\xc3", "bytes:\\xa9", " the", " "] and scores.text_offset[:4] == [0, 1, 1, 5]
+    assert (scores.token_logprobs[0], scores.top_logprobs[0], len(scores.tokens)) == (None, None, len(ids) + max_tokens)
+    assert scores.token_logprobs[1 : len(ids)] == pytest.approx(expected[range(6), ids[1:]].tolist(), abs=1e-5)
+    assert [max(top.values()) for top in scores.top_logprobs[1:7]] == pytest.approx(expected.amax(1).tolist(), abs=1e-5)
+
+
+def test_each_of_openai_s_fields_is_honoured_or_refused_by_its_name(server):
+    theirs = completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
+    refused = theirs - ChatBody.model_fields.keys()
+    assert {"audio", "prediction"} < refused
+    for name in refused:
+        with pytest.raises(openai.BadRequestError) as caught:
+            chat(server, extra_body={name: {"a": 1}})
+        assert (caught.value.param, caught.value.code) == (name, "unsupported_parameter")
+    assert chat(server, extra_body=dict.fromkeys(theirs - {"model", "messages", "max_tokens"})).choices
+
+
+def test_models_health_and_metrics(server):
+    assert [model.id for model in server.api.models.list()] == [server.api.models.retrieve(NAME).id] == [NAME]
+    assert server.http.get("/health").json() == {"status": "ok"}
+
+    def sample(name, **labels):
+        samples = (
+            each
+            for family in text_string_to_metric_families(server.http.get("/metrics").text)
+            for each in family.samples
+        )
+        return sum(
+            each.value
+            for each in samples
+            if each.name == f"graphswitch_{name}" and labels.items() <= each.labels.items()
+        )
+
+    def samples():
+        routed = sample("responses_total", route="/v1/completions", status="200")
+        return torch.tensor(
+            [routed, sample("tokens_total", kind="completion"), sample("time_to_first_token_seconds_count")]
+        )
+
+    before = samples()
+    complete(server, max_tokens=5, stream=True, extra_body={"ignore_eos": True})
+    assert (samples() - before).tolist() == [1, 5, 1]
+    assert sample("num_blocks") == server.engine.stats.num_blocks
+
+
+def test_embeddings_are_sentence_transformers_own():
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sat.", "Quite another matter, and a longer one."]
+    assert is_embedding_model(name) and not is_embedding_model("openai-community/gpt2")
+    stock = SentenceTransformer(name, device="cpu")
+    with hosted(Embedder(name, "replay", "cpu", None, None)) as server:
+        packed = server.api.embeddings.create(model=NAME, input=texts)
+        vectors = [each.embedding for each in packed.data]
+        torch.testing.assert_close(torch.tensor(vectors), stock.encode(texts, convert_to_tensor=True))
+        ids = stock.tokenizer(texts)["input_ids"]
+        assert (
+            server.api.embeddings.create(model=NAME, input=ids[1], encoding_format="float").data[0].embedding
+            == vectors[1]
+        )
+        assert packed.usage.total_tokens == sum(map(len, ids))
+        for fields in ({"input": "word " * 300}, {"input": ""}, {"input": [10**6]}, {"input": "a", "dimensions": 8}):
+            with pytest.raises(openai.BadRequestError, match=list(fields)[-1]):
+                server.api.embeddings.create(model=NAME, **fields)
+        with pytest.raises(openai.BadRequestError, match="only makes embeddings"):
+            chat(server)
+
+
+def about(url):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Which colour is this?"}]
+    return {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 6}
+
+
+def data_url(colour, size=(40, 40), kind="PNG", mode="RGB"):
+    Image.new(mode, size, colour).save(file := io.BytesIO(), kind)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def test_a_multimodal_model_sees_images_that_come_as_data():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    processor = hf.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    with gs.Engine(name, processor, mode="replay") as engine, hosted(engine) as server:
+        for colour, kind in (("red", "PNG"), ("blue", "JPEG")):
+            assert colour in chat(server, **about(data_url(colour, kind=kind))).choices[0].message.content.lower()
+        assert chat(server, max_tokens=2).choices[0].message.content
+
+
+def test_an_image_is_never_fetched_or_read_from_a_path(server, tmp_path):
+    Image.new("RGB", (4, 4)).save(path := tmp_path / "image.png")
+    refusals = dict.fromkeys((f"{server.url}/models", str(path), path.as_uri()), "must be a base64 data: URL")
+    refusals |= {"data:image/png;base64,AAAA": "cannot be read", data_url("red", kind="TIFF"): "cannot be read"}
+    refusals |= {data_url(0, (6000, 6000), mode="1"): "at most 33,554,432 pixels", data_url("red"): "takes no images"}
+    for url, message in refusals.items():
+        with pytest.raises(openai.BadRequestError, match=message):
+            chat(server, **about(url))

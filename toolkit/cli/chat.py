@@ -1,0 +1,114 @@
+"""`graphswitch chat`: a conversation in the terminal."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from graphswitch.frontend.params import SamplingParams
+
+from .options import (
+    DEFAULT_MODEL,
+    Device,
+    Dtype,
+    FastMode,
+    Model,
+    Quantize,
+    QuantizeCache,
+    Speculate,
+    System,
+    check_options,
+    mode_or_replay,
+)
+from .terminal import refusing, write
+
+if TYPE_CHECKING:
+    from graphswitch.serving.engine import Engine
+
+_HELP = (
+    "/mode NAME switches the mode, /clear forgets the conversation, and /exit or Ctrl-D ends. Ctrl-C stops an answer."
+)
+
+
+def chat(
+    model: Model = DEFAULT_MODEL,
+    mode: FastMode = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    quantize_cache: QuantizeCache = None,
+    speculate: Speculate = None,
+    system: System = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in an answer.")] = 2048,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="With a temperature; 1 is off.")] = 1.0,
+    seed: Annotated[int | None, Option(help="The same seed gives the same conversation.")] = None,
+) -> None:
+    """Talk with a model in the terminal."""
+    with refusing(ValueError, OSError):
+        check_options(mode, dtype, quantize, quantize_cache)
+        params = SamplingParams(max_new_tokens, temperature, top_p=top_p, seed=seed)
+        options: dict[str, Any] = {"mode": mode_or_replay(mode), "device": device, "dtype": dtype, "quantize": quantize}
+
+        from graphswitch.serving.engine import Engine
+
+        from .model import quiet_unless_watched
+
+        quiet_unless_watched()
+        with Engine(model, quantize_cache=quantize_cache, speculate=speculate, **options) as engine:
+            if getattr(engine.tokenizer, "chat_template", None) is None:
+                raise ValueError(f"{model} has no chat template; use graphswitch generate")
+            typer.echo(f"{model}, in {engine.mode}. {_HELP}", err=True)
+            _converse(engine, [] if system is None else [{"role": "system", "content": system}], params)
+
+
+def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingParams) -> None:
+    if is_typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives `input` editing and a history
+    messages = list(opening)
+    while True:
+        try:
+            line = input("> " * is_typed).strip()
+            match line.split():
+                case []:
+                    pass
+                case ["/exit"]:
+                    return
+                case ["/clear"]:
+                    messages = list(opening)
+                case ["/mode", *name] if len(name) < 2:
+                    engine.mode = name[0] if name else engine.mode
+                    typer.echo(f"the mode is {engine.mode}", err=True)
+                case [word] if word.startswith("/") and word[1:].isalpha():
+                    typer.echo(_HELP, err=True)
+                case _:
+                    asked = [*messages, {"role": "user", "content": line}]
+                    messages = [*asked, _answer(engine, asked, params)]
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            write("\n")
+        except ValueError as error:
+            advice = "; /clear starts again" * ("context" in str(error))
+            typer.echo(f"graphswitch: {error}{advice}", err=True)
+
+
+def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams) -> dict[str, Any]:
+    """As far as it got."""
+    from .answer import print_speed
+
+    start, arrivals = time.perf_counter(), []
+    with engine.chat(messages, params) as stream, suppress(KeyboardInterrupt):
+        for part in stream:
+            arrivals += [time.perf_counter()] * len(part.piece.token_ids if part.piece is not None else ())
+            typer.secho(part.reasoning, dim=True, nl=False, err=True)
+            write(part.content)
+    write("\n")
+    if arrivals:
+        result = stream.job.result()
+        print_speed(engine.mode, len(result.prompt_token_ids), start, arrivals, None, result.cached_tokens)
+    return stream.reply().message

@@ -1,0 +1,106 @@
+"""`graphswitch serve`: its options, and its socket."""
+
+import os
+import signal
+import socket
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+from typer import Option
+
+from .options import (
+    DEFAULT_MODEL,
+    Device,
+    Dtype,
+    FastMode,
+    Model,
+    Quantize,
+    QuantizeCache,
+    RankTimeout,
+    Speculate,
+    TensorParallel,
+    check_options,
+    is_first_rank,
+    mode_or_replay,
+)
+from .terminal import refusing
+
+
+def _engine(text: str, *names: str, **limits: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="The engine", **limits)
+
+
+def serve(
+    model: Model = DEFAULT_MODEL,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    name: Annotated[str | None, Option(help="What requests call the model; by default what --model says.")] = None,
+    api_key: Annotated[str | None, Option(help="Requests must bring this; by default GRAPHSWITCH_API_KEY.")] = None,
+    max_sequences: Annotated[int, Option(min=1, help="The most that run or wait; more get status 503.")] = 256,
+    shutdown_timeout: Annotated[int, Option(min=0, help="Seconds that requests may go on after SIGTERM.")] = 25,
+    mode: FastMode = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    quantize: Quantize = None,
+    quantize_cache: QuantizeCache = None,
+    speculate: Speculate = None,
+    draft_tokens: Annotated[int | None, _engine("The most drafts for a sequence in a step.", min=1)] = None,
+    max_batch_size: Annotated[int | None, _engine("The most sequences in a step.", min=1)] = None,
+    max_prefill_tokens: Annotated[int | None, _engine("The most prompt tokens in a step.", min=1)] = None,
+    block_size: Annotated[int | None, _engine("The tokens in a block of the cache.", min=1)] = None,
+    num_blocks: Annotated[int | None, _engine("The size of the cache, in blocks.", min=1)] = None,
+    no_prefix_cache: Annotated[bool, _engine("Reuse nothing between requests.", "--no-prefix-cache")] = False,
+    invariant: Annotated[bool, _engine("Demand the same bits in any batch, on a GPU too.", "--invariant")] = False,
+    strict: Annotated[bool, _engine("Fail a request that would fall back.", "--strict")] = False,
+    tensor_parallel: TensorParallel = None,
+    rank_timeout: RankTimeout = None,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    with refusing(ValueError, OSError):
+        check_options(mode, dtype, quantize, quantize_cache)
+        if (
+            key := os.environ.get("GRAPHSWITCH_API_KEY") if api_key is None else api_key
+        ) is not None and not key.strip():
+            raise ValueError("the API key is empty; give one, or leave it out")
+        if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+            raise ValueError("the server needs more packages; pip install 'graphswitch[serve]'")
+        options: dict[str, Any] = {"mode": mode_or_replay(mode), "device": device, "dtype": dtype, "quantize": quantize}
+        options |= {"quantize_cache": quantize_cache, "speculate": speculate, "draft_tokens": draft_tokens}
+        options |= {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens}
+        options |= {"block_size": block_size, "num_blocks": num_blocks, "invariant": invariant, "strict": strict}
+        options = {name: value for name, value in options.items() if value}
+        options |= {"prefix_cache": False} if no_prefix_cache else {}
+        listener = _bound(host, port) if is_first_rank() else None
+
+        from graphswitch.server.run import ServerConfig, run_server
+
+        from . import ranks
+        from .model import quiet_unless_watched
+
+        quiet_unless_watched()
+        options |= ranks.parallel_options(tensor_parallel, rank_timeout)
+        with ranks.ending_with_a_rank(""):
+            if listener is not None:
+                return run_server(
+                    listener, model, options, ServerConfig(name or model, key, max_sequences, shutdown_timeout)
+                )
+            for number in (
+                signal.SIGTERM,
+                signal.SIGINT,
+            ):  # torchrun signals every rank, and rank 0 needs them to finish
+                signal.signal(number, signal.SIG_IGN)
+            ranks.serve(model, options)
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the model is loaded, so that a port in use is found at once. It does not listen yet."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ValueError(
+            f"cannot listen on {host}, port {port} ({error.strerror}); give another --host or --port"
+        ) from None
+    return listener

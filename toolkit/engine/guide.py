@@ -1,0 +1,45 @@
+"""A request's place in a grammar, which llguidance follows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .media import Array
+
+
+class Guide:
+    """It is told the whole output each time, so a rejected draft or a failed step needs no undoing.
+
+    Attributes:
+        mask_bytes: of a mask, which has a bit for each token.
+    """
+
+    def __init__(self, matcher: Any, vocab: int, end_ids: Sequence[int]) -> None:
+        self.mask_bytes, self._matcher, self._end_ids = -(-vocab // 8), matcher, end_ids
+        self._consumed: list[int] = []
+
+    @property
+    def problem(self) -> str:
+        """Why it allows no token any more, if so."""
+        return str(self._matcher.get_error()).partition("\n")[0]
+
+    def mask_after(self, output: list[int]) -> Array:
+        self._go_to(output)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, self.mask_bytes)
+        return np.zeros_like(mask) if self._matcher.is_error() else mask
+
+    def allowed_of(self, output: list[int], drafts: list[int]) -> list[int]:
+        """The first drafts, as far as they keep to the grammar and do not end it."""
+        self._go_to(output)
+        drafts = drafts[: next((index for index, id_ in enumerate(drafts) if id_ in self._end_ids), len(drafts))]
+        return drafts[: self._matcher.validate_tokens(drafts)] if drafts else []
+
+    def _go_to(self, output: list[int]) -> None:
+        kept = min(len(output), len(self._consumed))
+        while self._consumed[:kept] != output[:kept]:
+            kept -= 1
+        if kept < len(self._consumed):
+            self._matcher.rollback(len(self._consumed) - kept)
+        self._matcher.consume_tokens(output[kept:])
+        self._consumed = output

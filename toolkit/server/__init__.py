@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as a thin layer over the engine."""

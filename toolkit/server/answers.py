@@ -1,0 +1,112 @@
+"""Sends an answer, whole or as server-sent events, and ends its requests when its client leaves or stops reading."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from . import bodies
+from .choices import Choice, Json
+from .errors import ApiError, as_api_error
+from .metrics import Metrics
+
+_EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Answer(Response):
+    """`choices` has `body.n` for each prompt in turn. `ended` is called once, however it ends."""
+
+    def __init__(
+        self,
+        body: bodies.Sampling,
+        choices: Sequence[Choice],
+        metrics: Metrics,
+        began: float,
+        ended: Callable[[], object],
+    ) -> None:
+        super().__init__()
+        self._request, self._choices, self._metrics, self._began, self._ended = body, choices, metrics, began, ended
+        is_chat = isinstance(body, bodies.ChatBody)
+        kind = "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion"
+        id_ = f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}"
+        self._head: Json = {"id": id_, "object": kind, "created": int(time.time()), "model": body.model}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Its place is given up before the last bytes go, so that the client's next request finds it free."""
+        is_stream = self._request.stream
+        work = asyncio.create_task(self._stream(send) if is_stream else self._whole())
+        watch = asyncio.create_task(_until_gone(receive))
+        last: bytes | ApiError | None = None
+        try:
+            if work in (await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED))[0]:
+                last = work.result()
+        except TimeoutError:  # the client has stopped reading
+            pass
+        except asyncio.CancelledError:
+            last = ApiError(503, "the server has stopped before this request could finish")
+        except Exception as error:
+            last = as_api_error(error)
+        finally:
+            work.cancel()
+            watch.cancel()
+            for choice in self._choices:
+                choice.job.cancel()
+            self._ended()
+        if last is None:
+            return
+        if not is_stream:
+            response = last.response() if isinstance(last, ApiError) else Response(last, media_type="application/json")
+            return await response(scope, receive, send)
+        with suppress(TimeoutError, asyncio.CancelledError):
+            if last:
+                await _write(send, to_json(last.body) if isinstance(last, ApiError) else last)
+            await _write(send, b"[DONE]", is_last=True)
+
+    async def _whole(self) -> bytes:
+        choices = [{"index": index} | await choice.whole() for index, choice in enumerate(self._choices)]
+        return to_json(self._head | {"choices": choices, "usage": self._usage()})
+
+    async def _stream(self, send: Send) -> bytes:
+        """Returns the event with the usage, if that was asked for."""
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
+        has_usage = self._request.stream_options.include_usage
+        head = self._head | ({"usage": None} if has_usage else {})
+
+        async def relay(index: int, choice: Choice) -> None:
+            is_first = not index
+            async for chunk in choice.chunks():
+                if is_first:
+                    self._metrics.first_token.observe(time.perf_counter() - self._began)
+                is_first, chunk["index"] = False, index
+                await _write(send, to_json(head | {"choices": [chunk]}))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index, choice in enumerate(self._choices):
+                    group.create_task(relay(index, choice))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return to_json(head | {"choices": [], "usage": self._usage()}) * has_usage
+
+    def _usage(self) -> Json:
+        firsts = [choice.job.result() for choice in self._choices[:: self._request.n]]
+        prompt, cached = sum(len(each.prompt_token_ids) for each in firsts), sum(each.cached_tokens for each in firsts)
+        new = sum(choice.new_tokens() for choice in self._choices)
+        self._metrics.count_tokens(prompt, cached, new)
+        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+async def _write(send: Send, data: bytes, is_last: bool = False) -> None:
+    async with asyncio.timeout(bodies.PATIENCE):
+        await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not is_last})
+
+
+async def _until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,38 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+import traceback
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        message = str(self).encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status)
+        return JSONResponse(self.body, self.status, headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """The engine refuses a request with three kinds. Another is logged without its text, which may quote a prompt."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ValueError | TypeError | IndexError):
+        return ApiError(400, str(error), code="context_length_exceeded" if "model's context" in str(error) else None)
+    where = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("uvicorn.error").error("a request has failed with %s\n%s", type(error).__name__, where)
+    return ApiError(
+        503 if isinstance(error, MemoryError | ConnectionError) else 500, f"{type(error).__name__}: {error}"
+    )

@@ -1,0 +1,57 @@
+"""Loads the model, and serves it until a signal comes."""
+
+import gc
+import signal
+import socket
+import sys
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import uvicorn
+
+from graphswitch.frontend.params import SamplingParams
+from graphswitch.serving.engine import Engine
+
+from .access import is_loopback
+from .app import new_app
+from .embeddings import Embedder, is_embedding_model
+
+_FOR_EMBEDDING = ("mode", "device", "dtype", "quantize")
+
+
+class ServerConfig(NamedTuple):
+    name: str
+    key: str | None
+    most_in_flight: int
+    shutdown_timeout: int
+
+
+def run_server(listener: socket.socket, model: str, options: dict[str, Any], config: ServerConfig) -> None:
+    """`options` are the engine's that were given."""
+    host, port = listener.getsockname()[:2]
+    if config.key is None and not is_loopback(host):
+        print(f"graphswitch: warning: anyone who can reach {host} can use this server; set --api-key", file=sys.stderr)
+    with ExitStack() as stack:
+        loaded = (
+            _embedder(model, options) if is_embedding_model(model) else stack.enter_context(Engine(model, **options))
+        )
+        if isinstance(loaded, Engine):
+            if loaded.tokenizer is None:
+                raise ValueError(f"{model} has no tokenizer; save one there")
+            loaded.generate([[0, 0]], SamplingParams(2))  # which tunes the kernels, and in `graph` compiles
+        app = new_app(loaded, config.name, config.key, is_loopback(host), config.most_in_flight)
+        settings: dict[str, Any] = {"log_level": "warning", "access_log": False, "server_header": False, "ws": "none"}
+        server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=config.shutdown_timeout, **settings))
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn passes each on once it has finished
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        gc.freeze()  # a full collection over torch and transformers would stall every stream
+        listener.listen()
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        print(f"graphswitch: serving {config.name} in {options['mode']} at {address}", file=sys.stderr, flush=True)
+        server.run([listener])
+
+
+def _embedder(model: str, options: dict[str, Any]) -> Embedder:
+    if unused := sorted(options.keys() - {*_FOR_EMBEDDING}):
+        raise ValueError(f"--{unused[0].replace('_', '-')} does not apply to an embedding model; leave it out")
+    return Embedder(model, options["mode"], *(options.get(name) for name in _FOR_EMBEDDING[1:]))
