@@ -19,10 +19,9 @@ _HEADS = re.compile("ForCausalLM|(With)?LMHeadModel")
 
 
 def architectures() -> list[list[str]]:
-    ours = [kind for kind in dict.fromkeys(DESCRIPTIONS.values()) if kind.__module__.startswith("graphswitch.")]
-    rows = [
-        [", ".join(f"`{name}`" for name in DESCRIPTIONS if DESCRIPTIONS[name] is kind), kind.summary] for kind in ours
-    ]
+    names = sorted(name for name, kind in DESCRIPTIONS.items() if kind.__module__.startswith("graphswitch."))
+    kinds = dict.fromkeys(DESCRIPTIONS[name] for name in names)
+    rows = [[", ".join(f"`{name}`" for name in names if DESCRIPTIONS[name] is kind), kind.summary] for kind in kinds]
     return [["architecture", "what it has"], *rows]
 
 
