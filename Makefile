@@ -100,14 +100,9 @@ build/llama_server/built: | $(INSTALLED)
 	$(BIN)/cmake --build $(@D)/objects --target llama-server --parallel $(JOBS)
 	@touch $@
 
-# For a machine with a GPU and no network: it uses $(PYTHON) as it is, and builds into a folder of its own.
+# It takes torch from $(PYTHON), and puts whatever else that lacks into a folder of its own.
 gpu:
-	@$(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || \
-	{ echo "$(PYTHON) has no torch that sees a CUDA GPU; name one that has: make gpu PYTHON=..." >&2; exit 2; }
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
-	export PYTHONPATH=$(abspath build/gpu); \
-	$(PYTHON) -m pytest -m cuda $$($(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null); tests=$$?; \
-	$(PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 install: $(INSTALLED)
 

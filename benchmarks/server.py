@@ -27,7 +27,10 @@ import graphswitch as gs
 STREAMS, REQUESTS, TOKENS = 16, 32, 64
 LLAMA_SERVER = exports.BUILD / "llama_server/objects/bin/llama-server"
 OURS = sys.executable, "-m", "graphswitch", "serve", "--model", SMALL, "--strict"
-STORY: dict[str, Any] = {"type": "object", "properties": {"title": {"type": "string"}, "story": {"type": "string", "minLength": 900}}}
+STORY: dict[str, Any] = {
+    "type": "object",
+    "properties": {"title": {"type": "string"}, "story": {"type": "string", "minLength": 900}},
+}
 STORY |= {"required": ["title", "story"], "additionalProperties": False}
 _AGE, _MOOD = {"type": "integer", "minimum": 0, "maximum": 120}, {"enum": ["glad", "sad", None]}
 _PETS = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{2,8}$"}, "maxItems": 3}

@@ -1,21 +1,26 @@
 """The CUDA back end: a piece is a `torch.cuda.CUDAGraph`."""
 
 import gc
+import math
 import threading
-import weakref
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphswitch.eager.cuda.shortage import is_shortage, with_room
 from graphswitch.ops.registry import Op, Values, tensors_in
 from graphswitch.ops.scope import Scope
 
 from .guard import here
 from .recording import Break, Recording, copy_result, first_kernel
+
+_PAUSE = 10  # seconds, before a capture that lacked memory is tried again
 
 
 class Turns:
@@ -38,14 +43,28 @@ class Turns:
 
 
 class _Device:
-    """What one GPU's graphs share. They have one memory pool, so they take turns."""
+    """What one GPU's graphs share. They have one memory pool, so they take turns.
+
+    cuBLAS gets a workspace for a stream at its first product there, and torch frees it when any graph of that stream
+    dies, or when Inductor records one. So nothing but captures runs on `capture_stream`: its workspace then lies in
+    the pool, where freed memory stays mapped for the graphs that still point to it.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.side_stream = torch.cuda.Stream(
-            device, priority=-1
-        )  # torch shares out 32 of each; users seldom ask for these
-        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self.turn = Turns(device).take
+        # torch shares out 32 streams of each priority, and users seldom ask for these.
+        self.side_stream, self.capture_stream = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+        self.turn, self._device = Turns(device).take, device
+
+    @cached_property
+    def anchor(self) -> torch.cuda.CUDAGraph:
+        """A pool ends with its last graph, and this one never dies."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=None, capture_error_mode="thread_local")
+        try:
+            torch.zeros(1, device=self._device)
+        finally:
+            graph.capture_end()
+        return graph
 
 
 _devices: dict[torch.device, _Device] = {}
@@ -60,6 +79,10 @@ class CudaRecording(Recording):
     padding_changes_bits = True  # cuBLAS chooses its kernel by the row count
     _graph: torch.cuda.CUDAGraph | None = None
     _breaks: Iterator[Break] | None = None  # while capturing, those of the warm-up
+    _expires = math.inf
+
+    def is_current(self) -> bool:
+        return super().is_current() and time.monotonic() < self._expires
 
     def replay(self, scope: Scope) -> None:
         with self._shared.turn():
@@ -84,8 +107,8 @@ class CudaRecording(Recording):
                     # Dynamo does not run compiled code under the guard; it has refused host reads itself.
                     result = self._listen(function, scope, guard=scope.mode != "graph")
                     self.result = tree_map_only(Tensor, Tensor.clone, result)
-                    if self.problem is None:
-                        self._capture(function, scope)
+                if self.problem is None:
+                    self._capture(function, scope)
             finally:
                 stream.wait_stream(side)
 
@@ -94,27 +117,34 @@ class CudaRecording(Recording):
         return super()._own_bytes() + sum(tensor.nbytes for tensor in tensors_in(tree_leaves(self.result)))
 
     def _capture(self, function: Callable[[], Any], scope: Scope) -> None:
-        self._breaks = iter([piece for piece in self._pieces if isinstance(piece, Break)])
-        self._pieces, self.log = [], []
+        breaks = [piece for piece in self._pieces if isinstance(piece, Break)]
         footprint, self.footprint = self.footprint, None
-        unreported = Scope(scope.mode, False, None, invariant=scope.invariant)
-        unreported.report.fallbacks = list(scope.reports[-1].fallbacks)  # the warm-up has warned of these
         collecting = gc.isenabled()
         gc.disable()  # collecting another graph in the middle of a capture would spoil it
         try:
-            self._begin()
-            try:
-                copy_result(self.result, self._listen(function, unreported, guard=False), "the function")
-            finally:
-                self._end()
-        except RuntimeError as error:
-            self.refuse(f"CUDA could not capture it ({str(error).strip().splitlines()[0]})")
-        else:
-            self.calls.update(unreported.tallies[0])
+            with torch.cuda.stream(self._shared.capture_stream):
+                # The allocator cannot give back its spare memory during a capture, so it may well run out.
+                with_room(partial(self._try_to_capture, function, scope, breaks))
+        except (RuntimeError, MemoryError) as error:
+            self._pieces = []
+            if is_shortage(error):
+                self.problem, self._expires = "the GPU has no memory for it just now", time.monotonic() + _PAUSE
+            self.refuse(f"CUDA could not capture it ({(str(error).strip().splitlines() or [''])[0]})")
         finally:
             self.footprint, self._breaks = footprint, None
             if collecting:
                 gc.enable()
+
+    def _try_to_capture(self, function: Callable[[], Any], scope: Scope, breaks: Sequence[Break]) -> None:
+        self._pieces, self.log, self.problem, self._breaks = [], [], None, iter(breaks)
+        unreported = Scope(scope.mode, False, None, invariant=scope.invariant)
+        unreported.report.fallbacks = list(scope.reports[-1].fallbacks)  # the warm-up has warned of these
+        self._begin()
+        try:
+            copy_result(self.result, self._listen(function, unreported, guard=False), "the function")
+        finally:
+            self._end()
+        self.calls.update(unreported.tallies[0])
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         kernel = first_kernel(op, self.device)
@@ -130,17 +160,14 @@ class CudaRecording(Recording):
         return warmed.result
 
     def _begin(self) -> None:
-        # A pool ends with its last graph, and its handle is then of no use; so it is taken from a living one.
-        living = next(iter(self._shared.graphs), None)
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool=living.pool() if living else None, capture_error_mode="thread_local")
+        pool, graph = self._shared.anchor.pool(), torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         self._graph = graph
 
     def _end(self) -> None:
         graph, self._graph = self._graph, None
         if graph is not None:
             graph.capture_end()
-            self._shared.graphs.add(graph)
             self._pieces.append(graph.replay)
 
 

@@ -69,7 +69,7 @@ class Recording:
         self._thread = None  # the ops that a Python kernel calls are its own affair
         try:
             with unguarded() if self._is_guarded else nullcontext():
-                self._kernels[op] = op.kernels
+                self._kernels |= {each: each.kernels for each in (op, *op.fuses)}
                 self.log.append((op, logged(values)))
                 result = self._add(op, scope, values)
                 if self.footprint is not None:

@@ -31,11 +31,12 @@ class Bucket:
     def __init__(self, key: Hashable, buffers: Sequence[Tensor], slabs: Slabs) -> None:
         self.key, self.buffers, self._slabs = key, buffers, slabs
         self.recordings: dict[Hashable, Any] = {}
-        self._buffer_bytes = sum(buffer.nbytes for buffer in buffers)
+        self.memory = {(held := buffer.untyped_storage()).data_ptr(): held.nbytes() for buffer in buffers}
 
     @property
     def nbytes(self) -> int:
-        return self._buffer_bytes + sum(recording.nbytes for recording in list(self.recordings.values()))
+        """Its recordings' alone. Its buffers lie in `memory`, which other buckets may share."""
+        return sum(recording.nbytes for recording in list(self.recordings.values()))
 
     def run(self, name: Hashable, function: Callable[[], Any], scope: Scope) -> Any:
         """Replay one of our own functions, or run and record it. The result lasts until the runner's next."""
@@ -77,7 +78,8 @@ class Runner:
     @property
     def nbytes(self) -> int:
         with self._lock:
-            return self._slabs.nbytes + sum(bucket.nbytes for bucket in self._idle)
+            buffers = {address: size for bucket in self._idle for address, size in bucket.memory.items()}
+            return self._slabs.nbytes + sum(buffers.values()) + sum(bucket.nbytes for bucket in self._idle)
 
     def lease(self, key: Hashable, make_buffers: Callable[[], Sequence[Tensor]]) -> Bucket:
         """A bucket that is the caller's alone until `release`."""

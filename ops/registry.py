@@ -88,6 +88,7 @@ class Op(Generic[P, R]):
         self.terms: Callable[[Arguments], int] | None = None  # in place of `sums_over`, if no one dim gives them
         self.term_size: Callable[[Arguments], float] = lambda arguments: 1.0  # where they may dwarf the result
         self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
+        self.fuses: tuple[Op[..., Any], ...] = ()  # whose work it does, as long as they have only our kernels
         self._checks: list[Callable[..., None]] = []
 
         parameters = self.signature.parameters

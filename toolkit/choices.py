@@ -25,6 +25,10 @@ def flag_from_environment(variable: str) -> bool | None:
     return word in _TRUE if word else None
 
 
+def is_mode_in_environment() -> bool:
+    return bool(os.environ.get(_VARIABLE, "").strip())
+
+
 def mode_from_environment() -> str:
     value = os.environ.get(_VARIABLE, "")
     word = value.strip().lower() or "eager"

@@ -1,29 +1,24 @@
 """Registers the CUDA kernels. Triton and CuPy are imported only when a CUDA tensor first reaches one."""
 
-from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import graphswitch.ops as ops
 from graphswitch.eager import cpu as cpu  # its kernels come first, since they are the quicker to decline
+from graphswitch.ops.fused import gated_linear
+from graphswitch.ops.outcomes import step_outcomes
 from graphswitch.ops.registry import Kernel, Op
 
 from .checked import CheckedKernel
+from .probe import LIBRARIES
 
-_LIBRARIES = ("triton", "cupy")
-
-
-@cache
-def missing_library() -> str | None:
-    missing = [name for name in _LIBRARIES if find_spec(name) is None]
-    return f"the CUDA kernels need {' and '.join(missing)}; install graphswitch[cuda]" if missing else None
+OPS = [*(op for op in vars(ops).values() if isinstance(op, Op)), gated_linear, step_outcomes]
 
 
 def kernel_for(op: Op[..., Any], device: str = "cuda") -> Kernel | None:
     """It is the function of the op's name, in whichever library's folder has a file with the op's stem."""
     stem = op.definition.__module__.rpartition(".")[2]
-    for library in _LIBRARIES:
+    for library in LIBRARIES:
         if (Path(__file__).parents[1] / library / f"{stem}.py").exists():
             checked = CheckedKernel(op, library, stem, device)
             return Kernel(f"cuda/{library}", device, checked, native=True, explain=checked.explain)
@@ -31,8 +26,8 @@ def kernel_for(op: Op[..., Any], device: str = "cuda") -> Kernel | None:
 
 
 def _register() -> None:
-    for op in vars(ops).values():
-        if isinstance(op, Op) and (kernel := kernel_for(op)) is not None:
+    for op in OPS:
+        if (kernel := kernel_for(op)) is not None:
             op.kernels += (kernel,)
 
 

@@ -1,7 +1,7 @@
 """What stands between an op and its CUDA kernel: the arguments are validated, and the kernel is tried once."""
 
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,41 +11,45 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops.oracle import disagreement, results_of
-from graphswitch.ops.registry import Op, Values, tensors_in
+from graphswitch.ops.registry import Arguments, Op, Values, tensors_in
 from graphswitch.ops.scope import is_invariant
 from graphswitch.ops.shapes import FLOATS
 
+from .likeness import binary_of, calls_like, judged_part
 from .samples import samples_of
+from .shortage import is_shortage, summary, with_room
 
 _MOST_CALLS = 4096  # kinds of call that are remembered
-_TRIALS = {"triton": 1, "cupy": 6}  # each input costs Triton a compile
+
+Trial = tuple[Arguments, Arguments, Callable[[Tensor], Tensor]]
+"""A call on the device, the one on the CPU that judges it, and what of its output the second gives."""
 
 
 class CheckedKernel:
-    """Declines from the moment that it has failed to build, or has disagreed with the definition, on a device."""
+    """Declines a binary that has failed to build, or has disagreed with the definition, on a device.
+
+    A shortage of memory or disk space is raised, and is not held against the kernel.
+    """
 
     def __init__(self, op: Op[..., Any], library: str, stem: str, device: str) -> None:
         self._op, self._library, self._stem, self._device = op, library, stem, device
         self._calls: dict[Hashable, str] = {}  # the problem with each kind of call, or "" for none
-        self._trials: dict[Hashable, str] = {}  # likewise, by device, dtype and variant
+        self._trials: dict[Hashable, str] = {}  # likewise, for each device and binary
 
     def __call__(self, *values: Any) -> Any:
         if not isinstance(values[0], Tensor) or values[0].device.type != self._device:
             return NotImplemented
         key, device = (_kind(values), is_invariant()), values[0].device
         with torch.cuda.device(device):
-            problem = self._calls.get(key)
-            if problem is None:
-                if len(self._calls) >= _MOST_CALLS:
-                    self._calls.clear()
-                problem = self._admit(key, values)
-            if problem:
-                return NotImplemented
             try:
-                return getattr(self.module, self._op.name)(*values)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # these sizes need a build of their own, and it has failed
+                problem = self._calls.get(key)
+                if self._admit(key, values) if problem is None else problem:
+                    return NotImplemented
+                launch = partial(getattr(self.module, self._op.name), *values)
+                return launch() if self._op.mutates else with_room(launch)
+            except Exception as error:
+                if is_shortage(error) or key not in self._calls:
+                    raise
                 self._calls[key] = self._failure(device, error)
                 return NotImplemented
 
@@ -56,27 +60,36 @@ class CheckedKernel:
     def explain(self, values: Values) -> str | None:
         if not isinstance(values[0], Tensor) or values[0].device.type != self._device:
             return None
-        return self._calls.get((_kind(values), is_invariant()))
+        return self._calls.get((_kind(values), is_invariant()), "it cannot be tried during a capture")
 
-    def _admit(self, key: Hashable, values: Values) -> str:
+    def trial_of(self, values: Values) -> Arguments:
+        """A small call that Triton serves with the same binaries."""
+        calls = calls_like(self._op, values)
+        return next(call for call in calls if self._variant([*call.values()]) == self._variant(values))
+
+    def _admit(self, key: Hashable, values: Values) -> bool:
+        """Whether there is a problem."""
         self._op.validate(values)
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls.clear()
         tensors = list(tensors_in(values))
         dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         if not dtypes <= set(FLOATS) or not all(map(_is_plain, tensors)):
-            return self._calls.setdefault(key, "its CUDA kernel takes only plain bfloat16, float16 or float32 tensors")
+            self._calls[key] = "its CUDA kernel takes only plain bfloat16, float16 or float32 tensors"
+            return True
         device, dtype = tensors[0].device, next((each for each in FLOATS if each in dtypes), torch.float32)
         try:
-            trial = device, dtype, is_invariant(), self._variant(values)
-            if trial not in self._trials:
+            binary = binary_of(self._op, values) if self._library == "triton" else dtype
+            if (trial := (device, binary, is_invariant(), self._variant(values))) not in self._trials:
                 if torch.cuda.is_current_stream_capturing():  # a trial reads on the host; a later call will make it
-                    return "it cannot be tried during a capture"
-                self._trials[trial] = self._try(device, dtype, trial[-1])
-            problem = self._trials[trial]
-        except torch.OutOfMemoryError:
-            raise
+                    return True
+                self._trials[trial] = with_room(partial(self._try, values, dtype))
         except Exception as error:
-            problem = self._failure(device, error)
-        return self._calls.setdefault(key, problem)
+            if is_shortage(error):
+                raise
+            self._calls[key] = self._failure(device, error)
+            return True
+        return bool(self._calls.setdefault(key, self._trials[trial]))
 
     def _variant(self, values: Sequence[Any]) -> Hashable:
         """Calls of one variant run the same lines of the kernel."""
@@ -86,35 +99,44 @@ class CheckedKernel:
         ]
         return *options, self.module.variant(*values) if hasattr(self.module, "variant") else None
 
-    def _try(self, device: torch.device, dtype: torch.dtype, variant: Hashable) -> str:
-        with torch.device("cpu"):
-            samples = samples_of(self._op, dtype, lambda values: self._variant(values) == variant)
-        for arguments in samples[: _TRIALS[self._library]]:
-            copies = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), arguments)
+    def _try(self, values: Values, dtype: torch.dtype) -> str:
+        op, device = self._op, values[0].device
+        for arguments, on_the_cpu, judged in self._trials_for(values, dtype):
             try:
-                output = getattr(self.module, self._op.name)(*copies.values())
-            except torch.OutOfMemoryError:
-                raise
+                output = getattr(self.module, op.name)(*arguments.values())
             except Exception as error:
+                if is_shortage(error):
+                    raise
                 return self._failure(device, error)
-            results = {name: tensor.cpu() for name, tensor in results_of(self._op, output, copies).items()}
+            results = results_of(op, tree_map_only(Tensor, judged, output), arguments)
             with torch.device("cpu"):
-                if difference := disagreement(self._op, arguments, results):
+                results = {name: tensor.cpu() for name, tensor in results.items()}
+                if difference := disagreement(op, on_the_cpu, results, as_met=self._library == "triton"):
                     return f"its {self._library} kernel failed its check on {device}: {difference}"
         return ""
 
+    def _trials_for(self, values: Values, dtype: torch.dtype) -> Iterator[Trial]:
+        """CuPy's one binary serves every size, so any inputs will do for it."""
+        if self._library == "triton":
+            yield (arguments := self.trial_of(values)), *judged_part(self._op, arguments)
+            return
+        with torch.device("cpu"):
+            samples = samples_of(self._op, dtype, lambda drawn: self._variant(drawn) == self._variant(values))
+        for sample in samples:
+            yield tree_map_only(Tensor, lambda t: t.to(values[0].device, copy=True), sample), sample, lambda t: t
+
     def _failure(self, device: torch.device, error: Exception) -> str:
-        lines = str(error).strip().splitlines() or [""]
-        return f"its {self._library} kernel could not be built or run on {device} ({type(error).__name__}: {lines[-1]})"
+        return f"its {self._library} kernel could not be built or run on {device} ({summary(error)})"
 
 
 def _kind(value: Any) -> Hashable:
-    """All that validation depends on."""
+    """All that validation and the binary depend on."""
     if isinstance(value, Tensor):
-        return id(type(value)), value.shape, value.dtype, value.device, value.layout, value.is_neg()
+        place = (value.stride(), value.data_ptr() % 16) if _is_plain(value) else None
+        return id(type(value)), value.shape, value.dtype, value.device, place
     if isinstance(value, list | tuple):
         return id(type(value)), *map(_kind, value)
-    return id(type(value)), value if isinstance(value, int | str) else None
+    return id(type(value)), value if isinstance(value, int | str) else isinstance(value, float) and not value
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,5 +1,5 @@
 // Work that the threads of one block share. Blocks are whole warps.
-constexpr int kSlice = 4096;  // as in launch.py
+constexpr int kSlice = 4096, kSliceThreads = 256;  // as in launch.py
 
 template <class T>
 __device__ T smaller(T a, T b) {

@@ -22,67 +22,120 @@ __device__ unsigned highest(unsigned low, unsigned high, Passes passes) {
   return low;
 }
 
-// The highest edge from `floor` up at which the row's tokens weigh at least `needed`, or floor if none does.
+// The highest edge in [low, high] from which on the ranks weigh at least `needed`, or low if none does. Each pass
+// weighs them into a bin for each thread, and keeps one bin.
 template <class Weigh>
-__device__ unsigned edge_keeping(const float* x, i64 vocab, unsigned floor, unsigned best, u64 needed,
-                                 unsigned* candidates, Weigh weigh) {
-  __shared__ unsigned count;
-  __syncthreads();
-  if (threadIdx.x == 0) count = 0;
-  __syncthreads();
-  each(0, vocab, [&](i64 i) {
-    if (unsigned rank = rank_of(x[i]); rank >= floor && x[i] > -infinity()) candidates[atomicAdd(&count, 1u)] = rank;
-  });
-  __syncthreads();
-  return highest(floor, best, [&](unsigned edge) {
-    u64 weight = 0;
-    each(0, count, [&](i64 i) { weight += candidates[i] >= edge ? weigh(candidates[i]) : 0; });
-    return total_of(weight) >= needed;
-  });
+__device__ unsigned edge_keeping(const unsigned* ranks, i64 count, unsigned low, unsigned high, u64 needed,
+                                 Weigh weigh) {
+  __shared__ u64 bins[kSliceThreads];
+  while (low < high) {
+    unsigned step = (high - low) / blockDim.x + 1;
+    u64 above = 0;
+    bins[threadIdx.x] = 0;
+    __syncthreads();
+    each(0, count, [&](i64 i) {
+      if (unsigned rank = ranks[i]; rank > high) above += weigh(rank);
+      else if (rank >= low) atomicAdd(&bins[(rank - low) / step], weigh(rank));
+    });
+    __syncthreads();
+    u64 mine = bins[threadIdx.x];
+    low += step * highest(0, (high - low) / step,
+                          [&](unsigned bin) { return total_of(above + (threadIdx.x >= bin ? mine : 0)) >= needed; });
+    high = low + smaller(high - low, step - 1);
+  }
+  return low;
 }
 
-// One block for each slice of each row.
-extern "C" __global__ void divide_logits(View out, View logits, View temperatures) {
+// In fixed point, so that sums do not depend on their order, with room for the largest vocabulary, 2^24.
+__device__ inline u64 mass_of(unsigned rank, float best) { return u64(expf(value_of(rank) - best) * 0x1p39f); }
+
+// A row's settings. The three kernels of the filter each have a block for each slice of each row.
+struct Filter {
+  i64 k;
+  float p, least;
+  bool has_k, has_any;
+
+  __device__ Filter(i64 vocab, const View& temperatures, const View& top_k, const View& top_p, const View& min_p)
+      : k(top_k.integer(blockIdx.x)), p(top_p.real(blockIdx.x)), least(min_p.real(blockIdx.x)) {
+    has_k = k > 0 && k < vocab;
+    has_any = temperatures.real(blockIdx.x) > 0 && (has_k || p < 1 || least > 0);
+  }
+};
+
+enum Note { kCount, kMass, kFloor, kTop };  // what `gather_candidates` leaves of a row, in [rows, 4]
+
+// Each thread also leaves the rank of its best score, in `maxima` [rows, slices * threads].
+extern "C" __global__ void divide_logits(View out, View maxima, View notes, View logits, View temperatures) {
   Slice slice(logits.shape[1]);
   float temperature = temperatures.real(slice.row), divisor = temperature > 0 ? temperature : 1;
-  each(slice.begin, slice.end, [&](i64 i) { out.real(slice.row, i) = logits.widened(slice.row, i) / divisor; });
+  unsigned best = rank_of(-infinity());
+  each(slice.begin, slice.end, [&](i64 i) {
+    best = larger(best, rank_of(out.real(slice.row, i) = logits.widened(slice.row, i) / divisor));
+  });
+  maxima.at<unsigned>(slice.row, blockIdx.y * blockDim.x + threadIdx.x) = best;
+  if (blockIdx.y == 0 && threadIdx.x <= kMass) notes.integer(slice.row, threadIdx.x) = 0;
 }
 
-// One block a row, in place. `spare` is as large as `scores`, and both are contiguous.
-extern "C" __global__ void __launch_bounds__(1024)
-    truncate_scores(View scores, View spare, View temperatures, View top_k, View top_p, View min_p) {
-  i64 row = blockIdx.x, vocab = scores.shape[1], k = top_k.integer(row);
-  float p = top_p.real(row), least = min_p.real(row);
-  bool has_k = k > 0 && k < vocab;
-  if (!(temperatures.real(row) > 0) || !(has_k || p < 1 || least > 0)) return;
-  float* x = &scores.real(row);
-  unsigned* candidates = &spare.at<unsigned>(row);
+// From the maxima alone comes a floor, below which no token is kept. The ranks above it go to `candidates`.
+extern "C" __global__ void gather_candidates(View candidates, View notes, View maxima, View scores, View temperatures,
+                                             View top_k, View top_p, View min_p) {
+  Slice slice(scores.shape[1]);
+  Filter filter(scores.shape[1], temperatures, top_k, top_p, min_p);
+  if (!filter.has_any) return;
+  const unsigned* ranks = &maxima.at<unsigned>(slice.row);
+  unsigned floor = rank_of(-infinity()), top = floor;
+  each(0, maxima.shape[1], [&](i64 i) { top = larger(top, ranks[i]); });
+  float best = value_of(top = largest_of(top));
+  if (is_finite(best) && filter.has_k) {
+    // If k tokens are this good, the k-th best is no worse.
+    floor = edge_keeping(ranks, maxima.shape[1], floor, top, filter.k, [](unsigned) { return 1ULL; });
+  } else if (is_finite(best) && filter.p < 1) {
+    u64 mine = 0;
+    each(0, maxima.shape[1], [&](i64 i) { mine += mass_of(ranks[i], best); });
+    // Tokens below this cannot together hold 1 - p of the maxima's mass, let alone of the whole.
+    double dropped = (1 - double(larger(filter.p, 0.0f))) * total_of(mine) * 0x1p-39;
+    floor = larger(floor, smaller(rank_of(float(best + log(dropped / scores.shape[1] / 2))) - 1, top));
+  }
+  if (blockIdx.y == 0 && threadIdx.x == 0)
+    notes.integer(slice.row, kFloor) = floor, notes.integer(slice.row, kTop) = top;
+  if (!is_finite(best) || !(filter.has_k || filter.p < 1)) return;
 
-  unsigned edge = rank_of(-infinity()), my_best = edge;
-  each(0, vocab, [&](i64 i) { my_best = larger(my_best, rank_of(x[i])); });
-  unsigned top = largest_of(my_best);
+  u64 mass = 0;
+  each(slice.begin, slice.end, [&](i64 i) {
+    float score = scores.real(slice.row, i);
+    mass += filter.has_k ? 0 : mass_of(rank_of(score), best);
+    if (rank_of(score) >= floor && score > -infinity())
+      candidates.at<unsigned>(slice.row, atomicAdd(&notes.at<u64>(slice.row, kCount), 1ULL)) = rank_of(score);
+  });
+  mass = total_of(mass);
+  if (threadIdx.x == 0) atomicAdd(&notes.at<u64>(slice.row, kMass), mass);
+}
+
+// Every block of a row finds the same edge among the candidates, and applies it to its own slice, in place.
+extern "C" __global__ void truncate_scores(View scores, View candidates, View notes, View temperatures, View top_k,
+                                           View top_p, View min_p) {
+  Slice slice(scores.shape[1]);
+  Filter filter(scores.shape[1], temperatures, top_k, top_p, min_p);
+  if (!filter.has_any) return;
+  unsigned edge = notes.integer(slice.row, kFloor), top = notes.integer(slice.row, kTop);
   float best = value_of(top);
   if (!is_finite(best)) return;
 
-  if (has_k) {
-    // If k threads each hold a token this good, the k-th best is no worse.
-    unsigned floor = highest(edge, top, [&](unsigned rank) { return __syncthreads_count(my_best >= rank) >= k; });
-    edge = edge_keeping(x, vocab, floor, top, k, candidates, [](unsigned) { return 1ULL; });
+  const unsigned* ranks = &candidates.at<unsigned>(slice.row);
+  i64 count = notes.integer(slice.row, kCount);
+  if (filter.has_k) edge = edge_keeping(ranks, count, edge, top, filter.k, [](unsigned) { return 1ULL; });
+  if (filter.p < 1) {
+    u64 total = notes.integer(slice.row, kMass);
+    if (filter.has_k) {
+      each(0, count, [&](i64 i) { total += ranks[i] >= edge ? mass_of(ranks[i], best) : 0; });
+      total = total_of(total);
+    }
+    u64 needed = u64(ceil(double(larger(filter.p, 0.0f)) * total));
+    edge = edge_keeping(ranks, count, edge, top, needed, [&](unsigned rank) { return mass_of(rank, best); });
   }
-  if (p < 1) {
-    // In fixed point, with room for the sum over the largest vocabulary, 2^24.
-    auto mass_of = [&](unsigned rank) { return u64(expf(value_of(rank) - best) * 0x1p39f); };
-    u64 mine = 0;
-    each(0, vocab, [&](i64 i) { mine += rank_of(x[i]) >= edge ? mass_of(rank_of(x[i])) : 0; });
-    double total = total_of(mine), share = larger(p, 0.0f);
-    // Tokens below this cannot together hold the 1 - p that is dropped, so all of them are.
-    unsigned floor = rank_of(float(best + log((1 - share) * total * 0x1p-39 / vocab / 2))) - 1;
-    edge =
-        edge_keeping(x, vocab, larger(edge, smaller(floor, top)), top, u64(ceil(share * total)), candidates, mass_of);
-  }
-  float gap = least > 0 ? logf(smaller(least, 1.0f)) : -infinity();
-  each(0, vocab, [&](i64 i) {
-    if (rank_of(x[i]) < edge || x[i] - best < gap) x[i] = -infinity();
+  float gap = filter.least > 0 ? logf(smaller(filter.least, 1.0f)) : -infinity();
+  each(slice.begin, slice.end, [&](i64 i) {
+    if (float& score = scores.real(slice.row, i); rank_of(score) < edge || score - best < gap) score = -infinity();
   });
 }
 

@@ -5,10 +5,13 @@ from .launch import SLICE, launch, slices_of, threads_for
 
 
 def filter_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    rows, vocab = logits.shape
-    out, spare = (logits.new_empty(rows, vocab, dtype=torch.float32) for _ in range(2))
-    launch("sampling", "divide_logits", slices_of(logits), threads_for(min(vocab, SLICE)), out, logits, temperature)
-    launch("sampling", "truncate_scores", (rows,), threads_for(vocab), out, spare, temperature, top_k, top_p, min_p)
+    grid, threads = slices_of(logits), threads_for(min(logits.shape[1], SLICE))
+    out, candidates = (logits.new_empty(logits.shape, dtype=torch.float32) for _ in range(2))
+    maxima, notes = out.new_empty(len(out), grid[1] * threads), top_k.new_empty(len(out), 4)
+    settings = temperature, top_k, top_p, min_p
+    launch("sampling", "divide_logits", grid, threads, out, maxima, notes, logits, temperature)
+    launch("sampling", "gather_candidates", grid, threads, candidates, notes, maxima, out, *settings)
+    launch("sampling", "truncate_scores", grid, threads, out, candidates, notes, *settings)
     return out
 
 

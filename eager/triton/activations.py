@@ -10,7 +10,7 @@ _RUN = 1024
 
 
 @triton.jit
-def _function(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def activated(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu":
         y = tl.div_rn(y, 1.0 + tl.exp(-y))
     elif KIND == "sigmoid":
@@ -33,25 +33,29 @@ def _activate(
     token, column = program(0), run_of(program(1), RUN)
     inside = column < WIDTH
     row = x + token * strides[0]
-    y = _function(widened(row + column * strides[1], inside), KIND)
+    y = activated(widened(row + column * strides[1], inside), KIND)
     if GATED:
         y *= widened(row + (WIDTH + column) * strides[1], inside)
     tl.store(out + token * WIDTH + column, y, inside)
 
 
 def activation(x: Tensor, kind: str) -> Tensor:
-    return _launch(x, kind, x.shape[1], gated=False)
+    return _launch(x.new_empty(x.shape), x, kind, gated=False)
 
 
 def gated_activation(x: Tensor, kind: str) -> Tensor:
-    return _launch(x, kind, x.shape[1] // 2, gated=True)
+    return in_halves(x.new_empty(len(x), x.shape[1] // 2), x, kind)
 
 
-def _launch(x: Tensor, kind: str, width: int, gated: bool) -> Tensor:
-    out = x.new_empty(len(x), width)
+def in_halves(out: Tensor, x: Tensor, kind: str) -> Tensor:
+    """`gated_activation`, into a tensor of any dtype."""
+    return _launch(out, x, kind, gated=True)
+
+
+def _launch(out: Tensor, x: Tensor, kind: str, gated: bool) -> Tensor:
     if out.numel():
-        grid = len(x), triton.cdiv(width, _RUN)
-        _activate[grid](out, x, x.stride(), width, kind, gated, _RUN, num_warps=warps_for(_RUN))
+        grid = len(x), triton.cdiv(out.shape[1], _RUN)
+        _activate[grid](out, x, x.stride(), out.shape[1], kind, gated, _RUN, num_warps=warps_for(_RUN))
     return out
 
 
@@ -62,7 +66,7 @@ def _gate(
 ) -> None:  # fmt: skip
     token, column = program(0), run_of(program(1), RUN)
     head, dim, inside = column // DIMS, column % DIMS, column < WIDTH
-    y = _function(widened(gates + token * strides[0] + head * strides[1] + dim * strides[2], inside), KIND)
+    y = activated(widened(gates + token * strides[0] + head * strides[1] + dim * strides[2], inside), KIND)
     y *= widened(x + token * x_strides[0] + head * x_strides[1] + dim * x_strides[2], inside)
     tl.store(out + token * WIDTH + column, y, inside)
 
@@ -85,7 +89,7 @@ def _clamped(
     inside, pairs = column < WIDTH, x + token * strides[0] + 2 * column * strides[1]
     gate, up = widened(pairs, inside), widened(pairs + strides[1], inside)
     gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    tl.store(out + token * WIDTH + column, gate * _function(gate * alpha, "sigmoid") * (up + 1.0), inside)
+    tl.store(out + token * WIDTH + column, gate * activated(gate * alpha, "sigmoid") * (up + 1.0), inside)
 
 
 def clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:

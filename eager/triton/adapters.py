@@ -5,16 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphswitch.ops import LowRank
+from graphswitch.ops import Dense, LowRank
 
 from .matmul import own_product
+from .splitting import FEW_TOKENS
+
+
+def variant(y: Tensor, x: Tensor, *_: object) -> bool:
+    return len(x) <= FEW_TOKENS
 
 
 def add_low_rank(y: Tensor, x: Tensor, adapters: Sequence[LowRank]) -> None:
-    for down, up, scale, column in adapters:
-        if len(x) and len(up) and len(down):
-            narrow, wide = (x.new_empty(len(x), len(matrix), dtype=torch.float32) for matrix in (down, up))
-            own_product(narrow, x.float(), down.float(), None)
-            own_product(wide, narrow, up.float(), None)
-            part = y[:, column : column + len(up)]
-            torch.add(part, wide, alpha=scale, out=part)
+    """Nothing is added until every product has been made, so that a failure leaves y as it was."""
+    products = [(each, _product(_product(x.float(), each.down), each.up)) for each in adapters if len(each.down)]
+    for (_, up, scale, column), product in products:
+        part = y[:, column : column + len(up)]
+        torch.add(part, product, alpha=scale, out=part)
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    own_product(out := x.new_empty(len(x), len(matrix)), x, [Dense(matrix.float())])
+    return out

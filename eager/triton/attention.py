@@ -16,7 +16,8 @@ from graphswitch.ops.scope import is_invariant
 
 from .tiles import capped, dot, program, row_of, run_of
 
-_SPAN = 128
+_SPAN = 128  # a span has a whole number of these
+_MOST_SPANS = 32
 _MERGED = 16  # spans at a time
 _GROUPED = 16  # query heads in a decode program
 _FULL_GPU = 1024  # programs, past which splitting the context gains nothing
@@ -143,6 +144,13 @@ def _visible(token: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, rows: tl.
     return row, tl.minimum(tl.maximum(count, 0), room).to(tl.int32)
 
 
+@triton.jit
+def _spans(visible: tl.tensor, window: tl.tensor, SPAN: tl.constexpr, MOST: tl.constexpr) -> tl.tuple:
+    """Where a token's first span begins, and the keys in each. They follow from its own context alone."""
+    begin = _oldest(visible - 1, window) // SPAN * SPAN
+    return begin.to(tl.int32), (tl.maximum(tl.cdiv(visible - begin, SPAN * MOST), 1) * SPAN).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["rows", "width", "blocks"])
 def _by_spans(
     totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
@@ -150,17 +158,20 @@ def _by_spans(
     tables: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor, scale: tl.tensor, window: tl.tensor, cap: tl.tensor,
     rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    DIMS: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr,
+    DIMS: tl.constexpr, TAIL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    SPAN: tl.constexpr, MOST: tl.constexpr,
 ) -> None:  # fmt: skip
     token, kv_head, span = program(0), program(1) // tl.cdiv(GROUP, QUERIES), tl.program_id(2)
     row, visible = _visible(token, starts, seq_lens, rows, width * BLOCK_SIZE)
-    if (span * SPAN < visible) & (span >= _oldest(visible - 1, window) // SPAN):
+    begin, size = _spans(visible, window, SPAN, MOST)
+    begin += span * size
+    if begin < visible:
         query, dim = run_of(program(1) % tl.cdiv(GROUP, QUERIES), QUERIES), run_of(0, DIMS)[None, :]
         head, is_real = kv_head * GROUP + query, (query < GROUP)[:, None]
         position = tl.zeros((QUERIES,), tl.int32) + visible - 1
         total, top, mass = _attend(
             q + token * q_strides[0] + head[:, None] * q_strides[1], q_strides[2], is_real, position, position, window,
-            cap, span * SPAN, tl.minimum((span + 1) * SPAN, visible), tables + row * width, blocks,
+            cap, begin, tl.minimum(begin + size, visible), tables + row * width, blocks,
             keys, key_strides, values, value_strides, scales, kv_head, HEADS // GROUP,
             scale, HEAD_DIM, VALUE_DIM, BLOCK_SIZE, KEYS, DIMS, TAIL,
         )  # fmt: skip
@@ -174,15 +185,16 @@ def _by_spans(
 def _merge(
     out: tl.tensor, totals: tl.tensor, tops: tl.tensor, masses: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor,
     window: tl.tensor, sinks: tl.tensor, rows: tl.tensor, room: tl.tensor, spans: tl.tensor,
-    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, SPAN: tl.constexpr, MERGED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, SPAN: tl.constexpr, MOST: tl.constexpr, MERGED: tl.constexpr,
 ) -> None:  # fmt: skip
     query, dim = program(0) * tl.num_programs(1) + program(1), run_of(0, DIMS)
     _, visible = _visible(program(0), starts, seq_lens, rows, room)
-    first, used = _oldest(visible - 1, window) // SPAN, tl.cdiv(visible, SPAN)
+    begin, size = _spans(visible, window, SPAN, MOST)
+    used = tl.cdiv(visible - begin, size)
     total, top, mass = tl.zeros((DIMS,), tl.float32), tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
-    for run in range(first // MERGED, tl.cdiv(used, MERGED)):
+    for run in range(tl.cdiv(used, MERGED)):
         span = run_of(run, MERGED)
-        place, is_used = query * spans + span, (span >= first) & (span < used)
+        place, is_used = query * spans + span, span < used
         span_tops = tl.load(tops + place, is_used, float("-inf"))
         higher = tl.maximum(top, tl.max(span_tops))
         fade, shares = tl.exp2(top - higher), tl.exp2(span_tops - higher)
@@ -228,8 +240,7 @@ def paged_attention(
         cap and cap * math.log2(math.e),
     )  # fmt: skip
     sizes = heads, group, head_dim, value_dim, block_size, dims, _dims(head_dim - dims) * has_tail
-    # Left to itself, the assembler holds a latent's kernel to 128 registers, and spills.
-    options = {"num_stages": 2} if dims <= 256 else {"num_stages": 1, "maxnreg": 255}
+    options = {"num_stages": 2 if dims <= 256 else 1, "maxnreg": 255}  # left to itself, the assembler may spill
     if not by_spans or ahead is not None:
         queries, keys, warps = _tile(dims, q)
         out = q.new_zeros(tokens, heads * value_dim)  # no tile covers the padding tokens
@@ -237,17 +248,17 @@ def paged_attention(
             out, *inputs, sinks, ahead, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, **options
         )
         return out
-    out, spans = q.new_empty(tokens, heads * value_dim), triton.cdiv(width * block_size, _SPAN)
+    out, spans = q.new_empty(tokens, heads * value_dim), min(triton.cdiv(width * block_size, _SPAN), _MOST_SPANS)
     totals = q.new_empty(tokens, heads, spans, value_dim, dtype=torch.float32)
     partials = totals, totals.new_empty(tokens, heads, spans), totals.new_empty(tokens, heads, spans)
     keys = 16 if q.itemsize == 4 or dims > 256 else 64 if dims <= 128 else 32
     _by_spans[tokens, kv_heads * triton.cdiv(group, _GROUPED), spans](
-        *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN,
+        *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN, _MOST_SPANS,
         num_warps=4 if dims <= 256 else 8, **options,
     )  # fmt: skip
     _merge[tokens, heads](
         out, *partials, starts, seq_lens, window or None, sinks, rows, width * block_size, spans,
-        value_dim, dims, _SPAN, _MERGED,
+        value_dim, dims, _SPAN, _MOST_SPANS, _MERGED,
     )  # fmt: skip
     return out
 
@@ -263,4 +274,4 @@ def _tile(dims: int, q: Tensor) -> tuple[int, int, int]:
     if dims > 128:
         return 32, 32, 8
     is_hopper = torch.cuda.get_device_capability(q.device)[0] == 9  # whose products read from shared memory
-    return (128, 64, 8) if dims <= 64 or is_hopper else (64, 32, 4)
+    return (128, 64, 8) if dims <= 64 or is_hopper else (64, 32, 8)

@@ -1,7 +1,8 @@
 """Builds every CUDA kernel for one architecture, with no GPU, and prints what each needs as JSON lines.
 
 The real launchers run on meta tensors, so that Triton specialises each kernel just as it would on a GPU.
-Usage: python cross_compile.py 90 [head size]
+Each call comes after its first-use trial, and `untried` says whether it had to build a binary of its own.
+Usage: python cross_compile.py 90 [head size] [dtypes]
 """
 
 import json
@@ -16,11 +17,13 @@ import torch
 import triton
 from cupy_backends.cuda.libs import nvrtc
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 import graphswitch as gs
 from graphswitch import ops
 from graphswitch.eager.cupy import launch
+from graphswitch.ops.fused import gated_linear
 
 ARCH = int(sys.argv[1])
 HEAD_DIM = int(sys.argv[2]) if len(sys.argv) > 2 else 128
@@ -28,11 +31,11 @@ HIDDEN, MLP, HEADS, KV_HEADS, VOCAB = 4096, 14336, 32, 8, 128_256  # Llama 3 8B
 
 
 def assemble(ptx):
-    """For each kernel: its name, registers, bytes spilt and static shared memory."""
+    """As Triton does it. For each kernel: its name, registers, bytes spilt and static shared memory."""
     target = re.search(r"\.target (\w+)", ptx)[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", "k.ptx"]
+        command = [get_ptxas(ARCH).path, "-v", "--regAllocOptLevel=2", f"--gpu-name={target}", "k.ptx"]
         return resources(subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr)
 
 
@@ -61,7 +64,7 @@ def build_triton(dtype):
         if kernel.hash not in built:
             built.add(kernel.hash)
             (found,) = assemble(ptx := kernel.asm["ptx"])
-            found |= {"shared": found["shared"] + kernel.metadata.shared, "dtype": str(dtype)}
+            found |= {"shared": found["shared"] + kernel.metadata.shared, "dtype": str(dtype), "untried": is_real}
             print(json.dumps(found | {"tensor_cores": "mma" in ptx, "wide_loads": bool(re.search(WIDE, ptx))}))
 
     def floats(*shape, dtype=dtype):
@@ -71,9 +74,14 @@ def build_triton(dtype):
         return floats(*shape, dtype=torch.int64)
 
     def call(op, *args, **kwargs):
-        getattr(op.kernels[-1].run.module, op.name)(*op.positional(args, kwargs))
+        nonlocal is_real
+        checked, values, is_real = op.kernels[-1].run, op.positional(args, kwargs), False
+        launcher = getattr(checked.module, op.name)
+        launcher(*checked.trial_of(values).values())
+        is_real = True
+        launcher(*values)
 
-    built, stock_run = set(), JITFunction.run
+    built, stock_run, is_real = set(), JITFunction.run, False
     JITFunction.run = build
     cache = floats(4096, KV_HEADS, HEAD_DIM, 32), floats(4096, KV_HEADS, 32, HEAD_DIM)
     for tokens in (1, 512):
@@ -137,11 +145,15 @@ def build_triton(dtype):
         call(ops.gated_activation, floats(tokens, 2 * MLP), "silu")
         for kind in ("gelu", "gelu_tanh", "relu"):
             call(ops.activation, floats(tokens, MLP), kind)
-        with gs.mode(invariant=True):
+    for tokens, invariant in [(1, False), (40, False), (1, True), (512, True)] if HEAD_DIM == 128 else ():
+        x = floats(tokens, HIDDEN)
+        with gs.mode(invariant=invariant):
             call(ops.linear, x, [ops.Dense(floats(size, HIDDEN), floats(size)) for size in (4096, 1024, 1024)])
-            call(ops.linear, x, [ops.Dense(floats(MLP, HIDDEN))] * 2)
-            call(ops.linear, floats(tokens, MLP), [ops.Dense(floats(HIDDEN, MLP))])
+            call(gated_linear, x, [ops.Dense(floats(MLP, HIDDEN))] * 2, "silu")
+            call(ops.linear, floats(tokens, MLP), [ops.Dense(floats(HIDDEN // 2, MLP))])
             call(ops.linear, x, [ops.Dense(floats(VOCAB, HIDDEN))], True)
+            if dtype == torch.bfloat16:
+                call(ops.add_low_rank, x, x, [ops.LowRank(floats(16, HIDDEN), floats(HIDDEN, 16))])
     JITFunction.run = stock_run
 
 
@@ -152,5 +164,5 @@ triton.runtime.driver.set_active(SimpleNamespace(**driver))
 torch.cuda.get_device_capability = lambda device: divmod(ARCH, 10)
 if HEAD_DIM == 128:
     build_cuda_c()
-for each in (torch.bfloat16, torch.float16, torch.float32):
-    build_triton(each)
+for name in sys.argv[3:] or ("bfloat16", "float16", "float32"):
+    build_triton(getattr(torch, name))

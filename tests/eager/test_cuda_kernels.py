@@ -3,11 +3,13 @@
 import emulation
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
 from graphswitch import ops
 from graphswitch.eager.cuda import kernel_for
 from graphswitch.eager.cupy import launch
+from graphswitch.ops.fused import gated_linear
 
 WITHOUT_A_KERNEL = {"dense_attention": "on CUDA, a swapped model keeps torch's own attention"}
 """The ops that have no CUDA kernel, each with the reason."""
@@ -15,7 +17,7 @@ WITHOUT_A_KERNEL = {"dense_attention": "on CUDA, a swapped model keeps torch's o
 OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]
 CASES = [pytest.param(op, False, id=op.name) for op in OPS] + [
     pytest.param(op, True, id=f"{op.name}-invariant", marks=pytest.mark.long)
-    for op in (ops.linear, ops.paged_attention)
+    for op in (ops.linear, gated_linear, ops.paged_attention)
 ]
 
 
@@ -27,7 +29,8 @@ def test_every_op_has_a_cuda_kernel_or_a_stated_reason(op):
 
 
 @pytest.mark.parametrize(("op", "invariant"), CASES)
-def test_kernel_matches_its_definition(cuda, op, invariant, share, pytestconfig):
+def test_kernel_matches_its_definition(cuda, op, invariant, share, pytestconfig, monkeypatch):
+    monkeypatch.setattr(op, "kernels", (emulation.trusted_kernel(op, cuda.device.type),))
     # A case takes a second in the interpreter, and as long on a GPU, where each shape is compiled.
     examples = share(pytestconfig.getoption("examples") // (3 if cuda.device.type == "cpu" else 10))
     with gs.mode(invariant=invariant):
@@ -37,12 +40,20 @@ def test_kernel_matches_its_definition(cuda, op, invariant, share, pytestconfig)
     assert op.kernels[-1].name.startswith("cuda/")
 
 
+@pytest.mark.parametrize("op", [op for op in OPS if kernel_for(op).name == "cuda/triton"], ids=lambda op: op.name)
+def test_the_first_use_check_passes_a_sound_kernel_whatever_its_arguments(cuda, op, share, pytestconfig):
+    gs.testing.check_op(
+        op, op.kernels[-1].name, examples=share(10), seed=pytestconfig.getoption("seed"), compiled=False
+    )
+    assert set(op.kernels[-1].run._trials.values()) <= {""}
+
+
 def test_linear_where_cublas_may_not_round_early(cuda, share):
     settings, kernel = torch.backends.cuda.matmul, ops.linear.kernels[-1]
     settings.allow_bf16_reduced_precision_reduction = False
     try:
         gs.testing.check_op(ops.linear, kernel.name, examples=share(50), compiled=False)
-        assert kernel.run.module.variant(torch.ones(1, dtype=torch.bfloat16)) == "direct"
+        assert kernel.run.module.variant(torch.ones(65, dtype=torch.bfloat16))[0] == "direct"
     finally:
         settings.allow_bf16_reduced_precision_reduction = True
 
@@ -90,7 +101,7 @@ def test_penalties_reach_every_slice_of_a_large_vocabulary(cuda):
 @pytest.mark.parametrize("query_lens", [[1, 0, 1], [1] * 130, [2] * 130], ids=["long", "many rows", "many tiles"])
 def test_attention_over_many_spans_and_many_rows(cuda, query_lens):
     generator, rows = torch.Generator().manual_seed(0), len(query_lens)
-    seq_lens = torch.tensor([2300, 0, 1] if rows == 3 else [2 + row % 5 for row in range(rows)])
+    seq_lens = torch.tensor([4500, 0, 1] if rows == 3 else [2 + row % 5 for row in range(rows)])
     width = -(-int(seq_lens.max()) // 32)
     q = torch.randn(sum(query_lens), 2, 16, generator=generator)
     keys = torch.randn(rows * width, 1, 16, 32, generator=generator)
@@ -104,6 +115,19 @@ def test_attention_over_many_spans_and_many_rows(cuda, query_lens):
         0.5,
     )
     torch.testing.assert_close(run(cuda, ops.paged_attention, *values), ops.paged_attention(*values))
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+def test_a_split_sum_has_the_same_bits_in_one_program_as_in_many(cuda, bits):
+    generator = torch.Generator().manual_seed(0)
+    x, matrix, bias = (torch.randn(shape, generator=generator).bfloat16() for shape in ((70, 300), (40, 300), (40,)))
+    weight = ops.Dense(matrix, bias) if bits == 16 else ops.quantise(matrix, bits)._replace(bias=bias)
+    weights = [tree_map_only(torch.Tensor, lambda tensor: tensor.to(cuda.device), weight)] * 2
+    with gs.mode(invariant=True):
+        few, many = (
+            run(cuda, ops.linear if bits == 16 else ops.quantised_linear, x[:n], weights, True) for n in (3, 70)
+        )
+    assert torch.equal(few, many[:3])
 
 
 def test_a_row_may_start_past_element_two_to_the_31(cuda):

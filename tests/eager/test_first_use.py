@@ -1,5 +1,7 @@
 """A CUDA kernel is tried against its definition before it is trusted."""
 
+import errno
+
 import pytest
 import torch
 
@@ -26,16 +28,49 @@ def broken(real, x, kind):
     raise RuntimeError("ptxas\nout of resources")
 
 
-def test_each_dtype_and_variant_is_tried_once(untried):
+def test_each_binary_is_tried_once_with_the_real_sizes_and_alignment(untried):
     x, calls = untried(lambda real, *args: real(*args))
-    state = torch.get_rng_state()
+    state, real = torch.get_rng_state(), [x, x[:1], x.half(), x[:, :64], x[:, 1:65], x]
     with gs.mode("eager", strict=True) as scope:
-        for each, kind in [(x, "silu"), (x[:1], "silu"), (x.half(), "silu"), (x, "relu"), (x, "silu")]:
-            ops.activation(each, kind)
-    trials = [(each.dtype, kind) for each, kind in calls if each.shape[1] != 300]
-    assert trials == [(torch.float32, "silu"), (torch.float16, "silu"), (torch.float32, "relu")]
-    assert scope.report.kernels == {"activation": {"cuda/triton": 5}}
+        for each in real:
+            ops.activation(each, "silu")
+        ops.activation(x, "relu")
+    trials = [(t.dtype, t.shape[1], t.data_ptr() % 16, kind) for t, kind in calls if all(t is not r for r in real)]
+    assert trials == [
+        (torch.float32, 300, 0, "silu"),
+        (torch.float16, 300, 0, "silu"),
+        (torch.float32, 64, 0, "silu"),
+        (torch.float32, 64, 4, "silu"),
+        (torch.float32, 300, 0, "relu"),
+    ]
+    assert scope.report.kernels == {"activation": {"cuda/triton": 7}}
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("in_the_trial", [True, False])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        MemoryError(),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        OSError(errno.ENOSPC, "No space left on device"),
+    ],
+    ids=repr,
+)
+def test_a_shortage_is_tried_again_and_never_remembered(untried, error, in_the_trial):
+    def launch(real, each, kind):
+        if (each is not x) == in_the_trial and next(failures, None) is not None:
+            raise error
+        return real(each, kind)
+
+    (x, _), failures = untried(launch), iter(range(4))
+    with gs.mode("eager", strict=True) as scope:
+        with pytest.raises(type(error)):
+            ops.activation(x, "relu")
+        assert torch.equal(ops.activation(x, "relu"), x.relu())  # at its second try
+    assert scope.report.kernels == {"activation": {"cuda/triton": 1}}
 
 
 @pytest.mark.parametrize(
@@ -43,12 +78,10 @@ def test_each_dtype_and_variant_is_tried_once(untried):
     [
         (lambda real, x, kind: real(x, kind) * 1.001, "failed its check on .* differs from the definition"),
         (broken, r"could not be built or run on .* \(RuntimeError: out of resources\)"),
-        (
-            lambda real, x, kind: (broken if x.shape[1] == 300 else lambda real, *args: real(*args))(real, x, kind),
-            "built",
-        ),
+        (lambda real, x, kind: real(x, kind) * (1.001 if x.shape[1] == 300 else 1), "failed its check"),
+        (lambda real, x, kind: broken(real, x, kind) if x[0, 0] == -2 else real(x, kind), "could not be built or run"),
     ],
-    ids=["wrong", "does not build", "does not build at the real size"],
+    ids=["wrong", "does not build", "wrong at the real size", "fails after its trial"],
 )
 def test_one_that_fails_gives_way_to_the_definition(untried, launch, reason):
     x, calls = untried(launch)
@@ -66,11 +99,11 @@ def test_a_cpu_install_needs_neither_triton_nor_cupy(python):
         import sys
         sys.modules["triton"] = sys.modules["cupy"] = None  # so that importing either fails
         import tiny
-        from graphswitch.eager.cuda import missing_library
+        from graphswitch.eager.cuda.probe import problem_with
 
         for mode in ("eager", "replay", "graph"):
             tiny.generate(tiny.llama(), tiny.prompts(3), mode)
         print([name for name in sys.modules if name.startswith(("graphswitch.eager.triton", "graphswitch.eager.cupy"))])
-        print(missing_library())
+        print(problem_with(None))
     """
     assert python(script) == "[]\nthe CUDA kernels need triton and cupy; install graphswitch[cuda]\n"

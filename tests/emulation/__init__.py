@@ -6,23 +6,32 @@ memory pools, tensor cores' rounding or speed.
 
 from contextlib import nullcontext
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 
-import graphswitch as gs
-from graphswitch.eager.cuda import kernel_for
+from graphswitch.eager.cuda import OPS, kernel_for
+from graphswitch.engine import step_sizes
 from graphswitch.graphs import cuda, runner
-from graphswitch.ops.registry import Op
+from graphswitch.swapped.limits import Limits
 
 from . import streams
 
-OPS = [value for value in vars(gs.ops).values() if isinstance(value, Op)]
+SMALL_STEPS = step_sizes.StepSizes(least_rows=4, shortest_history=256, growth=8, token_step=16)
+"""Padding to a real GPU's sizes would take the interpreter minutes."""
 
 
 @cache
 def tried_kernel(op):
     """Shared between tests, so that its first-use check runs once."""
     return kernel_for(op, "cpu")
+
+
+def trusted_kernel(op, device="cpu"):
+    """It has no first-use check, which would double the time of a test that judges every call itself."""
+    if (kernel := kernel_for(op, device)) is not None:
+        kernel.run._try = lambda *_: ""
+    return kernel
 
 
 def install(monkeypatch, make_kernel=tried_kernel):
@@ -34,6 +43,10 @@ def install(monkeypatch, make_kernel=tried_kernel):
     interpreter.install(monkeypatch)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * 2**30))
+    monkeypatch.setattr(step_sizes, "ON_CUDA", SMALL_STEPS)
+    monkeypatch.setattr(Limits, "of", lambda limits, x: limits.on_cuda)
+    monkeypatch.setattr(Limits, "for_experts", lambda limits, x: limits.experts_on_cuda)
     monkeypatch.setitem(runner.BACK_ENDS, "cpu", cuda.CudaRecording)
     monkeypatch.setattr(cuda, "_devices", {})
     for op in OPS:

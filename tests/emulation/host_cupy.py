@@ -41,7 +41,7 @@ def kernel_names(source):
 
 class RawKernel:
     def __init__(self, source, name, options):
-        self.run = getattr(build(source), f"run_{name}")
+        self.name, self.run = name, getattr(build(source), f"run_{name}")
         self.run.restype = ctypes.c_char_p
 
     def __call__(self, grid, block, arguments):
@@ -56,7 +56,7 @@ class RawKernel:
                 problem = self.run(shape.ctypes, addresses.ctypes, sizes.ctypes)
             assert problem is None, problem
 
-        streams.enqueue(getattr(local, "handle", None), run)
+        streams.launch_kernel(getattr(local, "handle", None), self.name, grid, run)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def run(function, *args, **kwargs):
         with lock, unguarded(), np.errstate(all="ignore"):
             stock_run(function, *args, **kwargs)
 
-    streams.enqueue(streams.current_stream().cuda_stream, launch)
+    streams.launch_kernel(streams.current_stream().cuda_stream, function.__name__, kwargs["grid"], launch)
 
 
 def install(monkeypatch):

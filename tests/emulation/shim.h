@@ -63,7 +63,10 @@ T __shfl_xor_sync(unsigned, T value, int lanes) {
   return value;
 }
 
-static unsigned atomicAdd(unsigned* place, unsigned value) { return std::exchange(*place, *place + value); }
+template <class T>
+T atomicAdd(T* place, T value) {
+  return std::exchange(*place, *place + value);
+}
 static unsigned atomicOr(unsigned* place, unsigned value) { return std::exchange(*place, *place | value); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

@@ -1,10 +1,13 @@
 """torch.cuda's streams and graphs.
 
 As on a GPU, a capture changes no memory, refuses the default stream and host reads, takes only the launches on its
-own stream, and replays on the very memory that it saw.
+own stream, and replays on the very memory that it saw. As in torch, a stream gets a cuBLAS workspace at its first
+product, which is freed when any graph of that stream dies; and a pool ends with its last graph.
 """
 
+import itertools
 import threading
+import weakref
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -13,18 +16,55 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-local = threading.local()
+local, handles = threading.local(), itertools.count(1)
 capturing = {}  # graphs, by their stream's handle
+workspaces = {}  # by their stream's handle
+events = []  # what the host has queued and waited for, in order
 
 
 class Stream:
     def __init__(self, device=None, priority=0):
-        self.cuda_stream = id(self)
+        self.cuda_stream = next(handles)
 
     def wait_stream(self, other):
         pass
 
     wait_event = record = wait_stream
+
+    def synchronize(self):
+        events.append("sync")
+
+
+class Workspace:
+    """One from a pool stays mapped when it is freed."""
+
+    def __init__(self, is_pooled):
+        self.is_pooled, self.is_freed = is_pooled, False
+
+    def use(self):
+        if self.is_freed and not self.is_pooled:
+            raise RuntimeError("an illegal memory access: the cuBLAS workspace has been freed")
+
+
+def free_workspaces(*handles):
+    """By default all of them, as Inductor does whenever it records a graph."""
+    for handle in handles or list(workspaces):
+        if handle in workspaces:
+            workspaces.pop(handle).is_freed = True
+
+
+def on_cublas(product):
+    def run(*args, **kwargs):
+        handle = current_stream().cuda_stream
+        enqueue(handle, workspaces.setdefault(handle, Workspace(handle in capturing)).use)
+        return product(*args, **kwargs)
+
+    return run
+
+
+class Pool:
+    def __init__(self):
+        self.graphs = weakref.WeakSet()
 
 
 DEFAULT = Stream()
@@ -50,11 +90,19 @@ def enqueue(handle, launch):
         launch()
 
 
+def launch_kernel(handle, name, grid, launch):
+    enqueue(handle, lambda: (events.append((name, grid)), launch()))
+
+
 class Graph(TorchDispatchMode):
     def capture_begin(self, pool, capture_error_mode):
         if current_stream() is DEFAULT:
             raise RuntimeError("a graph must be captured on a side stream")
-        self.launches, self.overwritten, self.handle = [], [], pool or object()
+        if pool is not None and not pool.graphs:
+            raise RuntimeError("that pool has ended")
+        self.launches, self.overwritten, self.handle = [], [], pool or Pool()
+        self.handle.graphs.add(self)
+        weakref.finalize(self, free_workspaces, current_stream().cuda_stream)
         capturing[current_stream().cuda_stream] = self
         self.__enter__()
 
@@ -85,23 +133,24 @@ class Graph(TorchDispatchMode):
 
 
 def repeat(function, args, kwargs, result):
+    if "empty" not in function.name():
+        events.append((function.name(), None))
     for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
         old.copy_(new)
 
 
 def spy(monkeypatch, device="cuda:0"):
+    """What is known of each graph in a shared pool. It keeps none of them alive."""
     graphs = []
 
     class Counted(torch.cuda.CUDAGraph):
-        replays = 0
-
-        def capture_begin(self, **options):
-            self.stream = torch.cuda.current_stream()
-            graphs.append(self)
-            super().capture_begin(**options)
+        def capture_begin(self, pool, **options):
+            self.facts = SimpleNamespace(stream=torch.cuda.current_stream(), pool=pool, replays=0)
+            graphs.extend([self.facts] * (pool is not None))
+            super().capture_begin(pool=pool, **options)
 
         def replay(self):
-            self.replays += 1
+            self.facts.replays += 1
             super().replay()
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Counted)
@@ -113,3 +162,7 @@ def install(monkeypatch):
     parts["is_current_stream_capturing"] = lambda: current_stream().cuda_stream in capturing
     for name, part in parts.items():
         monkeypatch.setattr(torch.cuda, name, part)
+    for name in ("mm", "addmm"):
+        monkeypatch.setattr(torch, name, on_cublas(getattr(torch, name)))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: events.append("upload") or tensor)
+    events.clear()

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+from types import SimpleNamespace
 
 import cores
 import memory
@@ -12,7 +13,9 @@ import torch
 
 import graphswitch as gs
 from graphswitch import ops
+from graphswitch.engine import storage
 from graphswitch.graphs import idle
+from graphswitch.graphs.memory import returnable
 
 MIB = 2**20
 
@@ -193,3 +196,20 @@ def test_when_the_cache_cannot_grow_in_mid_decode_the_call_that_needs_the_most_f
     thread.join()
     assert torch.equal(results[0], expected)
     assert cores.shared(model).cache.pool.in_use == 0
+
+
+def test_after_a_gpu_has_run_out_in_mid_growth_a_small_call_works_and_the_grown_layers_are_given_back(model):
+    def empty(*shape, dtype, device):
+        if shape[0] > 200 and next(allowed, None) is None:
+            raise torch.OutOfMemoryError
+        return torch.zeros(shape, dtype=dtype)
+
+    expected, allowed = tiny.generate(model, tiny.prompts(3)), iter(range(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("graphswitch.graphs.memory.torch", SimpleNamespace(**vars(torch) | {"empty": empty}))
+        patch.setattr(storage, "returnable", lambda shape, dtype, _: returnable(shape, dtype, torch.device("cuda")))
+        with pytest.raises(MemoryError, match="no room"):
+            tiny.generate(model, tiny.prompts(*[500] * 20))
+        assert torch.equal(tiny.generate(model, tiny.prompts(3)), expected)
+    with cores.shared(model).cache.locked() as layers:
+        assert max(len(tensor) for layer in layers for tensor in layer) <= 200

@@ -67,7 +67,7 @@ def test_after_a_warm_up_no_request_compiles_or_captures(mode):
         for lengths in [(1,), (125, 3), (1092,) * 5, (250, 9, 510)]:
             inputs = tiny.prompts(*lengths)
             assert torch.equal(tiny.generate(model, inputs, mode), tiny.generate(model, inputs, "eager"))
-            tiny.generate(model, inputs, mode, do_sample=True, eos_token_id=[5, 6], min_new_tokens=2)
+            tiny.generate(model, inputs, mode, do_sample=True, eos_token_id=[5, 6, 7], min_new_tokens=2)
             tiny.generate(model, inputs, mode, no_repeat_ngram_size=2)
     assert (scope.report.compiles, scope.report.captures) == (0, 0)
 

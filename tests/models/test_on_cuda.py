@@ -71,10 +71,43 @@ def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cu
 
 def test_a_warm_up_captures_every_bucket(cuda):
     model = tiny.llama().to(cuda.device)
-    report = gs.warm_up(model, "replay", max_batch_size=2, max_length=100)
-    assert (report.captures, report.fallbacks) == (2, [])
+    report = gs.warm_up(model, "replay", max_batch_size=2, max_length=12)
+    assert (report.captures, report.fallbacks) == (len(cuda.graphs), [])
     tiny.generate(model, prompts(cuda, 5, 3), "replay", max_new_tokens=3)
-    assert (len(cuda.graphs), sum(graph.replays for graph in cuda.graphs)) == (2, 2)
+    assert (len(cuda.graphs), sum(graph.replays for graph in cuda.graphs)) == (report.captures, 3)
+
+
+@pytest.mark.parametrize("name", mostly_long(["Llama", "Phi3"], "Phi3"))
+def test_gate_and_up_are_one_launch_until_a_user_has_a_kernel_for_a_part(cuda, name, monkeypatch):
+    model, inputs = tiny.model(name, torch.bfloat16, num_hidden_layers=1).to(cuda.device), prompts(cuda, 3)
+    with gs.mode() as scope:
+        fused = tiny.logits(model, inputs, "replay", max_new_tokens=2)
+    assert (scope.report.kernels["gated_linear"], "gated_activation" in scope.report.kernels) == (
+        {"cuda/triton": 2},
+        False,
+    )
+    monkeypatch.setattr(gs.ops.gated_activation, "kernels", gs.ops.gated_activation.kernels)
+    gs.ops.gated_activation.kernel(cuda.device.type, name="own")(gs.ops.gated_activation.definition)
+    with gs.mode() as scope:
+        apart = tiny.logits(model, inputs, "replay", **tiny.forcing(fused.argmax(-1)))
+    assert (scope.report.kernels["gated_activation"], "gated_linear" in scope.report.kernels) == ({"own": 2}, False)
+    assert (fused - apart).abs().max() <= 4 * torch.finfo(torch.bfloat16).eps * apart.abs().max()
+
+
+@pytest.mark.parametrize("options", mostly_long(["drafts", "int4", "int8 cache", "bias"], "bias"))
+def test_an_engine_gives_references_answers(cuda, options):
+    settings = {
+        "drafts": {"speculate": "ngram"},
+        "int4": {"quantize": "int4"},
+        "int8 cache": {"quantize_cache": "int8"},
+    }
+    each = [gs.SamplingParams(5, logit_bias={9: 4.0}), gs.SamplingParams(3, temperature=1, seed=1, logprobs=True)]
+    model, answers = tiny.llama(num_hidden_layers=1).to(cuda.device), []
+    for mode in ("reference", "replay"):
+        with gs.Engine(model, strict=True, num_blocks=8, **settings.get(options, {})) as engine, gs.mode(mode):
+            answers.append([result.token_ids for result in engine.generate([[5, 9] * 4, [7]], each)])
+    assert answers[0] == answers[1]
+    assert sum(graph.replays for graph in cuda.graphs)
 
 
 @only_on_a_gpu

@@ -111,4 +111,4 @@ def test_a_cuda_graph_holds_the_collectives(cuda, monkeypatch):
         outputs.append(request.output)
     assert outputs[0] == outputs[1]
     assert sum(scope.report.kernels["sum_over_ranks"].values()) == 20
-    assert [graph.replays for graph in cuda.graphs] == [3]
+    assert [graph.replays for graph in cuda.graphs] == [0, 3]

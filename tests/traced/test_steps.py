@@ -14,13 +14,13 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from sweeps import mostly_long
 from switch.test_interrupts import interrupted
 from transformers.models.stablelm import modeling_stablelm
 
 import graphswitch as gs
 from graphswitch.graphs.traces import lowering
 from graphswitch.graphs.traces.layouts import apply
-from graphswitch.swapped import limits
 
 pytestmark = pytest.mark.usefixtures("undescribed")
 
@@ -264,11 +264,12 @@ def test_graph_compiles_the_step():
     assert agrees(model, tiny.prompts(3, 5), mode="graph").compiles == 0
 
 
-def test_on_cuda_the_step_is_one_graph(cuda, monkeypatch):
-    monkeypatch.setattr(limits.Limits, "of", lambda self, x: self.on_cuda)
-    model = tiny.model("StableLm", num_hidden_layers=1).to(cuda.device)
+@pytest.mark.parametrize("name", mostly_long(["StableLm", "Olmoe", "Mamba"], "StableLm"))
+def test_on_cuda_the_step_is_one_graph(cuda, name):
+    model = tiny.model(name, num_hidden_layers=1).to(cuda.device)
     inputs = {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(4, 6).items()}
-    assert agrees(model, inputs, max_new_tokens=4).captures == len(cuda.graphs) == 1
+    assert agrees(model, inputs, max_new_tokens=8).captures == len(cuda.graphs) == 1
+    assert cuda.graphs[0].replays >= 5
 
 
 def test_ctrl_c_anywhere_in_a_step_leaves_nothing_switched_and_later_calls_right(model, monkeypatch):

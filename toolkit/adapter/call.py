@@ -25,7 +25,7 @@ from .images import coordinates_in, media_arguments, read_media
 from .paged_cache import CACHE_NAMES, check_cache
 
 _HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES)
-_SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 """Those that stock's loop calls and ours does not, so a replacement of one would go unheard."""
 
 
@@ -94,7 +94,7 @@ def prepare(
     loaded = load(model, current_quantisation(), watch=runs_user_code, afresh=True)
     decoder = loaded.decoder
     check_torch_state()
-    for name in _SKIPPED_METHODS:
+    for name in SKIPPED_METHODS:
         if not is_library_code(getattr(model, name)) and (
             name in vars(model) or not description_of(model).keeps_no_cache
         ):

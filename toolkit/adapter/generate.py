@@ -103,7 +103,7 @@ class _Generation:
         )
         for ids, mask, seed, media in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, strict=True):
             request = Request(ids[mask].tolist(), settings, seed, ticked=call.began, speculator=call.speculator)
-            request.media, request.keeps_windows = media, is_read
+            request.media, request.keeps_windows, request.runs_ahead = media, is_read, not call.runs_user_code
             request.holds_blocks, request.is_processed = self.is_whole or call.runs_user_code, bool(self.processors)
             request.logits, request.scores = (None if kept is None else [] for kept in (self.logits, self.scores))
             prompt = tuple(request.tokens), media and rows > 1 and media.key(0, request.prompt_len)

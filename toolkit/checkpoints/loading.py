@@ -2,8 +2,10 @@
 
 import json
 import os
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +24,7 @@ from transformers.utils.import_utils import is_peft_available
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 
 from graphswitch.choices import check_dtype
-from graphswitch.eager.cuda import missing_library
+from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.models.telechat2 import ARCHITECTURES
@@ -33,13 +35,21 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 
 def chosen_device(name: str | torch.device | None) -> str:
-    """By default, the GPU if there is one and its kernels can be had."""
+    """By default, the GPU if there is one and our kernels run on it."""
     if name is None:
-        return "cuda" if torch.cuda.is_available() and not missing_library() else "cpu"
+        return "cuda" if torch.cuda.is_available() and _is_usable(problem_with(torch.device("cuda"))) else "cpu"
     known = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
     if str(name) not in known:
         raise ValueError(f"there is no device {str(name)!r} here; use one of {', '.join(known)}")
     return str(name)
+
+
+@cache
+def _is_usable(problem: str | None) -> bool:
+    """Warns once of each problem."""
+    if problem is not None:
+        warnings.warn(f"running on the CPU and not the GPU, because {problem}", RuntimeWarning, stacklevel=4)
+    return problem is None
 
 
 def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:

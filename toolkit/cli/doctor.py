@@ -18,7 +18,7 @@ def doctor() -> None:
 
     from graphswitch.eager import cpu
     from graphswitch.eager.cpu.tuning import cpu_name
-    from graphswitch.eager.cuda import missing_library
+    from graphswitch.eager.cuda.probe import problem_with
     from graphswitch.graphs.recording import first_kernel
     from graphswitch.ops.registry import DEFINITION, REGISTRY
 
@@ -32,9 +32,9 @@ def doctor() -> None:
         "reading weights": f"{cpu.tune()} (timed once; delete {cpu.tuning_file()} to time it again)",
         "default mode": mode,
     }
-    if torch.cuda.is_available():
-        facts["cuda"] = f"{torch.cuda.get_device_name()} ({missing_library() or 'Triton and CuPy are installed'})"
-    else:
+    for gpu in (torch.device("cuda", index) for index in range(torch.cuda.device_count())):
+        facts[str(gpu)] = f"{torch.cuda.get_device_name(gpu)} ({problem_with(gpu) or 'Triton and CuPy run on it'})"
+    if not torch.cuda.device_count():
         facts["cuda"] = "no GPU"
     for name, value in facts.items():
         typer.echo(f"{name}: {value}")

@@ -136,14 +136,16 @@ def generate(
 
         from .answer import stream_answer, stream_from_engine
         from .batch import run_file
+        from .model import recommend_replay
         from .ranks import ending_with_a_rank, parallel_options, serve
 
         stack.enter_context(refusing(NoValidToken))
         stack.enter_context(ending_with_a_rank(advice if output and not save_logits else ""))
         options |= limits | (parallel := parallel_options(tensor_parallel, rank_timeout))
         if not is_first_rank():
-            serve(model, options)
-        elif source is not None:
+            return serve(model, options)
+        recommend_replay(mode, device)
+        if source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
         elif parallel or schema is not None or is_mxfp4(read_config(model)):
             stream_from_engine(prompt or "", params, raw, system, model, options)

@@ -4,9 +4,11 @@ import os
 from contextlib import suppress
 from typing import Any
 
+import typer
 from transformers.utils import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
+from graphswitch.choices import is_mode_in_environment
 from graphswitch.frontend.prompts import LONGEST_CONTEXT
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import described
@@ -15,6 +17,13 @@ from graphswitch.models.registry import described
 def quiet_unless_watched() -> None:
     if not os.isatty(2):
         logging.disable_progress_bar()
+
+
+def recommend_replay(mode: str | None, device: str | None) -> None:
+    if mode is None and not is_mode_in_environment() and chosen_device(device).startswith("cuda"):
+        typer.echo(
+            "on a GPU, --mode replay is faster than the default, since it launches a whole step at once", err=True
+        )
 
 
 def load_network(name: str, device: str | None, dtype: str | None) -> Any:

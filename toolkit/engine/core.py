@@ -16,10 +16,11 @@ from graphswitch.ops.scope import Scope, innermost
 from .kv_cache import KVCache
 from .model_runner import ModelRunner
 from .prompt_scores import score_prompts
-from .request import Request
-from .sampler import rule_for, update_requests
+from .request import FOREVER, Request
+from .sampler import rule_for, take_tokens, update_requests
 from .scheduler import Scheduler, SchedulerConfig
 from .speculation import AcceptanceRule, Speculator
+from .step import BriefOutput
 
 T = TypeVar("T")
 
@@ -91,9 +92,12 @@ class EngineCore:
         def warm_up() -> None:
             # Growth moves the cache and so drops every capture, which is why it comes first.
             self.cache.reserve(most_rows * -(-longest // self.cache.block_size), most_rows + drafts)
-            self.runner.warm_up(model, most_rows, longest, self.rule if self.rule.one_step_stop else None)
-            if drafts:  # more of them seldom pay in a larger batch
-                self.runner.warm_up(model, min(most_rows * (1 + drafts), most_rows + 2 * drafts), longest, self.rule)
+            with_drafts = min(most_rows * (1 + drafts), most_rows + 2 * drafts)  # more seldom pay in a larger batch
+            most_tokens = min(self.scheduler.config.max_prefill_tokens + most_rows, most_rows * longest)
+            self.runner.make_room(with_drafts)
+            self.runner.warm_up(model, most_rows, longest, self.rule if self.rule.one_step_stop else None, most_tokens)
+            if drafts:
+                self.runner.warm_up(model, with_drafts, longest, self.rule)
 
         self.weight_bytes = model.weight_bytes
         self.in_turn(warm_up)
@@ -179,11 +183,35 @@ class EngineCore:
         for request, count in plan.items() if self.cache.windows or self.cache.states else ():
             self.cache.prepare(request, count)
         captures = scope.report.captures
-        output, model = self.runner.execute(plan, rule_for(list(plan), self.rule)), next(iter(plan)).model
-        score_prompts(output, lambda hidden: self.runner.run(model, lambda forward, _: forward.logits(hidden)))
-        update_requests(output)
+        rule, model = rule_for(list(plan), self.rule), next(iter(plan)).model
+        output = self.runner.execute(plan, rule, rule is None and self._can_run_ahead(plan))
+        if isinstance(output, BriefOutput):
+            take_tokens(output)
+        else:
+            score_prompts(output, lambda hidden: self.runner.run(model, lambda forward, _: forward.logits(hidden)))
+            update_requests(output)
         if scope.report.captures > captures and self._allowance is not None:  # a core may never be idle
             self.runner.buckets.shrink(self._allowance, spared=1)
+
+    def _can_run_ahead(self, plan: dict[Request, int]) -> bool:
+        """Whether the next step will be the same again, as far as can be told. If so, it gets its blocks now."""
+        if not self.runner.is_remote or len(plan) < len(self.scheduler.running):
+            return False
+        lead = next(iter(plan))
+        decoder = lead.model.decoder
+        if (
+            lead.scope.audit
+            or lead.scope.interceptor
+            or decoder.foreign is not None
+            or decoder.layers[0].group is not None
+        ):
+            return False
+        return (
+            all(r.runs_ahead and r.is_decoding and r.keeps_only_tokens and not (r.guide or r.speculator) for r in plan)
+            and any(len(r.tokens) + 1 - r.prompt_len < r.settings.max_new_tokens for r in plan)
+            and max(len(r.tokens) for r in plan) < (decoder.most_positions or FOREVER)
+            and all(self.scheduler.reserve_drafts(r, 1) > 0 for r in plan)
+        )
 
     def _draft(self, plan: dict[Request, int]) -> None:
         counts: dict[Speculator, dict[Request, int]] = {}

@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from graphswitch.graphs.cpu import CpuRecording
-from graphswitch.graphs.runner import BACK_ENDS
 from graphswitch.ops import Reasoning
 
 from .kv_cache import KVCache
+from .mirror import Mirror
 from .request import Request
 from .speculation import MOST_DRAFTS
+from .step_sizes import ON_CPU, StepSizes
 
-_SHORTEST_HISTORY, _NARROWEST = 128, 4
+_NARROWEST = 4
 _MOST_SPARE = 8  # times the history that is needed
+_UNPADDED = ON_CPU._replace(least_rows=1)
 
 
 class Batch(NamedTuple):
@@ -61,18 +61,14 @@ class Batch(NamedTuple):
     starts: Tensor  # each row's own number
 
 
-_STATE = Batch._fields[: Batch._fields.index("prompt_lens")]
+_STATE = Batch._fields[1 : Batch._fields.index("prompt_lens")]  # but for the history
+_SETTINGS = Batch._fields[1 + len(_STATE) :]
 _FLOATS = ("repetition", "frequency", "presence", "temperature", "top_p", "min_p", "biases")
-_DTYPES: dict[str, Any] = dict.fromkeys(_FLOATS, np.float32) | {"masks": np.uint8}
+_DTYPES = dict.fromkeys(_FLOATS, torch.float32) | {"masks": torch.uint8}
 # A padding row has no query, so it writes nothing.
 _PADDING: dict[str, int] = dict.fromkeys(Batch._fields[1:-1], 0) | {"repetition": 1}
 _PADDING |= dict.fromkeys(("block_tables", "end_ids", "stops", "banned_ids", "allowed_ids", "drafts"), -1)
 _PADDING |= dict.fromkeys(("window_tables", "state_slots", "bias_ids"), -1) | {"masks": 255}
-
-
-def history_length(tokens: int) -> int:
-    """The width of a batch's history. It is a power of two, with a place for at least the next token."""
-    return max(_SHORTEST_HISTORY, 1 << tokens.bit_length())
 
 
 class Layout(NamedTuple):
@@ -89,9 +85,9 @@ class Layout(NamedTuple):
     mask_bytes: int = 0  # which the vocabulary decides
 
     @classmethod
-    def of(cls, requests: Sequence[Request], least_rows: int = 1) -> "Layout":
-        rows = max(least_rows, sum(1 + len(request.drafts) for request in requests))
-        history = history_length(max(len(request.tokens) + len(request.drafts) for request in requests))
+    def of(cls, requests: Sequence[Request], steps: StepSizes = _UNPADDED) -> "Layout":
+        rows = max(steps.least_rows, sum(1 + len(request.drafts) for request in requests))
+        history = steps.history(max(len(request.tokens) + len(request.drafts) for request in requests))
         widths = (max(_NARROWEST, *each) for each in zip(*{r.settings.widths for r in requests}, strict=True))
         biases = max(len(request.settings.biases) for request in requests)
         sizes = (size and 1 << (size - 1).bit_length() for size in (rows, history, *widths, biases and max(biases, 16)))
@@ -128,13 +124,12 @@ class InputBatch:
         widths |= {"drafts": (MOST_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 * has_states,)}
         widths |= {"window_tables": (blocks * bool(self._windows),), "positions": (int(has_axes),)}
         widths |= {"masks": (layout.mask_bytes,), "bias_ids": (layout.biases,), "biases": (layout.biases,)}
-        self._host: dict[str, Any] = {
-            name: np.zeros((layout.rows, *widths.get(name, ())), _DTYPES.get(name, np.int64)) for name in Batch._fields
-        }
+        self._mirror = Mirror(
+            {name: ((layout.rows, *widths.get(name, ())), _DTYPES.get(name, torch.int64)) for name in Batch._fields},
+            device,
+        )
+        self._host = self._mirror.host
         self._host["starts"][:] = range(layout.rows)
-        self._uploads = BACK_ENDS.get(device.type) is not CpuRecording  # on the CPU, the two copies are one
-        with torch.inference_mode(False):
-            self._buffers = {name: torch.from_numpy(a).to(device, copy=self._uploads) for name, a in self._host.items()}
         self._rows = [_UNWRITTEN_ROW] * layout.rows
         self._order: list[int] = []  # the revisions of the last step's requests
         self._views: dict[int, Batch] = {}
@@ -144,7 +139,7 @@ class InputBatch:
 
     def view(self, rows: int) -> Batch:
         if rows not in self._views:
-            self._views[rows] = Batch._make(buffer[:rows] for buffer in self._buffers.values())
+            self._views[rows] = Batch._make(buffer[:rows] for buffer in self._mirror.tensors.values())
         return self._views[rows]
 
     def arrange(self, requests: Sequence[Request]) -> list[Request]:
@@ -162,33 +157,47 @@ class InputBatch:
             self.forget_states()
             self._window_changes = self._windows.changes if self._windows else 0
         held, self._rows = self._rows, [_UNWRITTEN_ROW] * len(self._rows)  # as they stay, if this is interrupted
-        replaced, changed = [], []
         for index, (request, query, ahead) in enumerate(wanted):
             owner, written, state = held[index]
             now = len(request.tokens), request.computed, query, len(request.blocks)
             if owner != (request.revision, ahead):
                 self._write_settings(index, request)
-                replaced.append(index)
+                self._mark(_SETTINGS, index)
                 written, state = 0, None
             if state != now or request.drafts:
                 self._write_state(index, request, query, ahead, written)
-                changed.append(index)
+                self._mark(_STATE, index)
                 written = len(request.tokens)
             held[index] = _Row((request.revision, ahead), written, _after_a_plain_step(request, *now))
         for index in range(len(wanted), rows):
             if held[index] is not _PADDING_ROW:
                 for name, fill in _PADDING.items():
                     self._host[name][index] = fill
-                replaced.append(index)
-                changed.append(index)
+                self._mark(_STATE + _SETTINGS, index)
                 held[index] = _PADDING_ROW
-        if self._uploads and changed:
-            self._upload(changed, replaced)
+        self._mirror.upload()
         self._rows = held
         return self.view(rows)
 
+    def can_go_on(self, requests: Sequence[Request]) -> bool:
+        """Whether the ops alone bring the rows to where the next step starts, and it has a place for its tokens."""
+        longest = max(len(request.tokens) for request in requests)
+        return not self._is_rewritten and self._windows is None and longest + 2 <= self.layout.history
+
+    def go_on(self, requests: Sequence[Request]) -> None:
+        """For the decode step after one that has not been read yet. Of its first rows, only the blocks may be new."""
+        held, self._rows = self._rows, [_UNWRITTEN_ROW] * len(self._rows)
+        for index, request in enumerate(requests):
+            length, blocks = len(request.tokens), len(request.blocks)
+            if (state := held[index].state) is None or state[3] != blocks:
+                self._write_table(index, request)
+                self._mirror.mark("block_tables", index)
+            held[index] = held[index]._replace(state=(length + 2, length + 1, 1, blocks))
+        self._mirror.upload()
+        self._rows = held
+
     def forget_states(self) -> None:
-        """For a step that checks drafts or reasoning, after which only the requests say where the rows are."""
+        """After a step that checks drafts or reasoning, or is not used, only the requests say where the rows are."""
         self._rows = [row._replace(state=None) if row.state else row for row in self._rows]
 
     def _write_settings(self, index: int, request: Request) -> None:
@@ -219,9 +228,10 @@ class InputBatch:
     def _write_state(self, index: int, request: Request, query: int, ahead: int, written: int) -> None:
         host, length = self._host, len(request.tokens) + ahead
         host["history"][index, written:length] = request.tokens[written:] + request.drafts[:ahead]
+        self._mirror.mark("history", index, range(written, length))
         host["lengths"][index], host["computed"][index] = length, request.computed + ahead
         host["query_lens"][index], host["finish"][index], host["reasoning"][index] = query, 0, request.reasoning
-        _fill(host["block_tables"][index], request.blocks[: host["block_tables"].shape[1]])
+        self._write_table(index, request)
         _fill(host["drafts"][index], () if ahead else request.drafts)
         is_limited = request.reasoning == Reasoning.ENDED and not ahead
         _fill(host["allowed_ids"][index], request.settings.ids_after_reasoning if is_limited else ())
@@ -241,13 +251,12 @@ class InputBatch:
                 start if request.media is None else request.media.coordinates_of(start, start + 1)[0]
             )
 
-    def _upload(self, changed: list[int], replaced: list[int]) -> None:
-        for names, rows in ((_STATE, changed), (Batch._fields[len(_STATE) : -1], replaced)):
-            device = self._buffers["starts"].device
-            index = torch.tensor(rows, device=device) if rows else None
-            for name in names if rows else ():
-                if self._host[name].size:
-                    self._buffers[name][index] = torch.from_numpy(self._host[name][rows]).to(device)
+    def _write_table(self, index: int, request: Request) -> None:
+        _fill(table := self._host["block_tables"][index], request.blocks[: len(table)])
+
+    def _mark(self, names: Sequence[str], index: int) -> None:
+        for name in names if self._mirror.is_remote else ():
+            self._mirror.mark(name, index)
 
 
 def _after_a_plain_step(

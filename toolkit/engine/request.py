@@ -64,6 +64,7 @@ class Request:
     Attributes:
         pause_at: with this many tokens it is left out of steps, and keeps its blocks.
         holds_blocks: it keeps its blocks after it has finished, until it is aborted.
+        runs_ahead: nothing changes the model between its steps, so a GPU may start one before the last is read.
         is_processed: its client picks its tokens. A step leaves `unsampled` for that, and then it waits.
         logits, scores: if they are lists, they get a row for each new token.
         hidden: if it is a list, it gets runs of final hidden states, each with its first position.
@@ -88,6 +89,7 @@ class Request:
     pause_at: int = FOREVER
     holds_blocks: bool = False
     is_processed: bool = False
+    runs_ahead: bool = False
     takes_prefix: bool = True  # False if every position must be computed
     logits: list[Tensor] | None = None
     scores: list[Tensor] | None = None
@@ -175,6 +177,10 @@ class Request:
     @property
     def needs_hidden(self) -> bool:
         return self.hidden is not None or (self.prompt_scores is not None and self.computed < self.prompt_len)
+
+    @property
+    def keeps_only_tokens(self) -> bool:
+        return not (self.is_processed or self.needs_hidden) and self.logits is None and self.scores is None
 
     @property
     def pending(self) -> int:

@@ -13,7 +13,7 @@ from graphswitch.ops import Finish, Reasoning
 from .input_batch import InputBatch, Layout
 from .request import Request
 from .speculation import AcceptanceRule
-from .step import ModelRunnerOutput, penalise, sample
+from .step import BriefOutput, ModelRunnerOutput, penalise, sample
 
 
 def update_requests(output: ModelRunnerOutput) -> None:
@@ -50,6 +50,20 @@ def update_requests(output: ModelRunnerOutput) -> None:
         _refuse_nan(picks, output.scores)
     if output.logits.is_cuda and any(r.unsampled or r.logits or r.scores for r in output.plan):
         torch.cuda.current_stream(output.logits.device).synchronize()  # their clients may be on other streams
+
+
+def take_tokens(output: BriefOutput) -> None:
+    """As `update_requests`. This is the one place where such a step waits for the device."""
+    outcomes, now = output.outcomes.wait().tolist(), time.perf_counter()
+    for (request, query), row in zip(output.plan.items(), output.rows, strict=True):
+        request.computed += query
+        if not request.pending:
+            token, flag, is_void = outcomes[row]
+            if is_void and request.settings.refuses_nan:
+                token, flag = -1, Finish.NO_VALID_TOKEN
+            request.tokens.append(token)
+            request.finish = Finish(flag)
+            _count(request, [token], now)
 
 
 def _refuse_nan(picks: Sequence[tuple[Request, int, int, int]], scores: Tensor) -> None:

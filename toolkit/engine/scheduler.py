@@ -9,15 +9,14 @@ from graphswitch.ops.scope import Scope
 from .kv_cache import KVCache
 from .prefix_cache import PrefixCache
 from .request import FOREVER, Request
-
-MAX_PREFILL_TOKENS = 512
+from .step_sizes import step_sizes
 
 
 class SchedulerConfig(NamedTuple):
     """Prompts go in chunks of `max_prefill_tokens`, which bounds a step's time and the activations' memory."""
 
     max_batch_size: int = FOREVER
-    max_prefill_tokens: int = MAX_PREFILL_TOKENS
+    max_prefill_tokens: int = 0  # for the device's own
 
 
 class Scheduler:
@@ -32,6 +31,9 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.prefixes = PrefixCache(cache)
         self.counts = Counter(steps=0, preemptions=0, reused_tokens=0)
+        config = config._replace(
+            max_prefill_tokens=config.max_prefill_tokens or step_sizes(cache.device).prefill_tokens
+        )
         self.config, self._cache, self._pool, self._block_size = config, cache, cache.pool, cache.block_size
         if cache.windows is not None:
             cache.windows.chunk = config.max_prefill_tokens

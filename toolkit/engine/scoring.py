@@ -15,13 +15,12 @@ from graphswitch.models.step import LayerCache, Step
 from graphswitch.ops.scope import active_scope
 
 from .core import EngineCore
-from .input_batch import history_length
 from .media import Array, Media, step_media
 from .model_runner import ModelRunner, Work
 from .pages import Pages
 from .state_pool import StateSlot
+from .step_sizes import step_sizes
 
-_CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}  # other callers get a step between two chunks
 _LOGIT_ROWS = 512  # at a time, since they are made in float32
 _MASKED_ROWS, _MASKED_ROWS_IN_REFERENCE = 512, 8  # attention's definition pairs every token with every row's keys
 
@@ -65,9 +64,8 @@ def score_rows(
             return Scored(logits[again], [states[again] for states in hidden], pages.selected(again))
     pages = core.in_turn(partial(_grown, pages, rows))
     is_whole = any(media and media.ahead is not None for media in rows.media)
-    chunks = list(
-        _steps(pages, rows, rows.mask.size if is_whole else max(_CHUNK_TOKENS[model.decoder.device.type], count))
-    )
+    most = max(step_sizes(model.decoder.device).prefill_tokens, count)  # other callers get a step between two chunks
+    chunks = list(_steps(pages, rows, rows.mask.size if is_whole else most))
     is_plain = rows.mask.all() and rows.vectors is None and not any(rows.media) and not all_layers
     if columns == 1 and is_plain and core.runner.pads(model):
         logits = core.in_turn(partial(_replayed, core.runner, model, pages, rows, chunks[0], kept is not None))
@@ -89,7 +87,9 @@ def _steps(pages: Pages, rows: Rows, chunk: int) -> Iterator[_Chunk]:
     """
     columns, real = rows.mask.shape[1], rows.mask.ravel()
     tokens = rows.token_ids.ravel(), rows.positions.ravel(), pages.slots(pages.mask.shape[1] - columns).ravel()
-    tables = np.full((len(pages.blocks), history_length(max(pages.lengths)) // pages.cache.block_size), -1)
+    tables = np.full(
+        (len(pages.blocks), step_sizes(pages.cache.device).history(max(pages.lengths)) // pages.cache.block_size), -1
+    )
     for table, blocks in zip(tables, pages.blocks, strict=True):
         table[: len(blocks)] = blocks
     longest = rows.positions.max(1) + 1

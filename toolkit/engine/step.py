@@ -9,8 +9,10 @@ import graphswitch.ops as ops
 from graphswitch.models.decoder import Forward
 from graphswitch.models.parts import recomputes_past
 from graphswitch.models.step import LayerCache, Step, StepMedia
+from graphswitch.ops.outcomes import step_outcomes
 
 from .input_batch import Batch
+from .mirror import Download
 from .request import Request
 from .speculation import AcceptanceRule
 
@@ -25,6 +27,21 @@ class ModelRunnerOutput(NamedTuple):
     scores: Tensor  # what the tokens were picked from
     tokens: Tensor  # [rows], or [rows, most] if drafts were checked
     counts: Tensor | None  # of each row's tokens, if drafts were checked
+
+
+class BriefOutput(NamedTuple):
+    """Of a step on a GPU whose requests keep nothing but their tokens. It may still be running."""
+
+    plan: Mapping[Request, int]
+    rows: Sequence[int]  # of the plan's requests
+    outcomes: Download
+
+
+def brief_step(b: Batch, block_size: int, tokens: int, forward: Forward, cache: Sequence[LayerCache]) -> Tensor:
+    """Only its small result need be copied out of a graph's memory."""
+    _, _, scores, picked, _ = forward_and_sample(b, block_size, tokens, None, forward, cache)
+    assert scores is not None and picked is not None
+    return step_outcomes(picked, b.finish, scores)
 
 
 def forward_and_sample(

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import graphswitch.ops as ops
+from graphswitch.ops.fused import can_fuse, gated_linear
 
 from .parts import Mixture, Mlp, MlpAndMixture, Mxfp4, Weights
 from .projections import normalise, project
@@ -21,8 +22,17 @@ def feed_forward(x: Tensor, residual: Tensor, m: Mlp | Mixture | MlpAndMixture, 
 
 
 def _mlp(x: Tensor, mlp: Mlp, float32: bool = False) -> Tensor:
-    x = (ops.gated_activation if mlp.gated else ops.activation)(project(x, mlp.up), mlp.activation)
+    weights, adapters = mlp.up
+    if mlp.gated and can_fuse(x) and not adapters and isinstance(weights[0], ops.Dense):
+        x = gated_linear(x, weights if len(weights) == 2 else _halves(weights[0]), mlp.activation)
+    else:
+        x = (ops.gated_activation if mlp.gated else ops.activation)(project(x, mlp.up), mlp.activation)
     return project(x, mlp.down, float32)
+
+
+def _halves(weight: ops.Dense) -> tuple[ops.Dense, ...]:
+    biases = (None, None) if weight.bias is None else weight.bias.chunk(2)
+    return tuple(map(ops.Dense, weight.matrix.chunk(2), biases))
 
 
 def _router_logits(x: Tensor, m: Mixture) -> Tensor:

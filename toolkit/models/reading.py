@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from graphswitch.eager.cuda import missing_library
+from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.shapes import FLOATS
 
@@ -161,8 +161,8 @@ def _is_harmless(hook: object) -> bool:
 def check_kernels_exist(dtype: torch.dtype, device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise Unsupported(f"the model is on {device.type}, and there are kernels for the CPU and CUDA only")
-    if device.type == "cuda" and (missing := missing_library()):
-        raise Unsupported(missing)
+    if device.type == "cuda" and (problem := problem_with(device)):
+        raise Unsupported(problem)
     if dtype not in FLOATS:
         raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
 

@@ -20,8 +20,9 @@ from graphswitch.delivery.results import Result, Stats
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
-from graphswitch.engine.scheduler import MAX_PREFILL_TOKENS, SchedulerConfig
+from graphswitch.engine.scheduler import SchedulerConfig
 from graphswitch.engine.speculation import MOST_DRAFTS
+from graphswitch.engine.step_sizes import is_remote, step_sizes
 from graphswitch.frontend import checks
 from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
@@ -46,6 +47,8 @@ from .processed import ids_in, media_in
 from .requests import checked_params, context_of, new_request
 from .served import Served, way_of
 
+_MOST_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
+
 
 class Engine:
     """Continuous batching. Requests join and leave between steps, from any thread or asyncio task.
@@ -55,8 +58,9 @@ class Engine:
         tokenizer: by default the one saved beside the model. Without one, prompts are token ids.
         mode: by default, that of the scope or DYNAMIC_INFERENCE_MODE at the latest request.
         max_batch_size: the most requests in a step. The others wait.
-        max_prefill_tokens: the most prompt tokens in a step.
-        block_size, num_blocks: the cache. By default it grows as needed, up to half of the memory.
+        max_prefill_tokens: the most prompt tokens in a step; by default 512 on the CPU, and up to 8,192 on a GPU.
+        block_size, num_blocks: the cache. By default it grows as needed, up to half of the memory. On a GPU, an engine
+            that starts in `replay` or `graph` takes all of it at once, and captures its steps.
         prefix_cache: reuse the blocks of prompts that begin alike.
         speculate: "ngram" for prompt lookup, or a smaller model with the same vocabulary, loaded or by name.
         draft_tokens: the most drafts for a request in a step.
@@ -82,7 +86,7 @@ class Engine:
         *,
         mode: str | None = None,
         max_batch_size: int = 64,
-        max_prefill_tokens: int = MAX_PREFILL_TOKENS,
+        max_prefill_tokens: int | None = None,
         block_size: int = BLOCK_SIZE,
         num_blocks: int | None = None,
         prefix_cache: bool = True,
@@ -111,10 +115,8 @@ class Engine:
             self._mode = None if mode is None else checked_mode(mode)
             self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
             self.report = Report(self._mode_config().mode)
-            scheduler = SchedulerConfig(
-                checks.integer("max_batch_size", max_batch_size, 1),
-                checks.integer("max_prefill_tokens", max_prefill_tokens, 1),
-            )
+            most_rows = checks.integer("max_batch_size", max_batch_size, 1)
+            chunk = None if max_prefill_tokens is None else checks.integer("max_prefill_tokens", max_prefill_tokens, 1)
             checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
@@ -130,7 +132,11 @@ class Engine:
                 way_of(models.target, self._mode_config().invariant)
                 neighbours = ranks.neighbours if ranks else 1
                 limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
-            config = EngineConfig(scheduler, prefix_cache, block_size, limit, num_blocks is not None, drafts, rule)
+            decoder, is_capturing = models.target.decoder, self._mode_config().mode in ("replay", "graph")
+            scheduler = SchedulerConfig(most_rows, chunk or step_sizes(decoder.device).prefill_tokens)
+            captures = is_capturing and is_remote(decoder.device) and decoder.foreign is None
+            reserves_all = captures or num_blocks is not None
+            config = EngineConfig(scheduler, prefix_cache, block_size, limit, reserves_all, drafts, rule)
             if ranks is not None:
                 config = agreed(ranks, config, models, quantisation=rounding, tokenizer=served.tokenizer is not None)
             on_error.pop_all()
@@ -138,6 +144,8 @@ class Engine:
         self._config, self._ranks = config, ranks
         self._ids = itertools.count()
         self._begin()
+        if captures and not self.rank:
+            self._capture_ahead(models)
 
     @property
     def tokenizer(self) -> Any:
@@ -289,6 +297,16 @@ class Engine:
         client = EngineClient(self._config, self.report, self._open().grammars)
         replica = Replica(self._ranks, client, self._open().read(), self.tokenizer, self._mode_config())
         self._backend = Worker(replica) if self.rank else Router(replica, self._config.scheduler.max_batch_size, send)
+
+    def _capture_ahead(self, models: Models) -> None:
+        """All that fits in the context and the cache, so that no request waits for a capture."""
+        config = self._config
+        longest = min(context_of(models.target.decoder), config.num_blocks * config.block_size) - 1
+        try:
+            self._taker().warm_up(models, min(config.scheduler.max_batch_size, _MOST_AHEAD), longest, Report(self.mode))
+        except BaseException:
+            self._close(wait=False, has_ended=False)
+            raise
 
     def _open(self) -> Served:
         if (served := self._served) is None:

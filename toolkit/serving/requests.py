@@ -54,5 +54,5 @@ def new_request(
     request = Request(ids, settings, seed, takes_prefix=not (params.hidden_states or is_scored), salt=params.cache_salt)
     request.guide, request.is_processed = served.grammars.guide(settings, decoder.vocab), bool(params.logits_processors)
     request.prompt_scores, request.prompt_alternatives = [] if is_scored else None, params.prompt_logprobs or 0
-    request.ticked = time.perf_counter()
+    request.ticked, request.runs_ahead = time.perf_counter(), True
     return request

@@ -4,10 +4,12 @@
 `_sample`, which receives the prepared processors, criteria and streamer.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
-from functools import partial, update_wrapper, wraps
+from functools import cache, partial, update_wrapper, wraps
+from importlib.metadata import version
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -19,7 +21,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import import_utils
 
 from graphswitch.adapter.assisted import prepare_assisted
-from graphswitch.adapter.call import Call, prepare
+from graphswitch.adapter.call import SKIPPED_METHODS, Call, prepare
 from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
@@ -37,6 +39,7 @@ _started_in: WeakKeyDictionary[threading.Thread, ref[Scope]] = WeakKeyDictionary
 _ANOTHER_THREAD = (
     "a thread that was started in the scope is not in it; decorate its target with @gs.inference, or use gs.enable()"
 )
+_RELIED_ON = "_sample", "_beam_search", "_assisted_decoding", *SKIPPED_METHODS
 _COMPILES_ITSELF = "generate compiles the model for its static cache; leave cache_implementation unset"
 
 
@@ -45,7 +48,7 @@ class Patches:
 
     def __init__(self, continued: Continue) -> None:
         self._makers: dict[Place, Callable[[Method], object]] = {
-            (GenerationMixin, "generate"): partial(_ScopeCarrier, continued),
+            (GenerationMixin, "generate"): lambda stock: _ScopeCarrier(continued, _if_known(stock)),
             (GenerationMixin, "_sample"): partial(_accelerated, prepare),
             (GenerationMixin, "_beam_search"): _stock_loop,
             (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
@@ -60,12 +63,12 @@ class Patches:
             (OptimizedModule, "__call__"): _compiled_call,
             (threading.Thread, "start"): _noting_the_starter,
         }
-        self._places = [place for place in self._makers if hasattr(*place)]  # which differ between its versions
         self._stand_ins = StandIns(lambda owner, name: self._makers.get((owner, name), _forward)(getattr(owner, name)))
         self._is_installed = False
 
     def install(self) -> None:
-        self._stand_ins.install([*self._places, *(() if self._is_installed else _forwards(_model_classes()))])
+        places = [place for place in self._makers if hasattr(*place)]  # which differ between its versions
+        self._stand_ins.install([*places, *(() if self._is_installed else _forwards(_model_classes()))])
         self._is_installed = True
 
     def remove(self) -> None:
@@ -83,6 +86,22 @@ class Patches:
             stock(model, *args, **kwargs)
 
         return init
+
+
+def _if_known(generate: Method) -> Method:
+    """Our loop stands in for private methods. If those have changed, what `generate` now does is not known."""
+    changed = [name for name in _RELIED_ON if not hasattr(GenerationMixin, name)]
+    if not changed and is_library_code(sample := vars(GenerationMixin)["_sample"]):
+        changed = ["_sample"] * (_arguments_of(sample) != _arguments_of(prepare))
+    if not changed:
+        return generate
+    reason = f"transformers {version('transformers')} has changed its {changed[0]}; upgrade graphswitch"
+    return _on_stock(reason, generate)
+
+
+@cache
+def _arguments_of(method: Method) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def _model_classes() -> list[type]:

@@ -136,7 +136,7 @@ def _check_case(op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: i
             name in again and same_bits(actual, again[name]),
             f"{label}: {name} changed with threads or alignment",
         )
-    is_cublas = op is linear and kernel.native and not kernel.program and not is_invariant()
+    is_cublas = linear in (op, *op.fuses) and kernel.native and not kernel.program and not is_invariant()
     if op.invariant_over is not None and not is_cublas:
         _check_invariance(op, kernel, arguments, results, label)
     return True

@@ -1,0 +1,116 @@
+"""`make gpu`: builds graphswitch beside this Python's own torch, checks and times it on the GPU, and writes one file.
+
+It needs only the standard library until it has installed the rest, into a folder of its own.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+ROOT = Path(__file__).resolve().parents[1]
+PACKAGES = ROOT / "build/gpu"
+NEEDED = {"transformers": "transformers", "triton": "triton", "typer": "typer", "llguidance": "llguidance"}
+NEEDED |= {"bs4": "beautifulsoup4", "pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hypothesis"}
+NEEDED |= {"scikit_build_core": "scikit-build-core", "nanobind": "nanobind", "cmake": "cmake", "ninja": "ninja"}
+_GRACE = 10  # seconds, in which a stage that is out of time may print what it has
+
+
+class Stage(NamedTuple):
+    name: str
+    command: Sequence[object]
+    seconds: float | None = None
+
+
+def installing(cuda: str) -> list[Stage]:
+    """No CPU kernel is timed, so only the plainest are built."""
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", PACKAGES
+    wanted = NEEDED | {"cupy": f"cupy-cuda{cuda.partition('.')[0]}x"}
+    missing = [package for module, package in wanted.items() if find_spec(module) is None]
+    own = "--no-index", "--no-deps", "--no-build-isolation", "--config-settings=cmake.define.INSTRUCTION_SETS=portable"
+    return [*[Stage("install", (*pip, *missing))] * bool(missing), Stage("build", (*pip, *own, ROOT))]
+
+
+def checking(options: Sequence[str]) -> list[Stage]:
+    """Each is a process of its own, since an error on a GPU may spoil all that the same process does after it."""
+    pytest = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-m",
+        "cuda and not long",
+        "-n",
+        min(os.cpu_count() or 1, 8),
+    )
+    kernels = "tests/eager/test_cuda_kernels.py", "tests/eager/test_first_use.py", "tests/eager/test_probe.py"
+    capture = "tests/graphs/test_cuda.py", "tests/engine/test_running_ahead.py", "tests/models/test_on_cuda.py"
+    others = "tests/traced/test_steps.py", "tests/parallel/test_shares.py"
+    timing = sys.executable, "-u", "benchmarks/gpu.py", *options
+    return [
+        Stage("doctor", (sys.executable, "-m", "graphswitch", "doctor"), 30),
+        Stage("kernels", (*pytest, *kernels), 130),
+        Stage("capture", (*pytest, *capture, *others), 100),
+        Stage("speed, 1B", timing, 140),
+        Stage("speed, 8B", (*timing, "--shape", "8B", "--decode-only"), 110),
+    ]
+
+
+def run(stage: Stage, report: TextIO, environment: dict[str, str]) -> str:
+    """Its output goes straight into the report, so that a crash loses none. Returns how it ended."""
+    words, start = [*map(str, stage.command)], time.monotonic()
+    print(f"\n== {stage.name}: {' '.join(words)}", file=report, flush=True)
+    options = {"cwd": ROOT, "env": environment, "stdout": report, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, start_new_session=True, **options) as process:  # type: ignore[call-overload]
+        try:
+            outcome = f"failed with status {status}" if (status := process.wait(stage.seconds)) else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "ran out of time"
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return f"{stage.name}: {outcome}, in {time.monotonic() - start:.0f} s"
+
+
+def run_all(stages: Sequence[Stage], path: Path) -> bool:
+    """Whether all have passed."""
+    environment = os.environ | {"PYTHONPATH": str(PACKAGES), "HF_HUB_OFFLINE": "1"}
+    environment["PATH"] = os.pathsep.join([os.environ["PATH"], str(PACKAGES / "bin")])
+    outcomes = []
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("")
+    with path.open("a") as report:
+        for stage in stages:
+            outcomes.append(run(stage, report, environment))
+            print(outcomes[-1], flush=True)
+        print("\n== summary", *outcomes, sep="\n", file=report)
+    print(f"Please send back {path}.")
+    return all(": passed," in outcome for outcome in outcomes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to gpu.py.")
+    parser.add_argument("--output", type=Path, default=ROOT / "build/gpu-report.txt")
+    options, for_timing = parser.parse_known_args()
+    ask = "import torch; assert torch.cuda.is_available(); print(torch.version.cuda)"
+    if (answer := subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True, check=False)).returncode:
+        raise SystemExit(f"{sys.executable} has no torch that sees a CUDA GPU; name one that has: make gpu PYTHON=...")
+    sys.path.insert(0, str(PACKAGES))
+    driver = [Stage("driver", ["nvidia-smi"], 10)] * bool(shutil.which("nvidia-smi"))
+    raise SystemExit(not run_all([*driver, *installing(answer.stdout.strip()), *checking(for_timing)], options.output))
+
+
+if __name__ == "__main__":
+    main()

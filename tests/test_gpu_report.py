@@ -1,0 +1,41 @@
+"""What `make gpu` does with its stages."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = runpy.run_path(str(ROOT / "benchmarks/gpu_report.py"))
+
+
+def test_a_stage_that_fails_crashes_or_hangs_keeps_its_output_and_stops_no_other(tmp_path):
+    programs = {
+        "fails": "raise SystemExit('no kernel image')",
+        "crashes": "import os; print('so far'); os.kill(os.getpid(), 9)",
+        "hangs": "import time; time.sleep(600)",
+        "works": "print('the', 'last words')",
+    }
+    limits = {"hangs": 0.5}
+    stages = [
+        SCRIPT["Stage"](name, [sys.executable, "-u", "-c", code], limits.get(name)) for name, code in programs.items()
+    ]
+    path = tmp_path / "new/report.txt"
+    assert not SCRIPT["run_all"](stages, path)
+    lines = path.read_text().splitlines()
+    assert {"no kernel image", "so far", "the last words"} < {*lines}
+    outcomes = (
+        "fails: failed with status 1",
+        "crashes: failed with status -9",
+        "hangs: ran out of time",
+        "works: passed",
+    )
+    assert tuple(line.partition(",")[0] for line in lines[-4:]) == outcomes
+
+
+def test_its_limits_add_up_to_under_ten_minutes_and_it_runs_every_file_with_a_test_for_a_gpu():
+    stages = SCRIPT["checking"]([])
+    assert sum(stage.seconds + SCRIPT["_GRACE"] for stage in stages) < 600
+    named = {ROOT / word for stage in stages for word in stage.command if str(word).startswith("tests/")}
+    others = (path for path in ROOT.glob("tests/**/test_*.py") if path != Path(__file__))
+    assert named == {path for path in others if re.search(r"\(cuda[,)]", path.read_text())}
