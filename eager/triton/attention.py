@@ -273,5 +273,5 @@ def _tile(dims: int, q: Tensor) -> tuple[int, int, int]:
         return 16, 16, 4 if dims <= 128 else 8
     if dims > 128:
         return 32, 32, 8
-    is_hopper = torch.cuda.get_device_capability(q.device)[0] == 9  # whose products read from shared memory
-    return (128, 64, 8) if dims <= 64 or is_hopper else (64, 32, 8)
+    major = torch.cuda.get_device_capability(q.device)[0]  # Hopper's products read from shared memory
+    return (128, 64, 8) if major == 9 or (dims <= 64 and major < 12) else (64, 32, 8)
