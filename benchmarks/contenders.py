@@ -126,6 +126,39 @@ class Transformers:
         )
 
 
+class OnEngine:
+    """`gs.Engine` in `replay`, for a checkpoint that only it opens."""
+
+    def __init__(self, name: str, threads: int, **options: Any) -> None:
+        import torch
+
+        import graphswitch as gs
+
+        torch.set_num_threads(threads)
+        self._gs, self._engine = gs, gs.Engine(name, mode="replay", strict=True, prefix_cache=False, **options)
+
+    def run(self, work: Work) -> list[float]:
+        clock = Clock()
+        for _ in self._engine.stream(work.prompt, self._gs.SamplingParams(work.new_tokens, ignore_eos=True)):
+            clock.put()
+        return clock.times
+
+    def all_logits(self, tokens: list[int]) -> Any:
+        [result] = self._engine.generate([tokens], self._gs.SamplingParams(1, hidden_states=True))
+        assert result.hidden_states is not None
+        with self._gs.mode("eager"):
+            return self._engine._open().read().target.plain.logits(result.hidden_states).numpy()
+
+    def logits(self, prompt: list[int]) -> Any:
+        return self.all_logits(prompt)[-1]
+
+    def likeliest(self, prompt: list[int]) -> int:
+        return int(self.logits(prompt).argmax())
+
+    def weight_bytes(self) -> int:
+        return self._engine._open().read().target.weight_bytes
+
+
 def in_cgroup(folder: Path, make: Callable[[], Contender]) -> Contender:
     """The process joins it first, since a quota is read at import."""
     (folder / "cgroup.procs").write_text(str(os.getpid()))

@@ -19,7 +19,13 @@ from typing import NamedTuple, TextIO
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ROOT / "build/gpu"
 NEEDED = {"transformers": "transformers", "triton": "triton", "typer": "typer", "llguidance": "llguidance"}
-NEEDED |= {"bs4": "beautifulsoup4", "pytest": "pytest", "xdist": "pytest-xdist", "hypothesis": "hypothesis"}
+NEEDED |= {
+    "bs4": "beautifulsoup4",
+    "gguf": "gguf",
+    "pytest": "pytest",
+    "xdist": "pytest-xdist",
+    "hypothesis": "hypothesis",
+}
 NEEDED |= {"scikit_build_core": "scikit-build-core", "nanobind": "nanobind", "cmake": "cmake", "ninja": "ninja"}
 _GRACE = 10  # seconds, in which a stage that is out of time may print what it has
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
-from graphswitch.ops import Dense, LowRank, Quantised, collectives
+from graphswitch.ops import Affine, Dense, LowRank, Quantised, collectives
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.registry import Op
 
@@ -47,21 +47,34 @@ def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
+def _as_affine(weight: Dense | Quantised | Affine) -> tuple[Any, ...]:
+    """The fields of any weight, as if it were of the kind that has the most."""
+    if isinstance(weight, Dense):
+        return weight.matrix, None, 0, weight.bias, None, 0, None
+    return weight if isinstance(weight, Affine) else (*weight, None, 0, None)
+
+
+def _narrowest(*fields: Any) -> Dense | Quantised | Affine:
+    w = Affine(*fields)
+    return w if w.span else Quantised(*fields[:4]) if w.outputs else Dense(w.codes, w.bias)
+
+
 def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `_opaque`, for an op that takes a list of named tuples. A schema has none, so each field goes as a list."""
     names, width = list(op.signature.parameters), len(kind._fields)
+    make, widen = (_narrowest, _as_affine) if kind is Affine else (kind, lambda item: item)
     at = names.index("adapters" if kind is LowRank else "weights")
     defaults = {name: each.default for name, each in op.signature.parameters.items()}
 
     def gathered(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *flat: function(*flat[:at], list(map(kind, *flat[at : at + width])), *flat[at + width :])
+        return lambda *flat: function(*flat[:at], list(map(make, *flat[at : at + width])), *flat[at + width :])
 
     def register(result_like: Callable[..., Any]) -> Callable[..., Any]:
         operator = _define(op, gathered(op), schema, gathered(result_like))
 
         def opaque(*args: Any, **kwargs: Any) -> Any:
             values = [*args, *(kwargs.get(name, defaults[name]) for name in names[len(args) :])]
-            fields = [[item[field] for item in values[at]] for field in range(width)]
+            fields = [[widen(item)[field] for item in values[at]] for field in range(width)]
             return operator(*values[:at], *fields, *values[at + 1 :])
 
         op.opaque = opaque
@@ -71,15 +84,16 @@ def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callabl
 
 
 _DENSE = "Tensor x, Tensor[] matrices, Tensor?[] biases"
-_QUANTISED = "Tensor x, Tensor[] codes, Tensor[] scales, SymInt[] outputs, Tensor?[] biases"
+_QUANTISED = "Tensor x, Tensor[] codes, Tensor?[] scales, SymInt[] outputs, Tensor?[] biases"
+_QUANTISED += ", Tensor?[] steps, SymInt[] spans, Tensor?[] orders"
 
 
-def _outputs(weights: Sequence[Dense | Quantised]) -> int:
+def _outputs(weights: Sequence[Dense | Quantised | Affine]) -> int:
     return sum(weight.matrix.shape[-2] if isinstance(weight, Dense) else weight.outputs for weight in weights)
 
 
 @_with_weights(ops.linear, Dense, f"({_DENSE}, bool float32) -> Tensor")
-@_with_weights(ops.quantised_linear, Quantised, f"({_QUANTISED}, bool float32) -> Tensor")
+@_with_weights(ops.quantised_linear, Affine, f"({_QUANTISED}, bool float32) -> Tensor")
 def _(x: Tensor, weights: Any, float32: bool) -> Tensor:
     return x.new_empty(x.shape[0], _outputs(weights), dtype=torch.float32 if float32 else x.dtype)
 
@@ -90,7 +104,7 @@ def _(x: Tensor, weights: Any, kind: str) -> Tensor:
 
 
 @_with_weights(ops.routed_linear, Dense, f"({_DENSE}, Tensor? experts, int parts) -> Tensor")
-@_with_weights(ops.quantised_routed_linear, Quantised, f"({_QUANTISED}, Tensor? experts, int parts) -> Tensor")
+@_with_weights(ops.quantised_routed_linear, Affine, f"({_QUANTISED}, Tensor? experts, int parts) -> Tensor")
 def _(x: Tensor, weights: Any, experts: Tensor | None, parts: int) -> Tensor:
     return x.new_empty(*(x if experts is None else experts).shape[:2], _outputs(weights[:: len(weights) // parts]))
 
@@ -108,7 +122,8 @@ def _(token_ids: Tensor, table: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.quantised_embedding)
-def _(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int) -> Tensor:
+@_opaque(ops.affine_embedding)
+def _(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, *_: Any) -> Tensor:
     return scales.new_empty(token_ids.shape[0], hidden, dtype=torch.float32)
 
 

@@ -4,6 +4,8 @@ from .activations import activation, gated_activation
 from .activations import apply_gate as apply_gate
 from .activations import clamped_swiglu as clamped_swiglu
 from .adapters import LowRank, add_low_rank
+from .affine import Affine as Affine
+from .affine import affine_embedding as affine_embedding
 from .attention import paged_attention
 from .dense_attention import dense_attention
 from .experts import combine_experts, routed_linear

@@ -1,4 +1,4 @@
-"""Linear layers and embeddings on 8-bit or 4-bit weights."""
+"""Linear layers and embeddings on quantised weights."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .affine import GROUP as GROUP
+from .affine import TILE as TILE
+from .affine import Affine, affine_tiles, check_affine, draw_affine, whole_codes
 from .draw import Draw
 from .experts import ROUTED_SHAPES, check_routes, chosen, draw_routes
+from .matmul import Dense, linear
 from .registry import op
 from .shapes import TensorType, bind_dims, check_range
 
-GROUP, TILE = 32, 16  # inputs that share a scale; outputs that lie side by side
 _SHAPES = {"codes": "uint8[tiles, groups, bits, 64]", "scales": "float16[tiles, groups, 16]"}
 _TYPES = {name: TensorType.parse(shape) for name, shape in _SHAPES.items()}
 
@@ -34,22 +37,25 @@ class Quantised(NamedTuple):
         return self.codes.shape[0] // -(-self.outputs // TILE)
 
 
+Coded = Quantised | Affine
+
+
 def _tiles(codes: Tensor, scales: Tensor) -> Tensor:
     """The float32 weights, as [tiles, 16, padded inputs]."""
-    bits = codes.shape[2]
-    whole = (codes if bits == 8 else torch.cat([codes & 15, codes >> 4], dim=2)).float() - 2 ** (bits - 1)
+    whole = whole_codes(codes).float() - 2 ** (codes.shape[2] - 1)
     weights: Tensor = whole.unflatten(3, (TILE, 4)) * scales[:, :, None, :, None]
     return weights.permute(0, 3, 1, 2, 4).flatten(2)
 
 
-def _matrices(weight: Quantised) -> Tensor:
-    return _tiles(weight.codes, weight.scales).reshape(weight.matrices, -1, GROUP * weight.codes.shape[1])[
-        :, : weight.outputs
-    ]
+def matrices_of(w: Coded) -> Tensor:
+    """In float32, as [matrices, outputs, padded inputs], with the columns in the order in which they are stored."""
+    tiles = _tiles(w.codes, w.scales) if isinstance(w, Quantised) else affine_tiles(w.codes, w.scales, w.steps, w.span)
+    return tiles.reshape(w.matrices, -1, GROUP * w.codes.shape[1])[:, : w.outputs]
 
 
-def _rounded(x: Tensor) -> Tensor:
-    """Padded, and with each group of each token rounded to 255 levels."""
+def _rounded(x: Tensor, w: Coded) -> Tensor:
+    """In the weight's order, padded, and with each group of each token rounded to 255 levels."""
+    x = x[..., w.order] if isinstance(w, Affine) and w.order is not None else x
     groups: Tensor = functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).unflatten(
         -1, (-(-x.shape[-1] // GROUP), GROUP)
     )
@@ -59,20 +65,24 @@ def _rounded(x: Tensor) -> Tensor:
 
 
 @op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
-def quantised_linear(x: Tensor, weights: Sequence[Quantised], float32: bool = False) -> Tensor:
-    """As `linear`, but x is first rounded to 8 bits, with a scale for each group of 32 in each token."""
-    rounded = _rounded(x)
-    outputs = [rounded @ _matrices(w)[0].T + (0 if w.bias is None else w.bias.float()) for w in weights]
+def quantised_linear(x: Tensor, weights: Sequence[Coded | Dense], float32: bool = False) -> Tensor:
+    """As `linear`, but for a quantised weight x is first rounded to 8 bits, with a scale for each 32 of each token."""
+    outputs = [
+        linear.definition(x, [w], True)
+        if isinstance(w, Dense)
+        else _rounded(x, w) @ matrices_of(w)[0].T + (0 if w.bias is None else w.bias.float())
+        for w in weights
+    ]
     return torch.cat(outputs, dim=1).to(torch.float32 if float32 else x.dtype)
 
 
 @op(shapes=ROUTED_SHAPES, sums_over="inputs", invariant_over="tokens")
 def quantised_routed_linear(
-    x: Tensor, weights: Sequence[Quantised], experts: Tensor | None = None, parts: int = 1
+    x: Tensor, weights: Sequence[Coded], experts: Tensor | None = None, parts: int = 1
 ) -> Tensor:
     """As `routed_linear`, with x rounded as in `quantised_linear`."""
     stacks = [
-        torch.einsum("tci,eoi->teco", _rounded(x), _matrices(w))
+        torch.einsum("tci,eoi->teco", _rounded(x, w), matrices_of(w))
         + (0 if w.bias is None else w.bias.float().reshape(-1, 1, w.outputs))
         for w in weights
     ]
@@ -93,29 +103,34 @@ def _check_packing(codes: Tensor, scales: Tensor, inputs: int) -> None:
         raise ValueError("codes and scales must be contiguous")
 
 
-def _check_weights(x: Tensor, weights: Sequence[Quantised]) -> None:
-    if not isinstance(weights, list | tuple) or not weights or not all(isinstance(w, Quantised) for w in weights):
+def _check_weights(x: Tensor, weights: Sequence[Any], allowed: Any = Coded) -> None:
+    is_list = isinstance(weights, list | tuple) and all(isinstance(w, allowed) for w in weights)
+    if not is_list or not any(isinstance(w, Coded) for w in weights):
         raise TypeError("weights must be a list of one or more results of gs.ops.quantise")
     for w in weights:
-        bind_dims(_TYPES, w._asdict())
-        _check_packing(w.codes, w.scales, x.shape[-1])
+        if isinstance(w, Dense):
+            linear.validate((x, [w], False))
+            continue
+        if isinstance(w, Affine):
+            check_affine(w, x.shape[-1])
+        else:
+            bind_dims(_TYPES, w._asdict())
+            _check_packing(w.codes, w.scales, x.shape[-1])
         if w.outputs < 1 or len(w.codes) % -(-w.outputs // TILE) or w.codes.device != x.device:
             raise ValueError(f"{len(w.codes)} tiles on {w.codes.device} are not {w.outputs} outputs on x's device")
-        if w.codes.shape[2] != weights[0].codes.shape[2]:
-            raise ValueError("the weights must all have the same number of bits")
         if w.bias is not None and (w.bias.shape, w.bias.dtype) != ((w.matrices * w.outputs,), x.dtype):
             raise ValueError(f"bias must be {w.matrices * w.outputs} values in x's dtype")
 
 
 @quantised_linear.check
-def _check_linear(x: Tensor, weights: Sequence[Quantised], float32: bool) -> None:
-    _check_weights(x, weights)
-    if any(weight.matrices != 1 for weight in weights):
+def _check_linear(x: Tensor, weights: Sequence[Coded | Dense], float32: bool) -> None:
+    _check_weights(x, weights, Coded | Dense)
+    if any(weight.matrices != 1 for weight in weights if not isinstance(weight, Dense)):
         raise ValueError("each weight must be one matrix; for a stack, use quantised_routed_linear")
 
 
 @quantised_routed_linear.check
-def _check_routed(x: Tensor, weights: Sequence[Quantised], experts: Tensor | None, parts: int) -> None:
+def _check_routed(x: Tensor, weights: Sequence[Coded], experts: Tensor | None, parts: int) -> None:
     _check_weights(x, weights)
     check_routes(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
 
@@ -126,8 +141,12 @@ def _check_embedding(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: i
     check_range("token_ids", token_ids, 0, len(codes) * TILE)
 
 
-def _draw_weight(draw: Draw, matrices: int, outputs: int, inputs: int, bits: int) -> Quantised:
-    shape = matrices * -(-outputs // TILE), -(-inputs // GROUP)
+def _draw_coded(draw: Draw, *sizes: int) -> Coded:
+    return (draw_affine if draw.flag() else _draw_weight)(draw, *sizes)
+
+
+def _draw_weight(draw: Draw, matrices: int, outputs: int, inputs: int) -> Quantised:
+    shape, bits = (matrices * -(-outputs // TILE), -(-inputs // GROUP)), draw.choice([8, 4])
     codes = draw.integers(shape[0] * shape[1] * bits * 64, low=draw.choice([0, 0, 255]), end=256).to(torch.uint8)
     scales = draw.floats(*shape, TILE, dtype=torch.float32, scale=inputs**-0.5 / 2 ** (bits - 1)).half()
     packed = (draw.place(part, dense=True) for part in (codes.reshape(*shape, bits, 64), scales))
@@ -136,22 +155,24 @@ def _draw_weight(draw: Draw, matrices: int, outputs: int, inputs: int, bits: int
 
 @quantised_linear.inputs
 def _linear_inputs(draw: Draw) -> dict[str, Any]:
-    inputs, bits = draw.size(1, draw.choice([70, 400])), draw.choice([8, 4])
+    inputs = draw.size(1, draw.choice([70, 400, 700]))
     x = draw.floats(draw.size(0, draw.choice([9, 40, 300])), inputs)
-    weights = [_draw_weight(draw, 1, draw.size(1, 90), inputs, bits) for _ in range(draw.size(1, 2))]
+    weights: list[Any] = [_draw_coded(draw, 1, draw.size(1, 90), inputs) for _ in range(draw.size(1, 2))]
+    if draw.choice([False, False, False, True]):
+        weights.insert(draw.size(0, 1), Dense(draw.floats(draw.size(1, 40), inputs, scale=inputs**-0.5)))
     return {"x": draw.place(x.sign()) if draw.flag() else x, "weights": weights, "float32": draw.flag()}
 
 
 @quantised_routed_linear.inputs
 def _routed_inputs(draw: Draw) -> dict[str, Any]:
-    inputs, bits = draw.size(1, 100), draw.choice([8, 4])
+    inputs = draw.size(1, 100)
     arguments, stacks = draw_routes(draw, inputs)
-    return arguments | {"weights": [_draw_weight(draw, *stack, inputs, bits) for stack in stacks]}
+    return arguments | {"weights": [_draw_coded(draw, *stack, inputs) for stack in stacks]}
 
 
 @quantised_embedding.inputs
 def _embedding_inputs(draw: Draw) -> dict[str, Any]:
     vocab, hidden = draw.size(1, 40), draw.size(1, 100)
-    codes, scales, _, _ = _draw_weight(draw, 1, vocab, hidden, draw.choice([8, 4]))
+    codes, scales, _, _ = _draw_weight(draw, 1, vocab, hidden)
     token_ids = draw.integers(draw.size(0, 9), low=0, end=vocab)
     return {"token_ids": token_ids, "codes": codes, "scales": scales, "hidden": hidden}

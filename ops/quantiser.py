@@ -1,5 +1,7 @@
 """Rounds a weight to 8 or 4 bits, with no calibration data."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -39,16 +41,13 @@ def quantise(weight: Dense, bits: int) -> Quantised:
     return Quantised(codes.flatten(0, 1), scales.flatten(0, 1), outputs, bias)
 
 
-def _packed(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """From [tiles, 16, groups, 32]."""
-    middle = 2 ** (bits - 1)
-
-    def rounded(scales: Tensor) -> Tensor:
-        return (groups / scales.where(scales != 0, 1)).round_().clamp_(-middle, middle - 1)
-
-    # A model leans on its large weights, so their errors count for more.
-    importance = groups.abs() + groups.square().mean(-1, keepdim=True).sqrt()
-    importance /= importance.amax(-1, keepdim=True).clamp(min=1e-30)
+def fitted_scales(
+    groups: Tensor, bits: int, importance: Tensor | None = None, stored: Callable[[Tensor], Tensor] = Tensor.half
+) -> Tensor:
+    """For [..., 32], the scales [..., 1] with the least error, weighted by importance, once they are `stored`."""
+    if importance is None:  # a model leans on its large weights, so their errors count for more
+        importance = groups.abs() + groups.square().mean(-1, keepdim=True).sqrt()
+    importance = importance / importance.amax(-1, keepdim=True).clamp(min=1e-30)
 
     def total(values: Tensor) -> Tensor:
         return values.mul_(importance).sum(-1, keepdim=True)
@@ -57,9 +56,19 @@ def _packed(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     peak = highest.where(highest > -lowest, lowest)
     best, least = peak, torch.full_like(peak, torch.inf)
     for reach in _REACHES[bits]:
-        codes = rounded(peak / -reach)
-        fitted = (total(codes * groups) / total(codes * codes).clamp(min=1e-30)).half().float()
+        codes = _codes(groups, peak / -reach, bits)
+        fitted = stored(total(codes * groups) / total(codes * codes).clamp(min=1e-30)).float()
         error = total(codes.mul_(fitted).sub_(groups).square_())
         best, least = fitted.where(error < least, best), error.minimum(least)
-    quads = (rounded(best) + middle).to(torch.uint8).unflatten(3, (8, 4)).permute(0, 2, 3, 1, 4).flatten(3)
+    return best
+
+
+def _codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return (groups / scales.where(scales != 0, 1)).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _packed(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """From [tiles, 16, groups, 32]."""
+    codes = _codes(groups, best := fitted_scales(groups, bits), bits) + 2 ** (bits - 1)
+    quads = codes.to(torch.uint8).unflatten(3, (8, 4)).permute(0, 2, 3, 1, 4).flatten(3)
     return quads if bits == 8 else quads[:, :, :4] | quads[:, :, 4:] << 4, best[..., 0].transpose(1, 2)

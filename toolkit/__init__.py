@@ -9,6 +9,7 @@ from importlib import import_module as _import_module
 
 if _typing.TYPE_CHECKING:
     from . import models, ops
+    from .calibrated.api import Quantized, quantize
     from .delivery.job import Job, Stream
     from .delivery.output_queue import OutputQueue
     from .delivery.results import Piece, Result, Stats
@@ -41,6 +42,7 @@ __all__ = [
     "Job",
     "OutputQueue",
     "Piece",
+    "Quantized",
     "Reply",
     "Report",
     "Result",
@@ -63,12 +65,14 @@ __all__ = [
     "models",
     "op",
     "ops",
+    "quantize",
     "set_idle_limit",
     "swap",
     "verify",
     "warm_up",
 ]
 _HOMES = {
+    ".calibrated.api": "Quantized quantize",
     ".delivery.job": "Job Stream",
     ".delivery.output_queue": "OutputQueue",
     ".delivery.results": "Piece Result Stats",

@@ -94,4 +94,11 @@ Shorts byte_products(Bits unsigned_bytes, Ints signed_bytes);
 Ints half_products(Shorts a, Shorts b);
 #endif
 
+INLINE Ints join_halves(Ints halves, int16_t factor) { return half_products((Shorts)halves, Shorts{} + factor); }
+
+template <class V>
+INLINE V held(V x) {
+  return (V)in_register((Vec)x);
+}
+
 }  // namespace gs

@@ -25,8 +25,9 @@ class Call {
  public:
   virtual Tensor input(std::optional<Dtype> dtype, Shape shape) = 0;
   virtual bool skip_none() = 0;
-  // For a list of the named tuples of that name: runs `read` on each, whose fields are then the arguments.
+  // For a list of named tuples: runs `read` on each, whose fields are then the arguments. With no kind, `read` must ask.
   virtual void each(const char* kind, const std::function<void()>& read) = 0;
+  virtual bool is_reading(const char* kind) = 0;
   virtual double number() = 0;
   virtual int64_t integer() = 0;
   virtual bool flag() = 0;

@@ -45,13 +45,6 @@ struct Columns {
   }
 };
 
-template <class V>
-INLINE V held(V x) {
-  return (V)in_register((Vec)x);
-}
-
-INLINE Ints join_halves(Ints halves, int16_t factor) { return half_products((Shorts)halves, Shorts{} + factor); }
-
 // One group for a few tokens, with the codes where they lie. Without `Quads`, one side of each product has four
 // bits, so that sixteen of them fit each half of a lane.
 template <int Width, bool Quads, int Tokens>

@@ -2,13 +2,17 @@
 
 namespace gs {
 
+Weight dense_weight(Call& call, const Tensor& x) {
+  Tensor matrix = call.input(x.dtype, {any, x.shape[x.rank - 1]});
+  return {matrix, call.optional(x.dtype, {matrix.shape[0]}), matrix.shape[0]};
+}
+
 std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked) {
   std::vector<Weight> weights;
   weights.reserve(3);
-  int64_t depth = x.shape[x.rank - 1];
   call.each("Dense", [&] {
-    Tensor matrix = stacked ? call.input(x.dtype, {any, any, depth}) : call.input(x.dtype, {any, depth});
-    if (!stacked) return weights.push_back({matrix, call.optional(x.dtype, {matrix.shape[0]}), matrix.shape[0]});
+    if (!stacked) return weights.push_back(dense_weight(call, x));
+    Tensor matrix = call.input(x.dtype, {any, any, x.shape[x.rank - 1]});
     Tensor bias = call.optional(x.dtype, {matrix.shape[0], matrix.shape[1]});
     for (int64_t i = 0; i < matrix.shape[0]; ++i)
       weights.push_back({matrix.entry(i), bias ? bias.entry(i) : bias, matrix.shape[1]});

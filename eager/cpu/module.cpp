@@ -117,6 +117,8 @@ struct Output : OwnedTensor {
   }
 };
 
+PyObject* type_named(const char* name) { return PyDict_GetItemString(host.ops.ptr(), name); }
+
 class PythonCall final : public Call {
  public:
   PythonCall(const char* op, const nb::tuple& args, LaunchList& list, const Source& source)
@@ -135,16 +137,18 @@ class PythonCall final : public Call {
   }
 
   void each(const char* kind, const std::function<void()>& read) override {
-    nb::handle items = next(), outer = args_, type = PyDict_GetItemString(host.ops.ptr(), kind);
+    nb::handle items = next(), outer = args_, type = kind ? type_named(kind) : nullptr;
     accept(nb::isinstance<nb::tuple>(items) || nb::isinstance<nb::list>(items));
     size_t position = position_;
     for (nb::handle item : items) {
-      accept(item.type().is(type));
+      accept(!type.is_valid() || item.type().is(type));
       args_ = item, position_ = 0;
       read();
     }
     args_ = outer, position_ = position;
   }
+
+  bool is_reading(const char* kind) override { return args_.type().is(nb::handle(type_named(kind))); }
 
   Tensor output(Dtype dtype, Shape shape) override {
     OwnedTensor* owned = Output::make(source_, dtype, shape);

@@ -64,6 +64,11 @@ constexpr int64_t kQuantisedUnit = 32;
 void round_tokens(const Piece& piece);
 void multiply_quantised(const Piece& piece);
 
+// Likewise for an Affine one. Its unpacked groups go in the plan's panel.
+constexpr int64_t kPanelBytes = 32 * 1024;
+void round_for_affine(const Piece& piece);
+void multiply_affine(const Piece& piece);
+
 // Likewise for MXFP4.
 void unzip_tokens(const Piece& piece);
 void multiply_mxfp4(const Piece& piece);

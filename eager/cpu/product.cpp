@@ -119,12 +119,13 @@ void along_outputs(const Piece& piece) {
   }
 }
 
-enum class Way { quantised, mxfp4, dots, broadcast, along_outputs };
+enum class Way { quantised, affine, mxfp4, dots, broadcast, along_outputs };
 
 // What a thread's packed tokens are, so that they are packed once for all the runs that need them.
 struct Packed {
   const int64_t* places = nullptr;
   Way way = Way::quantised;
+  int64_t variant = 0;  // a Quantised weight's bits, or the address of an Affine one's order
 };
 
 template <class Body>
@@ -136,13 +137,20 @@ void compute(const Piece& piece, Packed& packed) {
   const ProductPlan& plan = piece.plan;
   const Tensor& matrix = piece.weight.matrix;
   Way way = piece.weight.is_mxfp4()                             ? Way::mxfp4
+            : piece.weight.span                                 ? Way::affine
             : piece.weight.scales                               ? Way::quantised
             : !matrix.is_dense(1)                               ? Way::along_outputs
             : plan.broadcasts && piece.count > plan.some_tokens ? Way::broadcast
                                                                 : Way::dots;
-  bool packs = packed.places != piece.places || packed.way != way, is_mixed = matrix.dtype != plan.x.dtype;
-  packed = {piece.places, way};
+  int64_t variant = way == Way::quantised ? piece.weight.bits() : reinterpret_cast<int64_t>(piece.weight.order.data);
+  bool packs = packed.places != piece.places || packed.way != way || packed.variant != variant;
+  bool is_mixed = matrix.dtype != plan.x.dtype;
+  packed = {piece.places, way, variant};
   float* to = piece.worker[plan.tokens];
+  if (way == Way::affine) {
+    if (packs) round_for_affine(piece);
+    return multiply_affine(piece);
+  }
   if (way == Way::quantised) {
     if (packs) round_tokens(piece);
     return multiply_quantised(piece);
@@ -223,8 +231,9 @@ void launch_product(Call& call, Product product) {
   accept(depth > 0);
   if (places * plan.out.shape[2] == 0) return;
   const Tensor& matrix = plan.weights[0].matrix;
-  bool is_quantised = bool(plan.weights[0].scales), dots = is_quantised || matrix.is_dense(1);
-  bool pairs = dots && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
+  bool is_quantised = std::ranges::any_of(plan.weights, [](const Weight& each) { return bool(each.scales); });
+  bool dots = is_quantised || matrix.is_dense(1);
+  bool pairs = dots && !is_quantised && kHasPairDot && plan.x.dtype == Dtype::bf16 && matrix.dtype == Dtype::bf16;
   int64_t token_bytes = depth * (pairs || (is_quantised && !plan.weights[0].is_mxfp4()) ? 2 : 4);
   plan.some_tokens = std::clamp<int64_t>(2 * kBlockBytes / token_bytes, 2 * kDotTokens, 4 * kDotTokens);
   plan.broadcasts = kCanBroadcast && tuning.broadcasts && dots && !is_quantised && tokens > plan.some_tokens;
@@ -239,10 +248,10 @@ void launch_product(Call& call, Product product) {
   plan.block = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), together));
   int64_t padded = round_up(plan.block, kQuarters);
   plan.tokens = call.scratch(padded * widened_stride(depth + 32 * is_quantised));
-  if (is_quantised) plan.row_copy = call.scratch(depth + 32);
+  if (is_quantised) plan.row_copy = call.scratch(2 * (depth + 32));
   plan.sums = call.scratch(std::max(padded * std::max(kSumsStride, kFinishedColumns), kSumsBytes / 4));
   if (plan.broadcasts) plan.carry = call.scratch<Vec>(padded * kCarriedColumns / kLanes);
-  plan.panel = call.scratch(std::max(kPanelDepth * kPanelColumns, kSumsBytes / 4));
+  plan.panel = call.scratch(std::max({kPanelDepth * kPanelColumns, kSumsBytes / 4, kPanelBytes / 4}));
   plan.places = call.scratch<int64_t>(places), plan.ends = call.scratch<int64_t>(experts);
   plan.blocks = call.scratch<Block>(places / plan.block + experts);
   Reads reads;

@@ -9,6 +9,8 @@ struct Weight {
   Tensor matrix, bias;  // [outputs, inputs], or a quantised weight's codes
   int64_t outputs;
   Tensor scales = {};  // if it is quantised
+  Tensor steps = {}, order = {};
+  int64_t span = 0;  // if it is Affine
 
   bool is_mxfp4() const { return scales && scales.dtype == Dtype::u8; }
   int64_t bits() const { return matrix.shape[2]; }
@@ -31,6 +33,8 @@ struct Product {
 
 void launch_product(Call& call, Product product);
 
+// Reads the fields of one Dense, which is not a stack.
+Weight dense_weight(Call& call, const Tensor& x);
 // Reads the next argument, a list of Dense. Each stack gives all of its matrices.
 std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked);
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from graphswitch.ops import Dense, Quantised
-from graphswitch.ops.quantised import TILE
+from graphswitch.ops import Dense
+from graphswitch.ops.quantised import TILE, Coded
 from graphswitch.ops.registry import Arguments, Op, Values
 
 _PER_CALL = frozenset(("tokens", "rows", "starts", "blocks", "slots"))  # as a tensor's first dim
 _TOKENS, _ROWS = (2, 3, 17, 65), 2  # one count for each of the ways that a launcher may take
 _CONTEXT = 140  # past the end of attention's first span
 _JUDGED = TILE  # outputs of each matrix, and rows of each table
-_TABLES = {"table": _JUDGED, "position_table": _JUDGED, "codes": 1, "scales": 1}
+_TABLES = {"table": _JUDGED, "position_table": _JUDGED, "codes": 1, "scales": 1, "steps": 1}
 # Of `extended_attention`, whose cache may be of either kind.
 _UNDECLARED = dict.fromkeys(("key_cache", "value_cache", "scales"), "blocks")
 _UNDECLARED |= {"block_tables": "rows", "seq_lens": "rows", "query_starts": "starts"}
@@ -75,12 +75,13 @@ def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Call
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), part), take
 
 
-def _first_outputs(weight: Dense | Quantised) -> Dense | Quantised:
-    if isinstance(weight, Dense):
-        return Dense(weight.matrix[..., :_JUDGED, :], None if weight.bias is None else weight.bias[..., :_JUDGED])
-    codes, scales = (tensor[:: -(-weight.outputs // TILE)].contiguous() for tensor in weight[:2])
-    bias = None if weight.bias is None else weight.bias.view(weight.matrices, -1)[:, :_JUDGED].flatten()
-    return Quantised(codes, scales, min(weight.outputs, _JUDGED), bias)
+def _first_outputs(w: Dense | Coded) -> Dense | Coded:
+    if isinstance(w, Dense):
+        return Dense(w.matrix[..., :_JUDGED, :], None if w.bias is None else w.bias[..., :_JUDGED])
+    tiled = {name: tensor for name in ("codes", "scales", "steps") if (tensor := getattr(w, name, None)) is not None}
+    firsts: dict[str, Any] = {name: tensor[:: -(-w.outputs // TILE)].contiguous() for name, tensor in tiled.items()}
+    bias = None if w.bias is None else w.bias.view(w.matrices, -1)[:, :_JUDGED].flatten()
+    return w._replace(outputs=min(w.outputs, _JUDGED), bias=bias, **firsts)
 
 
 def _first_dim(op: Op[..., Any], name: str) -> object:

@@ -47,7 +47,7 @@ def gated_linear(x: Tensor, weights: Sequence[Dense], kind: str) -> Tensor:
     if variant(x)[0] != "fused":
         return in_halves(out, matmul.linear(x, weights, True), kind)
     if out.numel():
-        tile = matmul.tile_for(x, outputs)
+        tile = matmul.tile_for(x, outputs, matmul.tile_tokens(x))
         _gated_matmul[(triton.cdiv(outputs, tile[1]),)](
             out, x, x.stride(), *matmul.parts_of(weights), len(x), kind, outputs, x.shape[1], *tile,
             num_warps=4, num_stages=3,

@@ -60,7 +60,7 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
     widths, (way, _) = [len(weight.matrix) for weight in weights], variant(x)
     out = x.new_empty(len(x), sum(widths), dtype=torch.float32 if float32 or way == "widened" else x.dtype)
     if way == "own":
-        own_product(out, x, weights)
+        own_product(out, x, weights, tile_tokens(x))
         return out
     for part, (matrix, bias) in zip(out.split(widths, 1), weights, strict=True):
         if part.numel():
@@ -71,7 +71,7 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
 def variant(x: Tensor, *_: object) -> tuple[str, object]:
     """Unless torch's settings forbid it, cuBLAS may round partial sums to its output's dtype; so that is widened."""
     if is_invariant() or (x.itemsize == 2 and len(x) <= FEW_TOKENS):
-        return "own", (tokens_in_a_tile(x), len(x) <= FEW_TOKENS)
+        return "own", (tile_tokens(x), len(x) <= FEW_TOKENS)
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(x.dtype)
     rounds_early = name and getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")
     return "widened" if rounds_early else "direct", None
@@ -88,13 +88,13 @@ def _cublas(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None
         torch.addmm(bias, x, matrix.T, out=out)
 
 
-def tokens_in_a_tile(x: Tensor) -> int:
-    return _LEAST_TOKENS if len(x) <= _LEAST_TOKENS and x.itemsize == 2 and not is_invariant() else FEW_TOKENS
+def tile_tokens(x: Tensor) -> int:
+    return _LEAST_TOKENS if len(x) <= _LEAST_TOKENS and not is_invariant() else FEW_TOKENS
 
 
-def tile_for(x: Tensor, outputs: int) -> tuple[int, int, int]:
+def tile_for(x: Tensor, outputs: int, tokens: int) -> tuple[int, int, int]:
     """Tokens, outputs and inputs. It is as wide as still leaves a program for each SM."""
-    if (tokens := tokens_in_a_tile(x)) == FEW_TOKENS:
+    if tokens == FEW_TOKENS:
         return tokens, 64 if outputs >= 8192 else 32, 128 // x.itemsize
     columns = 64 if outputs >= 16_384 else 32 if outputs >= 4096 else 16
     return tokens, columns, min(_TILE_BYTES // x.itemsize // columns, max(triton.next_power_of_2(x.shape[1]), 16))
@@ -105,9 +105,9 @@ def parts_of(weights: Sequence[Dense]) -> tuple[tuple[object, ...], ...]:
     return tuple(zip(*((w, w.stride(), None if b is None else b.contiguous()) for w, b in weights), strict=True))
 
 
-def own_product(out: Tensor, x: Tensor, weights: Sequence[Dense]) -> None:
-    """`out` is contiguous."""
-    tile = tile_for(x, out.shape[1])
+def own_product(out: Tensor, x: Tensor, weights: Sequence[Dense], tokens_in_a_tile: int = FEW_TOKENS) -> None:
+    """`out` is contiguous. With one tile for any number of tokens, a token's bits are its own."""
+    tile = tile_for(x, out.shape[1], tokens_in_a_tile)
     split = Split.of([len(weight.matrix) for weight in weights], tile[1], triton.cdiv(x.shape[1], tile[2]))
 
     def launch(grid: tuple[int, int], into: Tensor, parts: int) -> None:

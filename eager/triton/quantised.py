@@ -1,16 +1,19 @@
 """The codes are whole numbers that float16 holds exactly, so a group's product on tensor cores is exact."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphswitch.ops import Quantised
-from graphswitch.ops.quantised import GROUP
+from graphswitch.ops import Dense
+from graphswitch.ops.quantised import GROUP, Coded
 
+from .affine import codes_at, factor_at
 from .experts import COLUMNS, PLACES, places_of, routes
+from .matmul import own_product
 from .splitting import FEW_TOKENS, PROGRAMS, Split
 from .tiles import byte_codes, dot, program, run_of, widened
 
@@ -18,39 +21,51 @@ _TOKENS, _MANY_TOKENS, _RUN = 16, 64, 256
 
 
 @triton.jit
-def _codes(
-    codes: tl.tensor, output: tl.tensor, k: tl.tensor, inside: tl.tensor, GROUPS: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
-    """Less their offset, for those outputs and inputs."""
-    row = (output // 16 * GROUPS + k // 32) * BITS + k // 4 % BITS
-    code = tl.load(codes + row * 64 + output % 16 * 4 + k % 4, inside, 0).to(tl.int32)
-    if BITS == 4:
-        code = tl.where(k % 32 < 16, code & 15, code >> 4)
-    return (code - 2 ** (BITS - 1)).to(tl.float32)
+def _sums(rounded: tl.tensor, q: tl.tensor) -> tl.tensor:
+    return dot(rounded.to(tl.float16), q.to(tl.float16), tl.zeros((rounded.shape[0], q.shape[1]), tl.float32))
 
 
 @triton.jit
 def _multiply(
     rows: tl.tensor, step: tl.tensor, is_real: tl.tensor, output: tl.tensor, inside: tl.tensor, first: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, STEPS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, order: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr,
+    STEPS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum over so many groups, from the `first`. `rows` point to the starts of rows [places, 1]."""
+    """The sum over so many groups, from the `first`. `rows` point to the starts of rows [places, 1].
+
+    A span of 0 means a `Quantised` weight.
+    """
     GROUPS: tl.constexpr = (INPUTS + 31) // 32
     total = tl.zeros((rows.shape[0], output.shape[1]), tl.float32)
     for index in range(STEPS):
-        k, is_held = run_of(first + index, 32), inside & (first + index < GROUPS)
-        rounded, unit = byte_codes(widened(rows + k[None, :] * step, is_real & (k[None, :] < INPUTS)))
-        weights = _codes(codes, output, k[:, None], is_held, GROUPS, BITS)
-        sums = dot(rounded.to(tl.float16), weights.to(tl.float16), tl.zeros(total.shape, tl.float32))
-        scale = widened(scales + (output // 16 * GROUPS + first + index) * 16 + output % 16, is_held)
-        total = tl.fma(sums, unit * scale, total)
+        group = first + index
+        k, is_held = run_of(group, 32), inside & (group < GROUPS)
+        source = k if order is None else tl.load(order + k, k < INPUTS, -1)
+        rounded, unit = byte_codes(
+            widened(rows + source[None, :] * step, is_real & ((source >= 0) & (source < INPUTS))[None, :])
+        )
+        q = codes_at(codes, output, k[:, None], is_held, GROUPS, BITS) - (SPAN == 0 or BITS > 5) * 2 ** (BITS - 1)
+        if SPAN == 0:
+            scale = widened(scales + (output // 16 * GROUPS + group) * 16 + output % 16, is_held)
+            total = tl.fma(_sums(rounded, q), unit * scale, total)
+        elif BITS == 6:
+            for half in tl.static_range(2):
+                sums = _sums(rounded, tl.where(k[:, None] // 16 % 2 == half, q, 0.0))
+                total = tl.fma(sums, unit * factor_at(scales, steps, output, group, half, is_held, GROUPS, SPAN), total)
+        else:
+            total = tl.fma(
+                _sums(rounded, q), unit * factor_at(scales, steps, output, group, 0, is_held, GROUPS, SPAN), total
+            )
+            lows = factor_at(scales, steps, output, group, 1, is_held, GROUPS, SPAN)
+            total = tl.fma(-unit * tl.sum(rounded, 1, keep_dims=True), lows, total)
     return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _plain(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple, tokens: tl.tensor,
-    codes: tl.tuple, scales: tl.tuple, biases: tl.tuple, BITS: tl.constexpr,
+    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, orders: tl.tuple, biases: tl.tuple,
+    BITS: tl.constexpr, SPANS: tl.constexpr,
     TILES: tl.constexpr, STARTS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
     PARTS: tl.constexpr, STEPS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -63,7 +78,7 @@ def _plain(
                 part = program(1) + turn
                 share = _multiply(
                     x + token * strides[0], strides[1], token < tokens, column, inside, part * STEPS,
-                    codes[i], scales[i], STEPS, INPUTS, BITS[i],
+                    codes[i], scales[i], steps[i], orders[i], BITS[i], SPANS[i], STEPS, INPUTS,
                 )  # fmt: skip
                 if biases[i] is not None:
                     share += widened(biases[i] + column, inside & (part == 0))
@@ -73,33 +88,41 @@ def _plain(
 
 @triton.jit(do_not_specialize=["experts"])
 def _by_expert(
-    out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, strides: tl.tuple, order: tl.tensor, starts: tl.tensor,
-    experts: tl.tensor, CHOICES: tl.constexpr, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, BITS: tl.constexpr,
+    out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, strides: tl.tuple, places: tl.tensor, starts: tl.tensor,
+    experts: tl.tensor, CHOICES: tl.constexpr, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, order: tl.tensor,
+    bias: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PLACES: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    expert, place = places_of(order, starts, experts, PLACES)
+    expert, place = places_of(places, starts, experts, PLACES)
     if tl.max(place) >= 0:
         column = run_of(program(1), COLUMNS)[None, :]
         total = _multiply(
             x + place // CHOICES * strides[0] + place % CHOICES * strides[1], strides[2], place >= 0,
             expert * ((OUTPUTS + 15) // 16 * 16) + column, column < OUTPUTS, 0,
-            codes, scales, (INPUTS + 31) // 32, INPUTS, BITS,
+            codes, scales, steps, order, BITS, SPAN, (INPUTS + 31) // 32, INPUTS,
         )  # fmt: skip
         if bias is not None:
             total += widened(bias + expert * OUTPUTS + column, column < OUTPUTS)
         tl.store(out + place * out_stride + column, total, (place >= 0) & (column < OUTPUTS))
 
 
-def _arguments(weight: Quantised) -> tuple[object, ...]:
-    return weight.codes, weight.scales, None if weight.bias is None else weight.bias.contiguous(), weight.codes.shape[2]
+def _arguments(w: Coded) -> tuple[object, ...]:
+    steps, span, order = w[4:] or (None, 0, None)
+    return w.codes, w.scales, steps, order, None if w.bias is None else w.bias.contiguous(), w.codes.shape[2], span
 
 
-def variant(first: Tensor, *_: object) -> int:
-    """The tokens in a tile of a plain product. A group's sum is exact, so the tile changes no bit."""
-    return _MANY_TOKENS if first.ndim == 2 and len(first) > FEW_TOKENS else _TOKENS
+def _tokens_in_a_tile(x: Tensor) -> int:
+    """A group's sum is exact, so the tile changes no bit."""
+    return _MANY_TOKENS if len(x) > FEW_TOKENS else _TOKENS
 
 
-def quantised_linear(x: Tensor, weights: Sequence[Quantised], float32: bool) -> Tensor:
+def variant(first: Tensor, *_: object) -> object:
+    return _tokens_in_a_tile(first) if first.ndim == 2 else None
+
+
+def quantised_linear(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor:
+    if any(isinstance(weight, Dense) for weight in weights):
+        return torch.cat([(_dense if isinstance(w, Dense) else quantised_linear)(x, [w], float32) for w in weights], 1)
     # One program has too few bytes in flight to keep its SM busy, so there are several for each.
     split = Split.of([weight.outputs for weight in weights], COLUMNS, triton.cdiv(x.shape[1], GROUP), 4 * PROGRAMS)
     out = x.new_empty(len(x), split.first_outputs[-1], dtype=torch.float32 if float32 else x.dtype)
@@ -107,21 +130,27 @@ def quantised_linear(x: Tensor, weights: Sequence[Quantised], float32: bool) -> 
     def launch(grid: tuple[int, int], into: Tensor, parts: int) -> None:
         _plain[grid](
             into, x, x.stride(), len(x), *zip(*map(_arguments, weights), strict=True), *split[:2], out.shape[1],
-            x.shape[1], parts, split.steps, variant(x), COLUMNS, maxnreg=255,
+            x.shape[1], parts, split.steps, _tokens_in_a_tile(x), COLUMNS, maxnreg=255,
         )  # fmt: skip
 
-    split.run(out, variant(x), launch)
+    split.run(out, _tokens_in_a_tile(x), launch)
     return out
 
 
-def quantised_routed_linear(x: Tensor, weights: Sequence[Quantised], experts: Tensor | None, parts: int) -> Tensor:
+def _dense(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor:
+    out = x.new_empty(len(x), len(weights[0].matrix), dtype=torch.float32 if float32 else x.dtype)
+    own_product(out, x, weights)
+    return out
+
+
+def quantised_routed_linear(x: Tensor, weights: Sequence[Coded], experts: Tensor | None, parts: int) -> Tensor:
     out, launches = routes(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
     for weight, (grid, *arguments) in zip(weights, launches, strict=True):
         if out.numel():
             _by_expert[grid](
                 *arguments, weight.matrices, out.shape[1], *_arguments(weight), weight.outputs, x.shape[2],
                 PLACES, COLUMNS,
-                maxnreg=128,  # left to itself, the assembler takes fewer registers, and spills
+                maxnreg=168,  # left to itself, the assembler takes fewer registers, and spills
             )  # fmt: skip
     return out
 
@@ -135,7 +164,8 @@ def _look_up(
     row, k = tl.load(token_ids + program(0)), run_of(program(1), RUN)
     inside = (k < HIDDEN) & (row >= 0) & (row < rows)
     scale = tl.load(scales + (row // 16 * GROUPS + k // 32) * 16 + row % 16, inside, float("nan")).to(tl.float32)
-    tl.store(out + program(0) * HIDDEN + k, _codes(codes, row, k, inside, GROUPS, BITS) * scale, k < HIDDEN)
+    weights = (codes_at(codes, row, k, inside, GROUPS, BITS) - 2 ** (BITS - 1)) * scale
+    tl.store(out + program(0) * HIDDEN + k, weights, k < HIDDEN)
 
 
 def quantised_embedding(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int) -> Tensor:

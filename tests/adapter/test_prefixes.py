@@ -129,9 +129,9 @@ def test_beams_read_their_prompt_once(model, monkeypatch):
 def test_the_report_times_the_first_token_and_the_rest(model, monkeypatch):
     clock, execute = [100.0], ModelRunner.execute
 
-    def slow(runner, plan, rule):
+    def slow(runner, plan, *rest):
         clock[0] += 0.5 if max(plan.values()) == 1 else 3
-        return execute(runner, plan, rule)
+        return execute(runner, plan, *rest)
 
     monkeypatch.setattr(ModelRunner, "execute", slow)
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])

@@ -40,11 +40,10 @@ def test_kernel_matches_its_definition(cuda, op, invariant, share, pytestconfig,
     assert op.kernels[-1].name.startswith("cuda/")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("op", [op for op in OPS if kernel_for(op).name == "cuda/triton"], ids=lambda op: op.name)
-def test_the_first_use_check_passes_a_sound_kernel_whatever_its_arguments(cuda, op, share, pytestconfig):
-    gs.testing.check_op(
-        op, op.kernels[-1].name, examples=share(10), seed=pytestconfig.getoption("seed"), compiled=False
-    )
+def test_the_first_use_check_passes_a_sound_kernel_whatever_its_arguments(cuda, op, pytestconfig):
+    gs.testing.check_op(op, op.kernels[-1].name, examples=10, seed=pytestconfig.getoption("seed"), compiled=False)
     assert set(op.kernels[-1].run._trials.values()) <= {""}
 
 
@@ -121,7 +120,7 @@ def test_attention_over_many_spans_and_many_rows(cuda, query_lens):
 def test_a_split_sum_has_the_same_bits_in_one_program_as_in_many(cuda, bits):
     generator = torch.Generator().manual_seed(0)
     x, matrix, bias = (torch.randn(shape, generator=generator).bfloat16() for shape in ((70, 300), (40, 300), (40,)))
-    weight = ops.Dense(matrix, bias) if bits == 16 else ops.quantise(matrix, bits)._replace(bias=bias)
+    weight = ops.Dense(matrix, bias) if bits == 16 else ops.quantise(ops.Dense(matrix, bias), bits)
     weights = [tree_map_only(torch.Tensor, lambda tensor: tensor.to(cuda.device), weight)] * 2
     with gs.mode(invariant=True):
         few, many = (

@@ -189,9 +189,9 @@ def test_it_watches_the_steps_that_an_unwatched_call_takes(model, options, monke
         rows = [[5, 6, 7] * 14] if "prompt_lookup_num_tokens" in options else tiny.ids(40, 40, 5)
         return [model.generate(**tiny.padded(rows), max_new_tokens=30, **options) for _ in range(2)]
 
-    def spy(runner, plan, rule):
+    def spy(runner, plan, *rest):
         steps[gs.current_mode()].append([(count, len(request.drafts)) for request, count in plan.items()])
-        return execute(runner, plan, rule)
+        return execute(runner, plan, *rest)
 
     steps, execute = defaultdict(list), ModelRunner.execute
     monkeypatch.setattr(ModelRunner, "execute", spy)

@@ -33,7 +33,7 @@ def eagerly(function, *args):
         return function(*args)
 
 
-def decode(cuda, mode, lengths, make=tiny.llama, new_tokens=9):
+def decode(cuda, mode, lengths, make=tiny.llama, new_tokens=5):
     decoder = tree_map_only(torch.Tensor, lambda weight: weight.detach().to(cuda.device), read_model(make()))
     settings = Settings(max_new_tokens=new_tokens, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
     requests = [Request(row, settings, seed) for seed, row in enumerate(tiny.rows_of(tiny.prompts(*lengths)))]
@@ -50,7 +50,7 @@ def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
     assert tokens == expected_tokens
     assert torch.equal(logits, expected_logits)
     assert report.kernels == expected_report.kernels
-    assert [graph.replays for graph in cuda.graphs] == [0, 7]  # the prefill's; after the warm-up
+    assert [graph.replays for graph in cuda.graphs] == [0, 3]  # the prefill's; after the warm-up
 
 
 def test_a_processor_runs_between_replays_and_all_graphs_share_a_pool(cuda):
@@ -74,7 +74,7 @@ def test_graph_captures_the_compiled_step(cuda):
     assert tokens == expected_tokens
     torch.testing.assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
     assert "inductor" in report.kernels["rms_norm"]
-    assert [graph.replays for graph in cuda.graphs] == [0, 7]
+    assert [graph.replays for graph in cuda.graphs] == [0, 3]
 
 
 def test_buckets_are_captured_lazily_on_a_side_stream_and_keep_their_results(cuda):

@@ -20,6 +20,7 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 from transformers.utils import CONFIG_NAME
+from transformers.utils.hub import cached_file
 from transformers.utils.import_utils import is_peft_available
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 
@@ -57,9 +58,29 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
     return None if name is None else getattr(torch, str(name).removeprefix("torch."))
 
 
+def gguf_file(name: str | os.PathLike[str]) -> Path | None:
+    """If the name is a GGUF file's: its path, or a Hugging Face name with the file's own after it."""
+    if not str(name).lower().endswith(".gguf") or Path(name).is_dir():
+        return None
+    *repository, file = str(name).split("/", 2)
+    if Path(name).is_file():
+        return Path(name)
+    if len(repository) < 2 or str(name).startswith((".", "/", "~")) or Path(repository[0]).is_dir():
+        raise ValueError("there is no such file")
+    return Path(cached_file("/".join(repository), file) or "")
+
+
+def method_of(config: dict[str, Any]) -> str | None:
+    """By which a checkpoint is quantised."""
+    method: str | None = (config.get("quantization_config") or {}).get("quant_method")
+    return method
+
+
 def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]:
     """Where `from_pretrained` finds the weights, and whether the name has an adapter to go on them."""
     with loading(name):
+        if gguf_file(name) is not None:
+            return name, False
         if str(name).startswith((".", "/", "~")) and not Path(name).exists():
             raise ValueError("there is no such folder")
         if (file := find_adapter_config_file(str(name))) is None:
@@ -76,6 +97,10 @@ def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]
 def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
     base, _ = base_of(name)
     with loading(name if base == name else f"{base}, the base of the adapter {name}"):
+        if (path := gguf_file(base)) is not None:
+            from .gguf.checkpoint import GgufCheckpoint
+
+            return GgufCheckpoint(path).config | {"quantization_config": {"quant_method": "gguf"}}
         config: dict[str, Any] = PreTrainedConfig.get_config_dict(base)[0]
         if not config:
             raise ValueError("it has no config.json")
@@ -86,8 +111,10 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
     """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
     config, (base, has_adapter) = read_config(name), base_of(name)
     is_ours = is_telechat(config)
+    if method_of(config) == "gguf":
+        raise ValueError(f"{name} is a GGUF file, which only the engine, generate, chat and serve can open")
     with loading(name), _without_adapter(base) if has_adapter and base == name else nullcontext(base) as weights:
-        kind: Any = TeleChat2ForCausalLM if is_ours else _auto_class(config)
+        kind: Any = TeleChat2ForCausalLM if is_ours else auto_class(config)
         model, found = kind.from_pretrained(
             weights, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
         )
@@ -98,7 +125,7 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
         return model.eval()
 
 
-def _auto_class(config: dict[str, Any]) -> Any:
+def auto_class(config: dict[str, Any]) -> Any:
     """A causal model, unless the checkpoint is of an encoder and a decoder, or takes images that we can give it."""
     kind = config.get("model_type")
     if config.get("is_encoder_decoder") and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
@@ -135,7 +162,7 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
-        advice = "" if Path(name).is_dir() else "; give a Hugging Face name or a folder that holds one"
+        advice = "" if Path(name).exists() else "; give a Hugging Face name or a folder that holds one"
         raise ValueError(f"cannot load the model {str(name)!r}{advice} ({_cause(error)})") from error
 
 
@@ -144,6 +171,10 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     if Path(name).is_dir() and not any(Path(name, file).exists() for file in _TOKENIZER_FILES):
         return None if (base := base_of(name)[0]) == name else load_tokenizer(base)
     try:
+        if (path := gguf_file(name)) is not None:
+            from .gguf.tokenizer import load_gguf_tokenizer
+
+            return load_gguf_tokenizer(path)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"cannot load the tokenizer of {str(name)!r} ({_cause(error)})") from error

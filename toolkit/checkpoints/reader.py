@@ -1,25 +1,20 @@
 """Reads from a checkpoint just those parts that views of a model on the meta device stand for."""
 
-import json
 import math
-import os
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, UntypedStorage
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+from graphswitch.models.coded import CodedMatrix, Rows
+
+from .stored import Stored
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """A stored tensor, and its place in a weight. transformers stacks some weights from several."""
 
     key: str
@@ -28,42 +23,48 @@ class _Tile(NamedTuple):
 
 
 class Checkpoint:
-    """The safetensors files of a name or a folder. Opening it reads only their headers."""
+    """Stored tensors, by their keys."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        files: list[Any] = [safe_open(path, "pt") for path in _paths(name)]
-        self._stored = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+    def __init__(self, stored: Mapping[str, Stored]) -> None:
+        self.stored = dict(stored)
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the first floating tensor."""
-        return next(filter(None, (_FLOATS.get(each.get_dtype()) for each in self._stored.values())), torch.float32)
+        plain = (each.dtype for each in self.stored.values() if not isinstance(each, CodedMatrix))
+        return next(filter(_is_floating, plain), torch.float32)
 
-    def tiles_for(self, model: Any) -> dict[str, list[_Tile]]:
+    def adjust(self, model: Any) -> None:
+        """Change what its config cannot say, in a model whose weights have no values yet."""
+
+    def tiles_for(self, model: Any) -> dict[str, list[Tile]]:
         """By the model's names, which transformers' own rules give."""
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
         rules, weights = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         tiles = defaultdict(list)
-        for key, stored in self._stored.items():
+        for key, stored in self.stored.items():
             name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
             if name not in weights and key in weights:
                 name, pattern = key, None
-            shape = tuple(stored.get_shape())
+            shape = stored.shape
             if pattern is None:
-                tiles[name].append(_Tile(key, (0,) * len(shape), shape))
+                tiles[name].append(Tile(key, (0,) * len(shape), shape))
             else:
                 converter = next(each for each in converters if pattern in each.source_patterns)
                 tiles[name].append(_expert_tile(key, shape, converter, pattern))
         return dict(tiles)
 
     def read(self, key: str, box: Sequence[slice]) -> Tensor:
-        if (kind := self._stored[key].get_dtype()) not in _FLOATS and not (
-            kind == "U8" and key.endswith(("_blocks", "_scales"))
+        stored = self.stored[key]
+        if not _is_floating(stored.dtype) and not (
+            stored.dtype == torch.uint8 and key.endswith(("_blocks", "_scales"))
         ):
-            raise ValueError(f"{key} is stored as {kind}, and only floating weights can be split")
-        part: Tensor = self._stored[key][tuple(box[-len(self._stored[key].get_shape()) :])]
-        return part
+            raise ValueError(f"{key} is stored as {stored.dtype}, which its config does not explain")
+        return stored[tuple(box[-len(stored.shape) :])]
 
 
 class Reader:
@@ -73,7 +74,7 @@ class Reader:
         self._checkpoint, self._device = checkpoint, device
         tiles, weights = checkpoint.tiles_for(model), model.state_dict()
         self.unexpected = sorted(tiles.keys() - weights.keys())
-        self._sources: dict[UntypedStorage, tuple[torch.Size, list[_Tile]]] = {}
+        self._sources: dict[UntypedStorage, tuple[torch.Size, list[Tile]]] = {}
         for name in weights.keys() & tiles.keys():
             _check_cover(name, weights[name].shape, tiles[name])
             self._sources[weights[name].untyped_storage()] = weights[name].shape, tiles[name]
@@ -89,6 +90,18 @@ class Reader:
         if key not in self._read:
             self._read[key] = self._values(view)
         return self._read[key]
+
+    def coded_rows(self, view: Tensor) -> list[list[Rows]] | None:
+        """As `coded.Find`."""
+        shape, tiles = self._sources.get(view.untyped_storage(), (None, [])) if view.is_meta else (None, [])
+        parts: defaultdict[int, list[Rows]] = defaultdict(list)
+        for tile in sorted(tiles, key=lambda tile: tile.start):
+            if not isinstance(matrix := self._checkpoint.stored[tile.key], CodedMatrix):
+                return None
+            if len(tile.shape) == 2:
+                return [[rows]] if (rows := Rows.of(view, matrix)) else None
+            parts[tile.start[1]].append(Rows(matrix, 0, matrix.shape[0]))
+        return list(parts.values()) if view.shape == shape and view.is_contiguous() else None
 
     def _values(self, view: Tensor) -> Tensor:
         shape, tiles = self._sources[view.untyped_storage()]
@@ -113,29 +126,20 @@ class Reader:
         return box.as_strided(view.shape, [sum(count * stride for count, stride in step) for step in steps])
 
 
-def _paths(name: str | os.PathLike[str]) -> list[Any]:
-    if whole := cached_file(name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
-        return [whole]
-    if not (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)):
-        raise ValueError("only safetensors can be read in parts, and it has none; save it again with save_pretrained")
-    with open(index, "rb") as file:  # noqa: PTH123
-        return [cached_file(name, part) for part in sorted(set(json.load(file)["weight_map"].values()))]
+def _is_floating(dtype: Any) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point
 
 
-def _expert_tile(key: str, shape: tuple[int, ...], converter: Any, pattern: str) -> _Tile:
+def _expert_tile(key: str, shape: tuple[int, ...], converter: Any, pattern: str) -> Tile:
     """Experts are stacked by their number, and each one's gate and up then joined by outputs."""
-    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
     numbers = re.findall(r"\.(\d+)\.", key)
-    if (
-        not numbers
-        or len(shape) != 2
-        or steps != [(loading.MergeModulelist, 0), (loading.Concatenate, 1)][: len(steps)]
-    ):
+    if not numbers or len(shape) != 2 or steps != [("MergeModulelist", 0), ("Concatenate", 1)][: len(steps)]:
         raise ValueError(f"transformers converts {key} while loading, so it cannot be read in parts")
-    return _Tile(key, (int(numbers[-1]), converter.source_patterns.index(pattern) * shape[0], 0), (1, *shape))
+    return Tile(key, (int(numbers[-1]), converter.source_patterns.index(pattern) * shape[0], 0), (1, *shape))
 
 
-def _check_cover(name: str, shape: torch.Size, tiles: Sequence[_Tile]) -> None:
+def _check_cover(name: str, shape: torch.Size, tiles: Sequence[Tile]) -> None:
     ends = tuple(map(max, zip(*(map(sum, zip(tile.start, tile.shape, strict=True)) for tile in tiles), strict=True)))
     if ends != shape or sum(math.prod(tile.shape) for tile in tiles) != shape.numel():
         raise ValueError(f"what it has for {name} does not make the shape that its config gives, {list(shape)}")

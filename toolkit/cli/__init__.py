@@ -8,6 +8,7 @@ from .bench import bench
 from .chat import chat
 from .doctor import doctor
 from .generate import generate
+from .quantize import quantize
 from .run import CONTEXT, run
 from .serve import serve
 from .verify import verify
@@ -38,6 +39,7 @@ def _options(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(quantize)
 app.command(context_settings=CONTEXT)(run)
 app.command()(verify)
 app.command()(bench)

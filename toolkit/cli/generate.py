@@ -131,7 +131,7 @@ def generate(
             results = stack.enter_context(OutputFile(output, keep, lines, settings))
 
         from graphswitch.checkpoints.loading import read_config
-        from graphswitch.checkpoints.shard import is_mxfp4
+        from graphswitch.checkpoints.shard import is_read_by_us
         from graphswitch.engine.request import NoValidToken
 
         from .answer import stream_answer, stream_from_engine
@@ -147,7 +147,7 @@ def generate(
         recommend_replay(mode, device)
         if source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
-        elif parallel or schema is not None or is_mxfp4(read_config(model)):
+        elif parallel or schema is not None or is_read_by_us(read_config(model)):
             stream_from_engine(prompt or "", params, raw, system, model, options)
         else:
             stream_answer(prompt or "", params, raw, system, model, **options)

@@ -12,7 +12,7 @@ from graphswitch.choices import check_dtype, check_quantisation, checked_mode, m
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Model = Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")]
+Model = Annotated[str, typer.Option(help="A Hugging Face name, a folder, or a GGUF file.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
 Quantize = Annotated[str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights.")]

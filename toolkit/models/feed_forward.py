@@ -8,7 +8,7 @@ import graphswitch.ops as ops
 from graphswitch.ops.fused import can_fuse, gated_linear
 
 from .parts import Mixture, Mlp, MlpAndMixture, Mxfp4, Weights
-from .projections import normalise, project
+from .projections import is_dense, normalise, project
 
 
 def feed_forward(x: Tensor, residual: Tensor, m: Mlp | Mixture | MlpAndMixture, float32: bool) -> Tensor:
@@ -23,7 +23,7 @@ def feed_forward(x: Tensor, residual: Tensor, m: Mlp | Mixture | MlpAndMixture, 
 
 def _mlp(x: Tensor, mlp: Mlp, float32: bool = False) -> Tensor:
     weights, adapters = mlp.up
-    if mlp.gated and can_fuse(x) and not adapters and isinstance(weights[0], ops.Dense):
+    if mlp.gated and can_fuse(x) and not adapters and is_dense(weights):
         x = gated_linear(x, weights if len(weights) == 2 else _halves(weights[0]), mlp.activation)
     else:
         x = (ops.gated_activation if mlp.gated else ops.activation)(project(x, mlp.up), mlp.activation)

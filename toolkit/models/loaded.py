@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
 from graphswitch.ops.registry import tensors_in
-from graphswitch.ops.scope import LOSSLESS, Quantisation
+from graphswitch.ops.scope import LOSSLESS, Quantisation, active_scope
 
 from .checksum import checksums
 from .compiled import CompiledForward
+from .compressed_tensors import holds_codes
 from .decoder import Forward
 from .parts import Decoder
 from .quantising import quantised, with_cache
@@ -77,13 +78,16 @@ def load(model: nn.Module, quantisation: Quantisation = LOSSLESS, *, watch: bool
     changes. That check misses a quantised copy whose weight was written through `.data`, which `afresh` does not.
     """
     known = _in_use[model].get(quantisation) if model in _in_use else None
-    if known is not None and not (afresh and quantisation.weights) and known.snapshot.matches(model):
+    if holds_codes(model) and (scope := active_scope()) is not None and scope.observer is not None:
+        raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
+    has_copies = bool(quantisation.weights) or holds_codes(model)
+    if known is not None and not (afresh and has_copies) and known.snapshot.matches(model):
         return known
     own = read_model(model)
     decoder = quantised(with_cache(own, quantisation.cache), quantisation.weights)
     if not watch:
         return LoadedModel(decoder, is_borrowed=True)
-    watched = _Watched(model, decoder, own, bool(quantisation.weights))
+    watched = _Watched(model, decoder, own, has_copies)
     _in_use.setdefault(model, WeakValueDictionary())[quantisation] = watched
     return watched
 

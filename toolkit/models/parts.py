@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops import Dense, LowRank, Quantised
+from graphswitch.ops import Affine, Dense, LowRank, Quantised
 
-Weights = tuple[Any, ...]  # all Dense, or all Quantised
+Weights = tuple[Any, ...]  # Dense, Quantised or Affine; of stacks, all are Dense or none is
 
 
 class Linear(NamedTuple):
@@ -216,7 +216,7 @@ class VocabShare(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    table: Tensor | Quantised
+    table: Tensor | Quantised | Affine
     scale: float = 1.0
     position_table: Tensor | None = None
     norm: Norm | None = None

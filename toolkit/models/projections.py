@@ -1,15 +1,22 @@
-"""The two things that every part of a layer does."""
+"""What every part of a layer does."""
 
 from torch import Tensor
 
 import graphswitch.ops as ops
 
-from .parts import Linear, Norm
+from .parts import Linear, Norm, Weights
+
+
+def is_dense(weights: Weights) -> bool:
+    for weight in weights:  # noqa: SIM110 - every product asks, and a generator is slower
+        if type(weight) is not ops.Dense:
+            return False
+    return True
 
 
 def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
     weights, adapters = linear
-    y = (ops.linear if isinstance(weights[0], ops.Dense) else ops.quantised_linear)(x, weights, float32)
+    y = (ops.linear if is_dense(weights) else ops.quantised_linear)(x, weights, float32)
     if adapters:
         ops.add_low_rank(y, x, adapters)
     return y

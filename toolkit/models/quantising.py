@@ -16,7 +16,9 @@ from graphswitch.ops import Dense, Quantised, quantise
 from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Quantisation
 
+from . import compressed_tensors
 from .checksum import checksums
+from .coded import is_coded
 from .parts import Decoder, Embedding, Linear, Mixture, Mxfp4
 from .reading import Unsupported
 
@@ -44,6 +46,10 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
     """The embedding and the output layer get 8 bits in either case. Routers, latent projections and MXFP4 are kept."""
     if kind is None:
         return decoder
+    if is_coded(decoder):
+        raise Unsupported(
+            "its weights are quantised already, and would only lose by a second rounding; leave out quantize"
+        )
     matrices = {placement(tensor): tensor for tensor in tensors_in(decoder) if tensor.ndim > 1}
     copy = partial(_copy, dict(zip(matrices, checksums(list(matrices.values())), strict=True)))
 
@@ -80,6 +86,7 @@ def current_copy(matrix: Tensor, bits: int) -> Quantised:
 def forget_copies() -> None:
     with _making:
         _copies.clear()
+    compressed_tensors.forget_copies()
 
 
 def _copy(sums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:

@@ -11,8 +11,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.ops import Dense, LowRank
+from graphswitch.ops.quantised import Coded
 from graphswitch.ops.shapes import FLOATS
 
+from .compressed_tensors import is_compressed, is_its_wrapper, weight_of
 from .parts import Decoder, DeltaRule, Linear, Mxfp4, Rope, Router, Scalar
 from .provenance import (
     is_library_code,
@@ -61,7 +63,7 @@ def linears(*modules: Any) -> Linear:
         if (type(module).__module__, type(module).__name__) == _LORA:
             adapters += _adapters_of(module, sum(len(weight.matrix) for weight in weights))
             module = module.base_layer
-        matrix = module.weight.T if is_stock(module, "Conv1D") else expect(module, "Linear").weight
+        matrix = module.weight.T if is_stock(module, "Conv1D") else _weight(expect(module, "Linear"))
         weights.append(Dense(matrix, module.bias))
     return Linear(tuple(weights), tuple(adapters))
 
@@ -82,8 +84,14 @@ def _adapters_of(module: Any, column: int) -> Iterator[LowRank]:
 def table_of(module: Any, kind: str | type = "Embedding") -> Tensor:
     if expect(module, kind).max_norm is not None:
         raise Unsupported("an embedding with max_norm is not supported")
-    weight: Tensor = module.weight
-    return weight
+    return _weight(module)
+
+
+def _weight(module: Any) -> Tensor:
+    try:
+        return weight_of(module)
+    except ValueError as error:
+        raise Unsupported(str(error)) from None
 
 
 def activation_of(module: Any) -> str:
@@ -139,11 +147,15 @@ def walk(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
-    if module._forward_pre_hooks or not all(map(_is_harmless, module._forward_hooks.values())):
+    hooks = module._forward_pre_hooks.values(), module._forward_hooks.values()
+    if not all(map(is_its_wrapper, hooks[0])) or not all(map(_is_harmless, hooks[1])):
         return "has a forward hook; remove it"
-    if "forward" in vars(module) or module._compiled_call_impl is not None:
+    if "_original_forward_func" in vars(module):
+        return "has been widened by compressed-tensors, as a call on stock does; load the model again"
+    has_own_forward = "forward" in vars(module) and not (is_compressed(module) and is_its_wrapper(module.forward))
+    if has_own_forward or module._compiled_call_impl is not None:
         return "has had its forward replaced or compiled; use the plain model"
-    if replaced := vars(module).keys() & methods:
+    if replaced := vars(module).keys() & methods - {"forward"}:
         return f"has had its {min(replaced)} replaced; use the plain model"
     if module.training and isinstance(module, nn.Dropout) and module.p > 0:
         return "is an active dropout; call model.eval()"
@@ -173,7 +185,9 @@ def check_weights(decoder: Decoder) -> None:
 
     def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
         for part in parts:
-            if isinstance(part, tuple):
+            if isinstance(part, Coded):
+                check((part.codes, part.bias), (torch.uint8, dtype))
+            elif isinstance(part, tuple):
                 own = FLOATS if isinstance(part, Rope | LowRank | DeltaRule | Scalar) else dtypes
                 check(part, {Router: (dtype, torch.float32), Mxfp4: (dtype, torch.uint8)}.get(type(part), own))
             elif not isinstance(part, Tensor):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig
 
+from .compressed_tensors import holds_codes, with_compressed
 from .parts import Decoder
 from .reading import Unsupported, check_untouched, check_weights
 
@@ -66,6 +67,11 @@ def description_of(model: nn.Module) -> type[Description]:
 def read_model(model: nn.Module) -> Decoder:
     """A decoder over the model's own tensors, as they are now. Raises Unsupported if it could differ from stock."""
     decoder = described(model)
+    if holds_codes(model):
+        try:
+            decoder = with_compressed(decoder)
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
     check_weights(decoder)
     return decoder
 

@@ -22,7 +22,7 @@ from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
 from graphswitch.engine.scheduler import SchedulerConfig
 from graphswitch.engine.speculation import MOST_DRAFTS
-from graphswitch.engine.step_sizes import is_remote, step_sizes
+from graphswitch.engine.step_sizes import ON_CPU, is_remote, step_sizes
 from graphswitch.frontend import checks
 from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
@@ -48,6 +48,13 @@ from .requests import checked_params, context_of, new_request
 from .served import Served, way_of
 
 _MOST_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
+
+
+class _ByDevice(int):
+    """A default that is the CPU's, and that a GPU raises. The same number, if it is given, holds on any device."""
+
+
+_BY_DEVICE = _ByDevice(ON_CPU.prefill_tokens)
 
 
 class Engine:
@@ -86,7 +93,7 @@ class Engine:
         *,
         mode: str | None = None,
         max_batch_size: int = 64,
-        max_prefill_tokens: int | None = None,
+        max_prefill_tokens: int = _BY_DEVICE,
         block_size: int = BLOCK_SIZE,
         num_blocks: int | None = None,
         prefix_cache: bool = True,
@@ -116,7 +123,8 @@ class Engine:
             self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
             self.report = Report(self._mode_config().mode)
             most_rows = checks.integer("max_batch_size", max_batch_size, 1)
-            chunk = None if max_prefill_tokens is None else checks.integer("max_prefill_tokens", max_prefill_tokens, 1)
+            is_given = max_prefill_tokens is not _BY_DEVICE
+            chunk = checks.integer("max_prefill_tokens", max_prefill_tokens, 1) if is_given else None
             checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)

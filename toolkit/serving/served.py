@@ -15,12 +15,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from graphswitch.checkpoints.loading import (
     chosen_device,
     chosen_dtype,
+    gguf_file,
     load_model,
     load_tokenizer,
     loading,
+    method_of,
     read_config,
 )
-from graphswitch.checkpoints.shard import is_mxfp4, load_shard
+from graphswitch.checkpoints.shard import is_read_by_us, load_shard
 from graphswitch.frontend.client import Models
 from graphswitch.frontend.grammars import Grammars
 from graphswitch.frontend.prompts import PrivateTokenizer
@@ -80,8 +82,9 @@ class Served:
         elif isinstance(model, ForeignModel):
             self._target = self._own(_read(model, "model"))
         origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
+        path = None if self.is_borrowed else gguf_file(model)
         if tokenizer is None and origin:
-            with suppress(ValueError):  # ids need none, and one that needs the checkpoint's code must be passed in
+            with suppress(*[ValueError] * (path is None)):  # ids need none, and a checkpoint's code is never run
                 tokenizer = load_tokenizer(origin)
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
         self._origin, self.tokenizer = origin, _checked(getattr(self._processor, "tokenizer", tokenizer))
@@ -89,11 +92,15 @@ class Served:
         self.encoder = PrivateTokenizer(self.tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
         self._end_ids: tuple[int, ...] | None = None
+        if path is not None:
+            from graphswitch.checkpoints.gguf.tokenizer import end_ids_of
+
+            self._end_ids = tuple(end_ids_of(path, self.tokenizer))
         if isinstance(self.drafter, _Name):
-            drafter = self._load_drafter(self.drafter, self._read_target().decoder)
-            self._drafter = LoadedModel(_read(drafter, "draft model"))
+            self._drafter = LoadedModel(self._load_drafter(self.drafter, self._read_target().decoder))
         if quantisation.weights is not None and _own_code_of(self._read_target()) is None:
-            self._keep_only([each and quantised(each.decoder, quantisation.weights) for each in self.read()])
+            with _refusing("model"):
+                self._keep_only([each and quantised(each.decoder, quantisation.weights) for each in self.read()])
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -161,8 +168,12 @@ class Served:
         self._towers = self.towers
         self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False
 
-    def _load_drafter(self, name: Any, target: Decoder) -> Any:
-        drafter = load_model(name, target.dtype).to(target.device)
+    def _load_drafter(self, name: Any, target: Decoder) -> Decoder:
+        if is_read_by_us(read_config(name)):
+            with _refusing("draft model"):
+                _, drafter = load_shard(name, None, str(target.device), target.dtype)
+        else:
+            drafter = _read(load_model(name, target.dtype).to(target.device), "draft model")
         own = None if self.tokenizer is None else load_tokenizer(name)
         if own is not None:
             ours = self.tokenizer.get_vocab()
@@ -219,10 +230,15 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
             )
     if is_split and any(issubclass(DESCRIPTIONS.get(each, object), Multimodal) for each in named):
         raise ValueError("a multimodal model cannot be split over ranks yet; use tensor_parallel=1")
-    if is_split or is_mxfp4(config):
+    if is_split or is_read_by_us(config):
         with _refusing("model"):
             return load_shard(name, place if is_split else None, device, dtype)
-    model = load_model(name, dtype).to(device)
+    try:
+        model = load_model(name, dtype).to(device)
+    except ValueError as error:
+        if (method := method_of(config)) is None:
+            raise
+        raise ValueError(f"graphswitch has no kernels for checkpoints quantised by {method}, and {error}") from error
     try:
         return model, read_model(model)
     except Unsupported as unsupported:

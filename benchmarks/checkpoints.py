@@ -1,0 +1,123 @@
+"""Quantised checkpoints: how good ours are, how quickly they open, and a Q4_K_M file beside llama.cpp."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import exports
+import torch
+from contenders import LlamaCpp, OnEngine, Work
+from quantised import compare
+from tables import print_table, ratio
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from turns import LARGER, SMALL, TEXT, run_parts
+from worker import Worker, check_same_model
+
+import graphswitch as gs
+
+_OPENING = """
+import json, sys, time
+import transformers
+import graphswitch as gs
+
+def resident(field):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) * 1024
+
+gs.Engine(sys.argv[2], mode="replay").generate([[5, 6]], gs.SamplingParams(2))  # which imports all that is needed
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[3])
+open("/proc/self/clear_refs", "w").write("5")
+before, start = resident("VmRSS"), time.perf_counter()
+engine = gs.Engine(sys.argv[1], tokenizer, mode="replay")
+opened = time.perf_counter() - start
+engine.generate([[5, 6]], gs.SamplingParams(1))
+print(json.dumps([opened, time.perf_counter() - start, resident("VmRSS") - before, resident("VmHWM") - before]))
+"""
+
+
+def _gguf(model: str, kind: str = "Q4_K_M") -> str:
+    if (path := exports.for_llama_cpp(model, kind)) is None:
+        raise SystemExit("llama.cpp is missing; `make bench` installs it")
+    return path
+
+
+def _folder(model: str) -> Path:
+    return exports.BUILD / "exports" / model.replace("/", "--") / "quantized"
+
+
+def quality(_: int) -> None:
+    """On this project's licence, which is unlike the text that the model samples."""
+    rows = [["at 4 bits", "MB", "KL", "over plain rounding's", "seconds to make"]]
+    for model in (SMALL, LARGER):
+        ids, threads = AutoTokenizer.from_pretrained(model)(TEXT * 2)["input_ids"][:1024], torch.get_num_threads()
+        with torch.no_grad():
+            truth = AutoModelForCausalLM.from_pretrained(model).float()(torch.tensor([ids])).logits[0].log_softmax(1)
+        start = time.perf_counter()
+        command = sys.executable, "-m", "graphswitch", "quantize", "--model", model, "--overwrite", "--output"
+        subprocess.run([*command, str(_folder(model))], check=True, stderr=subprocess.DEVNULL)
+        seconds, plain = time.perf_counter() - start, OnEngine(model, threads, quantize="int4")
+        contenders: dict[str, tuple[Any, int, str]] = {
+            "plain rounding": (plain, plain.weight_bytes(), ""),
+            "graphswitch quantize": (OnEngine(str(_folder(model)), threads), _size(_folder(model)), f"{seconds:.0f}"),
+            "llama.cpp's Q4_K_M": (LlamaCpp(_gguf(model), threads, False), _size(Path(_gguf(model))), ""),
+        }
+        divergences = []
+        for name, (contender, size, took) in contenders.items():
+            logits = torch.from_numpy(contender.all_logits(ids))
+            divergences.append(own := float((truth.exp() * (truth - logits.log_softmax(1))).sum(1).mean()))
+            label = f"{model.split('-')[1]}: {name}"
+            rows.append([label, f"{size / 1e6:.1f}", f"{own:.3f}", f"{own / divergences[0]:.2f}", took])
+    print_table(rows)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else sum(file.stat().st_size for file in path.glob("*.safetensors"))
+
+
+def opening(rounds: int) -> None:
+    """Each in a fresh process, with the files in the system's cache, after `quality` has made the folders."""
+    rows = [["", "seconds to open", "to the first token", "that over 16 bits", "memory over the file", "at its peak"]]
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = exports.hf.AutoConfig.for_model("llama", vocab_size=64, **sizes)  # type: ignore[attr-defined]
+        AutoModelForCausalLM.from_config(config).save_pretrained(scratch)  # type: ignore[no-untyped-call]
+        first = gs.quantize(scratch, Path(scratch, "quantized"), progress=False).path
+        for model in (SMALL, LARGER):
+            plain = Path(scratch, model)
+            AutoModelForCausalLM.from_pretrained(model).save_pretrained(plain)
+            files = {"16 bits": plain, "our folder": _folder(model), "Q4_K_M": Path(_gguf(model))}
+            runs: dict[str, list[list[float]]] = {name: [] for name in files}
+            for _ in range(rounds):
+                for name, path in files.items():
+                    words = [sys.executable, "-c", _OPENING, path, scratch if path is plain else first, model]
+                    runs[name].append(json.loads(subprocess.run([*map(str, words)], capture_output=True).stdout))
+            for name, each in runs.items():
+                opened, answered, memory, peak = map(median, zip(*each, strict=True))
+                over = ratio([run[1] for run in each], [run[1] for run in runs["16 bits"]])
+                shares = (f"{grown / _size(files[name]):.2f}" for grown in (memory, peak))
+                rows.append([f"{model.split('-')[1]}: {name}", f"{opened:.2f}", f"{answered:.2f}", over, *shares])
+    print_table(rows)
+
+
+def speed(rounds: int) -> None:
+    """Only the 1B shape has widths that divide by 256. Most of the others' matrices are Q5_0 and Q8_0."""
+    ids, threads = AutoTokenizer.from_pretrained(SMALL)(TEXT)["input_ids"], torch.get_num_threads()
+    works = {"decode": Work(ids[:32], 48), "prefill": Work(ids[:512], 1)}
+    rows = [["the same Q4_K_M file", *(f"{work} over llama.cpp" for work in works)]]
+    for model in ("random-1b", LARGER, SMALL):
+        workers = {"graphswitch": Worker(partial(OnEngine, _gguf(model), threads))}
+        workers |= {f"flash {on}": Worker(partial(LlamaCpp, _gguf(model), threads, on)) for on in (True, False)}
+        check_same_model(workers, ids[:32], tolerance=0.5)
+        rows.append([model, *(compare(list(workers.values()), work, rounds) for work in works.values())])
+        for worker in workers.values():
+            worker.close()
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, quality, opening, speed)

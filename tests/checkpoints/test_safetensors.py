@@ -1,0 +1,180 @@
+"""Other people's compressed-tensors, GPTQ and AWQ checkpoints."""
+
+import json
+
+import multimodal
+import pytest
+import tiny
+import torch
+import transformers as hf
+from quantised_files import all_logits, change_config, coded_weights, decoder_of, distance, save_safetensors, values_of
+from safetensors.torch import load_file, save_file
+from sweeps import mostly_long
+
+import graphswitch as gs
+from graphswitch import ops
+
+WIDE = {"hidden_size": 128, "intermediate_size": 320}
+CT = "compressed-tensors"
+[IDS] = tiny.ids(24)
+FORMATS = {
+    "compressed-tensors, as ours": (CT, {}, ops.Quantised),
+    "compressed-tensors, groups of 128": (CT, {"group": 128, "scales": torch.bfloat16}, ops.Quantised),
+    "compressed-tensors, zero points": (CT, {"group": 64, "symmetric": False}, ops.Affine),
+    "compressed-tensors, 8 bits by channel": (CT, {"bits": 8, "group": -1, "scales": torch.float32}, ops.Affine),
+    "compressed-tensors, 8 bits with zero points": (CT, {"bits": 8, "symmetric": False}, ops.Affine),
+    "compressed-tensors, in activation order": (CT, {"shuffled": True}, ops.Affine),
+    "GPTQ": ("gptq", {"group": 128}, ops.Quantised),
+    "GPTQ, zero points in activation order": ("gptq", {"group": 128, "symmetric": False, "shuffled": True}, ops.Affine),
+    "GPTQ, 8 bits": ("gptq", {"bits": 8, "group": -1, "symmetric": False}, ops.Affine),
+    "GPTQ's second version": ("gptq_v2", {"symmetric": False}, ops.Affine),
+    "AWQ": ("awq", {"group": 128, "symmetric": False}, ops.Affine),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_weight_has_the_files_value_and_the_kernels_give_a_requests_own_bits(tmp_path, name):
+    method, options, layout = FORMATS[name]
+    widened = save_safetensors(tiny.llama(**WIDE), tmp_path / "model", method, **options)
+    with gs.Engine(tmp_path / "model", mode="replay", strict=True, max_prefill_tokens=17) as engine:
+        matrices = [weight for key, weight in widened.named_parameters() if key.endswith("proj.weight")]
+        for weight, expected in zip(coded_weights(engine), matrices, strict=True):
+            assert type(weight) is layout
+            torch.testing.assert_close(values_of(weight, expected.shape[1])[0], expected, rtol=0, atol=1e-7)
+        assert distance(all_logits(engine, IDS), widened(torch.tensor([IDS])).logits[0].detach()) < 0.05
+        prompts, params = tiny.ids(5, 30, 1), gs.SamplingParams(4, logprobs=3, cache_salt="together")
+        together = engine.generate(prompts, params)
+        assert [*engine.report.kernels["quantised_linear"]] == [ops.linear.kernels[0].name]
+    with gs.Engine(tmp_path / "model", mode="eager", strict=True) as engine:
+        assert [engine.generate([ids], params)[0].top_logprobs for ids in prompts] == [r.top_logprobs for r in together]
+
+
+@pytest.mark.parametrize("options", [{"group": 64, "symmetric": False}, {"bits": 8, "group": -1}], ids=str)
+def test_our_test_files_mean_to_transformers_what_they_mean_to_us(tmp_path, options):
+    widened = save_safetensors(tiny.llama(**WIDE), tmp_path / "model", CT, scales=torch.float32, **options)
+    loaded, ids = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "model"), torch.tensor([IDS])
+    torch.testing.assert_close(loaded(ids).logits, widened(ids).logits)
+
+
+_WHOLE_GROUPS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "linear_value_head_dim": 16}
+NAMES = ["Qwen2", "Phi3", "Gemma3", "Gemma4", "Mixtral", "Qwen3Moe", "DeepseekV3", "Qwen3_5", "Qwen3Next", "Lfm2Moe"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_every_kind_of_layer_opens(tmp_path, name, shuffled):
+    changes = {key: size for key, size in _WHOLE_GROUPS.items() if key in tiny.ARCHITECTURES[name]}
+    options = {"symmetric": False, "shuffled": shuffled, "bits": 8, "skip": ("k_proj.weight", "in_proj_a.weight")}
+    widened = save_safetensors(tiny.model(name, **changes), tmp_path / "model", CT, **options)
+    with gs.Engine(tmp_path / "model", mode="replay", strict=True) as engine:
+        assert distance(all_logits(engine, IDS), widened(torch.tensor([IDS])).logits[0].detach()) < 0.1
+        assert "routed_linear" not in engine.report.kernels or name == "DeepseekV3"
+        assert len(coded_weights(engine)) >= 4 * len(decoder_of(engine).layers)
+
+
+@pytest.mark.parametrize("name", mostly_long(["Qwen3_5", "Mixtral"], "Qwen3_5"))
+def test_graph_takes_weights_of_several_layouts_side_by_side(tmp_path, name):
+    options = {"symmetric": False, "shuffled": True, "skip": ("k_proj.weight", "in_proj_a.weight")}
+    save_safetensors(tiny.model(name), tmp_path / "model", CT, **options)
+    engines = [gs.Engine(tmp_path / "model", mode=mode, strict=True) for mode in ("graph", "eager")]
+    assert distance(*(all_logits(engine, IDS) for engine in engines)) < 0.02
+    assert engines[0].report.compiles > 0
+
+
+def test_a_multimodal_checkpoint_keeps_its_tower(tmp_path):
+    widened = save_safetensors(multimodal.model("Gemma3"), tmp_path / "model", CT, bits=8)
+    inputs, params = multimodal.inputs("Gemma3", (3, 4)), gs.SamplingParams(1, hidden_states=True)
+    engines = gs.Engine(tmp_path / "model", strict=True), gs.Engine(widened)
+    assert distance(*(engine.generate([inputs], params)[0].hidden_states for engine in engines)) < 0.05
+    assert coded_weights(engines[0])
+
+
+def test_it_serves_as_a_draft_model_and_under_an_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    widened = save_safetensors(tiny.llama(), tmp_path / "model", "gptq", bits=8)
+    with gs.Engine(widened, speculate=tmp_path / "model", strict=True) as engine:
+        params = gs.SamplingParams(12)
+        assert engine.generate([IDS], params)[0].token_ids == tiny.alone(widened, IDS, params).token_ids
+    adapted = peft.get_peft_model(widened, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    adapted.peft_config["default"].base_model_name_or_path = str(tmp_path / "model")
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    with gs.Engine(tmp_path / "adapter", strict=True) as engine:
+        assert distance(all_logits(engine, IDS), adapted(torch.tensor([IDS])).logits[0].detach()) < 0.05
+        assert {"add_low_rank", "quantised_linear"} < engine.report.kernels.keys()
+
+
+def scheme(**changes):
+    def change(config):
+        group = config["config_groups"]["group_0"]
+        (group["weights"] if changes.keys() <= group["weights"].keys() else group).update(changes)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "message"),
+    [
+        (CT, scheme(num_bits=3), "with int3 weights by group is not supported"),
+        (CT, scheme(type="float", num_bits=8), "with float8 weights"),
+        (CT, scheme(strategy="block"), "by block is not supported"),
+        (CT, scheme(input_activations={"num_bits": 8}), "quantised activations"),
+        (CT, lambda config: config.update(transform_config={"config_groups": {}}), "with a transform_config"),
+        (CT, scheme(group_size=16), "groups of 16 are not supported"),
+        (CT, scheme(group_size=64), r"weight_scale of .* is float16\[64, \d\], where its sizes and the config need"),
+        (CT, scheme(num_bits=8), "the codes of .* where its sizes and the config need"),
+        (CT, scheme(symmetric=False), "lacks its weight_zero_point"),
+        ("gptq", lambda config: config.update(bits=3), "GPTQ with 3 bits"),
+        ("gptq", lambda config: config.update(checkpoint_format="marlin"), "in the format marlin is not supported"),
+        ("gptq", lambda config: config.update(bits=8), "where its sizes and the config need"),
+        ("awq", lambda config: config.update(version="gemv"), "AWQ with 4 bits in the format gemv"),
+        ("awq", lambda config: config.update(quant_method="bitsandbytes"), "no kernels for .* by bitsandbytes"),
+    ],
+)
+def test_a_type_that_we_lack_or_a_config_that_does_not_fit_is_refused_by_name(tmp_path, method, change, message):
+    save_safetensors(tiny.llama(), folder := tmp_path / "model", method)
+    change(config := json.loads((folder / "config.json").read_text())["quantization_config"])
+    change_config(folder, quantization_config=config)
+    with pytest.raises(ValueError, match=message):
+        gs.Engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("method", "part", "change", "message"),
+    [
+        (CT, "weight_shape", lambda _: torch.tensor([2**40, 2**20]), "where its sizes and the config need"),
+        (CT, "weight_scale", lambda scales: scales / 0, "a scale of .*up_proj is inf or nan"),
+        (CT, "weight_scale", None, "lacks its weight_scale"),
+        (CT, "weight_packed", None, "it lacks 1 weights"),
+        ("gptq", "g_idx", lambda groups: groups * 10**6, "does not make groups of 32"),
+        ("gptq", "qweight", lambda codes: codes.float(), "the qweight of .* is float32"),
+        ("gptq", "bias", lambda _: torch.ones(96), "no place for 1 weights"),
+        ("awq", "qzeros", lambda zeros: zeros[:1], "the qzeros of"),
+    ],
+)
+def test_an_inconsistent_tensor_is_named(tmp_path, method, part, change, message):
+    save_safetensors(tiny.llama(), folder := tmp_path / "model", method)
+    tensors, key = load_file(folder / "model.safetensors"), f"model.layers.1.mlp.up_proj.{part}"
+    old = tensors.pop(key, None)
+    save_file(
+        {key: each.clone() for key, each in (tensors | ({key: change(old)} if change else {})).items()},
+        tmp_path / "new",
+    )
+    (tmp_path / "new").replace(folder / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        gs.Engine(folder)
+
+
+def test_a_cut_file_a_config_of_another_size_and_a_second_rounding_are_refused(tmp_path):
+    save_safetensors(tiny.llama(), folder := tmp_path / "model", "awq")
+    with pytest.raises(ValueError, match="quantised already"):
+        gs.Engine(folder, quantize="int8")
+    for changes, message in [
+        ({"hidden_size": 2**20}, "does not make the shape"),
+        ({"num_hidden_layers": 10**4}, "layers"),
+    ]:
+        change_config(folder, **changes)
+        with pytest.raises(ValueError, match=message):
+            gs.Engine(folder)
+    (file := folder / "model.safetensors").write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"cannot load the model .*incomplete"):
+        gs.Engine(folder)

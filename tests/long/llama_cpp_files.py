@@ -1,0 +1,30 @@
+"""Runs llama.cpp's own converter on a folder that has no tokenizer. Usage: python llama_cpp_files.py SOURCE FOLDER FILE
+
+It has a process of its own, since the converter brings its own version of the gguf package.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+source, folder, file = map(Path, sys.argv[1:])
+sys.path[:0] = str(source), str(source / "gguf-py")
+
+import gguf  # noqa: E402
+from conversion import get_model_class  # noqa: E402
+
+config = json.loads((folder / "config.json").read_text())
+
+(folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * config["vocab_size"]}, "added_tokens": []}))
+
+
+class Converter(get_model_class(config["architectures"][0])):
+    model_arch = get_model_class(config["architectures"][0]).model_arch
+    no_mtp = True
+
+    def set_vocab(self):
+        self.gguf_writer.add_tokenizer_model("none")
+        self.gguf_writer.add_vocab_size(config["vocab_size"])
+
+
+Converter(folder, gguf.LlamaFileType.ALL_F32, file).write()

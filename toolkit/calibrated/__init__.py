@@ -1,0 +1,1 @@
+"""Makes a quantised checkpoint, rounded with error feedback on calibration text."""

@@ -1,0 +1,89 @@
+"""GPTQ's method: the inputs are rounded one at a time, and those still to come make up for each one's error."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphswitch.ops.affine import GROUP
+from graphswitch.ops.quantiser import fitted_scales
+
+_DAMPING = 0.03  # of the mean input's energy; it keeps a rare input from taking on others' errors
+_BLOCK, _CHUNK = 64, 2**18  # inputs whose errors are passed on together; weights whose scales are fitted together
+
+
+class Rounded(NamedTuple):
+    codes: Tensor  # int8 [..., outputs, inputs]
+    scales: Tensor  # bfloat16 [..., outputs, groups]
+    bits: int
+
+    def values(self) -> Tensor:
+        grouped: Tensor = self.codes.unflatten(-1, (-1, GROUP)) * self.scales.float()[..., None]
+        return grouped.flatten(-2)
+
+
+class Feedback(NamedTuple):
+    """What calibration says of a layer's inputs."""
+
+    order: Tensor  # the most energetic first, since those have the most others left to make up for them
+    shares: Tensor  # [i, j]: how much of the i-th's error the j-th takes
+    costs: Tensor  # of a unit of error in each input, once the later ones have made up for it
+
+    @classmethod
+    def of(cls, moments: Tensor) -> "Feedback":
+        """From the sums of the inputs' products, [inputs, inputs]."""
+        if not moments.isfinite().all():
+            raise ValueError("the model gives inf or nan on the calibration text")
+        order = moments.diagonal().argsort(descending=True, stable=True)
+        damped = moments[order.flip(0)][:, order.flip(0)]
+        damped.diagonal().add_(_DAMPING * damped.diagonal().mean() + 1e-20)
+        # Reversed, Cholesky's factor is the inverse of the upper one of the inverse.
+        upper = torch.linalg.cholesky(damped).flip(0, 1)
+        inverse = torch.linalg.solve_triangular(upper, torch.eye(len(order)), upper=True)
+        return cls(order, inverse / inverse.diagonal()[:, None], upper.diagonal().square()[order.argsort()])
+
+
+def rounded(matrix: Tensor, bits: int, feedback: Feedback | None = None) -> Rounded:
+    """Without feedback, to the nearest."""
+    parts = matrix.detach().split(max(_CHUNK // matrix.shape[1], 1))
+    costs = None if feedback is None else feedback.costs.view(-1, GROUP)
+    scales = torch.cat([fitted_scales(part.float().unflatten(1, (-1, GROUP)), bits, costs, _exact) for part in parts])
+    if not scales.half().isfinite().all():
+        raise ValueError("a weight is inf, nan or too large to quantise")
+    if feedback is None:
+        pairs = zip(parts, scales.split(len(parts[0])), strict=True)
+        codes = torch.cat(
+            [_nearest(w.unflatten(1, (-1, GROUP)) * _inverse(own), bits).to(torch.int8) for w, own in pairs]
+        )
+    else:
+        codes = _with_feedback(matrix, scales[..., 0], bits, feedback)
+    return Rounded(codes.flatten(1).contiguous(), scales[..., 0].bfloat16(), bits)
+
+
+def _with_feedback(matrix: Tensor, scales: Tensor, bits: int, feedback: Feedback) -> Tensor:
+    """Here each input is a row, which becomes its error once it has been rounded."""
+    order, shares, _ = feedback
+    weights, by_group = matrix.detach().T[order].float().contiguous(), scales.T.contiguous()
+    codes, inverses, groups = torch.empty_like(weights), _inverse(by_group), (order // GROUP).tolist()
+    for start in range(0, len(order), _BLOCK):
+        end = min(start + _BLOCK, len(order))
+        for i in range(start, end):
+            row = weights[i].addmv_(weights[start:i].T, shares[start:i, i], alpha=-1)
+            row.addcmul_(
+                _nearest(torch.mul(row, inverses[groups[i]], out=codes[i]), bits), by_group[groups[i]], value=-1
+            )
+        weights[end:].addmm_(shares[start:end, end:].T, weights[start:end], alpha=-1)
+    return codes.to(torch.int8)[order.argsort()].T
+
+
+def _nearest(values: Tensor, bits: int) -> Tensor:
+    return values.round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _inverse(scales: Tensor) -> Tensor:
+    return (1 / scales).where(scales != 0, 0)
+
+
+def _exact(scales: Tensor) -> Tensor:
+    """In both 16-bit dtypes: transformers turns scales to the model's, and our kernels take float16."""
+    return scales.bfloat16().half().float()

@@ -1,0 +1,1 @@
+"""Opens llama.cpp's GGUF files."""

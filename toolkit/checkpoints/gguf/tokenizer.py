@@ -1,0 +1,46 @@
+"""The tokenizer, the chat template and the end tokens in a GGUF file."""
+
+from pathlib import Path
+from typing import Any
+
+from .file import read_header
+
+_DIGITS_ALONE = "smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"
+_AS_GPT2 = "default", "gpt-2", "phi-2", "mpt", "olmo", "granite-docling"
+# llama.cpp ends an answer at these, whether or not the file names them.
+_ENDS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+
+
+def load_gguf_tokenizer(path: Path) -> Any:
+    """None if it has none. transformers builds it, but would take an unknown way of splitting text for GPT-2's."""
+    from tokenizers import pre_tokenizers
+    from transformers import TokenizersBackend
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    metadata, _ = read_header(path)
+    kind, splitting = metadata.get("tokenizer.ggml.model", "none"), metadata.get("tokenizer.ggml.pre", "default")
+    if kind in ("none", "no_vocab"):
+        return None
+    if kind == "gpt2" and splitting not in (*GGUF_PRE_TOKENIZER_SPLITS, *_DIGITS_ALONE, *_AS_GPT2):
+        raise ValueError(f"its pre-tokenizer {splitting!r} is not supported; give the engine the original's tokenizer")
+    tokenizer: Any = TokenizersBackend(gguf_file=path.name, name_or_path=str(path.parent))
+    if kind == "gpt2" and splitting in _DIGITS_ALONE:
+        steps = pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
+    return tokenizer
+
+
+def end_ids_of(path: Path, tokenizer: Any) -> list[int]:
+    metadata, _ = read_header(path)
+    named = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    known = map(({} if tokenizer is None else tokenizer.get_added_vocab()).get, _ENDS)
+    return [id_ for id_ in dict.fromkeys((*named, *known)) if id_ is not None]

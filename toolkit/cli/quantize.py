@@ -1,0 +1,41 @@
+"""`graphswitch quantize`: make a quantised checkpoint."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import DEFAULT_MODEL, Model
+from .terminal import refusing
+from .text_file import read_text
+
+_MOST_BYTES = 2**24
+
+
+def quantize(
+    output: Annotated[Path, typer.Option(help="The new folder.", show_default=False)],
+    model: Model = DEFAULT_MODEL,
+    bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
+    calibration: Annotated[Path | None, typer.Option(help="A text file; by default the model samples text.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The encoding of that file, such as cp1251.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in the folder.")] = False,
+) -> None:
+    """Round a model to 4 or 8 bits with error feedback, and save it as compressed-tensors."""
+    with refusing(ValueError, OSError):
+        if bits not in (4, 8):
+            raise ValueError(f"--bits must be 4 or 8, but is {bits}")
+        text = None if calibration is None else read_text(calibration, encoding, _MOST_BYTES)
+
+        from graphswitch.calibrated import api
+
+        from .model import quiet_unless_watched
+
+        quiet_unless_watched()
+        try:
+            made = api.quantize(model, output, bits=bits, calibration=text, overwrite=overwrite)
+        except FileExistsError:
+            raise ValueError(f"{output} exists; name another folder, or add --overwrite") from None
+    typer.echo(f"{made.path}: {made.size / 1e6:,.1f} MB, from {made.original_size / 1e6:,.1f} MB")
+    typer.echo(
+        f"KL divergence from the original: {made.divergence:.4f}, on {made.tokens:,} tokens kept out of calibration"
+    )

@@ -1,0 +1,92 @@
+"""Weights that are (code - zero point) * scale, with one of each for a group of inputs."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphswitch.ops.affine import GROUP, MIDDLES
+
+from .coded import CodedMatrix, Codes
+
+
+def unpacked(words: Tensor, bits: int) -> Tensor:
+    """From int32 [rows, words], each with its first code in the lowest bits, to uint8 [rows, codes]."""
+    stored = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    if bits == 8:
+        return stored
+    pairs = stored.to(torch.int16)
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+
+
+class GroupedMatrix(CodedMatrix):
+    """A subclass reads one format.
+
+    Attributes:
+        group: the inputs that share a scale.
+        group_of: the group of each input, if they are not simply in runs.
+    """
+
+    bits: int
+    group: int
+    group_of: Any = None
+
+    def codes(self, start: int, stop: int) -> Tensor:
+        """uint8 [rows, inputs]"""
+        raise NotImplementedError
+
+    def scales(self) -> Tensor:
+        """[outputs, groups]"""
+        raise NotImplementedError
+
+    def zero_points(self) -> Tensor | None:
+        """uint8 [outputs, groups], or None if each is the middle code."""
+        raise NotImplementedError
+
+    def expect(self, part: str, stored: Any, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+        if stored is None:
+            raise ValueError(f"{self.name} lacks its {part}")
+        if tuple(stored.shape) != shape or stored.dtype not in dtypes:
+            found = f"{str(stored.dtype).removeprefix('torch.')}{list(stored.shape)}"
+            raise ValueError(f"the {part} of {self.name} is {found}, where its sizes and the config need {list(shape)}")
+
+    @property
+    def groups(self) -> int:
+        if self.group % GROUP and self.group < self.shape[1]:
+            raise ValueError(f"groups of {self.group} are not supported; their size must divide by {GROUP}")
+        return -(-self.shape[1] // self.group)
+
+    def rows(self, start: int, stop: int) -> Codes:
+        form, codes = self._form, self.codes(start, stop)
+        if stop == self.shape[0]:
+            del self._form  # its scales are in their new place now
+        return form._replace(
+            codes=codes if form.order is None else codes[:, form.order],
+            scales=form.scales[start:stop],
+            steps=None if form.steps is None else form.steps[start:stop],
+        )
+
+    @cached_property
+    def _form(self) -> Codes:
+        """All but the codes, in the smallest way that is exact."""
+        scales, zeros, order, middle = self.scales(), self.zero_points(), self._order(), 2 ** (self.bits - 1)
+        groups, span = -(-self.shape[1] // GROUP), -(-min(self.group, self.shape[1]) // GROUP)
+        codes = torch.empty(0)
+        if order is None and (zeros is None or (zeros == middle).all()) and (scales.half() == scales).all():
+            return Codes(codes, self.bits, scales.half().repeat_interleave(span, 1)[:, :groups])
+        lows = (torch.full_like(scales, middle, dtype=torch.int16) if zeros is None else zeros.short()) - MIDDLES[
+            self.bits
+        ]
+        if span > 2 and scales.itemsize == 2:  # whose product with a zero point is exact in float32
+            return Codes(codes, self.bits, torch.stack([scales.float(), scales.float() * lows], -1), None, span, order)
+        steps = torch.stack([torch.ones_like(lows), lows], -1).to(torch.int8).repeat_interleave(span, 1)[:, :groups]
+        return Codes(codes, self.bits, torch.stack([scales, scales], -1), steps, span, order)
+
+    def _order(self) -> Tensor | None:
+        if self.group_of is None:
+            return None
+        in_runs, order = self.group_of[:].long().sort(stable=True)
+        if not torch.equal(in_runs, torch.arange(len(order), device=order.device) // self.group):
+            raise ValueError(f"the g_idx of {self.name} does not make groups of {self.group}")
+        return order if (order.diff() < 0).any() else None
