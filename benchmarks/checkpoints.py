@@ -1,11 +1,14 @@
 """Quantised checkpoints: how good ours are, how quickly they open, and a Q4_K_M file beside llama.cpp."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,7 +18,7 @@ import torch
 from contenders import LlamaCpp, OnEngine, Work
 from quantised import compare
 from tables import print_table, ratio
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from turns import LARGER, SMALL, TEXT, run_parts
 from worker import Worker, check_same_model
 
@@ -34,9 +37,8 @@ tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[3])
 open("/proc/self/clear_refs", "w").write("5")
 before, start = resident("VmRSS"), time.perf_counter()
 engine = gs.Engine(sys.argv[1], tokenizer, mode="replay")
-opened = time.perf_counter() - start
 engine.generate([[5, 6]], gs.SamplingParams(1))
-print(json.dumps([opened, time.perf_counter() - start, resident("VmRSS") - before, resident("VmHWM") - before]))
+print(json.dumps([time.perf_counter() - start, resident("VmHWM") - before]))
 """
 
 
@@ -80,28 +82,38 @@ def _size(path: Path) -> int:
 
 
 def opening(rounds: int) -> None:
-    """Each in a fresh process, with the files in the system's cache, after `quality` has made the folders."""
-    rows = [["", "seconds to open", "to the first token", "that over 16 bits", "memory over the file", "at its peak"]]
-    with tempfile.TemporaryDirectory() as scratch:
+    """To the first token, each in a fresh process, after `quality` has made the folders."""
+    rows = [["", "seconds, cached", "over 16 bits", "seconds, from disk", "over 16 bits", "peak memory over the file"]]
+    with tempfile.TemporaryDirectory(dir=exports.BUILD) as scratch:
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
-        config = exports.hf.AutoConfig.for_model("llama", vocab_size=64, **sizes)  # type: ignore[attr-defined]
+        config = AutoConfig.for_model("llama", vocab_size=64, **sizes)
         AutoModelForCausalLM.from_config(config).save_pretrained(scratch)  # type: ignore[no-untyped-call]
         first = gs.quantize(scratch, Path(scratch, "quantized"), progress=False).path
         for model in (SMALL, LARGER):
             plain = Path(scratch, model)
             AutoModelForCausalLM.from_pretrained(model).save_pretrained(plain)
             files = {"16 bits": plain, "our folder": _folder(model), "Q4_K_M": Path(_gguf(model))}
-            runs: dict[str, list[list[float]]] = {name: [] for name in files}
-            for _ in range(rounds):
-                for name, path in files.items():
-                    words = [sys.executable, "-c", _OPENING, path, scratch if path is plain else first, model]
-                    runs[name].append(json.loads(subprocess.run([*map(str, words)], capture_output=True).stdout))
-            for name, each in runs.items():
-                opened, answered, memory, peak = map(median, zip(*each, strict=True))
-                over = ratio([run[1] for run in each], [run[1] for run in runs["16 bits"]])
-                shares = (f"{grown / _size(files[name]):.2f}" for grown in (memory, peak))
-                rows.append([f"{model.split('-')[1]}: {name}", f"{opened:.2f}", f"{answered:.2f}", over, *shares])
+            runs: dict[tuple[str, bool], list[list[float]]] = defaultdict(list)
+            for _, name, is_cached in product(range(rounds), files, (False, True)):
+                if not is_cached:
+                    _evict(files[name])
+                words = [sys.executable, "-c", _OPENING, files[name], scratch if name == "16 bits" else first, model]
+                runs[name, is_cached].append(json.loads(subprocess.run([*map(str, words)], capture_output=True).stdout))
+            for name, path in files.items():
+                rows.append([f"{model.split('-')[1]}: {name}"])
+                for is_cached in (True, False):
+                    own, plain_ones = ([run[0] for run in runs[each, is_cached]] for each in (name, "16 bits"))
+                    rows[-1] += f"{median(own):.2f}", ratio(own, plain_ones)
+                rows[-1].append(f"{median(run[1] for run in runs[name, True]) / _size(path):.2f}")
     print_table(rows)
+
+
+def _evict(path: Path) -> None:
+    """From the system's cache of files."""
+    for each in [path] if path.is_file() else path.glob("*.safetensors"):
+        with each.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def speed(rounds: int) -> None:

@@ -1,5 +1,6 @@
 """Large buffers that go back to the system when they die, and their sharing between recordings."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -9,18 +10,29 @@ import torch
 from torch import Tensor
 
 _LARGE = 1 << 18  # bytes
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-def returnable(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unwritten. On the CPU it is mapped, since malloc may keep what is freed. Raises MemoryError."""
+def returnable(shape: Sequence[int], dtype: torch.dtype, device: torch.device, is_filled: bool = False) -> Tensor:
+    """Unwritten. On the CPU it is mapped, since malloc may keep what is freed. Raises MemoryError.
+
+    If it `is_filled` at once, its pages are had together, which is quicker than one by one.
+    """
     size = math.prod(shape) * dtype.itemsize
     try:
         with torch.inference_mode(False):  # later calls, outside inference mode, must be able to write it
             if device.type != "cpu" or not size:
                 return torch.empty(*shape, dtype=dtype, device=device)
-            return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(*shape).detach()
+            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * is_filled
+            return torch.frombuffer(mmap.mmap(-1, size, flags), dtype=dtype).view(*shape).detach()
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         raise MemoryError(f"{size:,} more bytes cannot be had on {device}") from error
+
+
+def release_heap() -> None:
+    """glibc seldom reuses the hole that an aligned tensor leaves, so a long run of them would stay in memory."""
+    if _trim is not None:
+        _trim(0)
 
 
 class Slabs:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.ops import pointwise, rows
+from graphswitch.ops import pointwise, rows, tiling
 from graphswitch.ops.registry import Kernel
 
 from .quota import cpu_quota
@@ -26,7 +26,7 @@ INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).in
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]
-_OPS = [(vars(ops) | vars(pointwise) | vars(rows))[name] for name in _NATIVE.ops]
+_OPS = [(vars(ops) | vars(pointwise) | vars(rows) | vars(tiling))[name] for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]
 _tunings: dict[str, Tuning] = {}
 

@@ -36,7 +36,8 @@ struct Cursor {
 
   Cursor(const Weight& w, int64_t first) : span(w.span), dtype(w.scales.dtype) {
     for (int v = 0; v < kVectors; ++v) {
-      int64_t output = first + v * kLanes, tile = std::min(output / kTile, w.matrix.shape[0] - 1), lane = output % kTile;
+      int64_t output = first + v * kLanes, tile = std::min(output / kTile, w.matrix.shape[0] - 1),
+              lane = output % kTile;
       codes[v] = w.matrix.at(tile) + lane * 4, scales[v] = w.scales.at(tile, 0, 0, lane);
       steps[v] = w.steps ? w.steps.at(tile, 0, 0, lane) : nullptr;
     }
@@ -45,12 +46,13 @@ struct Cursor {
   INLINE void read_factors() {
     if (left-- == 0) {
       left = span - 1;
-      with_type(dtype, [&]<class T>(T) __attribute__((always_inline)) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          __builtin_prefetch(scales[v] + 256);
-          UNROLL for (int i = 0; i < 2; ++i) blocks[i][v] = load<T>(scales[v]), scales[v] += kTile * sizeof(T);
-        }
-      });
+      with_type(
+          dtype, [&]<class T>(T) __attribute__((always_inline)) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              __builtin_prefetch(scales[v] + 256);
+              UNROLL for (int i = 0; i < 2; ++i) blocks[i][v] = load<T>(scales[v]), scales[v] += kTile * sizeof(T);
+            }
+          });
     }
     UNROLL for (int v = 0; v < kVectors; ++v) UNROLL for (int i = 0; i < 2; ++i) factors[i][v] = blocks[i][v];
     if (steps[0]) UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -86,9 +88,7 @@ INLINE void add_group(const Source& w, const Rounded* x, Vec (&totals)[Tokens][k
   };
   UNROLL for (int half = 0; half < kQuads / kRows; ++half) {
     Ints sums[Tokens][kVectors], pairs[Tokens][kVectors];
-    each([&](int t, int v) {
-      sums[t][v] = Ints{} + (Width == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{};
-    });
+    each([&](int t, int v) { sums[t][v] = Ints{} + (Width == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{}; });
     UNROLL for (int digit = kInHalves; digit >= 0; --digit) {
       UNROLL for (int row = half * kRows; row < (half + 1) * kRows; ++row) {
         Bits codes[kVectors];
@@ -123,10 +123,10 @@ void for_one_token(const Piece& piece, int64_t first, int64_t apart, float* sums
   const int64_t groups = piece.weight.matrix.shape[1], lead = tuning.quantised_lead;
   auto cursors = [&]<int... I>(std::integer_sequence<int, I...>) {
     return std::array{Cursor<Width>(piece.weight, first + I * apart)...};
-  }(std::make_integer_sequence<int, Streams>{});
+  }
+  (std::make_integer_sequence<int, Streams>{});
   Vec totals[Streams][1][kVectors] = {};
-  for (int64_t group = 0; group < groups; ++group)
-    UNROLL for (int stream = 0; stream < Streams; ++stream) {
+  for (int64_t group = 0; group < groups; ++group) UNROLL for (int stream = 0; stream < Streams; ++stream) {
       Cursor<Width>& c = cursors[stream];
       c.fetch(lead), c.read_factors();
       add_group<Width, Quads>(c, x + group, totals[stream]);
@@ -231,10 +231,14 @@ void round_for_affine(const Piece& piece) {
 
 void multiply_affine(const Piece& piece) {
   switch (piece.weight.bits()) {
-    case 4: return multiply_piece<4>(piece);
-    case 5: return multiply_piece<5>(piece);
-    case 6: return multiply_piece<6>(piece);
-    default: return multiply_piece<8>(piece);
+    case 4:
+      return multiply_piece<4>(piece);
+    case 5:
+      return multiply_piece<5>(piece);
+    case 6:
+      return multiply_piece<6>(piece);
+    default:
+      return multiply_piece<8>(piece);
   }
 }
 

@@ -14,7 +14,8 @@ std::pair<Tensor, Tensor> packing(Call& call, int64_t groups) {
 
 // Likewise for an Affine weight. The rest of it comes later in the arguments.
 std::pair<Tensor, Tensor> affine_packing(Call& call, int64_t groups) {
-  Tensor codes = call.input(Dtype::u8, {any, groups, any, 64}), scales = call.input(floating, {codes.shape[0], any, 2, kTile});
+  Tensor codes = call.input(Dtype::u8, {any, groups, any, 64}),
+         scales = call.input(floating, {codes.shape[0], any, 2, kTile});
   accept(codes.shape[2] >= 4 && codes.shape[2] <= 8 && codes.shape[2] != 7);
   accept(codes.is_contiguous() && scales.is_contiguous());
   return {codes, scales};
@@ -55,7 +56,9 @@ std::vector<Weight> quantised_weights(Call& call, const Tensor& x, bool stacked)
 // As it is stored.
 int code_at(const Tensor& codes, int64_t output, int64_t input) {
   int64_t bits = codes.shape[2], quad = input / 4 % 8, place = quad * (bits - 4);
-  auto row = [&](int64_t index) { return read<uint8_t>(codes.at(output / kTile, input / kGroup, index, output % kTile * 4 + input % 4)); };
+  auto row = [&](int64_t index) {
+    return read<uint8_t>(codes.at(output / kTile, input / kGroup, index, output % kTile * 4 + input % 4));
+  };
   if (bits == 8) return row(quad);
   int top = bits == 4 ? 0 : row(4 + place / 8) >> place % 8 & ((1 << (bits - 4)) - 1);
   return (row(quad % 4) >> quad / 4 * 4 & 15) | top << 4;

@@ -69,9 +69,8 @@ extern "C" __global__ void divide_logits(View out, View maxima, View notes, View
   Slice slice(logits.shape[1]);
   float temperature = temperatures.real(slice.row), divisor = temperature > 0 ? temperature : 1;
   unsigned best = rank_of(-infinity());
-  each(slice.begin, slice.end, [&](i64 i) {
-    best = larger(best, rank_of(out.real(slice.row, i) = logits.widened(slice.row, i) / divisor));
-  });
+  each(slice.begin, slice.end,
+       [&](i64 i) { best = larger(best, rank_of(out.real(slice.row, i) = logits.widened(slice.row, i) / divisor)); });
   maxima.at<unsigned>(slice.row, blockIdx.y * blockDim.x + threadIdx.x) = best;
   if (blockIdx.y == 0 && threadIdx.x <= kMass) notes.integer(slice.row, threadIdx.x) = 0;
 }

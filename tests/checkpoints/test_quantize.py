@@ -47,13 +47,15 @@ def made(original, tmp_path):
 def test_feedback_cuts_the_error_of_a_layers_outputs_and_its_scales_are_exact_in_16_bits():
     generator = torch.Generator().manual_seed(0)
     matrix, mixing = torch.randn(40, 160, generator=generator) * 1e-3, torch.randn(160, 160, generator=generator)
-    seen, unseen = (torch.randn(2, 2000, 160, generator=generator) * torch.logspace(0, -2, 160)) @ mixing
-    nearest, fed = rounded(matrix, 4), rounded(matrix, 4, Feedback.of(seen.T @ seen))
+    seen, unseen = (torch.randn(2, 20_000, 160, generator=generator) * torch.logspace(0, -2, 160)) @ mixing
+    nearest, fed = rounded(matrix, 4), rounded(matrix, 4, Feedback.of(seen))
     errors = [(unseen @ (each.values() - matrix).T).square().mean() for each in (nearest, fed)]
     assert errors[1] < 0.3 * errors[0]
     assert torch.equal(fed.scales.half().bfloat16(), fed.scales)
     assert (fed.codes.min(), fed.codes.max()) == (-8, 7)
-    assert not rounded(matrix * 0, 4, Feedback.of(torch.zeros(160, 160))).values().any()
+    assert not rounded(matrix * 0, 4, Feedback.of(seen * 0)).values().any()
+    amended, exact = rounded(matrix, 4, Feedback.of(seen * 0.9, seen)), unseen @ matrix.T
+    assert (0.9 * unseen @ amended.values().T - exact).norm() < 0.8 * (0.9 * unseen @ fed.values().T - exact).norm()
 
 
 _WHOLE_GROUPS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}

@@ -1,16 +1,19 @@
 """Files that a release wrote still open, whole."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from quantised_files import coded_weights
 from released import formats
 from released.compatibility import lost_fields
 from released.formats import generate, json_lines
 
 import graphswitch as gs
+from graphswitch.ops.quantised import matrices_of
 
 
 @pytest.fixture(params=formats.RELEASES, ids=lambda folder: folder.name)
@@ -89,3 +92,11 @@ def test_a_lost_or_retyped_field_is_caught_and_a_new_one_is_accepted():
     assert lost_fields(stored, {"flips": [{"line": 0}]}) == ["$.flips[0].row is gone"]
     assert lost_fields(stored, {"flips": [{"row": "0"}]}) == ["$.flips[0].row was int, and is str"]
     assert lost_fields(stored, {"flips": [{"row": 4, "new": 1}], "new": 1}) == []
+
+
+def test_a_folder_in_the_first_form_that_quantize_wrote_opens_with_the_same_weights():
+    folder = Path(__file__).with_name("quantized-1")
+    with gs.Engine(folder, strict=True) as engine:
+        values = torch.cat([matrices_of(weight).flatten() for weight in coded_weights(engine)])
+        assert hashlib.sha256(values.numpy().tobytes()).hexdigest() == (folder / "weights.sha256").read_text().strip()
+        assert engine.generate("a", gs.SamplingParams(2))[0].finish_reason == "length"

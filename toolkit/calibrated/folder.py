@@ -95,7 +95,7 @@ def _bits(weights: Mapping[str, Rounded]) -> int:
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
-    stored = codes.contiguous().view(torch.uint8) + 2 ** (bits - 1)
+    stored: Tensor = codes.contiguous().view(torch.uint8) + 2 ** (bits - 1)
     return (stored if bits == 8 else stored[:, 0::2] | stored[:, 1::2] << 4).view(torch.int32)
 
 

@@ -1,5 +1,7 @@
-"""Rounds a model in one pass of the calibration text. Each layer is rounded as the text reaches it, and then passes on
-what its rounded weights give, so that later layers are fitted to the inputs that they will really get.
+"""Rounds a model in one pass of the calibration text, each layer as the text reaches it.
+
+The batch has the text twice. Its first half goes through the original weights, and its second through the rounded ones.
+So a layer is fitted to give the original's outputs from the inputs that it will really get.
 """
 
 from collections.abc import Iterator
@@ -53,46 +55,47 @@ class Calibration:
 
     def run(self, ids: Tensor, shows_progress: bool) -> dict[str, Rounded]:
         with tqdm(total=len(self._names), desc="Rounding", unit="matrix", disable=not shows_progress) as self._bar:
-            self._twin(input_ids=ids, use_cache=False, logits_to_keep=1)
+            self._twin(input_ids=ids.repeat(2, 1), use_cache=False, logits_to_keep=1)
         for name in (name for name in self._names if name not in self._done):  # its own code took another way to it
             self._done[name] = rounded(self._twin.get_parameter(name), self._bits)
         return self._done
 
     def _linear(self, owner: str, module: Any, x: Tensor) -> Tensor:
-        name, wide = f"{owner}.weight", x.float()
+        name, (exact, lossy) = f"{owner}.weight", x.float().flatten(0, -2).chunk(2)
         if name not in self._done:
             if self._last is None or self._last[0] is not x:
-                self._last = x, Feedback.of(_moments(wide))
+                self._last = x, Feedback.of(lossy, exact)
             self._done[name] = rounded(module.weight, self._bits, self._last[1])
             self._bar.update()
-        bias = None if module.bias is None else module.bias.float()
-        return functional.linear(wide, self._done[name].values(), bias).to(x.dtype)
+        bias, weights = None if module.bias is None else module.bias.float(), (module.weight, self._done[name].values())
+        halves = (functional.linear(half, w.float(), bias) for half, w in zip((exact, lossy), weights, strict=True))
+        return torch.cat([half.to(x.dtype) for half in halves]).view(*x.shape[:-1], -1)
 
     def _experts(self, owner: str, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """The two halves may choose different experts, so nothing that is lost is made up for here."""
+        halves = zip((False, True), x.chunk(2), chosen.chunk(2), weights.chunk(2), strict=True)
+        return torch.cat([self._routed(owner, module, *half) for half in halves])
+
+    def _routed(self, owner: str, module: Any, is_lossy: bool, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         routes = [torch.where(chosen == expert) for expert in range(len(module.down_proj))]
-        inner = self._stack(f"{owner}.gate_up_proj", [x[tokens].float() for tokens, _ in routes])
-        outputs = self._stack(f"{owner}.down_proj", list(map(module._apply_gate, inner)))
+        inner = self._stack(f"{owner}.gate_up_proj", is_lossy, [x[tokens].float() for tokens, _ in routes])
+        outputs = self._stack(f"{owner}.down_proj", is_lossy, list(map(module._apply_gate, inner)))
         total = torch.zeros(x.shape)
         for (tokens, choices), output in zip(routes, outputs, strict=True):
             total.index_add_(0, tokens, output * weights[tokens, choices, None])
         return total.to(x.dtype)
 
-    def _stack(self, name: str, inputs: list[Tensor]) -> list[Tensor]:
+    def _stack(self, name: str, is_lossy: bool, inputs: list[Tensor]) -> list[Tensor]:
         """Each expert's outputs for its own inputs."""
         stack, every = self._twin.get_parameter(name), torch.cat(inputs)
-        if name not in self._names:
+        if not is_lossy or name not in self._names:
             return [x @ matrix.float().T for x, matrix in zip(inputs, stack, strict=True)]
-        prior = _moments(every) * (_PRIOR_TOKENS / len(every))
+        prior = every.T @ every * (_PRIOR_TOKENS / len(every))
         if name.endswith("down_proj"):  # each expert's inner dims have meanings of their own
             prior = prior.diagonal().mean() * torch.eye(len(prior))
-        each = [rounded(w, self._bits, Feedback.of(_moments(x) + prior)) for x, w in zip(inputs, stack, strict=True)]
+        each = [rounded(w, self._bits, Feedback.of(x, prior=prior)) for x, w in zip(inputs, stack, strict=True)]
         self._done[name] = Rounded(
             torch.stack([r.codes for r in each]), torch.stack([r.scales for r in each]), self._bits
         )
         self._bar.update()
         return [x @ own.values().T for x, own in zip(inputs, each, strict=True)]
-
-
-def _moments(x: Tensor) -> Tensor:
-    rows = x.flatten(0, -2)
-    return rows.T @ rows

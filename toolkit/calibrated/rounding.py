@@ -8,7 +8,9 @@ from torch import Tensor
 from graphswitch.ops.affine import GROUP
 from graphswitch.ops.quantiser import fitted_scales
 
-_DAMPING = 0.03  # of the mean input's energy; it keeps a rare input from taking on others' errors
+# As if so many more tokens had come, with inputs of the mean energy and no pattern. It keeps chance from being fitted.
+_DAMPING, _FEWEST = 1200, 256
+_AMENDED = 0.6  # of what earlier layers have lost; making up for all of it does worse on other text
 _BLOCK, _CHUNK = 64, 2**18  # inputs whose errors are passed on together; weights whose scales are fitted together
 
 
@@ -28,23 +30,30 @@ class Feedback(NamedTuple):
     order: Tensor  # the most energetic first, since those have the most others left to make up for them
     shares: Tensor  # [i, j]: how much of the i-th's error the j-th takes
     costs: Tensor  # of a unit of error in each input, once the later ones have made up for it
+    amends: Tensor | None  # [inputs, inputs]: a matrix times this, added to it, undoes what earlier layers have lost
 
     @classmethod
-    def of(cls, moments: Tensor) -> "Feedback":
-        """From the sums of the inputs' products, [inputs, inputs]."""
+    def of(cls, inputs: Tensor, exact: Tensor | None = None, prior: Tensor | None = None) -> "Feedback":
+        """From inputs [tokens, inputs] and those that the original had. `prior` stands in for more of their moments."""
+        moments = inputs.T @ inputs if prior is None else torch.addmm(prior, inputs.T, inputs)
         if not moments.isfinite().all():
             raise ValueError("the model gives inf or nan on the calibration text")
         order = moments.diagonal().argsort(descending=True, stable=True)
         damped = moments[order.flip(0)][:, order.flip(0)]
-        damped.diagonal().add_(_DAMPING * damped.diagonal().mean() + 1e-20)
+        damped.diagonal().add_(_DAMPING / max(len(inputs), _FEWEST) * damped.diagonal().mean() + 1e-20)
         # Reversed, Cholesky's factor is the inverse of the upper one of the inverse.
         upper = torch.linalg.cholesky(damped).flip(0, 1)
         inverse = torch.linalg.solve_triangular(upper, torch.eye(len(order)), upper=True)
-        return cls(order, inverse / inverse.diagonal()[:, None], upper.diagonal().square()[order.argsort()])
+        back, amends = order.argsort(), None
+        if exact is not None:
+            amends = (((exact - inputs).T @ inputs)[:, order] @ inverse.T @ inverse)[:, back] * _AMENDED
+        return cls(order, inverse / inverse.diagonal()[:, None], upper.diagonal().square()[back], amends)
 
 
 def rounded(matrix: Tensor, bits: int, feedback: Feedback | None = None) -> Rounded:
     """Without feedback, to the nearest."""
+    if feedback is not None and feedback.amends is not None:
+        matrix = torch.addmm(wide := matrix.detach().float(), wide, feedback.amends)
     parts = matrix.detach().split(max(_CHUNK // matrix.shape[1], 1))
     costs = None if feedback is None else feedback.costs.view(-1, GROUP)
     scales = torch.cat([fitted_scales(part.float().unflatten(1, (-1, GROUP)), bits, costs, _exact) for part in parts])
@@ -62,7 +71,7 @@ def rounded(matrix: Tensor, bits: int, feedback: Feedback | None = None) -> Roun
 
 def _with_feedback(matrix: Tensor, scales: Tensor, bits: int, feedback: Feedback) -> Tensor:
     """Here each input is a row, which becomes its error once it has been rounded."""
-    order, shares, _ = feedback
+    order, shares, *_ = feedback
     weights, by_group = matrix.detach().T[order].float().contiguous(), scales.T.contiguous()
     codes, inverses, groups = torch.empty_like(weights), _inverse(by_group), (order // GROUP).tolist()
     for start in range(0, len(order), _BLOCK):

@@ -39,14 +39,14 @@ class GptqMatrix(GroupedMatrix):
             self.expect("g_idx", self.group_of, self.shape[1:], torch.int32, torch.int64)
         self._words: Tensor | None = None
 
-    def codes(self, start: int, stop: int) -> Tensor:
+    def words(self, start: int, stop: int) -> Tensor | None:
+        return self._columns(stop)[:, start:stop].T
+
+    def _columns(self, stop: int) -> Tensor:
         """Its rows are the file's columns, so the whole is read, and held until the last of them."""
         words: Tensor = self._parts["qweight"][:] if self._words is None else self._words
         self._words = words if stop < self.shape[0] else None
-        return self._rows_of(words, start, stop)
-
-    def _rows_of(self, words: Tensor, start: int, stop: int) -> Tensor:
-        return unpacked(words[:, start:stop].T, self.bits)
+        return words
 
     def scales(self) -> Tensor:
         scales: Tensor = self._parts["scales"][:].T
@@ -63,9 +63,15 @@ class AwqMatrix(GptqMatrix):
 
     _OUTPUTS_IN_WORDS = True
 
+    def words(self, start: int, stop: int) -> None:
+        return None
+
+    def codes(self, start: int, stop: int) -> Tensor:
+        return self._rows_of(self._columns(stop), start, stop)
+
     def _rows_of(self, words: Tensor, start: int, stop: int) -> Tensor:
         each = 32 // self.bits
-        codes = unpacked(words[:, start // each : -(-stop // each)], self.bits).unflatten(1, (-1, each))
+        codes: Tensor = unpacked(words[:, start // each : -(-stop // each)], self.bits).unflatten(1, (-1, each))
         return codes.permute(1, 2, 0)[:, _AWQ_PLACES].flatten(0, 1)[start % each :][: stop - start]
 
     def zero_points(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The tensors of a name's or a folder's safetensors files. Opening them reads only their headers."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any, Protocol
@@ -34,10 +35,44 @@ class _Slice:
         return values
 
 
+class _Unmapped(_Slice):
+    """For a file that is copied whole: mapped, its pages would count as memory beside their copy.
+
+    Asked for some rows without a mapping, safetensors reads the whole tensor. So it only checks the header.
+    """
+
+    def __init__(self, stored: Any, path: Path, offset: int) -> None:
+        super().__init__(stored)
+        self._path, self._offset = path, offset
+
+    def __getitem__(self, box: Any) -> Tensor:
+        if not self.shape or not all(self.shape):
+            return super().__getitem__(box)
+        rows, *rest = box if isinstance(box, tuple) else (box,)
+        (start, stop, _), size = rows.indices(self.shape[0]), math.prod(self.shape[1:]) * self.dtype.itemsize
+        values = read_bytes(self._path, self._offset + start * size, (stop - start) * size)
+        return values.view(self.dtype).view(-1, *self.shape[1:])[(slice(None), *rest)]
+
+
+def read_bytes(path: Path, offset: int, count: int) -> Tensor:
+    data = torch.empty(count, dtype=torch.uint8)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.numpy().data) < count:
+            raise ValueError("the file is cut short")
+    return data
+
+
 def open_tensors(name: str | os.PathLike[str], is_mapped: bool = True) -> dict[str, Stored]:
-    """A file that is copied whole is better not mapped, since its pages would count as memory beside their copy."""
-    files: list[Any] = [safe_open(path, "pt", backend="mmap" if is_mapped else "pread") for path in _paths(name)]
-    return {key: _Slice(file.get_slice(key)) for file in files for key in file.keys()}  # noqa: SIM118
+    tensors: dict[str, Stored] = {}
+    for path in map(Path, _paths(name)):
+        checked: Any = safe_open(path, "pt", backend="mmap" if is_mapped else "pread")
+        length = int(read_bytes(path, 0, 8).view(torch.int64))
+        for key, entry in json.loads(read_bytes(path, 8, length).numpy().tobytes()).items():
+            if key != "__metadata__":
+                stored, offset = checked.get_slice(key), 8 + length + entry["data_offsets"][0]
+                tensors[key] = _Slice(stored) if is_mapped else _Unmapped(stored, path, offset)
+    return tensors
 
 
 def _paths(name: str | os.PathLike[str]) -> list[Any]:

@@ -1,38 +1,41 @@
 """Matrices that come quantised. Their codes and scales go into our layouts as they are, a few rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphswitch.graphs.memory import returnable
+from graphswitch.graphs.memory import release_heap, returnable
 from graphswitch.ops import Affine, Dense, Quantised
 from graphswitch.ops.affine import GROUP, MIDDLES, TILE
 from graphswitch.ops.quantised import Coded, matrices_of
+from graphswitch.ops.tiling import tile_codes
 
 from .parts import Decoder, Embedding, Linear, Mixture, Weights
 
-_CHUNK = 2**20  # weights at a time, which stay in the CPU's caches
+_CHUNK = 2**21  # weights at a time, which stay in the CPU's caches
 _TILED = "codes", "scales", "steps"
 
 
 class Codes(NamedTuple):
     """Some rows. The fields mean what they do in `Affine` or, if the span is 0, in `Quantised`."""
 
-    codes: Tensor  # uint8 [rows, inputs]
+    codes: Tensor  # uint8 [rows, inputs], or half as wide if they are `in_pairs`, as for `tile_codes`
     bits: int
     scales: Tensor  # [rows, blocks, 2], or float16 [rows, groups]
     steps: Tensor | None = None  # int8 [rows, groups, 2]
     span: int = 0
     order: Tensor | None = None
+    in_pairs: bool = False
 
     def in_order(self, order: Tensor) -> "Codes":
         if self.span:
             return self._replace(order=order)
         lows = self.scales * (2 ** (self.bits - 1) - MIDDLES[self.bits])
-        return Codes(self.codes, self.bits, torch.stack([self.scales, lows], -1), None, 1, order)
+        return self._replace(scales=torch.stack([self.scales, lows], -1), span=1, order=order)
 
 
 class CodedMatrix:
@@ -69,46 +72,37 @@ class Rows(NamedTuple):
 
 def tiled(rows: Rows, device: torch.device | None = None) -> Coded:
     (matrix, start, stop), whole = rows, dict[str, Tensor]()
-    step = max(_CHUNK // matrix.shape[1] // TILE, 1) * TILE
+    step, groups = max(_CHUNK // matrix.shape[1] // TILE, 1) * TILE, -(-matrix.shape[1] // GROUP)
+
+    def place(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
+        if name not in whole:
+            whole[name] = returnable((-(-(stop - start) // TILE), *shape), like.dtype, like.device, is_filled=True)
+        return whole[name][(first - start) // TILE :][: step // TILE]
+
     for first in range(start, stop, step):
-        codes = matrix.rows(first, min(first + step, stop))
-        if not codes.scales.isfinite().all():
-            raise ValueError(f"a scale of {matrix.name} is inf or nan")
-        for name, part in _tiles(codes):
-            if name not in whole:
-                whole[name] = returnable(
-                    (-(-(stop - start) // TILE), *part.shape[1:]), part.dtype, device or part.device
-                )
-            whole[name][(first - start) // TILE :][: len(part)] = part
-    fields = whole["codes"].view(torch.uint8), whole["scales"], stop - start
-    if not codes.span:
-        return Quantised(*fields)
-    return Affine(
-        *fields, None, whole.get("steps"), codes.span, None if codes.order is None else codes.order.to(device)
-    )
+        c = matrix.rows(first, min(first + step, stop))
+        spare = groups * GROUP // (1 + c.in_pairs) - c.codes.shape[1]
+        codes = functional.pad(c.codes, (0, spare)) if spare else c.codes
+        arguments = codes.contiguous(), place("codes", (groups, c.bits, 64), codes), c.in_pairs
+        if tile_codes.kernels[0].run(*arguments) is NotImplemented:  # whatever the mode
+            tile_codes.definition(*arguments)
+        for name, part in (("scales", c.scales), ("steps", c.steps)):
+            if part is not None:
+                place(name, (*part.shape[1:], TILE), part).copy_(_across(part))
+    if not all(map(math.isfinite, whole["scales"].aminmax())):
+        raise ValueError(f"a scale of {matrix.name} is inf or nan")
+    release_heap()
+    tensors: Any = {name: tensor.to(device) for name, tensor in whole.items()}
+    if not c.span:
+        return Quantised(**tensors, outputs=stop - start)
+    return Affine(**tensors, outputs=stop - start, span=c.span, order=None if c.order is None else c.order.to(device))
 
 
-def _tiles(c: Codes) -> Iterator[tuple[str, Tensor]]:
-    """With the outputs of each tile in the last dim. Four codes are handled as one int32."""
-
-    def across(tensor: Tensor) -> Tensor:
-        padding = (0, 0) * (tensor.ndim - 1) + (0, -len(tensor) % TILE)
-        return (functional.pad(tensor, padding) if padding[-1] else tensor).unflatten(0, (-1, TILE)).movedim(1, -1)
-
-    codes = functional.pad(c.codes, (0, spare)) if (spare := -c.codes.shape[1] % GROUP) else c.codes.contiguous()
-    quads = across(codes.view(torch.int32).unflatten(1, (-1, 8)))
-    if c.bits < 8:
-        quads, width = quads.contiguous(), c.bits - 4
-        low = quads if c.bits == 4 else quads & 0x0F0F0F0F
-        packed = torch.add(low[:, :, :4], low[:, :, 4:], alpha=16)
-        if width:
-            shifts = torch.arange(0, 8 * width, width, dtype=torch.int32, device=quads.device)[:, None] % 8
-            tops = (quads >> 4 & (2**width - 1) * 0x01010101) << shifts
-            packed = torch.cat([packed, tops.unflatten(2, (width, -1)).sum(3, dtype=torch.int32)], 2)
-        quads = packed
-    yield from (("codes", quads), ("scales", across(c.scales)))
-    if c.steps is not None:
-        yield "steps", across(c.steps)
+def _across(part: Tensor) -> Tensor:
+    """With the outputs of each tile in the last dim."""
+    padding = (0, 0) * (part.ndim - 1) + (0, -len(part) % TILE)
+    tiles: Tensor = (functional.pad(part, padding) if padding[-1] else part).unflatten(0, (-1, TILE))
+    return tiles.movedim(1, -1)
 
 
 Find = Callable[[Tensor], list[list[Rows]] | None]

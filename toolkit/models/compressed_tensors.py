@@ -1,7 +1,7 @@
 """The compressed-tensors format, for weights of 4 or 8 bits, in a checkpoint or in a loaded model."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -73,9 +73,13 @@ class CompressedMatrix(GroupedMatrix):
         if self.group_of is not None:
             self.expect("weight_g_idx", self.group_of, (inputs,), torch.int32, torch.int64)
 
+    def words(self, start: int, stop: int) -> Tensor | None:
+        words: Tensor | None = self.stored[start:stop] if self._is_packed else None
+        return words
+
     def codes(self, start: int, stop: int) -> Tensor:
-        stored: Tensor = self.stored[start:stop]
-        return unpacked(stored, self.bits)[:, : self.shape[1]] if self._is_packed else stored.view(torch.uint8) ^ 128
+        signed: Tensor = self.stored[start:stop]
+        return signed.view(torch.uint8) ^ 128
 
     def scales(self) -> Tensor:
         scales: Tensor = self.parts["weight_scale"][:]
@@ -87,7 +91,7 @@ class CompressedMatrix(GroupedMatrix):
         zeros: Tensor = self._zeros[:]
         if zeros.dtype == torch.int32:
             return unpacked(zeros.T, self.bits).T[: self.shape[0]]
-        return (zeros.short() + 2 ** (self.bits - 1)).to(torch.uint8).expand(self.shape[0], self.groups)
+        return zeros.short().add(2 ** (self.bits - 1)).to(torch.uint8).expand(self.shape[0], self.groups)
 
 
 _stand_ins: WeakKeyDictionary[UntypedStorage, CompressedMatrix] = WeakKeyDictionary()
@@ -113,10 +117,8 @@ def is_its_wrapper(function: Any) -> bool:
 
 def weight_of(module: Any) -> Tensor:
     """For a compressed layer, a stand-in without values, which `with_compressed` replaces. Raises ValueError."""
-    weight: Tensor
     if not is_compressed(module):
-        weight = module.weight
-        return weight
+        return cast(Tensor, module.weight)
     parts = {name: tensor.detach() for name in PARTS if (tensor := getattr(module, name, None)) is not None}
     schemes = checked_schemes([module.quantization_scheme.model_dump(mode="json")])
     matrix = CompressedMatrix(f"a {type(module).__name__}", parts, schemes)

@@ -32,8 +32,12 @@ class GroupedMatrix(CodedMatrix):
     group: int
     group_of: Any = None
 
+    def words(self, start: int, stop: int) -> Tensor | None:
+        """As `unpacked` takes them, if the format has its codes so."""
+        return None
+
     def codes(self, start: int, stop: int) -> Tensor:
-        """uint8 [rows, inputs]"""
+        """uint8 [rows, inputs], if it has no `words`."""
         raise NotImplementedError
 
     def scales(self) -> Tensor:
@@ -58,11 +62,17 @@ class GroupedMatrix(CodedMatrix):
         return -(-self.shape[1] // self.group)
 
     def rows(self, start: int, stop: int) -> Codes:
-        form, codes = self._form, self.codes(start, stop)
+        form, words = self._form, self.words(start, stop)
         if stop == self.shape[0]:
             del self._form  # its scales are in their new place now
+        in_pairs = words is not None and self.bits == 4 and form.order is None
+        if words is None:
+            codes = self.codes(start, stop)
+        else:
+            codes = unpacked(words, 8) if in_pairs else unpacked(words, self.bits)[:, : self.shape[1]]
         return form._replace(
             codes=codes if form.order is None else codes[:, form.order],
+            in_pairs=in_pairs,
             scales=form.scales[start:stop],
             steps=None if form.steps is None else form.steps[start:stop],
         )
@@ -73,11 +83,11 @@ class GroupedMatrix(CodedMatrix):
         scales, zeros, order, middle = self.scales(), self.zero_points(), self._order(), 2 ** (self.bits - 1)
         groups, span = -(-self.shape[1] // GROUP), -(-min(self.group, self.shape[1]) // GROUP)
         codes = torch.empty(0)
-        if order is None and (zeros is None or (zeros == middle).all()) and (scales.half() == scales).all():
-            return Codes(codes, self.bits, scales.half().repeat_interleave(span, 1)[:, :groups])
-        lows = (torch.full_like(scales, middle, dtype=torch.int16) if zeros is None else zeros.short()) - MIDDLES[
-            self.bits
-        ]
+        if order is None and (zeros is None or (zeros == middle).all()) and _is_half(scales):
+            by_group = scales.repeat_interleave(span, 1)[:, :groups] if span > 1 else scales
+            return Codes(codes, self.bits, by_group.half())
+        zeros = torch.full_like(scales, middle, dtype=torch.int16) if zeros is None else zeros.short()
+        lows = zeros - MIDDLES[self.bits]
         if span > 2 and scales.itemsize == 2:  # whose product with a zero point is exact in float32
             return Codes(codes, self.bits, torch.stack([scales.float(), scales.float() * lows], -1), None, span, order)
         steps = torch.stack([torch.ones_like(lows), lows], -1).to(torch.int8).repeat_interleave(span, 1)[:, :groups]
@@ -90,3 +100,8 @@ class GroupedMatrix(CodedMatrix):
         if not torch.equal(in_runs, torch.arange(len(order), device=order.device) // self.group):
             raise ValueError(f"the g_idx of {self.name} does not make groups of {self.group}")
         return order if (order.diff() < 0).any() else None
+
+
+def _is_half(scales: Tensor) -> bool:
+    wide = scales.float()
+    return not (wide.half().float() - wide).count_nonzero()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ def _halves(stored: Tensor) -> Tensor:
 
 def _nibbles(stored: Tensor, run: int) -> Tensor:
     """Each run of bytes holds a run of codes in its low halves, and the next in its high ones."""
-    runs = stored.unflatten(2, (-1, 1, run))
+    runs = stored.contiguous().unflatten(2, (-1, 1, run))
     return torch.cat([runs & 15, runs >> 4], 3).flatten(2)
 
 
@@ -25,7 +26,8 @@ def _planes(stored: Tensor, width: int) -> Tensor:
 
 def _five_bits(blocks: Tensor) -> Tensor:
     """A block ends in a top bit for each code, and then their low halves."""
-    return (_nibbles(blocks[..., -16:], 16) | _planes(blocks[..., -20:-16], 1).mT.flatten(2)).flatten(1)
+    tops = np.unpackbits(blocks[..., -20:-16].contiguous().numpy(), bitorder="little")
+    return _nibbles(blocks[..., -16:], 16).flatten(1).add_(torch.from_numpy(tops).view(len(blocks), -1), alpha=16)
 
 
 def _q4_0(blocks: Tensor) -> Codes:

@@ -127,7 +127,7 @@ def _qwen3_moe(s: Settings) -> Config:
 def _phi3(s: Settings) -> Config:
     """As in llama.cpp, a sliding window is ignored."""
     s("attention.sliding_window", 0)
-    config = _common(s, turns_whole_heads=False) | {"model_type": "phi3"}
+    config: Config = _common(s, turns_whole_heads=False) | {"model_type": "phi3"}
     trained = s("rope.scaling.original_context_length", config["max_position_embeddings"])
     if "rope_factors_long.weight" in s.tensors:
         rope = {f"{kind}_factor": s.values(f"rope_factors_{kind}.weight") for kind in ("long", "short")}
@@ -196,7 +196,7 @@ def _gemma4(s: Settings) -> Config:
 
 
 def _lfm2(s: Settings) -> Config:
-    config = _common(s) | {
+    config: Config = _common(s) | {
         "model_type": "lfm2",
         "block_auto_adjust_ff_dim": False,
         "conv_L_cache": s("shortconv.l_cache"),

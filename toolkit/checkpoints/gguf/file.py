@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.checkpoints.stored import read_bytes
 from graphswitch.models.coded import CodedMatrix, Codes
 
 from .blocks import READERS
@@ -39,7 +40,7 @@ class _Reader(gguf.GGUFReader):
         if kind != _STRING:
             values = self._get(start, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count)
             return 12 + values.nbytes, [self._get(orig_offs, np.uint8, 12), values], [1], [_ARRAY, kind]
-        memory = memoryview(self.data)
+        memory = self.data.data
         for _ in range(count):
             if (end := end + 8 + int.from_bytes(memory[end : end + 8], "little")) > len(memory):
                 raise ValueError(_CUT)
@@ -71,12 +72,8 @@ class Place:
         """uint8 [rows, bytes]. The file is not mapped, since its pages would count as memory beside their copy."""
         wanted = None if self.rows is None else self.rows[start:stop]
         first, end = (start, stop) if wanted is None else (int(wanted.min()), int(wanted.max()) + 1)
-        data = np.fromfile(
-            self.path, np.uint8, (end - first) * self.row_bytes, offset=self.offset + first * self.row_bytes
-        )
-        if len(data) < (end - first) * self.row_bytes:
-            raise ValueError(_CUT)
-        stored = torch.from_numpy(data).view(end - first, -1)
+        stored = read_bytes(self.path, self.offset + first * self.row_bytes, (end - first) * self.row_bytes)
+        stored = stored.view(end - first, -1)
         return stored if wanted is None else stored[wanted - first]
 
 

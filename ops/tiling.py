@@ -1,0 +1,44 @@
+"""Puts a checkpoint's codes into the tiles of `Quantised` and `Affine`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .affine import GROUP, MIDDLES, TILE
+from .draw import Draw
+from .registry import op
+
+
+@op(shapes={"rows": "uint8[outputs, width]", "tiles": "uint8[count, groups, bits, 64]"}, mutates=["tiles"], exact=True)
+def tile_codes(rows: Tensor, tiles: Tensor, in_pairs: bool = False) -> None:
+    """Each row has whole groups of codes, a byte each or, `in_pairs`, two of 4 bits with the first in the low half."""
+    codes = torch.stack([rows & 15, rows >> 4], -1).flatten(1) if in_pairs else rows
+    (count, groups, bits, _), width = tiles.shape, tiles.shape[2] - 4
+    codes = functional.pad(codes, (0, 0, 0, count * TILE - len(codes))).reshape(count, TILE, groups, 8, 4)
+    quads = codes.permute(0, 2, 3, 1, 4).flatten(3)
+    if bits == 8:
+        tiles.copy_(quads)
+        return
+    tiles[:, :, :4] = quads[:, :, :4] & 15 | quads[:, :, 4:] << 4
+    tiles[:, :, 4:] = 0
+    for quad in range(8) if width else ():
+        tiles[:, :, 4 + quad * width // 8] |= (quads[:, :, quad] >> 4 & 2**width - 1) << quad * width % 8
+
+
+@tile_codes.check
+def _check(rows: Tensor, tiles: Tensor, in_pairs: bool) -> None:
+    count, groups, bits, _ = tiles.shape
+    fits = (count, groups * GROUP) == (-(-len(rows) // TILE), rows.shape[1] * (1 + in_pairs))
+    if not fits or bits not in ((4,) if in_pairs else MIDDLES) or not (rows.is_contiguous() and tiles.is_contiguous()):
+        raise ValueError(f"contiguous rows {list(rows.shape)} must fill contiguous tiles {list(tiles.shape)}")
+
+
+@tile_codes.inputs
+def _inputs(draw: Draw) -> dict[str, Any]:
+    outputs, groups, bits = draw.size(1, 40), draw.size(1, 5), draw.choice(list(MIDDLES))
+    in_pairs = bits == 4 and draw.flag()
+    rows = draw.integers(outputs, groups * GROUP // (1 + in_pairs), low=0, end=256).to(torch.uint8)
+    tiles = torch.full((-(-outputs // TILE), groups, bits, 64), 7, dtype=torch.uint8)
+    return {"rows": draw.place(rows, dense=True), "tiles": draw.place(tiles, dense=True), "in_pairs": in_pairs}
