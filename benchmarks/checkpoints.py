@@ -87,7 +87,7 @@ def opening(rounds: int) -> None:
     with tempfile.TemporaryDirectory(dir=exports.BUILD) as scratch:
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = AutoConfig.for_model("llama", vocab_size=64, **sizes)
-        AutoModelForCausalLM.from_config(config).save_pretrained(scratch)  # type: ignore[no-untyped-call]
+        AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
         first = gs.quantize(scratch, Path(scratch, "quantized"), progress=False).path
         for model in (SMALL, LARGER):
             plain = Path(scratch, model)
