@@ -1,12 +1,10 @@
 """Quantised checkpoints: how good ours are, how quickly they open, and a Q4_K_M file beside llama.cpp."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -83,7 +81,7 @@ def _size(path: Path) -> int:
 
 def opening(rounds: int) -> None:
     """To the first token, each in a fresh process, after `quality` has made the folders."""
-    rows = [["", "seconds, cached", "over 16 bits", "seconds, from disk", "over 16 bits", "peak memory over the file"]]
+    rows = [["", "seconds", "over 16 bits", "peak memory over the file"]]
     with tempfile.TemporaryDirectory(dir=exports.BUILD) as scratch:
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = AutoConfig.for_model("llama", vocab_size=64, **sizes)
@@ -93,27 +91,16 @@ def opening(rounds: int) -> None:
             plain = Path(scratch, model)
             AutoModelForCausalLM.from_pretrained(model).save_pretrained(plain)
             files = {"16 bits": plain, "our folder": _folder(model), "Q4_K_M": Path(_gguf(model))}
-            runs: dict[tuple[str, bool], list[list[float]]] = defaultdict(list)
-            for _, name, is_cached in product(range(rounds), files, (False, True)):
-                if not is_cached:
-                    _evict(files[name])
+            runs: dict[str, list[list[float]]] = {name: [] for name in files}
+            for _, name in product(range(rounds), files):
                 words = [sys.executable, "-c", _OPENING, files[name], scratch if name == "16 bits" else first, model]
-                runs[name, is_cached].append(json.loads(subprocess.run([*map(str, words)], capture_output=True).stdout))
+                runs[name].append(json.loads(subprocess.run([*map(str, words)], capture_output=True).stdout))
             for name, path in files.items():
-                rows.append([f"{model.split('-')[1]}: {name}"])
-                for is_cached in (True, False):
-                    own, plain_ones = ([run[0] for run in runs[each, is_cached]] for each in (name, "16 bits"))
-                    rows[-1] += f"{median(own):.2f}", ratio(own, plain_ones)
-                rows[-1].append(f"{median(run[1] for run in runs[name, True]) / _size(path):.2f}")
+                own, plain_ones = ([run[0] for run in runs[each]] for each in (name, "16 bits"))
+                share = median(run[1] for run in runs[name]) / _size(path)
+                figures = f"{median(own):.2f}", ratio(own, plain_ones), f"{share:.2f}"
+                rows.append([f"{model.split('-')[1]}: {name}", *figures])
     print_table(rows)
-
-
-def _evict(path: Path) -> None:
-    """From the system's cache of files."""
-    for each in [path] if path.is_file() else path.glob("*.safetensors"):
-        with each.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def speed(rounds: int) -> None:

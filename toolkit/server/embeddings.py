@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.utils.hub import cached_file
 
-from graphswitch.checkpoints.loading import base_of, chosen_device, chosen_dtype, loading
+from graphswitch.checkpoints.loading import base_of, chosen_device, chosen_dtype, gguf_file, loading
 from graphswitch.switch import scopes
 
 from .bodies import MOST_INPUTS, EmbeddingBody, each_of
@@ -19,6 +19,8 @@ _MOST_CHARACTERS = 100  # for each token that it takes; longer text is refused w
 
 def is_embedding_model(name: str | os.PathLike[str]) -> bool:
     with loading(base := base_of(name)[0]):
+        if gguf_file(base) is not None:
+            return False
         return cached_file(base, "modules.json", _raise_exceptions_for_missing_entries=False) is not None
 
 

@@ -1,0 +1,96 @@
+"""A model of transformers' whose weights have shapes but no values, so that it can be described before it is read."""
+
+import os
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphswitch.models.coded import CodedMatrix
+from graphswitch.models.multimodal import multimodal_description
+from graphswitch.models.provenance import is_stock
+
+from .loading import check_keys, method_of
+from .reader import Checkpoint, Reader
+from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
+
+_UNSET = -128  # in a buffer of integers
+
+
+def hollow_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+    dtype = dtype or config.dtype or checkpoint.dtype
+    if checkpoint.stored and getattr(config.get_text_config(), "num_hidden_layers", 0) > len(checkpoint.stored):
+        raise ValueError("its config has more layers than it has tensors")
+    with torch.device("meta"):
+        if isinstance(config, TeleChat2Config):
+            model = TeleChat2ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
+        else:
+            model = kind.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+    is_coded = any(isinstance(each, CodedMatrix) for each in checkpoint.stored.values())
+    if is_coded and any(is_stock(module, "Conv1D") for module in model.modules()):
+        raise ValueError("quantised Conv1D layers are not supported")
+    for layer in model.model.layers if method_of(config.to_dict()) == "mxfp4" else ():
+        _pack_experts(layer.mlp.experts)
+    weights, stored = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
+    for target, source in model.all_tied_weights_keys.items():
+        if target in stored and source in stored:  # transformers ties those only if they are equal
+            _replace(model, target, nn.Parameter(torch.empty_like(weights[target])))
+    for pattern, kept in model._get_dtype_plan(dtype).items():
+        for key in filter(re.compile(pattern).search, weights):
+            weights[key].data = weights[key].to(kept)
+    _compute_buffers(model, {key for key, _ in model.named_buffers() if key not in weights})
+    checkpoint.adjust(model)
+    return model
+
+
+def _pack_experts(experts: nn.Module) -> None:
+    """Give them the tensors of an MXFP4 checkpoint in place of their matrices."""
+    for name in ("gate_up_proj", "down_proj"):
+        count, inputs, outputs = getattr(experts, name).shape
+        delattr(experts, name)
+        for part, last in (("blocks", (16,)), ("scales", ())):
+            packed = torch.empty(count, outputs, inputs // 32, *last, dtype=torch.uint8, device="meta")
+            experts.register_buffer(f"{name}_{part}", packed)
+
+
+def add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
+    """It is small, so every rank reads all of it. PEFT's own loading would put it on the meta device with the model."""
+    import peft
+
+    dtype = model.dtype
+    peft.inject_adapter_in_model(peft.PeftConfig.from_pretrained(str(name)), model, low_cpu_mem_usage=True)
+    weights = {
+        re.sub(r"(\.lora_[AB])\.", r"\1.default.", key.removeprefix("base_model.model.")): weight.to(dtype)
+        for key, weight in peft.load_peft_weights(str(name), device="cpu").items()
+    }
+    missing, extra = model.eval().load_state_dict(weights, strict=False, assign=True)
+    check_keys([key for key in missing if ".lora_" in key], extra)
+
+
+def _compute_buffers(model: Any, keys: set[str]) -> None:
+    """Those that no checkpoint holds, such as RoPE's frequencies, in the way that `from_pretrained` does."""
+    for key, buffer in zip(keys, map(model.get_buffer, keys), strict=True):
+        _replace(model, key, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else _UNSET, device="cpu"))
+    for owner in {key.rpartition(".")[0] for key in keys}:
+        holders = (model.get_submodule(owner.rsplit(".", depth)[0]) for depth in range(owner.count(".") + 1))
+        nearest = next((each for each in holders if hasattr(each, "_init_weights")), model)
+        nearest._init_weights(model.get_submodule(owner))
+    buffers = zip(keys, map(model.get_buffer, keys), strict=True)
+    if unknown := sorted(key for key, buffer in buffers if (buffer.isnan() | (buffer == _UNSET)).any()):
+        raise ValueError(f"transformers gives no value to its buffer {unknown[0]}")
+
+
+def _replace(model: nn.Module, key: str, tensor: Tensor) -> None:
+    owner, _, attribute = key.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def fill_towers(model: Any, read: Reader) -> None:
+    """All but the language model of a multimodal one, since that runs its own code."""
+    if (description := multimodal_description(model)) is not None:
+        tensors = model.model.state_dict(keep_vars=True) | dict(model.model.named_buffers())
+        for key, hollow in tensors.items():
+            if not (hollow.is_meta and key.startswith(f"{description.inner}.")):
+                values = read(hollow)
+                _replace(model.model, key, nn.Parameter(values) if isinstance(hollow, nn.Parameter) else values)
