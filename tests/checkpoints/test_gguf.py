@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from quantised_files import SCALES_AT, all_logits, coded_weights, decoder_of, distance, save_llama_gguf, values_of
+from server.hosting import launched
 from tokenizers import Tokenizer
 from transformers.utils import cached_file
 from typer.testing import CliRunner
@@ -83,9 +84,14 @@ def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(tmp_pa
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         expected = Tokenizer.from_file(cached_file(tokenizer.name_or_path, "tokenizer.json")).encode(text).ids
         assert (result.prompt_token_ids, result.text) == (expected, tokenizer.decode(result.token_ids))
+        reply = engine.chat(messages, gs.SamplingParams(3)).reply()
         assert engine._open().end_ids == tuple(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
     done = CliRunner().invoke(app, ["generate", messages[0]["content"], "--model", str(path), "--max-new-tokens", "3"])
     assert (done.exit_code, done.stdout) == (0, result.text + "\n")
+    with launched("--model", path, "--name", "m") as server:
+        answer = server.api.chat.completions.create(model="m", messages=messages, max_tokens=3, temperature=0)
+        assert answer.choices[0].message.content == reply.content
+        assert answer.usage.prompt_tokens > len(expected)  # in a conversation, a spelt special token stays text
     assert (
         "only the engine, generate, chat and serve" in CliRunner().invoke(app, ["bench", "--model", str(path)]).stderr
     )
