@@ -271,7 +271,7 @@ def _tile(dims: int, q: Tensor) -> tuple[int, int, int]:
     """Queries, keys and warps: large, yet spilling no register, except for float32 heads wider than 128."""
     if q.itemsize == 4 or dims > 256:
         return 16, 16, 4 if dims <= 128 else 8
-    if dims > 128:
-        return 32, 32, 8
     major = torch.cuda.get_device_capability(q.device)[0]  # Hopper's products read from shared memory
-    return (128, 64, 8) if major == 9 or (dims <= 64 and major < 12) else (64, 32, 8)
+    if dims > 128 or major >= 12:
+        return 32, 32, 8
+    return (128, 64, 8) if major == 9 or dims <= 64 else (64, 32, 8)

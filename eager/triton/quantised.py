@@ -131,6 +131,7 @@ def quantised_linear(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor
         _plain[grid](
             into, x, x.stride(), len(x), *zip(*map(_arguments, weights), strict=True), *split[:2], out.shape[1],
             x.shape[1], parts, split.steps, _tokens_in_a_tile(x), COLUMNS, maxnreg=255,
+            num_warps=8 if len(x) > FEW_TOKENS else 4,
         )  # fmt: skip
 
     split.run(out, _tokens_in_a_tile(x), launch)

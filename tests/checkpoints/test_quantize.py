@@ -152,6 +152,7 @@ def test_the_command_takes_a_file_and_overwrites_only_when_asked(original, tmp_p
     assert [path.name for path in output.parent.iterdir()] == ["b"]
     file.write_text("Too short.")
     assert "has 10 tokens, and needs 512" in run("--calibration", str(file), "--overwrite").stderr
+    assert "cannot read the calibration text in" in run("--calibration", str(tmp_path / "none.txt")).stderr
     assert "must be 4 or 8" in run("--bits", "3").stderr
 
 

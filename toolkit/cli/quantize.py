@@ -24,7 +24,7 @@ def quantize(
     with refusing(ValueError, OSError):
         if bits not in (4, 8):
             raise ValueError(f"--bits must be 4 or 8, but is {bits}")
-        text = None if calibration is None else read_text(calibration, encoding, _MOST_BYTES)
+        text = None if calibration is None else read_text(calibration, encoding, _MOST_BYTES, "the calibration text")
 
         from graphswitch.calibrated import api
 

@@ -26,9 +26,9 @@ def blaming(path: Path, number: int) -> Iterator[None]:
         raise ValueError(f"{name_of(path)}, line {number}: {error}") from None
 
 
-def read_text(path: Path, encoding: str | None, most_bytes: int) -> str:
+def read_text(path: Path, encoding: str | None, most_bytes: int, content: str = "the prompts") -> str:
     """With "\\n" for every line end. Without an encoding, it is Unicode, or else assumed to be Windows-1252."""
-    data, name = _read(path, most_bytes), name_of(path)
+    data, name = _read(path, most_bytes, content), name_of(path)
     try:
         text = _unmarked(data, name) if encoding is None else data.decode(encoding)
     except LookupError:
@@ -41,15 +41,15 @@ def read_text(path: Path, encoding: str | None, most_bytes: int) -> str:
     return io.StringIO(text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n"), None).read()
 
 
-def _read(path: Path, most_bytes: int) -> bytes:
+def _read(path: Path, most_bytes: int, content: str) -> bytes:
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
             is_large = path != STANDARD_INPUT and path.stat().st_size > most_bytes
             data = b"".join(islice(iter(lambda: file.read(_CHUNK), b""), 0 if is_large else most_bytes // _CHUNK + 1))
     except OSError as error:
-        raise ValueError(f"cannot read the prompts in {name_of(path)}: {error.strerror}") from None
+        raise ValueError(f"cannot read {content} in {name_of(path)}: {error.strerror}") from None
     if is_large or len(data) > most_bytes:
-        raise ValueError(f"{name_of(path)} is over the limit of {most_bytes:,} bytes; give fewer or shorter prompts")
+        raise ValueError(f"{name_of(path)} is over the limit of {most_bytes:,} bytes; give only a part of {content}")
     return data
 
 
