@@ -77,7 +77,7 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
         (lambda weights: weights.pop("model.norm.weight"), "lacks 1 weights, such as model.norm.weight"),
         (lambda weights: weights.pop(EXPERT), r"gate_up_proj does not make the shape .* \[5, 192, 64\]"),
         (lambda weights: weights.update({"lm_head.weight": torch.zeros(96, 64)}), "lm_head.weight does not make"),
-        (lambda weights: weights.update({EXPERT: weights[EXPERT].to(torch.int8)}), "is stored as I8"),
+        (lambda weights: weights.update({EXPERT: weights[EXPERT].to(torch.int8)}), "is stored as int8"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(change, message, tmp_path):

@@ -63,7 +63,8 @@ class Checkpoint:
         if not _is_floating(stored.dtype) and not (
             stored.dtype == torch.uint8 and key.endswith(("_blocks", "_scales"))
         ):
-            raise ValueError(f"{key} is stored as {stored.dtype}, which its config does not explain")
+            kind = str(stored.dtype).removeprefix("torch.")
+            raise ValueError(f"{key} is stored as {kind}, which its config does not explain")
         return stored[tuple(box[-len(stored.shape) :])]
 
 

@@ -59,7 +59,9 @@ def load_shard(
 def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkpoint, Any]:
     """With its config, which no longer says that it is quantised unless its experts are MXFP4."""
     if is_split and (method := method_of(settings)) not in (None, "mxfp4"):
-        raise ValueError(f"a {method} checkpoint cannot be split over ranks yet; use the original, with quantize")
+        raise ValueError(
+            f"it is stored quantised, by {method}, and cannot be split yet; use the original, with quantize"
+        )
     if (path := gguf_file(name)) is not None:
         from .gguf.checkpoint import GgufCheckpoint
 
