@@ -58,20 +58,22 @@ def load_shard(
 
 def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkpoint, Any]:
     """With its config, which no longer says that it is quantised unless its experts are MXFP4."""
-    if is_split and (method := method_of(settings)) not in (None, "mxfp4"):
+    method, path = method_of(settings), gguf_file(name)
+    tensors = {} if path else open_tensors(name, is_mapped=method not in METHODS)
+    if is_split and method not in (None, "mxfp4"):
         raise ValueError(
             f"it is stored quantised, by {method}, and cannot be split yet; use the original, with quantize"
         )
-    if (path := gguf_file(name)) is not None:
+    if path is not None:
         from .gguf.checkpoint import GgufCheckpoint
 
         return (opened := GgufCheckpoint(path)), AutoConfig.for_model(**opened.config)
     kind: Any = TeleChat2Config if is_telechat(settings) else AutoConfig
     config = kind.from_pretrained(name, trust_remote_code=False)
-    if method_of(settings) not in METHODS:
-        return Checkpoint(open_tensors(name)), config
+    if method not in METHODS:
+        return Checkpoint(tensors), config
     del config.quantization_config
-    return Checkpoint(with_matrices(open_tensors(name, is_mapped=False), settings["quantization_config"])), config
+    return Checkpoint(with_matrices(tensors, settings["quantization_config"])), config
 
 
 def _biases(checkpoint: Checkpoint, keys: list[str]) -> list[str]:
