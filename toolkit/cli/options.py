@@ -8,7 +8,13 @@ from typing import Annotated
 
 import typer
 
-from graphswitch.choices import check_dtype, check_quantisation, checked_mode, mode_from_environment
+from graphswitch.choices import (
+    check_dtype,
+    check_quantisation,
+    checked_mode,
+    is_mode_in_environment,
+    mode_from_environment,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -49,7 +55,7 @@ def mode_or_replay(mode: str | None) -> str:
     """For a command that lives long enough for recording to pay."""
     if mode is not None:
         return checked_mode(mode)
-    return mode_from_environment() if os.environ.get("DYNAMIC_INFERENCE_MODE", "").strip() else "replay"
+    return mode_from_environment() if is_mode_in_environment() else "replay"
 
 
 def is_first_rank() -> bool:
