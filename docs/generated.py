@@ -1,8 +1,9 @@
-"""Rewrites the manual's generated tables. Run it after adding an op, an architecture or a flag."""
+"""Rewrites the manual's generated tables. Run it after changing an op, a model, a flag or a public docstring."""
 
+import inspect
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from graphswitch.ops.registry import Op
 from graphswitch.switch import scopes as scopes  # which gives the ops their kernels
 
 _HEADS = re.compile("ForCausalLM|(With)?LMHeadModel")
+_SHARED_BY = 3  # a flag that this many commands have is explained once
 
 
 def architectures() -> list[list[str]]:
-    names = sorted(name for name, kind in DESCRIPTIONS.items() if kind.__module__.startswith("graphswitch."))
-    kinds = dict.fromkeys(DESCRIPTIONS[name] for name in names)
-    rows = [[", ".join(f"`{name}`" for name in names if DESCRIPTIONS[name] is kind), kind.summary] for kind in kinds]
+    classes = sorted(name for name, kind in DESCRIPTIONS.items() if kind.__module__.startswith("graphswitch."))
+    kinds = dict.fromkeys(DESCRIPTIONS[name] for name in classes)
+    rows = [[", ".join(f"`{name}`" for name in classes if DESCRIPTIONS[name] is kind), kind.summary] for kind in kinds]
     return [["architecture", "what it has"], *rows]
 
 
@@ -30,40 +32,91 @@ def census() -> list[list[str]]:
     groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for name, (eager, replay, is_served) in json.loads(Path(__file__).with_name("census.json").read_text()).items():
         groups[f"`{eager}`", f"`{replay}`", "yes" if is_served else "no"].append(_HEADS.sub("", name))
-    rows = [[*ways, str(len(names)), ", ".join(names)] for ways, names in groups.items()]
+    rows = [[*ways, str(len(group)), ", ".join(group)] for ways, group in groups.items()]
     order = sorted(rows, key=lambda row: (row[0], row[1] != "`traced`", row[2] != "yes"))
     return [["in `eager`", "in `replay`", "engine", "count", "architectures"], *order]
 
 
+def names() -> list[list[str]]:
+    """Names with the same entry share a row, so the classes have one and the modules another."""
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for name in sorted([*gs.__all__, "testing"]):
+        value = getattr(gs, name)
+        entry = "Modules" if inspect.ismodule(value) else _summary(value) if name.islower() else "Classes"
+        groups[entry].append(f"`gs.{name}`")
+    return [["name", "what it is"], *([", ".join(group), entry] for entry, group in groups.items())]
+
+
+def _summary(documented: Any) -> str:
+    """The first paragraph of a docstring."""
+    return " ".join(inspect.cleandoc(documented.__doc__).partition("\n\n")[0].split())
+
+
+def parameters(name: str) -> list[list[str]]:
+    """From the signature and the docstring. One with no entry of its own is explained with the one before it."""
+    function = getattr(gs, name)
+    signature = inspect.signature(function).parameters
+    entries = re.findall(r"^    (\w[\w, ]*): (.*(?:\n {8}.*)*)", inspect.cleandoc(function.__doc__), re.MULTILINE)
+    meanings = {each: " ".join(meaning.split()) for group, meaning in entries for each in group.split(", ")}
+    groups: defaultdict[str, list[inspect.Parameter]] = defaultdict(list)
+    meaning = ""
+    for parameter in signature.values():
+        groups[meaning := meanings.get(parameter.name, meaning)].append(parameter)
+    rows = [
+        [", ".join(f"`{each.name}`" for each in group), _defaults(group), meaning[0].upper() + meaning[1:]]
+        for meaning, group in groups.items()
+    ]
+    return [["name", "default", "meaning"], *rows]
+
+
+def _defaults(group: list[inspect.Parameter]) -> str:
+    return ", ".join(f"`{each.default!r}`" for each in group if each.default is not each.empty)
+
+
 def ops() -> list[list[str]]:
-    rows = [["op", "CPU", "CUDA", "in `graph`"]]
-    for op in sorted((op for op in vars(gs.ops).values() if isinstance(op, Op)), key=lambda op: op.qualified_name):
-        libraries = {kernel.device: kernel.name.partition("/")[2] for kernel in op.kernels if kernel.native}
-        cuda = {"triton": "Triton", "cupy": "CuPy"}.get(libraries.get("cuda", ""), "none")
-        rows.append(
-            [f"`{op.name}`", "C++" if "cpu" in libraries else "none", cuda, "kernel" if op.opaque else "generated"]
-        )
-    return rows
+    rows, others = [["op", "what it does", "CUDA", "in `graph`"]], []
+    for name, op in sorted(vars(gs.ops).items()):
+        if isinstance(op, Op) and name in gs.ops.__all__:
+            libraries = {kernel.device: kernel.name.partition("/")[2] for kernel in op.kernels if kernel.native}
+            cuda = {"triton": "Triton", "cupy": "CuPy"}.get(libraries.get("cuda", ""), "none")
+            rows.append([f"`{name}`", _summary(op.definition), cuda, "kernel" if op.opaque else "generated"])
+        elif isinstance(op, Op):
+            others.append(f"`{name}`")
+    meaning = "These serve particular models or features, and their arguments may change between versions."
+    return [*rows, [", ".join(others), meaning, "", ""]]
+
+
+def shared_flags() -> list[list[str]]:
+    counts = Counter(tuple(row) for rows in _flags_by_command().values() for row in rows)
+    return [["flag", "default", "meaning"], *(list(row) for row, count in counts.items() if count >= _SHARED_BY)]
 
 
 def flags(command: str) -> list[list[str]]:
-    """In the words of the command's `--help`."""
+    (header, *shared), rows = shared_flags(), _flags_by_command()[command]
+    also = ", ".join(row[0] for row in rows if row in shared)
+    last = [[also, "", "[Shared](#commands)"]] if also else []
+    return [header, *(row for row in rows if row not in shared), *last]
+
+
+def _flags_by_command() -> dict[str, list[list[str]]]:
+    """In the words of each command's `--help`."""
     group: Any = typer.main.get_command(app)
-    options = [option for option in group.commands[command].params if option.param_type_name == "option"]
-    return [["flag", "default", "meaning"], *map(_flag, options)]
+    return {
+        name: [_flag(option) for option in command.params if option.param_type_name == "option"]
+        for name, command in group.commands.items()
+    }
 
 
 def _flag(option: Any) -> list[str]:
-    name = f"`{option.opts[0]}{'' if option.is_flag else ' VALUE' * option.nargs}`"
-    default = "" if option.is_flag or option.default is None else f"`{option.default}`"
+    default = "off" if option.is_flag else "" if option.default is None else f"`{option.default}`"
     panel = f"{option.rich_help_panel}: " if option.rich_help_panel else ""
-    limits = {"at least": getattr(option, "min", None), "at most": getattr(option, "max", None)}
-    allowed = " and ".join(f"{words} {limit:,}" for words, limit in limits.items() if limit is not None)
-    return [name, default, panel + option.help + (f" It must be {allowed}." if allowed else "")]
+    limits = {"Minimum": getattr(option, "min", None), "Maximum": getattr(option, "max", None)}
+    allowed = "".join(f" {word} {limit:,}." for word, limit in limits.items() if limit is not None)
+    return [f"`{option.opts[0]}`", default, panel + option.help + allowed]
 
 
 TABLES: dict[str, Callable[..., list[list[str]]]] = {
-    table.__name__: table for table in (architectures, census, ops, flags)
+    table.__name__: table for table in (architectures, census, names, parameters, ops, shared_flags, flags)
 }
 
 

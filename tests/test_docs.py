@@ -14,6 +14,7 @@ from graphswitch.cli import app
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 REFERENCE = PAGES[ROOT / "docs/reference.md"]
+NOT_TASKS = {"reference", "performance", "architecture", "development"}
 BLOCK = re.compile(r"```(\w*)\n(.*?)```", re.DOTALL)
 
 # The imports take longer than most pages do, so they are paid for once. A fork keeps each page from the others.
@@ -57,8 +58,16 @@ def test_each_pages_examples_run_in_order_without_a_fallback(python, tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "page.py").write_text(script)
     python(EACH_PAGE)
-    assert {path.parent.name for path in tmp_path.glob("*/done")} == scripts.keys() >= {"README", "cli"}
-    assert '"id": 7' in (tmp_path / "cli/results.jsonl").read_text()
+    assert {path.parent.name for path in tmp_path.glob("*/done")} == scripts.keys() >= {"README", "batch"}
+    assert '"id": 7' in (tmp_path / "batch/results.jsonl").read_text()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.stem not in NOT_TASKS], ids=lambda page: page.stem)
+def test_each_task_page_begins_with_an_example_that_is_run(page):
+    first = BLOCK.search(PAGES[page])
+    assert len(re.findall(r"^#+ ", PAGES[page][: first.start()], re.MULTILINE)) == 1
+    is_server = page.stem == "serve" and first[2].startswith("$ graphswitch serve")  # server/test_command.py runs it
+    assert script_of(first[0]) or is_server
 
 
 def anchors(text):
@@ -83,6 +92,12 @@ def test_links_and_anchors_resolve():
     assert broken == []
 
 
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`(\w+/[\w/.]*)`", PAGES[ROOT / "docs/architecture.md"])
+    assert "engine/core.py" in named
+    assert [name for name in named if not any((folder / name).exists() for folder in (ROOT, ROOT / "toolkit"))] == []
+
+
 def test_the_readme_leads_to_every_page():
     linked = {target for _, target, _ in links(ROOT / "README.md")}
     assert [page.name for page in PAGES if page.resolve() not in linked] == ["README.md"]
@@ -95,11 +110,16 @@ def test_the_make_targets_that_the_manual_names_exist():
 
 def test_the_generated_tables_are_current():
     rewritten = runpy.run_path(str(ROOT / "docs/generated.py"))["rewritten"]
-    rows = {"models.md": "| `MistralForCausalLM` |", "ops.md": "| `linear` | C++ |", "reference.md": "| `--raw` |"}
-    for name, row in rows.items():
-        page = PAGES[ROOT / "docs" / name]
-        assert row in page
-        assert rewritten(page) == page, "run docs/generated.py"
+    for row in (
+        "`MistralForCausalLM`",
+        "`linear`",
+        "`--raw`",
+        "`--dtype`",
+        "`gs.verify`",
+        "`max_batch_size` | `64`",
+    ):
+        assert f"\n| {row} |" in REFERENCE
+    assert [page.name for page, text in PAGES.items() if rewritten(text) != text] == [], "run docs/generated.py"
 
 
 def test_the_reference_has_every_command_and_flag():
@@ -119,18 +139,19 @@ def test_the_reference_has_every_environment_variable():
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    listed = re.findall(r"`gs\.(\w+)`", REFERENCE.partition("## Python names")[2])
+    cells = re.findall(r"^\| (`gs\..*?) \|", REFERENCE, re.MULTILINE)
+    listed = re.findall(r"`gs\.(\w+)`", " ".join(cells))
     assert sorted(listed) == sorted([*gs.__all__, "testing"])
 
 
 @pytest.mark.parametrize(
     ("names", "pages"),
     [
-        (gs.ops.__all__, ["ops", "quantisation", "scaling"]),
-        (gs.models.__all__, ["adding-a-model"]),
-        (gs.testing.__all__, ["writing-an-op"]),
-        (list(inspect.signature(gs.Engine).parameters), ["engine"]),
-        (list(inspect.signature(gs.SamplingParams).parameters), ["engine"]),
+        (gs.ops.__all__, ["reference"]),
+        (gs.models.__all__, ["models"]),
+        (gs.testing.__all__, ["ops"]),
+        (list(inspect.signature(gs.Engine).parameters), ["reference"]),
+        (list(inspect.signature(gs.SamplingParams).parameters), ["reference"]),
         (list(inspect.signature(gs.inference).parameters)[1:], ["decorator"]),
     ],
     ids=["ops", "models", "testing", "Engine", "SamplingParams", "inference"],
