@@ -1,4 +1,4 @@
-"""A chat about a document. The model reads it for the first question, and later ones reuse that work.
+"""A chat about a document. The model reads it once, or twice if it has under 384 tokens, and later turns reuse that.
 
 Usage: python document_chat.py DOCUMENT [a chat model's folder or Hugging Face name]; an empty line ends it.
 """
@@ -35,9 +35,7 @@ def main(path: str, name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     while question := sys.stdin.readline().strip():
         with gs.mode() as scope:
             print(chat.ask(question))
-        report = scope.report
-        print(f"[{report.reused_tokens} tokens reused; first token after {report.time_to_first_token:.2f} s]")
-        print("> ", end="", flush=True)
+        print(f"[{scope.report.reused_tokens} tokens reused]\n> ", end="", flush=True)
 
 
 if __name__ == "__main__":
