@@ -14,7 +14,7 @@ import graphswitch.ops as ops
 from graphswitch.ops import pointwise, rows, tiling
 from graphswitch.ops.registry import Kernel
 
-from .quota import cpu_quota
+from .cgroups import cpu_quota
 from .tuning import Tuning, best_tuning, cache_file
 
 T = TypeVar("T")

@@ -6,7 +6,6 @@ import torch
 
 import graphswitch as gs
 from graphswitch.eager import cpu
-from graphswitch.eager.cpu.quota import cpu_quota
 
 
 @pytest.fixture(params=cpu.INSTRUCTION_SETS)
@@ -80,20 +79,3 @@ def test_under_a_quota_of_one_cpu_no_second_thread_spins(python):
         print(cpu.thread_count())
     """)
     assert output.strip() == "1"
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "400000 100000"}, 2),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("3:cpu,cpuacct:/job", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_a_containers_quota_is_read(tmp_path, membership, files, expected):
-    for name, text in (files | {"cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_quota(tmp_path, tmp_path / "cgroup") == expected

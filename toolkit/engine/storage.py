@@ -3,28 +3,23 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphswitch.eager.cpu.cgroups import memory_limit
 from graphswitch.graphs.cuda import Turns
 from graphswitch.graphs.memory import returnable
 from graphswitch.models.layer_shapes import Group, LayerShape
 from graphswitch.models.step import LayerCache
 
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
 
 def host_memory() -> int:
-    """The machine's, or the container's."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for path in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(path).read_text()))
-    return memory
+    """The machine's bytes, or fewer if a control group limits this process."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, memory_limit() or physical)
 
 
 class Storage:
