@@ -33,6 +33,15 @@ _OPTIONS = {
 }
 
 
+def _forget_build_threads() -> None:
+    """The child of a fork would wait for ever on the parent's threads that run the C++ compiler."""
+    if (module := sys.modules.get("torch._inductor.async_compile")) is not None:
+        module.AsyncCompile.pool.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_build_threads)
+
+
 def missing_compiler() -> str | None:
     """Why Inductor could not build anything, if that is plain without asking it."""
     name = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")

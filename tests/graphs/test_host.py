@@ -36,6 +36,24 @@ def kernel_sources(cache):
     return [path for path in cache.glob("*/*.cpp") if "BFloat16" not in (text := path.read_text()) and "sqrt" in text]
 
 
+def cut_short(cache):
+    """As a linker or a full disk leaves them. Returns the number of libraries."""
+    libraries = [source.with_suffix(".so") for source in kernel_sources(cache)]
+    for index, library in enumerate(libraries, 1):
+        os.truncate(library, library.stat().st_size * (index % 4) // 4)
+    for module in cache.glob("*/*.py"):
+        os.truncate(module, module.stat().st_size // 2)
+    return len(libraries)
+
+
+def test_a_later_process_uses_the_cache_and_builds_again_what_was_cut_short(tmp_path):
+    assert hits_and_misses(start(tmp_path, "0.5")) == (0, 3)
+    assert cut_short(tmp_path) >= 2
+    hits, misses = hits_and_misses(start(tmp_path, "0.5"))
+    assert hits > 0 and hits + misses >= 3
+
+
+@pytest.mark.long
 def test_processes_share_a_cache_and_outlive_a_killed_compile(tmp_path):
     killed = start(tmp_path, "1e-6")
     while not kernel_sources(tmp_path):  # it is written just before the C++ compiler starts
@@ -48,48 +66,45 @@ def test_processes_share_a_cache_and_outlive_a_killed_compile(tmp_path):
         assert hits_and_misses(process)[1] > 0
     assert hits_and_misses(start(tmp_path, "0.5")) == (3, 0)
 
-    libraries = [source.with_suffix(".so") for source in kernel_sources(tmp_path)]
-    assert len(libraries) >= 4
-    for index, library in enumerate(libraries):  # as a linker leaves it if it is killed
-        os.truncate(library, library.stat().st_size * (index % 4) // 4)
-    for module in tmp_path.glob("*/*.py"):
-        os.truncate(module, module.stat().st_size // 2)
+    assert cut_short(tmp_path) >= 4
     for eps in ("0.5", "1e-6"):
         assert sum(hits_and_misses(start(tmp_path, eps))) >= 3
 
 
-@pytest.mark.parametrize("mode", ["replay", "graph"])
-def test_a_forked_child_runs_what_its_parent_captured_and_compiles_more(mode, python):
+def test_a_child_forked_after_the_import_or_after_a_capture_generates_and_compiles_more(python):
     script = """
         import os, signal, tiny, torch
+        from graphswitch import inference
 
-        mode, model, inputs = os.environ["MODE"], tiny.llama(), tiny.prompts(200)
-        expected = tiny.generate(model, inputs, mode)
-        if os.fork() == 0:
-            signal.alarm(300)
-            other = tiny.llama(intermediate_size=8)
-            same = torch.equal(tiny.generate(other, inputs, mode), tiny.generate(other, inputs))
-            print(torch.equal(tiny.generate(model, inputs, mode), expected), same, flush=True)
-            os._exit(0)
-        os.wait()
+        def in_child(check):
+            if os.fork() == 0:
+                signal.alarm(300)
+                print(check(), flush=True)
+                os._exit(0)
+            os.wait()
+
+        def agrees(model, mode):
+            return torch.equal(tiny.generate(model, inputs, mode), tiny.generate(model, inputs))
+
+        inputs = tiny.prompts(200)
+        in_child(lambda: agrees(tiny.llama(hidden_size=256), "replay"))
+        for mode in ("replay", "graph"):
+            expected = tiny.generate(model := tiny.llama(), inputs, mode)
+            in_child(lambda: torch.equal(tiny.generate(model, inputs, mode), expected))
+            in_child(lambda: agrees(tiny.llama(intermediate_size=8), mode))
+
+        from torch._inductor.async_compile import AsyncCompile
+
+        def builds():  # as a compile does, but only if the cache on disk lacks its kernels
+            return AsyncCompile.submit(lambda: True).result(30)
+
+        builds()
+        in_child(builds)
     """
-    assert python(script, MODE=mode).split() == ["True", "True"]
+    assert python(script, TORCHINDUCTOR_COMPILE_THREADS="2").split() == ["True"] * 6
 
 
-def test_a_child_forked_straight_after_the_import_generates(python):
-    script = """
-        import os, signal, graphswitch, tiny, torch
-
-        if os.fork() == 0:
-            signal.alarm(120)
-            model, inputs = tiny.llama(hidden_size=256), tiny.prompts(200)
-            print(torch.equal(tiny.generate(model, inputs), tiny.generate(model, inputs, "replay")), flush=True)
-            os._exit(0)
-        os.wait()
-    """
-    assert python(script) == "True\n"
-
-
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system cannot pin a process to a core")
 def test_pinned_to_one_core_no_mode_starts_a_second_thread_to_spin(python):
     script = """
         import os, tiny, torch, graphswitch as gs
