@@ -8,70 +8,60 @@ import typing as _typing
 from importlib import import_module as _import_module
 
 if _typing.TYPE_CHECKING:
-    from . import models, ops
-    from .calibrated.api import Quantized, quantize
-    from .delivery.job import Job, Stream
-    from .delivery.output_queue import OutputQueue
-    from .delivery.results import Piece, Result, Stats
-    from .equivalence.saved_logits import compare_logits
-    from .equivalence.verification import Verification
-    from .equivalence.verify import verify
-    from .frontend.params import SamplingParams
-    from .graphs.capture import capture
-    from .graphs.idle import idle_memory, set_idle_limit
-    from .ops.registry import op
-    from .ops.report import Report
-    from .ops.scope import FallbackError, FallbackWarning, Scope, current_mode
-    from .serving.chat import ChatStream
-    from .serving.engine import Engine
-    from .serving.replies import Reply
-    from .switch.decorator import inference
-    from .switch.memory import free_memory
-    from .switch.paddle import auto_dynamic_graph_pybind, dynamic_graph_pybind_context
-    from .switch.scopes import disable, enable, mode
-    from .switch.swaps import swap
-    from .switch.warm_up import warm_up
+    from . import models as models
+    from . import ops as ops
+    from .calibrated.api import Quantized as Quantized
+    from .calibrated.api import quantize as quantize
+    from .delivery.job import Job as Job
+    from .delivery.job import Stream as Stream
+    from .delivery.output_queue import OutputQueue as OutputQueue
+    from .delivery.results import Piece as Piece
+    from .delivery.results import Result as Result
+    from .delivery.results import Stats as Stats
+    from .equivalence.saved_logits import compare_logits as compare_logits
+    from .equivalence.verification import Verification as Verification
+    from .equivalence.verify import verify as verify
+    from .frontend.params import SamplingParams as SamplingParams
+    from .graphs.capture import capture as capture
+    from .graphs.idle import idle_memory as idle_memory
+    from .graphs.idle import set_idle_limit as set_idle_limit
+    from .ops.registry import op as op
+    from .ops.report import Report as Report
+    from .ops.scope import FallbackError as FallbackError
+    from .ops.scope import FallbackWarning as FallbackWarning
+    from .ops.scope import Scope as Scope
+    from .ops.scope import current_mode as current_mode
+    from .serving.chat import ChatStream as ChatStream
+    from .serving.engine import Engine as Engine
+    from .serving.replies import Reply as Reply
+    from .switch.decorator import inference as inference
+    from .switch.memory import free_memory as free_memory
+    from .switch.paddle import auto_dynamic_graph_pybind as auto_dynamic_graph_pybind
+    from .switch.paddle import dynamic_graph_pybind_context as dynamic_graph_pybind_context
+    from .switch.scopes import disable as disable
+    from .switch.scopes import enable as enable
+    from .switch.scopes import mode as mode
+    from .switch.swaps import swap as swap
+    from .switch.warm_up import warm_up as warm_up
 
     __version__: str
 
-__all__ = [
-    "ChatStream",
-    "Engine",
-    "FallbackError",
-    "FallbackWarning",
-    "Job",
-    "OutputQueue",
-    "Piece",
-    "Quantized",
-    "Reply",
-    "Report",
-    "Result",
-    "SamplingParams",
-    "Scope",
-    "Stats",
-    "Stream",
-    "Verification",
-    "auto_dynamic_graph_pybind",
-    "capture",
-    "compare_logits",
-    "current_mode",
-    "disable",
-    "dynamic_graph_pybind_context",
-    "enable",
-    "free_memory",
-    "idle_memory",
-    "inference",
-    "mode",
-    "models",
-    "op",
-    "ops",
-    "quantize",
-    "set_idle_limit",
-    "swap",
-    "verify",
-    "warm_up",
-]
-_HOMES = {
+# These are imported together when any name is first used, which also gives the ops their kernels.
+_CORE = {
+    ".graphs.capture": "capture",
+    ".graphs.idle": "idle_memory set_idle_limit",
+    ".ops.registry": "op",
+    ".ops.report": "Report",
+    ".ops.scope": "FallbackError FallbackWarning Scope current_mode",
+    ".switch.decorator": "inference",
+    ".switch.memory": "free_memory",
+    ".switch.paddle": "auto_dynamic_graph_pybind dynamic_graph_pybind_context",
+    ".switch.scopes": "disable enable mode",
+    ".switch.swaps": "swap",
+    ".switch.warm_up": "warm_up",
+}
+# Each of these is imported only for its own names, so the decorator needs none of their parts of transformers.
+_ON_DEMAND = {
     ".calibrated.api": "Quantized quantize",
     ".delivery.job": "Job Stream",
     ".delivery.output_queue": "OutputQueue",
@@ -80,33 +70,25 @@ _HOMES = {
     ".equivalence.verification": "Verification",
     ".equivalence.verify": "verify",
     ".frontend.params": "SamplingParams",
-    ".graphs.capture": "capture",
-    ".graphs.idle": "idle_memory set_idle_limit",
-    ".ops.registry": "op",
-    ".ops.report": "Report",
-    ".ops.scope": "FallbackError FallbackWarning Scope current_mode",
     ".serving.chat": "ChatStream",
     ".serving.engine": "Engine",
     ".serving.replies": "Reply",
-    ".switch.decorator": "inference",
-    ".switch.memory": "free_memory",
-    ".switch.paddle": "auto_dynamic_graph_pybind dynamic_graph_pybind_context",
-    ".switch.scopes": "disable enable mode",
-    ".switch.swaps": "swap",
-    ".switch.warm_up": "warm_up",
 }
+__all__ = sorted(["models", "ops", *" ".join((_CORE | _ON_DEMAND).values()).split()])
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """All is imported when the first name is used, and not before, so that the command line can answer without torch.
+    """Nothing is imported until a name is used, so that the command line can answer without torch.
 
-    So the package's own modules never ask it for a name: they write `import graphswitch.ops as ops`.
+    The package's own modules must therefore not ask it for a name: they write `import graphswitch.ops as ops`.
     """
     if name == "__version__":
         return _import_module("importlib.metadata").version("graphswitch")
-    for home, names in () if name.startswith("_") else _HOMES.items():
-        module = _import_module(home, __name__)
-        globals().update({each: getattr(module, each) for each in names.split()})
+    if not name.startswith("_"):
+        asked = {home: names for home, names in _ON_DEMAND.items() if name in names.split()}
+        for home, names in (_CORE | asked).items():
+            module = _import_module(home, __name__)
+            globals().update({each: getattr(module, each) for each in names.split()})
     if name == "testing":  # which needs Hypothesis
         _import_module(".testing", __name__)
     if name not in globals():

@@ -29,6 +29,8 @@ finally:
         ("run -m no_such_module", 2),
         ("verify --ops --model m", 2),
         ("bench --batch-size 0", 2),
+        ("chat --mode fast", 2),
+        ("serve --api-key=", 2),
     ],
 )
 def test_torch_is_not_imported(arguments, status):
@@ -37,7 +39,20 @@ def test_torch_is_not_imported(arguments, status):
 
 
 @pytest.mark.parametrize(
-    "first", ["import graphswitch as gs; ops = gs.ops", "import graphswitch.testing, graphswitch.ops as ops"]
+    "first",
+    [
+        "import graphswitch as gs; ops = gs.ops",
+        pytest.param("import graphswitch.testing, graphswitch.ops as ops", marks=pytest.mark.long),
+    ],
 )
-def test_whatever_is_used_first_the_ops_have_their_kernels(python, first):
-    assert python(f"{first}; print(sorted({{kernel.device for kernel in ops.linear.kernels}}))") == "['cpu', 'cuda']\n"
+def test_whatever_is_used_first_the_ops_have_their_kernels_and_the_decorator_needs_no_loader(python, first):
+    script = f"""
+        import sys
+        for name in ("serving", "checkpoints", "calibrated"):  # as if transformers had moved a part that they use
+            sys.modules[f"graphswitch.{{name}}"] = None
+        {first}
+        print(sorted({{kernel.device for kernel in ops.linear.kernels}}))
+        from graphswitch import current_mode, inference
+        print(inference(lambda: current_mode())())
+    """
+    assert python(script) == "['cpu', 'cuda']\neager\n"
