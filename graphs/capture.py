@@ -60,7 +60,10 @@ class _Entry:
 
 
 class _Buckets(Runner):
-    """Under the idle limit. The newest is spared, or a large function would be recorded at every call."""
+    """A function's buckets, which count towards the idle limit.
+
+    The newest is spared, or a large function would be recorded at every call.
+    """
 
     weight_bytes = 0
 
@@ -254,8 +257,6 @@ def _once(tensor: Tensor) -> Tensor:
 
 
 def _was_written(recording: Recording | None, buffer: Tensor, original: Tensor) -> bool:
-    if (
-        recording is None or recording.problem is not None or recording.footprint is None
-    ):  # it may have written in any way
-        return not torch.equal(buffer, original)
+    if recording is None or recording.problem is not None or recording.footprint is None:
+        return not torch.equal(buffer, original)  # nothing says what it wrote
     return buffer.untyped_storage() in recording.footprint.written

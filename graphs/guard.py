@@ -47,7 +47,7 @@ def guarded(listener: Listener) -> Iterator[None]:
 
 
 def noticing_host_reads(listener: Listener) -> TorchFunctionMode:
-    """Only those that pass by torch's dispatcher."""
+    """Notices only the reads that bypass torch's dispatcher, such as `tolist`."""
     return _Methods(listener)
 
 

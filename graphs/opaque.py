@@ -193,10 +193,6 @@ def _(logits: Tensor, *_: Any) -> tuple[Tensor, ...]:
 
 
 @_opaque(ops.apply_penalties)
-def _(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(logits.shape, dtype=torch.float32)
-
-
 @_opaque(ops.steer_logits)
 @_opaque(ops.filter_logits)
 def _(logits: Tensor, *_: Any) -> Tensor:

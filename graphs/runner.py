@@ -35,7 +35,7 @@ class Bucket:
 
     @property
     def nbytes(self) -> int:
-        """Its recordings' alone. Its buffers lie in `memory`, which other buckets may share."""
+        """The bytes of its recordings. Its buffers lie in `memory`, which other buckets may share."""
         return sum(recording.nbytes for recording in list(self.recordings.values()))
 
     def run(self, name: Hashable, function: Callable[[], Any], scope: Scope) -> Any:

@@ -64,7 +64,7 @@ class _Tracer(TorchDispatchMode):
         raise NotStatic(problem.partition(" at ")[0] + where)
 
     def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
-        """It hears of these itself."""
+        """Nothing to do, since `__torch_dispatch__` sees every call."""
 
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         with unguarded(), scope.inner(scope.mode) as direct:

@@ -7,7 +7,9 @@ import sys
 import chatting
 import jsonschema
 import pytest
+import torch
 from chatting import PERSON
+from quantised_files import save_llama_gguf
 from typer.testing import CliRunner
 
 import graphswitch as gs
@@ -66,6 +68,26 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(folder, asked, monke
     assert [message["content"] for message in asked[1]] == ["Be brief.", "One", "".join(written[:4]), "Two"]
     assert [message["content"] for message in asked[3]] == ["Be brief.", "Three"]
     assert ", in eager." in result.stderr and "/clear starts again" in result.stderr
+
+
+def test_a_gguf_file_brings_its_template_and_holds_a_conversation(tmp_path):
+    tokenizer, params = chatting.tokenizer(chatting.PLAIN), gs.SamplingParams(12)
+    path = save_llama_gguf(chatting.model(vocab_size=len(tokenizer)), tmp_path / "m.gguf", ["Q8_0", "Q4_0"], tokenizer)
+    with gs.Engine(path, tokenizer) as engine:
+        first = engine.chat(chatting.HELLO, params).reply()
+        second = engine.chat([*chatting.HELLO, first.message, {"role": "user", "content": "More"}], params).reply()
+    result = talk("Hello", "More", options=["--model", str(path), "--max-new-tokens", "12"])
+    assert first.content and result.stdout_bytes.decode() == f"{first.content}\n{second.content}\n"
+    assert ", in replay." in result.stderr
+
+
+@pytest.mark.parametrize("command", [["chat"], ["serve", "--port", "0"]], ids=str)
+def test_nan_in_the_weights_is_one_clear_message(tmp_path, command):
+    model = chatting.model()
+    model.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
+    model.save_pretrained(tmp_path), chatting.tokenizer().save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, [*command, "--model", str(tmp_path)], input="Hello", catch_exceptions=False)
+    assert result.exit_code == 2 and "NaN" in result.stderr
 
 
 def test_generate_keeps_to_a_schema_for_one_prompt_and_for_a_file(folder, tmp_path):

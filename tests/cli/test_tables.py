@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import graphswitch as gs
 from graphswitch.cli import input_file
-from graphswitch.cli.input_file import Reading, Template, read_requests
+from graphswitch.cli.input_file import InputOptions, Template, read_requests
 
 ROWS = [('one, or\ntwo; "é"', {"id": "1"}), ("three", {"id": "2"})]
 
@@ -18,7 +18,9 @@ ROWS = [('one, or\ntwo; "é"', {"id": "1"}), ("three", {"id": "2"})]
 def read(tmp_path_factory):
     def read(content, name="in.csv", **options):
         (path := folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [(line.prompt, line.labels) for line in read_requests(path, gs.SamplingParams(), Reading(**options))]
+        return [
+            (line.prompt, line.labels) for line in read_requests(path, gs.SamplingParams(), InputOptions(**options))
+        ]
 
     folder = tmp_path_factory.mktemp("tables")
     return read

@@ -41,18 +41,15 @@ def test_one_compile_serves_every_length_batch_and_caller():
     assert later.report.compiles == 0
 
 
-def test_ten_models_of_different_widths_all_run_compiled():
-    for width in range(10):
+def test_more_models_than_dynamo_s_limit_all_run_compiled_and_show_progress(capfd, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
+    for width in range(3):
         model, inputs = tiny.llama(intermediate_size=8 + width), tiny.prompts(5)
         with gs.mode() as scope:
             logits = tiny.logits(model, inputs, "graph")
         assert scope.report.compiles > 0
         assert scope.report.kernels["gated_activation"] == {"inductor": 16}
         torch.testing.assert_close(logits, tiny.logits(model, inputs, "eager"))
-
-
-def test_compiling_shows_progress(capfd):
-    tiny.generate(tiny.llama(intermediate_size=24), tiny.prompts(5), "graph")
     output, errors = capfd.readouterr()
     assert output == ""
     assert "compiling the decoder layer" in errors

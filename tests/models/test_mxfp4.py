@@ -36,7 +36,7 @@ def test_the_experts_stay_in_4_bits_and_give_the_widened_model_s_logits(saved, m
     (folder, model), rows = saved, tiny.ids(30, 5)
     with gs.Engine(folder, mode=mode, strict=True) as engine:
         results = engine.generate(rows, gs.SamplingParams(6, logprobs=True))
-        mixture = engine._served.read().target.decoder.layers[0].mlp
+        mixture = engine._open().read().target.decoder.layers[0].mlp
     assert "mxfp4_routed_linear" in engine.report.kernels
     assert sum(tensor.nbytes for tensor in tensors_in(mixture.up[0][:2])) * 8 == 5 * 192 * 64 * 4.25
     for row, result in zip(rows, results, strict=True):

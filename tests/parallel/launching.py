@@ -5,6 +5,7 @@ import os
 import pickle
 import runpy
 import socket
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -15,8 +16,9 @@ import torch
 import graphswitch as gs
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["graphswitch", "pytest", "transformers.models.llama.modeling_llama"])
+_context.set_forkserver_preload(["graphswitch.serving.engine", "pytest", "transformers.models.llama.modeling_llama"])
 PATIENCE = 600
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def free_port():
@@ -46,7 +48,8 @@ def on_ranks(world, function, *args, lost=()):
 
 
 def _main(rank, world, port, file, path, name, args):
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world), "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world)}
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     torch.set_num_threads(1)
     try:

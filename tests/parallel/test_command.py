@@ -68,6 +68,7 @@ def child_of_rank(parent, rank):
     return next(int(pid) for pid in children if f"\0RANK={rank}\0" in Path(f"/proc/{pid}/environ").read_text())
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds a rank through /proc")
 def test_under_torchrun_a_killed_rank_ends_the_job_and_a_rerun_resumes(folder, tmp_path):
     source, output = write_prompts(tmp_path / "in.jsonl", [3, 1500, 3, 3, 1500, 3]), tmp_path / "out.jsonl"

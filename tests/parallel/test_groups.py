@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from parallel.launching import engine, on_ranks, saved, telechat
+from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS
@@ -62,7 +63,7 @@ def serve_everything(folder, degree, scratch):
     return found, ours.stats, sorted(ours.report.kernels.get("linear", ()))
 
 
-@pytest.mark.parametrize(("world", "degree"), [(2, 1), (2, 2), (4, 2)])
+@pytest.mark.parametrize(("world", "degree"), mostly_long([(2, 1), (2, 2), (4, 2)], (2, 1), (4, 2)))
 def test_groups_give_one_ranks_results_in_order_whatever_the_threads_do(world, degree, tmp_path):
     folder = saved(telechat(experts=True), tmp_path / "model")
     expected, _, _ = serve_everything(folder, None, tmp_path / "one")
@@ -122,11 +123,11 @@ def lose_a_rank(folder, degree, victim, fault, timeout):
     ("world", "degree", "victim", "fault", "timeout", "message"),
     [
         (4, 2, 3, "SIGKILL", 300, "rank 3 has died"),
-        (2, 1, 1, "SIGKILL", 300, "rank 1 has died"),
+        pytest.param(2, 1, 1, "SIGKILL", 300, "rank 1 has died", marks=pytest.mark.long),
         (4, 2, 0, "SIGKILL", 300, "has died"),
         (4, 2, 2, "raises", 300, "has"),
         (2, 2, 1, "SIGSTOP", 6, "rank 1 has not answered within rank_timeout"),
-        (2, 1, 1, "hangs", 6, "rank 1 has not answered within rank_timeout"),
+        pytest.param(2, 1, 1, "hangs", 6, "rank 1 has not answered within rank_timeout", marks=pytest.mark.long),
         (2, 2, 1, "drifts", 300, "rank 1 has"),
     ],
 )

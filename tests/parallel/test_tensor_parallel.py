@@ -9,7 +9,7 @@ from parallel.launching import engine, on_ranks, saved, telechat
 import graphswitch as gs
 from graphswitch.models.sharding import Place
 from graphswitch.ops.scope import Quantisation
-from graphswitch.serving.served import Served
+from graphswitch.serving.loader import ModelLoader
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "vocab_size": 127, "hidden_size": 48, "num_attention_heads": 6}
 ALIGNED = {"hidden_size": 128, "intermediate_size": 128}  # every cut falls between groups of 32
@@ -130,4 +130,4 @@ def test_a_collective_has_the_properties_of_an_op(name):
 def test_a_model_that_cannot_be_split_is_refused_with_that_reason(name, tmp_path):
     folder = saved(multimodal.model("Gemma3") if name == "multimodal" else tiny.model(name), tmp_path)
     with pytest.raises(ValueError, match="cannot be split over ranks yet; use tensor_parallel=1"):
-        Served(folder, None, None, "cpu", None, Quantisation(), Place(0, 2, 0))
+        ModelLoader(folder, None, None, "cpu", None, Quantisation(), Place(0, 2, 0))

@@ -10,6 +10,7 @@ import chatting
 import openai
 import pytest
 from chatting import PERSON
+from parallel.launching import LOOPBACK, free_port
 from server.hosting import launched
 from typer.testing import CliRunner
 
@@ -46,9 +47,8 @@ def test_it_serves_in_replay_on_loopback_and_sigterm_lets_what_is_running_finish
 
 def test_two_ranks_serve_a_schema_and_finish_on_sigterm(folder):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        torchrun += "--master-port", str(probe.getsockname()[1])
-    options = {"launcher": torchrun, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
+    torchrun += "--master-port", str(free_port())
+    options = {"launcher": torchrun, "env": os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}}
     with launched("--model", folder, "--name", "m", "--tensor-parallel", 2, "--device", "cpu", **options) as server:
         extra = {"structured_outputs": {"json": PERSON}}
         fields = {"max_tokens": 80, "temperature": 0, "echo": True, "logprobs": 1, "extra_body": extra}
@@ -80,6 +80,13 @@ def test_another_address_without_a_key_warns(capsys, key, warns):
     with pytest.raises(ValueError, match="cannot load"):
         run.run_server(Listener(), "./no/model", {}, run.ServerConfig("m", key, 1, 1))
     assert ("set --api-key" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("flag", ["--no-prefix-cache", "--strict"])
+def test_an_embedding_model_refuses_the_engine_s_flags_by_their_own_names(tmp_path, flag):
+    (tmp_path / "modules.json").write_text("[]")
+    result = CliRunner().invoke(app, ["serve", "--port", "0", "--model", str(tmp_path), flag])
+    assert result.exit_code == 2 and f" {flag} does not apply to an embedding model" in result.stderr
 
 
 def test_bad_options_are_one_clear_message(folder):

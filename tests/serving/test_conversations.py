@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 
 import chatting
 import jsonschema
@@ -113,6 +114,13 @@ def test_the_tokenizer_s_own_response_template_is_used():
     with gs.Engine(chatting.model(), tokenizer) as engine:
         reply = ask(engine, "[[Hm]]Yes")
     assert (reply.reasoning, reply.content) == ("Hm", "Yes")
+
+
+def test_if_transformers_moves_its_response_templates_only_conversations_fail(engine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.cli.serving.utils", None)
+    with pytest.raises(ImportError, match=r"conversations need .* install an earlier transformers"):
+        engine.chat(HELLO)
+    assert engine.generate([HELLO], gs.SamplingParams(2))[0].token_ids
 
 
 def test_a_message_that_spells_a_control_token_stays_text(engine):

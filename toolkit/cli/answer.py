@@ -12,10 +12,11 @@ from graphswitch.adapter.translate import refuse_nan
 from graphswitch.engine.speculation import MOST_DRAFTS
 from graphswitch.frontend.detokenizer import IncrementalDetokenizer
 from graphswitch.frontend.params import SamplingParams
+from graphswitch.frontend.prompts import check_length
 from graphswitch.serving.engine import Engine
 from graphswitch.switch import scopes
 
-from .model import as_chat, context_of, encode, load, load_network, quiet_unless_watched
+from .model import as_chat, context_of, encode, load, load_network
 from .terminal import write
 
 
@@ -36,9 +37,7 @@ def stream_answer(
         network, tokenizer = load(model, device, dtype)
         inputs = encode(tokenizer, prompt, raw, system).to(network.device)
         length = inputs["input_ids"].shape[1]
-        context = context_of(network)
-        if length >= context:
-            raise ValueError(f"the prompt has {length:,} tokens but the model's context is {context:,}; shorten it")
+        check_length(length, context := context_of(network))
         options = _generate_options(params)
         if speculate == "ngram":
             options["prompt_lookup_num_tokens"] = MOST_DRAFTS
@@ -62,7 +61,6 @@ def stream_answer(
 def stream_from_engine(
     prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str, options: dict[str, Any]
 ) -> None:
-    quiet_unless_watched()
     with Engine(model, **options) as engine:
         start, arrivals = time.perf_counter(), []
         with engine.stream(as_chat(engine.tokenizer, prompt, raw, system), params) as stream:

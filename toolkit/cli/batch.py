@@ -18,7 +18,7 @@ from graphswitch.eager.cpu import release_threads
 from graphswitch.serving.engine import Engine
 
 from .input_file import Line
-from .model import as_chat, quiet_unless_watched
+from .model import as_chat
 from .output_file import OutputFile, Record
 from .text_file import blaming
 
@@ -36,7 +36,6 @@ def run_file(
     options: dict[str, Any],
 ) -> int:
     """Returns the exit status."""
-    quiet_unless_watched()
     logits = nullcontext() if save_logits is None else closing(LogitFiles(save_logits))
     with logits as files, Engine(model, **options) as engine:
         left = {index: line for index, line in enumerate(lines) if index not in results.done}

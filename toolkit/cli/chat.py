@@ -20,7 +20,7 @@ from .options import (
     QuantizeCache,
     Speculate,
     System,
-    check_options,
+    engine_options,
     mode_or_replay,
 )
 from .terminal import refusing, write
@@ -49,16 +49,16 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     with refusing(ValueError, OSError):
-        check_options(mode, dtype, quantize, quantize_cache)
+        options = engine_options(mode_or_replay(mode), device, dtype, quantize, quantize_cache, speculate)
         params = SamplingParams(max_new_tokens, temperature, top_p=top_p, seed=seed)
-        options: dict[str, Any] = {"mode": mode_or_replay(mode), "device": device, "dtype": dtype, "quantize": quantize}
 
+        from graphswitch.engine.request import NoValidToken
         from graphswitch.serving.engine import Engine
 
         from .model import quiet_unless_watched
 
         quiet_unless_watched()
-        with Engine(model, quantize_cache=quantize_cache, speculate=speculate, **options) as engine:
+        with refusing(NoValidToken), Engine(model, **options) as engine:
             if getattr(engine.tokenizer, "chat_template", None) is None:
                 raise ValueError(f"{model} has no chat template; use graphswitch generate")
             typer.echo(f"{model}, in {engine.mode}. {_HELP}", err=True)
@@ -98,7 +98,7 @@ def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingP
 
 
 def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams) -> dict[str, Any]:
-    """As far as it got."""
+    """Stream the answer, and return it as a message. After Ctrl-C, that holds what had come."""
     from .answer import print_speed
 
     start, arrivals = time.perf_counter(), []

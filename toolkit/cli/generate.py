@@ -11,8 +11,9 @@ import typer
 from typer import Option
 
 from graphswitch.frontend.params import LONGEST_GRAMMAR, SamplingParams
+from graphswitch.parallel.torchrun import is_first_rank
 
-from .input_file import Reading, Template, read_requests
+from .input_file import InputOptions, Template, read_requests
 from .options import (
     DEFAULT_MODEL,
     Column,
@@ -26,8 +27,7 @@ from .options import (
     Speculate,
     System,
     TensorParallel,
-    check_options,
-    is_first_rank,
+    engine_options,
 )
 from .output_file import OutputFile
 from .terminal import refusing
@@ -98,8 +98,6 @@ def generate(
         )
         limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
         limits = {name: value for name, value in limits.items() if value is not None}
-        options: dict[str, Any] = {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate}
-        options |= {"quantize": quantize, "quantize_cache": quantize_cache}
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
         if source is None and (limits or output or resume or overwrite or save_logits or column or encoding):
@@ -110,13 +108,13 @@ def generate(
             raise ValueError("--save-logits cannot go with --resume, since the files hold all prompts' logits together")
         if raw and system is not None:
             raise ValueError("--system cannot go with --raw; put the text in --template")
-        check_options(mode, dtype, quantize, quantize_cache)
-        reading = Reading(encoding, column, None if template is None else Template(template), system)
+        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
+        input_options = InputOptions(encoding, column, None if template is None else Template(template), system)
         if prompt is not None:
             _check(prompt, template, system)
-            prompt = prompt if reading.template is None else reading.template.around(prompt, {})
+            prompt = prompt if input_options.template is None else input_options.template.around(prompt, {})
         elif source is not None and is_first_rank():
-            lines = read_requests(source, params, reading)
+            lines = read_requests(source, params, input_options)
             if output is not None and source != STANDARD_INPUT and output.is_file() and output.samefile(source):
                 raise ValueError("--output is the input file; name another")
             settings = {
@@ -136,14 +134,15 @@ def generate(
 
         from .answer import stream_answer, stream_from_engine
         from .batch import run_file
-        from .model import recommend_replay
-        from .ranks import ending_with_a_rank, parallel_options, serve
+        from .model import quiet_unless_watched, recommend_replay
+        from .ranks import ending_with_a_rank, parallel_options, run_worker
 
+        quiet_unless_watched()
         stack.enter_context(refusing(NoValidToken))
         stack.enter_context(ending_with_a_rank(advice if output and not save_logits else ""))
         options |= limits | (parallel := parallel_options(tensor_parallel, rank_timeout))
         if not is_first_rank():
-            return serve(model, options)
+            return run_worker(model, options)
         recommend_replay(mode, device)
         if source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))

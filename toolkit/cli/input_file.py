@@ -54,8 +54,8 @@ class Template:
         return "".join(pieces)
 
 
-class Reading(NamedTuple):
-    """The options of these names."""
+class InputOptions(NamedTuple):
+    """The flags that say how a file of prompts is read."""
 
     encoding: str | None = None
     column: str | None = None
@@ -65,15 +65,15 @@ class Reading(NamedTuple):
 
 def read_prompts(path: Path, encoding: str | None, column: str | None) -> list[str]:
     """For `graphswitch verify`."""
-    entries, _ = _entries(path, Reading(encoding, column), MOST_VERIFIED_BYTES, MOST_VERIFIED)
+    entries, _ = _entries(path, InputOptions(encoding, column), MOST_VERIFIED_BYTES, MOST_VERIFIED)
     for number, text, _cells in entries:
         with blaming(path, number):
             _take_prompt({"prompt": text})
     return [text for _, text, _ in entries]
 
 
-def read_requests(path: Path, defaults: SamplingParams, reading: Reading) -> list[Line]:
-    entries, is_table = _entries(path, reading, MOST_BYTES, MOST_LINES)
+def read_requests(path: Path, defaults: SamplingParams, options: InputOptions) -> list[Line]:
+    entries, is_table = _entries(path, options, MOST_BYTES, MOST_LINES)
     first = entries[0][1]
     is_json = not is_table and (
         path.suffix.lower() in (".jsonl", ".ndjson", ".json")
@@ -85,12 +85,12 @@ def read_requests(path: Path, defaults: SamplingParams, reading: Reading) -> lis
             record: dict[str, Any] = _parsed(text) if is_json else {"prompt": text}
             given = dict(record)
             prompt, labels = _take_prompt(record), {"id": record.pop("id")} if "id" in record else _labels(cells)
-            if reading.template is not None:
-                prompt = given["with template"] = _with_template(prompt, reading.template, cells)
-            size += len(str(prompt)) + len(reading.system or "") + sum(map(len, cells))
-            if size > MOST_BYTES and (reading.template or reading.system or cells):
+            if options.template is not None:
+                prompt = given["with template"] = _with_template(prompt, options.template, cells)
+            size += len(str(prompt)) + len(options.system or "") + sum(map(len, cells))
+            if size > MOST_BYTES and (options.template or options.system or cells):
                 raise ValueError(f"by here the prompts and labels are over the limit of {MOST_BYTES:,} characters")
-            given |= labels | ({} if reading.system is None else {"with system": reading.system})
+            given |= labels | ({} if options.system is None else {"with system": options.system})
             digest = blake2b(json.dumps(given, sort_keys=True).encode(), digest_size=8).hexdigest()
             if defaults.seed is not None:
                 record.setdefault("seed", (defaults.seed + index) % 2**64)
@@ -99,14 +99,14 @@ def read_requests(path: Path, defaults: SamplingParams, reading: Reading) -> lis
 
 
 def _entries(
-    path: Path, reading: Reading, most_bytes: int, most: int
+    path: Path, options: InputOptions, most_bytes: int, most: int
 ) -> tuple[list[tuple[int, str, dict[str, str]]], bool]:
     """The line number, the text and any other cells of each that is not blank, and whether they come from a table."""
-    text, name = read_text(path, reading.encoding, most_bytes), name_of(path)
+    text, name = read_text(path, options.encoding, most_bytes), name_of(path)
     rows: Iterator[tuple[int, str, dict[str, str]]] | None = None
     try:
-        if reading.column is not None or path.suffix.lower() in (".csv", ".tsv", ".tab"):
-            if (rows := read_table(text, reading.column)) is None:
+        if options.column is not None or path.suffix.lower() in (".csv", ".tsv", ".tab"):
+            if (rows := read_table(text, options.column)) is None:
                 typer.echo(
                     f"{name} has no column 'prompt', so every row is one; if it has a header, use --column", err=True
                 )

@@ -3,8 +3,7 @@
 The modules that declare commands import torch only when a command's arguments have passed their checks.
 """
 
-import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -51,13 +50,22 @@ def check_options(
     check_quantisation(quantize, quantize_cache)
 
 
+def engine_options(
+    mode: str | None,
+    device: str | None,
+    dtype: str | None,
+    quantize: str | None,
+    quantize_cache: str | None,
+    speculate: str | None,
+) -> dict[str, Any]:
+    """These flags, checked, as arguments of `gs.Engine`."""
+    check_options(mode, dtype, quantize, quantize_cache)
+    rounding = {"quantize": quantize, "quantize_cache": quantize_cache}
+    return {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate} | rounding
+
+
 def mode_or_replay(mode: str | None) -> str:
     """For a command that lives long enough for recording to pay."""
     if mode is not None:
         return checked_mode(mode)
     return mode_from_environment() if is_mode_in_environment() else "replay"
-
-
-def is_first_rank() -> bool:
-    """By torchrun's variables."""
-    return not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or int(os.environ["RANK"]) == 0

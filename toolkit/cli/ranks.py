@@ -9,22 +9,20 @@ from typing import Any
 import typer
 
 from graphswitch.eager.collectives import RankFailure
-from graphswitch.parallel.ranks import check_degree, launched
+from graphswitch.parallel.ranks import check_degree, rank_and_world_size
 from graphswitch.serving.engine import Engine
-
-from .model import quiet_unless_watched
 
 
 def parallel_options(degree: int | None, timeout: float | None) -> dict[str, Any]:
-    """The engine's. Under torchrun, ranks that do not split the model split the requests."""
+    """As arguments of `gs.Engine`. Under torchrun, ranks that do not split the model share out the requests."""
     check_degree(degree or 1)
-    if launched()[1] == 1:
+    if rank_and_world_size()[1] == 1:
         return {}
     return {"tensor_parallel": degree or 1} | ({} if timeout is None else {"rank_timeout": timeout})
 
 
-def serve(model: str, options: dict[str, Any]) -> None:
-    quiet_unless_watched()
+def run_worker(model: str, options: dict[str, Any]) -> None:
+    """On a rank other than 0, run rank 0's requests until it closes its engine."""
     Engine(model, **options).close()
 
 
@@ -36,7 +34,7 @@ def ending_with_a_rank(advice: str) -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         raise RankFailure("torchrun has ended the job, as it does when a rank dies")
 
-    rank, world = launched()
+    rank, world = rank_and_world_size()
     listens = rank == 0 and world > 1 and threading.current_thread() is threading.main_thread()
     earlier = signal.signal(signal.SIGTERM, terminated) if listens else None
     try:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from graphswitch.parallel.torchrun import is_first_rank
+
 from .options import (
     DEFAULT_MODEL,
     Device,
@@ -19,8 +21,7 @@ from .options import (
     RankTimeout,
     Speculate,
     TensorParallel,
-    check_options,
-    is_first_rank,
+    engine_options,
     mode_or_replay,
 )
 from .terminal import refusing
@@ -57,21 +58,20 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     with refusing(ValueError, OSError):
-        check_options(mode, dtype, quantize, quantize_cache)
-        if (
-            key := os.environ.get("GRAPHSWITCH_API_KEY") if api_key is None else api_key
-        ) is not None and not key.strip():
+        options = engine_options(mode_or_replay(mode), device, dtype, quantize, quantize_cache, speculate)
+        key = os.environ.get("GRAPHSWITCH_API_KEY") if api_key is None else api_key
+        if key is not None and not key.strip():
             raise ValueError("the API key is empty; give one, or leave it out")
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
             raise ValueError("the server needs more packages; pip install 'graphswitch[serve]'")
-        options: dict[str, Any] = {"mode": mode_or_replay(mode), "device": device, "dtype": dtype, "quantize": quantize}
-        options |= {"quantize_cache": quantize_cache, "speculate": speculate, "draft_tokens": draft_tokens}
         options |= {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens}
-        options |= {"block_size": block_size, "num_blocks": num_blocks, "invariant": invariant, "strict": strict}
+        options |= {"block_size": block_size, "num_blocks": num_blocks, "draft_tokens": draft_tokens}
+        options |= {"invariant": invariant, "strict": strict}
         options = {name: value for name, value in options.items() if value}
         options |= {"prefix_cache": False} if no_prefix_cache else {}
         listener = _bound(host, port) if is_first_rank() else None
 
+        from graphswitch.engine.request import NoValidToken
         from graphswitch.server.run import ServerConfig, run_server
 
         from . import ranks
@@ -79,17 +79,14 @@ def serve(
 
         quiet_unless_watched()
         options |= ranks.parallel_options(tensor_parallel, rank_timeout)
-        with ranks.ending_with_a_rank(""):
+        with refusing(NoValidToken), ranks.ending_with_a_rank(""):
             if listener is not None:
-                return run_server(
-                    listener, model, options, ServerConfig(name or model, key, max_sequences, shutdown_timeout)
-                )
-            for number in (
-                signal.SIGTERM,
-                signal.SIGINT,
-            ):  # torchrun signals every rank, and rank 0 needs them to finish
+                config = ServerConfig(name or model, key, max_sequences, shutdown_timeout)
+                return run_server(listener, model, options, config)
+            # torchrun signals every rank, but rank 0 needs the others until its requests have finished.
+            for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)
-            ranks.serve(model, options)
+            ranks.run_worker(model, options)
 
 
 def _bound(host: str, port: int) -> socket.socket:

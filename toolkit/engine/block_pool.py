@@ -103,7 +103,7 @@ class BlockPool:
                 self._owners[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
-        """Of those that have keys, the last are the first to be reused."""
+        """A block with a key stays findable. A sequence's last blocks are evicted first, so its prefix lasts."""
         with self._lock:
             for block in reversed(blocks):
                 self._owners[block] -= 1

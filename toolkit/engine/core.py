@@ -26,7 +26,9 @@ T = TypeVar("T")
 
 
 class EngineCore:
-    """It has no thread. Any may call it, and they take turns in the order in which they ask.
+    """The scheduler and the model runner of one model. Threads that call it take turns, first come first served.
+
+    A *plan* maps each request in a step to the number of its tokens to compute, as vLLM's `num_scheduled_tokens` does.
 
     A request that fails ends alone, with its `error` set. After an interruption at any point, such as Ctrl-C, the
     other requests are as they were before the step.
@@ -127,7 +129,7 @@ class EngineCore:
         return self.cache.spare_bytes() + self.runner.buckets.nbytes
 
     def shrink(self, allowance: int) -> None:
-        """The cache may have three quarters. The recordings get what it leaves, since they go when it moves."""
+        """The cache may keep three quarters of the allowance. Recordings get the rest, and go if the cache moves."""
         self._allowance = allowance
         blocks = self.cache.allow(allowance * 3 // 4)
         if self.idle_bytes() > allowance and self._turn_of != threading.get_ident():
@@ -194,7 +196,10 @@ class EngineCore:
             self.runner.buckets.shrink(self._allowance, spared=1)
 
     def _can_run_ahead(self, plan: dict[Request, int]) -> bool:
-        """Whether the next step will be the same again, as far as can be told. If so, it gets its blocks now."""
+        """Whether the next step will be the same again, as far as can be told. If so, it gets its blocks now.
+
+        The runner may still decline. Each block is then one that its request needs for its next token anyway.
+        """
         if not self.runner.is_remote or len(plan) < len(self.scheduler.running):
             return False
         lead = next(iter(plan))

@@ -9,7 +9,9 @@ from .media import Array
 
 
 class Guide:
-    """It is told the whole output each time, so a rejected draft or a failed step needs no undoing.
+    """Gives the mask of the tokens that may come next.
+
+    It is told the whole output each time, so a rejected draft or a failed step needs no undoing.
 
     Attributes:
         mask_bytes: of a mask, which has a bit for each token.

@@ -27,7 +27,7 @@ _LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are neve
 
 
 def block_bytes(decoder: Decoder, block_size: int) -> int:
-    """At most: a block that has left the sliding windows takes less."""
+    """The most that a block takes. One that has left the sliding windows takes less."""
     return max(entry_bytes(decoder, block_size, "blocks", "windows"), 1)
 
 
@@ -43,9 +43,8 @@ class KVCache:
         self.shapes, self.dtype, self.device = layer_shapes(decoder), decoder.dtype, decoder.device
         self._storage = storage = Storage(self.shapes, block_size, self.dtype, self.device)
         self.locked = storage.locked
-        self._moving = (
-            threading.RLock()
-        )  # a caller's cache is read in no turn, and its window blocks and states may move
+        # A caller's cache is read outside any turn, when its window blocks and states might be moving.
+        self._moving = threading.RLock()
         self._reserved = self._pinned = 0, 0  # blocks and rows, which the idle limit neither counts nor takes away
         this = weakref.proxy(self)  # a cycle would keep the memory until the next collection
         sizes = (
@@ -139,9 +138,8 @@ class KVCache:
     def window_slots(self, slots: Array) -> Array:
         assert self.windows is not None
         blocks, where = np.unique(slots // self.block_size, return_inverse=True)
-        own = np.array([self.windows.window_of(block) for block in blocks.tolist()], np.int64)[where].reshape(
-            slots.shape
-        )
+        windows = np.array([self.windows.window_of(block) for block in blocks.tolist()], np.int64)
+        own = windows[where].reshape(slots.shape)
         return np.where(own < 0, -1, own * self.block_size + slots % self.block_size)
 
     def read(self, layer: int, slots: Array) -> list[Tensor]:

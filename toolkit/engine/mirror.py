@@ -14,7 +14,7 @@ _WORD, _LINE = 8, 64  # bytes
 
 
 class Mirror:
-    """All lie in one block of memory, so any changes to them go up together. On the CPU, the two copies are one.
+    """Named arrays in one block of memory, so that one transfer uploads every change. On the CPU there is no copy.
 
     An upload is of whole 8-byte words, so an array that the device writes to must be of int64.
     """

@@ -142,7 +142,7 @@ class ModelRunner:
     def _start(
         self, plan: Mapping[Request, int], rule: AcceptanceRule | None
     ) -> tuple[ModelRunnerOutput | BriefOutput, _Kind | None]:
-        """With the step's kind, if the same can be run again on the device alone."""
+        """Run a step. Its kind comes back too, if the device could run the next one with no help from the host."""
         requests, model = list(plan), next(iter(plan)).model
         batch = self._batch_for(model, requests)
         plan = {request: plan[request] for request in batch.arrange(requests)}

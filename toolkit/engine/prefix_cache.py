@@ -55,21 +55,21 @@ class PrefixCache:
             arithmetic, stretches_from = _arithmetic(request), model.decoder.stretches_from
             is_long = stretches_from is not None and request.prompt_len > stretches_from
             # Under dynamic RoPE a long prompt's keys depend on its length, and under LongRoPE on its being long.
-            stretch = is_long and (request.prompt_len if any(rope.stretch for rope in model.decoder.ropes) else 1)
+            rope_scaling = is_long and (request.prompt_len if any(rope.stretch for rope in model.decoder.ropes) else 1)
             previous = next(reversed(self._chains), None)
             self._chains[request] = _Chain(
-                arithmetic, [_key(repr((arithmetic, values, stretch, request.salt)).encode())]
+                arithmetic, [_key(repr((arithmetic, values, rope_scaling, request.salt)).encode())]
             )
             request.waypoints.add((request.prompt_len - 1) // self._block_size * self._block_size)
             if previous is not None and (self._cache.windows or self._cache.states):
                 self._mark_junction(previous, self._shared_blocks(previous, request))
 
     def leave(self, request: Request) -> None:
-        """It takes and leaves no more."""
+        """From now on, the request neither reuses prefixes nor offers its own."""
         self._chains.pop(request, None)
 
     def check(self, request: Request) -> None:
-        """To be called when its model or its scope has been replaced."""
+        """Make the request leave if its model or scope has been replaced by one that gives other bits."""
         if (chain := self._chains.get(request)) is not None and chain.arithmetic != _arithmetic(request):
             self.leave(request)
 
@@ -114,7 +114,10 @@ class PrefixCache:
             chain.published = full
 
     def _keep_state(self, chain: _Chain, request: Request, blocks: int) -> None:
-        """One at a waypoint stays, and so does the last before that, which a prompt that ends otherwise may use."""
+        """Keep the recurrent state after that many blocks as a checkpoint, in place of the request's last one.
+
+        One at a waypoint is never replaced. Nor is the one before it, which a prompt that ends otherwise may use.
+        """
         states, at, key = self._cache.states, blocks * self._block_size, chain.keys[blocks]
         if states is not None and at in request.states and key not in states.checkpoints:
             states.checkpoints[key] = request.states[at]

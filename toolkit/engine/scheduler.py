@@ -16,7 +16,7 @@ class SchedulerConfig(NamedTuple):
     """Prompts go in chunks of `max_prefill_tokens`, which bounds a step's time and the activations' memory."""
 
     max_batch_size: int = FOREVER
-    max_prefill_tokens: int = 0  # for the device's own
+    max_prefill_tokens: int = 0  # 0 takes the device's default
 
 
 class Scheduler:
@@ -39,7 +39,7 @@ class Scheduler:
             cache.windows.chunk = config.max_prefill_tokens
 
     def add(self, request: Request) -> None:
-        """One that has blocks goes on from those."""
+        """A request that comes with blocks is running at once, and goes on from those."""
         if (first := request.fork_of) is not None:
             first.forked_at = (request.prompt_len - 1) // self._block_size * self._block_size
             first.waypoints.add(first.forked_at)
@@ -48,7 +48,7 @@ class Scheduler:
         (self.running if request.blocks else self.waiting).append(request)
 
     def remove(self, request: Request) -> None:
-        """The blocks of one that is not here are not counted as its own, so they are only forgotten."""
+        """If the request is not here, the pool does not count it as an owner, so its blocks are not released."""
         self.prefixes.leave(request)
         blocks, request.blocks, request.states = request.blocks, [], {}
         if request in self.requests:
@@ -103,7 +103,7 @@ class Scheduler:
         return [request for request in self.requests if request.scope is scope]
 
     def blocks_to_start(self, request: Request) -> int:
-        """At most. A fork shares all but its last."""
+        """The most new blocks that it needs to start. A fork shares all but its last."""
         return 1 if request.fork_of is not None else self._missing(request)
 
     def reserve_drafts(self, request: Request, count: int) -> int:

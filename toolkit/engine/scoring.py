@@ -87,9 +87,8 @@ def _steps(pages: Pages, rows: Rows, chunk: int) -> Iterator[_Chunk]:
     """
     columns, real = rows.mask.shape[1], rows.mask.ravel()
     tokens = rows.token_ids.ravel(), rows.positions.ravel(), pages.slots(pages.mask.shape[1] - columns).ravel()
-    tables = np.full(
-        (len(pages.blocks), step_sizes(pages.cache.device).history(max(pages.lengths)) // pages.cache.block_size), -1
-    )
+    width = step_sizes(pages.cache.device).history(max(pages.lengths)) // pages.cache.block_size
+    tables = np.full((len(pages.blocks), width), -1)
     for table, blocks in zip(tables, pages.blocks, strict=True):
         table[: len(blocks)] = blocks
     longest = rows.positions.max(1) + 1
@@ -111,9 +110,8 @@ def _steps(pages: Pages, rows: Rows, chunk: int) -> Iterator[_Chunk]:
         masked = masked[np.argsort(seen[masked] == 0, kind="stable")]
         most = _MASKED_ROWS if scope is not None and scope.is_fast else _MASKED_ROWS_IN_REFERENCE
         for picked in np.split(masked, range(most, len(masked), most)):
-            yield step(picked, (seen[picked] > 0).astype(np.int64), seen[picked], picked // columns)._replace(
-                is_masked=True
-            )
+            query_lens = (seen[picked] > 0).astype(np.int64)
+            yield step(picked, query_lens, seen[picked], picked // columns)._replace(is_masked=True)
 
 
 def _prepared(pages: Pages, rows: Rows, chunk: _Chunk) -> tuple[dict[str, Array], list[StateSlot | None]]:
@@ -125,10 +123,8 @@ def _prepared(pages: Pages, rows: Rows, chunk: _Chunk) -> tuple[dict[str, Array]
             windows.cover((fields["slot_mapping"] // cache.block_size).tolist())
         for row, start, end in () if chunk.is_masked else _spans(chunk):
             windows.advance(pages.blocks[row], start, end, rows.keeps_windows)
-        tables, own = (
-            np.full_like(fields["block_tables"], -1),
-            {row: windows.table(pages.blocks[row]) for row in set(owners)},
-        )
+        tables = np.full_like(fields["block_tables"], -1)
+        own = {row: windows.table(pages.blocks[row]) for row in set(owners)}
         for table, row in zip(tables, owners, strict=True):
             table[: len(own[row])] = own[row]
         fields |= {"window_slots": cache.window_slots(fields["slot_mapping"]), "window_tables": tables}

@@ -8,14 +8,14 @@ _LEAST = 4
 
 
 class StateSlot:
-    """It is in use for as long as anyone refers to this. Its `index` holds until the end of the core's turn."""
+    """A slot is in use for as long as this object lives. Its `index` may change after the core's turn."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
 
 class StatePool:
-    """It is used only in a core's turn.
+    """Hands out state slots, and is used only in a core's turn.
 
     Attributes:
         checkpoints: states from which a later request can start, by the key of the block that they end, oldest first.

@@ -18,7 +18,7 @@ from .speculation import AcceptanceRule
 
 
 class ModelRunnerOutput(NamedTuple):
-    """A row for each of the batch's, padding included. The next step may overwrite them."""
+    """A step's results, for every row of the batch, padding included. The next step may overwrite them."""
 
     plan: Mapping[Request, int]  # in the order of the rows
     batch: Batch
@@ -30,7 +30,7 @@ class ModelRunnerOutput(NamedTuple):
 
 
 class BriefOutput(NamedTuple):
-    """Of a step on a GPU whose requests keep nothing but their tokens. It may still be running."""
+    """The result of a GPU step whose requests want only their tokens. The step may still be running."""
 
     plan: Mapping[Request, int]
     rows: Sequence[int]  # of the plan's requests
@@ -38,7 +38,7 @@ class BriefOutput(NamedTuple):
 
 
 def brief_step(b: Batch, block_size: int, tokens: int, forward: Forward, cache: Sequence[LayerCache]) -> Tensor:
-    """Only its small result need be copied out of a graph's memory."""
+    """A step that returns only each row's token and flags, so that little is copied out of a graph's memory."""
     _, _, scores, picked, _ = forward_and_sample(b, block_size, tokens, None, forward, cache)
     assert scores is not None and picked is not None
     return step_outcomes(picked, b.finish, scores)

@@ -23,14 +23,16 @@ from .request_state import RequestState, error_piece
 
 
 class Models(NamedTuple):
-    """As they were when a request came."""
+    """The model and its draft model, as they were when a request came."""
 
     target: LoadedModel
     drafter: LoadedModel | None = None
 
 
 class EngineClient:
-    """`reload` gives the models as they are now, for a request whose logits processors may have changed them.
+    """Adds requests to the core, steps it, and delivers each request's pieces and result.
+
+    `reload` gives the models as they are now, for a request whose logits processors may have changed them.
 
     Attributes:
         states: of the unfinished requests, by id.
@@ -51,14 +53,14 @@ class EngineClient:
         self._cores: dict[str, EngineCore] = {}
         self._speculators: dict[tuple[bytes, bytes | None], Speculator] = {}  # by the models' structures
         self._mode = ModeConfig("eager")
-        self._history = 0, 0, 0  # of the cores that have been replaced
+        self._history: tuple[int, ...] = 0, 0, 0  # the last three of `Stats`, from cores that have been replaced
 
     @property
     def stats(self) -> Stats:
         running, in_use, history = 0, 0, self._history
         if (core := self._cores.get("target")) is not None:
             running, in_use = len(core.scheduler.running), core.cache.pool.in_use
-            history = tuple(map(sum, zip(history, core.scheduler.counts.values(), strict=True)))  # type: ignore[assignment]
+            history = tuple(map(sum, zip(history, core.scheduler.counts.values(), strict=True)))
         return Stats(running, max(len(self.states) - running, 0), in_use, self._config.num_blocks, *history)
 
     def add(self, states: Sequence[RequestState], models: Models, mode: ModeConfig) -> None:
@@ -187,11 +189,11 @@ class EngineClient:
             core.abort([state.request])
         state.request.unbind()
         if not self.states:
-            self._rest()
+            self._trim()
         self._deliver(state, piece, outcome)
 
-    def _rest(self) -> None:
-        """The ranks of a group must keep the same prefixes, so they go by the number of blocks that they agreed on."""
+    def _trim(self) -> None:
+        """Give back idle memory. The ranks of a group must keep the same prefixes, so they shrink to an agreed size."""
         self._speculators = {}
         if (blocks := self._config.group_idle_blocks) is None:
             return idle.trim()

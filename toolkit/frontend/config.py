@@ -16,7 +16,7 @@ class EngineConfig(NamedTuple):
     rule: AcceptanceRule
     # The ranks of a group must schedule alike, and their own shards would each give other figures for these.
     draft_cost: float | None = None
-    group_idle_blocks: int | None = None
+    group_idle_blocks: int | None = None  # None outside a tensor-parallel group
 
 
 class ModeConfig(NamedTuple):

@@ -23,7 +23,7 @@ class EngineThread:
     def __init__(self, client: EngineClient, mode: ModeConfig) -> None:
         self.client, self.mode_config = client, mode
         self.arrivals: list[tuple[Sequence[RequestState], Models]] = []
-        self._errands: list[Callable[[], None]] = []
+        self._tasks: list[Callable[[], None]] = []
         self.cancelled: deque[int] = deque()  # takes no lock, because the garbage collector adds to it
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -43,15 +43,16 @@ class EngineThread:
     def warm_up(self, models: Models, most_rows: int, longest: int, report: Report) -> None:
         done: Future[None] = Future()
 
-        def errand() -> None:
+        def task() -> None:
             try:
-                done.set_result(self.client.warm_up(models, self.mode_config, most_rows, longest, report))  # type: ignore[func-returns-value]
+                self.client.warm_up(models, self.mode_config, most_rows, longest, report)
+                done.set_result(None)
             except BaseException as error:
                 done.set_exception(error)
 
         with self._lock:
             self._wake()
-            self._errands.append(errand)
+            self._tasks.append(task)
         release_threads()
         done.result()
 
@@ -83,12 +84,12 @@ class EngineThread:
     def _has_work(self) -> bool:
         cancelled = [self.cancelled.popleft() for _ in range(len(self.cancelled))]
         with self._lock:
-            arrivals, self.arrivals, errands, self._errands = self.arrivals, [], self._errands, []
-            if not arrivals and not errands and not self.client.states:
+            arrivals, self.arrivals, tasks, self._tasks = self.arrivals, [], self._tasks, []
+            if not arrivals and not tasks and not self.client.states:
                 self._thread = None
                 return False
-        for errand in errands:
-            errand()
+        for task in tasks:
+            task()
         # Cancellations come first, since a model of another dtype is taken only if that leaves the engine empty.
         for id_ in (*cancelled, *self.cancelled.copy()):
             self.client.cancel(id_)

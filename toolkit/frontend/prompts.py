@@ -13,20 +13,20 @@ LONGEST_CONTEXT = 2**24  # for a model that states none
 _MOST_CHARACTERS = 100  # for each token of the context; longer text is refused without being tokenised
 
 
-def is_processed(prompt: Any) -> bool:
-    """Whether it is what a processor or a tokenizer returns."""
+def is_processor_output(prompt: Any) -> bool:
+    """A tokenizer's output counts too."""
     return isinstance(prompt, Mapping) and "input_ids" in prompt
 
 
 def as_list(prompts: Any) -> list[Any]:
     """One prompt counts as a list of one."""
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if isinstance(prompts, str) or is_processed(prompts):
+    if isinstance(prompts, str) or is_processor_output(prompts):
         return [prompts]
     if isinstance(prompts, bytes | Mapping) or not hasattr(prompts, "__iter__"):
         raise TypeError(f"prompts must be a list of strings, id lists or chats, but is {reprlib.repr(prompts)}")
     prompts = list(prompts)
-    is_one = prompts and isinstance(prompts[0], Integral | Mapping) and not is_processed(prompts[0])
+    is_one = prompts and isinstance(prompts[0], Integral | Mapping) and not is_processor_output(prompts[0])
     return [prompts] if is_one else prompts
 
 
@@ -65,6 +65,11 @@ def check_text(text: str, context: int) -> None:
         raise ValueError(f"the prompt is not valid Unicode at character {error.start:,}; convert it first") from None
 
 
+def check_length(tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise ValueError(f"the prompt has {tokens:,} tokens but the model's context is {context:,}; shorten it")
+
+
 def encode(prompt: Any, tokenizer: PrivateTokenizer, context: int) -> list[int]:
     """Text is continued as it is. Messages go through the chat template."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -80,8 +85,7 @@ def encode(prompt: Any, tokenizer: PrivateTokenizer, context: int) -> list[int]:
         prompt = tokenizer.ids_of(text, adds_special_tokens=isinstance(prompt, str))
         if not prompt:
             raise ValueError("the prompt has no tokens; give some text")
-    if len(prompt) >= context:
-        raise ValueError(f"the prompt has {len(prompt):,} tokens but the model's context is {context:,}; shorten it")
+    check_length(len(prompt), context)
     return list(checks.token_ids("the prompt", prompt, context))
 
 

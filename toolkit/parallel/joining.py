@@ -13,7 +13,7 @@ from graphswitch.frontend.client import Models
 from graphswitch.frontend.config import EngineConfig
 from graphswitch.graphs import idle
 
-from .ranks import Ranks, check_degree, launched
+from .ranks import Ranks, check_degree, rank_and_world_size
 
 
 def join(degree: Any, timeout: Any, device: str | torch.device | None) -> Ranks | None:
@@ -22,7 +22,7 @@ def join(degree: Any, timeout: Any, device: str | torch.device | None) -> Ranks 
     if degree is None:
         return None
     check_degree(degree := checks.integer("tensor_parallel", degree, 1))
-    return Ranks(degree, timeout, chosen_device(device)) if launched()[1] > 1 else None
+    return Ranks(degree, timeout, chosen_device(device)) if rank_and_world_size()[1] > 1 else None
 
 
 def agreed(ranks: Ranks, config: EngineConfig, models: Models, **options: object) -> EngineConfig:

@@ -18,22 +18,22 @@ from graphswitch.models.sharding import Place
 from graphswitch.ops.collectives import GROUPS
 
 from .channel import Channel
+from .torchrun import torchrun_rank
 
-RANK_TIMEOUT, PARTING = 300.0, 5.0  # in seconds
+RANK_TIMEOUT = 300.0  # seconds
+GRACE_PERIOD = 5.0  # seconds that threads get to end after a fault
 _STARTING = timedelta(minutes=30)  # one rank may have a checkpoint to download, and another not
 
 
-def launched() -> tuple[int, int]:
-    """This process's rank, and the number of ranks. (0, 1) outside torchrun."""
+def rank_and_world_size() -> tuple[int, int]:
+    """By the process group if the program has made one, and otherwise by torchrun's variables."""
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    if all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
+    return torchrun_rank()
 
 
 def check_degree(degree: int) -> None:
-    if (world := launched()[1]) == 1 and degree > 1:
+    if (world := rank_and_world_size()[1]) == 1 and degree > 1:
         raise ValueError(
             f"tensor_parallel={degree} needs {degree} processes, but there is one; start them with "
             f"`torchrun --standalone --nproc-per-node {degree} script.py`, or `... -m graphswitch generate ...`"
@@ -55,7 +55,7 @@ def own_device(device: str) -> torch.device:
 
 
 class Ranks:
-    """Every rank must make one, at the same point of its program.
+    """This rank's process groups. Every rank must make one, at the same point of its program.
 
     Attributes:
         leaders: the first rank of each group.
@@ -63,7 +63,7 @@ class Ranks:
     """
 
     def __init__(self, degree: int, timeout: float, device: str) -> None:
-        self.rank, self.world = launched()
+        self.rank, self.world = rank_and_world_size()
         self.degree, self.timeout, self.device = degree, timeout, own_device(device)
         self.leaders = range(0, self.world, degree)
         self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -97,7 +97,7 @@ class Ranks:
         return [Channel(self._own, peer, self.timeout) for peer in ([0] if self.place.rank else range(1, self.degree))]
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's. For starting only."""
+        """Every rank's value, in order. It may wait for half an hour, so it is only for an engine's start."""
         values = [None] * self.world
         try:
             distributed.all_gather_object(values, value, self._all)
@@ -128,9 +128,12 @@ class Ranks:
             if problem is not None:
                 raise ValueError(f"on rank {rank}, {problem}")
 
-    def part(self, threads: Sequence[threading.Thread], is_sound: bool, free: Callable[[], None]) -> None:
-        """Wait for the threads that use the groups. After a fault they may never end, and nor might `free`."""
-        deadline = time.monotonic() + (self.timeout if is_sound else PARTING)
+    def shut_down(self, threads: Sequence[threading.Thread], is_sound: bool, free: Callable[[], None]) -> None:
+        """Wait for the threads that use the groups, then `free` the groups unless there has been a fault.
+
+        After a fault, both the threads and `free` might hang.
+        """
+        deadline = time.monotonic() + (self.timeout if is_sound else GRACE_PERIOD)
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
         if is_sound and not any(thread.is_alive() for thread in threads):

@@ -91,7 +91,7 @@ class Replica:
         self.problem: str | None = None
         self.last_step = time.monotonic()
         self._models, self._tokenizer = models, tokenizer
-        self._mates = ranks.channels_in_group()
+        self._peers = ranks.channels_in_group()
         self._logits: list[tuple[int, Tensor]] = []
         self._deliveries: list[Delivery] = []
         self._stop: Stop | None = None
@@ -99,7 +99,7 @@ class Replica:
         self._warm_ups = 0
 
     def start(self, tell: Callable[[ReplicaOutput], None] | None) -> threading.Thread:
-        """A follower has nobody to tell."""
+        """A leader gives its outputs to `tell`. A follower has None."""
         return started("engine", self._run, tell)
 
     def abandon(self, problem: str) -> None:
@@ -132,7 +132,7 @@ class Replica:
         while self._stop is None:
             orders = [*ended, *self._next_orders()]
             self._obey(orders)
-            for follower in self._mates:
+            for follower in self._peers:
                 follower.send((orders, self._state()))
             self._step()
             ended = [Cancel(id_) for id_, _, outcome in self._deliveries if outcome is not None]
@@ -142,7 +142,7 @@ class Replica:
 
     def _follow(self) -> None:
         while self._stop is None:
-            orders, state = self._mates[0].receive()
+            orders, state = self._peers[0].receive()
             self._obey(orders)
             if state != self._state():
                 raise RuntimeError("its requests have other tokens than its leader's; use like machines in a group")
@@ -189,7 +189,7 @@ class Replica:
         return hash(tuple((id_, len(each.request.tokens), each.request.tokens[-1]) for id_, each in states))
 
     def _step_mode(self) -> ModeConfig:
-        compiles_together = bool(self._mates) and self.mode_config.mode == "graph"
+        compiles_together = bool(self._peers) and self.mode_config.mode == "graph"
         return self.mode_config._replace(strict=True) if compiles_together else self.mode_config
 
     def _step(self) -> None:
@@ -203,7 +203,7 @@ class Replica:
             if isinstance(error, FallbackError) and not self.mode_config.strict:
                 reason = str(error).partition(": ")[2].partition("; it runs")[0]
                 error = FallbackError(f"{reason}; a tensor-parallel group cannot fall back, so use replay")
-            if error is not None and self._mates:
+            if error is not None and self._peers:
                 raise error
         self.last_step = time.monotonic()
 

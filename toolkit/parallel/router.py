@@ -17,7 +17,7 @@ from graphswitch.frontend.request_state import RequestState, error_piece
 from graphswitch.ops.report import Report
 
 from .channel import Channel
-from .ranks import PARTING
+from .ranks import GRACE_PERIOD
 from .replica import WARM_UP_ID, Cancel, Order, Replica, ReplicaOutput, Start, Stop, WarmUp, started
 
 
@@ -33,7 +33,7 @@ class _Group:
 
 
 class Router:
-    """It stands where a `EngineThread` does. Its state belongs to one thread, to which the others post calls.
+    """Rank 0's backend, in place of an `EngineThread`. One thread owns its state, and the others post calls to that.
 
     A group is given no more than it can run at once, so that the rest go to whichever has room first.
     """
@@ -57,7 +57,7 @@ class Router:
         self._helpers = [replica.start(partial(self._post, self._hear, self._groups[0]))]
         for group in self._groups[1:]:
             # gloo closes every connection when one times out, so the clock in `_check_silence` must come first.
-            channel = self._ranks.channel_to(group.ranks[0], 2 * self._ranks.timeout + PARTING)
+            channel = self._ranks.channel_to(group.ranks[0], 2 * self._ranks.timeout + GRACE_PERIOD)
             self._helpers += [started("link", each, group, channel) for each in (self._speak, self._listen)]
         self._thread = started("router", self._run)
         atexit.register(self.close)
@@ -74,7 +74,7 @@ class Router:
             self._post(self._backlog.update, [(state.job.id, state) for state in states])
 
     def warm_up(self, models: Models, most_rows: int, longest: int, report: Report) -> None:
-        """Returns once every group has."""
+        """Returns once every group has warmed up."""
         with self._lock:
             self._check_open()
             wanted = self._warm_ups = self._warm_ups + 1
@@ -94,7 +94,7 @@ class Router:
         self._thread.join()
         if is_first:
             atexit.unregister(self.close)
-            self._ranks.part(self._helpers, self._problem is None, self._replica.free)
+            self._ranks.shut_down(self._helpers, self._problem is None, self._replica.free)
 
     def _check_open(self) -> None:
         if self._problem is not None:
@@ -103,7 +103,7 @@ class Router:
             raise RuntimeError("this engine is closed; make a new one")
 
     def _order_all(self, *orders: Order) -> None:
-        """After the mode, if that has changed."""
+        """Queue the orders for every group. If the mode has changed, that goes first."""
         if (mode := self.mode_config) != self._sent_mode:
             self._sent_mode, orders = mode, (mode, *orders)
         for group in self._groups:

@@ -15,7 +15,7 @@ from .replica import Order, Replica, ReplicaOutput, Stop, started
 
 
 class Worker:
-    """It stands where a `EngineThread` does."""
+    """The backend of such a rank, in place of an `EngineThread`."""
 
     def __init__(self, replica: Replica) -> None:
         self.mode_config, self._replica, self._ranks = replica.mode_config, replica, replica.ranks
@@ -36,7 +36,7 @@ class Worker:
         self._is_closed = True
         atexit.unregister(self.close)
         self._replica.abandon(f"rank {self._ranks.rank} has left with an error")
-        self._ranks.part(self._threads, False, self._replica.free)
+        self._ranks.shut_down(self._threads, False, self._replica.free)
 
     def close(self, wait: bool = False) -> None:
         """Returns once rank 0 has closed its engine. Raises RankFailure if the job ended otherwise."""
@@ -53,7 +53,7 @@ class Worker:
             self.abandon()
             raise
         problem = self._replica.problem or problem
-        ranks.part(self._threads, problem is None, self._replica.free)
+        ranks.shut_down(self._threads, problem is None, self._replica.free)
         if problem is not None:
             raise RankFailure(problem)
 

@@ -18,7 +18,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Access:
-    """`is_local` says that it listens on loopback, where another name in Host means that a page has rebound its own."""
+    """`is_local` says that the server listens on loopback. Another name in Host then means DNS rebinding."""
 
     def __init__(self, app: ASGIApp, key: str | None, is_local: bool) -> None:
         self._app, self._key, self._is_local = app, key, is_local

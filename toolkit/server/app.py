@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from graphswitch.serving.engine import Engine
 from graphswitch.serving.requests import AS_MANY_AS_FIT
+from graphswitch.serving.tools import read_tools
 
 from .access import Access
 from .answers import Answer
@@ -34,12 +35,9 @@ def new_app(model: Engine | Embedder, name: str, key: str | None, is_local: bool
     app.add_api_route("/metrics", lambda: Response(routes.metrics.text(), media_type="text/plain; version=0.0.4"))
     app.add_api_route("/v1/models", lambda: {"object": "list", "data": [routes.card(name)]})
     app.add_api_route("/v1/models/{name:path}", routes.card)
-    for path, route in (
-        ("chat/completions", routes.chat),
-        ("completions", routes.complete),
-        ("embeddings", routes.embed),
-    ):
-        app.add_api_route(f"/v1/{path}", route, methods=["POST"])
+    app.add_api_route("/v1/chat/completions", routes.chat, methods=["POST"])
+    app.add_api_route("/v1/completions", routes.complete, methods=["POST"])
+    app.add_api_route("/v1/embeddings", routes.embed, methods=["POST"])
     app.add_exception_handler(ApiError, lambda _, error: as_api_error(error).response())
     app.add_exception_handler(HTTPException, _no_route)
     app.add_middleware(Access, key=key, is_local=is_local)
@@ -132,12 +130,9 @@ def _chat(engine: Engine, body: ChatBody) -> list[Choice]:
             )
         variables = variables | {"reasoning_effort": body.reasoning_effort}
     most = min(body.max_completion_tokens or body.max_tokens or AS_MANY_AS_FIT, AS_MANY_AS_FIT)
-    each, spell = (
-        body.params(most, logprobs=body.top_logprobs if body.logprobs else None),
-        _spelling(engine, body.logprobs),
-    )
-    streams = engine._chats(body.messages, each, body.tools, body.tool_choice, body.parallel_tool_calls, variables)
-    return [ChatChoice(stream, spell) for stream in streams]
+    each = body.params(most, logprobs=body.top_logprobs if body.logprobs else None)
+    spell, tools = _spelling(engine, body.logprobs), read_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
+    return [ChatChoice(stream, spell) for stream in engine._chats(body.messages, each, tools, variables)]
 
 
 def _complete(engine: Engine, body: CompletionBody) -> list[Choice]:
@@ -152,6 +147,6 @@ def _spelling(engine: Engine, is_wanted: bool) -> Spell | None:
     """A token's own bytes, which may be part of a character."""
     if not is_wanted:
         return None
-    served = engine._open()
-    vocabulary = served.grammars.vocabulary(served.read().target.decoder.vocab, served.end_ids)
+    loader = engine._open()
+    vocabulary = loader.grammars.vocabulary(loader.read().target.decoder.vocab, loader.end_ids)
     return lambda id_: bytes(vocabulary.decode_bytes([id_]))

@@ -26,7 +26,7 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """The engine refuses a request with three kinds. Another is logged without its text, which may quote a prompt."""
+    """The engine's refusals get status 400. Any other error is logged, without its text, which may quote a prompt."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ValueError | TypeError | IndexError):

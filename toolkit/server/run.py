@@ -27,7 +27,7 @@ class ServerConfig(NamedTuple):
 
 
 def run_server(listener: socket.socket, model: str, options: dict[str, Any], config: ServerConfig) -> None:
-    """`options` are the engine's that were given."""
+    """`options` are arguments of `gs.Engine`: the mode, and those that the user gave."""
     host, port = listener.getsockname()[:2]
     if config.key is None and not is_loopback(host):
         print(f"graphswitch: warning: anyone who can reach {host} can use this server; set --api-key", file=sys.stderr)
@@ -53,5 +53,6 @@ def run_server(listener: socket.socket, model: str, options: dict[str, Any], con
 
 def _embedder(model: str, options: dict[str, Any]) -> Embedder:
     if unused := sorted(options.keys() - {*_FOR_EMBEDDING}):
-        raise ValueError(f"--{unused[0].replace('_', '-')} does not apply to an embedding model; leave it out")
+        flag = "no-prefix-cache" if unused[0] == "prefix_cache" else unused[0].replace("_", "-")
+        raise ValueError(f"--{flag} does not apply to an embedding model; leave it out")
     return Embedder(model, options["mode"], *(options.get(name) for name in _FOR_EMBEDDING[1:]))

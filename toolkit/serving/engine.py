@@ -22,19 +22,19 @@ from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
 from graphswitch.engine.scheduler import SchedulerConfig
 from graphswitch.engine.speculation import MOST_DRAFTS
-from graphswitch.engine.step_sizes import ON_CPU, is_remote, step_sizes
+from graphswitch.engine.step_sizes import ON_CPU, is_remote
 from graphswitch.frontend import checks
 from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
 from graphswitch.frontend.engine_thread import EngineThread
 from graphswitch.frontend.params import SamplingParams
-from graphswitch.frontend.prompts import Prompt, as_list, encode, is_processed
+from graphswitch.frontend.prompts import Prompt, as_list, encode, is_processor_output
 from graphswitch.frontend.request_state import RequestState
 from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.report import Report
 from graphswitch.ops.scope import active_scope
 from graphswitch.parallel.joining import agreed, join
-from graphswitch.parallel.ranks import RANK_TIMEOUT, launched
+from graphswitch.parallel.ranks import RANK_TIMEOUT, rank_and_world_size
 from graphswitch.parallel.replica import Replica
 from graphswitch.parallel.router import Router
 from graphswitch.parallel.worker import Worker
@@ -43,15 +43,16 @@ from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
 from . import options
 from .chat import ChatStream, prepare_chat
+from .loader import ModelLoader, way_of
 from .processed import ids_in, media_in
 from .requests import checked_params, context_of, new_request
-from .served import Served, way_of
+from .tools import Tools, read_tools
 
 _MOST_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
 
 
 class _ByDevice(int):
-    """A default that is the CPU's, and that a GPU raises. The same number, if it is given, holds on any device."""
+    """Marks the default of `max_prefill_tokens`. It reads as the CPU's number, but the scheduler picks by device."""
 
 
 _BY_DEVICE = _ByDevice(ON_CPU.prefill_tokens)
@@ -113,7 +114,7 @@ class Engine:
         tensor_parallel: int | None = None,
         rank_timeout: float = RANK_TIMEOUT,
     ) -> None:
-        self.rank = 0 if tensor_parallel is None else launched()[0]
+        self.rank = 0 if tensor_parallel is None else rank_and_world_size()[0]
         # First, so that the reader learns of a failure to load.
         self._producer = None if deliver_to is None or self.rank else Producer(deliver_to)
         with ExitStack() as on_error:
@@ -124,7 +125,7 @@ class Engine:
             self.report = Report(self._mode_config().mode)
             most_rows = checks.integer("max_batch_size", max_batch_size, 1)
             is_given = max_prefill_tokens is not _BY_DEVICE
-            chunk = checks.integer("max_prefill_tokens", max_prefill_tokens, 1) if is_given else None
+            chunk = checks.integer("max_prefill_tokens", max_prefill_tokens, 1) if is_given else 0
             checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
@@ -135,23 +136,25 @@ class Engine:
                 on_error.callback(ranks.close)
                 device = ranks.device
             with nullcontext() if ranks is None else ranks.together():
-                served = Served(model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None)
-                models = served.read()
+                loader = ModelLoader(
+                    model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None
+                )
+                models = loader.read()
                 way_of(models.target, self._mode_config().invariant)
                 neighbours = ranks.neighbours if ranks else 1
                 limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
             decoder, is_capturing = models.target.decoder, self._mode_config().mode in ("replay", "graph")
-            scheduler = SchedulerConfig(most_rows, chunk or step_sizes(decoder.device).prefill_tokens)
+            scheduler = SchedulerConfig(most_rows, chunk)
             captures = is_capturing and is_remote(decoder.device) and decoder.foreign is None
             reserves_all = captures or num_blocks is not None
             config = EngineConfig(scheduler, prefix_cache, block_size, limit, reserves_all, drafts, rule)
             if ranks is not None:
-                config = agreed(ranks, config, models, quantisation=rounding, tokenizer=served.tokenizer is not None)
+                config = agreed(ranks, config, models, quantisation=rounding, tokenizer=loader.tokenizer is not None)
             on_error.pop_all()
-        self._served: Served | None = served
+        self._loader: ModelLoader | None = loader
         self._config, self._ranks = config, ranks
         self._ids = itertools.count()
-        self._begin()
+        self._start_backend()
         if captures and not self.rank:
             self._capture_ahead(models)
 
@@ -186,7 +189,7 @@ class Engine:
             params: one for all, or one for each.
             save_logits: a folder for `logits_<step>.pth`, which has a row for each prompt that got that far.
         """
-        self._taker()
+        self._request_backend()
         prompts = as_list(prompts)
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -232,8 +235,8 @@ class Engine:
 
         The messages, the tools and the choice are as in OpenAI's API. An image is a `data:` URL or one of Pillow's.
         """
-        options = tools, tool_choice, parallel_tool_calls, chat_template_kwargs or {}
-        return self._chats(messages, [checked_params(params)], *options)[0]
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        return self._chats(messages, [checked_params(params)], offered, chat_template_kwargs or {})[0]
 
     def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
         """Compile and capture all that requests will need in its mode, and size the cache. Returns the report.
@@ -244,10 +247,10 @@ class Engine:
         """
         most_rows = min(self._config.scheduler.max_batch_size, MOST_ROWS) if max_batch_size is None else max_batch_size
         check_sizes(most_rows, max_length)
-        taker, models = self._taker(), self._open().read()
+        backend, models = self._request_backend(), self._open().read()
         self._follow_caller()
         longest = min(max_length, models.target.decoder.context or max_length)
-        taker.warm_up(models, most_rows, longest, report := Report(self.mode))
+        backend.warm_up(models, most_rows, longest, report := Report(self.mode))
         return report
 
     def close(self, wait: bool = False) -> None:
@@ -266,18 +269,18 @@ class Engine:
     def _submit(
         self, prompt: Prompt, params: SamplingParams | None, files: LogitFiles | None = None, row: int = 0
     ) -> Job:
-        self._taker()
+        self._request_backend()
         models = self._open().read()
         states = self._states_of([self._request(prompt, params, models)], files, row)
         self._start(states, models)
         return states[0].job
 
-    def _chats(self, messages: Any, each: Sequence[SamplingParams], *options: Any) -> list[ChatStream]:
+    def _chats(self, messages: Any, each: Sequence[SamplingParams], tools: Tools, variables: Any) -> list[ChatStream]:
         """Answers to one conversation, by settings that differ only in their seeds."""
-        self._taker()
-        served, models = self._open(), self._open().read()
+        self._request_backend()
+        loader, models = self._open(), self._open().read()
         with self._tokenizing:
-            prompt, params, reader = prepare_chat(served, models.target.decoder, messages, each[0], *options)
+            prompt, params, reader = prepare_chat(loader, models.target.decoder, messages, each[0], tools, variables)
         streams = self._streams([prompt], [replace(params, seed=own.seed) for own in each], models)
         return [ChatStream(stream, reader()) for stream in streams]
 
@@ -294,7 +297,7 @@ class Engine:
         self._start(states := self._states_of(requests), models)
         return [Stream(state.job) for state in states]
 
-    def _begin(self) -> None:
+    def _start_backend(self) -> None:
         send = None if self._producer is None else self._producer.send
         self._tokenizing, self._process = threading.Lock(), os.getpid()
         self._backend: EngineThread | Router | Worker
@@ -307,25 +310,29 @@ class Engine:
         self._backend = Worker(replica) if self.rank else Router(replica, self._config.scheduler.max_batch_size, send)
 
     def _capture_ahead(self, models: Models) -> None:
-        """All that fits in the context and the cache, so that no request waits for a capture."""
+        """Warm up for every length that fits the context and the cache, so that no request waits for a capture."""
         config = self._config
         longest = min(context_of(models.target.decoder), config.num_blocks * config.block_size) - 1
         try:
-            self._taker().warm_up(models, min(config.scheduler.max_batch_size, _MOST_AHEAD), longest, Report(self.mode))
+            self._request_backend().warm_up(
+                models, min(config.scheduler.max_batch_size, _MOST_AHEAD), longest, Report(self.mode)
+            )
         except BaseException:
             self._close(wait=False, has_ended=False)
             raise
 
-    def _open(self) -> Served:
-        if (served := self._served) is None:
+    def _open(self) -> ModelLoader:
+        """Raises if the engine is closed. In the child of a fork, it first starts a backend of the child's own."""
+        if (loader := self._loader) is None:
             raise RuntimeError("this engine is closed; make a new one")
         if self._process != os.getpid():  # the child of a fork has neither the engine's thread nor its locks
             if self._ranks is not None:
                 raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
-            self._begin()
-        return served
+            self._start_backend()
+        return loader
 
-    def _taker(self) -> EngineThread | Router:
+    def _request_backend(self) -> EngineThread | Router:
+        """Raises on a rank that takes no requests."""
         if isinstance(self._backend, Worker):
             raise RuntimeError(
                 f"this is rank {self.rank}, but only rank 0 takes requests; make them under `if engine.rank == 0:`"
@@ -333,7 +340,7 @@ class Engine:
         return self._backend
 
     def _close(self, wait: bool, has_ended: bool) -> None:
-        if self._served is not None:
+        if self._loader is not None:
             self._open()
             if isinstance(self._backend, Worker) and not has_ended:
                 self._backend.abandon()
@@ -341,7 +348,7 @@ class Engine:
                 self._backend.close(wait)
             if isinstance(self._backend, EngineThread):
                 self._backend.client.free()
-            self._served = None
+            self._loader = None
             if self._producer is not None:
                 self._producer.close(has_ended)
 
@@ -365,13 +372,13 @@ class Engine:
         params = checked_params(params)
         if params.logits_processors and self._ranks is not None:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
-        served, decoder = self._open(), models.target.decoder
+        loader, decoder = self._open(), models.target.decoder
         with self._tokenizing:
-            ids = encode(ids_in(prompt) if is_processed(prompt) else prompt, served.encoder, context_of(decoder))
-        request = new_request(ids, params, served, decoder, self._config)
-        if is_processed(prompt):
+            ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(decoder))
+        request = new_request(ids, params, loader, decoder, self._config)
+        if is_processor_output(prompt):
             with scopes.mode(self._mode_config().mode):
-                request.media = media_in(prompt, ids, served.towers if self._ranks is None else None, decoder)
+                request.media = media_in(prompt, ids, loader.towers if self._ranks is None else None, decoder)
         return request, params
 
     def _states_of(
@@ -381,7 +388,7 @@ class Engine:
         for index, (request, params) in enumerate(requests, first_row):
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
-            job, reports = Job(next(self._ids), self._taker().cancel), () if scope is None else scope.reports
+            job, reports = Job(next(self._ids), self._request_backend().cancel), () if scope is None else scope.reports
             on_logits = None if files is None else partial(files.add, index)
             states.append(RequestState(job, request, params, self.tokenizer, reports, on_logits))
         return states
@@ -389,7 +396,7 @@ class Engine:
     def _start(self, states: Sequence[RequestState], models: Models) -> None:
         self._follow_caller()
         way, reasons = way_of(models.target, self._mode_config().invariant)
-        self._taker().submit(states, models)
+        self._request_backend().submit(states, models)
         for report in (self.report, *(() if (scope := active_scope()) is None else scope.reports)):
             report.accelerated += 1
             report._note_way(way, reasons)

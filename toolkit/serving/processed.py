@@ -24,7 +24,7 @@ def ids_in(inputs: Mapping[str, Any]) -> list[int]:
 
 
 def towers_of(model: Any) -> Any:
-    """All but the language model, so that this can be freed. None if there is no more."""
+    """A multimodal model without its language model, which can then be freed. None for a model of text alone."""
     if type(model).__name__ not in DESCRIPTIONS or (description := multimodal_description(model)) is None:
         return None
     twin = twin_of_model(model)
@@ -41,9 +41,8 @@ def media_in(inputs: Mapping[str, Any], ids: list[int], towers: Any, decoder: De
         raise ValueError(f"the engine cannot give this model the prompt's {unknown[0]}")
     if not given:
         return None
-    if not all(isinstance(value, Tensor | list | dict) for value in given.values()) or not isinstance(
-        inputs["input_ids"], Tensor
-    ):
+    has_tensors = all(isinstance(value, Tensor | list | dict) for value in given.values())
+    if not has_tensors or not isinstance(inputs["input_ids"], Tensor):
         raise ValueError('the prompt must be of tensors; give the processor return_tensors="pt"')
     given = {name: value.to(decoder.device) if isinstance(value, Tensor) else value for name, value in given.items()}
     row = torch.tensor([ids], device=decoder.device)

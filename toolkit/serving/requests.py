@@ -12,7 +12,7 @@ from graphswitch.frontend.prompts import LONGEST_CONTEXT
 from graphswitch.frontend.settings import settings_for
 from graphswitch.models.parts import Decoder
 
-from .served import Served
+from .loader import ModelLoader
 
 AS_MANY_AS_FIT = checks.LARGEST
 """As `max_new_tokens`, this is not refused for being more than the cache holds."""
@@ -29,9 +29,9 @@ def checked_params(params: Any) -> SamplingParams:
 
 
 def new_request(
-    ids: list[int], params: SamplingParams, served: Served, decoder: Decoder, config: EngineConfig
+    ids: list[int], params: SamplingParams, loader: ModelLoader, decoder: Decoder, config: EngineConfig
 ) -> Request:
-    if params.stop and served.tokenizer is None:
+    if params.stop and loader.tokenizer is None:
         raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
     is_scored = params.prompt_logprobs is not None
     if (params.hidden_states or is_scored) and decoder.foreign is not None:
@@ -49,10 +49,10 @@ def new_request(
             "lower max_new_tokens or raise num_blocks"
         )
     seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
-    end_ids = served.end_ids if grammar_of(params) is None else served.grammars.end_ids(served.end_ids)
+    end_ids = loader.end_ids if grammar_of(params) is None else loader.grammars.end_ids(loader.end_ids)
     settings = settings_for(params, new_tokens, decoder.vocab, end_ids)
     request = Request(ids, settings, seed, takes_prefix=not (params.hidden_states or is_scored), salt=params.cache_salt)
-    request.guide, request.is_processed = served.grammars.guide(settings, decoder.vocab), bool(params.logits_processors)
+    request.guide, request.is_processed = loader.grammars.guide(settings, decoder.vocab), bool(params.logits_processors)
     request.prompt_scores, request.prompt_alternatives = [] if is_scored else None, params.prompt_logprobs or 0
     request.ticked, request.runs_ahead = time.perf_counter(), True
     return request

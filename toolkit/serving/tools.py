@@ -35,10 +35,8 @@ class Tools(NamedTuple):
 
 
 def read_tools(tools: Any, choice: Any, is_parallel: Any) -> Tools:
-    offered, is_parallel = (
-        list(checks.listed("tools", tools, MOST_TOOLS)),
-        checks.flag("parallel_tool_calls", is_parallel),
-    )
+    offered = list(checks.listed("tools", tools, MOST_TOOLS))
+    checks.flag("parallel_tool_calls", is_parallel)
     functions = {function["name"]: function for function in map(_function, offered)}
     if len(functions) < len(offered):
         raise ValueError("tools has two functions of one name")

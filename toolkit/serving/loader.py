@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from graphswitch.checkpoints.loading import (
     chosen_device,
@@ -44,8 +43,12 @@ from .processed import towers_of
 _Name = str | os.PathLike  # type: ignore[type-arg]
 
 
-class Served:
-    """A loaded model stays its owner's, who may change it between requests. One loaded by name is ours."""
+class ModelLoader:
+    """Gives an engine its models, for each request.
+
+    A model that came as an object is *borrowed*: its owner may change it between requests, so it is read again each
+    time. One that is loaded by name is ours, and is read once.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,8 @@ class Served:
         origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
         path = None if self.is_borrowed else gguf_file(model)
         if tokenizer is None and origin:
-            with suppress(*[ValueError] * (path is None)):  # ids need none, and a checkpoint's code is never run
+            # Prompts of ids need no tokenizer, so one that cannot be loaded is an error only in a GGUF file.
+            with suppress(ValueError) if path is None else nullcontext():
                 tokenizer = load_tokenizer(origin)
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
         self._origin, self.tokenizer = origin, _checked(getattr(self._processor, "tokenizer", tokenizer))
@@ -113,7 +117,7 @@ class Served:
 
     @property
     def processor(self) -> Any:
-        """Which turns images into the model's inputs."""
+        """transformers' processor, which turns images into the model's inputs."""
         if self._processor is None:
             if self.towers is None or not self._origin:
                 raise ValueError(
@@ -157,7 +161,7 @@ class Served:
             return LoadedModel(with_cache(decoder, self._quantisation.cache), is_borrowed)
 
     def _keep_only(self, decoders: list[Any]) -> None:
-        """A snapshot: what is not quantised is copied too, and the models are let go."""
+        """Keep these quantised decoders, with copies of their other tensors, and let go of the original models."""
         if decoders[0].foreign is not None:
             raise ValueError("quantize cannot be applied to a model in another framework")
         leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised | Mxfp4))
@@ -209,7 +213,7 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None) -> tuple[Any, Decoder]:
-    """By the config's `architectures`. One registered from another framework comes first."""
+    """The model and its decoder. An architecture that is registered from another framework beats transformers'."""
     config = read_config(name)
     named = config.get("architectures") or []
     is_split = place is not None and place.ranks > 1
@@ -219,7 +223,7 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         model = foreign.load(Path(name), config)
         return model, _read(model, "model")
     # transformers picks the class by the model's type, unless the checkpoint brings its own.
-    built = None if "auto_map" in config else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type", ""))
+    built = None if "auto_map" in config else _causal_class_name(config.get("model_type", ""))
     if named and not any(each in DESCRIPTIONS for each in (*named, built)):
         names = " and ".join(map(str, named))
         if is_split:
@@ -243,6 +247,12 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         return model, read_model(model)
     except Unsupported as unsupported:
         return model, _with_own_code(model, unsupported)
+
+
+def _causal_class_name(model_type: str) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
 def _read(model: Any, role: str) -> Decoder:
