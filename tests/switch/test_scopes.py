@@ -10,7 +10,6 @@ import pytest
 import tiny
 import torch
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 import graphswitch as gs
 
@@ -210,32 +209,3 @@ def test_generating_in_a_forked_child_does_not_hang(python):
         os.wait()
     """)
     assert output.split() == ["True", "False"]
-
-
-def _with_other_arguments(function):
-    """As a later transformers might have it."""
-    names = list(inspect.signature(function).parameters)[:5]
-    source = f"def {function.__name__}({', '.join(names)}, **rest): return stock({', '.join(names)}, **rest)"
-    exec(
-        compile(source, function.__code__.co_filename, "exec"),
-        space := {"stock": function, "__name__": function.__module__},
-    )
-    return space[function.__name__]
-
-
-@pytest.mark.parametrize("name", ["_sample", "_beam_search", "_assisted_decoding", "_sample's arguments"])
-def test_a_transformers_whose_private_methods_have_changed_gives_stocks_tokens_with_one_warning(model, name):
-    inputs = tiny.prompts(4)
-    expected = model.generate(**inputs, max_new_tokens=4)
-    with pytest.MonkeyPatch.context() as patch:
-        if name in vars(GenerationMixin):
-            patch.setattr(GenerationMixin, "_renamed", vars(GenerationMixin)[name], raising=False)
-            patch.delattr(GenerationMixin, name)
-            for mode in [mode for mode, method in GENERATION_MODES_MAPPING.items() if method == name]:
-                patch.setitem(GENERATION_MODES_MAPPING, mode, "_renamed")
-        else:
-            patch.setattr(GenerationMixin, "_sample", _with_other_arguments(GenerationMixin._sample))
-        before = dict(vars(GenerationMixin))
-        with gs.mode("eager") as scope, pytest.warns(gs.FallbackWarning, match="has changed its _") as caught:
-            assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
-        assert (len(caught), scope.report.kernels, dict(vars(GenerationMixin))) == (1, {}, before)

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.media import Array
 from graphswitch.engine.pages import Pages
+from graphswitch.models.internals import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from graphswitch.models.layer_shapes import LayerShape, layer_shapes
 from graphswitch.models.parts import Decoder, windows_of
-from graphswitch.models.reading import Unsupported
+from graphswitch.models.reading import Unsupported, refuses_unknown_attributes
 
 CACHE_NAMES = ("cache", "past_key_values")  # the argument's name in newer and older transformers
 
@@ -60,7 +60,7 @@ class _Lazy(ABC):
         self.batch_select_indices(np.arange(len(self._pages.mask)).repeat(repeats))
 
 
-class PagedLayer(_Lazy, DynamicLayer):
+class PagedLayer(_Lazy, DynamicLayer):  # type: ignore[misc]
     def crop(self, tokens_to_remove: int) -> None:
         width = self.get_seq_length()
         if not -width < tokens_to_remove <= 0 or width >= vars(self).get("sliding_window", width + 1):
@@ -69,11 +69,11 @@ class PagedLayer(_Lazy, DynamicLayer):
             _hold(self, self._pages.cropped(width + int(tokens_to_remove)), self._index)
 
 
-class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
+class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):  # type: ignore[misc]
     pass
 
 
-class PagedRecurrentLayer(_Lazy, LinearAttentionLayer):
+class PagedRecurrentLayer(_Lazy, LinearAttentionLayer):  # type: ignore[misc]
     _withheld = (
         "conv_states",
         "recurrent_states",
@@ -109,6 +109,7 @@ def make_unpaged(cache: Any) -> None:
             _made_plain(layer)
 
 
+@refuses_unknown_attributes
 def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
     """Returns how many columns the cache holds. Raises Unsupported unless we can go on from it."""
     layers, shapes = getattr(cache, "layers", ()), layer_shapes(decoder)

@@ -14,8 +14,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
+from transformers import CONFIG_NAME
 
+from graphswitch.checkpoints.stored import WEIGHTS_FILE
+from graphswitch.models import internals
 from graphswitch.ops.affine import GROUP
 
 from .rounding import Rounded
@@ -58,9 +60,7 @@ def becoming(output: Path, overwrite: bool) -> Iterator[Path]:
 
 def by_stored_key(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """As its checkpoints have them, in which each expert is a linear layer of its own."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    stored: dict[str, Tensor] = revert_weight_conversion(model, dict(tensors))
+    stored: dict[str, Tensor] = internals.revert_weight_conversion(model, dict(tensors))
     return stored
 
 
@@ -78,11 +78,11 @@ def save(folder: Path, model: Any, layers: Mapping[str, Rounded], tables: Mappin
         tensors[f"{key}_scale"] = scales.to(model.dtype, copy=True)
     try:
         save_file(
-            {key: each.contiguous() for key, each in tensors.items()}, folder / SAFE_WEIGHTS_NAME, {"format": "pt"}
+            {key: each.contiguous() for key, each in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"}
         )
     except SafetensorError as error:
         raise OSError(f"cannot write the weights ({error})") from None
-    (folder / SAFE_WEIGHTS_NAME).chmod(folder.stat().st_mode & 0o666)
+    (folder / WEIGHTS_FILE).chmod(folder.stat().st_mode & 0o666)
     model.generation_config.to_json_file(folder / "generation_config.json")
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype

@@ -6,26 +6,24 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import (
+    CONFIG_NAME,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     PreTrainedConfig,
 )
-from transformers.models.auto import modeling_auto
-from transformers.utils import CONFIG_NAME
-from transformers.utils.hub import cached_file
-from transformers.utils.import_utils import is_peft_available
-from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, find_adapter_config_file
 
 from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda.probe import problem_with
+from graphswitch.models import internals
 from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.models.telechat2 import ARCHITECTURES
@@ -67,7 +65,7 @@ def gguf_file(name: str | os.PathLike[str]) -> Path | None:
         return Path(name)
     if len(repository) < 2 or str(name).startswith((".", "/", "~")) or Path(repository[0]).is_dir():
         raise ValueError("there is no such file")
-    return Path(cached_file("/".join(repository), file) or "")
+    return Path(internals.cached_file("/".join(repository), file) or "")
 
 
 def method_of(config: dict[str, Any]) -> str | None:
@@ -83,9 +81,9 @@ def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]
             return name, False
         if str(name).startswith((".", "/", "~")) and not Path(name).exists():
             raise ValueError("there is no such folder")
-        if (file := find_adapter_config_file(str(name))) is None:
+        if (file := internals.find_adapter_config_file(str(name))) is None:
             return name, False
-        if not is_peft_available():
+        if find_spec("peft") is None:
             raise ValueError("it has an adapter, which needs PEFT; pip install 'graphswitch[lora]'")
         if Path(name, CONFIG_NAME).is_file():
             return name, True
@@ -128,10 +126,10 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
 def auto_class(config: dict[str, Any]) -> Any:
     """A causal model, unless the checkpoint is of an encoder and a decoder, or takes images that we can give it."""
     kind = config.get("model_type")
-    if config.get("is_encoder_decoder") and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+    if config.get("is_encoder_decoder") and kind in internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
         return AutoModelForSeq2SeqLM
-    is_multimodal = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_multimodal = kind in internals.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_causal = kind in internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     sees = any(issubclass(DESCRIPTIONS.get(name, object), Multimodal) for name in config.get("architectures") or ())
     return AutoModelForImageTextToText if is_multimodal and (sees or not is_causal) else AutoModelForCausalLM
 
@@ -141,7 +139,7 @@ def _without_adapter(folder: str | os.PathLike[str]) -> Iterator[str]:
     """Links to its other files. Beside an adapter, transformers does not say which weights the model lacks."""
     with TemporaryDirectory() as links:
         for file in Path(folder).resolve().iterdir():
-            if file.name != ADAPTER_CONFIG_NAME:
+            if file.name != "adapter_config.json":
                 Path(links, file.name).symlink_to(file)
         yield links
 
@@ -162,7 +160,8 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
-        advice = "" if Path(name).exists() else "; give a Hugging Face name or a folder that holds one"
+        is_name_sound = Path(name).exists() or isinstance(error, internals.UnknownTransformers)
+        advice = "" if is_name_sound else "; give a Hugging Face name or a folder that holds one"
         raise ValueError(f"cannot load the model {str(name)!r}{advice} ({_cause(error)})") from error
 
 

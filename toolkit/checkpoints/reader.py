@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from graphswitch.models import internals
 from graphswitch.models.coded import CodedMatrix, Rows
 
 from .stored import Stored
@@ -39,15 +40,12 @@ class Checkpoint:
 
     def tiles_for(self, model: Any) -> dict[str, list[Tile]]:
         """By the model's names, which transformers' own rules give."""
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
-        rules, weights = get_model_conversion_mapping(model), model.state_dict()
-        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        rules, weights = internals.get_model_conversion_mapping(model), model.state_dict()
+        renamings = [rule for rule in rules if isinstance(rule, internals.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, internals.WeightConverter)]
         tiles = defaultdict(list)
         for key, stored in self.stored.items():
-            name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
+            name, pattern = internals.rename_source_key(key, renamings, converters, model.base_model_prefix, weights)
             if name not in weights and key in weights:
                 name, pattern = key, None
             shape = stored.shape

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
 
+from graphswitch.models import internals
+
+WEIGHTS_FILE = "model.safetensors"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
@@ -75,11 +76,16 @@ def open_tensors(name: str | os.PathLike[str], is_mapped: bool = True) -> dict[s
     return tensors
 
 
-def _paths(name: str | os.PathLike[str]) -> list[Any]:
-    if whole := cached_file(name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+def _paths(name: str | os.PathLike[str]) -> list[str]:
+    if whole := optional_file(name, WEIGHTS_FILE):
         return [whole]
-    if not (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)):
+    if not (index := optional_file(name, f"{WEIGHTS_FILE}.index.json")):
         raise ValueError("only safetensors can be read in parts, and it has none; save it again with save_pretrained")
-    return [
-        cached_file(name, part) for part in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-    ]
+    parts = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return [internals.cached_file(name, part) for part in sorted(parts)]
+
+
+def optional_file(name: str | os.PathLike[str], file: str) -> str | None:
+    """The path of a file in a folder or a Hugging Face repository, or None if that has no such file."""
+    path: str | None = internals.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return path

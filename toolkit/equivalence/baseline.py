@@ -10,9 +10,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
 
 from graphswitch.adapter.paged_cache import CACHE_NAMES, cache_argument
+from graphswitch.models.internals import DynamicLayer
 from graphswitch.switch.scopes import mode
 
 

@@ -1,13 +1,13 @@
 """Reading a user's model. Anything that might make it compute something else than we do is refused."""
 
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.ops import Dense, LowRank
@@ -15,6 +15,7 @@ from graphswitch.ops.quantised import Coded
 from graphswitch.ops.shapes import FLOATS
 
 from .compressed_tensors import is_compressed, is_its_wrapper, weight_of
+from .internals import ALL_ATTENTION_FUNCTIONS, incompatibility, reason_for
 from .parts import Decoder, DeltaRule, Linear, Mxfp4, Rope, Router, Scalar
 from .provenance import (
     is_library_code,
@@ -24,6 +25,9 @@ from .provenance import (
     patched_functions,
     patched_methods,
 )
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _LORA = "peft.tuners.lora.layer", "Linear"
 _FOR_GRADIENTS = "transformers.modeling_utils", "make_inputs_require_grads"
@@ -41,6 +45,26 @@ _ACTIVATIONS = {
 
 class Unsupported(Exception):
     """This cannot run on our ops exactly as asked. The message is the reason that the user sees."""
+
+
+def check_transformers() -> None:
+    if (reason := incompatibility()) is not None:
+        raise Unsupported(reason)
+
+
+def refuses_unknown_attributes(read: Callable[P, R]) -> Callable[P, R]:
+    """For our code that only reads transformers' objects. A later version may have renamed one of their attributes."""
+
+    @wraps(read)
+    def reading(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return read(*args, **kwargs)
+        except AttributeError as error:
+            if not (kind := type(error.obj)).__module__.startswith("transformers."):
+                raise
+            raise Unsupported(reason_for(f"{kind.__name__}.{error.name}")) from error
+
+    return reading
 
 
 def expect(module: Any, kind: str | type) -> Any:
@@ -110,8 +134,10 @@ def attention_of(module: Any, index: int) -> Any:
     return module
 
 
+@refuses_unknown_attributes
 def check_untouched(model: Any) -> None:
     """Refuse hooks, patched methods, dropout and unknown attention: our ops would skip them all."""
+    check_transformers()
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered; remove it")
     classes: dict[type[nn.Module], frozenset[str]] = {}

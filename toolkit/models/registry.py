@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from .compressed_tensors import holds_codes, with_compressed
 from .parts import Decoder
-from .reading import Unsupported, check_untouched, check_weights
+from .reading import Unsupported, check_untouched, check_weights, refuses_unknown_attributes
 
 _COMMON_SETTINGS = """vocab_size hidden_size initializer_range use_cache pad_token_id bos_token_id eos_token_id
 tie_word_embeddings"""
@@ -58,8 +58,7 @@ def description_of(model: nn.Module) -> type[Description]:
     if name not in DESCRIPTIONS:
         raise Unsupported(f"{name} has no description")
     found = DESCRIPTIONS[name]
-    is_ours = found.__module__.startswith("graphswitch.") and not found.keeps_no_cache
-    if is_ours and not home.startswith("transformers.models."):
+    if _is_built_in(found) and not found.keeps_no_cache and not home.startswith("transformers.models."):
         raise Unsupported(f"{name} comes from {home}, not from transformers; load it without trust_remote_code")
     return found
 
@@ -81,7 +80,16 @@ def described(model: nn.Module) -> Decoder:
     description = description_of(model)
     check_untouched(model)
     check_settings(description, model.config)
+    read = refuses_unknown_attributes(_read) if _is_built_in(description) else _read  # a user's mistakes are raised
+    return read(description, model)
+
+
+def _read(description: type[Description], model: nn.Module) -> Decoder:
     return description(model).decoder()
+
+
+def _is_built_in(description: type[Description]) -> bool:
+    return description.__module__.startswith("graphswitch.")
 
 
 def check_settings(description: type[Description], config: Any) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from .internals import ROPE_INIT_FUNCTIONS
 from .reading import Unsupported
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as torch_module
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from graphswitch.eager.cpu import identities
 
+from .internals import ALL_ATTENTION_FUNCTIONS
 from .provenance import methods_called
 from .reading import walk
 from .registry import DESCRIPTIONS

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
-from transformers.masking_utils import causal_mask_function
 
 import graphswitch.ops as ops
+from graphswitch.models.internals import causal_mask_function
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.step import LayerCache, Step
 

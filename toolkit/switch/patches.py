@@ -5,11 +5,11 @@
 """
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import cache, partial, update_wrapper, wraps
-from importlib.metadata import version
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -18,11 +18,11 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.utils import import_utils
 
 from graphswitch.adapter.assisted import prepare_assisted
 from graphswitch.adapter.call import SKIPPED_METHODS, Call, prepare
 from graphswitch.adapter.generate import generate_rows
+from graphswitch.models.internals import import_utils, incompatibility, reason_for
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
 from graphswitch.ops.scope import Scope, active_scope, own_scope
@@ -39,7 +39,8 @@ _started_in: WeakKeyDictionary[threading.Thread, ref[Scope]] = WeakKeyDictionary
 _ANOTHER_THREAD = (
     "a thread that was started in the scope is not in it; decorate its target with @gs.inference, or use gs.enable()"
 )
-_RELIED_ON = "_sample", "_beam_search", "_assisted_decoding", *SKIPPED_METHODS
+_LOOP_METHODS = "_sample", "_beam_search", "_assisted_decoding", *SKIPPED_METHODS
+_LOOP_ATTRIBUTES = "_pad_token_tensor", "_is_user_defined"  # `generate` sets them on the config and on the cache
 _COMPILES_ITSELF = "generate compiles the model for its static cache; leave cache_implementation unset"
 
 
@@ -47,8 +48,8 @@ class Patches:
     """`continued` opens, in the calling thread, a scope that carries on another thread's."""
 
     def __init__(self, continued: Continue) -> None:
-        self._makers: dict[Place, Callable[[Method], object]] = {
-            (GenerationMixin, "generate"): lambda stock: _ScopeCarrier(continued, _if_known(stock)),
+        self._makers: dict[Place, Callable[[Method], Method]] = {
+            (GenerationMixin, "generate"): lambda stock: stock,
             (GenerationMixin, "_sample"): partial(_accelerated, prepare),
             (GenerationMixin, "_beam_search"): _stock_loop,
             (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
@@ -63,17 +64,28 @@ class Patches:
             (OptimizedModule, "__call__"): _compiled_call,
             (threading.Thread, "start"): _noting_the_starter,
         }
-        self._stand_ins = StandIns(lambda owner, name: self._makers.get((owner, name), _forward)(getattr(owner, name)))
+        self._continued, self._stand_ins = continued, StandIns(self._stand_in)
         self._is_installed = False
+        self._incompatibility: str | None = None
 
     def install(self) -> None:
-        places = [place for place in self._makers if hasattr(*place)]  # which differ between its versions
-        self._stand_ins.install([*places, *(() if self._is_installed else _forwards(_model_classes()))])
+        places = [place for place in self._makers if hasattr(*place)]  # which differ between transformers' versions
+        if not self._is_installed:
+            self._incompatibility = incompatibility() or _change_in_the_loop()
+            places += _forwards(_model_classes())
+        self._stand_ins.install(places)
         self._is_installed = True
 
     def remove(self) -> None:
         self._is_installed = False
         self._stand_ins.remove()
+
+    def _stand_in(self, owner: Any, name: str) -> object:
+        make = self._makers.get((owner, name), _forward)
+        if owner is GenerationMixin and self._incompatibility is not None:
+            make = partial(_on_stock, self._incompatibility)
+        ours = make(getattr(owner, name))
+        return _ScopeCarrier(self._continued, ours) if name == "generate" else ours
 
     def _covering_its_class(self, stock: Method) -> Method:
         """A model's class may be imported after the scope has opened."""
@@ -88,20 +100,25 @@ class Patches:
         return init
 
 
-def _if_known(generate: Method) -> Method:
-    """Our loop stands in for private methods. If those have changed, what `generate` now does is not known."""
-    changed = [name for name in _RELIED_ON if not hasattr(GenerationMixin, name)]
-    if not changed and is_library_code(sample := vars(GenerationMixin)["_sample"]):
+def _change_in_the_loop() -> str | None:
+    """Our loop stands in for private methods. If those have changed, we do not know what `generate` now does."""
+    changed = [name for name in _LOOP_METHODS if not hasattr(GenerationMixin, name)]
+    if not changed and is_library_code(sample := GenerationMixin._sample):
         changed = ["_sample"] * (_arguments_of(sample) != _arguments_of(prepare))
-    if not changed:
-        return generate
-    reason = f"transformers {version('transformers')} has changed its {changed[0]}; upgrade graphswitch"
-    return _on_stock(reason, generate)
+    changed += _unused_loop_attributes()
+    return reason_for(changed[0]) if changed else None
 
 
 @cache
 def _arguments_of(method: Method) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
+
+
+@cache
+def _unused_loop_attributes() -> list[str]:
+    """No object has them before a call, so they are looked for in the source."""
+    source = inspect.getsource(sys.modules[GenerationMixin.__module__])
+    return [name for name in _LOOP_ATTRIBUTES if name not in source]
 
 
 def _model_classes() -> list[type]:
@@ -220,9 +237,14 @@ _encoding = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run, i
 _encoding_images = partial(_in_a_scope, partial(call_method, is_counted=False))
 
 
-def _or_tracing(stock: Callable[[], bool]) -> Callable[[], bool]:
+def _or_tracing(stock: Method) -> Method:
     """While it believes that it is being captured, transformers reads no mask on the host."""
-    return wraps(stock)(lambda: not torch.compiler.is_dynamo_compiling() and (is_tracing.get() or stock()))
+
+    @wraps(stock)
+    def is_capturing(*args: Any, **kwargs: Any) -> Any:
+        return not torch.compiler.is_dynamo_compiling() and (is_tracing.get() or stock(*args, **kwargs))
+
+    return is_capturing
 
 
 def _direct_call(stock: Method) -> Method:

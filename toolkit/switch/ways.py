@@ -17,7 +17,7 @@ from graphswitch.adapter.paged_cache import is_paged
 from graphswitch.eager.cpu import tune_for, with_team
 from graphswitch.graphs import idle
 from graphswitch.graphs.traces.tracer import NotStatic
-from graphswitch.models.reading import Unsupported, check_kernels_exist
+from graphswitch.models.reading import Unsupported, check_kernels_exist, check_transformers
 from graphswitch.ops.scope import Scope, active_scope
 from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, swapping
 from graphswitch.swapped.heavy_ops import swap_for
@@ -145,6 +145,7 @@ def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted
 def _obstacle(scope: Scope, weight: Tensor | None, reason: str) -> str | None:
     """Why not even the swap can be made."""
     try:
+        check_transformers()
         check_plain_run()
         if weight is not None and weight.is_floating_point():
             check_kernels_exist(weight.dtype, weight.device)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from graphswitch.graphs.identity import PLAIN
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.internals import DynamicLayer, DynamicSlidingWindowLayer
 
 _APPENDING = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
 _PLAIN = (*PLAIN, type)

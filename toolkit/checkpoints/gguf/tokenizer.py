@@ -3,6 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from tokenizers import pre_tokenizers
+from transformers import TokenizersBackend
+
+from graphswitch.models import internals
+
 from .file import read_header
 
 _DIGITS_ALONE = "smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"
@@ -22,15 +27,11 @@ _ENDS = (
 
 def load_gguf_tokenizer(path: Path) -> Any:
     """None if it has none. transformers builds it, but would take an unknown way of splitting text for GPT-2's."""
-    from tokenizers import pre_tokenizers
-    from transformers import TokenizersBackend
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
     metadata, _ = read_header(path)
     kind, splitting = metadata.get("tokenizer.ggml.model", "none"), metadata.get("tokenizer.ggml.pre", "default")
     if kind in ("none", "no_vocab"):
         return None
-    if kind == "gpt2" and splitting not in (*GGUF_PRE_TOKENIZER_SPLITS, *_DIGITS_ALONE, *_AS_GPT2):
+    if kind == "gpt2" and splitting not in (*internals.GGUF_PRE_TOKENIZER_SPLITS, *_DIGITS_ALONE, *_AS_GPT2):
         raise ValueError(f"its pre-tokenizer {splitting!r} is not supported; give the engine the original's tokenizer")
     tokenizer: Any = TokenizersBackend(gguf_file=path.name, name_or_path=str(path.parent))
     if kind == "gpt2" and splitting in _DIGITS_ALONE:

@@ -1,0 +1,93 @@
+"""All that graphswitch takes from below transformers' top level, which a later version may remove or change.
+
+Importing this never fails for that. If something that running a model needs is gone, a placeholder takes its place,
+and `incompatibility` gives the reason to fall back. What only one feature needs is found when that feature uses it.
+"""
+
+import inspect
+from importlib import import_module
+from typing import Any
+
+import transformers
+
+_changed: list[str] = []
+
+
+class UnknownTransformers(ValueError):
+    """A feature that cannot fall back needs something that the installed transformers lacks."""
+
+
+def reason_for(name: str) -> str:
+    advice = "upgrade graphswitch, or install an earlier transformers"
+    return f"transformers {transformers.__version__} has removed or changed its {name}; {advice}"
+
+
+def incompatibility() -> str | None:
+    """Why no model of transformers' can run on our ops, or None if they can."""
+    return reason_for(_changed[0]) if _changed else None
+
+
+def _find(module: str, name: str) -> Any:
+    """None if it is gone. Any other failure of the import, such as a missing dependency, is raised as it is."""
+    try:
+        home = import_module(f"transformers.{module}")
+    except ModuleNotFoundError as error:
+        if not f"transformers.{module}.".startswith(f"{error.name}."):
+            raise
+        return None
+    return getattr(home, name, None) if name else home
+
+
+def _takes(method: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(method).bind("self", *range(arguments))
+    except TypeError:
+        return False
+    return True
+
+
+def _needed(module: str, name: str = "", *attributes: str, **methods: int) -> Any:
+    """Each method comes with the number of arguments that it is called with. A placeholder is an empty class."""
+    found, path = _find(module, name), f"{module}.{name}".rstrip(".")
+    changed = [f"{path}.{each}" for each in attributes if not hasattr(found, each)]
+    changed += [f"{path}.{each}" for each, count in methods.items() if not _takes(getattr(found, each, None), count)]
+    if found is not None and not changed:
+        return found
+    _changed.append(path if found is None else changed[0])
+    return type(name, (), dict.fromkeys(methods))
+
+
+DynamicLayer = _needed("cache_utils", "DynamicLayer", update=2, lazy_initialization=2, crop=1)
+DynamicSlidingWindowLayer = _needed("cache_utils", "DynamicSlidingWindowLayer", update=2, lazy_initialization=2, crop=1)
+LinearAttentionLayer = _needed("cache_utils", "LinearAttentionLayer", update_conv_state=1, update_recurrent_state=1)
+GenerateDecoderOnlyOutput = _needed("generation.utils", "GenerateDecoderOnlyOutput")
+causal_mask_function = _needed("masking_utils", "causal_mask_function")
+BaseModelOutputWithPast = _needed("modeling_outputs", "BaseModelOutputWithPast")
+CausalLMOutputWithPast = _needed("modeling_outputs", "CausalLMOutputWithPast")
+ROPE_INIT_FUNCTIONS = _needed("modeling_rope_utils", "ROPE_INIT_FUNCTIONS")
+ALL_ATTENTION_FUNCTIONS = _needed("modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_global_mapping", "_local_mapping")
+import_utils = _needed("utils.import_utils")
+
+_FOUND_ON_USE = {
+    "get_response_template": "cli.serving.utils",
+    "get_model_conversion_mapping": "conversion_mapping",
+    "WeightConverter": "core_model_loading",
+    "WeightRenaming": "core_model_loading",
+    "rename_source_key": "core_model_loading",
+    "revert_weight_conversion": "core_model_loading",
+    "GGUF_PRE_TOKENIZER_SPLITS": "integrations.gguf.gguf_tokenizer_mapping",
+    "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
+    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES": "models.auto.modeling_auto",
+    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
+    "cached_file": "utils.hub",
+    "find_adapter_config_file": "utils.peft_utils",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Write `internals.cached_file` where it is used. `from .internals import cached_file` would raise at import."""
+    if name not in _FOUND_ON_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if (found := _find(_FOUND_ON_USE[name], name)) is None:
+        raise UnknownTransformers(reason_for(f"{_FOUND_ON_USE[name]}.{name}"))
+    return found
