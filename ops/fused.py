@@ -22,7 +22,7 @@ gated_linear.fuses = linear, gated_activation
 
 
 def can_fuse(x: Tensor) -> bool:
-    """Not if a user's kernel for either part would go unheard."""
+    """Whether the device has the fused kernel, and using it would skip no user's kernel for either part."""
     return gated_linear.kernels[0].device == x.device.type and all(op.kernels[0].native for op in gated_linear.fuses)
 
 

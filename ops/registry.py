@@ -123,7 +123,7 @@ class Op(Generic[P, R]):
         return self._dispatch(args, kwargs)
 
     def _find_shortcut(self) -> None:
-        """There is one if the first kernel is in C++, since those decline any argument that is not torch's."""
+        """A first kernel in C++ needs no checks in Python, since it declines any argument that is not torch's."""
         kernels = self.kernels
         first = kernels[0] if kernels and kernels[0].program else None
         self._shortcut = kernels, first and first.run, (self.name, first.name if first else "")

@@ -96,7 +96,7 @@ class Scope:
         self.report = Report(mode)
         self.parent = parent
         self.is_open = True
-        self.kept: dict[str, Any] = {}  # by the layers above, until it closes
+        self.kept: dict[str, Any] = {}  # what the layers above cache until the scope closes
         self.reports: tuple[Report, ...] = (self.report, *(parent.reports if parent else ()))
         self.tallies: tuple[defaultdict[tuple[str, str], int], ...] = (
             self.report._calls,

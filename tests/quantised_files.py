@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
-import graphswitch as gs
 from graphswitch.ops.quantised import Coded, matrices_of
 
 
@@ -183,12 +182,6 @@ def coded_weights(engine):
 def values_of(weight, inputs):
     values, order = matrices_of(weight)[..., :inputs], getattr(weight, "order", None)
     return values if order is None else values[..., order.argsort()]
-
-
-def all_logits(engine, ids):
-    hidden = engine.generate([ids], gs.SamplingParams(1, hidden_states=True))[0].hidden_states
-    with gs.mode("eager"):
-        return engine._open().read().target.plain.logits(hidden)
 
 
 def distance(logits, expected):

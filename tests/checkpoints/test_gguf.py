@@ -8,18 +8,20 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from quantised_files import SCALES_AT, all_logits, coded_weights, decoder_of, distance, save_llama_gguf, values_of
+from quantised_files import SCALES_AT, coded_weights, decoder_of, distance, save_llama_gguf, values_of
 from server.hosting import launched
 from tokenizers import Tokenizer
-from transformers.utils import cached_file
+from transformers.utils import cached_file, hub
 from typer.testing import CliRunner
 
 import graphswitch as gs
 from graphswitch import ops
+from graphswitch.calibrated.divergence import all_logits
 from graphswitch.cli import app
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
 [IDS] = tiny.ids(24)
+MESSAGES = [{"role": "user", "content": "It's  1234.5 °C,\n\n  12 naïve <|im_end|> 日本語"}]
 
 
 def expected_logits(model):
@@ -75,26 +77,61 @@ def test_llama_3s_rope_comes_from_a_tensor(tmp_path):
     assert distance(all_logits(gs.Engine(path), IDS), expected_logits(model)) < 1e-5
 
 
-def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(tmp_path, smol):
-    (_, tokenizer), messages = smol, [{"role": "user", "content": "It's  1234.5 °C,\n\n  12 naïve <|im_end|> 日本語"}]
-    model = tiny.llama(vocab_size=len(tokenizer), num_hidden_layers=1, hidden_size=32, tie_word_embeddings=True)
-    path = save_llama_gguf(model, tmp_path / "model.gguf", ["Q8_0"], tokenizer)
+@pytest.fixture
+def with_tokenizer(tmp_path, smol):
+    model = tiny.llama(vocab_size=len(smol[1]), num_hidden_layers=1, hidden_size=32, tie_word_embeddings=True)
+    return save_llama_gguf(model, tmp_path / "model.gguf", ["Q8_0"], smol[1])
+
+
+def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(with_tokenizer, smol):
+    path, tokenizer = with_tokenizer, smol[1]
     with gs.Engine(path) as engine:
-        result = engine.generate([messages], gs.SamplingParams(3))[0]
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        result = engine.generate([MESSAGES], gs.SamplingParams(3))[0]
+        text = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
         expected = Tokenizer.from_file(cached_file(tokenizer.name_or_path, "tokenizer.json")).encode(text).ids
         assert (result.prompt_token_ids, result.text) == (expected, tokenizer.decode(result.token_ids))
-        reply = engine.chat(messages, gs.SamplingParams(3)).reply()
         assert engine._open().end_ids == tuple(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
-    done = CliRunner().invoke(app, ["generate", messages[0]["content"], "--model", str(path), "--max-new-tokens", "3"])
+    done = CliRunner().invoke(app, ["generate", MESSAGES[0]["content"], "--model", str(path), "--max-new-tokens", "3"])
     assert (done.exit_code, done.stdout) == (0, result.text + "\n")
-    with launched("--model", path, "--name", "m") as server:
-        answer = server.api.chat.completions.create(model="m", messages=messages, max_tokens=3, temperature=0)
+    refused = CliRunner().invoke(app, ["bench", "--model", str(path)])
+    assert "only the engine, generate, chat and serve" in refused.stderr
+
+
+@pytest.mark.long
+def test_the_server_answers_from_a_file_as_the_engine_does(with_tokenizer):
+    with gs.Engine(with_tokenizer) as engine:
+        reply = engine.chat(MESSAGES, gs.SamplingParams(3)).reply()
+        spelt = engine.generate([MESSAGES], gs.SamplingParams(1))[0].prompt_token_ids
+    with launched("--model", with_tokenizer, "--name", "m") as server:
+        answer = server.api.chat.completions.create(model="m", messages=MESSAGES, max_tokens=3, temperature=0)
         assert answer.choices[0].message.content == reply.content
-        assert answer.usage.prompt_tokens > len(expected)  # in a conversation, a spelt special token stays text
-    assert (
-        "only the engine, generate, chat and serve" in CliRunner().invoke(app, ["bench", "--model", str(path)]).stderr
-    )
+        assert answer.usage.prompt_tokens > len(spelt)  # in a conversation, a spelt special token stays text
+
+
+@pytest.mark.parametrize("file", ["model.gguf", "Q8_0/Model.GGUF"])
+def test_a_file_in_a_hugging_face_repository_is_downloaded_by_its_name(tmp_path, monkeypatch, file):
+    def download(*name):
+        if name != ("owner/repo", file):
+            raise OSError(f"{name[0]} has no file named {name[1]}")
+        return str(path)
+
+    path = save_llama_gguf(tiny.llama(), tmp_path / "downloaded", ["Q8_0"])
+    monkeypatch.setattr(hub, "cached_file", download)
+    (local := tmp_path / "local.gguf").write_bytes(path.read_bytes())
+    assert torch.equal(all_logits(gs.Engine(f"owner/repo/{file}"), IDS), all_logits(gs.Engine(local), IDS))
+    with pytest.raises(ValueError, match=r"cannot load the model .*owner/repo has no file named other\.gguf"):
+        gs.Engine("owner/repo/other.gguf")
+    for name in ("repo/model.gguf", "./owner/repo/model.gguf"):
+        with pytest.raises(ValueError, match="there is no such file"):
+            gs.Engine(name)
+
+
+def test_the_header_is_parsed_once_until_the_file_changes(tmp_path, monkeypatch):
+    parsed, parse = [], gguf.GGUFReader.__init__
+    monkeypatch.setattr(gguf.GGUFReader, "__init__", lambda *given: parsed.append(given[1]) or parse(*given))
+    for count, eps in enumerate((0.5, 0.25), 1):  # the two files have one size
+        path = save_llama_gguf(tiny.llama(rms_norm_eps=eps), tmp_path / "model.gguf", ["Q8_0"])
+        assert (decoder_of(gs.Engine(path)).final_norm.eps, len(parsed)) == (eps, count)
 
 
 def renamed(writer):

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from quantised_files import all_logits, coded_weights, decoder_of, distance, values_of
+from quantised_files import coded_weights, decoder_of, distance, values_of
 from sweeps import mostly_long
 from typer.testing import CliRunner
 
@@ -16,6 +16,7 @@ import graphswitch as gs
 from graphswitch import ops
 from graphswitch.calibrated import folder as folder_module
 from graphswitch.calibrated import text
+from graphswitch.calibrated.divergence import all_logits
 from graphswitch.calibrated.rounding import Feedback, rounded
 from graphswitch.cli import app
 

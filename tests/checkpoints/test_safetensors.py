@@ -7,12 +7,13 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from quantised_files import all_logits, change_config, coded_weights, decoder_of, distance, save_safetensors, values_of
+from quantised_files import change_config, coded_weights, decoder_of, distance, save_safetensors, values_of
 from safetensors.torch import load_file, save_file
 from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch import ops
+from graphswitch.calibrated.divergence import all_logits
 
 WIDE = {"hidden_size": 128, "intermediate_size": 320}
 CT = "compressed-tensors"

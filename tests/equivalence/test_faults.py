@@ -1,5 +1,6 @@
 """That the checks can fail: wrong kernels, captures and compiles are each caught, and the right op is named."""
 
+import runpy
 import subprocess
 import sys
 
@@ -168,11 +169,7 @@ def test_a_kernel_that_raises_diverges(monkeypatch):
     assert "ZeroDivisionError" in fault.detail
 
 
-def run_script(fault):
-    return subprocess.run([sys.executable, fault.script], capture_output=True, text=True, timeout=300)
-
-
-def test_the_script_fails_until_the_kernel_is_mended(tmp_path, monkeypatch):
+def test_the_script_fails_until_the_kernel_is_mended(tmp_path, monkeypatch, capsys):
     kernel = tmp_path / "my_kernels.py"
     kernel.write_text(
         "from graphswitch import ops\n"
@@ -185,19 +182,24 @@ def test_the_script_fails_until_the_kernel_is_mended(tmp_path, monkeypatch):
     __import__("my_kernels")
     fault = gs.verify(generate, tiny.gpt2(), modes=[], folder=tmp_path / "it's new").modes["eager"].fault
     del sys.modules["my_kernels"]
-    done = run_script(fault)
+    done = subprocess.run([sys.executable, fault.script], capture_output=True, text=True, timeout=300)
     assert (done.returncode, "not close" in done.stderr, "cannot be imported" in done.stdout) == (1, True, False)
     kernel.write_text(kernel.read_text().replace(" * 1.001", ""))
-    assert run_script(fault).stdout.endswith("It now agrees with its definition.\n")
+    runpy.run_path(fault.script)
+    del sys.modules["my_kernels"]
+    assert capsys.readouterr().out.endswith("It now agrees with its definition.\n")
 
 
-def test_the_script_shows_what_cannot_be_run_again(tmp_path, monkeypatch):
+def test_the_script_shows_what_cannot_be_run_again(tmp_path, monkeypatch, capsys):
     model = tiny.llama()
     gs.inference(mode="replay")(generate)(model)
     keep_an_old_weight(model, monkeypatch)
     stale = gs.verify(generate, model, modes=["replay"], folder=tmp_path).modes["replay"].fault
     register(ops.rope_cache_write, wrong_kernels.pairs_the_wrong_dims, monkeypatch)
     unimportable = gs.verify(generate, model, modes=[], folder=tmp_path).modes["eager"].fault
+    monkeypatch.undo()
+    monkeypatch.setattr(sys, "path", [*sys.path])  # the script adds to it
     for fault, said in [(stale, "holds another tensor as weights"), (unimportable, "cannot be imported here")]:
-        done = run_script(fault)
-        assert (done.returncode, said in done.stdout, "Mismatched elements" in done.stderr) == (1, True, True)
+        with pytest.raises(AssertionError, match="Mismatched elements"):
+            runpy.run_path(fault.script)
+        assert said in capsys.readouterr().out

@@ -12,9 +12,10 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import snapshot_download
-from quantised_files import all_logits, distance
+from quantised_files import distance
 
 import graphswitch as gs
+from graphswitch.calibrated.divergence import all_logits
 
 pytestmark = pytest.mark.long
 

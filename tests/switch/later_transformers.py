@@ -97,7 +97,9 @@ def only_loading_fails(model, expected, folder):
     remove_module("utils.peft_utils")
     remove("utils.hub", "cached_file")
     assert torch.equal(tiny.generate(model, tiny.prompts(4, 6), max_new_tokens=4), expected)
-    with pytest.raises(ValueError, match=f"cannot load .*{hf.__version__} .* utils.peft_utils.find_adapter_config_file"):
+    with pytest.raises(
+        ValueError, match=f"cannot load .*{hf.__version__} .* utils.peft_utils.find_adapter_config_file"
+    ):
         gs.Engine(folder)
 
 

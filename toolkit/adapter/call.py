@@ -26,7 +26,7 @@ from .paged_cache import CACHE_NAMES, check_cache
 
 _HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES)
 SKIPPED_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
-"""Those that stock's loop calls and ours does not, so a replacement of one would go unheard."""
+"""Stock's loop calls these methods and ours does not, so ours cannot run a model in which one is replaced."""
 
 
 class InvalidPrompt(ValueError, RuntimeError):
@@ -52,7 +52,7 @@ class Call:
     criteria: StoppingCriteriaList
     config: GenerationConfig
     streamer: Any
-    cache_name: str | None  # under which the result carries a cache, if it has one
+    cache_name: str | None  # the result's field for the cache, if there is a cache
     cache: Any
     media: Sequence[Media | None]
     arguments: Mapping[str, Any]  # that stock's loop would give the model

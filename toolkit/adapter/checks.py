@@ -9,7 +9,7 @@ from graphswitch.models.reading import Unsupported
 
 
 def check_plain_run() -> None:
-    """Refuse what torch does around its own ops, and no way of ours."""
+    """Refuse gradients, tracing and transforms. torch applies them to its own ops, and ours would skip them."""
     if torch.is_grad_enabled():
         raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:

@@ -184,7 +184,7 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
 
 @remembered
 def parameters_of(model_class: Any) -> list[str]:
-    """Those of its `forward` that can be given by position."""
+    """The names of the parameters of `forward` that can be given by position."""
     parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
     return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
 

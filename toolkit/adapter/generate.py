@@ -36,7 +36,7 @@ def generate_rows(call: Call, scope: Scope, uncounted: Uncounted) -> Any:
             result = generation.run()
         finally:
             generation.client.close()
-    except BaseException:  # which may have come in the middle of that
+    except BaseException:  # Ctrl-C may have come in the middle of that close
         generation.client.close()
         raise
     finally:
@@ -50,8 +50,8 @@ class _Generation:
     """One call. Its rows are requests, which share the core's steps with those of other calls.
 
     Attributes:
-        is_whole: something sees every row at every step, so a finished row stays and is fed padding, as in stock.
-            Otherwise the ops' stop flags end each row, and it leaves the batch.
+        keeps_all_rows: a processor or the result needs every row at every step, so a finished row stays and is fed
+            padding, as in stock. Otherwise the ops' stop flags end each row, and it leaves the batch.
         columns: the new tokens that have been handed out.
     """
 
@@ -63,10 +63,12 @@ class _Generation:
         settings, self.processors = translate_processors(call)
         stopping, self.has_own_criteria = with_stopping(settings, call)
         is_past_context = most is not None and call.input_ids.shape[1] + stopping.max_new_tokens - 1 > most
-        self.is_whole = bool(self.processors or config.return_dict_in_generate or call.returns_cache or is_past_context)
+        self.keeps_all_rows = bool(
+            self.processors or config.return_dict_in_generate or call.returns_cache or is_past_context
+        )
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        self.requests = self._requests(settings if self.is_whole else stopping)
+        self.requests = self._requests(settings if self.keeps_all_rows else stopping)
         self.client, self.sampler = CoreClient(call.core, self.requests), Sampler(self.requests, call.core.rule)
         self.sequences: Any = call.input_ids
         self.columns: list[list[int]] = []
@@ -78,7 +80,9 @@ class _Generation:
     def run(self) -> Any:
         call = self.call
         self.client.run_until_paused(1, first=self._start)
-        is_watched = self.is_whole or self.has_own_criteria or call.streamer is not None or self.watcher is not None
+        is_watched = (
+            self.keeps_all_rows or self.has_own_criteria or call.streamer is not None or self.watcher is not None
+        )
         if not is_watched:  # all rows had their first token before any went on, so they now make one full batch
             self.client.run_until_paused(FOREVER)
         while True:
@@ -104,7 +108,10 @@ class _Generation:
         for ids, mask, seed, media in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, strict=True):
             request = Request(ids[mask].tolist(), settings, seed, ticked=call.began, speculator=call.speculator)
             request.media, request.keeps_windows, request.runs_ahead = media, is_read, not call.runs_user_code
-            request.holds_blocks, request.is_processed = self.is_whole or call.runs_user_code, bool(self.processors)
+            request.holds_blocks, request.is_processed = (
+                self.keeps_all_rows or call.runs_user_code,
+                bool(self.processors),
+            )
             request.logits, request.scores = (None if kept is None else [] for kept in (self.logits, self.scores))
             prompt = tuple(request.tokens), media and rows > 1 and media.key(0, request.prompt_len)
             if (first := firsts.setdefault(prompt, request)) is not request:
@@ -154,7 +161,7 @@ class _Generation:
             place, is_padded = self._place(row), is_finished and call.pads_finished_rows
             column.append(call.pad_id if is_padded else _token(request, place))
             ended.append(bool(request.finish) and len(request.tokens) == place + 1)
-            if is_padded and self.is_whole:
+            if is_padded and self.keeps_all_rows:
                 request.rewrite(place, column[-1:])
                 request.finish, request.ticked = Finish.RUNNING, None
         if self.scores is not None:
@@ -162,10 +169,10 @@ class _Generation:
         if self.logits is not None:
             self.logits += (torch.stack([request.logits.pop(0) for request in self.requests if request.logits]),)
         self.columns.append(column)
-        if self.is_whole or self.has_own_criteria:
+        if self.keeps_all_rows or self.has_own_criteria:
             ended = call.criteria(self._sequences(), self.scores).bool().tolist()
         self.finished = [before or now for before, now in zip(self.finished, ended, strict=True)]
-        if self.has_own_criteria and not self.is_whole and call.pads_finished_rows:
+        if self.has_own_criteria and not self.keeps_all_rows and call.pads_finished_rows:
             for request in compress(self.requests, self.finished):
                 request.finish = request.finish or Finish.STOP_SEQUENCE
 
@@ -202,7 +209,7 @@ class _Generation:
         if cache is not None:
             attach(cache, pages)
         self.client.close()
-        self.is_whole, self.watcher, mask = True, None, torch.from_numpy(pages.mask).to(call.mask.device)
+        self.keeps_all_rows, self.watcher, mask = True, None, torch.from_numpy(pages.mask).to(call.mask.device)
         for row, request in enumerate(self.requests):
             request.rewrite(request.prompt_len, [column[row] for column in self.columns])
             request.settings = replace(request.settings, end_ids=(), max_new_tokens=FOREVER)
@@ -241,7 +248,7 @@ class _Generation:
         for row, request in enumerate(self.requests):  # drafts may have gone past where a criterion ended it
             if len(request.tokens) > (end := self._place(row)):
                 request.rewrite(end - 1, request.tokens[end - 1 : end])
-        if not (self.is_whole or self.has_own_criteria):
+        if not (self.keeps_all_rows or self.has_own_criteria):
             call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
         if self.watcher is not None:
             self.watcher.ended()

@@ -20,7 +20,7 @@ second_per_grid_ts image_position_ids video_position_ids num_frames_per_video"""
 
 
 def media_arguments(model: Any, is_encoded: bool) -> list[str]:
-    """Those that `read_media` takes into account, or that `encoded` does."""
+    """The names of the image and video arguments that we handle. Once they are encoded, pixels are not among them."""
     if (description := multimodal_description(model)) is None:
         return []
     names = [name for name in _TOWER_INPUTS.split() if not (is_encoded and name.startswith("pixel_values"))]
@@ -39,7 +39,7 @@ def encoded(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def own_position_ids(model: Any, input_ids: Tensor, arguments: Mapping[str, Any]) -> Tensor | None:
-    """Those that a Qwen model works out, from its images or from those of its last call, if it is given none."""
+    """The positions that a Qwen model computes when it is given none, from this call's images or its last call's."""
     if (compute := getattr(model.base_model, "compute_3d_position_ids", None)) is None:
         return None
     given = {**arguments, "input_ids": input_ids, "inputs_embeds": input_ids.new_empty(*input_ids.shape, 0)}
@@ -48,7 +48,7 @@ def own_position_ids(model: Any, input_ids: Tensor, arguments: Mapping[str, Any]
 
 
 def coordinates_in(position_ids: Any, decoder: Decoder, shape: tuple[int, ...]) -> Array | None:
-    """Multimodal RoPE's, as [3, rows, columns], if that is what they are. A fourth kind comes first, for the mask."""
+    """Multimodal RoPE's positions [3, rows, columns], or None. Of four kinds, the first is only for the mask."""
     if not isinstance(position_ids, Tensor) or position_ids.ndim != 3 or not any(rope.axes for rope in decoder.ropes):
         return None
     (kinds, rows, columns), is_whole = position_ids.shape, not position_ids.is_floating_point()
@@ -60,7 +60,7 @@ def coordinates_in(position_ids: Any, decoder: Decoder, shape: tuple[int, ...]) 
 def read_media(
     model: Any, decoder: Decoder, ids: Array, mask: Array, coordinates: Array | None, arguments: Mapping[str, Any]
 ) -> list[Media | None]:
-    """For each row of `mask`. `ids` are its last columns, which are not cached, and `coordinates` some of its last."""
+    """The media of each row of `mask`. `ids` and `coordinates` cover only its last columns, as the rest are cached."""
     past, whole = mask.shape[1] - ids.shape[1], _seen_whole(model, decoder, arguments, mask.shape)
     order, vectors = _image_tokens(model, decoder, ids, arguments.get(ENCODED) or {})
     order = np.pad(order, ((0, 0), (past, 0)), constant_values=-1)

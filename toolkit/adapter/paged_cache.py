@@ -138,7 +138,7 @@ def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
 
 
 def keeps_windows(cache: Any, decoder: Decoder) -> bool:
-    """Whether stock would keep in this cache what has left the sliding windows, so that its owner may ask for that."""
+    """Whether this cache keeps tokens that have left the sliding window. If so, we must keep them too."""
     windowed = (layer for layer, window in zip(cache.layers, windows_of(decoder), strict=False) if window)
     layers = [layer for layer in windowed if isinstance(layer, DynamicLayer)]
     return not layers or any(not layer.is_sliding or vars(layer).get("record_past") for layer in layers)
@@ -157,7 +157,7 @@ def pages_in(cache: Any, store: KVCache, mask: Array) -> Pages:
 
 
 def attach(cache: Any, pages: Pages) -> None:
-    """Make these the cache's contents."""
+    """Make the pages the cache's contents."""
     shapes = pages.cache.shapes
     cache.layers += [DynamicLayer() for _ in range(_kept_layers(shapes) - len(cache.layers))]
     for index, (layer, shape) in enumerate(zip(cache.layers, shapes, strict=False)):

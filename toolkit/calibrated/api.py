@@ -8,9 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from graphswitch.checkpoints.loading import base_of, is_telechat, load_model, load_tokenizer, method_of, read_config
+from graphswitch.checkpoints.loading import is_telechat, load_model, load_tokenizer, locate, method_of
 from graphswitch.frontend import checks
-from graphswitch.frontend.params import SamplingParams
 from graphswitch.models.multimodal import multimodal_description
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import read_model
@@ -18,6 +17,7 @@ from graphswitch.serving.engine import Engine
 from graphswitch.switch import scopes
 
 from . import folder, text
+from .divergence import mean_divergence
 from .layers import Calibration, chosen_weights
 from .rounding import Rounded, rounded
 
@@ -69,15 +69,16 @@ def quantize(
         held_out = _write(partial, original, tokenizer, bits, calibration, checks.flag("progress", progress))
         if multimodal_description(original) is not None:
             transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False).save_pretrained(partial)
-        divergence = _divergence(original, partial, held_out)
+        divergence = mean_divergence(original, partial, held_out)
         size = sum(file.stat().st_size for file in partial.glob("*.safetensors"))
     return Quantized(path, size, sum(w.nbytes for w in original.parameters()), divergence, held_out[:, 1:].numel())
 
 
 def _load(name: str | os.PathLike[str]) -> Any:
-    if (method := method_of(config := read_config(name))) is not None:
+    _, has_adapter, config = locate(name)
+    if (method := method_of(config)) is not None:
         raise ValueError(f"{name} is quantised already, by {method}; start from the original")
-    if base_of(name)[1] or is_telechat(config):
+    if has_adapter or is_telechat(config):
         raise ValueError(f"{name} has an adapter, or is not one of transformers' own models; merge any adapter first")
     return load_model(name)
 
@@ -115,17 +116,3 @@ def _check_storable(model: Any, names: list[str]) -> None:
         raise ValueError(
             "it has no Linear layers whose inputs divide by 32, as compressed-tensors needs; use --quantize"
         )
-
-
-def _divergence(original: Any, saved: Path, rows: Tensor) -> float:
-    """Of the folder as the engine opens it, with its rounding of activations."""
-
-    def log_probabilities(engine: Engine, ids: list[int]) -> Tensor:
-        hidden = engine.generate([ids], SamplingParams(1, hidden_states=True))[0].hidden_states
-        assert hidden is not None
-        with scopes.mode("eager"):
-            return engine._open().read().target.plain.logits(hidden[: len(ids)]).log_softmax(1)
-
-    with Engine(original, mode="eager") as before, Engine(saved, mode="eager", device="cpu") as after:
-        pairs = ([log_probabilities(engine, ids[:-1]) for engine in (before, after)] for ids in rows.tolist())
-        return float(torch.stack([(p.exp() * (p - q)).sum(1).mean() for p, q in pairs]).mean())

@@ -59,7 +59,7 @@ def becoming(output: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def by_stored_key(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As its checkpoints have them, in which each expert is a linear layer of its own."""
+    """The tensors under a checkpoint's keys. There, each expert is a linear layer of its own."""
     stored: dict[str, Tensor] = internals.revert_weight_conversion(model, dict(tensors))
     return stored
 
@@ -77,9 +77,7 @@ def save(folder: Path, model: Any, layers: Mapping[str, Rounded], tables: Mappin
     for key, scales in by_stored_key(model, {name: each.scales for name, each in {**layers, **tables}.items()}).items():
         tensors[f"{key}_scale"] = scales.to(model.dtype, copy=True)
     try:
-        save_file(
-            {key: each.contiguous() for key, each in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"}
-        )
+        save_file({key: each.contiguous() for key, each in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write the weights ({error})") from None
     (folder / WEIGHTS_FILE).chmod(folder.stat().st_mode & 0o666)

@@ -30,7 +30,7 @@ def sampled_rows(engine: Engine, vocab: int, length: int, shows_progress: bool) 
 
 
 def rows_of(text: str, tokenizer: Any, length: int) -> Tensor:
-    """Runs of it that do not overlap, from all over it."""
+    """Rows of tokens that do not overlap, drawn from all over the text."""
     if tokenizer is None:
         raise ValueError("the model has no tokenizer, so it cannot be calibrated on text; leave the text out")
     ids, start = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], _start(tokenizer)
@@ -42,7 +42,7 @@ def rows_of(text: str, tokenizer: Any, length: int) -> Tensor:
 
 
 def split(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Those to calibrate on, and those to judge by."""
+    """The rows to calibrate on, and the held-out rows."""
     held_out = max(len(rows) * HELD_OUT // (ROWS + HELD_OUT), 1)
     return rows[:-held_out], rows[-held_out:]
 

@@ -9,7 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import (
@@ -31,6 +31,14 @@ from graphswitch.models.telechat2 import ARCHITECTURES
 from .telechat2 import TeleChat2ForCausalLM
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+class Location(NamedTuple):
+    """What a name stands for. For an adapter, `base` and `config` are those of the model that it goes on."""
+
+    base: str | os.PathLike[str]
+    has_adapter: bool
+    config: dict[str, Any]
 
 
 def chosen_device(name: str | torch.device | None) -> str:
@@ -57,7 +65,7 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
 
 
 def gguf_file(name: str | os.PathLike[str]) -> Path | None:
-    """If the name is a GGUF file's: its path, or a Hugging Face name with the file's own after it."""
+    """The GGUF file that a path or OWNER/REPO/FILE.gguf names, downloaded if need be. None for any other name."""
     if not str(name).lower().endswith(".gguf") or Path(name).is_dir():
         return None
     *repository, file = str(name).split("/", 2)
@@ -69,7 +77,7 @@ def gguf_file(name: str | os.PathLike[str]) -> Path | None:
 
 
 def method_of(config: dict[str, Any]) -> str | None:
-    """By which a checkpoint is quantised."""
+    """The method by which a checkpoint is quantised, or None."""
     method: str | None = (config.get("quantization_config") or {}).get("quant_method")
     return method
 
@@ -93,21 +101,24 @@ def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]
 
 
 def read_config(name: str | os.PathLike[str]) -> dict[str, Any]:
-    base, _ = base_of(name)
+    return locate(name).config
+
+
+def locate(name: str | os.PathLike[str]) -> Location:
+    base, has_adapter = base_of(name)
     with loading(name if base == name else f"{base}, the base of the adapter {name}"):
         if (path := gguf_file(base)) is not None:
             from .gguf.checkpoint import GgufCheckpoint
 
-            return GgufCheckpoint(path).config | {"quantization_config": {"quant_method": "gguf"}}
-        config: dict[str, Any] = PreTrainedConfig.get_config_dict(base)[0]
-        if not config:
+            config = GgufCheckpoint(path).config | {"quantization_config": {"quant_method": "gguf"}}
+        elif not (config := PreTrainedConfig.get_config_dict(base)[0]):
             raise ValueError("it has no config.json")
-        return config
+    return Location(base, has_adapter, config)
 
 
 def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
     """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
-    config, (base, has_adapter) = read_config(name), base_of(name)
+    base, has_adapter, config = locate(name)
     is_ours = is_telechat(config)
     if method_of(config) == "gguf":
         raise ValueError(f"{name} is a GGUF file, which only the engine, generate, chat and serve can open")
@@ -136,7 +147,7 @@ def auto_class(config: dict[str, Any]) -> Any:
 
 @contextmanager
 def _without_adapter(folder: str | os.PathLike[str]) -> Iterator[str]:
-    """Links to its other files. Beside an adapter, transformers does not say which weights the model lacks."""
+    """A folder of links to all but the adapter's config, which would stop transformers reporting missing weights."""
     with TemporaryDirectory() as links:
         for file in Path(folder).resolve().iterdir():
             if file.name != "adapter_config.json":

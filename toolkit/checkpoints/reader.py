@@ -39,7 +39,7 @@ class Checkpoint:
         """Change what its config cannot say, in a model whose weights have no values yet."""
 
     def tiles_for(self, model: Any) -> dict[str, list[Tile]]:
-        """By the model's names, which transformers' own rules give."""
+        """The stored tensors that make up each of the model's weights, by transformers' own renaming rules."""
         rules, weights = internals.get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, internals.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, internals.WeightConverter)]
@@ -91,7 +91,7 @@ class Reader:
         return self._read[key]
 
     def coded_rows(self, view: Tensor) -> list[list[Rows]] | None:
-        """As `coded.Find`."""
+        """The quantised rows that a view stands for, as `coded.Find` describes them."""
         shape, tiles = self._sources.get(view.untyped_storage(), (None, [])) if view.is_meta else (None, [])
         parts: defaultdict[int, list[Rows]] = defaultdict(list)
         for tile in sorted(tiles, key=lambda tile: tile.start):
@@ -145,7 +145,7 @@ def _check_cover(name: str, shape: torch.Size, tiles: Sequence[Tile]) -> None:
 
 
 def _index(offset: int, shape: Sequence[int]) -> list[int]:
-    """Of an element in a contiguous tensor."""
+    """The index of the element at that offset in a contiguous tensor."""
     index = []
     for size in reversed(shape[1:]):
         offset, place = divmod(offset, size)

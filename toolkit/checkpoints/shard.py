@@ -17,8 +17,8 @@ from graphswitch.models.sharding import Place, sharded
 from graphswitch.ops import Dense
 from graphswitch.ops.tolerance import same_values
 
-from .hollow import add_adapter, fill_towers, hollow_model
-from .loading import auto_class, base_of, check_keys, gguf_file, is_telechat, loading, method_of, read_config
+from .loading import auto_class, check_keys, gguf_file, is_telechat, loading, locate, method_of
+from .meta_model import add_adapter, fill_towers, meta_model
 from .quantised import METHODS, with_matrices
 from .reader import Checkpoint, Reader
 from .stored import open_tensors
@@ -35,11 +35,11 @@ def load_shard(
     name: str | os.PathLike[str], place: Place | None, device: str, dtype: torch.dtype | None
 ) -> tuple[Any, Decoder]:
     """The model, of which only the towers have values, and the shard. Raises Unsupported if it cannot be split so."""
-    settings, (base, has_adapter) = read_config(name), base_of(name)
+    base, has_adapter, settings = locate(name)
     with torch.inference_mode(False), torch.no_grad():
         with loading(name):
             checkpoint, config = _opened(base, settings, place is not None)
-            model = hollow_model(config, auto_class(settings), dtype, checkpoint)
+            model = meta_model(config, auto_class(settings), dtype, checkpoint)
             if gguf_file(base) is None:
                 with suppress(OSError):  # there is none, and the config's end tokens stand
                     model.generation_config = GenerationConfig.from_pretrained(base)
@@ -57,7 +57,7 @@ def load_shard(
 
 
 def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkpoint, Any]:
-    """With its config, which no longer says that it is quantised unless its experts are MXFP4."""
+    """The checkpoint and its config. That no longer says that it is quantised, unless its experts are MXFP4."""
     method, path = method_of(settings), gguf_file(name)
     tensors = {} if path else open_tensors(name, is_mapped=method not in METHODS)
     if is_split and method not in (None, "mxfp4"):
@@ -77,7 +77,7 @@ def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkp
 
 
 def _biases(checkpoint: Checkpoint, keys: list[str]) -> list[str]:
-    """Those of quantised layers that are not zeros, which GPTQ's tools write for a layer that has none."""
+    """The unexpected biases that matter. GPTQ's tools write a bias of zeros for a layer that has none."""
     stored, layers = checkpoint.stored, (key.removesuffix("bias") for key in keys if key in checkpoint.stored)
     return [
         f"{at}bias"

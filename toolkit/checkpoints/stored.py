@@ -39,7 +39,7 @@ class _Slice:
 class _Unmapped(_Slice):
     """For a file that is copied whole: mapped, its pages would count as memory beside their copy.
 
-    Asked for some rows without a mapping, safetensors reads the whole tensor. So it only checks the header.
+    Without a mapping, safetensors reads a whole tensor to give a few rows. So it checks the header, and we read them.
     """
 
     def __init__(self, stored: Any, path: Path, offset: int) -> None:

@@ -37,7 +37,7 @@ def run_stock(
     tokens: list[int],
     steps: int,
     dtype: torch.dtype | None,
-    is_stretched: bool,
+    is_scaled: bool,
     recomputes_past: int | None = None,
     prompt: Prompt | None = None,
 ) -> Numbers:
@@ -55,7 +55,7 @@ def run_stock(
     with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else Widened(dtype):
         if prompt is not None:
             logits, columns = _after_images(prompt, tokens[len(tokens) - steps : -1], logits_of)
-        elif is_stretched:
+        elif is_scaled:
             model(ids[:, :1], use_cache=False)  # after which it has forgotten any longer call
             logits = []
             for end in range(len(tokens) - steps, len(tokens)):

@@ -14,7 +14,7 @@ from .baseline import Numbers, run_stock
 from .result import Flip, ModeResult
 from .runs import Row
 
-OVER_STOCK = 4  # times its RMS error in its worst step; two sound runs differ by chance too
+OVER_STOCK = 4  # times stock's RMS error in its worst step is allowed, since sound runs differ by chance
 
 
 class ErrorBound:
@@ -82,8 +82,8 @@ class ErrorBound:
 
 
 def _stock(row: Row, dtype: torch.dtype | None) -> Numbers:
-    is_stretched = row.stretches_from is not None and len(row.request.tokens) > row.stretches_from
-    how = is_stretched, row.recomputes_past, row.prompt
+    is_scaled = row.stretches_from is not None and len(row.request.tokens) > row.stretches_from
+    how = is_scaled, row.recomputes_past, row.prompt
     return run_stock(row.model, row.request.tokens, len(row.logits), dtype, *how)
 
 

@@ -62,7 +62,7 @@ class CapturedCall(NamedTuple):
 
 
 class Run:
-    """The `Observer` of its scope. It is made by running the function.
+    """Runs the function as it is constructed, and is the `Observer` of that run's scope.
 
     The leader is the run in `reference`. It picks the tokens, and every later run is fed those.
     """

@@ -18,7 +18,7 @@ class _Call(NamedTuple):
 
 
 class CallLog:
-    """It keeps no tensor alive, so that at the end what has died is known to have been made on the way."""
+    """It keeps no tensor alive, so a tensor that has died by the end is known to have been a temporary."""
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []

@@ -58,7 +58,7 @@ def verify(
 
 
 def _finished(result: Any) -> Any:
-    """A generator or a coroutine has yet to do its work."""
+    """The result, after running it to its end if it is a generator or a coroutine."""
 
     async def items() -> list[Any]:
         return [item async for item in result]

@@ -1,4 +1,4 @@
-"""Checksums of weights. `weight.data += x` leaves no other trace, and they take about as long as a decode step."""
+"""Checksums of weights, since `weight.data += x` leaves no other trace. A model's take about one decode step."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -13,7 +13,7 @@ _ROW, _ROWS_AT_ONCE = 4096, 4096
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """One for each. They must be on one device."""
+    """One for each tensor. They must be on one device."""
     if not tensors or tensors[0].is_cpu:
         return cpu.checksums(list(tensors))
     sums: list[int] = torch.stack(list(map(device_checksum, tensors))).tolist()

@@ -21,7 +21,7 @@ _TILED = "codes", "scales", "steps"
 
 
 class Codes(NamedTuple):
-    """Some rows. The fields mean what they do in `Affine` or, if the span is 0, in `Quantised`."""
+    """Some rows of a quantised matrix. The fields are as in `Affine` or, if the span is 0, in `Quantised`."""
 
     codes: Tensor  # uint8 [rows, inputs], or half as wide if they are `in_pairs`, as for `tile_codes`
     bits: int
@@ -39,7 +39,7 @@ class Codes(NamedTuple):
 
 
 class CodedMatrix:
-    """Indexed as a tensor, it gives its values in float32."""
+    """A quantised matrix as a checkpoint stores it. Indexed as a tensor, it gives its values in float32."""
 
     name: str
     shape: tuple[int, ...]  # outputs and inputs
@@ -63,7 +63,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, view: Tensor, matrix: CodedMatrix) -> "Rows | None":
-        """Those that a view of a tensor of the matrix's shape has, if it has nothing but whole rows."""
+        """The rows that a view of the matrix covers, or None unless it is a run of whole rows."""
         if view.ndim < 2 or view.shape[-2:].numel() != view.numel() or not view.numel():
             return None
         start, is_whole = int(view.storage_offset()) // matrix.shape[1], view.shape[-1] == matrix.shape[1]
@@ -112,7 +112,7 @@ Find = Callable[[Tensor], list[list[Rows]] | None]
 def with_coded(
     decoder: Decoder, find: Find, tile: Callable[[Rows], Coded], fill: Callable[[Tensor], Tensor]
 ) -> Decoder:
-    """`fill` gives the values of every other tensor, and of a quantised one that no op could take so."""
+    """The decoder with its quantised weights tiled. `fill` gives every other tensor, and any that no op takes tiled."""
 
     def weight(dense: Dense) -> Dense | Coded:
         bias = None if dense.bias is None else fill(dense.bias)

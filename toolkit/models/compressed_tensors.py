@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from graphswitch.graphs.identity import placement
 from graphswitch.ops.shapes import FLOATS
 
 from .checksum import checksums
 from .coded import Rows, tiled, with_coded
+from .copies import cached_copy
 from .parts import Decoder
 from .zero_points import GroupedMatrix, unpacked
 
@@ -95,8 +95,6 @@ class CompressedMatrix(GroupedMatrix):
 
 
 _stand_ins: WeakKeyDictionary[UntypedStorage, CompressedMatrix] = WeakKeyDictionary()
-# Each copy lives as long as its codes' memory. With it are the checksums that its original had.
-_copies: WeakKeyDictionary[UntypedStorage, dict[Hashable, tuple[list[int], Any]]] = WeakKeyDictionary()
 
 
 def holds_codes(model: nn.Module) -> bool:
@@ -128,7 +126,7 @@ def weight_of(module: Any) -> Tensor:
 
 
 def with_compressed(decoder: Decoder) -> Decoder:
-    """Each stand-in gives way to a copy in our layout, which is kept until its original changes."""
+    """Replace each stand-in by a copy in our layout, which is kept until its original changes."""
 
     def find(view: Tensor) -> list[list[Rows]] | None:
         matrix = _stand_ins.get(view.untyped_storage()) if view.is_meta else None
@@ -144,13 +142,6 @@ def with_compressed(decoder: Decoder) -> Decoder:
         return with_coded(decoder, find, lambda rows: _kept(rows.matrix, rows[1:], lambda: tiled(rows)), fill)
 
 
-def forget_copies() -> None:
-    _copies.clear()
-
-
-def _kept(matrix: Any, what: Hashable, make: Callable[[], Any]) -> Any:
-    made, key = _copies.setdefault(matrix.stored.untyped_storage(), {}), (placement(matrix.stored), what)
+def _kept(matrix: Any, form: Hashable, make: Callable[[], Any]) -> Any:
     sums = checksums([part for name, part in matrix.parts.items() if name != "weight_shape"])
-    if key not in made or made[key][0] != sums:
-        made[key] = sums, make()
-    return made[key][1]
+    return cached_copy(matrix.stored, form, sums, make)

@@ -51,7 +51,7 @@ def decoder_layer(
 
 
 def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
-    """Of each row's last token or, without rows, of every token."""
+    """The logits of each row's last token or, without `query_starts`, of every token."""
     logits = project(x if query_starts is None else ops.last_tokens(x, query_starts), head.linear, True)
     if head.share is not None:
         logits = collectives.join_over_ranks(logits, head.share.bounds, head.share.group)
@@ -125,7 +125,7 @@ def _uncompiled(part: Callable[..., Any], *args: Any) -> Any:
 
 
 def _by_group(step: Step) -> tuple[Step, Step]:
-    """As most layers see it, and as windowed ones do."""
+    """The step as most layers see it, and as windowed ones do."""
     if step.window_slots is None or step.window_tables is None:
         return step, step
     plain = step._replace(window_slots=None, window_tables=None)
@@ -137,6 +137,6 @@ def _last_tokens(x: Tensor, step: Step) -> Tensor:
 
 
 def _of_last_tokens(step: Step) -> Step:
-    """Rows with no tokens are padding, and come last."""
+    """The step with only each row's last token. Rows with no tokens are padding, and come last."""
     starts = torch.cat([step.query_starts[:1], step.query_starts.diff().sign().cumsum(0)])
     return step._replace(query_starts=starts, media=None)

@@ -8,6 +8,7 @@ from .parts import (
     Attention,
     CacheShape,
     Decoder,
+    DynamicScaling,
     Embedding,
     Head,
     LatentAttention,
@@ -17,7 +18,6 @@ from .parts import (
     Mlp,
     Norm,
     Rope,
-    Stretch,
 )
 from .reading import Unsupported, activation_of, attention_of, expect, linears, table_of
 from .registry import Description, register
@@ -71,7 +71,7 @@ class LlamaLike(Description):
 
     def ropes(self, rotary: Any) -> tuple[Rope, ...]:
         parameters = self.config.rope_parameters
-        if rotary.rope_type in ("linear", "yarn"):  # a config's length may be that from before the stretching
+        if rotary.rope_type in ("linear", "yarn"):  # a config's length may be that from before the scaling
             trained = parameters.get("original_max_position_embeddings") or self._context
             self._context = max(self._context, int(trained * (parameters.get("factor") or 1)))
         return (self.rope(rotary, rotary.rope_type, parameters),)
@@ -88,9 +88,9 @@ class LlamaLike(Description):
             trained = parameters["original_max_position_embeddings"]
             long = LongRope(long_frequencies(rotary, prefix, trained), trained, self._recomputes_past(trained))
             return Rope(inv_freq, scale, long=long)
-        stretch = Stretch(kind, float(parameters["rope_theta"]), trained, float(parameters["factor"]), trained)
-        self._context = int(trained * max(stretch.factor, 1))
-        return Rope(inv_freq, scale, stretch)
+        scaling = DynamicScaling(kind, float(parameters["rope_theta"]), trained, float(parameters["factor"]), trained)
+        self._context = int(trained * max(scaling.factor, 1))
+        return Rope(inv_freq, scale, scaling)
 
     def _recomputes_past(self, trained: int) -> bool:
         return False

@@ -18,7 +18,7 @@ from .compiled import CompiledForward
 from .compressed_tensors import holds_codes
 from .decoder import Forward
 from .parts import Decoder
-from .quantising import quantised, with_cache
+from .quantising import quantised, refuse_in_verify, with_cache
 from .registry import read_model
 from .snapshot import Snapshot
 
@@ -47,7 +47,7 @@ class LoadedModel:
 
     @property
     def plain(self) -> Forward:
-        """A user's kernel may know a weight by its identity, so it gets the model's own unless one has moved."""
+        """The uncompiled forward. A user's kernel may know a weight by identity, so it gets the model's own tensors."""
         if has_only_our_kernels() or identities([], [], list(tensors_in(self._given.decoder))) != self._places:
             return self._plain
         return self._given
@@ -78,8 +78,8 @@ def load(model: nn.Module, quantisation: Quantisation = LOSSLESS, *, watch: bool
     changes. That check misses a quantised copy whose weight was written through `.data`, which `afresh` does not.
     """
     known = _in_use[model].get(quantisation) if model in _in_use else None
-    if holds_codes(model) and (scope := active_scope()) is not None and scope.observer is not None:
-        raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
+    if holds_codes(model):
+        refuse_in_verify(active_scope())
     has_copies = bool(quantisation.weights) or holds_codes(model)
     if known is not None and not (afresh and has_copies) and known.snapshot.matches(model):
         return known

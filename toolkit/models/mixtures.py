@@ -34,6 +34,11 @@ def mixture_of(reader: LlamaLike, router: Router, experts: Any, shared: Mlp | No
     return Mixture(router, (Dense(experts.gate_up_proj),), (Dense(experts.down_proj),), activation, shared)
 
 
+def _top_k_mixture(reader: LlamaLike, gate: Any, experts: Any, normalise: bool = True) -> Mixture:
+    reader.part(gate, "TopKRouter")
+    return mixture_of(reader, Router(Dense(gate.weight), gate.top_k, normalise=normalise), experts)
+
+
 @register("GraniteMoeForCausalLM")
 class GraniteMoe(Granite):
     summary = "Granite with experts"
@@ -41,8 +46,7 @@ class GraniteMoe(Granite):
 
     def mlp(self, block: Any) -> Mixture:
         module = self.part(block.block_sparse_moe, "MoE")
-        gate = self.part(module.router, "TopKRouter")
-        return mixture_of(self, Router(Dense(gate.weight), gate.top_k), module.experts)
+        return _top_k_mixture(self, module.router, module.experts)
 
 
 @register("MixtralForCausalLM")
@@ -54,8 +58,7 @@ class Mixtral(Mistral):
         module = self.part(block.mlp, "SparseMoeBlock")
         if module.training and module.jitter_noise > 0:
             raise Unsupported("the router's jitter is active; call model.eval()")
-        gate = self.part(module.gate, "TopKRouter")
-        return mixture_of(self, Router(Dense(gate.weight), gate.top_k), module.experts)
+        return _top_k_mixture(self, module.gate, module.experts)
 
 
 @register("Qwen3MoeForCausalLM")
@@ -69,16 +72,15 @@ class Qwen3Moe(Qwen3):
     def mlp(self, block: Any) -> Mlp | Mixture:
         if not hasattr(module := block.mlp, "experts"):
             return super().mlp(block)
-        gate = self.part(self.part(module, "SparseMoeBlock").gate, "TopKRouter")
-        normalise = bool(getattr(gate, "norm_topk_prob", True))  # which later models always do
-        mixture = mixture_of(self, Router(Dense(gate.weight), gate.top_k, normalise=normalise), module.experts)
+        gate = self.part(module, "SparseMoeBlock").gate
+        normalise = bool(getattr(gate, "norm_topk_prob", True))  # later models always normalise
+        mixture = _top_k_mixture(self, gate, module.experts, normalise)
         if not hasattr(module, "shared_expert"):
             return mixture
         shared = self.gated_mlp(module.shared_expert)
-        has_shared = len(shared.up.weights[0].matrix) > 0
-        return (
-            mixture._replace(shared=shared, shared_gate=linears(module.shared_expert_gate)) if has_shared else mixture
-        )
+        if not len(shared.up.weights[0].matrix):
+            return mixture
+        return mixture._replace(shared=shared, shared_gate=linears(module.shared_expert_gate))
 
 
 @register("DeepseekV3ForCausalLM")

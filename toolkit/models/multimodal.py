@@ -39,13 +39,13 @@ class Multimodal(Description):
 
 
 def multimodal_description(model: Any) -> type[Multimodal] | None:
-    """Of a model that has a description."""
+    """Its description if that is multimodal, or else None. Raises Unsupported if it has none."""
     description = description_of(model)
     return description if issubclass(description, Multimodal) else None
 
 
 def _seeing_ahead(decoder: Decoder, everywhere: bool) -> Decoder:
-    """In every layer, or in those with a window."""
+    """Let an image's tokens see each other both ways: in every layer, or only in those with a window."""
     layers = [
         layer._replace(attention=a._replace(sees_ahead=everywhere or a.window > 0))
         for layer in decoder.layers

@@ -25,8 +25,8 @@ class Norm(NamedTuple):
     offset: float = 0.0  # added to an RMS norm's weight
 
 
-class Stretch(NamedTuple):
-    """The last arguments of `stretched_rope_angles`."""
+class DynamicScaling(NamedTuple):
+    """Dynamic NTK scaling of RoPE: the last arguments of `stretched_rope_angles`."""
 
     rule: str
     base: float
@@ -44,7 +44,7 @@ class LongRope(NamedTuple):
 class Rope(NamedTuple):
     inv_freq: Tensor
     scale: float = 1.0
-    stretch: Stretch | None = None
+    stretch: DynamicScaling | None = None
     long: LongRope | None = None
     axes: tuple[int, ...] = ()  # in multimodal RoPE, whether each pair turns by an image token's time, row or column
 
@@ -199,7 +199,7 @@ class Layer(NamedTuple):
     scalar: Scalar | None = None  # by which the residual stream is multiplied at the end
 
 
-class VocabShare(NamedTuple):
+class VocabShard(NamedTuple):
     """The token ids that one rank of a group has."""
 
     group: int
@@ -221,7 +221,7 @@ class Embedding(NamedTuple):
     position_table: Tensor | None = None
     norm: Norm | None = None
     scales_given: bool = True  # whether the scale applies to `inputs_embeds` too
-    share: VocabShare | None = None
+    share: VocabShard | None = None
     replaced: tuple[tuple[int, int], ...] = ()  # ids that are looked up as others
 
 
@@ -238,7 +238,7 @@ class Head(NamedTuple):
     linear: Linear
     scale: float = 1.0
     cap: float | None = None
-    share: VocabShare | None = None
+    share: VocabShard | None = None
 
 
 class CacheShape(NamedTuple):
@@ -286,18 +286,18 @@ class Decoder(NamedTuple):
 
     @property
     def most_positions(self) -> int | None:
-        """Past which it cannot run at all."""
+        """The length past which it cannot run at all."""
         return self.exact_up_to if self.embedding.position_table is None else len(self.embedding.position_table)
 
     @property
     def stretches_from(self) -> int | None:
-        """The keys of a longer prompt depend on its length."""
+        """The length past which RoPE scaling makes a prompt's keys depend on the prompt's length."""
         changes = (rope.stretch or rope.long for rope in self.ropes)
         return min((change.trained for change in changes if change), default=None)
 
 
 def windows_of(decoder: Decoder) -> list[int]:
-    """Each layer's, or 0."""
+    """Each layer's sliding window, or 0 for none."""
     return [getattr(layer.attention, "window", 0) for layer in decoder.layers]
 
 
@@ -306,5 +306,5 @@ def is_recurrent(decoder: Decoder) -> bool:
 
 
 def recomputes_past(decoder: Decoder) -> int | None:
-    """The length past which a sequence that has grown so far is computed again."""
+    """The length at which a growing sequence is computed again, as in Phi-3's LongRoPE."""
     return next((rope.long.trained for rope in decoder.ropes if rope.long and rope.long.recomputes), None)

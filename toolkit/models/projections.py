@@ -1,4 +1,4 @@
-"""What every part of a layer does."""
+"""The linear layers and the norms that every part of a layer is made of."""
 
 from torch import Tensor
 

@@ -4,7 +4,7 @@ Any name in those packages can be rebound, so a class or function is known by wh
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -49,7 +49,7 @@ def is_library_code(function: Any) -> bool:
 
 
 def patched_functions(home: ModuleType) -> Iterator[str]:
-    """Of those that a model's file calls. Another model's function of the same name may compute something else."""
+    """The replaced functions among those that a model's file calls. Another model's of that name may differ too."""
     for name in _CALLED_BY_MODELS:
         if (function := getattr(home, name, None)) is not None:
             file, own_name = _origin(_innermost(function))
@@ -59,15 +59,15 @@ def patched_functions(home: ModuleType) -> Iterator[str]:
 
 
 def patched_functionals() -> Iterator[str]:
-    """Of those in `torch.nn.functional` that our ops stand for, as SageAttention replaces one."""
+    """The replaced functions of `torch.nn.functional` that our ops stand for. SageAttention replaces one."""
     for name in _FUNCTIONALS:
         function = getattr(functional, name)
         if getattr(function, "__name__", "") != name or not (inspect.isbuiltin(function) or is_library_code(function)):
             yield f"torch.nn.functional.{name}"
 
 
-def patched_methods(kind: type[nn.Module]) -> Iterator[str]:
-    """Of those that calling a module of a library's class would run."""
+def patched_methods(kind: type[nn.Module], called: Iterable[str]) -> Iterator[str]:
+    """Those of its `methods_called` that other code has replaced. A user's own class has none."""
     if not _is_library(kind.__module__):
         return
     is_modelling = kind.__module__.startswith(("transformers.models.", "transformers.activations"))
@@ -77,7 +77,7 @@ def patched_methods(kind: type[nn.Module]) -> Iterator[str]:
         and _origin(_innermost(kind.forward)) != (kind.__module__, f"{kind.__qualname__}.forward")
     ):
         yield f"{kind.__name__}.forward"
-    for name in methods_called(kind):
+    for name in called:
         if not is_library_code(getattr(kind, name)):
             yield f"{kind.__name__}.{name}"
 

@@ -1,38 +1,36 @@
 """A decoder with 8-bit or 4-bit copies in place of its matrices, or with an 8-bit cache."""
 
-import os
-import threading
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from graphswitch.choices import check_quantisation
 from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Quantised, quantise
 from graphswitch.ops.registry import tensors_in
-from graphswitch.ops.scope import Quantisation
+from graphswitch.ops.scope import Quantisation, Scope
 
-from . import compressed_tensors
 from .checksum import checksums
 from .coded import is_coded
+from .copies import cached_copy
 from .parts import Decoder, Embedding, Linear, Mixture, Mxfp4
 from .reading import Unsupported
 
 BITS = {"int8": 8, "int4": 4}
 
-# Each copy lives as long as its original's memory. With it is the checksum that the original had.
-_copies: WeakKeyDictionary[UntypedStorage, dict[Hashable, tuple[int, Quantised]]] = WeakKeyDictionary()
-_making = threading.Lock()
-os.register_at_fork(before=_making.acquire, after_in_parent=_making.release, after_in_child=_making.release)
-
 
 def checked_quantisation(weights: str | None = None, cache: str | None = None) -> Quantisation:
     check_quantisation(weights, cache)
     return Quantisation(weights, cache)
+
+
+def refuse_in_verify(scope: Scope | None) -> None:
+    """Call it where a model is about to run quantised. Its loss would look like a fault."""
+    if scope is not None and scope.observer is not None:
+        raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
 
 
 def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
@@ -70,7 +68,7 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
             return embedding
         return embedding._replace(table=copy(Dense(embedding.table), 8))
 
-    with _making, torch.inference_mode(False):
+    with torch.inference_mode(False):
         if (own := decoder.per_layer) is not None:
             own = own._replace(embedding=table(own.embedding), projection=convert(own.projection, 8))
         layers, head = convert(decoder.layers, BITS[kind]), convert(decoder.head, 8)
@@ -79,18 +77,11 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
 
 def current_copy(matrix: Tensor, bits: int) -> Quantised:
     """Of one matrix or stack, as its bytes are now."""
-    with _making, torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         return _copy({placement(matrix): checksums([matrix])[0]}, Dense(matrix), bits)
 
 
-def forget_copies() -> None:
-    with _making:
-        _copies.clear()
-    compressed_tensors.forget_copies()
-
-
 def _copy(sums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:
-    made, key = _copies.setdefault(weight.matrix.untyped_storage(), {}), (placement(weight.matrix), bits)
-    if key not in made or made[key][0] != sums[key[0]]:
-        made[key] = sums[key[0]], quantise(Dense(weight.matrix), bits)
-    return made[key][1]._replace(bias=None if weight.bias is None else weight.bias.flatten())
+    matrix, bias = weight
+    copy = cached_copy(matrix, bits, sums[placement(matrix)], partial(quantise, Dense(matrix), bits))
+    return copy._replace(bias=None if bias is None else bias.flatten())

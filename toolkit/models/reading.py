@@ -140,14 +140,14 @@ def check_untouched(model: Any) -> None:
     check_transformers()
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered; remove it")
-    classes: dict[type[nn.Module], frozenset[str]] = {}
+    classes: dict[type[nn.Module], list[str]] = {}
     for module in walk(model):
         if (kind := type(module)) not in classes:
-            classes[kind] = frozenset(methods_called(kind)) - {"__call__"}  # which Python never takes from an instance
+            classes[kind] = methods_called(kind)
         if problem := _problem_with(module, classes[kind]):
             name = next(name for name, other in model.named_modules() if other is module)
             raise Unsupported(f"{name or 'the model'} {problem}")
-    patched = [name for kind in classes for name in patched_methods(kind)]
+    patched = [name for kind, called in classes.items() for name in patched_methods(kind, called)]
     if type(model).__module__.startswith("transformers."):
         for home in sorted({kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}):
             patched += patched_functions(sys.modules[home])
@@ -172,7 +172,7 @@ def walk(model: nn.Module) -> Iterator[nn.Module]:
             pending.extend(child for child in module._modules.values() if child is not None)
 
 
-def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
+def _problem_with(module: nn.Module, methods: list[str]) -> str | None:
     hooks = module._forward_pre_hooks.values(), module._forward_hooks.values()
     if not all(map(is_its_wrapper, hooks[0])) or not all(map(_is_harmless, hooks[1])):
         return "has a forward hook; remove it"
@@ -181,7 +181,7 @@ def _problem_with(module: nn.Module, methods: frozenset[str]) -> str | None:
     has_own_forward = "forward" in vars(module) and not (is_compressed(module) and is_its_wrapper(module.forward))
     if has_own_forward or module._compiled_call_impl is not None:
         return "has had its forward replaced or compiled; use the plain model"
-    if replaced := vars(module).keys() & methods - {"forward"}:
+    if replaced := (vars(module).keys() & methods) - {"forward", "__call__"}:  # Python ignores an instance's __call__
         return f"has had its {min(replaced)} replaced; use the plain model"
     if module.training and isinstance(module, nn.Dropout) and module.p > 0:
         return "is an active dropout; call model.eval()"

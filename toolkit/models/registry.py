@@ -26,7 +26,7 @@ class Description:
 
     settings: ClassVar[str] = ""
     summary: ClassVar[str] = ""
-    keeps_no_cache: ClassVar[bool] = False  # its own code knows neither transformers' caches nor its way of calling
+    keeps_no_cache: ClassVar[bool] = False  # its code predates transformers' caches and forward arguments
 
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, model.config
@@ -76,7 +76,7 @@ def read_model(model: nn.Module) -> Decoder:
 
 
 def described(model: nn.Module) -> Decoder:
-    """The weights are not looked at, so they may be on the meta device."""
+    """As `read_model`, but the weights are not looked at, so they may be on the meta device."""
     description = description_of(model)
     check_untouched(model)
     check_settings(description, model.config)
@@ -101,7 +101,7 @@ def check_settings(description: type[Description], config: Any) -> None:
 
 @cache
 def _not_understood(description: type[Description], config: type) -> list[tuple[str, Any]]:
-    """With their defaults. A newer transformers may bring such settings."""
+    """The config's fields that the description does not know, with their defaults. Later versions may add some."""
     known = {name for base in description.__mro__ for name in vars(base).get("settings", "").split()}
     known |= {*_COMMON_SETTINGS.split(), *(field.name for field in dataclasses.fields(PreTrainedConfig))}
     declared = dataclasses.fields(config) if dataclasses.is_dataclass(config) else ()

@@ -25,7 +25,7 @@ def axes_of(rotary: Any) -> tuple[int, ...]:
 
 
 def long_frequencies(rotary: Any, prefix: str, trained: int) -> Tensor:
-    """LongRoPE's, rounded as the module's buffer rounds them."""
+    """LongRoPE's frequencies past the trained length, rounded as the module's buffer rounds them."""
     values, buffer = getattr(rotary, prefix + "long_inv_freq", None), getattr(rotary, prefix + "inv_freq")
     if values is None:
         options: dict[str, Any] = {"seq_len": trained + 1, "layer_type": prefix.removesuffix("_") or None}
@@ -35,6 +35,6 @@ def long_frequencies(rotary: Any, prefix: str, trained: int) -> Tensor:
 
 @lru_cache(64)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Recordings and prefixes know a tensor by its address, which must so be the same at each reading."""
+    """Recordings and prefixes know a tensor by its address, so that must be the same at each reading."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype, device=device)

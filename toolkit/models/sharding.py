@@ -1,4 +1,4 @@
-"""One rank's share of a decoder, as views of its weights.
+"""One rank's shard of a decoder, as views of its weights.
 
 A rank has some heads, some of the inner width of every MLP and expert, and some of the vocabulary. What reads the
 residual stream is cut by outputs, and what adds to it by inputs, so that each half of a layer ends in one sum.
@@ -13,19 +13,19 @@ from torch import Tensor
 from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.quantised import GROUP
 
-from .parts import Attention, Decoder, LatentAttention, Layer, Linear, Mixture, Mlp, VocabShare
+from .parts import Attention, Decoder, LatentAttention, Layer, Linear, Mixture, Mlp, VocabShard
 from .reading import Unsupported
 
 
 class Place(NamedTuple):
-    """A rank's, among the ranks of its group."""
+    """A rank's place in its tensor-parallel group."""
 
     rank: int
     ranks: int
     group: int
 
     def bounds(self, size: int, what: str, unit: int = 1) -> tuple[int, ...]:
-        """Where each rank's share begins, and the end. Shares are whole units, unless that makes them too unequal."""
+        """Where each rank's shard begins, and the end. Shards are whole units, unless that makes them too unequal."""
         if size < self.ranks:
             raise Unsupported(f"it has {size} {what} to split over {self.ranks} ranks; use a smaller tensor_parallel")
         if size % (unit * self.ranks) and size < 8 * unit * self.ranks:
@@ -33,7 +33,7 @@ class Place(NamedTuple):
         units = -(-size // unit)
         return tuple(min(units * rank // self.ranks * unit, size) for rank in range(self.ranks + 1))
 
-    def share(self, size: int, what: str, unit: int = 1) -> range:
+    def shard(self, size: int, what: str, unit: int = 1) -> range:
         return range(*self.bounds(size, what, unit)[self.rank : self.rank + 2])
 
 
@@ -43,7 +43,7 @@ def sharded(decoder: Decoder, place: Place) -> Decoder:
     assert isinstance(table, Tensor)
     if _outputs(head) != decoder.vocab:
         raise Unsupported(f"it embeds {decoder.vocab:,} tokens but scores {_outputs(head):,}")
-    vocab = VocabShare(place.group, place.rank, place.bounds(decoder.vocab, "tokens", GROUP))
+    vocab = VocabShard(place.group, place.rank, place.bounds(decoder.vocab, "tokens", GROUP))
     layers = tuple(_layer(layer, decoder, place) for layer in decoder.layers)
     if not cache.latent:
         cache = cache._replace(kv_heads=len(_kv_heads(cache.kv_heads, place)))
@@ -68,9 +68,9 @@ def _layer(layer: Layer, decoder: Decoder, place: Place) -> Layer:
 
 
 def _kv_heads(count: int, place: Place) -> range:
-    """Split, evenly or not. With more ranks than heads, neighbouring ranks each have a copy of one."""
+    """This rank's KV heads. With more ranks than heads, neighbouring ranks each have a copy of one."""
     first = count * place.rank // place.ranks
-    return place.share(count, "KV heads") if count >= place.ranks else range(first, first + 1)
+    return place.shard(count, "KV heads") if count >= place.ranks else range(first, first + 1)
 
 
 def _attention(a: Attention, kv_heads: int, head_dim: int, place: Place) -> Attention:
@@ -80,7 +80,7 @@ def _attention(a: Attention, kv_heads: int, head_dim: int, place: Place) -> Atte
     q = _scaled(kv, for_each)
     if kv_heads < place.ranks:  # those that have the same KV head split its queries
         mates = [rank for rank in range(place.ranks) if _kv_heads(kv_heads, place._replace(rank=rank)) == kv]
-        q = _scaled(Place(mates.index(place.rank), len(mates), place.group).share(for_each, "heads"), 1, q.start)
+        q = _scaled(Place(mates.index(place.rank), len(mates), place.group).shard(for_each, "heads"), 1, q.start)
     others = [_scaled(kv, 2, heads)] if a.alternating else [_scaled(kv, 1, heads), _scaled(kv, 1, heads + kv_heads)]
     qkv = by_outputs(a.qkv, *(_scaled(part, head_dim) for part in (q, *others)))
     return a._replace(qkv=qkv, out=_by_inputs(a.out, _scaled(q, head_dim), place))
@@ -89,7 +89,7 @@ def _attention(a: Attention, kv_heads: int, head_dim: int, place: Place) -> Atte
 def _latent(a: LatentAttention, place: Place) -> LatentAttention:
     """Every head reads the whole latent, so each rank computes it and caches it."""
     heads, value_dim, _ = a.out_of_latent.matrix.shape
-    own = place.share(heads, "attention heads")
+    own = place.shard(heads, "attention heads")
     return a._replace(
         q=by_outputs(a.q, _scaled(own, _outputs(a.q) // heads)),
         into_latent=Dense(a.into_latent.matrix[own.start : own.stop]),
@@ -100,7 +100,7 @@ def _latent(a: LatentAttention, place: Place) -> LatentAttention:
 
 def _mlp(mlp: Mlp, place: Place) -> Mlp:
     inner = mlp.down.weights[0].matrix.shape[1]
-    own = place.share(inner, "inner dims in an MLP", GROUP)
+    own = place.shard(inner, "inner dims in an MLP", GROUP)
     up = by_outputs(mlp.up, own, *([_scaled(own, 1, inner)] if mlp.gated else []))
     return mlp._replace(up=up, down=_by_inputs(mlp.down, own, place))
 
@@ -108,7 +108,7 @@ def _mlp(mlp: Mlp, place: Place) -> Mlp:
 def _mixture(m: Mixture, place: Place) -> Mixture:
     """Every rank has a part of every expert, so that each has the same work wherever the tokens are routed."""
     inner = m.down[0].matrix.shape[2]
-    own = place.share(inner, "inner dims in an expert", GROUP)
+    own = place.shard(inner, "inner dims in an expert", GROUP)
     return m._replace(
         up=tuple(_rows(stack, _scaled(own, 1, at)) for at in ((0, inner) if m.parts == 1 else (0,)) for stack in m.up),
         down=tuple(_columns(stack, own, place) for stack in m.down),

@@ -28,7 +28,7 @@ _UNUSED = frozenset(
 class Snapshot:
     """Classes, attributes, hooks, adapters and the weights' addresses, but not the weights' values.
 
-    It does not refer to the model itself, which can so be freed.
+    It holds no reference to the model itself, so the model can be freed.
     """
 
     def __init__(self, model: nn.Module, used: Iterable[Tensor], counts_writes: bool) -> None:
@@ -59,7 +59,7 @@ class Snapshot:
         return True
 
     def _contents(self, model: nn.Module) -> list[Any]:
-        """A method of the model's own that is bound to a wrapper would keep both alive."""
+        """Every object that is compared. The model's callables are left out, since a bound one would keep it alive."""
         own = {name: x for name, x in vars(model).items() if isinstance(x, nn.Module) or not callable(x)}
         tables = [own, *filter(None, self._containers)]
         return [

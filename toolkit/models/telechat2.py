@@ -8,7 +8,20 @@ from torch import Tensor
 
 from graphswitch.ops import Dense
 
-from .parts import Attention, CacheShape, Decoder, Embedding, Head, Layer, Mixture, Mlp, Norm, Rope, Router, Stretch
+from .parts import (
+    Attention,
+    CacheShape,
+    Decoder,
+    DynamicScaling,
+    Embedding,
+    Head,
+    Layer,
+    Mixture,
+    Mlp,
+    Norm,
+    Rope,
+    Router,
+)
 from .reading import Unsupported, linears, table_of
 from .registry import Description, register
 
@@ -75,7 +88,7 @@ class TeleChat2(Description):
         first = self._settings.get("base_seqlen") or trained
         unit = first if type(self.model).__module__.startswith("graphswitch.") else trained
         return Rope(
-            _frequencies(base, head_dim, device), 1.0, Stretch("doubling", base, trained, first / trained, unit)
+            _frequencies(base, head_dim, device), 1.0, DynamicScaling("doubling", base, trained, first / trained, unit)
         )
 
     def _layer(self, block: Any, head_dim: int) -> Layer:

@@ -33,7 +33,7 @@ class GroupedMatrix(CodedMatrix):
     group_of: Any = None
 
     def words(self, start: int, stop: int) -> Tensor | None:
-        """As `unpacked` takes them, if the format has its codes so."""
+        """The rows as packed int32 words for `unpacked`, or None if the format does not store them so."""
         return None
 
     def codes(self, start: int, stop: int) -> Tensor:
@@ -79,7 +79,7 @@ class GroupedMatrix(CodedMatrix):
 
     @cached_property
     def _form(self) -> Codes:
-        """All but the codes, in the smallest way that is exact."""
+        """The whole matrix's scales and order, in the smallest of our layouts that holds them exactly."""
         scales, zeros, order, middle = self.scales(), self.zero_points(), self._order(), 2 ** (self.bits - 1)
         groups, span = -(-self.shape[1] // GROUP), -(-min(self.group, self.shape[1]) // GROUP)
         codes = torch.empty(0)

@@ -19,7 +19,7 @@ from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.registry import TORCH
 from graphswitch.ops.scope import Scope, active_scope, innermost
 
-from .heavy_ops import HEAVY_OPS, THE_REST, Swap
+from .heavy_ops import BMM_AND_CONV, HEAVY_OPS, Swap
 
 T = TypeVar("T")
 
@@ -27,13 +27,13 @@ _C: Any = torch._C
 # torch gives these two keys above autograd no job. The second is for ops that are ours only in some dtypes, since a
 # call that merely passes through Python costs more than a small product.
 _KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
-_KEY, _KEY_OF_THE_REST = map(_C._dispatch_key_parse, _KEY_NAMES)
-_KEYS, _BELOW = _C.DispatchKeySet(_KEY).add(_KEY_OF_THE_REST), _C._dispatch_keyset_full_after(_KEY_OF_THE_REST)
+_KEY, _SECOND_KEY = map(_C._dispatch_key_parse, _KEY_NAMES)
+_KEYS, _BELOW = _C.DispatchKeySet(_KEY).add(_SECOND_KEY), _C._dispatch_keyset_full_after(_SECOND_KEY)
 _registering = threading.Lock()
 
 
 class _Shortcut(NamedTuple):
-    """It holds in the scope that it was made in."""
+    """What `linear`'s fast path needs. It is valid only in the scope in which it was made."""
 
     innermost: Scope | None
     tallies: Any
@@ -60,7 +60,7 @@ def is_own_code() -> bool:
 
 
 def as_own_code(run: Callable[[], T]) -> T:
-    """The models that it calls run their own code, and are given no faster way."""
+    """Models that `run` calls run their own code. They are neither traced nor moved to our decoder."""
     before = _current.is_own_code
     try:
         _current.is_own_code = True
@@ -79,9 +79,9 @@ def swapping(swap: Swap | None) -> Iterator[None]:
         _current.swap, _current.shortcut = swap, _shortcut_for(swap)
         with (
             _C._IncludeDispatchKeyGuard(_KEY),
-            _C._IncludeDispatchKeyGuard(_KEY_OF_THE_REST),
+            _C._IncludeDispatchKeyGuard(_SECOND_KEY),
             _C._SetExcludeDispatchKeyGuard(_KEY, swap is None),
-            _C._SetExcludeDispatchKeyGuard(_KEY_OF_THE_REST, swap is None or not swap.takes_the_rest),
+            _C._SetExcludeDispatchKeyGuard(_SECOND_KEY, swap is None or not swap.takes_bmm_and_conv),
         ):
             yield
     finally:
@@ -92,7 +92,7 @@ def swapping(swap: Swap | None) -> Iterator[None]:
 def _libraries() -> tuple[Any, Any]:
     """The kernels stay registered for as long as these live."""
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for key, table in zip(_KEY_NAMES, (HEAVY_OPS, THE_REST), strict=True):
+    for key, table in zip(_KEY_NAMES, (HEAVY_OPS, BMM_AND_CONV), strict=True):
         others.fallback(torch.library.fallthrough_kernel, key)
         for name, ours in table.items():
             kernel = _kernel(name, ours)

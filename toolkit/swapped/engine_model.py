@@ -21,7 +21,7 @@ from graphswitch.ops.tolerance import is_close, model_error
 
 from .dispatch import as_own_code, swapping
 from .heavy_ops import swap_for
-from .paged import NAME, Attending, NoCache, attending, register
+from .paged import NAME, AttentionContext, NoCache, attention_context, register
 from .rounding import RoundedWeights
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp", "dummy"}
@@ -40,7 +40,7 @@ class OwnCode:
         register()
         self.reason, self._number, self._twin = reason, next(_numbers), twin_of_model(model)
         self._rounded: RoundedWeights | None = None
-        self._takes_ours = bool(model._supports_sdpa)  # or else its attention has more to it
+        self._takes_ours = bool(model._supports_sdpa)  # without SDPA, its attention does more than ours
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._picks_logits = "logits_to_keep" in parameters
@@ -51,28 +51,28 @@ class OwnCode:
             owner.config, config._attn_implementation = config, NAME
 
     def round_weights(self, kind: str | None) -> None:
-        """As their bytes are when they are next used."""
+        """Each weight is rounded when it is next used, from the values that it has then."""
         self._rounded = None if kind is None else RoundedWeights(self._twin, kind)
 
     def __call__(self, step: Step, cache: Sequence[LayerCache]) -> tuple[Tensor, Tensor]:
-        logits = self.logits(Attending(step, cache, self._takes_ours))
+        logits = self.logits(AttentionContext(step, cache, self._takes_ours))
         return logits.new_empty(len(step.token_ids), 0), logits
 
-    def logits(self, state: Attending) -> Tensor:
+    def logits(self, state: AttentionContext) -> Tensor:
         ids, lasts = state.step.token_ids[None], (state.step.query_starts[1:] - 1).clamp(min=0)
         arguments = {"position_ids": state.step.positions[None], "attention_mask": torch.ones_like(ids)}
         options = {self._cache_name: NoCache(), "use_cache": True, "return_dict": True}
         options |= {"logits_to_keep": lasts} if self._picks_logits else {}
-        scope, token = active_scope(), attending.set(state)
+        scope, token = active_scope(), attention_context.set(state)
         try:
             with torch.no_grad(), swapping(None if scope is None else swap_for(self._twin, scope, self._rounded)):
                 logits: Tensor = as_own_code(lambda: self._twin(input_ids=ids, **arguments, **options)).logits[0]
         finally:
-            attending.reset(token)
+            attention_context.reset(token)
         return (logits if self._picks_logits else logits[lasts]).float()
 
     def __repr__(self) -> str:
-        """It goes into the digest under which prefixes are kept, so no other reading may share it."""
+        """It is part of the key of cached prefixes, so it must be unique to this instance."""
         return f"OwnCode({self._number})"
 
 
@@ -98,11 +98,11 @@ def read_own_code(model: Any, reason: str) -> Decoder:
 
 
 def _probe(model: Any, own: OwnCode) -> tuple[CacheShape, int]:
-    """Two prompts together, and then a token more of each."""
+    """Run two packed prompts and one decode step, and compare with stock. Returns the cache's shape and the vocab."""
     size = len(model.get_input_embeddings().weight)
     rows = [(torch.arange(length, device=model.device) * 7 + 11 * length) % size for length in _PROBES]
     with _in_mode("eager"):
-        vocab = own.logits(found := Attending(_step(rows, [(0, 2), (0, 1)]), None, True)).shape[1]
+        vocab = own.logits(found := AttentionContext(_step(rows, [(0, 2), (0, 1)]), None, True)).shape[1]
         if not found.sizes:
             raise Unsupported("it does not use transformers' attention interface")
         shape = CacheShape(len(found.sizes), 1, max(found.sizes))
@@ -132,7 +132,7 @@ def _step(rows: Sequence[Tensor], spans: Sequence[tuple[int, int]]) -> Step:
 
 @contextmanager
 def _in_mode(mode: str) -> Iterator[None]:
-    """Nothing in it is reported."""
+    """A scope with no parent, so that its ops count in no report."""
     token = innermost.set(Scope(mode, False, None))
     try:
         yield

@@ -22,14 +22,14 @@ _LEAST_DEPTH = 16  # of a product of two activations; less is an outer product o
 class Swap(NamedTuple):
     limits: Limits
     rounded: RoundedWeights | None
-    takes_the_rest: bool
+    takes_bmm_and_conv: bool
 
 
 def swap_for(model: nn.Module, scope: Scope, rounded: RoundedWeights | None) -> Swap:
     limits, weight = limits_in(scope), next(model.parameters(), None)
     is_known = weight is not None and weight.dtype in FLOATS and not torch._C._is_any_autocast_enabled()
     return Swap(
-        limits, rounded, rounded is not None or weight is None or not is_known or limits.of(weight).takes_the_rest
+        limits, rounded, rounded is not None or weight is None or not is_known or limits.of(weight).takes_bmm_and_conv
     )
 
 
@@ -74,7 +74,7 @@ def bmm(swap: Swap, x: Tensor, matrices: Tensor) -> Tensor | None:
     count, _, depth = x.shape
     if matrices.shape[:2] != (count, depth) or depth < _LEAST_DEPTH or 1 not in matrices.stride()[1:]:
         return None
-    y = _routed(swap, x.transpose(0, 1), matrices.mT, None, swap.limits.of(x).takes_the_rest)
+    y = _routed(swap, x.transpose(0, 1), matrices.mT, None, swap.limits.of(x).takes_bmm_and_conv)
     return None if y is None else y.transpose(0, 1).contiguous()
 
 
@@ -145,7 +145,7 @@ def convolution(
     sizes = weight.shape[2:]
     stride, padding = ([*each] * (len(sizes) // len(each)) for each in (stride, padding))
     fits = len(stride) == len(padding) == len(sizes) and min(padding) >= 0 and min(stride) > 0 and x.numel()
-    if not fits or groups != 1 or set(dilation) != {1} or not swap.limits.of(x).takes_the_rest:
+    if not fits or groups != 1 or set(dilation) != {1} or not swap.limits.of(x).takes_bmm_and_conv:
         return None
     if any(length + 2 * more < size for length, more, size in zip(x.shape[2:], padding, sizes, strict=True)):
         return None
@@ -165,4 +165,4 @@ HEAVY_OPS: dict[str, Callable[..., Tensor | None]] = {
     "_grouped_mm": grouped_mm,
     "scaled_dot_product_attention": attention,
 }
-THE_REST: dict[str, Callable[..., Tensor | None]] = {"bmm": bmm, "conv1d": convolution, "conv2d": convolution}
+BMM_AND_CONV: dict[str, Callable[..., Tensor | None]] = {"bmm": bmm, "conv1d": convolution, "conv2d": convolution}

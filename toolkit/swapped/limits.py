@@ -20,15 +20,15 @@ class Sizes(NamedTuple):
 
     tokens: int  # of a linear layer, or of an expert on average
     queries: int  # of attention, in each row
-    takes_the_rest: bool  # batched products and convolutions
+    takes_bmm_and_conv: bool
 
 
 _ALL = Sizes(_ANY, _ANY, True)
 _FLOAT32 = Sizes(96, _ANY, False)
 # Where torch has products for the dtype that we lack or do not beat, we win only while memory is the limit.
-_BESIDE_PAIRS, _BESIDE_TILES = Sizes(32, 8, False), Sizes(8, 8, False)
-_PAIRS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
-_TILES = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
+_UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
+_AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
+_AMX_OR_ARM_FLAGS = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
 
 
 class Limits(NamedTuple):
@@ -51,10 +51,10 @@ def limits_in(scope: Scope) -> Limits:
 @cache
 def _limits(isa: str | None) -> Limits:
     if isa is None:
-        return Limits(dict.fromkeys((torch.float32, *_PAIRS), _ALL), _ALL, _ANY)
+        return Limits(dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), _ALL, _ANY)
     has = torch.cpu.get_capabilities().get
-    on_cpu = {torch.float32: _BESIDE_TILES if isa in ("portable", "neon_dot") else _FLOAT32}
-    for dtype in _PAIRS:
-        is_outmatched = isa == "portable" or any(map(has, _TILES[dtype]))
-        on_cpu[dtype] = _BESIDE_TILES if is_outmatched else _BESIDE_PAIRS if any(map(has, _PAIRS[dtype])) else _ALL
+    on_cpu = {torch.float32: _UP_TO_8 if isa in ("portable", "neon_dot") else _FLOAT32}
+    for dtype in _AVX512_FLAGS:
+        is_outmatched = isa == "portable" or any(map(has, _AMX_OR_ARM_FLAGS[dtype]))
+        on_cpu[dtype] = _UP_TO_8 if is_outmatched else _UP_TO_32 if any(map(has, _AVX512_FLAGS[dtype])) else _ALL
     return Limits(on_cpu, Sizes(0, 0, False), 8)  # on CUDA, torch's experts may read their sizes on the host

@@ -21,11 +21,11 @@ _BEYOND_OURS = ("softcap", "s_aux")  # a layer that is given one runs the model'
 _REFUSED = ("position_bias", "indices", "head_mask")
 
 
-class Attending:
+class AttentionContext:
     """One step of a model whose tokens are packed into one row. Each call of attention takes the cache's next layer.
 
     Attributes:
-        sizes: for each call so far, the elements of a token's keys. Without a cache, they are all that is found.
+        sizes: for each call so far, the size of one token's keys. With no cache, the step only measures these.
     """
 
     def __init__(self, step: Step, cache: Sequence[LayerCache] | None, takes_ours: bool) -> None:
@@ -33,7 +33,7 @@ class Attending:
         self.sizes: list[int] = []
 
 
-attending: ContextVar[Attending] = ContextVar("graphswitch_attending")
+attention_context: ContextVar[AttentionContext] = ContextVar("graphswitch_attending")
 
 
 class _Mask(NamedTuple):
@@ -79,7 +79,7 @@ def register() -> None:
 
 
 def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, device: Any = None, **_: Any) -> _Mask:
-    """A local mask is told by what it shows to queries around the edges of a window."""
+    """Tells a sliding window from chunks, by what the mask shows to queries near the window's edges."""
     if mask_function is causal_mask_function:
         return _Mask()
     if local_size:
@@ -98,7 +98,7 @@ def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, d
 def _attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    state, mask = attending.get(), attention_mask
+    state, mask = attention_context.get(), attention_mask
     (_, heads, tokens, dims), kv_heads, value_dims = q.shape, k.shape[1], v.shape[3]
     if not (isinstance(mask, _Mask) and mask.is_known) or any(options.get(name) is not None for name in _REFUSED):
         raise Unsupported("its attention takes a mask or a bias of its own")

@@ -19,7 +19,7 @@ def _exit(block: "Block[Any]", *error: object) -> None:
 
 
 class _Exit:
-    """A `with` statement looks `__exit__` up before it enters, and drops it however it leaves. That is the backstop."""
+    """A `with` statement drops `__exit__` however it ends, so a weak reference closes the block as a last resort."""
 
     def __get__(self, block: "Block[Any] | None", owner: type | None = None) -> Callable[..., None]:
         if block is None:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast, overload
 from torch import nn
 from transformers import PreTrainedModel
 
-from . import scopes
-from .scopes import Options, checked_options
+from graphswitch.ops.scope import active_scope
+
+from .scopes import Options, checked_options, opened
 from .suspendable import Suspendable
 from .swaps import swap
 from .ways import call_method, call_model, switching_scope
@@ -114,17 +115,15 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_method(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A transformers model within the module is met by our stand-ins."""
+    """If the module holds a transformers model, our stand-ins take that model's calls, so the method is left alone."""
     if (scope := switching_scope()) is None or any(isinstance(part, PreTrainedModel) for part in module.modules()):
         return method(*args, **kwargs)
     return call_method(scope, module, partial(method, *args, **kwargs))
 
 
 def _function(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
-    keywords = {name: value for name, value in options._asdict().items() if name != "mode"}
-
     def call(*args: Any, **kwargs: Any) -> Any:
-        with scopes.mode(options.mode, **keywords) as scope, nullcontext() if swapped is None else swap(swapped):
+        with opened(options, active_scope()) as scope, nullcontext() if swapped is None else swap(swapped):
             result = target(*args, **kwargs)
         later = Options(scope.mode, options.strict, scope.invariant, *scope.quantisation, scope.prefix_cache)
         # A plain function, or another decorator, may hand back a body that has yet to run.

@@ -8,11 +8,10 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
-from functools import cache, partial, update_wrapper, wraps
-from types import FunctionType, MethodType
+from contextlib import suppress
+from functools import cache, partial, wraps
+from types import FunctionType
 from typing import Any
-from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
@@ -25,17 +24,16 @@ from graphswitch.adapter.generate import generate_rows
 from graphswitch.models.internals import import_utils, incompatibility, reason_for
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
-from graphswitch.ops.scope import Scope, active_scope, own_scope
+from graphswitch.ops.scope import Scope
 from graphswitch.traced.recorded import is_tracing
 
 from . import swaps
 from .stand_ins import Place, StandIns
+from .threads import Continue, ScopeCarrier, noting_the_scope, starting_scope
 from .ways import as_one_call, call_method, call_model, is_running, on_stock, switching_scope, unswapped
 
 Method = Callable[..., Any]
-Continue = Callable[[Scope], AbstractContextManager[object]]
 
-_started_in: WeakKeyDictionary[threading.Thread, ref[Scope]] = WeakKeyDictionary()
 _ANOTHER_THREAD = (
     "a thread that was started in the scope is not in it; decorate its target with @gs.inference, or use gs.enable()"
 )
@@ -45,7 +43,7 @@ _COMPILES_ITSELF = "generate compiles the model for its static cache; leave cach
 
 
 class Patches:
-    """`continued` opens, in the calling thread, a scope that carries on another thread's."""
+    """They are installed when the first scope opens, and removed when the last one closes."""
 
     def __init__(self, continued: Continue) -> None:
         self._makers: dict[Place, Callable[[Method], Method]] = {
@@ -62,7 +60,7 @@ class Patches:
             (PreTrainedModel, "__init__"): self._covering_its_class,
             (import_utils, "is_cuda_stream_capturing"): _or_tracing,
             (OptimizedModule, "__call__"): _compiled_call,
-            (threading.Thread, "start"): _noting_the_starter,
+            (threading.Thread, "start"): noting_the_scope,
         }
         self._continued, self._stand_ins = continued, StandIns(self._stand_in)
         self._is_installed = False
@@ -85,7 +83,7 @@ class Patches:
         if owner is GenerationMixin and self._incompatibility is not None:
             make = partial(_on_stock, self._incompatibility)
         ours = make(getattr(owner, name))
-        return _ScopeCarrier(self._continued, ours) if name == "generate" else ours
+        return ScopeCarrier(self._continued, ours) if name == "generate" else ours
 
     def _covering_its_class(self, stock: Method) -> Method:
         """A model's class may be imported after the scope has opened."""
@@ -131,54 +129,6 @@ def _model_classes() -> list[type]:
 def _forwards(classes: Iterable[type]) -> list[Place]:
     own = (kind for kind in classes if isinstance(vars(kind).get("forward"), FunctionType))
     return [(kind, "forward") for kind in own if kind is not nn.Module]
-
-
-class _ScopeCarrier:
-    """Notes the scope when `model.generate` is looked up, so that `Thread(target=model.generate)` runs in it."""
-
-    def __init__(self, continued: Continue, stock: Method) -> None:
-        self._continued, self._stock = continued, stock
-
-    def __get__(self, model: object, owner: type | None = None) -> Method:
-        if model is None:
-            return self._stock
-        if (origin := own_scope()) is None:
-            return MethodType(self._stock, model)
-        return MethodType(_CarriedGenerate(self._stock, partial(self._continued, origin)), model)
-
-
-class _CarriedGenerate:
-    """`generate` as it was looked up inside a scope. A thread that has no scope of its own continues that one."""
-
-    def __init__(self, stock: Method, continued: Callable[[], AbstractContextManager[object]]) -> None:
-        update_wrapper(self, stock)
-        self._stock, self._continued, self._thread = stock, continued, threading.current_thread()
-
-    @property
-    def __call__(self) -> Method:
-        """A property leaves no frame of ours on the stack, so transformers' warnings name the caller's own line."""
-        is_at_home = own_scope() is not None or threading.current_thread() is self._thread
-        return self._stock if is_at_home else self._in_the_carried_scope
-
-    def _in_the_carried_scope(self, *args: Any, **kwargs: Any) -> Any:
-        with self._continued():
-            return self._stock(*args, **kwargs)
-
-
-def _starter() -> Scope | None:
-    """The scope in which this thread was started, while that is open and the thread has none of its own."""
-    scope = noted() if (noted := _started_in.get(threading.current_thread())) else None
-    return scope if scope and scope.is_open and scope.mode != "stock" and active_scope() is None else None
-
-
-def _noting_the_starter(stock: Method) -> Method:
-    @wraps(stock)
-    def start(thread: threading.Thread) -> Any:
-        if (scope := own_scope() or _starter()) is not None:
-            _started_in[thread] = ref(scope)
-        return stock(thread)
-
-    return start
 
 
 def _compiled_call(stock: Method) -> Method:
@@ -231,7 +181,7 @@ def _on_stock(reason: str, stock: Method) -> Method:
     return _in_a_scope(lambda scope, _, run: on_stock(scope, reason, run), stock)
 
 
-# transformers' loop runs, and each call that it makes of the model finds its own way. An encoder's is a part of it.
+# transformers' own loop runs, and each of its model calls picks its way. An encoder's call is not counted on its own.
 _stock_loop = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run))
 _encoding = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run, is_counted=False))
 _encoding_images = partial(_in_a_scope, partial(call_method, is_counted=False))
@@ -253,7 +203,7 @@ def _direct_call(stock: Method) -> Method:
             return stock(model, *args, **kwargs)
         if (scope := switching_scope()) is not None:
             return call_model(scope, stock, model, args, kwargs)
-        if (starter := _starter()) is not None:
+        if (starter := starting_scope()) is not None:
             starter.fall_back(_ANOTHER_THREAD, may_raise=isinstance(model, GenerationMixin))
         return stock(model, *args, **kwargs)
 
@@ -262,7 +212,7 @@ def _direct_call(stock: Method) -> Method:
 
 
 def _forward(stock: Method) -> Method:
-    """For a caller who passes `__call__` by, as sentence-transformers and PEFT do."""
+    """For callers that use `model.forward(...)` directly, as sentence-transformers and PEFT do."""
 
     @wraps(stock)
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:

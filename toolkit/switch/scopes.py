@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from graphswitch.choices import checked_mode, mode_from_environment
+from graphswitch.choices import check_quantisation, checked_mode, mode_from_environment
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
-from graphswitch.models.quantising import checked_quantisation
+from graphswitch.models.quantising import refuse_in_verify
 from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
@@ -36,7 +36,7 @@ def checked_options(*values: Any) -> Options:
     for name, flag in (("strict", given.strict), ("invariant", given.invariant), ("prefix_cache", prefix_cache)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, but is {flag!r}")
-    checked_quantisation(given.quantize, given.quantize_cache)
+    check_quantisation(given.quantize, given.quantize_cache)
     return given._replace(mode=None if given.mode is None else checked_mode(given.mode))
 
 
@@ -47,11 +47,9 @@ def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = N
 
 def scope_for(options: Options, parent: Scope | None) -> Scope:
     """A named mode beats the parent's, which beats the environment. Nothing is patched until `open_scope`."""
-    name = options.mode
-    if parent is not None and parent.observer is not None:
-        name = parent.observer.mode
-        if options.quantize or options.quantize_cache:
-            raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
+    if options.quantize or options.quantize_cache:
+        refuse_in_verify(parent)
+    name = parent.observer.mode if parent and parent.observer else options.mode
     name = name or (parent.mode if parent else mode_from_environment())
     scope = new_scope(name, options.strict, options.invariant, parent)
     scope.quantisation = Quantisation(
@@ -106,7 +104,7 @@ class _Current(Block[Scope]):
 
 
 def opened(options: Options, parent: Scope | None) -> Block[Scope]:
-    """As `gs.mode`, inside any scope or none."""
+    """As `gs.mode`, but the parent is given, and need not be the current scope."""
     return _Current(options, lambda: parent)
 
 

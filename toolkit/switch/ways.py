@@ -35,14 +35,14 @@ _MOST_TEAM_ROWS = 8
 
 
 class _Outcome:
-    """Of one `generate` call, or of a direct call outside any. It counts once, under the fastest way that it took."""
+    """How one `generate` call, or one direct call, ran. The report counts it once, under the fastest way it took."""
 
     def __init__(self, is_counted: bool) -> None:
         self.is_counted = is_counted
         self.ways: set[str] = set()
         self.reasons: dict[str, str] = {}  # by their causes, so that a model and its body give each once
         self.is_untraced = False
-        self.refused: dict[nn.Module, str] = {}  # by our decoder, which is slow to ask
+        self.refused: dict[nn.Module, str] = {}  # why our decoder refused each model, since asking again is slow
 
     def note(self, way: str, scope: Scope) -> None:
         if self.is_counted and not self.ways:
@@ -63,7 +63,7 @@ _is_reported = ContextVar("graphswitch_reported", default=False)  # inside a fal
 
 
 def switching_scope() -> Scope | None:
-    """The scope in which to take over a call, or None if it is to run as it is without a word."""
+    """The scope in which to take over a call, or None if the call should run on stock with no warning."""
     scope = active_scope()
     return None if scope is None or scope.mode == "stock" or _is_reported.get() else scope
 
@@ -143,7 +143,7 @@ def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted
 
 
 def _obstacle(scope: Scope, weight: Tensor | None, reason: str) -> str | None:
-    """Why not even the swap can be made."""
+    """Why the model cannot even run its own code on our ops, or None if it can."""
     try:
         check_transformers()
         check_plain_run()
@@ -195,7 +195,7 @@ def _swapped(scope: Scope, model: nn.Module, afresh: bool) -> Iterator[None]:
 
 
 def _cause(reason: str) -> str:
-    """Without its first word, which may be a module's name as one model or another knows it."""
+    """The reason without its first word. That may be a module's name, which differs between a model and its body."""
     return reason.partition(" ")[2]
 
 
@@ -204,7 +204,7 @@ def _plainly(stock: Method, model: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Nothing, unless they are a transformers model's and fit."""
+    """The arguments by name. It is empty if the model is not transformers', or they do not fit its `forward`."""
     if not issubclass(kind := model.__class__, PreTrainedModel):
         return {}
     names = parameters_of(kind)[: len(args)]
@@ -213,7 +213,7 @@ def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 
 
 def _with_value(variable: ContextVar[Any], value: Any, run: Callable[[], T]) -> T:
-    """It is set inside the `try`, where Ctrl-C cannot leave it so."""
+    """The variable is set inside the `try`, so that Ctrl-C cannot leave it set."""
     before = variable.get()
     try:
         variable.set(value)

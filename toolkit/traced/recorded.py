@@ -25,14 +25,14 @@ Call = Callable[[Any, dict[str, Any]], Any]
 """Runs a model's own code on some arguments."""
 
 is_tracing = ContextVar("graphswitch_tracing", default=False)
-_POISON = 77.0
+_NONZERO_PADDING = 77.0
 
 
 class TracedStep:
     """It is traced on a twin of the model, so a step that changes its modules leaves no mark. Raises NotStatic.
 
     Attributes:
-        checked: the neighbourhoods in which it has agreed with a real step.
+        checked: the ranges of sizes (`Step.neighbourhood`) in which it has agreed with a real step.
         read: for each tensor among the arguments, whether the step reads it.
     """
 
@@ -100,7 +100,7 @@ class TracedStep:
         expected += [
             t[:, :, -1:] if p.kind == "growing" else t for p, t in zip(after.places, after.tensors, strict=True)
         ]
-        for padding in (_POISON, 0):
+        for padding in (_NONZERO_PADDING, 0):
             slot.load_arguments(step, self.read)
             slot.load_state(step, padding)
             outputs = self.play(slot, scope)

@@ -22,7 +22,7 @@ _SMALL = 1 << 16  # bytes; a smaller buffer is not worth a mapping of its own
 
 
 class Slot:
-    """It has one user at a time.
+    """The fixed buffers on which a traced step runs. One cache and one thread use them at a time.
 
     Attributes:
         buffers: the arguments' tensors, then the cache's, and last the number of tokens so far.
@@ -74,7 +74,7 @@ class Slot:
         self.buffers[-1].fill_(step.state.length)
 
     def load_state(self, step: Step, padding: float = 0) -> None:
-        """What is not the cache's own gets that value. Beams come back at each step, and find it there."""
+        """Copy the cache in, and fill the rest with `padding`. Beam search reloads at each step, and skips the fill."""
         state, is_cleared = step.state, not padding and self._extent == _extent(step)
         for place, tensor, buffer in zip(state.places, state.tensors, self.buffers[self._first :], strict=False):
             if tensor.shape != buffer.shape and not is_cleared:

@@ -81,7 +81,7 @@ class StaticLayer:
     """The members of a layer whose keys and values have room to spare. Token i lies at place i, whatever the window.
 
     Attributes:
-        cumulative_length: a tensor that holds the number of tokens before the step, and whether its own has come.
+        cumulative_length: a tensor with the number of tokens before the step, and whether `update` has been called.
     """
 
     is_compileable = True
@@ -113,7 +113,7 @@ def make_static(layers: list[Any], position: Tensor) -> None:
 
 
 def make_plain(layers: list[Any]) -> None:
-    """After a step."""
+    """Undo `make_static`, after a step."""
     for layer in layers:
         if not layer.cumulative_length[1]:
             raise NotStatic("it leaves out a layer of its cache")

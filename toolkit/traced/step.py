@@ -24,8 +24,8 @@ class Padding(NamedTuple):
 
     shape: tuple[int, ...]  # the buffer's
     dtype: torch.dtype
-    rows: int | None  # which dim they are
-    tokens: int | None
+    rows: int | None  # the dim of the rows, if it has one
+    tokens: int | None  # the dim of the tokens, if it has one
 
 
 def continued_cache(arguments: dict[str, Any]) -> Cache | None:
@@ -51,10 +51,10 @@ class Step:
 
     Attributes:
         tensors: those among the arguments. The cache's are in `state`.
-        paddings: of both.
+        paddings: how each of those tensors is padded, the arguments' first.
         signature: all that decides what the model's code does, but for the sizes that are padded.
         bucket: those sizes, when padded.
-        neighbourhood: sizes that one check against a real step vouches for.
+        neighbourhood: the range of sizes for which one check against a real step is enough.
     """
 
     def __init__(self, model: Any, arguments: dict[str, Any], cache: Cache, rows: int) -> None:
@@ -136,7 +136,7 @@ class Step:
 
 
 def _room(length: int, least: int) -> int:
-    """Some is always spare, so that a check can tell whether it is seen."""
+    """A padded length. It always has some padding, so that a check can tell whether padding changes the result."""
     return max(least, 1 << length.bit_length())
 
 

@@ -59,7 +59,7 @@ class _Version:
 
 
 class _Steps:
-    """One model's. Its slots are under the idle limit, but for those that a living cache is in."""
+    """The traced steps of one model. A slot counts towards the idle limit unless a caller's cache is in it."""
 
     def __init__(self, model: Any) -> None:
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
@@ -134,7 +134,7 @@ class _Steps:
         return traced, slot
 
     def _lease(self, version: _Version, traced: TracedStep, step: Step, mode: str) -> Slot | None:
-        """The one that the cache is in, else a vacant one, else one whose user is not at work."""
+        """Take the slot that the cache is in, or else a vacant one, or else one that no other live thread is using."""
         with self._lock:
             entries = [entry for entry in list(version.slots) if entry[:2] == (traced, mode)]
             here, is_full = threading.current_thread(), len(entries) >= _MOST_SLOTS
@@ -215,7 +215,7 @@ def _shrinking(steps: _Steps) -> Callable[[], None]:
 
 
 def _problem_with(model: Any) -> str | None:
-    """Other code may do what no trace shows, such as counting its calls."""
+    """Why it cannot be traced. A user's code may do what no trace shows, such as counting its calls."""
     try:
         check_untouched(model)
     except Unsupported as unsupported:

@@ -72,9 +72,8 @@ def _q5_k(blocks: Tensor) -> Codes:
 
 
 def _q6_k(blocks: Tensor) -> Codes:
-    codes = _nibbles(blocks[..., :128], 64).flatten(1) | _planes(blocks[..., 128:192].unflatten(2, (2, 32)), 2).flatten(
-        1
-    )
+    lows, tops = _nibbles(blocks[..., :128], 64), _planes(blocks[..., 128:192].unflatten(2, (2, 32)), 2)
+    codes = lows.flatten(1) | tops.flatten(1)
     steps = blocks[..., 192:208].view(torch.int8).reshape(len(blocks), -1, 2)
     return Codes(codes, 6, _times(_halves(blocks[..., 208:]), 1), steps, 8)
 

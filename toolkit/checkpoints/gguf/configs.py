@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .file import Place, opened
+from .file import TensorInfo, opened
 
 Config = dict[str, Any]
 _REQUIRED = object()
@@ -14,7 +14,7 @@ _HARMLESS = {"vocab_size", "rope.scaling.finetuned", "pooling_type", "expert_gro
 class Settings:
     """The metadata of the file's architecture. One that is never asked for might change the result, and is refused."""
 
-    def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, Place]) -> None:
+    def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> None:
         self.architecture, self.tensors = metadata.get("general.architecture"), tensors
         prefix = f"{self.architecture}."
         self._values = {name.removeprefix(prefix): value for name, value in metadata.items() if name.startswith(prefix)}
@@ -248,7 +248,7 @@ ARCHITECTURES: dict[str, Callable[[Settings], Config]] = {
 }
 
 
-def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, Place]) -> Config:
+def config_of(metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Config:
     settings = Settings(metadata, tensors)
     if settings.architecture not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)

@@ -2,10 +2,11 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -48,7 +49,7 @@ class _Reader(gguf.GGUFReader):
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorInfo:
     """Where a tensor's rows lie, and what makes them transformers'.
 
     Attributes:
@@ -77,30 +78,41 @@ class Place:
         return stored if wanted is None else stored[wanted - first]
 
 
+class Header(NamedTuple):
+    metadata: Mapping[str, Any]  # without its lists of strings
+    tensors: Mapping[str, TensorInfo]
+
+
 class Floats:
-    def __init__(self, place: Place, change: Callable[[Tensor], Tensor] | None = None) -> None:
-        self._place, self._change, self.shape = place, change, place.shape
-        self.dtype: Any = _FLOATS[place.kind]
+    def __init__(self, info: TensorInfo, change: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._info, self._change, self.shape = info, change, info.shape
+        self.dtype: Any = _FLOATS[info.kind]
 
     def __getitem__(self, box: tuple[slice, ...]) -> Tensor:
-        values = self._place.read(*box[0].indices(self.shape[0])[:2]).view(self.dtype).view(-1, *self.shape[1:])
-        values = values if self._place.columns is None else values[:, self._place.columns]
+        values = self._info.read(*box[0].indices(self.shape[0])[:2]).view(self.dtype).view(-1, *self.shape[1:])
+        values = values if self._info.columns is None else values[:, self._info.columns]
         return (values if self._change is None else self._change(values.float()))[(slice(None), *box[1:])]
 
 
 class Blocks(CodedMatrix):
-    def __init__(self, place: Place) -> None:
-        self._place, self.name, self.shape = place, place.name, place.shape
-        self._order = None if place.columns is None else place.columns.argsort()
+    def __init__(self, info: TensorInfo) -> None:
+        self._info, self.name, self.shape = info, info.name, info.shape
+        self._order = None if info.columns is None else info.columns.argsort()
 
     def rows(self, start: int, stop: int) -> Codes:
-        size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self._place.kind]][1]
-        codes = READERS[self._place.kind](self._place.read(start, stop).unflatten(1, (-1, size)))
+        size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self._info.kind]][1]
+        codes = READERS[self._info.kind](self._info.read(start, stop).unflatten(1, (-1, size)))
         return codes if self._order is None else codes.in_order(self._order)
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Place]]:
-    """The metadata but for its lists of strings, and the tensors. Raises ValueError for a type that we lack."""
+def read_header(path: Path) -> Header:
+    """Raises ValueError for a type that we lack. Opening a model asks several times, so the result is cached."""
+    stat = path.stat()
+    return _parsed_header(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@lru_cache(4)
+def _parsed_header(path: Path, *version: int) -> Header:
     reader = _Reader(path)
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise ValueError("big-endian GGUF files are not supported")
@@ -111,23 +123,23 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Place]]:
     }
     if metadata.get("split.count", 1) > 1:
         raise ValueError("it is one part of a model; join the parts with llama-gguf-split --merge")
-    places = {
-        t.name: Place(path, t.name, t.tensor_type.name, tuple(reversed(t.shape.tolist())), t.data_offset)
+    tensors = {
+        t.name: TensorInfo(path, t.name, t.tensor_type.name, tuple(reversed(t.shape.tolist())), t.data_offset)
         for t in reader.tensors
     }
-    if lacking := sorted({place.kind for place in places.values()} - {*_FLOATS, *READERS}):
+    if lacking := sorted({info.kind for info in tensors.values()} - {*_FLOATS, *READERS}):
         raise ValueError(
             f"its type {' and '.join(lacking)} is not supported; these are: {', '.join([*_FLOATS, *READERS])}"
         )
     end = 0
-    for place in sorted(places.values(), key=lambda each: each.offset):  # so it cannot claim more than it holds
-        if place.offset < end or not math.prod(place.shape) or (place.kind in READERS and len(place.shape) < 2):
-            raise ValueError(f"{place.name} is empty, is no matrix, or lies over another tensor")
-        end = place.offset + place.shape[0] * place.row_bytes
+    for info in sorted(tensors.values(), key=lambda each: each.offset):  # so it cannot claim more than it holds
+        if info.offset < end or not math.prod(info.shape) or (info.kind in READERS and len(info.shape) < 2):
+            raise ValueError(f"{info.name} is empty, is no matrix, or lies over another tensor")
+        end = info.offset + info.shape[0] * info.row_bytes
     if end > len(reader.data):
         raise ValueError(_CUT)
-    return metadata, places
+    return Header(metadata, tensors)
 
 
-def opened(place: Place, change: Callable[[Tensor], Tensor] | None = None) -> Floats | Blocks:
-    return Floats(place, change) if place.kind in _FLOATS else Blocks(place)
+def opened(info: TensorInfo, change: Callable[[Tensor], Tensor] | None = None) -> Floats | Blocks:
+    return Floats(info, change) if info.kind in _FLOATS else Blocks(info)

@@ -27,7 +27,7 @@ _ENDS = (
 
 def load_gguf_tokenizer(path: Path) -> Any:
     """None if it has none. transformers builds it, but would take an unknown way of splitting text for GPT-2's."""
-    metadata, _ = read_header(path)
+    metadata = read_header(path).metadata
     kind, splitting = metadata.get("tokenizer.ggml.model", "none"), metadata.get("tokenizer.ggml.pre", "default")
     if kind in ("none", "no_vocab"):
         return None
@@ -41,7 +41,7 @@ def load_gguf_tokenizer(path: Path) -> Any:
 
 
 def end_ids_of(path: Path, tokenizer: Any) -> list[int]:
-    metadata, _ = read_header(path)
+    metadata = read_header(path).metadata
     named = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     known = map(({} if tokenizer is None else tokenizer.get_added_vocab()).get, _ENDS)
     return [id_ for id_ in dict.fromkeys((*named, *known)) if id_ is not None]

@@ -1,4 +1,4 @@
-"""A model of transformers' whose weights have shapes but no values, so that it can be described before it is read."""
+"""A transformers model on the meta device, so that it can be described before any weight is read."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 _UNSET = -128  # in a buffer of integers
 
 
-def hollow_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+def meta_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
     dtype = dtype or config.dtype or checkpoint.dtype
     if checkpoint.stored and getattr(config.get_text_config(), "num_hidden_layers", 0) > len(checkpoint.stored):
         raise ValueError("its config has more layers than it has tensors")
@@ -55,7 +55,7 @@ def _pack_experts(experts: nn.Module) -> None:
 
 
 def add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
-    """It is small, so every rank reads all of it. PEFT's own loading would put it on the meta device with the model."""
+    """Every rank reads the whole adapter. PEFT's own loading would put it on the meta device with the model."""
     import peft
 
     dtype = model.dtype
@@ -69,7 +69,7 @@ def add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
 
 
 def _compute_buffers(model: Any, keys: set[str]) -> None:
-    """Those that no checkpoint holds, such as RoPE's frequencies, in the way that `from_pretrained` does."""
+    """Fill the buffers that no checkpoint holds, such as RoPE's frequencies, as `from_pretrained` does."""
     for key, buffer in zip(keys, map(model.get_buffer, keys), strict=True):
         _replace(model, key, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else _UNSET, device="cpu"))
     for owner in {key.rpartition(".")[0] for key in keys}:
@@ -87,10 +87,10 @@ def _replace(model: nn.Module, key: str, tensor: Tensor) -> None:
 
 
 def fill_towers(model: Any, read: Reader) -> None:
-    """All but the language model of a multimodal one, since that runs its own code."""
+    """Read a multimodal model's towers into it. They run their own code, so they need real weights."""
     if (description := multimodal_description(model)) is not None:
         tensors = model.model.state_dict(keep_vars=True) | dict(model.model.named_buffers())
-        for key, hollow in tensors.items():
-            if not (hollow.is_meta and key.startswith(f"{description.inner}.")):
-                values = read(hollow)
-                _replace(model.model, key, nn.Parameter(values) if isinstance(hollow, nn.Parameter) else values)
+        for key, empty in tensors.items():
+            if not (empty.is_meta and key.startswith(f"{description.inner}.")):
+                values = read(empty)
+                _replace(model.model, key, nn.Parameter(values) if isinstance(empty, nn.Parameter) else values)
