@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from sweeps import graph_is_long
 
 import graphswitch as gs
 
@@ -170,6 +171,7 @@ def test_inference_mode_and_a_default_device_change_nothing(model, mode):
         assert torch.equal(tiny.generate(model, inputs, mode, repetition_penalty=1.0001), first)
 
 
+@graph_is_long
 def test_changed_weights_and_dtype_take_effect(model, mode):
     inputs = tiny.prompts(5)
     tiny.generate(model, inputs, mode)
@@ -223,6 +225,7 @@ def test_sampling_with_every_token_ruled_out_raises_as_stock_does(model, mode):
     assert blocks_in_use(model) == 0
 
 
+@graph_is_long
 def test_past_the_context_llama_goes_on_and_gpt2_raises_as_stock_does(mode):
     llama, gpt2, inputs = tiny.llama(max_position_embeddings=8), tiny.gpt2(n_positions=8), tiny.prompts(6)
     assert torch.equal(tiny.generate(llama, inputs, mode), tiny.generate(llama, inputs, "stock"))

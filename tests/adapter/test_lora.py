@@ -2,6 +2,7 @@ import peft
 import pytest
 import tiny
 import torch
+from sweeps import graph_is_long
 
 import graphswitch as gs
 
@@ -23,6 +24,7 @@ def agreeing(model, mode, is_unmerged):
     return ours[1]
 
 
+@graph_is_long
 def test_adapters_unmerged_toggled_switched_and_merged(model, mode):
     model = adapted(model)
     first = agreeing(model, mode, True)

@@ -6,6 +6,7 @@ import cores
 import pytest
 import tiny
 import torch
+from sweeps import graph_is_long
 from transformers import DynamicCache
 
 
@@ -15,6 +16,7 @@ def returned(model, inputs, mode="eager"):
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, lambda: tiny.model("DeepseekV3")])
+@graph_is_long
 def test_it_holds_stocks_keys_and_values_after_later_calls_and_without_the_model(make, mode):
     model, inputs = make(), tiny.prompts(3, 9)
     (_, cache), (_, expected) = returned(model, inputs, mode), returned(model, inputs, "stock")

@@ -37,13 +37,14 @@ def test_sound_modes_pass_and_leave_no_trace(model):
 
 
 @pytest.mark.parametrize("make", mostly_long([tiny.llama, tiny.gpt2], tiny.llama))
-def test_no_false_alarm_over_50_seeds(make):
+@pytest.mark.parametrize("modes", mostly_long([["replay"], ["replay", "graph"]], ["replay"]), ids="-".join)
+def test_no_false_alarm_over_50_seeds(make, modes):
     flips = []
     for seed in range(50):
         model = make([torch.bfloat16, torch.float16, torch.float32][seed % 3], seed)
         options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if seed % 5 == 0 else {}
         result = gs.verify(
-            generate, model, (1 + seed, 3, 7)[: 1 + seed % 4], seed, max_new_tokens=1 + seed % 7, **options
+            generate, model, (1 + seed, 3, 7)[: 1 + seed % 4], seed, max_new_tokens=1 + seed % 7, modes=modes, **options
         )
         assert result.ok, (seed, result)
         assert result.modes["replay"].verdict == "identical bits"

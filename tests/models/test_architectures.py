@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sweeps import mostly_long
+from sweeps import graph_is_long, mostly_long
 from transformers.models.olmo import modeling_olmo
 
 import graphswitch as gs
@@ -78,8 +78,8 @@ def assert_stock_s(model, mode, lengths):
 
 
 @each_architecture
-def test_float32_logits_equal_stock_s_on_drawn_configs(name):
-    @settings(max_examples=12)
+def test_float32_logits_equal_stock_s_on_drawn_configs(name, share):
+    @settings(max_examples=share(25))
     @given(configs(name), st.sampled_from(["eager", "replay", "reference"]), st.lists(st.integers(1, 20), max_size=2))
     def check(config, mode, lengths):
         assert_stock_s(tiny.model(name, **config), mode, [140, *lengths])
@@ -87,7 +87,7 @@ def test_float32_logits_equal_stock_s_on_drawn_configs(name):
     check()
 
 
-@pytest.mark.parametrize("name", mostly_long(tiny.ARCHITECTURES, "Gemma3", "GraniteMoe", "DeepseekV3"))
+@pytest.mark.parametrize("name", mostly_long(tiny.ARCHITECTURES, "Gemma3", "DeepseekV3"))
 def test_it_compiles_and_captures(name):
     with gs.mode("graph") as scope:
         assert_stock_s(tiny.model(name), "graph", [20, 3])
@@ -144,6 +144,7 @@ def test_under_dynamic_rope_a_request_s_length_is_its_own(mode):
     assert engine.stats.reused_tokens == 8 + 28
 
 
+@graph_is_long
 def test_another_architecture_can_be_registered(mode, monkeypatch):
     model = tiny.model("Olmo")
     monkeypatch.setitem(DESCRIPTIONS, "OlmoForCausalLM", None)

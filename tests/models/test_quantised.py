@@ -4,6 +4,7 @@ import weakref
 import pytest
 import tiny
 import torch
+from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
@@ -57,7 +58,10 @@ def test_a_delta_net_in_8_bits_is_as_near_as_its_weights_rounding_lets_it_be(nam
     assert 0 < (ours - truth).norm(dim=2).median() < (logits(model) - truth).norm(dim=2).median()
 
 
-@pytest.mark.parametrize("name", ["llama", "GraniteMoe"])
+WAYS = [(name, mode) for name in ("llama", "GraniteMoe") for mode in tiny.SWITCHED]
+
+
+@pytest.mark.parametrize(("name", "mode"), mostly_long(WAYS, *(way for way in WAYS if way != ("GraniteMoe", "graph"))))
 def test_every_mode_runs_it(name, mode):
     model = KINDS[name](torch.float32)
     ours, eager, truth = logits(model, mode, quantize="int4"), logits(model, quantize="int4"), logits(model)

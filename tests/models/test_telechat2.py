@@ -104,7 +104,11 @@ def saved(folder, config, weights):
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [*((kind, "replay") for kind in CONFIGS), *(("shared and biased", m) for m in ("graph", "reference"))],
+    [
+        *((kind, "replay") for kind in CONFIGS),
+        ("shared and biased", "reference"),
+        pytest.param("shared and biased", "graph", marks=pytest.mark.long),
+    ],
 )
 def test_a_checkpoint_folder(kind, mode, tmp_path):
     config, rows = CONFIGS[kind], tiny.ids(5, 20, 40)

@@ -7,6 +7,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sweeps import graph_is_long
 
 ROPES = [
     {"rope_type": "default"},
@@ -55,6 +56,7 @@ def gpt2s(draw):
     )
 
 
+@graph_is_long
 def test_float32_logits_equal_stocks(mode, share):
     @settings(max_examples=share(12 if mode == "graph" else 40))  # each new shape is a compile
     @given(model=llamas() | gpt2s(), lengths=st.lists(st.integers(1, 150), min_size=1, max_size=3))
@@ -66,6 +68,7 @@ def test_float32_logits_equal_stocks(mode, share):
     check()
 
 
+@graph_is_long
 def test_a_llama_with_gelu_gives_stocks_logits(mode):
     model, inputs = tiny.llama(hidden_act="gelu"), tiny.prompts(9, 4)
     torch.testing.assert_close(tiny.logits(model, inputs, mode), tiny.logits(model, inputs, "stock"), atol=5e-5, rtol=0)
@@ -73,6 +76,7 @@ def test_a_llama_with_gelu_gives_stocks_logits(mode):
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@graph_is_long
 def test_half_precision_logits_are_as_close_to_float32_as_stocks(make, dtype, mode):
     model, inputs, tokens = make(dtype), tiny.prompts(40, 7, 19), tiny.prompts(24, 24, 24, seed=1)["input_ids"]
     truth = tiny.logits(copy.deepcopy(model).float(), inputs, "stock", **tiny.forcing(tokens))
