@@ -117,6 +117,8 @@ def main():
     torch.set_num_threads(1)
     for module in ("eager.cpu", "eager.cuda", "graphs.capture"):  # slow to import, and free of transformers
         importlib.import_module(f"graphswitch.{module}")
+    for name in ("AutoTokenizer", "AutoProcessor"):  # they would import the very names that are then removed
+        getattr(hf, name)
     cases = {name: partial(everything_falls_back_or_says_why, name) for name in CHANGES}
     others = only_generate_falls_back, only_loading_fails, a_missing_dependency_is_not_taken_for_a_change
     with tempfile.TemporaryDirectory() as folder:
