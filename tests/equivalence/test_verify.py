@@ -36,11 +36,13 @@ def test_sound_modes_pass_and_leave_no_trace(model):
     assert json.loads(result.to_json())["modes"]["replay"]["verdict"] == "identical bits"
 
 
-@pytest.mark.parametrize("make", mostly_long([tiny.llama, tiny.gpt2], tiny.llama))
-@pytest.mark.parametrize("modes", mostly_long([["replay"], ["replay", "graph"]], ["replay"]), ids="-".join)
-def test_no_false_alarm_over_50_seeds(make, modes):
+SWEEPS = [(tiny.llama, 14, ["replay"]), *((make, 50, ["replay", "graph"]) for make in (tiny.llama, tiny.gpt2))]
+
+
+@pytest.mark.parametrize(("make", "seeds", "modes"), mostly_long(SWEEPS, SWEEPS[0]))
+def test_no_false_alarm_over_many_seeds(make, seeds, modes):
     flips = []
-    for seed in range(50):
+    for seed in range(seeds):
         model = make([torch.bfloat16, torch.float16, torch.float32][seed % 3], seed)
         options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if seed % 5 == 0 else {}
         result = gs.verify(

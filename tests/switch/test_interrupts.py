@@ -11,9 +11,10 @@ import cores
 import pytest
 import tiny
 import torch
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, LlamaForCausalLM, LlamaModel, PreTrainedModel
 
 import graphswitch as gs
+from graphswitch.switch import patches
 
 
 def interrupted(function, point, is_watched):
@@ -73,12 +74,14 @@ def drive(body):
     [block, enabled, gs.inference(lambda: None), lambda: drive(generator()), lambda: drive(coroutine())],
     ids=["block", "enable", "function", "generator", "coroutine"],
 )
-def test_while_a_scope_opens_or_closes_it_leaves_the_classes_as_they_were_and_no_mode(function):
-    before = [dict(vars(owner)) for owner in (GenerationMixin, PreTrainedModel)]
+def test_while_a_scope_opens_or_closes_it_leaves_the_classes_as_they_were_and_no_mode(function, monkeypatch):
+    owners = GenerationMixin, PreTrainedModel, LlamaModel, LlamaForCausalLM
+    monkeypatch.setattr(patches, "_model_classes", lambda: owners[1:])  # each further class only repeats their points
+    before = [dict(vars(owner)) for owner in owners]
     for point in count():
         if not (_ := interrupted(function, point, lambda name: name.startswith(("graphswitch", "contextlib")))):
             break
-        assert [dict(vars(owner)) for owner in (GenerationMixin, PreTrainedModel)] == before, point
+        assert [dict(vars(owner)) for owner in owners] == before, point
         assert gs.current_mode() is None, point
     assert point > 50
 
