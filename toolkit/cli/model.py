@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import typer
-from transformers.utils import logging
+from transformers import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
 from graphswitch.choices import is_mode_in_environment

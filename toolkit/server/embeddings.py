@@ -6,9 +6,9 @@ from base64 import b64encode
 from typing import Any
 
 import torch
-from transformers.utils.hub import cached_file
 
 from graphswitch.checkpoints.loading import base_of, chosen_device, chosen_dtype, gguf_file, loading
+from graphswitch.checkpoints.stored import optional_file
 from graphswitch.switch import scopes
 
 from .bodies import MOST_INPUTS, EmbeddingBody, each_of
@@ -21,7 +21,7 @@ def is_embedding_model(name: str | os.PathLike[str]) -> bool:
     with loading(base := base_of(name)[0]):
         if gguf_file(base) is not None:
             return False
-        return cached_file(base, "modules.json", _raise_exceptions_for_missing_entries=False) is not None
+        return optional_file(base, "modules.json") is not None
 
 
 class Embedder:
