@@ -144,10 +144,9 @@ class OnEngine:
         return clock.times
 
     def all_logits(self, tokens: list[int]) -> Any:
-        [result] = self._engine.generate([tokens], self._gs.SamplingParams(1, hidden_states=True))
-        assert result.hidden_states is not None
-        with self._gs.mode("eager"):
-            return self._engine._open().read().target.plain.logits(result.hidden_states).numpy()
+        from graphswitch.calibrated.divergence import all_logits
+
+        return all_logits(self._engine, tokens).numpy()
 
     def logits(self, prompt: list[int]) -> Any:
         return self.all_logits(prompt)[-1]

@@ -25,6 +25,7 @@ from graphswitch.checkpoints.shard import is_read_by_us, load_shard
 from graphswitch.frontend.client import Models
 from graphswitch.frontend.grammars import Grammars
 from graphswitch.frontend.prompts import PrivateTokenizer
+from graphswitch.models import internals
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.multimodal import Multimodal
@@ -223,7 +224,7 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         model = foreign.load(Path(name), config)
         return model, _read(model, "model")
     # transformers picks the class by the model's type, unless the checkpoint brings its own.
-    built = None if "auto_map" in config else _causal_class_name(config.get("model_type", ""))
+    built = None if "auto_map" in config else internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"))
     if named and not any(each in DESCRIPTIONS for each in (*named, built)):
         names = " and ".join(map(str, named))
         if is_split:
@@ -247,12 +248,6 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         return model, read_model(model)
     except Unsupported as unsupported:
         return model, _with_own_code(model, unsupported)
-
-
-def _causal_class_name(model_type: str) -> str | None:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
 
 
 def _read(model: Any, role: str) -> Decoder:

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import transformers
-
 from graphswitch.frontend.grammars import rule_of
 from graphswitch.frontend.params import SamplingParams
+from graphswitch.models import internals
 
 from .replies import REASONING_FIELDS
 from .tools import ANY_TEXT, Tools, literal_rule, text_until
@@ -21,15 +20,7 @@ _JSON_CALLS: dict[str, Any] = {"open": "<tool_call>", "close": "</tool_call>", "
 
 def response_template(tokenizer: Any, config: Any, template: str, is_native: bool) -> dict[str, Any]:
     """The tokenizer's, or the one that transformers has for the model's type, or else what its chat template shows."""
-    try:
-        from transformers.cli.serving.utils import get_response_template
-    except ImportError as error:
-        raise ImportError(
-            f"conversations need a part of transformers that {transformers.__version__} lacks ({error}); "
-            "upgrade graphswitch, or install an earlier transformers"
-        ) from error
-
-    own = get_response_template(tokenizer, config) if config is not None else None
+    own = internals.get_response_template(tokenizer, config) if config is not None else None
     if own is not None and is_native:
         return dict(own)
     fields: dict[str, Any] = {"reasoning_content": _THINKING} if _THINKING["close"] in template else {}
