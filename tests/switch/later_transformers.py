@@ -106,7 +106,7 @@ def only_loading_fails(model, expected, folder):
 def a_missing_dependency_is_not_taken_for_a_change(model, expected, folder):
     Path(folder, "masking_utils.py").write_text("import not_installed")
     del sys.modules["transformers.masking_utils"]
-    hf.__path__.insert(0, folder)
+    sys.modules["transformers"].__path__.insert(0, folder)
     importlib.invalidate_caches()
     with pytest.raises(ModuleNotFoundError, match="not_installed"):
         gs.inference(generate)
