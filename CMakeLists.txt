@@ -1,14 +1,13 @@
 cmake_minimum_required(VERSION 3.20)
+if(CMAKE_HOST_WIN32)
+  message(FATAL_ERROR "graphswitch runs on Linux and macOS. On Windows, install it in WSL 2.")
+endif()
 project(graphswitch LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
-if(NOT OpenMP_CXX_FOUND)
-  message(WARNING "OpenMP was not found, so the kernels will use one thread.")
-endif()
 
 set(INSTRUCTION_SETS portable avx2 avx512 avx512_bf16 neon_dot CACHE STRING "Build only these")
 option(SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -31,9 +30,7 @@ function(add_instruction_set isa)
     target_compile_options(_${isa} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
     target_link_options(_${isa} PRIVATE ${sanitizers})
   endif()
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(_${isa} PRIVATE OpenMP::OpenMP_CXX)
-  endif()
+  target_link_libraries(_${isa} PRIVATE ${CMAKE_DL_LIBS})  # but no OpenMP: see eager/cpu/openmp.h
   install(TARGETS _${isa} LIBRARY DESTINATION graphswitch/eager/cpu)
 endfunction()
 

@@ -26,6 +26,9 @@ INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).in
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]
+(OPENMP_RUNTIME,) = {module.share_openmp(torch._C.__file__) for module in _MODULES.values()}
+"""The file of torch's OpenMP, whose threads the kernels use. A torch without one leaves them a single thread."""
+
 _OPS = [(vars(ops) | vars(pointwise) | vars(rows) | vars(tiling))[name] for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]
 _tunings: dict[str, Tuning] = {}

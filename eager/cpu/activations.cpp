@@ -1,6 +1,7 @@
 #include "activations.h"
 
 #include "call.h"
+#include "lanes.h"
 
 namespace gs {
 namespace {

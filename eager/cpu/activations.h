@@ -1,7 +1,7 @@
 // The nonlinearities, on one vector.
 #pragma once
 
-#include "vec.h"
+#include "exponential.h"
 
 namespace gs {
 

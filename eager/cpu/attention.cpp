@@ -6,6 +6,8 @@
 
 #include "activations.h"
 #include "call.h"
+#include "exponential.h"
+#include "lanes.h"
 #include "packing.h"
 #include "panel.h"
 

@@ -1,7 +1,11 @@
 // Products of bytes. Every way here gives the exact integer sums, so the choice between them changes no bit.
 #pragma once
 
-#include "vec.h"
+#include "lanes.h"
+
+#if defined(__AVX2__)
+#include <cpuid.h>
+#endif
 
 namespace gs {
 
@@ -38,7 +42,11 @@ INLINE bool has_quad_dot() {
 #if defined(__AVX512F__)
   return __builtin_cpu_supports("avx512vnni");
 #elif defined(__AVX2__)
-  return __builtin_cpu_supports("avxvnni");
+  static const bool has_avx_vnni = [] {  // older clangs cannot be asked for it by name
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+  }();
+  return has_avx_vnni;
 #else
   return true;
 #endif

@@ -19,7 +19,7 @@ enum class Form { quads, digits, halves };
 template <int Width, bool Quads>
 constexpr Form kInPlace = Width == 8 && !Quads ? Form::digits : Form::quads;
 template <int Width>
-constexpr Form kUnpacked = Width == 8 ? Form::halves : Form::quads;
+[[maybe_unused]] constexpr Form kUnpacked = Width == 8 ? Form::halves : Form::quads;
 
 // 32 inputs of one token.
 template <Form F>

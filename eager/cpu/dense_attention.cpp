@@ -2,6 +2,8 @@
 // time, with a running softmax. A span that none of them may see is skipped, so padding costs next to nothing.
 #include "call.h"
 #include "elements.h"
+#include "exponential.h"
+#include "lanes.h"
 #include "panel.h"
 
 namespace gs {

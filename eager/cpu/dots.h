@@ -4,6 +4,7 @@
 #pragma once
 
 #include "tensor.h"
+#include "lanes.h"
 
 namespace gs {
 

@@ -1,5 +1,6 @@
 // Products with MXFP4 weights, which are decoded in registers. A group's bytes give its even inputs and its odd ones,
 // so the tokens are laid out in that way too.
+#include "lanes.h"
 #include "piece.h"
 
 namespace gs {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "lanes.h"
 #include "tensor.h"
 
 namespace gs {

@@ -72,9 +72,13 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   if constexpr (!Partial && What != Ahead::next_rows) {
     constexpr bool kFetches = What == Ahead::upcoming;
     Upcoming next = kFetches ? *p.upcoming : Upcoming{};
-    ROLLED for (; end - a >= 4; next.offset += kBytes) UNROLL for (const char* stream : next.streams) {
-      UNROLL for (int line = 0; line < kBytes * kFetches; line += 64) __builtin_prefetch(stream + next.offset + line, 0, 2);
-      step();
+    ROLLED while (end - a >= 4) {
+      UNROLL for (const char* stream : next.streams) {
+        UNROLL for (int line = 0; line < kBytes * kFetches; line += 64)
+            __builtin_prefetch(stream + next.offset + line, 0, 2);
+        step();
+      }
+      next.offset += kBytes;
     }
     if (kFetches) p.upcoming->offset = next.offset;
   }

@@ -4,6 +4,7 @@
 #include "activations.h"
 #include "call.h"
 #include "elements.h"
+#include "exponential.h"
 
 namespace gs {
 namespace {

@@ -1,6 +1,7 @@
 // The recurrent layers. Prefill and decode step the same loop, so a token's bits do not depend on its chunk.
 #include "activations.h"
 #include "call.h"
+#include "lanes.h"
 #include "norms.h"
 #include "packing.h"
 

@@ -1,5 +1,7 @@
 #include "call.h"
 #include "elements.h"
+#include "exponential.h"
+#include "lanes.h"
 
 namespace gs {
 namespace {

@@ -2,6 +2,7 @@
 // the few tokens that a cheap bound leaves as candidates.
 #include <cmath>
 
+#include "exponential.h"
 #include "vocabulary.h"
 
 namespace gs {

@@ -1,4 +1,5 @@
 // speculate_verify. Only the lossy rules read the logits, and they count what beats a draft instead of sorting.
+#include "exponential.h"
 #include "state.h"
 #include "vocabulary.h"
 

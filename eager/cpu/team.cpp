@@ -5,11 +5,8 @@
 #include <exception>
 #include <thread>
 
+#include "openmp.h"
 #include "team_size.h"
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 namespace gs {
 namespace {
@@ -147,20 +144,18 @@ void lead_team(int threads, bool has_gaps, const std::function<void()>& body) {
     }
     held = nullptr;
   };
-#ifdef _OPENMP
   if (threads > 1) {
     int64_t since = nanoseconds();
-#pragma omp parallel num_threads(threads)
-    if (omp_get_thread_num() == 0) {
+    auto join = [&] {
+      if (int thread = openmp.thread_num()) return team.serve(thread);
       note_wait(threads, since), lead(), team.dismiss();
       since = nanoseconds();
-    } else {
-      team.serve(omp_get_thread_num());
-    }
+    };
+    openmp.parallel([](void* data) { (*static_cast<decltype(join)*>(data))(); }, &join, threads, 0);
     note_wait(threads, since);
-  } else
-#endif
+  } else {
     lead();
+  }
   if (error) std::rethrow_exception(error);
 }
 
@@ -184,24 +179,10 @@ bool has_team() { return held; }
 
 int threads_that_pay(int wanted) { return wanted > 1 ? team_size.allowed(wanted, nanoseconds()) : 1; }
 
-int usable_cpus() {
-#ifdef _OPENMP
-  return omp_get_num_procs();
-#else
-  return 1;
-#endif
-}
+int usable_cpus() { return openmp.num_procs(); }
 
-void set_pool_size([[maybe_unused]] int threads) {
-#ifdef _OPENMP
-  omp_set_num_threads(threads);
-#endif
-}
+void set_pool_size(int threads) { openmp.set_num_threads(threads); }
 
-void release_threads() {
-#ifdef _OPENMP
-  omp_pause_resource_all(omp_pause_soft);
-#endif
-}
+void release_threads() { openmp.pause_resources(OpenMp::kSoftPause); }
 
 }  // namespace gs

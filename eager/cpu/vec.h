@@ -1,4 +1,4 @@
-// The vector primitives that every kernel is written in. All code that depends on the instruction set is here.
+// The vector primitives that every kernel is written in, for each instruction set.
 // Loads and stores take any address: memory-mapped weights need not be aligned even to their element.
 #pragma once
 
@@ -276,21 +276,6 @@ INLINE Vec load(const void* address, int64_t count) {
 #endif
 }
 
-// Combines the 128-bit quarters of x, in the one order that all sums use.
-template <class Combine>
-INLINE Four fold(Vec x, Combine combine) {
-#if defined(__AVX512F__)
-  Four a = __builtin_shufflevector(x, x, 0, 1, 2, 3), b = __builtin_shufflevector(x, x, 4, 5, 6, 7);
-  Four c = __builtin_shufflevector(x, x, 8, 9, 10, 11), d = __builtin_shufflevector(x, x, 12, 13, 14, 15);
-  return combine(combine(a, c), combine(b, d));
-#elif defined(__AVX2__)
-  return combine(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7));
-#else
-  (void)combine;
-  return x;
-#endif
-}
-
 constexpr auto add = [](auto a, auto b) { return a + b; };
 constexpr auto larger = []<class V>(V a, V b) {  // b if either is NaN
 #if defined(__AVX2__) && !defined(__AVX512F__)   // against a constant, the compiler would compare and blend
@@ -298,114 +283,5 @@ constexpr auto larger = []<class V>(V a, V b) {  // b if either is NaN
 #endif
   return a > b ? a : b;
 };
-
-template <class Combine>
-INLINE float reduce(Vec x, Combine combine) {
-  Four four = fold(x, combine);
-  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
-}
-
-// Within each quarter, picks lanes I0 to I3, where 0 to 3 are those of a and 4 to 7 those of b.
-template <int I0, int I1, int I2, int I3>
-INLINE Vec pick(Vec a, Vec b) {
-  constexpr int pattern[] = {I0, I1, I2, I3};
-  return [&]<int... L>(std::integer_sequence<int, L...>) {
-    return __builtin_shufflevector(a, b, (L / 4 * 4 + pattern[L % 4] % 4 + pattern[L % 4] / 4 * kLanes)...);
-  }
-  (std::make_integer_sequence<int, kLanes>{});
-}
-
-// The even lanes of a and then b, and the odd ones.
-INLINE std::pair<Vec, Vec> unzip(Vec a, Vec b) {
-  return [&]<int... L>(std::integer_sequence<int, L...>) {
-    return std::pair<Vec, Vec>{__builtin_shufflevector(a, b, (2 * L)...),
-                               __builtin_shufflevector(a, b, (2 * L + 1)...)};
-  }
-  (std::make_integer_sequence<int, kLanes>{});
-}
-
-constexpr int kQuarters = kLanes / 4;  // of 128 bits
-
-INLINE Four quarter_of(Vec x, int quarter) {
-  return Four{x[4 * quarter], x[4 * quarter + 1], x[4 * quarter + 2], x[4 * quarter + 3]};
-}
-
-// Four floats, in each quarter.
-INLINE Vec load_quarter(const void* address) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_broadcast_f32x4(0xffff, read<Four>(address));
-#elif defined(__AVX2__)
-  return _mm256_broadcast_ps(static_cast<const __m128*>(address));
-#else
-  return read<Vec>(address);
-#endif
-}
-
-// Lane i of each quarter gets the sum of that quarter of the i-th vector.
-INLINE Vec sum_quarters(Vec a, Vec b, Vec c, Vec d) {
-  Vec ab = pick<0, 4, 1, 5>(a, b) + pick<2, 6, 3, 7>(a, b);
-  Vec cd = pick<0, 4, 1, 5>(c, d) + pick<2, 6, 3, 7>(c, d);
-  return pick<0, 1, 4, 5>(ab, cd) + pick<2, 3, 6, 7>(ab, cd);
-}
-
-#if defined(__AVX512F__)
-// Quarter j of the i-th vector becomes quarter i of the j-th.
-INLINE void transpose_quarters(Vec (&x)[4]) {
-  auto pairs = []<int Pattern>(Vec a, Vec b) { return _mm512_maskz_shuffle_f32x4(0xffff, a, b, Pattern); };
-  auto even = [&](Vec a, Vec b) { return pairs.template operator()<0x88>(a, b); };
-  auto odd = [&](Vec a, Vec b) { return pairs.template operator()<0xdd>(a, b); };
-  Vec y[] = {even(x[0], x[1]), odd(x[0], x[1]), even(x[2], x[3]), odd(x[2], x[3])};
-  x[0] = even(y[0], y[2]), x[1] = even(y[1], y[3]), x[2] = odd(y[0], y[2]), x[3] = odd(y[1], y[3]);
-}
-
-// Quarter i gets the sum, in order, of the quarters of the i-th vector.
-INLINE Vec fold_each(Vec a, Vec b, Vec c, Vec d) {
-  Vec x[] = {a, b, c, d};
-  transpose_quarters(x);
-  return x[0] + x[1] + x[2] + x[3];
-}
-#else
-Vec fold_each(Vec a, Vec b, Vec c, Vec d);
-INLINE void transpose_quarters(Vec (&x)[kQuarters]) {
-#if defined(__AVX2__)
-  x[1] = _mm256_permute2f128_ps(std::exchange(x[0], _mm256_permute2f128_ps(x[0], x[1], 0x20)), x[1], 0x31);
-#endif
-  (void)x;
-}
-#endif
-
-// The sums of four vectors. Each has the same bits whichever of the four places it is given in. With AVX-512, the
-// quarters are first added in order.
-INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
-#if defined(__AVX512F__)
-  Vec sums = fold_each(a, b, c, d);
-  sums += pick<2, 3, 0, 1>(sums, sums), sums += pick<1, 0, 3, 2>(sums, sums);
-  return __builtin_shufflevector(sums, sums, 0, 4, 8, 12);
-#else
-  return fold(sum_quarters(a, b, c, d), add);
-#endif
-}
-
-// e^x to about one unit in the last place. Zero below -87, e^88 above 88, and NaN for NaN.
-INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  Vec clamped = x > 88.0f ? splat(88.0f) : x;
-  Vec shifted = fma(clamped, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
-  Vec r = fma(n, splat(-1.42860682e-6f), fma(n, splat(-0.693145752f), clamped));  // ln 2, in two parts
-  Vec series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, r, splat(term));
-  return x < -87.0f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
-}
-
-// 2^x for x up to 127, within 2e-7 of itself. Zero below -126.5, and NaN for NaN.
-INLINE Vec exp2(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the result's biased exponent in the low bits
-  Vec clamped = larger(splat(-127), x), shifted = clamped + kRounder, r = clamped - (shifted - kRounder);
-  Vec series = splat(0.00132647272f);  // a minimax fit on [-0.5, 0.5]
-  for (float term : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f})
-    series = fma(series, r, splat(term));
-  return series * (Vec)((Bits)shifted << 23);
-}
 
 }  // namespace gs

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "call.h"
+#include "lanes.h"
 
 namespace gs {
 

@@ -1,4 +1,5 @@
 import csv
+import re
 from importlib.metadata import version
 
 import pytest
@@ -88,6 +89,7 @@ def test_doctor_names_the_device_the_instruction_set_and_each_kernel(isa):
     result = run("doctor", GRAPHSWITCH_CPU_ISA=isa)
     assert "device: cpu" in result.stdout
     assert f"instruction set: {isa} " in result.stdout
+    assert re.search(r"^OpenMP: /.*/lib[gi]?omp", result.stdout, re.MULTILINE)
     assert ["paged_attention", "|", f"cpu/{isa}", "|", "cuda/triton"] in [
         line.split() for line in result.stdout.splitlines()
     ]

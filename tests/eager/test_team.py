@@ -60,3 +60,23 @@ def test_a_user_s_kernel_keeps_torch_s_threads(python):
             print(seen, gs.eager.cpu.with_team(omp.omp_in_parallel))
     """
     assert python(script) == "{0} 1\n"
+
+
+def test_the_kernels_take_their_threads_from_torch_s_openmp_and_load_no_other(python):
+    script = """
+        import os, re, torch
+        def runtimes():
+            return set(re.findall(r"/\\S*/lib[gi]?omp[^/\\s]*$", open("/proc/self/maps").read(), re.MULTILINE))
+
+        (torchs,) = runtimes()
+        from graphswitch.eager import cpu
+        assert runtimes() == {torchs} and os.path.samefile(cpu.OPENMP_RUNTIME, torchs)
+        torch.set_num_threads(3)
+        torch.ones(2**20).sum()
+        threads = set(os.listdir("/proc/self/task"))
+        with cpu.forced_threads(3):
+            print(cpu.with_team(lambda: set(os.listdir("/proc/self/task")) == threads))
+        with cpu.forced_threads(5):
+            print(cpu.with_team(lambda: len(os.listdir("/proc/self/task")) - len(threads)))
+    """
+    assert python(script) == "True\n2\n"

@@ -43,9 +43,9 @@ def hosted(model, key=None, most=256):
 
 
 @contextmanager
-def launched(*arguments, launcher=(), key=None, **options):
+def launched(*arguments, python=sys.executable, launcher=(), key=None, **options):
     """Its `said` is what it wrote before it was ready."""
-    command = [sys.executable, *launcher, "-m", "graphswitch", "serve", "--port", "0", *map(str, arguments)]
+    command = [python, *launcher, "-m", "graphswitch", "serve", "--port", "0", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options) as process:
         try:
             said = ""

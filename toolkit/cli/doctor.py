@@ -28,6 +28,7 @@ def doctor() -> None:
         "versions": ", ".join(f"{name} {version(name)}" for name in ("graphswitch", "torch", "transformers")),
         "device": f"cpu ({cpu_name()})",
         "threads": cpu.thread_count(),
+        "OpenMP": cpu.OPENMP_RUNTIME or "none was found in torch, so the kernels have one thread",
         "instruction set": f"{isa} (this CPU can run {', '.join(cpu.INSTRUCTION_SETS)})",
         "reading weights": f"{cpu.tune()} (timed once; delete {cpu.tuning_file()} to time it again)",
         "default mode": mode,
