@@ -13,6 +13,7 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/quantised.py --cache
+	$(BIN)/python benchmarks/lossless.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/prompt_files.py

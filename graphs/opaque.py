@@ -12,8 +12,9 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
-from graphswitch.ops import Affine, Dense, LowRank, Quantised, collectives
+from graphswitch.ops import Affine, Dense, LowRank, Packed, Quantised, collectives
 from graphswitch.ops.fused import gated_linear
+from graphswitch.ops.lossless import packed_linear
 from graphswitch.ops.registry import Op
 
 from .guard import unguarded
@@ -86,13 +87,15 @@ def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callabl
 _DENSE = "Tensor x, Tensor[] matrices, Tensor?[] biases"
 _QUANTISED = "Tensor x, Tensor[] codes, Tensor?[] scales, SymInt[] outputs, Tensor?[] biases"
 _QUANTISED += ", Tensor?[] steps, SymInt[] spans, Tensor?[] orders"
+_PACKED = f"{_DENSE}, Tensor[] words, Tensor[] lowest, Tensor[] patches"
 
 
-def _outputs(weights: Sequence[Dense | Quantised | Affine]) -> int:
-    return sum(weight.matrix.shape[-2] if isinstance(weight, Dense) else weight.outputs for weight in weights)
+def _outputs(weights: Sequence[Dense | Packed | Quantised | Affine]) -> int:
+    return sum(w.matrix.shape[-2] if isinstance(w, Dense | Packed) else w.outputs for w in weights)
 
 
 @_with_weights(ops.linear, Dense, f"({_DENSE}, bool float32) -> Tensor")
+@_with_weights(packed_linear, Packed, f"({_PACKED}, bool float32) -> Tensor")
 @_with_weights(ops.quantised_linear, Affine, f"({_QUANTISED}, bool float32) -> Tensor")
 def _(x: Tensor, weights: Any, float32: bool) -> Tensor:
     return x.new_empty(x.shape[0], _outputs(weights), dtype=torch.float32 if float32 else x.dtype)

@@ -15,6 +15,7 @@ from .latent import latent_cache_write, rope_join
 from .long_rope import long_rope_angles as long_rope_angles
 from .lookup import embedding
 from .lookup import replace_token as replace_token
+from .lossless import Packed as Packed
 from .matmul import Dense, linear
 from .mxfp4 import mxfp4_routed_linear as mxfp4_routed_linear
 from .norms import layer_norm, rms_norm

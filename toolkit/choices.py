@@ -5,6 +5,7 @@ import os
 FAST_MODES = ("eager", "graph", "replay")
 MODES = (*FAST_MODES, "reference", "stock")
 DTYPES = ("bfloat16", "float16", "float32")
+PACKED = "lossless"  # the value of `quantize` that rounds nothing
 _VARIABLE = "DYNAMIC_INFERENCE_MODE"
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _ALIASES = dict.fromkeys(_TRUE, "eager") | dict.fromkeys(_FALSE, "graph")
@@ -47,7 +48,7 @@ def check_dtype(name: object) -> None:
 
 
 def check_quantisation(weights: object, cache: object) -> None:
-    if weights is not None and not (isinstance(weights, str) and weights in ("int8", "int4")):
-        raise ValueError(f"quantize must be 'int8', 'int4' or None, but is {weights!r}")
+    if weights is not None and not (isinstance(weights, str) and weights in ("int8", "int4", PACKED)):
+        raise ValueError(f"quantize must be 'int8', 'int4', 'lossless' or None, but is {weights!r}")
     if cache is not None and not (isinstance(cache, str) and cache == "int8"):
         raise ValueError(f"quantize_cache must be 'int8' or None, but is {cache!r}")

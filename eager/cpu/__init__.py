@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.ops import pointwise, rows, tiling
+from graphswitch.ops import lossless, pointwise, rows, tiling
 from graphswitch.ops.registry import Kernel
 
 from .cgroups import cpu_quota
@@ -29,7 +29,7 @@ _NATIVE = _MODULES["portable"]
 (OPENMP_RUNTIME,) = {module.share_openmp(torch._C.__file__) for module in _MODULES.values()}
 """The file of torch's OpenMP, whose threads the kernels use. A torch without one leaves them a single thread."""
 
-_OPS = [(vars(ops) | vars(pointwise) | vars(rows) | vars(tiling))[name] for name in _NATIVE.ops]
+_OPS = [(vars(ops) | vars(lossless) | vars(pointwise) | vars(rows) | vars(tiling))[name] for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]
 _tunings: dict[str, Tuning] = {}
 

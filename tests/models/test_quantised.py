@@ -110,7 +110,7 @@ def test_an_engine_keeps_a_snapshot_and_not_the_model():
 
 def test_an_unknown_kind_is_refused_and_verify_does_not_judge_a_lossy_run(model):
     for make in (gs.mode, gs.inference, gs.enable, lambda **options: gs.Engine(model, **options)):
-        with pytest.raises(ValueError, match="quantize must be 'int8', 'int4' or None"):
+        with pytest.raises(ValueError, match="quantize must be 'int8', 'int4', 'lossless' or None"):
             make(quantize="int3")
     with pytest.raises(ValueError, match="verify --ops"):
         gs.verify(gs.inference(quantize="int8")(lambda: model.generate(**tiny.prompts(3), max_new_tokens=2)))

@@ -20,7 +20,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Model = Annotated[str, typer.Option(help="A Hugging Face name, a folder, or a GGUF file.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
-Quantize = Annotated[str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights.")]
+Quantize = Annotated[
+    str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights. lossless: on a packed one.")
+]
 QuantizeCache = Annotated[str | None, typer.Option(help="int8: keep keys and values in 8 bits.")]
 FastMode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or replay.")]
 Speculate = Annotated[str | None, typer.Option(help="ngram for prompt lookup, or a smaller model's name.")]

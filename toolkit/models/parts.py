@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphswitch.ops import Affine, Dense, LowRank, Quantised
 
-Weights = tuple[Any, ...]  # Dense, Quantised or Affine; of stacks, all are Dense or none is
+Weights = tuple[Any, ...]  # all Packed, or else Dense, Quantised or Affine; of stacks, all are Dense or none is
 
 
 class Linear(NamedTuple):

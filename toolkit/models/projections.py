@@ -3,6 +3,7 @@
 from torch import Tensor
 
 import graphswitch.ops as ops
+from graphswitch.ops.lossless import packed_linear
 
 from .parts import Linear, Norm, Weights
 
@@ -16,7 +17,10 @@ def is_dense(weights: Weights) -> bool:
 
 def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
     weights, adapters = linear
-    y = (ops.linear if is_dense(weights) else ops.quantised_linear)(x, weights, float32)
+    if is_dense(weights):
+        y = ops.linear(x, weights, float32)
+    else:
+        y = (packed_linear if type(weights[0]) is ops.Packed else ops.quantised_linear)(x, weights, float32)
     if adapters:
         ops.add_low_rank(y, x, adapters)
     return y

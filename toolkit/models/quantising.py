@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphswitch.choices import check_quantisation
+from graphswitch.choices import PACKED, check_quantisation
 from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Quantised, quantise
 from graphswitch.ops.registry import tensors_in
@@ -16,6 +16,7 @@ from graphswitch.ops.scope import Quantisation, Scope
 from .checksum import checksums
 from .coded import is_coded
 from .copies import cached_copy
+from .lossless import packed
 from .parts import Decoder, Embedding, Linear, Mixture, Mxfp4
 from .reading import Unsupported
 
@@ -25,6 +26,11 @@ BITS = {"int8": 8, "int4": 4}
 def checked_quantisation(weights: str | None = None, cache: str | None = None) -> Quantisation:
     check_quantisation(weights, cache)
     return Quantisation(weights, cache)
+
+
+def rounding_of(kind: str | None) -> str | None:
+    """The `quantize` option, if it is lossy."""
+    return kind if kind in BITS else None
 
 
 def refuse_in_verify(scope: Scope | None) -> None:
@@ -44,6 +50,8 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
     """The embedding and the output layer get 8 bits in either case. Routers, latent projections and MXFP4 are kept."""
     if kind is None:
         return decoder
+    if kind == PACKED:
+        return packed(decoder)
     if is_coded(decoder):
         raise Unsupported(
             "its weights are quantised already, and would only lose by a second rounding; leave out quantize"

@@ -75,6 +75,7 @@ class Engine:
         verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
         strict, invariant: as in `gs.mode`.
         quantize: "int8" or "int4", to run on a rounded snapshot of the model. It is lossy.
+            "lossless" packs bfloat16 weights instead, for the same bits sooner.
         quantize_cache: "int8", to keep keys and values in 8 bits. It is lossy.
         device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
         deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.

@@ -25,17 +25,18 @@ from graphswitch.checkpoints.shard import is_read_by_us, load_shard
 from graphswitch.frontend.client import Models
 from graphswitch.frontend.grammars import Grammars
 from graphswitch.frontend.prompts import PrivateTokenizer
+from graphswitch.graphs.identity import placement
 from graphswitch.models import internals
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.parts import Decoder, Mxfp4
-from graphswitch.models.quantising import quantised, with_cache
+from graphswitch.models.quantising import quantised, rounding_of, with_cache
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS, read_model
 from graphswitch.models.sharding import Place
 from graphswitch.models.snapshot import Snapshot
-from graphswitch.ops import Quantised
+from graphswitch.ops import Packed, Quantised
 from graphswitch.ops.scope import Quantisation
 from graphswitch.swapped.engine_model import OwnCode, read_own_code
 
@@ -78,7 +79,7 @@ class ModelLoader:
         self._target: LoadedModel | None = None  # these two are kept for a model that is ours
         self._drafter: LoadedModel | None = None
         self._own_code: tuple[Snapshot, LoadedModel] | None = None  # of a borrowed model with no description
-        self._rounding = quantisation.weights
+        self._rounding = rounding_of(quantisation.weights)
         self._towers: Any = None  # of a model that has been let go
         if not self.is_borrowed:
             self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
@@ -165,10 +166,19 @@ class ModelLoader:
         """Keep these quantised decoders, with copies of their other tensors, and let go of the original models."""
         if decoders[0].foreign is not None:
             raise ValueError("quantize cannot be applied to a model in another framework")
-        leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised | Mxfp4))
-        packed = {id(tensor) for weight in leaves if isinstance(weight, Quantised | Mxfp4) for tensor in weight[:2]}
+        leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised | Mxfp4 | Packed))
+        ours = [
+            weight[2:] if isinstance(weight, Packed) else weight[:2] for weight in leaves if isinstance(weight, tuple)
+        ]
+        copies = {placement(tensor): tensor for tensors in ours for tensor in tensors}
+
+        def copy(tensor: Tensor) -> Tensor:  # tied weights stay one
+            if (key := placement(tensor)) not in copies:
+                copies[key] = tensor.detach().clone()
+            return copies[key]
+
         with torch.inference_mode(False):
-            kept = tree_map_only(Tensor, lambda t: t if id(t) in packed else t.detach().clone(), decoders)
+            kept = tree_map_only(Tensor, copy, decoders)
         self._target, self._drafter = (decoder and LoadedModel(decoder) for decoder in kept)
         self._towers = self.towers
         self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False

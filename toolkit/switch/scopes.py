@@ -9,7 +9,7 @@ from graphswitch.choices import check_quantisation, checked_mode, mode_from_envi
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
-from graphswitch.models.quantising import refuse_in_verify
+from graphswitch.models.quantising import refuse_in_verify, rounding_of
 from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
@@ -47,7 +47,7 @@ def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = N
 
 def scope_for(options: Options, parent: Scope | None) -> Scope:
     """A named mode beats the parent's, which beats the environment. Nothing is patched until `open_scope`."""
-    if options.quantize or options.quantize_cache:
+    if rounding_of(options.quantize) or options.quantize_cache:
         refuse_in_verify(parent)
     name = parent.observer.mode if parent and parent.observer else options.mode
     name = name or (parent.mode if parent else mode_from_environment())
@@ -117,6 +117,7 @@ class mode(_Current):
         invariant: on CUDA, make a request's bits independent of its batch, here and in inner scopes, at some
             cost in speed. On the CPU they always are.
         quantize: "int8" or "int4", to run on a rounded copy of the weights, here and in inner scopes. It is lossy.
+            "lossless" packs bfloat16 weights instead, for the same bits sooner.
         quantize_cache: "int8", to keep keys and values in 8 bits, here and in inner scopes. It is lossy.
         prefix_cache: whether `generate` reuses what earlier calls computed for the same first tokens, here and in inner
             scopes. By default it does wherever that changes no bit.

@@ -17,6 +17,7 @@ from graphswitch.adapter.paged_cache import is_paged
 from graphswitch.eager.cpu import tune_for, with_team
 from graphswitch.graphs import idle
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.quantising import rounding_of
 from graphswitch.models.reading import Unsupported, check_kernels_exist, check_transformers
 from graphswitch.ops.scope import Scope, active_scope
 from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, swapping
@@ -181,15 +182,15 @@ def _own_code(
 @contextmanager
 def _swapped(scope: Scope, model: nn.Module, afresh: bool) -> Iterator[None]:
     """Our ops take the place of torch's, unless they already do. `afresh` checks the bytes of quantised weights."""
-    limits, outer = limits_in(scope), current_swap()
-    if outer is not None and outer.limits is limits and (outer.rounded and outer.rounded.kind) == scope.quantize:
+    limits, outer, rounding = limits_in(scope), current_swap(), rounding_of(scope.quantize)
+    if outer is not None and outer.limits is limits and (outer.rounded and outer.rounded.kind) == rounding:
         yield
         return
     kept: WeakKeyDictionary[nn.Module, RoundedWeights | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     if model not in kept:
         tune_for(model.parameters())
     if afresh or model not in kept:
-        kept[model] = None if scope.quantize is None else RoundedWeights(model, scope.quantize)
+        kept[model] = None if rounding is None else RoundedWeights(model, rounding)
     with swapping(swap_for(model, scope, kept[model])):
         yield
 

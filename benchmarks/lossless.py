@@ -1,0 +1,45 @@
+"""`quantize="lossless"` beside the plain weights: decode speed, the time to pack, and peak memory."""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import exports
+import numpy as np
+from contenders import Transformers, Work
+from quantised import compare
+from tables import print_table
+from transformers import AutoTokenizer
+from turns import SMALL, TEXT
+from worker import Worker
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL, help=f"a model in bf16, or {' or '.join(exports.RANDOM)}")
+    parser.add_argument("--modes", nargs="+", default=["replay", "eager"])
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=64)
+    options = parser.parse_args()
+    checkpoint = exports.checkpoint(options.model)
+    ids = AutoTokenizer.from_pretrained(checkpoint)(TEXT, verbose=False)["input_ids"][:32]
+    rows = [[options.model, "decode over plain", "seconds to pack", "peak memory over plain"]]
+    with tempfile.TemporaryDirectory() as folder:
+        for mode in options.modes:
+            make = partial(Transformers, checkpoint, options.threads, mode, Path(folder))
+            packed, plain = workers = [Worker(partial(make, quantize=kind)) for kind in ("lossless", None)]
+            with_packing, without = (worker.run(Work(ids[:1], 1))[0] for worker in workers)
+            if not np.array_equal(*(worker.ask("all_logits", ids[:8]) for worker in workers)):
+                raise SystemExit("the packed weights gave other logits")
+            speed = compare(workers, Work(ids, options.tokens), options.rounds)
+            memory = packed.peak_megabytes() / plain.peak_megabytes()
+            rows.append([f"`{mode}`", speed, f"{with_packing - without:.1f}", f"{memory:.2f}"])
+            for worker in workers:
+                worker.close()
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
