@@ -27,14 +27,15 @@ clang: $(INSTALLED)
 	$(call build_kernels,-DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_BUILD_TYPE=Release -DINSTRUCTION_SETS="$(SETS)")
 	$(OTHER_BUILD) $(PYTEST) -m 'not long' -k 'not (compiled or graph)' $(KERNEL_TESTS) $(ARGS)
 
-# An emulated Python cannot start another, so the tests that do are left out. Neoverse N1 has the dot product.
+# An emulated Python cannot start another, so the tests that do are left out, as is one that needs torch 2.11.
+# Neoverse N1 has the dot product.
 arm: $(INSTALLED) build/view build/arm_python/installed
 	$(call build_kernels,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_BUILD_TYPE=Release \
 	  -DPython_INCLUDE_DIR="$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')")
 	$(OTHER_BUILD) PYTHONPATH=tests/long:build/view:build/arm_python/packages \
 	qemu-aarch64 -cpu neoverse-n1 -L build/arm_python build/arm_python/usr/bin/python3 -m pytest -m 'not long' \
-	  -k 'not (compiled or graph or spins or user_s_kernel or openmp)' $(KERNEL_TESTS) $(ARGS)
+	  -k 'not (compiled or graph or spins or user_s_kernel or openmp or nothing_to_pack)' $(KERNEL_TESTS) $(ARGS)
 
 # torch 2.10 is the last whose Arm wheel does not need gigabytes of CUDA libraries. It has all that the kernels need.
 build/arm_python/installed: | $(INSTALLED)

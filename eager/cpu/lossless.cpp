@@ -17,8 +17,8 @@ struct Copy {
 // Tiles [begin, end) of one weight, whose outputs start at `out`.
 void multiply(const Copy& copy, int64_t begin, int64_t end, const Vec* x, Strided out) {
   const int64_t depth = copy.words.shape[2];
-  const auto *patches = reinterpret_cast<const int64_t*>(copy.patches.data), *last = patches + copy.patches.shape[0];
-  const int64_t* first = std::lower_bound(patches, last, begin * depth * kPackedRows << 16);
+  const auto *patches = reinterpret_cast<const Patch*>(copy.patches.data), *last = patches + copy.patches.shape[0];
+  const Patch* first = std::ranges::lower_bound(patches, last, begin * depth * kPackedRows, {}, &Patch::place);
   PackedTile tile{copy.words.at(0, begin),
                   copy.words.stride[0],
                   begin * depth,

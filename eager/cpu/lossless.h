@@ -10,13 +10,19 @@ constexpr int kPackedRows = 8;
 constexpr int64_t kPackedColumns = 32;
 constexpr int64_t kPackedLead = 1536;  // bytes that fetching runs ahead in each plane
 
+struct __attribute__((packed)) Patch {  // so it may lie at any address
+  int64_t word;
+
+  int64_t place() const { return word >> 16; }
+};
+
 struct PackedTile {
   const char* words;
   int64_t plane;   // bytes between a column's three words
   int64_t column;  // the tile's first, counted through all tiles
   int64_t depth;
   uint32_t lowest;
-  const int64_t *patch, *patches_end;  // from the tile's first on
+  const Patch *patch, *patches_end;  // from the tile's first on
 };
 
 // Each lane of `rows[i]` has one column of row i in its low half, and of row i + 4 in its high half.
@@ -50,7 +56,7 @@ inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
   const Bits lowest = Bits{} + tile.lowest * 0x00800080;
   const char* const words = tile.words;
   auto patched_column = [&] {
-    return tile.patch < tile.patches_end ? (*tile.patch >> 16) / kPackedRows - tile.column : INT64_MAX;
+    return tile.patch < tile.patches_end ? tile.patch->place() / kPackedRows - tile.column : INT64_MAX;
   };
   for (int64_t step = 0; step < steps;) {
     const int64_t begin = step, end = std::min(begin + slab, steps);
@@ -71,10 +77,9 @@ inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
       if (step == end) break;
       add_step([&](RowPairs* w) {
         for (; patched_column() / O::kCount <= step; ++tile.patch) {
-          uint64_t place = uint64_t(*tile.patch) >> 16, row = place % kPackedRows,
-                   column = place / kPackedRows % O::kCount;
+          uint64_t place = tile.patch->place(), row = place % kPackedRows, column = place / kPackedRows % O::kCount;
           write(reinterpret_cast<char*>(&w[column / kLanes].rows[row % 4]) + column % kLanes * 4 + row / 4 * 2,
-                uint16_t(*tile.patch));
+                uint16_t(tile.patch->word));
         }
       });
     }
