@@ -29,5 +29,5 @@ def _packed(part: Any) -> Any:
         cached_copy(m, Packed, checksum, partial(pack, m))
         for m, checksum in zip(matrices, checksums(matrices), strict=True)
     ]
-    weights = tuple(Packed(*weight, *copy) for weight, copy in zip(part.weights, copies, strict=True) if copy)
+    weights = tuple(Packed(w.matrix, w.bias, *copy) for w, copy in zip(part.weights, copies, strict=True) if copy)
     return part._replace(weights=weights) if len(weights) == len(matrices) else part

@@ -170,7 +170,7 @@ class ModelLoader:
         ours = [
             weight[2:] if isinstance(weight, Packed) else weight[:2] for weight in leaves if isinstance(weight, tuple)
         ]
-        copies = {placement(tensor): tensor for tensors in ours for tensor in tensors}
+        copies: dict[object, Tensor] = {placement(tensor): tensor for tensors in ours for tensor in tensors}
 
         def copy(tensor: Tensor) -> Tensor:  # tied weights stay one
             if (key := placement(tensor)) not in copies:
