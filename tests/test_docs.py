@@ -105,7 +105,8 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_make_targets_that_the_manual_names_exist():
     named = {target for text in PAGES.values() for target in re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)}
-    assert {"demo", "test"} <= named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    rules = "".join(path.read_text() for path in [ROOT / "Makefile", *ROOT.glob("*/*.mk")])
+    assert {"demo", "test"} <= named <= set(re.findall(r"^([\w-]+):", rules, re.MULTILINE))
 
 
 def test_the_generated_tables_are_current():
