@@ -41,8 +41,8 @@ def test_one_compile_serves_every_length_batch_and_caller():
     assert later.report.compiles == 0
 
 
-def test_more_models_than_dynamo_s_limit_all_run_compiled_and_show_progress(capfd, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_more_models_than_dynamo_s_limit_all_run_compiled_and_show_progress(capfd):
     for width in range(3):
         model, inputs = tiny.llama(intermediate_size=8 + width), tiny.prompts(5)
         with gs.mode() as scope:
