@@ -32,7 +32,7 @@ class Quantisation(NamedTuple):
     cache: str | None = None
 
 
-LOSSLESS = Quantisation()
+UNQUANTISED = Quantisation()
 
 
 class Interceptor(Protocol):
@@ -89,7 +89,7 @@ class Scope:
         self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
-        self.quantisation: Quantisation = parent.quantisation if parent else LOSSLESS
+        self.quantisation: Quantisation = parent.quantisation if parent else UNQUANTISED
         self.prefix_cache: bool | None = parent.prefix_cache if parent else None
         self.observer: Observer | None = parent.observer if parent else None
         self.audit: Auditor | None = parent.audit if parent else None
@@ -195,7 +195,7 @@ def current_mode() -> str | None:
 
 def current_quantisation() -> Quantisation:
     scope = active_scope()
-    return LOSSLESS if scope is None else scope.quantisation
+    return UNQUANTISED if scope is None else scope.quantisation
 
 
 def is_invariant() -> bool:

@@ -1,4 +1,4 @@
-"""Quantised copies of weights. Each is kept for as long as its original's memory lives and its bytes stay the same."""
+"""Quantised or packed copies of weights. Each is kept while its original lives and its bytes stay the same."""
 
 import os
 import threading

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
 from graphswitch.ops.registry import tensors_in
-from graphswitch.ops.scope import LOSSLESS, Quantisation, active_scope
+from graphswitch.ops.scope import UNQUANTISED, Quantisation, active_scope
 
 from .checksum import checksums
 from .compiled import CompiledForward
@@ -71,7 +71,9 @@ _in_use: WeakKeyDictionary[nn.Module, WeakValueDictionary[Quantisation, _Watched
 os.register_at_fork(after_in_child=_in_use.clear)
 
 
-def load(model: nn.Module, quantisation: Quantisation = LOSSLESS, *, watch: bool, afresh: bool = False) -> LoadedModel:
+def load(
+    model: nn.Module, quantisation: Quantisation = UNQUANTISED, *, watch: bool, afresh: bool = False
+) -> LoadedModel:
     """The model as it is now. Raises Unsupported if our decoder could differ from it.
 
     While the result of a call with `watch` is in use, later calls give it again after a quick check, until the model
