@@ -1,6 +1,7 @@
 """Triton's interpreter, with bfloat16 as a GPU has it: rounded to nearest, and widened for a product."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from . import streams
 
 lock = threading.RLock()  # the interpreter's state is global
 stock_cast, stock_run = InterpreterBuilder.cast_impl, InterpretedFunction.run
-stock_patch = interpreter._patch_lang_tensor
+stock_patch, stock_patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+patched = set()  # the modules whose functions this launch has called
 
 
 def widened(handle):
@@ -44,9 +46,18 @@ def patch_tensor(tensor, scope):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def patch_language(function):
+    """Triton patches its whole language again at every call of a device function, which is half of a launch's time."""
+    if function.__module__ in patched:
+        return None
+    patched.add(function.__module__)
+    return stock_patch_language(function)
+
+
 def run(function, *args, **kwargs):
     def launch():
         with lock, unguarded(), np.errstate(all="ignore"):
+            patched.clear()
             stock_run(function, *args, **kwargs)
 
     streams.launch_kernel(streams.current_stream().cuda_stream, function.__name__, kwargs["grid"], launch)
@@ -57,3 +68,7 @@ def install(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
     monkeypatch.setattr(InterpretedFunction, "run", run)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_language)
+    # It would compute each 32-bit operation twice, for an assertion that only its debug mode makes.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
