@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers as hf
 from tables import print_table, ratio
-from turns import SMALL, TEXT, in_turn, run_parts
+from turns import SMALL, TEXT, alternating, in_turn, run_parts, seconds_of
 
 import graphswitch as gs
 from graphswitch.eager.cpu import with_team
@@ -42,11 +42,8 @@ def compare(
         twin = twin_of_model(model)
         twin.forward = _with_compiled_decode(twin.forward)
         runs["compiled"] = partial(timed, partial(twin.generate, **inputs), "stock", cache_implementation="static")
-    waits = {label: sum(in_turn({label: run}, 1)[label]) for label, run in runs.items()}
-    results: dict[str, list[tuple[float, float]]] = {label: [] for label in runs}
-    for round_ in range(rounds):
-        for label in list(runs)[:: -1 if round_ % 2 else 1]:
-            results[label].append(runs[label]())
+    waits = {label: seconds_of(run) for label, run in runs.items()}
+    results = alternating(runs, rounds)
     rows = [[name, "tokens/s", "decode over stock", "first token over stock", "first call's extra wait, s"]]
     first, step = ({label: [each[i] for each in result] for label, result in results.items()} for i in range(2))
     for label in runs:

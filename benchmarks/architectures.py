@@ -6,9 +6,10 @@ from statistics import median
 import exports
 import numpy as np
 import torch
-from contenders import LlamaCpp, Transformers, Work
+from contenders import Transformers, Work
+from peers import LlamaCpp
 from tables import print_table, ratio
-from turns import run_parts
+from turns import alternating, run_parts
 from worker import Worker
 
 PROMPT = np.random.default_rng(0).integers(1000, 30_000, 512).tolist()
@@ -26,19 +27,10 @@ def compare(name: str, rounds: int) -> None:
         logits = workers[label].ask("all_logits", PROMPT[:8])[-1]
         if (error := np.std(logits - expected) / np.std(expected)) > 0.25:
             raise SystemExit(f"{label} is not running the same model: its logits are {error:.0%} off")
-    decode: dict[str, list[float]] = {label: [] for label in (*workers, "alone")}
-    prefill: dict[str, list[float]] = {label: [] for label in ("replay", *peers)}
-    for round_ in range(-1, rounds):
-        for label in list(decode)[:: -1 if round_ % 2 else 1]:
-            is_alone = label == "alone"
-            rate = (
-                workers["replay"].ask("linear_layers_alone")
-                if is_alone
-                else DECODE.decode_rate(workers[label].run(DECODE))
-            )
-            decode[label] += [rate] * (round_ >= 0)
-        for label in list(prefill)[:: -1 if round_ % 2 else 1] if round_ >= 0 else ():
-            prefill[label].append(PREFILL.prefill_rate(workers[label].run(PREFILL)))
+    decoding = {label: partial(worker.rate, DECODE) for label, worker in workers.items()}
+    decoding["alone"] = partial(workers["replay"].ask, "linear_layers_alone")
+    decode = {label: rates[1:] for label, rates in alternating(decoding, rounds + 1).items()}
+    prefill = alternating({label: partial(workers[label].rate, PREFILL) for label in ("replay", *peers)}, rounds)
     rows = [[name, "tokens/s", "over llama.cpp", "over the linear layers alone"]]
     for work, rates in (("decode", decode), ("prefill", prefill)):
         best = max((rates[peer] for peer in peers), key=median, default=None)

@@ -13,30 +13,27 @@ from typing import Any
 
 import exports
 import torch
-from contenders import LlamaCpp, OnEngine, Work
-from quantised import compare
+from contenders import OnEngine, Work
+from peers import LlamaCpp
 from tables import print_table, ratio
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from turns import LARGER, SMALL, TEXT, run_parts
+from turns import LARGER, SMALL, TEXT, lead, run_parts
 from worker import Worker, check_same_model
 
 import graphswitch as gs
 
 _OPENING = """
 import json, sys, time
-import transformers
+import memory, transformers
 import graphswitch as gs
-
-def resident(field):
-    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) * 1024
 
 gs.Engine(sys.argv[2], mode="replay").generate([[5, 6]], gs.SamplingParams(2))  # which imports all that is needed
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[3])
 open("/proc/self/clear_refs", "w").write("5")
-before, start = resident("VmRSS"), time.perf_counter()
+before, start = memory.resident(), time.perf_counter()
 engine = gs.Engine(sys.argv[1], tokenizer, mode="replay")
 engine.generate([[5, 6]], gs.SamplingParams(1))
-print(json.dumps([time.perf_counter() - start, resident("VmHWM") - before]))
+print(json.dumps([time.perf_counter() - start, memory.peak() - before]))
 """
 
 
@@ -94,7 +91,7 @@ def opening(rounds: int) -> None:
             runs: dict[str, list[list[float]]] = {name: [] for name in files}
             for _, name in product(range(rounds), files):
                 words = [sys.executable, "-c", _OPENING, files[name], scratch if name == "16 bits" else first, model]
-                runs[name].append(json.loads(subprocess.run([*map(str, words)], capture_output=True).stdout))
+                runs[name].append(json.loads(subprocess.check_output([*map(str, words)], cwd=Path(__file__).parent)))
             for name, path in files.items():
                 own, plain_ones = ([run[0] for run in runs[each]] for each in (name, "16 bits"))
                 share = median(run[1] for run in runs[name]) / _size(path)
@@ -112,7 +109,7 @@ def speed(rounds: int) -> None:
         workers = {"graphswitch": Worker(partial(OnEngine, _gguf(model), threads))}
         workers |= {f"flash {on}": Worker(partial(LlamaCpp, _gguf(model), threads, on)) for on in (True, False)}
         check_same_model(workers, ids[:32], tolerance=0.5)
-        rows.append([model, *(compare(list(workers.values()), work, rounds) for work in works.values())])
+        rows.append([model, *(lead(list(workers.values()), work, rounds) for work in works.values())])
         for worker in workers.values():
             worker.close()
     print_table(rows)

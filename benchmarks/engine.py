@@ -3,14 +3,14 @@
 import random
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
+import memory
 import torch
 import transformers as hf
 from tables import print_table, ratio
-from turns import LARGER, SMALL, TEXT, in_turn, run_parts
+from turns import LARGER, SMALL, TEXT, in_turn, run_parts, seconds_of
 
 import graphswitch as gs
 
@@ -99,8 +99,8 @@ def many(rounds: int) -> None:
     requests = draw_requests(engine.tokenizer, 200, (4, 12), (2, 8))
     rows, done = [["requests in a call", "seconds", "requests so far", "resident MB"]], 0
     for copies in (1, 1, 10, 1):
-        (seconds,) = in_turn({"": partial(on_engine, engine, requests * copies)}, 1)[""]
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+        seconds = seconds_of(partial(on_engine, engine, requests * copies))
+        resident = memory.resident() / 2**20
         rows.append([f"{200 * copies:,}", f"{seconds:.1f}", f"{(done := done + 200 * copies):,}", f"{resident:,.0f}"])
     print_table(rows)
 

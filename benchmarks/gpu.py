@@ -14,6 +14,7 @@ import torch
 import transformers as hf
 from tables import print_table
 from torch import Tensor
+from turns import alternating
 
 import graphswitch as gs
 
@@ -77,10 +78,7 @@ def main() -> None:
         except Exception:
             print(f"{turn[0]} has failed at {turn[1]}:\n{traceback.format_exc()}")
             del turns[turn]
-    rates: dict[tuple[str, str], list[float]] = {turn: [] for turn in turns}
-    for round_ in range(options.rounds):
-        for turn in list(turns)[:: 1 if round_ % 2 else -1]:
-            rates[turn].append(turns[turn]())
+    rates = alternating(turns, options.rounds)
     report(model, device, list(contenders), list(works), rates)
     raise SystemExit(len(rates) < len(works) * (len(contenders) - 1) + 1)
 

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import exports
-from contenders import IkLlamaCpp, LlamaCpp, OpenVino
+from peers import IkLlamaCpp, LlamaCpp, OpenVino
 from worker import Recipe
 
 PEERS = LLAMA, IK_LLAMA, OPENVINO = "llama.cpp", "ik_llama.cpp", "OpenVINO"

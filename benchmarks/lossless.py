@@ -8,10 +8,9 @@ from pathlib import Path
 import exports
 import numpy as np
 from contenders import Transformers, Work
-from quantised import compare
 from tables import print_table
 from transformers import AutoTokenizer
-from turns import SMALL, TEXT
+from turns import SMALL, TEXT, lead
 from worker import Worker
 
 
@@ -33,7 +32,7 @@ def main() -> None:
             with_packing, without = (worker.run(Work(ids[:1], 1))[0] for worker in workers)
             if not np.array_equal(*(worker.ask("all_logits", ids[:8]) for worker in workers)):
                 raise SystemExit("the packed weights gave other logits")
-            speed = compare(workers, Work(ids, options.tokens), options.rounds)
+            speed = lead(workers, Work(ids, options.tokens), options.rounds)
             memory = packed.peak_megabytes() / plain.peak_megabytes()
             rows.append([f"`{mode}`", speed, f"{with_packing - without:.1f}", f"{memory:.2f}"])
             for worker in workers:

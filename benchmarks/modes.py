@@ -2,8 +2,6 @@
 
 import argparse
 import tempfile
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -15,7 +13,7 @@ import numpy as np
 from contenders import CompiledTransformers, Contender, Transformers, Work
 from tables import print_table, ratio
 from transformers import AutoTokenizer
-from turns import SMALL, TEXT
+from turns import SMALL, TEXT, alternating
 from worker import Worker, check_same_model
 
 MODES = ("eager", "replay", "graph")
@@ -70,20 +68,13 @@ def first_call(worker: Worker, work: Work) -> Start:
 
 
 def measure(workers: dict[str, Worker], works: dict[str, Work], rounds: int) -> Rates:
-    turns = [
-        (job, name)
-        for name in workers
+    turns = {
+        (job, name): partial(worker.rate, work)
+        for name, worker in workers.items()
         for job, work in works.items()
         if name in MODES or job == "decode" or (name != COMPILED and not work.sampling)
-    ]
-    rates: Rates = defaultdict(list)
-    for round_ in range(-1, rounds):  # the first round only warms up
-        for job, name in turns[:: 1 if round_ % 2 else -1]:
-            time.sleep(0.1)  # lets the previous contender's threads stop spinning
-            work, times = works[job], workers[name].run(works[job])
-            if round_ >= 0:
-                rates[job, name].append(work.decode_rate(times) if work.new_tokens > 1 else work.prefill_rate(times))
-    return dict(rates)
+    }
+    return {turn: rates[1:] for turn, rates in alternating(turns, rounds + 1).items()}  # the first only warms up
 
 
 def print_ratios(rates: Rates, starts: dict[str, Start], peaks: dict[str, float]) -> None:
@@ -94,6 +85,7 @@ def print_ratios(rates: Rates, starts: dict[str, Start], peaks: dict[str, float]
         [
             ["", *MODES],
             ["decode, tokens/s", *(f"{median(rates['decode', mode]):.1f}" for mode in MODES)],
+            row("decode over replay", "decode", "replay"),
             row("decode over transformers", "decode", "transformers"),
             row(f"decode over {COMPILED}", "decode", COMPILED),
             row("prefill over transformers", "prefill", "transformers"),

@@ -5,12 +5,12 @@ import random
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 import transformers as hf
+from memory import resident
 from tables import print_table, ratio
 from turns import SMALL, in_turn, run_parts
 
@@ -79,8 +79,7 @@ def memory(rounds: int) -> None:
     for calls in range(1, 2001):
         generate(model, opening + new_tokens(97), 2)
         if calls in (1, 250, 500, 1000, 1500, 2000):
-            resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-            sizes = (f"{size / 2**20:,.0f}" for size in (resident, gs.idle_memory()))
+            sizes = (f"{size / 2**20:,.0f}" for size in (resident(), gs.idle_memory()))
             rows.append([f"{calls:,}", *sizes, f"{time.perf_counter() - start:.0f}"])
     print_table(rows)
 

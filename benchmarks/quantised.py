@@ -5,14 +5,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from contenders import Transformers, Work
 from exports import for_llama_cpp
 from lineup import GGUF_TYPES, LLAMA, settings_of
-from tables import print_table, ratio
+from tables import print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from turns import SMALL, TEXT
+from turns import SMALL, TEXT, lead
 from worker import Worker
 
 
@@ -41,7 +40,7 @@ def main() -> None:
                 raise SystemExit("llama.cpp is missing; `make bench` installs it")
             workers = [Worker(partial(ours, quantize=kind))]
             workers += [each.start() for each in settings_of(LLAMA, options.model, options.threads, kind).values()]
-            speeds = [compare(workers, work, options.rounds) for work in works.values()]
+            speeds = [lead(workers, work, options.rounds) for work in works.values()]
             counts = workers[0].ask("weight_bytes"), Path(path).stat().st_size
             sizes = ", ".join(f"{count / 1e6:.1f}" for count in counts)
             divergences = map(divergence, (workers[0], workers[-1]))  # llama.cpp's with plain attention
@@ -52,22 +51,11 @@ def main() -> None:
         if not options.cache:
             return
         workers = [Worker(partial(ours, quantize_cache=kind)) for kind in ("int8", None)]
-        speed = compare(workers, Work(ids[:2048], 64), options.rounds)
+        speed = lead(workers, Work(ids[:2048], 64), options.rounds)
         heading = ["cache", "decode after 2,048 tokens, over bf16", "KL"]
         print_table([heading, ["int8, bf16", speed, ", ".join(map(divergence, workers))]])
         for worker in workers:
             worker.close()
-
-
-def compare(workers: list[Worker], work: Work, rounds: int) -> str:
-    """The first worker against the faster of the others."""
-
-    def seconds(worker: Worker) -> float:
-        times = worker.run(work)
-        return times[-1] - times[0] * (work.new_tokens > 1)
-
-    ours, *theirs = np.array([list(map(seconds, workers)) for _ in range(rounds + 1)])[1:].T.tolist()
-    return ratio(min(theirs, key=lambda each: float(np.median(each))), ours)
 
 
 if __name__ == "__main__":

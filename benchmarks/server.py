@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import exports
 import jsonschema
+import memory
 import torch
 from tables import print_table, ratio
 from turns import SMALL, TEXT, run_parts
@@ -191,8 +192,7 @@ def soak(_: int) -> None:
         solo, rows = [server.ask(kind | {"cache_salt": "alone"}).text for kind in kinds], [["requests", "wrong", "MB"]]
         for first in range(0, 5000, 1000):
             wrong = 1000 - sum(pool.map(is_right, range(first, first + 1000)))
-            pages = int(Path(f"/proc/{server.pid}/statm").read_text().split()[1])
-            rows.append([f"{first + 1000:,}", str(wrong), f"{pages * 4096 / 1e6:,.0f}"])
+            rows.append([f"{first + 1000:,}", str(wrong), f"{memory.resident(server.pid) / 1e6:,.0f}"])
     print_table(rows)
 
 

@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import memory
 from contenders import Work
 
 _SPARE_BYTES = 2 * 2**30  # for a process's libraries, cache and activations
@@ -26,12 +27,16 @@ class Worker:
         times: list[float] = self.ask("run", work)
         return times
 
+    def rate(self, work: Work) -> float:
+        """Of decode, or of prefill if the work is a single token."""
+        time.sleep(0.1)  # lets the previous contender's threads stop spinning
+        return (work.decode_rate if work.new_tokens > 1 else work.prefill_rate)(self.run(work))
+
     def ask(self, method: str, *arguments: Any) -> Any:
         return self._exchange((method, arguments))
 
     def peak_megabytes(self) -> float:
-        """The most that the process has had resident. Linux only."""
-        return _bytes_in(f"/proc/{self._process.pid}/status", "VmHWM") / 2**20
+        return memory.peak(self._process.pid) / 2**20
 
     def close(self) -> None:
         self._pipe.close()
@@ -63,7 +68,7 @@ class Pool(Mapping[str, Worker]):
 
     def __getitem__(self, name: str) -> Worker:
         if name not in self._running:
-            while self._running and _bytes_in("/proc/meminfo", "MemAvailable") < self.room + _SPARE_BYTES:
+            while self._running and memory.available() < self.room + _SPARE_BYTES:
                 self._running.pop(next(iter(self._running))).close()
             self._running[name] = self.recipes[name].start()
         self._running[name] = self._running.pop(name)
@@ -91,11 +96,6 @@ def check_same_model(workers: Mapping[str, Worker], prompt: list[int], tolerance
         for beginning, logits in zip(beginnings, expected, strict=True):
             if logits.max() - logits[worker.ask("likeliest", beginning)] > tolerance * logits.std():
                 raise SystemExit(f"{name} is not running the same model: it picks another token")
-
-
-def _bytes_in(path: str, field: str) -> int:
-    lines = Path(path).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 
 def _serve(pipe: "Connection[Any, Any]") -> None:

@@ -1,0 +1,20 @@
+"""Memory as Linux reports it, in bytes."""
+
+from pathlib import Path
+
+
+def resident(process: int | str = "self") -> int:
+    return _field(f"/proc/{process}/status", "VmRSS")
+
+
+def peak(process: int | str = "self") -> int:
+    """The most that it has had resident."""
+    return _field(f"/proc/{process}/status", "VmHWM")
+
+
+def available() -> int:
+    return _field("/proc/meminfo", "MemAvailable")
+
+
+def _field(path: str, name: str) -> int:
+    return next(int(line.split()[1]) for line in Path(path).read_text().splitlines() if line.startswith(name)) * 1024
