@@ -1,13 +1,9 @@
 """Programs that were written for OpenAI's API, against the real server."""
 
-import json
-
-import lm_eval
 import pydantic
 import pytest
-import torch
 from langchain_openai import ChatOpenAI
-from lm_eval.tasks import TaskManager
+from long import harness
 from server.hosting import NAME, hosted
 
 import graphswitch as gs
@@ -15,11 +11,6 @@ import graphswitch as gs
 pytestmark = pytest.mark.long
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTIONS = [("The capital of France is", ["Paris", "a small town"]), ("Water freezes at", ["zero degrees", "noon"])]
-TASKS = {
-    "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": 0},
-    "generate_until": {"doc_to_target": "{{choices[0]}}", "generation_kwargs": {"until": ["."], "max_gen_toks": 8}},
-}
 
 
 class Place(pydantic.BaseModel):
@@ -44,18 +35,10 @@ def test_langchain_chats_streams_parses_and_calls_tools(server):
     assert call["name"] == "Place" and Place(**call["args"])
 
 
-@pytest.mark.parametrize("kind", TASKS)
+@pytest.mark.parametrize("kind", ["multiple_choice", "generate_until"])
 def test_the_evaluation_harness_gets_the_scores_that_it_gets_from_transformers(server, kind, tmp_path):
-    (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": t, "choices": c}) for t, c in QUESTIONS))
-    source = {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path)}
-    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": source, "test_split": "test"}
-    task |= {"output_type": kind, "doc_to_text": "{{text}}"} | TASKS[kind]
-
     def answers(backend, **options):
-        more = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "batch_size": 2}
-        found = lm_eval.simple_evaluate(backend, options, [dict(task)], device="cpu", **more)
-        return torch.utils._pytree.tree_leaves([sample["resps"] for sample in found["samples"]["local"]])
+        return harness.evaluate(kind, tmp_path, backend, options, device="cpu", batch_size=2)
 
-    expected = answers("hf", pretrained=SMOL, dtype="float32")
     served = answers("local-completions", model=NAME, base_url=f"{server.url}/completions", tokenizer=SMOL)
-    assert served == [pytest.approx(x, rel=1e-4) if isinstance(x, float) else x for x in expected]
+    assert served == harness.nearly(answers("hf", pretrained=SMOL, dtype="float32"))
