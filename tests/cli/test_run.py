@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
 from graphswitch.cli import app
@@ -61,6 +62,7 @@ def child():
 """
 
 
+@pytest.mark.long
 def test_a_module_runs_as_with_python_m_and_its_children_are_in_the_mode(tmp_path):
     (tmp_path / "family").mkdir(), (tmp_path / "site").mkdir()
     (tmp_path / "family/__init__.py").write_text(CHILD), (tmp_path / "family/__main__.py").write_text(PACKAGE)

@@ -168,7 +168,7 @@ target = GPUTarget("cuda", ARCH, 32)
 driver = {"get_current_device": lambda: 0, "get_current_stream": lambda device: 0, "get_current_target": lambda: target}
 triton.runtime.driver.set_active(SimpleNamespace(**driver))
 torch.cuda.get_device_capability = lambda device: divmod(ARCH, 10)
-if HEAD_DIM == 128:
+if "bfloat16" in sys.argv:  # it takes every dtype, so once is enough
     build_cuda_c()
 for name in sys.argv[3:] or ("bfloat16", "float16", "float32"):
     build_triton(getattr(torch, name))

@@ -9,11 +9,11 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from sweeps import mostly_long
 
 FOLDER = Path(__file__).parents[2] / "eager"
 SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # for a block
 MATRIX_KERNELS = {"_matmul", "_gated_matmul", "_by_tiles", "_by_spans", "_routed"}
+CUDA_C_KERNEL = r"__global__ void\s+(?:__launch_bounds__\(\d+\)\s+)?(\w+)\("
 
 
 def build(arch, head_dim, *dtypes):
@@ -28,9 +28,8 @@ def names_in(files, pattern):
     return {name for path in FOLDER.glob(files) for name in re.findall(pattern, path.read_text())}
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype"), mostly_long([*product(SHARED_KB, ["bfloat16", "float16", "float32"])], (90, "bfloat16"))
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("arch", "dtype"), [*product(SHARED_KB, ["bfloat16", "float16", "float32"])])
 def test_every_kernel_fits_at_the_shapes_of_an_8b_llama_and_its_trial_builds_the_same_binary(arch, dtype):
     built = build(arch, 128, dtype)
     launched = names_in("triton/*.py", r"(?m)^ +(_\w+)\[.*\]\(") | names_in("cupy/*.py", r'launch\(\s*"\w+", "(\w+)"')
@@ -38,6 +37,12 @@ def test_every_kernel_fits_at_the_shapes_of_an_8b_llama_and_its_trial_builds_the
     assert [each for each in built if each.get("untried")] == []
     assert [each for each in built if each["spilt"] or each["shared"] > SHARED_KB[arch] * 1024] == []
     assert all(each["tensor_cores"] and each["wide_loads"] for each in built if each["kernel"] in MATRIX_KERNELS)
+
+
+def test_the_cuda_c_and_attention_build_for_hopper():
+    built = build(90, 64, "bfloat16")
+    assert {"_by_tiles", "_by_spans", *names_in("cupy/*.cu", CUDA_C_KERNEL)} < {each["kernel"] for each in built}
+    assert [each for each in built if each["spilt"]] == []
 
 
 @pytest.mark.long

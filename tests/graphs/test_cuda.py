@@ -53,6 +53,7 @@ def test_a_decode_step_with_its_sampler_is_one_graph(cuda, make, lengths):
     assert [graph.replays for graph in cuda.graphs] == [0, 3]  # the prefill's; after the warm-up
 
 
+@pytest.mark.long
 def test_a_processor_runs_between_replays_and_all_graphs_share_a_pool(cuda):
     def run(mode, *lengths):
         inputs = {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(*lengths).items()}

@@ -46,6 +46,7 @@ def cut_short(cache):
     return len(libraries)
 
 
+@pytest.mark.long
 def test_a_later_process_uses_the_cache_and_builds_again_what_was_cut_short(tmp_path):
     assert hits_and_misses(start(tmp_path, "0.5")) == (0, 3)
     assert cut_short(tmp_path) >= 2

@@ -87,7 +87,7 @@ def test_float32_logits_equal_stock_s_on_drawn_configs(name, share):
     check()
 
 
-@pytest.mark.parametrize("name", mostly_long(tiny.ARCHITECTURES, "Gemma3", "DeepseekV3"))
+@pytest.mark.parametrize("name", mostly_long(tiny.ARCHITECTURES, "DeepseekV3"))
 def test_it_compiles_and_captures(name):
     with gs.mode("graph") as scope:
         assert_stock_s(tiny.model(name), "graph", [20, 3])

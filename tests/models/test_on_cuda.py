@@ -55,7 +55,8 @@ def test_a_seed_gives_references_tokens(cuda, mode):
     assert bool(cuda.graphs) == (mode == "replay")
 
 
-@pytest.mark.parametrize("dtype", mostly_long([torch.float32, torch.bfloat16], torch.bfloat16))
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cuda, dtype):
     model, inputs = tiny.llama(dtype).to(cuda.device), prompts(cuda, 70, 3, 9)
     first = {name: tensor[:1] for name, tensor in inputs.items()}
@@ -69,6 +70,7 @@ def test_when_invariant_a_requests_bits_do_not_depend_on_batch_chunks_or_mode(cu
     assert torch.equal(recomputed[:, 0], alone.logits[-1])
 
 
+@pytest.mark.long
 def test_a_warm_up_captures_every_bucket(cuda):
     model = tiny.llama().to(cuda.device)
     report = gs.warm_up(model, "replay", max_batch_size=2, max_length=12)
