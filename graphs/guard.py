@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import user_frame
+from graphswitch.ops.trees import tensors_in
 
 from .identity import aliases
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .registry import Arguments, Op, tensors_in
+from .registry import Arguments, Op
 from .tolerance import agrees, allowance
+from .trees import tensors_in
 
 _NOISE = 2**-16
 _SHAKES = 8  # where two large terms decide a result, the signs of one shake often cancel

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
@@ -18,6 +18,7 @@ from .dlpack import call_with_arrays, is_foreign
 from .draw import Draw
 from .scope import Scope, active_scope, default, innermost
 from .shapes import TensorType, bind_dims
+from .trees import tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -324,15 +325,6 @@ def _note_traced(name: str) -> None:
 
 
 assume_constant_result(_note_traced)  # so Dynamo really calls it, once, as it traces
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in a value, through any lists and tuples."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def obstacle(values: Sequence[Any]) -> str | None:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops.oracle import disagreement, results_of
-from graphswitch.ops.registry import Arguments, Op, Values, tensors_in
+from graphswitch.ops.registry import Arguments, Op, Values
 from graphswitch.ops.scope import is_invariant
 from graphswitch.ops.shapes import FLOATS
+from graphswitch.ops.trees import tensors_in
 
 from .likeness import binary_of, calls_like, judged_part
 from .samples import samples_of

@@ -14,12 +14,13 @@ from torch import Tensor, UntypedStorage
 
 from graphswitch.graphs.generated import cpu_recording
 from graphswitch.graphs.guard import unguarded
-from graphswitch.ops.registry import TORCH, Op, tensors_in
+from graphswitch.ops.registry import TORCH, Op
 from graphswitch.ops.scope import active_scope
+from graphswitch.ops.trees import mapped, tensors_in
 
 from .layouts import NoKernel, apply
 from .lowering import RULES
-from .trace import Memory, Node, Trace, Value, mapped, values_in
+from .trace import Memory, Node, Trace, Value, values_in
 
 
 def run_natively(trace: Trace, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -100,14 +100,3 @@ def values_in(tree: Any) -> Iterator[Value]:
     elif isinstance(tree, list | tuple | dict):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from values_in(item)
-
-
-def mapped(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    """With the function applied to each leaf of that kind. It is several times quicker than torch's `tree_map`."""
-    if isinstance(tree, kind):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {name: mapped(item, kind, function) for name, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", tuple)(mapped(item, kind, function) for item in tree)
-    return tree

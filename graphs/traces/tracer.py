@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphswitch.graphs.guard import noticing_host_reads, unguarded
-from graphswitch.ops.registry import Op, Values, tensors_in
+from graphswitch.ops.registry import Op, Values
 from graphswitch.ops.scope import Scope
+from graphswitch.ops.trees import mapped, tensors_in
 
-from .trace import Memory, Node, Trace, Value, mapped, values_in
+from .trace import Memory, Node, Trace, Value, values_in
 
 aten = torch.ops.aten
 _PLUMBING = ("torch.", "graphswitch.")

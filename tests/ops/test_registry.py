@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
 from graphswitch.ops import Dense, embedding, linear, rms_norm
-from graphswitch.ops.registry import Op, tensors_in
+from graphswitch.ops.registry import Op
+from graphswitch.ops.trees import tensors_in
 from graphswitch.testing.drawing import HypothesisDraw
 
 OPS = [value for value in vars(gs.ops).values() if isinstance(value, Op)]

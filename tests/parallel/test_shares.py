@@ -19,7 +19,7 @@ from graphswitch.engine.request import Request, Settings
 from graphswitch.models import Unsupported, read_model
 from graphswitch.models.sharding import Place, sharded
 from graphswitch.ops import collectives
-from graphswitch.ops.registry import tensors_in
+from graphswitch.ops.trees import tensors_in
 
 
 def held(decoder):

@@ -23,6 +23,20 @@ def remove(module, name):
     sys.modules[module] = twin
 
 
+def remove_public(name):
+    def lookup(wanted):
+        if wanted == name:
+            raise AttributeError(name)
+        return getattr(hf, wanted)
+
+    sys.modules["transformers"] = twin = types.ModuleType("transformers")
+    twin.__getattr__, twin.__path__, twin.__spec__ = lookup, hf.__path__, hf.__spec__
+
+
+def rename_a_processor_s_setting():
+    hf.TemperatureLogitsWarper.__init__ = lambda self, temperature: setattr(self, "heat", temperature)
+
+
 def remove_module(module):
     sys.modules[f"transformers.{module}"] = None
 
@@ -55,6 +69,8 @@ CHANGES = {
             "modeling_outputs.CausalLMOutputWithPast",
         )
     },
+    **{name: partial(remove_public, name) for name in ("AttentionMaskInterface", "DynamicCache", "MinPLogitsWarper")},
+    "TemperatureLogitsWarper.temperature": rename_a_processor_s_setting,
     "modeling_rope_utils.ROPE_INIT_FUNCTIONS": partial(remove_module, "modeling_rope_utils"),
     "cache_utils.DynamicLayer.crop": add_an_argument,
     "modeling_utils.ALL_ATTENTION_FUNCTIONS._global_mapping": hide_the_attention_table,

@@ -1,6 +1,7 @@
 """A transformers that we do not know gives stock's answer with a reason, or else an error that names what it lacks."""
 
 import ast
+import fnmatch
 import inspect
 from pathlib import Path
 
@@ -28,7 +29,9 @@ def test_the_installed_transformers_has_all_that_we_take_from_it():
     assert all(getattr(internals, name) for name in internals._FOUND_ON_USE)
 
 
-def test_no_other_module_imports_from_below_transformers_top_level():
+def importers(pattern):
+    """The files of the toolkit that import a module of such a name."""
+
     def modules_in(path):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
@@ -36,9 +39,17 @@ def test_no_other_module_imports_from_below_transformers_top_level():
             elif isinstance(node, ast.ImportFrom):
                 yield node.module or ""
 
-    paths = list((Path(__file__).parents[2] / "toolkit").rglob("*.py"))
-    deep = [(path.name, name) for path in paths for name in modules_in(path) if name.startswith("transformers.")]
-    assert paths and not deep
+    paths = (Path(__file__).parents[2] / "toolkit").rglob("*.py")
+    return [path for path in paths if fnmatch.filter(modules_in(path), pattern)]
+
+
+def test_no_module_imports_from_below_transformers_top_level():
+    assert importers("transformers.*") == []
+
+
+def test_the_decorator_takes_all_of_transformers_through_one_module():
+    folders = "adapter", "engine", "models", "swapped", "switch", "traced"
+    assert [path.name for path in importers("transformers") if path.parent.name in folders] == ["internals.py"]
 
 
 def with_other_arguments(function):

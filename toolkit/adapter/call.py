@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
 
 from graphswitch.engine.media import Media
 from graphswitch.engine.request import FOREVER
 from graphswitch.engine.sharing import SharedCore, core_of
 from graphswitch.engine.speculation import Speculator
+from graphswitch.models.internals import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+)
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.provenance import is_library_code

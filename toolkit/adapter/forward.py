@@ -11,13 +11,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationMixin
 
 from graphswitch.engine.media import Array
 from graphswitch.engine.scoring import Rows, score_rows
 from graphswitch.engine.sharing import core_of
 from graphswitch.graphs import idle
-from graphswitch.models.internals import BaseModelOutputWithPast, CausalLMOutputWithPast
+from graphswitch.models.internals import BaseModelOutputWithPast, CausalLMOutputWithPast, DynamicCache, GenerationMixin
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.reading import Unsupported

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
 
 from graphswitch.engine.pages import Pages
 from graphswitch.engine.request import FOREVER, NoValidToken, Request, Settings
 from graphswitch.engine.sampler import Sampler
 from graphswitch.engine.sharing import CoreClient
 from graphswitch.graphs import idle
-from graphswitch.models.internals import GenerateDecoderOnlyOutput
+from graphswitch.models.internals import DynamicCache, GenerateDecoderOnlyOutput
 from graphswitch.models.registry import description_of
 from graphswitch.models.step import Output
 from graphswitch.ops import Finish

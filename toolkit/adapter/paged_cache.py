@@ -12,12 +12,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from graphswitch.engine.kv_cache import KVCache
 from graphswitch.engine.media import Array
 from graphswitch.engine.pages import Pages
-from graphswitch.models.internals import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+from graphswitch.models.internals import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 from graphswitch.models.layer_shapes import LayerShape, layer_shapes
 from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.reading import Unsupported, refuses_unknown_attributes

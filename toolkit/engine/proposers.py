@@ -8,8 +8,8 @@ import numpy as np
 
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.parts import Decoder, Mixture
-from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Scope, active_scope
+from graphswitch.ops.trees import tensors_in
 
 from .core import EngineCore
 from .request import FOREVER, Request

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from graphswitch.ops.registry import Op, Values, tensors_in
+from graphswitch.ops.registry import Op, Values
 from graphswitch.ops.scope import Scope
+from graphswitch.ops.trees import tensors_in
 
 Judge = Callable[[Tensor], None]
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import UntypedStorage
 
 from graphswitch.graphs.recording import Recording, logged
-from graphswitch.ops.registry import Op, Values, tensors_in
+from graphswitch.ops.registry import Op, Values
+from graphswitch.ops.trees import tensors_in
 
 
 class _Call(NamedTuple):

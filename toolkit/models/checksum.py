@@ -1,6 +1,6 @@
 """Checksums of weights, since `weight.data += x` leaves no other trace. A model's take about one decode step."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from graphswitch.eager import cpu
+from graphswitch.graphs.identity import placement
+from graphswitch.ops.trees import tensors_in
 
 _ROW, _ROWS_AT_ONCE = 4096, 4096
 
@@ -18,6 +20,12 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         return cpu.checksums(list(tensors))
     sums: list[int] = torch.stack(list(map(device_checksum, tensors))).tolist()
     return sums
+
+
+def matrix_checksums(weights: object) -> dict[Hashable, int]:
+    """Of every matrix and stack in a tree of weights, by its placement."""
+    matrices = {placement(tensor): tensor for tensor in tensors_in(weights) if tensor.ndim > 1}
+    return dict(zip(matrices, checksums(list(matrices.values())), strict=True))
 
 
 def device_checksum(tensor: Tensor) -> Tensor:

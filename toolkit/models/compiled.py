@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from graphswitch.graphs.compiler import Compiled, specialised
-from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import active_scope
+from graphswitch.ops.trees import tensors_in
 
 from .decoder import Forward, decoder_layer, logits_of
 from .embedding import embed

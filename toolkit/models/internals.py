@@ -1,12 +1,13 @@
-"""All that graphswitch takes from below transformers' top level, which a later version may remove or change.
+"""What graphswitch takes from transformers to run a model, and all that it takes from below the top level.
 
-Importing this never fails for that. If something that running a model needs is gone, a placeholder takes its place,
-and `incompatibility` gives the reason to fall back. What only one feature needs is found when that feature uses it.
+A later version may remove or change any of it, and importing this must not fail. If something that running a model
+needs is gone, a placeholder takes its place, and `incompatibility` gives the reason to fall back. What only one feature
+needs is found when that feature uses it.
 """
 
 import inspect
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -29,6 +30,8 @@ def incompatibility() -> str | None:
 
 def _find(module: str, name: str) -> Any:
     """None if it is gone. Any other failure of the import, such as a missing dependency, is raised as it is."""
+    if not module:
+        return getattr(transformers, name, None)
     try:
         home = import_module(f"transformers.{module}")
     except ModuleNotFoundError as error:
@@ -46,10 +49,16 @@ def _takes(method: Any, arguments: int) -> bool:
     return True
 
 
+def _has(found: Any, attribute: str) -> bool:
+    """A class has the attributes that it gives to its instances, too."""
+    assigned = getattr(getattr(found.__init__, "__code__", None), "co_names", ())
+    return hasattr(found, attribute) or attribute in assigned
+
+
 def _needed(module: str, name: str = "", *attributes: str, **methods: int) -> Any:
     """Each method comes with the number of arguments that it is called with. A placeholder is an empty class."""
-    found, path = _find(module, name), f"{module}.{name}".rstrip(".")
-    changed = [f"{path}.{each}" for each in attributes if not hasattr(found, each)]
+    found, path = _find(module, name), f"{module}.{name}".strip(".")
+    changed = [f"{path}.{each}" for each in attributes if not _has(found, each)]
     changed += [f"{path}.{each}" for each, count in methods.items() if not _takes(getattr(found, each, None), count)]
     if found is not None and not changed:
         return found
@@ -67,6 +76,45 @@ CausalLMOutputWithPast = _needed("modeling_outputs", "CausalLMOutputWithPast")
 ROPE_INIT_FUNCTIONS = _needed("modeling_rope_utils", "ROPE_INIT_FUNCTIONS")
 ALL_ATTENTION_FUNCTIONS = _needed("modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_global_mapping", "_local_mapping")
 import_utils = _needed("utils.import_utils")
+
+if TYPE_CHECKING:
+    from transformers import AttentionInterface as AttentionInterface
+    from transformers import AttentionMaskInterface as AttentionMaskInterface
+    from transformers import Cache as Cache
+    from transformers import DynamicCache as DynamicCache
+    from transformers import GenerationConfig as GenerationConfig
+    from transformers import GenerationMixin as GenerationMixin
+    from transformers import LogitsProcessorList as LogitsProcessorList
+    from transformers import PreTrainedConfig as PreTrainedConfig
+    from transformers import PreTrainedModel as PreTrainedModel
+    from transformers import PreTrainedTokenizerBase as PreTrainedTokenizerBase
+    from transformers import StoppingCriteriaList as StoppingCriteriaList
+else:
+    AttentionInterface = _needed("", "AttentionInterface")
+    AttentionMaskInterface = _needed("", "AttentionMaskInterface")
+    Cache = _needed("", "Cache")
+    DynamicCache = _needed("", "DynamicCache")
+    GenerationConfig = _needed("", "GenerationConfig")
+    GenerationMixin = _needed("", "GenerationMixin")
+    LogitsProcessorList = _needed("", "LogitsProcessorList")
+    PreTrainedConfig = _needed("", "PreTrainedConfig")
+    PreTrainedModel = _needed("", "PreTrainedModel")
+    PreTrainedTokenizerBase = _needed("", "PreTrainedTokenizerBase")
+    StoppingCriteriaList = _needed("", "StoppingCriteriaList")
+
+_FILTER = "filter_value", "min_tokens_to_keep"
+EosTokenCriteria = _needed("", "EosTokenCriteria", "eos_token_id")
+MaxLengthCriteria = _needed("", "MaxLengthCriteria", "max_length")
+MinLengthLogitsProcessor = _needed("", "MinLengthLogitsProcessor", "eos_token_id", "min_length")
+MinNewTokensLengthLogitsProcessor = _needed(
+    "", "MinNewTokensLengthLogitsProcessor", "eos_token_id", "min_new_tokens", "prompt_length_to_skip"
+)
+RepetitionPenaltyLogitsProcessor = _needed("", "RepetitionPenaltyLogitsProcessor", "penalty", "prompt_ignore_length")
+SuppressTokensLogitsProcessor = _needed("", "SuppressTokensLogitsProcessor", "suppress_tokens")
+TemperatureLogitsWarper = _needed("", "TemperatureLogitsWarper", "temperature")
+TopKLogitsWarper = _needed("", "TopKLogitsWarper", "top_k", *_FILTER)
+TopPLogitsWarper = _needed("", "TopPLogitsWarper", "top_p", *_FILTER)
+MinPLogitsWarper = _needed("", "MinPLogitsWarper", "min_p", *_FILTER)
 
 _FOUND_ON_USE = {
     "get_response_template": "cli.serving.utils",

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
-from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import UNQUANTISED, Quantisation, active_scope
+from graphswitch.ops.trees import tensors_in
 
 from .checksum import checksums
 from .compiled import CompiledForward

@@ -1,33 +1,31 @@
 """A decoder whose linear layers have packed copies beside their matrices."""
 
+from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import torch
 
+from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Packed
 from graphswitch.ops.lossless import pack
+from graphswitch.ops.trees import mapped
 
-from .checksum import checksums
+from .checksum import matrix_checksums
 from .copies import cached_copy
 from .parts import Decoder, Linear
 
 
 def packed(decoder: Decoder) -> Decoder:
     """A layer with a weight that cannot be packed stays as it is, which gives the same bits. So do experts."""
+    parts = decoder.layers, decoder.head
     with torch.inference_mode(False):
-        return decoder._replace(layers=_packed(decoder.layers), head=_packed(decoder.head))
+        layers, head = mapped(parts, Linear, partial(_packed, matrix_checksums(parts)))
+    return decoder._replace(layers=layers, head=head)
 
 
-def _packed(part: Any) -> Any:
-    if not isinstance(part, Linear):
-        return getattr(part, "_make", tuple)(map(_packed, part)) if isinstance(part, tuple) else part
-    if not all(type(weight) is Dense for weight in part.weights):
-        return part
-    matrices = [weight.matrix for weight in part.weights]
-    copies = [
-        cached_copy(m, Packed, checksum, partial(pack, m))
-        for m, checksum in zip(matrices, checksums(matrices), strict=True)
-    ]
-    weights = tuple(Packed(w.matrix, w.bias, *copy) for w, copy in zip(part.weights, copies, strict=True) if copy)
-    return part._replace(weights=weights) if len(weights) == len(matrices) else part
+def _packed(sums: dict[Hashable, int], linear: Linear) -> Linear:
+    if not all(type(weight) is Dense for weight in linear.weights):
+        return linear
+    copies = [cached_copy(w.matrix, Packed, sums[placement(w.matrix)], partial(pack, w.matrix)) for w in linear.weights]
+    weights = tuple(Packed(w.matrix, w.bias, *copy) for w, copy in zip(linear.weights, copies, strict=True) if copy)
+    return linear._replace(weights=weights) if len(weights) == len(copies) else linear

@@ -10,10 +10,10 @@ from torch import Tensor
 from graphswitch.choices import PACKED, check_quantisation
 from graphswitch.graphs.identity import placement
 from graphswitch.ops import Dense, Quantised, quantise
-from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.scope import Quantisation, Scope
+from graphswitch.ops.trees import mapped
 
-from .checksum import checksums
+from .checksum import matrix_checksums
 from .coded import is_coded
 from .copies import cached_copy
 from .lossless import packed
@@ -56,20 +56,18 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
         raise Unsupported(
             "its weights are quantised already, and would only lose by a second rounding; leave out quantize"
         )
-    matrices = {placement(tensor): tensor for tensor in tensors_in(decoder) if tensor.ndim > 1}
-    copy = partial(_copy, dict(zip(matrices, checksums(list(matrices.values())), strict=True)))
+    copy = partial(_copy, matrix_checksums(decoder))
 
-    def convert(part: Any, bits: int) -> Any:
-        if isinstance(part, Linear):
-            return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
-        if isinstance(part, Mixture):
+    def convert(parts: Any, bits: int) -> Any:
+        def rounded(part: Linear | Mixture) -> Linear | Mixture:
+            if isinstance(part, Linear):
+                return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
             if isinstance(part.up[0], Mxfp4):
                 return part
             up, down = (tuple(copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
             return part._replace(up=up, down=down, shared=convert(part.shared, bits))
-        if isinstance(part, tuple):
-            return getattr(part, "_make", tuple)(convert(each, bits) for each in part)
-        return part
+
+        return mapped(parts, (Linear, Mixture), rounded)
 
     def table(embedding: Embedding) -> Embedding:
         if embedding.position_table is not None or not isinstance(embedding.table, Tensor):
@@ -86,7 +84,7 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
 def current_copy(matrix: Tensor, bits: int) -> Quantised:
     """Of one matrix or stack, as its bytes are now."""
     with torch.inference_mode(False), torch.no_grad():
-        return _copy({placement(matrix): checksums([matrix])[0]}, Dense(matrix), bits)
+        return _copy(matrix_checksums(matrix), Dense(matrix), bits)
 
 
 def _copy(sums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:

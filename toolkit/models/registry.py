@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from .compressed_tensors import holds_codes, with_compressed
+from .internals import PreTrainedConfig
 from .parts import Decoder
 from .reading import Unsupported, check_untouched, check_weights, refuses_unknown_attributes
 

@@ -8,8 +8,8 @@ from graphswitch.engine.speculation import AcceptanceRule
 from graphswitch.engine.storage import host_memory
 from graphswitch.frontend import checks
 from graphswitch.models.parts import Decoder
-from graphswitch.ops.registry import tensors_in
 from graphswitch.ops.speculation import RULES
+from graphswitch.ops.trees import tensors_in
 
 
 def acceptance_rule(rule: str | None, window: int, candidates: int, one_step_stop: bool | None) -> AcceptanceRule:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
+from graphswitch.models.internals import PreTrainedConfig
 from graphswitch.models.parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
 from graphswitch.models.reading import Unsupported, check_kernels_exist, check_untouched, walk
 from graphswitch.models.step import LayerCache, Step

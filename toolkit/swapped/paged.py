@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 import graphswitch.ops as ops
-from graphswitch.models.internals import causal_mask_function
+from graphswitch.models.internals import AttentionInterface, AttentionMaskInterface, Cache, causal_mask_function
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.step import LayerCache, Step
 

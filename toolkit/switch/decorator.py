@@ -8,8 +8,8 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
 from torch import nn
-from transformers import PreTrainedModel
 
+from graphswitch.models.internals import PreTrainedModel
 from graphswitch.ops.scope import active_scope
 
 from .scopes import Options, checked_options, opened

@@ -16,12 +16,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
-from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.assisted import prepare_assisted
 from graphswitch.adapter.call import SKIPPED_METHODS, Call, prepare
 from graphswitch.adapter.generate import generate_rows
-from graphswitch.models.internals import import_utils, incompatibility, reason_for
+from graphswitch.models.internals import GenerationMixin, PreTrainedModel, import_utils, incompatibility, reason_for
 from graphswitch.models.provenance import is_library_code
 from graphswitch.models.reading import Unsupported
 from graphswitch.ops.scope import Scope

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
 
 from graphswitch.adapter.body import is_described_body
 from graphswitch.adapter.checks import check_plain_run
@@ -17,6 +16,7 @@ from graphswitch.adapter.paged_cache import is_paged
 from graphswitch.eager.cpu import tune_for, with_team
 from graphswitch.graphs import idle
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.internals import GenerationMixin, PreTrainedModel
 from graphswitch.models.quantising import rounding_of
 from graphswitch.models.reading import Unsupported, check_kernels_exist, check_transformers
 from graphswitch.ops.scope import Scope, active_scope

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 from graphswitch.eager.cpu import forced_threads
 from graphswitch.ops import linear
 from graphswitch.ops.oracle import disagreement, results_of, type_of
-from graphswitch.ops.registry import REGISTRY, Arguments, Kernel, Op, tensors_in
+from graphswitch.ops.registry import REGISTRY, Arguments, Kernel, Op
 from graphswitch.ops.scope import is_invariant
+from graphswitch.ops.trees import tensors_in
 from graphswitch.switch.scopes import mode
 
 from .drawing import arguments as arguments_of

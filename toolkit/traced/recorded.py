@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
-from transformers import Cache
 
 from graphswitch.eager.cpu import identities
 from graphswitch.graphs.identity import PLAIN
 from graphswitch.graphs.traces.tracer import NotStatic, trace
+from graphswitch.models.internals import Cache
 from graphswitch.models.snapshot import Snapshot
 from graphswitch.models.twin import twin_of_model
 from graphswitch.ops.scope import Scope

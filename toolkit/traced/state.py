@@ -7,11 +7,10 @@ from functools import cache as remembered
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import Cache, PreTrainedConfig
 
 from graphswitch.graphs.identity import PLAIN
 from graphswitch.graphs.traces.tracer import NotStatic
-from graphswitch.models.internals import DynamicLayer, DynamicSlidingWindowLayer
+from graphswitch.models.internals import Cache, DynamicLayer, DynamicSlidingWindowLayer, PreTrainedConfig
 
 _APPENDING = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
 _PLAIN = (*PLAIN, type)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from transformers import Cache
 
 from graphswitch.graphs import idle
 from graphswitch.graphs.traces.player import Player
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.internals import Cache
 from graphswitch.models.reading import Unsupported, check_untouched, walk
 from graphswitch.models.snapshot import Snapshot
 from graphswitch.ops.scope import FallbackError, Scope
