@@ -56,6 +56,13 @@ void store_elements(Strided to, const Number* from, int64_t count) {
   });
 }
 
+// Both have one dtype.
+inline void copy_row(Strided to, Strided from, int64_t count) {
+  int64_t size = size_of(to.dtype);
+  if (to.step == size && from.step == size) return void(std::memmove(to.data, from.data, count * size));
+  for (int64_t i = 0; i < count; ++i) std::memmove(to.data + i * to.step, from.data + i * from.step, size);
+}
+
 // Visits this thread's share of the rows along the last of four dims.
 template <class Visit>
 INLINE void each_row(const Tensor& t, Range rows, Visit visit) {

@@ -1,14 +1,8 @@
 #include "call.h"
+#include "elements.h"
 
 namespace gs {
 namespace {
-
-void copy_row(Strided to, Strided from, int64_t count) {
-  int64_t size = size_of(to.dtype);
-  if (to.step == size && from.step == size) std::copy_n(from.data, count * size, to.data);
-  else
-    for (int64_t i = 0; i < count; ++i) std::copy_n(from.data + i * from.step, size, to.data + i * to.step);
-}
 
 KERNEL(rope_join) {
   Tensor plain = call.input(floating, {any, any, any});

@@ -40,13 +40,6 @@ INLINE Vec unbounded_exp(Vec x) {
   return x > 88.0f ? root * root : exp(x);
 }
 
-// Near zero the usual form cancels, so there it is the Taylor series.
-INLINE Vec tanh(Vec x) {
-  Vec square = x * x, series = splat(62.0f / 2835), size = 1.0f - 2.0f / (1.0f + exp(2.0f * larger(x, -x)));
-  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fma(series, square, splat(term));
-  return square < 0.09f ? x * series : x < 0.0f ? -size : size;
-}
-
 const Function<float> kOnFloats[] = {
     ON_BOTH,
     LANES("add", 2, a + b), LANES("sub", 2, a - b), LANES("mul", 2, a * b), LANES("div", 2, a / b),

@@ -37,12 +37,6 @@ KERNEL(reduce_rows) {
   });
 }
 
-void copy_row(Strided to, Strided from, int64_t count) {
-  int64_t size = size_of(to.dtype);
-  if (to.step == size && from.step == size) return void(std::memmove(to.data, from.data, count * size));
-  for (int64_t i = 0; i < count; ++i) std::memmove(to.data + i * to.step, from.data + i * from.step, size);
-}
-
 KERNEL(take_rows) {
   Tensor out = call.updated(Dtype::whichever, {any, any, any, any});
   Tensor table = call.input(out.dtype, {any, out.shape[3]});

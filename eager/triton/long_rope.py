@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .rope import store_angles
 from .tiles import program, row_of, run_of, widened
 
 
@@ -16,9 +17,8 @@ def _long_angles(
     token, pair = program(0), run_of(0, WIDTH)
     position, inside = tl.load(positions + token), pair < PAIRS
     is_long = tl.maximum(tl.load(lengths + row_of(token, starts, rows, 1, None)), position + 1) > trained
-    angle = position.to(tl.float32) * tl.where(is_long, widened(long + pair, inside), widened(short + pair, inside))
-    tl.store(out + 2 * token * PAIRS + pair, tl.cos(angle) * scale, inside)
-    tl.store(out + (2 * token + 1) * PAIRS + pair, tl.sin(angle) * scale, inside)
+    frequency = tl.where(is_long, widened(long + pair, inside), widened(short + pair, inside))
+    store_angles(out, token, pair, position, frequency, scale, PAIRS)
 
 
 def long_rope_angles(

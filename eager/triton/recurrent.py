@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activations import activated
 from .tiles import program, row_of, run_of, warps_for, widened
 
 _RUN = 256
@@ -54,7 +55,7 @@ def _convolve(
     if GATED:
         y *= widened(x + token * x_strides[0] + (CHANNELS + channel) * x_strides[1], inside)
     else:
-        y = tl.div_rn(y, 1.0 + tl.exp(-y))
+        y = activated(y, "silu")
     tl.store(out + token * CHANNELS + channel, y, channel < CHANNELS)
 
 
@@ -113,7 +114,7 @@ def _delta(
             y = tl.sum(state * q[:, None], 0) * KEY_DIM**-0.5
             y *= tl.div_rn(1.0, tl.sqrt_rn(tl.sum(y * y) / VALUE_DIM + eps)) * widened(norm + value, is_value)
             z = widened(g + column * gate_strides[1], is_value)
-            tl.store(out + token * (HEADS * VALUE_DIM) + column, y * tl.div_rn(z, 1.0 + tl.exp(-z)), is_value)
+            tl.store(out + token * (HEADS * VALUE_DIM) + column, y * activated(z, "silu"), is_value)
         target = tl.load(slots + 2 * each + 1)
         tl.store(own + target * strides[0], state, inside & (first < end) & (target >= 0) & (target < count))
 

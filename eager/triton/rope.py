@@ -13,19 +13,22 @@ _TOKENS = 8  # neighbours in the transposed key cache, so their writes fall in t
 
 
 @triton.jit
-def _angles(
-    out: tl.tensor,
-    positions: tl.tensor,
-    inv_freq: tl.tensor,
-    scale: tl.tensor,
+def store_angles(
+    out: tl.tensor, token: tl.tensor, pair: tl.tensor, position: tl.tensor, frequency: tl.tensor, scale: tl.tensor,
     PAIRS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
+    angle = position.to(tl.float32) * frequency
+    tl.store(out + 2 * token * PAIRS + pair, tl.cos(angle) * scale, pair < PAIRS)
+    tl.store(out + (2 * token + 1) * PAIRS + pair, tl.sin(angle) * scale, pair < PAIRS)
+
+
+@triton.jit
+def _angles(
+    out: tl.tensor, positions: tl.tensor, inv_freq: tl.tensor, scale: tl.tensor,
+    PAIRS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     token, pair = program(0), run_of(0, WIDTH)
-    inside = pair < PAIRS
-    angle = tl.load(positions + token).to(tl.float32) * widened(inv_freq + pair, inside)
-    tl.store(out + 2 * token * PAIRS + pair, tl.cos(angle) * scale, inside)
-    tl.store(out + (2 * token + 1) * PAIRS + pair, tl.sin(angle) * scale, inside)
+    store_angles(out, token, pair, tl.load(positions + token), widened(inv_freq + pair, pair < PAIRS), scale, PAIRS)
 
 
 def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
