@@ -227,3 +227,33 @@ def test_a_compiled_function_in_another_thread_is_untouched(model):
     with gs.mode(strict=True) as scope, ThreadPoolExecutor(1) as pool:
         result = pool.submit(compiled, ids).result()
     assert torch.equal(result, model(ids).logits) and not scope.report.kernels
+
+
+class Doubling(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward, setup_context = staticmethod(lambda x: 2 * x), staticmethod(lambda *_: None)
+
+
+HIGHER_ORDER = {
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    "a custom function under vmap": torch.vmap(Doubling.apply),
+}
+
+
+@pytest.mark.parametrize("mode", ["eager", "replay"])
+@pytest.mark.parametrize("name", HIGHER_ORDER)
+def test_a_model_may_use_torchs_higher_order_ops(model, name, mode):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: HIGHER_ORDER[name](output))
+    inputs = tiny.prompts(4, 7)
+    with gs.mode() as scope:
+        logits = tiny.logits(model, inputs, mode, max_new_tokens=4)
+    torch.testing.assert_close(logits, tiny.logits(model, inputs, "stock", max_new_tokens=4), atol=5e-5, rtol=0)
+    assert ours(scope.report) > 0
+
+
+@pytest.mark.long
+def test_a_model_may_use_flex_attention():
+    model, inputs = tiny.llama(attn_implementation="flex_attention"), tiny.prompts(7)
+    (ours_, report), (theirs, _) = (direct(model, mode, inputs) for mode in ("eager", "stock"))
+    torch.testing.assert_close(ours_.logits, theirs.logits, atol=5e-5, rtol=0)
+    assert ours(report) > 0

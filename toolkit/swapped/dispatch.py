@@ -94,10 +94,18 @@ def _libraries() -> tuple[Any, Any]:
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     for key, table in zip(_KEY_NAMES, (HEAVY_OPS, BMM_AND_CONV), strict=True):
         others.fallback(torch.library.fallthrough_kernel, key)
+        _let_higher_order_ops_through(_C._dispatch_key_parse(key))
         for name, ours in table.items():
             kernel = _kernel(name, ours)
             aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, key, with_keyset=True)
     return others, aten
+
+
+def _let_higher_order_ops_through(key: Any) -> None:
+    """`torch.cond`, flex attention and their like are dispatched in Python, which knows nothing of a fallback."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for those that are not imported yet
+    for op in list(torch._ops._higher_order_ops.values()):
+        op.fallthrough(key)
 
 
 def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
