@@ -1,7 +1,9 @@
-"""Splits a broad parametrisation between `make test` and `make test-long`."""
+"""Which tests run where: in `make test` or `make test-long`, and with which transformers."""
 
 import pytest
 import tiny
+import transformers
+from packaging.version import Version
 
 
 def mostly_long(cases, *kept):
@@ -13,5 +15,11 @@ def mostly_long(cases, *kept):
     ]
 
 
+def since_transformers(version, reason):
+    return pytest.mark.skipif(Version(transformers.__version__) < Version(version), reason=reason)
+
+
+needs_images = since_transformers("5.18", "earlier transformers cannot encode images apart from a call")
+needs_gguf_tokenizer = since_transformers("5.18", "earlier transformers does not say how it splits a GGUF file's text")
 graph_is_long = pytest.mark.parametrize("mode", mostly_long(tiny.SWITCHED, "eager", "replay", "reference"))
 """Every mode, for a test that would compile shapes of its own for a feature that another test already compiles."""

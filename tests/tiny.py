@@ -59,7 +59,9 @@ ARCHITECTURES = {
     "DeepseekV3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
     | {"moe_intermediate_size": 24, "first_k_dense_replace": 1, "num_key_value_heads": 4}
     | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10},
-    "Gemma2": _LAYERS | {"head_dim": 24, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
+    "Gemma2": _LAYERS
+    | {"head_dim": 24, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0}
+    | {"attn_implementation": "eager"},
     "Gemma4": _GEMMA4,
     "GptOss": _LAYERS | _EXPERTS | {"head_dim": 16, "swiglu_limit": 1.5},
     "Qwen3_5": _DELTA,

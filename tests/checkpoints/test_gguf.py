@@ -10,6 +10,7 @@ import tiny
 import torch
 from quantised_files import SCALES_AT, coded_weights, decoder_of, distance, save_llama_gguf, values_of
 from server.hosting import launched
+from sweeps import needs_gguf_tokenizer
 from tokenizers import Tokenizer
 from transformers.utils import cached_file, hub
 from typer.testing import CliRunner
@@ -83,6 +84,7 @@ def with_tokenizer(tmp_path, smol):
     return save_llama_gguf(model, tmp_path / "model.gguf", ["Q8_0"], smol[1])
 
 
+@needs_gguf_tokenizer
 def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(with_tokenizer, smol):
     path, tokenizer = with_tokenizer, smol[1]
     with gs.Engine(path) as engine:
@@ -159,7 +161,7 @@ def setting(name, value):
             "Q3_K is not",
         ),
         (renamed, "the GGUF architecture 'mamba' is not supported"),
-        (with_splitting, "pre-tokenizer 'deepseek-v9' is not supported"),
+        pytest.param(with_splitting, "pre-tokenizer 'deepseek-v9' is not supported", marks=needs_gguf_tokenizer),
         (lambda writer: writer.add_uint16("split.count", 2), "one part of a model"),
         (
             lambda writer: writer.add_tensor("blk.0.attn_sinks.weight", np.ones(4, np.float32)),

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from quantised_files import change_config, coded_weights, decoder_of, distance, save_safetensors, values_of
 from safetensors.torch import load_file, save_file
-from sweeps import mostly_long
+from sweeps import mostly_long, needs_images
 
 import graphswitch as gs
 from graphswitch import ops
@@ -82,6 +82,7 @@ def test_graph_takes_weights_of_several_layouts_side_by_side(tmp_path, name):
     assert engines[0].report.compiles > 0
 
 
+@needs_images
 def test_a_multimodal_checkpoint_keeps_its_tower(tmp_path):
     widened = save_safetensors(multimodal.model("Gemma3"), tmp_path / "model", CT, bits=8)
     inputs, params = multimodal.inputs("Gemma3", (3, 4)), gs.SamplingParams(1, hidden_states=True)

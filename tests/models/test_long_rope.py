@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from sweeps import since_transformers
 
 import graphswitch as gs
 
@@ -22,7 +23,9 @@ def made(name):
 each_kind = pytest.mark.parametrize("name", ["Phi3", "Llama"])  # only Phi-3's own code computes its keys again
 
 
-@each_kind
+@pytest.mark.parametrize(
+    "name", [pytest.param("Phi3", marks=since_transformers("5.20", "earlier ones forget the context there")), "Llama"]
+)
 @pytest.mark.parametrize("mode", ["eager", "replay"])
 def test_each_row_gets_what_stock_gives_it_alone(name, mode):
     model, rows = made(name), tiny.ids(3, 12, 16, 17, 40)

@@ -4,7 +4,7 @@ import multimodal
 import pytest
 import tiny
 import torch
-from sweeps import mostly_long
+from sweeps import mostly_long, needs_images
 
 import graphswitch as gs
 
@@ -29,7 +29,10 @@ def logits(model, inputs, mode, **options):
 
 
 @each_architecture
-@pytest.mark.parametrize("rows", [[(9,), (4,)], [(3, 5), (12,), (2, 1, 8)]], ids=["text", "images"])
+@pytest.mark.parametrize(
+    "rows",
+    [pytest.param([(9,), (4,)], id="text"), pytest.param([(3, 5), (12,), (2, 1, 8)], id="images", marks=needs_images)],
+)
 def test_generate_gives_stock_s_logits(name, rows):
     model, inputs = multimodal.model(name), multimodal.inputs(name, *rows)
     (theirs, _), (eager, _), (replay, report) = (logits(model, inputs, mode) for mode in ("stock", "eager", "replay"))
@@ -38,13 +41,21 @@ def test_generate_gives_stock_s_logits(name, rows):
     assert report.captures > 0
 
 
+@each_kind
+def test_images_give_stock_s_tokens_whether_or_not_transformers_can_encode_them_apart(name):
+    model, inputs = multimodal.model(name), multimodal.inputs(name, (3, 5), (2, 6))
+    assert torch.equal(*(tiny.generate(model, inputs, mode, max_new_tokens=4) for mode in ("replay", "stock")))
+
+
 @pytest.mark.parametrize("name", mostly_long(["Qwen3_5", "Gemma4", "Qwen3VL"]))
+@needs_images
 def test_it_compiles(name):
     model, inputs = multimodal.model(name), multimodal.inputs(name, (3, 5), (12,))
     torch.testing.assert_close(logits(model, inputs, "graph")[0], logits(model, inputs, "stock")[0], atol=5e-5, rtol=0)
 
 
 @each_architecture
+@needs_images
 def test_direct_calls_and_beams_give_stock_s_results(name):
     model, inputs = multimodal.model(name), multimodal.inputs(name, (3, 5), (2, 6))
 
@@ -62,6 +73,7 @@ def test_direct_calls_and_beams_give_stock_s_results(name):
 
 
 @each_kind
+@needs_images
 def test_a_conversation_goes_on_from_its_cache(name):
     model, inputs = multimodal.model(name), multimodal.inputs(name, (3, 5))
 
@@ -76,6 +88,7 @@ def test_a_conversation_goes_on_from_its_cache(name):
 
 
 @each_kind
+@needs_images
 def test_the_prefix_cache_tells_two_images_apart(name):
     model, (one, other) = multimodal.model(name), (multimodal.inputs(name, (58, 40), seed=seed) for seed in range(2))
     cold, _ = logits(multimodal.model(name), other, "eager")
@@ -86,12 +99,14 @@ def test_the_prefix_cache_tells_two_images_apart(name):
 
 
 @each_kind
+@needs_images
 def test_rows_with_one_text_and_two_images_share_nothing(name):
     model, inputs = multimodal.model(name), multimodal.inputs(name, (3, 40), (3, 40))
     torch.testing.assert_close(logits(model, inputs, "eager")[0], logits(model, inputs, "stock")[0], atol=5e-5, rtol=0)
 
 
 @each_kind
+@needs_images
 def test_the_engine_takes_a_processor_s_prompts_and_their_bits_are_their_own(name):
     model, params = multimodal.model(name), gs.SamplingParams(24, logprobs=True)
     prompts = [multimodal.inputs(name, row) for row in [(3, 5), (20,), (2, 1, 8), (3, 5)]]
@@ -105,6 +120,7 @@ def test_the_engine_takes_a_processor_s_prompts_and_their_bits_are_their_own(nam
 
 
 @each_kind
+@needs_images
 def test_an_engine_by_name_sees_images_when_quantised_too(name, tmp_path):
     multimodal.model(name).save_pretrained(tmp_path)
     prompts = [multimodal.inputs(name, (3, 5), seed=seed) for seed in (0, 0, 1)]
@@ -113,6 +129,7 @@ def test_an_engine_by_name_sees_images_when_quantised_too(name, tmp_path):
     assert first == same != other
 
 
+@needs_images
 def test_a_prompt_that_the_engine_cannot_read_is_refused():
     inputs, engine = multimodal.inputs("Gemma3", (3, 5)), gs.Engine(multimodal.model("Gemma3"))
     for prompt, words in [
@@ -128,6 +145,7 @@ def test_a_prompt_that_the_engine_cannot_read_is_refused():
 
 
 @pytest.mark.parametrize("name", mostly_long(["Gemma4", "Qwen3_5", "Gemma3", "Qwen3VL", "Idefics3"], "Qwen3_5"))
+@needs_images
 def test_verify_judges_a_call_with_images(name):
     model, inputs = multimodal.model(name), multimodal.inputs(name, (3, 5), (12,))
     result = gs.verify(lambda: model.generate(**inputs, max_new_tokens=4), modes=["eager", "replay"])

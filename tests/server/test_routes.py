@@ -17,6 +17,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from server.hosting import NAME, hosted
+from sweeps import needs_images
 
 import graphswitch as gs
 from graphswitch.server.bodies import ChatBody, Sampling
@@ -236,6 +237,7 @@ def data_url(colour, size=(40, 40), kind="PNG", mode="RGB"):
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+@needs_images
 def test_a_multimodal_model_sees_images_that_come_as_data():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     processor = hf.AutoProcessor.from_pretrained(name, do_image_splitting=False)

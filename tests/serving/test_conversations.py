@@ -118,7 +118,7 @@ def test_the_tokenizer_s_own_response_template_is_used():
 
 def test_if_transformers_moves_its_response_templates_only_conversations_fail(engine, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.cli.serving.utils", None)
-    with pytest.raises(ValueError, match=r"get_response_template; .* install an earlier transformers"):
+    with pytest.raises(ValueError, match=r"get_response_template; install transformers 5"):
         engine.chat(HELLO)
     assert engine.generate([HELLO], gs.SamplingParams(2))[0].token_ids
 

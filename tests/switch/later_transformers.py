@@ -82,7 +82,7 @@ def generate(model):
 
 
 def generate_falls_back(name, model, expected):
-    reason = f"transformers {hf.__version__} has removed or changed its {name};"
+    reason = f"transformers {hf.__version__} lacks or has changed its {name};"
     with pytest.warns(gs.FallbackWarning, match=reason) as caught, gs.mode() as scope:
         assert torch.equal(gs.inference(mode="replay")(generate)(model), expected)
     assert (len(caught), scope.report.kernels) == (1, {})

@@ -29,6 +29,13 @@ def test_the_installed_transformers_has_all_that_we_take_from_it():
     assert all(getattr(internals, name) for name in internals._FOUND_ON_USE)
 
 
+def test_the_version_that_a_reason_recommends_is_the_tested_one():
+    assert (
+        f"transformers=={internals.TESTED_VERSION}"
+        in (Path(__file__).parents[2] / "constraints.txt").read_text().split()
+    )
+
+
 def importers(pattern):
     """The files of the toolkit that import a module of such a name."""
 
@@ -90,7 +97,7 @@ def test_a_model_whose_module_has_renamed_an_attribute_runs_its_own_code(model, 
     with gs.mode() as scope:
         assert torch.equal(tiny.generate(model, tiny.prompts(4)), tiny.generate(model, tiny.prompts(4), "stock"))
     assert scope.report.ways == {"swapped": 1}
-    assert f"{hf.__version__} has removed or changed its LlamaRMSNorm.variance_epsilon" in scope.report.reasons[0]
+    assert f"{hf.__version__} lacks or has changed its LlamaRMSNorm.variance_epsilon" in scope.report.reasons[0]
 
 
 def test_a_mistake_in_a_user_s_description_is_raised(model, monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from graphswitch.engine.media import Array, Media
+from graphswitch.models.internals import reason_for
 from graphswitch.models.multimodal import multimodal_description
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
@@ -32,7 +33,9 @@ def encoded(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in arguments.items() if value is not None}
     if not any(name.startswith("pixel_values") for name in given):
         return given
-    if ENCODED in given or not hasattr(model, "_prepare_multimodal_encoder_kwargs_for_generation"):
+    if not hasattr(model, "_prepare_multimodal_encoder_kwargs_for_generation"):
+        raise Unsupported(reason_for("way to encode images apart from a call"))
+    if ENCODED in given:
         raise Unsupported("its images cannot be encoded apart from the call")
     result: dict[str, Any] = model._prepare_multimodal_encoder_kwargs_for_generation(given)
     return result

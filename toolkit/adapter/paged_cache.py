@@ -130,8 +130,9 @@ def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
             checked = pages
             fits = len(pages.mask) == rows and pages.cache.can_be_read_by(decoder)
         else:
-            fits = not width or (layer.get_seq_length() == width and _fits(_tensors_of(layer), shape, decoder, rows))
-        if not fits or layer.get_seq_length() != width:
+            fits = not width or _fits(_tensors_of(layer), shape, decoder, rows)
+        is_counted = hasattr(layer, "get_seq_length")  # a recurrent layer is not, in older transformers
+        if not fits or (is_counted and layer.get_seq_length() != width):
             raise Unsupported("the cache's rows, lengths, dtype or device do not match the call; make a new one")
     return width
 
@@ -215,8 +216,9 @@ def _made_plain(layer: Any) -> Any:
         plain.update_conv_state(inputs.mT)
         for recurrent in rest:
             plain.update_recurrent_state(recurrent)
-        plain.cumulative_length_linear.fill_(pages.mask.shape[1])
-        state.update({name: getattr(plain, name) for name in PagedRecurrentLayer._withheld})
+        if hasattr(plain, "cumulative_length_linear"):
+            plain.cumulative_length_linear.fill_(pages.mask.shape[1])
+        state.update({name: value for name, value in vars(plain).items() if name in PagedRecurrentLayer._withheld})
     else:
         is_cut = layer.is_sliding and not state.get("record_past")
         state["keys"], state["values"] = pages.read(index, slice(1 - layer.sliding_window if is_cut else None, None))

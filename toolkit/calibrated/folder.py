@@ -75,7 +75,8 @@ def save(folder: Path, model: Any, layers: Mapping[str, Rounded], tables: Mappin
         tensors |= {f"{key}_packed": _packed(codes, _bits(layers)), f"{key}_shape": torch.tensor(codes.shape)}
     tensors |= by_stored_key(model, {name: each.codes for name, each in tables.items() if name not in tied})
     for key, scales in by_stored_key(model, {name: each.scales for name, each in {**layers, **tables}.items()}).items():
-        tensors[f"{key}_scale"] = scales.to(model.dtype, copy=True)
+        # Older transformers squeezes the scales of an expert that has one group.
+        tensors[f"{key}_scale"] = scales.to(model.dtype, copy=True).reshape(len(scales), -1)
     try:
         save_file({key: each.contiguous() for key, each in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
     except SafetensorError as error:

@@ -125,13 +125,18 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -
     with loading(name), _without_adapter(base) if has_adapter and base == name else nullcontext(base) as weights:
         kind: Any = TeleChat2ForCausalLM if is_ours else auto_class(config)
         model, found = kind.from_pretrained(
-            weights, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+            weights, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **attention_for(config)
         )
         check_keys(found["missing_keys"], found["unexpected_keys"] if is_ours else ())
         if has_adapter:
             found = model.load_adapter(str(name))
             check_keys(getattr(found, "missing_keys", ()), getattr(found, "unexpected_keys", ()))
         return model.eval()
+
+
+def attention_for(config: dict[str, Any]) -> dict[str, str]:
+    """Older transformers would give Gemma 2 an attention that leaves its cap out."""
+    return {"attn_implementation": "eager"} if config.get("model_type") == "gemma2" else {}
 
 
 def auto_class(config: dict[str, Any]) -> Any:

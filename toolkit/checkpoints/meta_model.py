@@ -11,7 +11,7 @@ from graphswitch.models.coded import CodedMatrix
 from graphswitch.models.multimodal import multimodal_description
 from graphswitch.models.provenance import is_stock
 
-from .loading import check_keys, method_of
+from .loading import attention_for, check_keys, method_of
 from .reader import Checkpoint, Reader
 from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 
@@ -19,18 +19,18 @@ _UNSET = -128  # in a buffer of integers
 
 
 def meta_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
-    dtype = dtype or config.dtype or checkpoint.dtype
+    dtype, settings = dtype or config.dtype or checkpoint.dtype, config.to_dict()
     if checkpoint.stored and getattr(config.get_text_config(), "num_hidden_layers", 0) > len(checkpoint.stored):
         raise ValueError("its config has more layers than it has tensors")
     with torch.device("meta"):
         if isinstance(config, TeleChat2Config):
             model = TeleChat2ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
         else:
-            model = kind.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+            model = kind.from_config(config, dtype=dtype, trust_remote_code=False, **attention_for(settings)).eval()
     is_coded = any(isinstance(each, CodedMatrix) for each in checkpoint.stored.values())
     if is_coded and any(is_stock(module, "Conv1D") for module in model.modules()):
         raise ValueError("quantised Conv1D layers are not supported")
-    for layer in model.model.layers if method_of(config.to_dict()) == "mxfp4" else ():
+    for layer in model.model.layers if method_of(settings) == "mxfp4" else ():
         _pack_experts(layer.mlp.experts)
     weights, stored = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
     for target, source in model.all_tied_weights_keys.items():

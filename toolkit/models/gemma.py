@@ -140,10 +140,15 @@ class Gemma4(Gemma3):
     def norm(self, module: Any) -> Norm:
         if not self.part(module, "RMSNorm").with_scale:
             raise Unsupported("a norm has had its weight turned off")
-        return Norm(module.weight, module.variance_epsilon)
+        return Norm(module.weight, _epsilon(module))
 
     def _unscaled(self, module: Any) -> float:
         """The epsilon of a norm with no weight."""
         if self.part(module, "RMSNorm").with_scale:
             raise Unsupported("a norm has been given a weight")
-        return float(module.variance_epsilon)
+        return _epsilon(module)
+
+
+def _epsilon(norm: Any) -> float:
+    """Older transformers has the shorter name."""
+    return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)

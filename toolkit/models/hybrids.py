@@ -86,6 +86,10 @@ class Lfm2(Qwen3):
     routed_scaling_factor norm_topk_prob"""
     _final_norm = "embedding_norm"
 
+    def _rotary(self) -> Any:
+        """With experts, older transformers has another name for it."""
+        return super()._rotary() if hasattr(self.body, "rotary_emb") else self.body.pos_emb
+
     def layer(self, block: Any, index: int) -> Layer:
         if self.config.layer_types[index] != ("full_attention" if block.is_attention_layer else "conv"):
             raise Unsupported(f"layer {index} is not of the config's type")

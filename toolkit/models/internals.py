@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+TESTED_VERSION = "5.27.1"
 _changed: list[str] = []
 
 
@@ -19,8 +20,8 @@ class UnknownTransformers(ValueError):
 
 
 def reason_for(name: str) -> str:
-    advice = "upgrade graphswitch, or install an earlier transformers"
-    return f"transformers {transformers.__version__} has removed or changed its {name}; {advice}"
+    advice = f"install transformers {TESTED_VERSION}, with which this graphswitch is tested"
+    return f"transformers {transformers.__version__} lacks or has changed its {name}; {advice}"
 
 
 def incompatibility() -> str | None:

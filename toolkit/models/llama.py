@@ -55,9 +55,12 @@ class LlamaLike(Description):
     def decoder(self) -> Decoder:
         blocks = list(self.body.layers)[: self.config.num_hidden_layers]
         layers = tuple(self.layer(self.part(block, "DecoderLayer"), index) for index, block in enumerate(blocks))
-        ropes, shape = self.ropes(self.part(self.body.rotary_emb, "RotaryEmbedding")), self.cache_shape(blocks)
+        ropes, shape = self.ropes(self.part(self._rotary(), "RotaryEmbedding")), self.cache_shape(blocks)
         final = self.norm(getattr(self.body, self._final_norm))
         return Decoder(self.embedding(), layers, final, self.head(), shape, ropes, self._context)
+
+    def _rotary(self) -> Any:
+        return self.body.rotary_emb
 
     def embedding(self) -> Embedding:
         return Embedding(table_of(self.body.embed_tokens))

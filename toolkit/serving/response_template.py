@@ -18,9 +18,16 @@ _THINKING = {"open": "<think>", "close": "</think>"}
 _JSON_CALLS: dict[str, Any] = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
 
 
+class _ConfigOrModel:
+    """transformers reads the type from a config, and its older versions from a model's."""
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.model_type = config, config.model_type
+
+
 def response_template(tokenizer: Any, config: Any, template: str, is_native: bool) -> dict[str, Any]:
     """The tokenizer's, or the one that transformers has for the model's type, or else what its chat template shows."""
-    own = internals.get_response_template(tokenizer, config) if config is not None else None
+    own = None if config is None else internals.get_response_template(tokenizer, _ConfigOrModel(config))
     if own is not None and is_native:
         return dict(own)
     fields: dict[str, Any] = {"reasoning_content": _THINKING} if _THINKING["close"] in template else {}
