@@ -15,8 +15,12 @@ def mostly_long(cases, *kept):
     ]
 
 
+def has_transformers(version):
+    return Version(transformers.__version__) >= Version(version)
+
+
 def since_transformers(version, reason):
-    return pytest.mark.skipif(Version(transformers.__version__) < Version(version), reason=reason)
+    return pytest.mark.skipif(not has_transformers(version), reason=reason)
 
 
 needs_images = since_transformers("5.18", "earlier transformers cannot encode images apart from a call")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from sweeps import has_transformers
 
 import graphswitch as gs
 from graphswitch.cli import app
@@ -54,6 +55,8 @@ def script_of(text):
 
 def test_each_pages_examples_run_in_order_without_a_fallback(python, tmp_path):
     scripts = {page.stem: script for page, text in PAGES.items() if (script := script_of(text))}
+    if not has_transformers("5.18"):
+        del scripts["models"]  # which gives an engine an image
     for name, script in scripts.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "page.py").write_text(script)

@@ -1,5 +1,7 @@
 """Small random models, and ways to run them."""
 
+import inspect
+
 import tokenizers
 import torch
 import transformers as hf
@@ -136,6 +138,10 @@ def forcing(tokens):
         return torch.full_like(scores, -torch.inf).scatter(1, next(columns)[:, None], 0)
 
     return {"logits_processor": [force], "max_new_tokens": tokens.shape[1], "eos_token_id": None}
+
+
+def as_argument(cache):
+    return {"cache" if "cache" in inspect.signature(hf.LlamaModel.forward).parameters else "past_key_values": cache}
 
 
 def cache_of(result):

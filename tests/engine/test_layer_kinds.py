@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sweeps import has_transformers
 
 import graphswitch as gs
 from graphswitch.eager.cpu import forced_threads
@@ -101,8 +102,12 @@ def test_a_cache_passes_between_stock_and_us_and_copies_go_their_own_ways(name, 
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1) if logits else mask
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             with gs.mode(mode, strict=True, invariant=True), torch.no_grad():
-                model(ids.flip(0), attention_mask=mask, position_ids=positions, cache=copy.deepcopy(cache))
-                logits.append(model(ids, attention_mask=mask, position_ids=positions, cache=cache).logits[:, -1])
+                model(
+                    ids.flip(0), attention_mask=mask, position_ids=positions, **tiny.as_argument(copy.deepcopy(cache))
+                )
+                logits.append(
+                    model(ids, attention_mask=mask, position_ids=positions, **tiny.as_argument(cache)).logits[:, -1]
+                )
             gs.free_memory()
         return logits, pickle.loads(pickle.dumps(cache))
 
@@ -112,13 +117,15 @@ def test_a_cache_passes_between_stock_and_us_and_copies_go_their_own_ways(name, 
         assert (type(layer), vars(layer).keys()) == (type(stock), vars(stock).keys())
         if hasattr(stock, "conv_states"):
             close(*([t for t in (x.conv_states[0], x.recurrent_states[0]) if t is not None] for x in (layer, stock)))
-            assert layer.get_seq_length() == 630
+            assert not hasattr(stock, "get_seq_length") or layer.get_seq_length() == 630
 
 
 @each_kind
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 4}], ids=str)
 def test_beams_and_lookup_give_stock_s_tokens(name, options):
     model, inputs = tiny.model(name), tiny.padded([tiny.ids(20)[0] * 2])
+    if name == "Qwen3_5" and "prompt_lookup_num_tokens" in options and not has_transformers("5.26"):
+        pytest.skip("earlier transformers may refuse to draft for it")
     options = options | {"max_new_tokens": 40}
     with gs.mode(invariant=True):
         assert torch.equal(
@@ -174,9 +181,9 @@ def test_a_cache_that_stock_keeps_whole_can_be_cropped_far_back():
 
     def run(mode):
         with gs.mode(mode, strict=True), torch.no_grad():
-            model.generate(ids, max_new_tokens=40, cache=(cache := hf.DynamicCache()))
+            model.generate(ids, max_new_tokens=40, **tiny.as_argument(cache := hf.DynamicCache()))
             cache.crop(-690)
-            return model(ids[:, :3], cache=cache).logits
+            return model(ids[:, :3], **tiny.as_argument(cache)).logits
 
     close(run("eager"), run("stock"))
 

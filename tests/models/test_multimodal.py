@@ -61,7 +61,7 @@ def test_direct_calls_and_beams_give_stock_s_results(name):
 
     def by_hand():
         first = model(**inputs)
-        return first, model(torch.tensor([[5], [6]]), cache=tiny.cache_of(first))
+        return first, model(torch.tensor([[5], [6]]), **tiny.as_argument(tiny.cache_of(first)))
 
     for ours, theirs in zip(run("replay", by_hand)[0], run("stock", by_hand)[0], strict=True):
         torch.testing.assert_close(ours.logits, theirs.logits, atol=5e-5, rtol=0)
@@ -81,7 +81,10 @@ def test_a_conversation_goes_on_from_its_cache(name):
         first, _ = run(mode, lambda: model.generate(**inputs, max_new_tokens=3, return_dict_in_generate=True))
         ids = torch.cat([first.sequences, torch.tensor([[7, 8, 9]])], dim=1)
         return logits(
-            model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, mode, cache=tiny.cache_of(first)
+            model,
+            {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
+            mode,
+            **tiny.as_argument(tiny.cache_of(first)),
         )[0]
 
     torch.testing.assert_close(two_turns("replay"), two_turns("stock"), atol=5e-5, rtol=0)

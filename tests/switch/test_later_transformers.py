@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+from sweeps import needs_gguf_tokenizer
 from switch.later_transformers import CHANGES
 from transformers import GenerationMixin
 from transformers.generation.utils import GENERATION_MODES_MAPPING
@@ -24,8 +25,12 @@ def test_internals_that_are_gone_or_changed_before_the_first_use(python):
     assert (passed[:-3], len(passed)) == (list(CHANGES), len(CHANGES) + 3)
 
 
-def test_the_installed_transformers_has_all_that_we_take_from_it():
+def test_the_installed_transformers_has_all_that_running_a_model_needs():
     assert internals.incompatibility() is None
+
+
+@needs_gguf_tokenizer
+def test_it_has_what_single_features_take_from_it():
     assert all(getattr(internals, name) for name in internals._FOUND_ON_USE)
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -204,7 +205,9 @@ NOT_STATIC = {
     "lets padding into its result": lambda: tiny.model(
         "GPTNeo", num_layers=2, attention_types=[[["global", "local"], 1]], window_size=4
     ),
-    "keeps a state in its modules": lambda: tiny.model("RecurrentGemma", num_hidden_layers=3, lru_width=64),
+    "keeps a state in its modules|its cache holds a method": lambda: tiny.model(
+        "RecurrentGemma", num_hidden_layers=3, lru_width=64
+    ),
     "dropout": lambda: tiny.model("StableLm", hidden_dropout=1e-9).train(),
 }
 
@@ -214,7 +217,7 @@ def test_a_step_that_is_not_static_stays_swapped(reason):
     model = NOT_STATIC[reason]()
     ours, report = generate(model, tiny.prompts(7))
     torch.testing.assert_close(ours, generate(NOT_STATIC[reason](), tiny.prompts(7), "stock")[0], **SAME)
-    assert (report.ways, report.captures) == ({"swapped": 1}, 0) and reason in report.reasons[1]
+    assert (report.ways, report.captures) == ({"swapped": 1}, 0) and re.search(reason, report.reasons[1])
 
 
 def test_a_window_that_only_the_cache_applies_is_found_when_it_is_reached(model):

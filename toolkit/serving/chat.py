@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from torch.utils._pytree import tree_leaves
+
 from graphswitch.delivery.job import Job, Stream
 from graphswitch.frontend.grammars import grammar_of
 from graphswitch.frontend.params import SamplingParams
@@ -112,7 +114,7 @@ def _prompt(
     images: list[Any],
     variables: dict[str, Any],
 ) -> Any:
-    """Token ids, or with images what the processor makes. A message that spells a control token stays text."""
+    """Token ids, or with images what the processor makes. A spelt-out control token stays text, or is refused."""
     tokenizer = loader.encoder.own()
     if not images and "'image'" not in template.replace('"', "'"):
         messages = list(map(as_text, messages))
@@ -122,11 +124,17 @@ def _prompt(
     except Exception as error:  # a template may raise anything
         raise ValueError(f"the chat template refuses these messages: {error}") from error
     check_text(text, context)
+    is_offered = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
+    options = {"sanitize_control_tokens": True} if is_offered and tokenizer.is_fast and not images else {}
+    if not options and (found := _control_token_in(messages, tokenizer)):
+        when = "in a conversation with images" if images else "with a slow tokenizer or transformers before 5.20"
+        raise ValueError(f"{when}, no message may spell the control token {found}")
     if not images:
-        is_offered = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
-        options = {"sanitize_control_tokens": True} if is_offered and tokenizer.is_fast else {}
         return render(return_dict=False, tokenizer_kwargs={"verbose": False}, **options, **variables)
-    spelt = (part.get("text", "") for message in messages for part in message["content"])
-    if found := next((token for each in spelt for token in tokenizer.all_special_tokens if token in each), None):
-        raise ValueError(f"in a conversation with images, no message may spell the control token {found}")
     return loader.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+
+
+def _control_token_in(messages: Sequence[Message], tokenizer: Any) -> str | None:
+    added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    text = "\0".join(leaf for leaf in tree_leaves(messages) if isinstance(leaf, str))
+    return next((token for token in (*tokenizer.all_special_tokens, *added) if token in text), None)
