@@ -109,7 +109,7 @@ class Machine(RuleBasedStateMachine):
         return torch.stack(result.logits), scope.report
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.long)])
 def test_it_answers_as_a_fresh_copy(quantize, share):
     machine = type("Machine", (Machine,), {"quantize": quantize})
     run_state_machine_as_test(machine, settings=settings(max_examples=share(60), stateful_step_count=12))

@@ -74,6 +74,7 @@ def test_every_kind_of_layer_opens(tmp_path, name, shuffled):
 
 
 @pytest.mark.parametrize("name", mostly_long(["Qwen3_5", "Mixtral"], "Qwen3_5"))
+@pytest.mark.long
 def test_graph_takes_weights_of_several_layouts_side_by_side(tmp_path, name):
     options = {"symmetric": False, "shuffled": True, "skip": ("k_proj.weight", "in_proj_a.weight")}
     save_safetensors(tiny.model(name), tmp_path / "model", CT, **options)

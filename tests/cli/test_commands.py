@@ -3,6 +3,7 @@ import re
 from importlib.metadata import version
 
 import pytest
+from sweeps import graph_is_long
 from typer.testing import CliRunner
 
 from graphswitch.cli import app
@@ -13,6 +14,7 @@ def run(*arguments, **variables):
     return CliRunner().invoke(app, arguments, env=variables)
 
 
+@graph_is_long
 def test_generate_streams_text_to_stdout_and_speed_to_stderr(mode):
     result = run("generate", "What is the capital of France?", "--max-new-tokens", "9", "--mode", mode)
     assert result.exit_code == 0

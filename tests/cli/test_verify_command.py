@@ -40,6 +40,7 @@ def test_a_divergence_gives_status_1_and_strict_json(saved, monkeypatch):
     assert run(*saved).stdout.endswith("FAILED\n")
 
 
+@pytest.mark.long
 def test_ops_runs_the_properties(monkeypatch):
     monkeypatch.setattr("graphswitch.cli.checking.REGISTRY", {op.name: op for op in (ops.last_tokens, ops.activation)})
     assert run("--ops").stdout == "last_tokens: ok\nactivation: ok\nOK\n"

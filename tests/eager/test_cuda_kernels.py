@@ -15,7 +15,8 @@ WITHOUT_A_KERNEL = {"dense_attention": "on CUDA, a swapped model keeps torch's o
 """The ops that have no CUDA kernel, each with the reason."""
 
 OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]
-CASES = [pytest.param(op, False, id=op.name) for op in OPS] + [
+SLOW = ("quantised_routed", "quantised_attention", "extended", "mxfp4", "causal_conv", "gated_delta", "add_low_rank")
+CASES = [pytest.param(op, False, id=op.name, marks=[pytest.mark.long] * op.name.startswith(SLOW)) for op in OPS] + [
     pytest.param(op, True, id=f"{op.name}-invariant", marks=pytest.mark.long)
     for op in (ops.linear, gated_linear, ops.paged_attention)
 ]
@@ -76,6 +77,7 @@ def run(cuda, op, *values):
     return result.cpu() if isinstance(result, torch.Tensor) else result
 
 
+@pytest.mark.long
 def test_a_seed_gives_the_cpus_draws_over_a_large_vocabulary(cuda):
     generator = torch.Generator().manual_seed(0)
     logits = torch.randn(6, 128_256, generator=generator) * torch.tensor([[1.0], [3], [3], [3], [0.1], [3]])

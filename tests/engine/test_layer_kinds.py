@@ -10,12 +10,13 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sweeps import has_transformers
+from sweeps import has_transformers, mostly_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import forced_threads
 
-each_kind = pytest.mark.parametrize("name", [*tiny.RECURRENT, "Gemma4", "Mistral"])
+KINDS = [*tiny.RECURRENT, "Gemma4", "Mistral"]
+each_kind = pytest.mark.parametrize("name", KINDS)
 each_recurrent = pytest.mark.parametrize("name", tiny.RECURRENT)
 PARAMS = gs.SamplingParams(20, logprobs=True, repetition_penalty=0.4)
 
@@ -24,7 +25,7 @@ def close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
 
 
-@each_kind
+@pytest.mark.parametrize("name", mostly_long(KINDS, "Lfm2", "Mistral"))
 def test_bits_survive_chunks_preemption_prefixes_drafts_and_shrinking(name, share):
     model, drafter, seen = tiny.model(name, torch.bfloat16), tiny.model(name, torch.bfloat16), set()
     drafter.lm_head.weight.data = (

@@ -13,7 +13,7 @@ NATIVE = gs.ops.linear.kernels[0].name
     [
         ("eager", NATIVE, NATIVE),
         ("replay", NATIVE, NATIVE),
-        ("graph", "inductor", NATIVE),
+        pytest.param("graph", "inductor", NATIVE, marks=pytest.mark.long),
         ("reference", "definition", "definition"),
     ],
 )

@@ -8,7 +8,7 @@ import graphswitch as gs
 from graphswitch import ops
 
 
-@pytest.mark.parametrize("mode", ["replay", "graph"])
+@pytest.mark.parametrize("mode", ["replay", pytest.param("graph", marks=pytest.mark.long)])
 def test_a_second_sweep_compiles_and_captures_nothing(model, mode):
     def sweep():
         with gs.mode() as scope:

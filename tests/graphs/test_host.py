@@ -72,6 +72,7 @@ def test_processes_share_a_cache_and_outlive_a_killed_compile(tmp_path):
         assert sum(hits_and_misses(start(tmp_path, eps))) >= 3
 
 
+@pytest.mark.long
 def test_a_child_forked_after_the_import_or_after_a_capture_generates_and_compiles_more(python):
     script = """
         import os, signal, tiny, torch

@@ -39,7 +39,8 @@ def test_every_kind_of_layer_is_captured_and_agrees_with_reference(cuda, name):
     assert sum(graph.replays for graph in cuda.graphs) >= 2
 
 
-@pytest.mark.parametrize("mode", mostly_long(["eager", "replay"], "replay"))
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["eager", "replay"])
 def test_a_seed_gives_references_tokens(cuda, mode):
     model, inputs = tiny.llama().to(cuda.device), prompts(cuda, 5, 9, 1)
     options = {"do_sample": True, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.2, "eos_token_id": [*range(3, 12)]}

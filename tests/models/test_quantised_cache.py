@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from sweeps import graph_is_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
@@ -31,6 +32,7 @@ def test_logits_and_the_caller_s_cache_stay_near_the_model_s(name):
         assert 0 < distance(getattr(cache.layers[0], part), getattr(plain.layers[0], part)) < 0.01
 
 
+@graph_is_long
 def test_every_mode_runs_it(model, mode):
     ours, eager = (run(model, each, quantize_cache="int8")[0] for each in (mode, "eager"))
     assert torch.equal(ours, eager) or mode in ("graph", "reference")

@@ -45,6 +45,7 @@ def test_it_serves_in_replay_on_loopback_and_sigterm_lets_what_is_running_finish
         assert "private" not in log and "Traceback" not in log
 
 
+@pytest.mark.long
 def test_two_ranks_serve_a_schema_and_finish_on_sigterm(folder):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"
     torchrun += "--master-port", str(free_port())
