@@ -32,6 +32,7 @@ struct Cursor {
   const char *codes[kVectors], *scales[kVectors], *steps[kVectors];
   int64_t span, left = 0;  // groups in a block, and in this one
   Dtype dtype;
+  int level = tuning.quantised_level;
   Vec blocks[2][kVectors] = {}, factors[2][kVectors] = {};
 
   Cursor(const Weight& w, int64_t first) : span(w.span), dtype(w.scales.dtype) {
@@ -72,7 +73,7 @@ struct Cursor {
 
   INLINE void fetch(int64_t bytes_ahead) const {
     UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) UNROLL for (int row = 0; row < Width; ++row)
-        __builtin_prefetch(codes[v] + row * 64 + bytes_ahead);
+        fetch_into(level, codes[v] + row * 64 + bytes_ahead);
   }
   INLINE void advance() { UNROLL for (int v = 0; v < kVectors; ++v) codes[v] += Width * 64; }
 };
@@ -123,8 +124,7 @@ void for_one_token(const Piece& piece, int64_t first, int64_t apart, float* sums
   const int64_t groups = piece.weight.matrix.shape[1], lead = tuning.quantised_lead;
   auto cursors = [&]<int... I>(std::integer_sequence<int, I...>) {
     return std::array{Cursor<Width>(piece.weight, first + I * apart)...};
-  }
-  (std::make_integer_sequence<int, Streams>{});
+  }(std::make_integer_sequence<int, Streams>{});
   Vec totals[Streams][1][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group) UNROLL for (int stream = 0; stream < Streams; ++stream) {
       Cursor<Width>& c = cursors[stream];

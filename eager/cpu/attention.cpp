@@ -6,6 +6,7 @@
 
 #include "activations.h"
 #include "call.h"
+#include "elements.h"
 #include "exponential.h"
 #include "lanes.h"
 #include "packing.h"
@@ -14,7 +15,7 @@
 namespace gs {
 namespace {
 
-constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes;
+constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes, kScoreBytes = kScoreStride * sizeof(float);
 constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
 constexpr int64_t kWideningQueries = 36;  // with fewer, a widened copy of a span does not pay
 constexpr int64_t kFewTokens = 8;         // up to this many, threads share out spans as well as heads
@@ -36,6 +37,7 @@ struct Plan {
   int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
   bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
   bool widens;     // many queries share a float32 copy of each span
+  bool pairs;      // but queries and keys stay bf16, two dims in each float, for a CPU that multiplies those
   int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
   Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
   Scratch<Tile> tiles;
@@ -91,12 +93,17 @@ INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
     for (int64_t g = 0; g < p.group; ++g) visit(i++, tile.token + t, tile.kv_head * p.group + g, tile.position + t);
 }
 
-// They are scaled, so that a score is in bits.
+void load_head(const Plan& p, float* to, Strided head) {
+  p.pairs ? copy_row({reinterpret_cast<char*>(to), head.dtype, sizeof(BF16)}, head, p.head_dim)
+          : load_row(to, head, p.head_dim);
+}
+
+// They are scaled, so that a score is in bits. With pairs, the scores are scaled instead.
 void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
   each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
     float* query = worker[p.queries] + i * p.query_stride;
-    load_row(query, row_of(p.q, token, head), p.head_dim);
-    for (int64_t dim = 0; dim < p.head_dim; dim += kLanes) store(query + dim, load(query + dim) * p.scale);
+    load_head(p, query, row_of(p.q, token, head));
+    for (int64_t dim = 0; !p.pairs && dim < p.head_dim; dim += kLanes) store(query + dim, load(query + dim) * p.scale);
   });
 }
 
@@ -120,24 +127,25 @@ INLINE float soften(float* scores, int64_t count, float maximum) {
   return reduce(sum, add);
 }
 
-// Copies `count` slots' keys of one block into float32 [dim][kScoreStride].
+// Copies `count` slots' keys of one block into [dim or pair][kScoreStride].
 const char* staged_keys(const Plan& p, const Worker& worker, const char* keys, int64_t count) {
   float *staged = worker[p.staged], *row = worker[p.row];
   for (int64_t slot = 0; slot < count; ++slot) {
-    load_row(row, {const_cast<char*>(keys) + slot * p.keys.stride[3], p.keys.dtype, p.keys.stride[2]}, p.head_dim);
-    for (int64_t dim = 0; dim < p.head_dim; ++dim) staged[dim * kScoreStride + slot] = row[dim];
+    load_head(p, row, {const_cast<char*>(keys) + slot * p.keys.stride[3], p.keys.dtype, p.keys.stride[2]});
+    for (int64_t dim = 0; dim < p.head_dim >> p.pairs; ++dim) staged[dim * kScoreStride + slot] = row[dim];
   }
   return reinterpret_cast<char*>(staged);
 }
 
-// Rows of `count` elements become rows of float32. `to` has room for whole vectors.
+// Rows of `count` elements become rows of float32, or of pairs. `to` has room for whole vectors.
 template <class T>
 INLINE void widen_rows(float* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t rows,
                        int64_t count) {
   const int64_t whole = count / kLanes * kLanes;
   for (; rows > 0; --rows, to += to_stride, from += from_stride) {
-    for (int64_t i = 0; i < whole; i += kLanes) store(to + i, load<T>(from + i * sizeof(T)));
-    if (whole < count) store(to + whole, load<T>(from + whole * sizeof(T), count - whole));
+    for (int64_t i = 0; i < whole; i += kLanes)
+      store(to + i, load_step<T, false>(from + i * sizeof(T), from_stride, 0));
+    if (whole < count) store(to + whole, load_step<T, true>(from + whole * sizeof(T), from_stride, count - whole));
   }
 }
 
@@ -170,22 +178,26 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
   Upcoming next = upcoming(p, p.values, tile, span);  // each product fetches for the next
   const bool widens = p.widens && queries >= kWideningQueries;
   float* wide = widens ? worker[p.staged] : nullptr;
-  each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-    // Whole vectors are faster, and the scores of unwritten slots are never used.
-    int64_t columns = std::min(round_up(count, kLanes), p.block_size - offset);
-    const char* keys = p.keys.at(block, tile.kv_head, 0, offset);
-    if (widens) return widen_rows<T>(wide + column, kScoreStride, keys, p.keys.stride[2], p.head_dim, columns);
-    if (p.is_staged)
-      return multiply<float>({scores + column, kScoreStride, worker[p.queries], p.query_stride,
-                              staged_keys(p, worker, keys, count), kScoreStride * sizeof(float), queries, p.head_dim,
-                              count, false});
-    multiply<T, Ahead::upcoming>({scores + column, kScoreStride, worker[p.queries], p.query_stride, keys,
-                                  p.keys.stride[2], queries, p.head_dim, columns, false, &next});
-  });
-  int64_t width = round_up(end - begin, kLanes);
-  if (widens)
-    multiply<float>({scores, kScoreStride, worker[p.queries], p.query_stride, reinterpret_cast<char*>(wide),
-                     kScoreStride * sizeof(float), queries, p.head_dim, width, false});
+  const int64_t width = round_up(end - begin, kLanes);
+  // The keys are of type K, and a copy of them is of type Copy.
+  auto score = [&]<class K, class Copy>(K, Copy) {
+    const int64_t together = p.pairs ? 2 : 1, depth = p.head_dim / together, key_stride = together * p.keys.stride[2];
+    Panel whole{scores, kScoreStride, worker[p.queries], p.query_stride, {}, kScoreBytes, queries, depth, width, false};
+    whole.b = reinterpret_cast<char*>(wide), whole.upcoming = &next, whole.factor = p.scale;
+    each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
+      Panel part = whole;
+      part.c += column, part.b = p.keys.at(block, tile.kv_head, 0, offset);
+      // Whole vectors are faster, and the scores of unwritten slots are never used.
+      part.columns = p.is_staged ? count : std::min(round_up(count, kLanes), p.block_size - offset);
+      if (widens) widen_rows<K>(wide + column, kScoreStride, part.b, key_stride, depth, part.columns);
+      else if (p.is_staged) part.b = staged_keys(p, worker, part.b, count), multiply<Copy>(part);
+      else part.b_stride = key_stride, multiply<K, Ahead::upcoming>(part);
+    });
+    if (widens) multiply<Copy>(whole);
+  };
+  if constexpr (kHasPairDot && std::is_same_v<T, BF16>)
+    if (p.pairs) score(TwoRows{}, Paired{});
+  if (!p.pairs) score(T{}, float{});
   // Both products take the codes as they are, and the scales go into the scores and then into the weights.
   auto scale_by = [&](int which) {
     float* scales = worker[p.span_scales];
@@ -322,6 +334,7 @@ void plan_attention(Call& call, Kind kind) {
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
   accept(p.values.is_dense(3) && (p.keys.is_dense(3) || !is_quantised));
   p.is_staged = !p.keys.is_dense(3);
+  p.pairs = kHasPairDot && p.keys.dtype == Dtype::bf16 && p.head_dim % 2 == 0;
   p.out = call.output(p.q.dtype, {tokens, heads * p.value_dim});
 
   p.group = heads / kv_heads;

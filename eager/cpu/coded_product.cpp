@@ -34,9 +34,10 @@ struct Columns {
   int64_t groups;
   float* sums;  // [token][kStrip]
   int64_t lead = tuning.quantised_lead;
+  int level = tuning.quantised_level;
 
   INLINE void fetch(int64_t row) const {
-    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) __builtin_prefetch(codes[v] + row * 64 + lead);
+    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) fetch_into(level, codes[v] + row * 64 + lead);
   }
   INLINE Bits codes_at(int64_t row, int v) const { return read<Bits>(codes[v] + row * 64); }
   INLINE Vec scales_of(int64_t group, int v) const {

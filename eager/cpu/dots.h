@@ -3,8 +3,8 @@
 // are added in order, whatever the tile's shape.
 #pragma once
 
-#include "tensor.h"
 #include "lanes.h"
+#include "tensor.h"
 
 namespace gs {
 
@@ -63,7 +63,7 @@ void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
 // Whether a tile fetches the weights that follow it, and if so whether they will be read only once. A `shared`
 // fetch is this tile's part of what several tiles fetch between them, and a `split` one is that in several streams.
 // Rows that lie `apart` each fetch their own.
-enum class Fetch { kept, streamed, shared, split, apart, apart_streamed };
+enum class Fetch { kept, streamed, shared, split, apart, apart_streamed, apart_into_l2 };
 
 template <class T>
 constexpr int kSplitStreams = Operand<T>::kBytes == 64 ? 4 : 2;
@@ -84,6 +84,7 @@ struct Dots {
 template <class T, int Rows, int Tokens, Fetch How>
 void dot_tile(const Dots& d) {
   using O = Operand<T>;
+  constexpr int kLocality = How == Fetch::apart_into_l2 ? 2 : How == Fetch::apart || How == Fetch::kept ? 3 : 0;
   const Vec* x = d.x;
   const int64_t whole = d.depth / O::kCount * O::kBytes, left = d.depth % O::kCount, fetch_step = d.fetch_step,
                 split = d.split;
@@ -122,11 +123,10 @@ void dot_tile(const Dots& d) {
             __builtin_prefetch(upcoming + stream * split, 0, 2);
         upcoming += fetch_step;
       } else if (How >= Fetch::apart)  // asking for each line several times was measured to be faster than asking once
-        UNROLL for (int r = 0; r < Rows; ++r)
-            __builtin_prefetch(rows[r] + offset + fetch_step, 0, How == Fetch::apart ? 3 : 0);
+        UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + fetch_step, 0, kLocality);
       else
         UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
-            __builtin_prefetch(upcoming + Rows * offset + line, 0, How == Fetch::streamed ? 0 : 3);
+            __builtin_prefetch(upcoming + Rows * offset + line, 0, kLocality);
       step([&](int r) { return O::template load<Rows * Tokens == 12>(rows[r] + offset); });
     }
     if (is_last && left) step([&](int r) { return tails[r]; });

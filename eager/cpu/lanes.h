@@ -43,6 +43,13 @@ INLINE std::pair<Vec, Vec> unzip(Vec a, Vec b) {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+// Each lane gets an element of `low` and one of `high`.
+INLINE Vec zip(Halves low, Halves high) {
+  return [&]<int... L>(std::integer_sequence<int, L...>) {
+    return (Vec)__builtin_shufflevector(low, high, (L / 2 + L % 2 * kLanes)...);
+  }(std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
 constexpr int kQuarters = kLanes / 4;  // of 128 bits
 
 INLINE Four quarter_of(Vec x, int quarter) {

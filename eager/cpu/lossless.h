@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dots.h"
+#include "tuning.h"
 
 namespace gs {
 
@@ -32,7 +33,7 @@ struct RowPairs {
 
 INLINE RowPairs unpack_columns(const char* words, int64_t plane, Bits lowest) {
   Bits w[3];
-  UNROLL for (int i = 0; i < 3; ++i) __builtin_prefetch(words + i * plane + kPackedLead),
+  UNROLL for (int i = 0; i < 3; ++i) fetch_into(tuning.level, words + i * plane + kPackedLead),
       w[i] = read<Bits>(words + i * plane);
   Bits fourth =
       (w[0] >> 11 & 0x000f000f) | (w[1] >> 7 & 0x00f000f0) | (w[2] >> 3 & 0x07000700) | (w[2] << 1 & 0x80008000);

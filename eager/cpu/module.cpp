@@ -116,9 +116,9 @@ DEFINE_MODULE(MODULE_NAME, module) {
         return sizes;
       },
       "For tests: the size in each of some periods, which are nanoseconds of work and then of a stall.");
-  module.def("tune", [](int streams, bool bypasses, int64_t lead, int quantised_streams, int64_t quantised_lead,
-                        bool groups, bool broadcasts) {
-    tuning = {streams, bypasses, lead, quantised_streams, quantised_lead, groups, broadcasts};
+  module.def("tune", [](int streams, int level, int64_t lead, int quantised_streams, int quantised_level,
+                        int64_t quantised_lead, bool groups, bool broadcasts) {
+    tuning = {streams, level, lead, quantised_streams, quantised_level, quantised_lead, groups, broadcasts};
   });
   module.def("force_threads", [](int threads) { forced_threads = threads; });
   module.def("set_pool_size", set_pool_size);

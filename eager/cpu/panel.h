@@ -3,6 +3,7 @@
 // falls in nor the way the depth is cut into calls can change its bits.
 #pragma once
 
+#include "lanes.h"
 #include "tensor.h"
 
 namespace gs {
@@ -23,7 +24,22 @@ struct Panel {
   int64_t rows, depth, columns;
   bool accumulate;  // false starts C from zero
   Upcoming* upcoming = nullptr;
+  float factor = 1;  // for a product of pairs, of its result
 };
+
+// Types of B for a CPU that multiplies bf16 pairs. Each element of A is then a pair, and so is each of B's `Paired`.
+// Of `TwoRows`, a step takes two rows of bf16, half of the stride apart.
+enum class Paired : uint32_t {};
+enum class TwoRows : uint16_t {};
+
+// Up to a vector of B's columns, for one step.
+template <class T, bool Partial, bool Tight = false>
+INLINE Vec load_step(const char* b, int64_t stride, int64_t count) {
+  if constexpr (std::is_same_v<T, Paired>) return load_step<float, Partial>(b, stride, count);
+  else if constexpr (!std::is_same_v<T, TwoRows>) return Partial ? load<T>(b, count) : load<T, Tight>(b);
+  else if constexpr (Partial) return (Vec)((Bits)load<BF16>(b, count) >> 16 | (Bits)load<BF16>(b + stride / 2, count));
+  else return zip(read<Halves>(b), read<Halves>(b + stride / 2));
+}
 
 // What the first tile of rows fetches meanwhile: nothing, `upcoming`, or the rows of B that follow these.
 enum class Ahead { none, upcoming, next_rows };
@@ -32,7 +48,8 @@ constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
 
 template <class T, int Rows, int Vectors, bool Partial, Ahead What>
 void panel_tile(const Panel& p, int64_t row, int64_t column) {
-  constexpr int64_t kBytes = Vectors * kLanes * sizeof(T);
+  constexpr bool kPairs = std::is_same_v<T, Paired> || std::is_same_v<T, TwoRows>;
+  constexpr int64_t kBytes = Vectors * kLanes * (kPairs ? 4 : sizeof(T));  // of B, in a step
   constexpr bool kTight = Rows * Vectors + std::min(Rows, Vectors) + 1 >= kRegisters;
   const int64_t a_stride = p.a_stride, b_stride = p.b_stride, c_stride = p.c_stride;
   float* const c = p.c + row * c_stride + column;
@@ -45,7 +62,14 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   if (p.accumulate) each([&](int r, int v) { sums[r][v] = load(c + r * c_stride + v * kLanes); });
   else each([&](int r, int v) { sums[r][v] = Vec{}; });
   auto operand = [&](int v) __attribute__((always_inline)) {
-    return in_register(Partial ? load<T>(b, p.columns - column) : load<T, kTight>(b + v * kLanes * sizeof(T)));
+    return in_register(load_step<T, Partial, kTight>(b + v * kLanes * sizeof(T), b_stride, p.columns - column));
+  };
+  auto factor_of = [&](int r) __attribute__((always_inline)) {
+    return kPairs ? (Vec)(Bits{} + read<uint32_t>(a + r * a_stride)) : splat(a[r * a_stride]);
+  };
+  auto multiply_add = [](Vec factor, Vec x, Vec sum) __attribute__((always_inline)) {
+    if constexpr (kPairs) return pair_dot(factor, x, sum);
+    else return fma_in_order(factor, x, sum);
   };
   const int64_t ahead = p.depth * b_stride;
   auto step = [&]() __attribute__((always_inline)) {
@@ -54,17 +78,17 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
     // Whichever side is smaller stays in registers while the other streams past.
     if constexpr (Rows < Vectors) {
       Vec factors[Rows];
-      UNROLL for (int r = 0; r < Rows; ++r) factors[r] = splat(a[r * a_stride]);
+      UNROLL for (int r = 0; r < Rows; ++r) factors[r] = factor_of(r);
       UNROLL for (int v = 0; v < Vectors; ++v) {
         Vec x = operand(v);
-        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma_in_order(factors[r], x, sums[r][v]);
+        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = multiply_add(factors[r], x, sums[r][v]);
       }
     } else {
       Vec operands[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = operand(v);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        Vec factor = splat(a[r * a_stride]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma_in_order(factor, operands[v], sums[r][v]);
+        Vec factor = factor_of(r);
+        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, operands[v], sums[r][v]);
       }
     }
     ++a, b += b_stride;
@@ -83,6 +107,7 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
     if (kFetches) p.upcoming->offset = next.offset;
   }
   ROLLED while (a < end) step();
+  if constexpr (kPairs) each([&](int r, int v) { sums[r][v] *= p.factor; });
   each([&](int r, int v) { store(c + r * c_stride + v * kLanes, sums[r][v]); });
 }
 

@@ -32,7 +32,7 @@ void along_inputs(const Piece& piece) {
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
   int64_t ahead = Rows * matrix.stride[0] + (piece.count <= kFewTokens ? tuning.lead : kFetchLead);
-  bool streamed = tuning.bypasses_caches && piece.count <= kDotTokens && ahead <= kStreamedBytes;
+  bool streamed = tuning.level == 0 && piece.count <= kDotTokens && ahead <= kStreamedBytes;
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
     for (int64_t column = 0; column < width; column += Rows) {
@@ -76,8 +76,9 @@ void along_quarters(const Piece& piece) {
     d.slab = slab_steps(ceil_div(d.depth, Operand<T>::kCount)), d.fetch_step = tuning.lead;
     for (int64_t i = 0; i < quarter; ++i, d.out += kDotRows) {
       for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(strip + std::min(r * quarter + i, width - 1));
-      tuning.bypasses_caches ? dots<T, kDotRows, Fetch::apart_streamed>(d, piece.count)
-                             : dots<T, kDotRows, Fetch::apart>(d, piece.count);
+      if (tuning.level == 0) dots<T, kDotRows, Fetch::apart_streamed>(d, piece.count);
+      else if (tuning.level == 1) dots<T, kDotRows, Fetch::apart>(d, piece.count);
+      else dots<T, kDotRows, Fetch::apart_into_l2>(d, piece.count);
     }
     for (int64_t token = 0; token < piece.count; ++token)
       for (int r = 0; r < kDotRows; ++r)

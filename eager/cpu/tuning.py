@@ -33,28 +33,32 @@ class Tuning(NamedTuple):
     """As in tuning.h."""
 
     streams: int = 4
-    bypasses_caches: bool = False
+    level: int = 1
     lead: int = 1024
     quantised_streams: int = 2
+    quantised_level: int = 1
     quantised_lead: int = 1024
     groups: bool = False
     broadcasts: bool = True
 
     def __str__(self) -> str:
-        past = ", past the caches" if self.bypasses_caches else ""
-        dense, quantised = _way(self.streams, self.lead), _way(self.quantised_streams, self.quantised_lead)
+        dense, quantised = _way(*self[:3]), _way(*self[3:6])
         batches = "a group of rows at a time" if self.groups else "in order"
         prompts = "through a shared copy where possible" if self.broadcasts else "in place"
-        return f"{dense}{past}; if quantised, {quantised}; for batches, {batches}; for prompts, {prompts}"
+        return f"{dense}; if quantised, {quantised}; for batches, {batches}; for prompts, {prompts}"
 
 
-def _way(streams: int, lead: int) -> str:
-    return f"{'1 stream' if streams == 1 else f'{streams} streams'} fetched {lead:,} bytes ahead"
+def _way(streams: int, level: int, lead: int) -> str:
+    where = f"into L{level}" if level else "past the caches"
+    return f"{'1 stream' if streams == 1 else f'{streams} streams'} fetched {lead:,} bytes ahead, {where}"
 
 
 # The alternatives for each run of Tuning's fields, with the default first.
-DENSE = ((4, False, 1024), (4, False, 512), (4, True, 512), (4, True, 1024), (1, False, 2048), (1, True, 2048))
-QUANTISED = ((2, 1024), (2, 512), (2, 2048), (4, 512), (4, 1024), (1, 2048), (1, 4096))
+DENSE = ((4, 1, 1024), (4, 1, 512), (4, 0, 512), (4, 0, 1024), (4, 2, 2048), (1, 1, 2048), (1, 0, 2048))
+QUANTISED = (
+    *((2, 1, 1024), (2, 1, 512), (2, 1, 2048), (2, 2, 2048)),
+    *((4, 1, 512), (4, 1, 1024), (1, 1, 2048), (1, 1, 4096)),
+)
 CHOICES: tuple[Sequence[tuple[Any, ...]], ...] = (DENSE, QUANTISED, ((False,), (True,)), ((True,), (False,)))
 
 

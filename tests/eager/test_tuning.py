@@ -44,7 +44,7 @@ def test_every_way_gives_some_tokens_the_bits_that_they_have_among_many(kernels,
 
 def test_the_choice_is_timed_once_and_doctor_shows_it(kernels, monkeypatch):
     chosen = cpu.tune()
-    assert chosen[:3] in tuning.DENSE and chosen[3:5] in tuning.QUANTISED
+    assert chosen[:3] in tuning.DENSE and chosen[3:6] in tuning.QUANTISED
     monkeypatch.delattr(tuning, "_timed")
     assert tuning.best_tuning(kernels) == chosen
     assert (
