@@ -64,8 +64,9 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   auto operand = [&](int v) __attribute__((always_inline)) {
     return in_register(load_step<T, Partial, kTight>(b + v * kLanes * sizeof(T), b_stride, p.columns - column));
   };
+  // clang 16 crashes if it can see that the pairs are a broadcast.
   auto factor_of = [&](int r) __attribute__((always_inline)) {
-    return kPairs ? (Vec)(Bits{} + read<uint32_t>(a + r * a_stride)) : splat(a[r * a_stride]);
+    return kPairs ? in_register((Vec)(Bits{} + read<uint32_t>(a + r * a_stride))) : splat(a[r * a_stride]);
   };
   auto multiply_add = [](Vec factor, Vec x, Vec sum) __attribute__((always_inline)) {
     if constexpr (kPairs) return pair_dot(factor, x, sum);
