@@ -85,7 +85,7 @@ def test_changed_private_methods_of_generate_give_stocks_tokens_with_one_warning
         else:
             patch.setattr(GenerationMixin, "_sample", with_other_arguments(GenerationMixin._sample))
         before = dict(vars(GenerationMixin))
-        with gs.mode("eager") as scope, pytest.warns(gs.FallbackWarning, match="or changed its _") as caught:
+        with gs.mode("eager") as scope, pytest.warns(gs.FallbackWarning, match="changed its _") as caught:
             assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
             if name != "_sample":  # without which no stand-in is reached before the model's own
                 assert torch.equal(bound_before_the_scope(**inputs, max_new_tokens=4), expected)
