@@ -46,6 +46,7 @@ def test_no_false_alarm_over_many_seeds(make, seeds, modes):
     for seed in seeds:
         model = make([torch.bfloat16, torch.float16, torch.float32][seed % 3], seed)
         options = {"do_sample": True, "temperature": 0.7, "top_p": 0.9} if seed % 5 == 0 else {}
+        torch.manual_seed(seed)
         result = gs.verify(
             generate, model, (1 + seed, 3, 7)[: 1 + seed % 4], seed, max_new_tokens=1 + seed % 7, modes=modes, **options
         )
@@ -54,6 +55,18 @@ def test_no_false_alarm_over_many_seeds(make, seeds, modes):
         flips += [flip for mode in result.modes.values() for flip in mode.flips]
     assert flips or len(seeds) < 50  # they are rare, and which seeds have one depends on the CPU
     assert all(flip.near_tie for flip in flips)
+
+
+@pytest.mark.parametrize("cut_off", [{"top_k": 1}, {"top_k": 3}, {"top_k": 0, "top_p": 0.2}], ids=str)
+def test_a_flip_at_a_cut_off_between_twin_tokens_is_a_near_tie(cut_off):
+    model = tiny.llama(tie_word_embeddings=False)
+    torch.manual_seed(0)
+    head = model.lm_head.weight.data
+    head[1::2] = head[:-1:2] * (1 + 2e-7 * torch.randn_like(head[1::2]))
+    options = {"do_sample": True, "max_new_tokens": 40, "eos_token_id": None} | cut_off
+    result = gs.verify(generate, model, modes=["eager"], **options)
+    flips = result.modes["eager"].flips
+    assert result.ok and flips and all(flip.near_tie for flip in flips), result
 
 
 @pytest.mark.long

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import permutations, zip_longest
 
 import torch
 from torch import Tensor
@@ -42,11 +42,14 @@ class ErrorBound:
         ]
         self.allowed = max(OVER_STOCK * (self._rounding.rms_error or 0), *self._floors)
         if all(row.is_plain for row in rows):
-            self._add_picks(self.stock, [list(each.logits) for each in stock], None)
+            for index, each in enumerate(stock):
+                logits = list(each.logits)
+                self._add_picks(self.stock, index, each.logits.argmax(1).tolist(), logits, logits)
 
     def measure(self, rows: Sequence[Row]) -> ModeResult:
         result = self._errors([row.numbers() for row in rows])
-        self._add_picks(result, [row.scores for row in rows], [row.picks for row in rows])
+        for index, row in enumerate(rows):
+            self._add_picks(result, index, row.picks, row.logits, row.scores)
         return result
 
     def first_wrong_layer(self, result: ModeResult) -> int | None:
@@ -67,18 +70,19 @@ class ErrorBound:
             result.heat.append([max(step) for step in zip_longest(*by_row, fillvalue=0.0)])
         return result
 
-    def _add_picks(self, result: ModeResult, scores: list[list[Tensor]], picks: list[list[int]] | None) -> None:
-        for index, leader in enumerate(self._rows):
-            ours = [int(step.argmax()) for step in scores[index]] if picks is None else picks[index]
-            ours = ours[: len(leader.picks)]
-            result.texts.append(self._decode(ours))
-            # A tie is near if stock's own error on each of the two logits could turn it.
-            stock_error = centred(self._others[index].logits - self._exact[index].logits)
-            noise = stock_error.abs().amax(1).clamp(min=self._floors[index])
-            for step, (expected, picked) in enumerate(zip(leader.picks, ours, strict=True)):
-                if picked != expected:
-                    margin = _margin(leader, step, (expected, picked), scores[index][step])
-                    result.flips.append(Flip(index, step, expected, picked, margin, margin <= 2 * float(noise[step])))
+    def _add_picks(
+        self, result: ModeResult, index: int, picks: list[int], logits: list[Tensor], scores: list[Tensor]
+    ) -> None:
+        leader = self._rows[index]
+        picks = picks[: len(leader.picks)]
+        result.texts.append(self._decode(picks))
+        # A tie is near if stock's own error on each of the two logits could turn it.
+        stock_error = centred(self._others[index].logits - self._exact[index].logits)
+        noise = stock_error.abs().amax(1).clamp(min=self._floors[index])
+        for step, (expected, picked) in enumerate(zip(leader.picks, picks, strict=True)):
+            if picked != expected:
+                margin = _margin(leader, step, (expected, picked), logits[step], scores[step])
+                result.flips.append(Flip(index, step, expected, picked, margin, margin <= 2 * float(noise[step])))
 
 
 def _stock(row: Row, dtype: torch.dtype | None) -> Numbers:
@@ -106,15 +110,23 @@ def _heat(ours: Numbers, exact: Numbers) -> Tensor:
     return torch.cat([by_step, logits[None]]).nan_to_num(math.inf, math.inf)
 
 
-def _margin(leader: Row, step: int, tokens: tuple[int, int], ours: Tensor) -> float:
+def _margin(leader: Row, step: int, tokens: tuple[int, int], logits: Tensor, ours: Tensor) -> float:
     """The gap between two tokens in the leader's scores, with the draw's noise.
 
-    If the leader's had cut one of them off, it is the gap in the mode's own scores.
+    If the leader's had cut one of them off, it is the gap in the mode's own scores. But where a cut-off fell just
+    before one of them in one run and just after it in the other, it is the most that a gap in logits differs by.
     """
     request = leader.request
     if not all(0 <= token < len(ours) for token in tokens):
         return math.inf
     pair, temperature = torch.tensor(tokens), request.settings.temperature
+    moved = logits - leader.logits[step]
+    if (spread := float(moved.max() - moved.min())) > 0 and any(
+        kept[token] == kept.nan_to_num(neginf=math.inf).min() and cut[token] == -math.inf
+        for kept, cut in permutations((leader.scores[step], ours))
+        for token in tokens
+    ):
+        return spread
     noise = gumbel_noise(torch.tensor([request.seed]), torch.tensor([request.prompt_len + step]), pair)[0]
     for scores in (leader.scores[step], ours):
         first, second = (scores[pair] + noise) * temperature if temperature > 0 else scores[pair]
