@@ -4,7 +4,7 @@ A binary depends on the model's sizes, and on which strides and addresses divide
 weights, and random activations and caches that are laid out like the real ones, with few tokens and blocks.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def calls_like(op: Op[..., Any], values: Values) -> Iterator[Arguments]:
     """The smallest first. No generator of the user's is touched."""
     real = dict(zip(op.signature.parameters, values, strict=True))
     for tokens in _TOKENS:
-        inputs = _Inputs(real, tokens)
+        inputs = _Inputs(real, tokens, op.mutates)
         yield {
             name: inputs.like(name, _first_dim(op, name)) if _varies(op, name) and value is not None else value
             for name, value in real.items()
@@ -96,8 +96,8 @@ def _varies(op: Op[..., Any], name: str) -> bool:
 class _Inputs:
     """Two rows, of which the first has one token."""
 
-    def __init__(self, real: Arguments, tokens: int) -> None:
-        self._real, self._generator = real, torch.Generator().manual_seed(0)
+    def __init__(self, real: Arguments, tokens: int, written: Container[str]) -> None:
+        self._real, self._written, self._generator = real, written, torch.Generator().manual_seed(0)
         cache = real.get("value_cache", real.get("cache"))
         width = -(-_CONTEXT // (1 if cache is None else cache.shape[-2]))
         self._sizes: dict[object, int] = {"tokens": tokens, "rows": _ROWS, "starts": _ROWS + 1, "slots": 2 * _ROWS}
@@ -116,9 +116,11 @@ class _Inputs:
             values = torch.as_tensor(self._fixed[name], device="cpu")
             return _placed(values.flatten(), values.shape, values.stride(), real)
         shape = self._sizes[first_dim], *real.shape[1:]
-        # Such a first stride keeps the rows apart, and is of the real one's kind.
+        # Such a first stride keeps the rows apart, and is of the real one's kind. One of 0 or 1 may make them overlap,
+        # so a tensor that is written gives it up, and the trial is then of the binary for any other stride.
         row = 1 + sum((size - 1) * step for size, step in zip(shape[1:], real.stride()[1:], strict=True))
-        first = real.stride(0) if real.stride(0) < 2 else row + (real.stride(0) - row) % 16
+        may_overlap = real.stride(0) < 2 and name not in self._written
+        first = real.stride(0) if may_overlap else row + (real.stride(0) - row) % 16
         count = (shape[0] - 1) * first + row if all(shape) else 0
         return _placed(self._random(name, count, real.dtype), shape, (first, *real.stride()[1:]), real)
 
