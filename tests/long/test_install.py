@@ -40,7 +40,7 @@ def test_the_readmes_example_and_the_server_run(source, tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     strictly = f"import warnings, graphswitch\nwarnings.simplefilter('error', graphswitch.FallbackWarning)\n{example}"
 
-    subprocess.run([*install, f"graphswitch @ {url}"], cwd=tmp_path, env=installing, check=True)
+    subprocess.run([*install, url], cwd=tmp_path, env=installing, check=True)
     assert "Paris" in subprocess.check_output([python, "-c", strictly], cwd=tmp_path, env=no_compiler, text=True)
 
     subprocess.run([*install, "graphswitch[serve]"], cwd=tmp_path, env=no_compiler, check=True)
