@@ -64,6 +64,8 @@ def run_stock(
         else:
             logits = [logits_of(ids, steps, position_ids=torch.arange(ids.shape[1], device=ids.device)[None])[0]]
     held = [[x.keys, x.values] if getattr(x, "keys", None) is not None else [] for x in cache.layers]
+    # Older transformers' cache lacks the layers that share another's keys.
+    held += [[]] * (model.config.get_text_config().num_hidden_layers - len(held))
     if prompt is not None:
         held = [[part[prompt.row, None, :, columns] for part in parts] for parts in held]
     return Numbers(torch.cat(logits).float().cpu(), by_layer(held))
