@@ -4,6 +4,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,8 +22,9 @@ T = TypeVar("T")
 ISA_VARIABLE = "GRAPHSWITCH_CPU_ISA"
 _WORTH_TUNING = 64 * 2**20  # bytes of weights; less stays in the CPU's caches
 
-INSTRUCTION_SETS: list[str] = importlib.import_module("._portable", __name__).instruction_sets()
-"""Those that this CPU can run, fastest first."""
+_RUNNABLE: list[str] = importlib.import_module("._portable", __name__).instruction_sets()
+INSTRUCTION_SETS = [isa for isa in _RUNNABLE if find_spec(f"._{isa}", __name__)]
+"""Those that this CPU can run and this build has, fastest first."""
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]

@@ -79,3 +79,18 @@ def test_under_a_quota_of_one_cpu_no_second_thread_spins(python):
         print(cpu.thread_count())
     """)
     assert output.strip() == "1"
+
+
+def test_a_build_of_the_portable_kernels_alone_runs_on_any_cpu(python):
+    output = python(
+        f"""
+        import sys, torch
+        sys.modules.update({{f"graphswitch.eager.cpu._{{isa}}": None for isa in {cpu.INSTRUCTION_SETS[:-1]}}})
+        import graphswitch as gs
+        with gs.mode("eager", strict=True) as scope:
+            gs.ops.activation(torch.ones(1, 2), "relu")
+        print(*scope.report.kernels["activation"])
+    """,
+        GRAPHSWITCH_CPU_ISA="",
+    )
+    assert output.strip() == "cpu/portable"
