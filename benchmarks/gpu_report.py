@@ -25,8 +25,11 @@ NEEDED |= {
     "pytest": "pytest",
     "xdist": "pytest-xdist",
     "hypothesis": "hypothesis",
+    "psutil": "psutil",
+    "PIL": "pillow",
 }
 NEEDED |= {"scikit_build_core": "scikit-build-core", "nanobind": "nanobind", "cmake": "cmake", "ninja": "ninja"}
+_BUILT_ON_TORCH = "peft", "accelerate"  # with their dependencies, pip would put a second torch into the folder
 _GRACE = 10  # seconds, in which a stage that is out of time may print what it has
 
 
@@ -42,7 +45,10 @@ def installing(cuda: str) -> list[Stage]:
     wanted = NEEDED | {"cupy": f"cupy-cuda{cuda.partition('.')[0]}x"}
     missing = [package for module, package in wanted.items() if find_spec(module) is None]
     own = "--no-index", "--no-deps", "--no-build-isolation", "--config-settings=cmake.define.INSTRUCTION_SETS=portable"
-    return [*[Stage("install", (*pip, *missing))] * bool(missing), Stage("build", (*pip, *own, ROOT))]
+    alone = [package for package in _BUILT_ON_TORCH if find_spec(package) is None]
+    stages = [Stage("install", (*pip, *missing))] * bool(missing)
+    stages += [Stage("install", (*pip, "--no-deps", *alone))] * bool(alone)
+    return [*stages, Stage("build", (*pip, *own, ROOT))]
 
 
 def checking(options: Sequence[str]) -> list[Stage]:
@@ -60,7 +66,7 @@ def checking(options: Sequence[str]) -> list[Stage]:
     )
     kernels = "tests/eager/test_cuda_kernels.py", "tests/eager/test_first_use.py", "tests/eager/test_probe.py"
     capture = "tests/graphs/test_cuda.py", "tests/engine/test_running_ahead.py", "tests/models/test_on_cuda.py"
-    others = "tests/traced/test_steps.py", "tests/parallel/test_shares.py"
+    others = "tests/traced/test_steps.py", "tests/parallel/test_shares.py", "tests/models/test_uses_on_a_gpu.py"
     timing = sys.executable, "-u", "benchmarks/gpu.py", *options
     return [
         Stage("doctor", (sys.executable, "-m", "graphswitch", "doctor"), 30),

@@ -5,7 +5,6 @@ import json
 import gguf
 import numpy as np
 import torch
-from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
@@ -20,6 +19,8 @@ def _words(codes, bits, places=None):
 
 
 def _compressed(codes, scales, zeros, groups, bits, symmetric):
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32  # which `make gpu` goes without
+
     def packed(values, dim):
         return pack_to_int32((values - 2 ** (bits - 1)).to(torch.int8), bits, dim)
 
