@@ -5,6 +5,7 @@ It needs only the standard library until it has installed the rest, into a folde
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -39,13 +41,28 @@ class Stage(NamedTuple):
     seconds: float | None = None
 
 
+def is_lacking(module: str, package: str) -> bool:
+    """Whether it is absent, or older than pyproject.toml allows."""
+    if find_spec(module) is None:
+        return True
+    floor = re.search(rf'"{package}>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    try:
+        return floor is not None and _numbers(version(package)) < _numbers(floor[1])
+    except PackageNotFoundError:  # it came under another name, as torch's nightly Triton does
+        return False
+
+
+def _numbers(release: str) -> list[int]:
+    return [*map(int, re.findall(r"\d+", release))]
+
+
 def installing(cuda: str) -> list[Stage]:
     """No CPU kernel is timed, so only the plainest are built."""
     pip = sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", PACKAGES
     wanted = NEEDED | {"cupy": f"cupy-cuda{cuda.partition('.')[0]}x"}
-    missing = [package for module, package in wanted.items() if find_spec(module) is None]
+    missing = [package for module, package in wanted.items() if is_lacking(module, package)]
     own = "--no-index", "--no-deps", "--no-build-isolation", "--config-settings=cmake.define.INSTRUCTION_SETS=portable"
-    alone = [package for package in _BUILT_ON_TORCH if find_spec(package) is None]
+    alone = [package for package in _BUILT_ON_TORCH if is_lacking(package, package)]
     stages = [Stage("install", (*pip, *missing))] * bool(missing)
     stages += [Stage("install", (*pip, "--no-deps", *alone))] * bool(alone)
     return [*stages, Stage("build", (*pip, *own, ROOT))]

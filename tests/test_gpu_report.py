@@ -39,3 +39,13 @@ def test_its_limits_add_up_to_under_ten_minutes_and_it_runs_every_file_with_a_te
     named = {ROOT / word for stage in stages for word in stage.command if str(word).startswith("tests/")}
     others = (path for path in ROOT.glob("tests/**/test_*.py") if path != Path(__file__))
     assert named == {path for path in others if re.search(r"\(cuda[,)]", path.read_text())}
+
+
+def test_it_installs_a_package_that_is_there_but_too_old(monkeypatch):
+    versions = {"scikit-build-core": "1.1.0", "nanobind": "3.10.0", "peft": "0.9.1"}
+    monkeypatch.setitem(SCRIPT["installing"].__globals__, "version", lambda package: versions.get(package, "999"))
+    *installs, _ = SCRIPT["installing"]("13.0")
+    assert [stage.command[stage.command.index(SCRIPT["PACKAGES"]) + 1 :] for stage in installs] == [
+        ("scikit-build-core",),
+        ("--no-deps", "peft"),
+    ]
