@@ -11,6 +11,7 @@ from .registry import op
 from .rope import CACHE_SHAPES, check_cache
 from .shapes import check_range
 
+_MOST_SCORES = 2**24  # past so many, unwritten slots are left out; a GPU's padded tables have a million
 ATTENTION_SHAPES = {
     "q": "T[tokens, heads, head_dim]",
     "key_cache": CACHE_SHAPES["key_cache"],
@@ -58,6 +59,8 @@ def attend(
     key_row = torch.arange(rows, device=q.device).repeat_interleave(width * block_size)
     key_position = torch.arange(width * block_size, device=q.device).repeat(rows)
     written = key_position < seq_lens[key_row]
+    if tokens * heads * len(written) > _MOST_SCORES and _can_be_read(written):
+        key_row, key_position, written = key_row[written], key_position[written], written[written]
     block = torch.where(written, block_tables[key_row, key_position // block_size], 0)
     k = key_cache[block, :, :, key_position % block_size].float()  # [keys, kv_heads, head_dim]
     v = value_cache[block, :, key_position % block_size].float().where(written[:, None, None], 0)
@@ -72,8 +75,14 @@ def attend(
     scores = (scores if cap is None else torch.tanh(scores / cap) * cap).where(visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().reshape(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)], dim=-1)
-    weights = scores.softmax(-1)[..., : rows * width * block_size].where(visible, 0)
+    weights = scores.softmax(-1)[..., : len(written)].where(visible, 0)
     return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * v.shape[2]).to(q.dtype)
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def attention_terms(arguments: dict[str, Any]) -> int:

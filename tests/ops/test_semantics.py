@@ -115,3 +115,13 @@ def test_a_quarter_turn(interleaved, expected):
     q = ops.rope_cache_write(tensor([[1.0, 2, 3, 4] * 3]), tensor([0]), keys, values, angles, interleaved)
     assert q.round().flatten().tolist() == keys.round().flatten().tolist() == expected
     assert values.flatten().tolist() == [1, 2, 3, 4]
+
+
+def test_attentions_definition_takes_no_memory_for_a_gpus_padded_table():
+    """Scores for all of its slots would take 140 GB."""
+    q, cache = torch.randn(1024, 32, 2), (torch.randn(1, 1, 2, 32), torch.randn(1, 1, 32, 2))
+    starts, lengths = torch.tensor([0] + [5] * 64), torch.tensor([9] + [0] * 63)
+    padded = ops.paged_attention(q, *cache, torch.zeros(64, 512, dtype=torch.int64), starts, lengths, 1.0)
+    plain = ops.paged_attention(q[:5], *cache, torch.zeros(1, 1, dtype=torch.int64), starts[:2], lengths[:1], 1.0)
+    torch.testing.assert_close(padded[:5], plain)
+    assert not padded[5:].any()
