@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -90,8 +91,10 @@ class CudaRecording(Recording):
             super().replay(scope)
 
     def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
-        if any(tensor.device != self.device for tensor in tensors_in((values, result))):
-            self.refuse(here(f"it computes with a tensor that is not on {self.device}"))
+        # torch's attention also returns a seed on the CPU. Such a later result counts only if it is used.
+        if any(tensor.device != self.device for tensor in (*tensors_in(values), *islice(tensors_in(result), 1))):
+            name = function.overloadpacket.__name__
+            self.refuse(here(f"it computes with a tensor that is not on {self.device}, in torch's {name}"))
         elif _sized_by_data(function, values):
             self.refuse(here("it makes a tensor whose size must be read on the host"))
         elif self.footprint is not None:

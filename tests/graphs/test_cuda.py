@@ -130,6 +130,21 @@ def test_a_python_kernel_is_a_break_between_graphs(cuda):
     assert [graph.replays for graph in cuda.graphs[-2:]] == [3, 3]
 
 
+@torch.library.custom_op("tests::with_a_seed", mutates_args=())
+def with_a_seed(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As torch's attention on CUDA does, it also returns a tensor on another device."""
+    return x + 1, torch.empty((), device="meta")
+
+
+def test_a_result_on_another_device_stops_a_capture_only_if_it_is_used(cuda):
+    unused, used = gs.capture(lambda x: with_a_seed(x)[0]), gs.capture(lambda x: (x + 1, with_a_seed(x)[1] + 1)[0])
+    with gs.mode("replay"):
+        assert all(torch.equal(unused(rows(cuda, seed)), rows(cuda, seed) + 1) for seed in range(4))
+        assert cuda.graphs[-1].replays
+        with pytest.warns(gs.FallbackWarning, match="a tensor that is not on .*, in torch's add"):
+            assert all(torch.equal(used(rows(cuda, seed)), rows(cuda, seed) + 1) for seed in range(4))
+
+
 @pytest.mark.parametrize("function", [lambda x: x * x[0, 0].item(), lambda x: x[x > 0], lambda x: x.nonzero()])
 def test_a_host_read_is_named_before_cuda_sees_it(cuda, function):
     captured = gs.capture(function)
