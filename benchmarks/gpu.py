@@ -31,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shape", choices=SHAPES, default="1B")
+    parser.add_argument("--model-type", default="llama", help="such as stablelm, which runs traced")
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     parser.add_argument("--decode-only", action="store_true", help="batch 1, and of our modes only replay")
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -41,7 +42,8 @@ def main() -> None:
         raise SystemExit("torch sees no CUDA GPU")
 
     torch.manual_seed(0)
-    config = hf.LlamaConfig(**SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {}))
+    sizes = SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
+    config = hf.AutoConfig.for_model(options.model_type, **sizes)
     try:
         with device:
             model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

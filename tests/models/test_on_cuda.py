@@ -4,6 +4,7 @@ import cores
 import pytest
 import tiny
 import torch
+from accelerate import dispatch_model
 from sweeps import mostly_long
 
 import graphswitch as gs
@@ -120,13 +121,15 @@ def test_float32_gives_stocks_tokens_and_a_cache_that_stock_can_continue(cuda, m
     expected = tiny.generate(model, inputs, "stock", max_new_tokens=12)
     result = tiny.generate(model, inputs, mode, return_dict_in_generate=True)
     assert torch.equal(result.sequences, expected[:, :-4])
-    continued = model.generate(result.sequences, past_key_values=tiny.cache_of(result), max_new_tokens=4)
-    assert torch.equal(continued, expected)
+    so_far = {"attention_mask": torch.ones_like(result.sequences), "past_key_values": tiny.cache_of(result)}
+    assert torch.equal(model.generate(result.sequences, **so_far, max_new_tokens=4), expected)
 
 
 @only_on_a_gpu
-def test_a_model_split_between_devices_falls_back(cuda):
-    model = tiny.llama().to(cuda.device)
-    model.lm_head.cpu()
-    with pytest.raises(gs.FallbackError, match="put the model on one device"):
-        tiny.generate(model, prompts(cuda, 3))
+@pytest.mark.parametrize("mode", ["eager", "replay"])
+def test_a_model_split_between_devices_runs_its_own_code(cuda, mode):
+    model, inputs = dispatch_model(tiny.llama(), {"model": 0, "lm_head": "cpu"}), prompts(cuda, 3)
+    with gs.mode(mode, strict=True) as scope:
+        tokens = model.generate(**inputs, max_new_tokens=6)
+    assert torch.equal(tokens, model.generate(**inputs, max_new_tokens=6))
+    assert scope.report.ways == {"swapped": 1}

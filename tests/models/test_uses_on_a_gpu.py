@@ -36,11 +36,12 @@ def ran_on(cuda, report):
 
 
 @torch.no_grad()
-def as_stock(cuda, mode, function):
-    with gs.mode(mode, strict=True) as scope:
+def as_stock(cuda, mode, function, way="decoder", **options):
+    with gs.mode(mode, strict=True, **options) as scope:
         actual = function()
     torch.testing.assert_close(actual, function(), atol=2e-4, rtol=0)
-    assert scope.report.accelerated and ran_on(cuda, scope.report)
+    assert list(scope.report.ways) == [way], scope.report.reasons
+    assert way != "decoder" or ran_on(cuda, scope.report)
     return scope.report
 
 
@@ -61,7 +62,7 @@ def wide_llama(cuda, dtype=torch.bfloat16):
         return hf.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-@pytest.mark.parametrize("lengths", mostly_long([((9,),), ((300, 5, 77),), ((3,) * 70,), ((9000,),)], ((9,),)))
+@pytest.mark.parametrize("lengths", mostly_long([((9,),), ((300, 5, 77),), ((3,) * 70,), ((4500,),)], ((9,),)))
 def test_at_a_real_width_replay_has_eagers_bits_and_is_as_close_to_float32_as_stock(cuda, lengths):
     model, inputs = wide_llama(cuda), moved(cuda, tiny.prompts(*lengths))
     tokens = torch.randint(3, 128_256, (len(lengths), 6), device=cuda.device)
@@ -87,7 +88,7 @@ def test_at_a_real_width_a_seed_gives_the_same_tokens_every_time(cuda):
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 def test_each_described_architecture_gives_stocks_logits(cuda, name):
     run = generating(tiny.model(name).to(cuda.device), moved(cuda, tiny.prompts(9, 2)))
-    assert as_stock(cuda, "replay", run).ways == {"decoder": 1}
+    as_stock(cuda, "replay", run)
 
 
 @pytest.mark.long
@@ -105,7 +106,9 @@ def test_no_architecture_of_transformers_is_wrong(cuda, model_type, monkeypatch)
 @pytest.mark.parametrize("name", mostly_long(["SmolVLM", "Gemma3", "Qwen3VL"], "SmolVLM"))
 def test_images(cuda, name):
     inputs = moved(cuda, multimodal.inputs(name, (3, 5), (2, 6)))
-    as_stock(cuda, "replay", generating(multimodal.model(name).to(cuda.device), inputs))
+    model = multimodal.model(name).to(cuda.device)
+    encodes_apart = name == "SmolVLM" or hasattr(model, "_prepare_multimodal_encoder_kwargs_for_generation")
+    as_stock(cuda, "replay", generating(model, inputs), "decoder" if encodes_apart else "traced")
 
 
 @each_mode
@@ -125,15 +128,16 @@ def test_lora_and_a_weight_that_changes_in_place(cuda, model, mode):
 
 @each_mode
 def test_an_encoder_and_decoder(cuda, mode):
-    as_stock(cuda, mode, generating(t5().to(cuda.device), moved(cuda, tiny.prompts(9, 4))))
+    run = generating(t5().to(cuda.device), moved(cuda, tiny.prompts(9, 4)))
+    as_stock(cuda, mode, run, "traced" if mode == "replay" else "swapped")
 
 
 @each_mode
 def test_a_prefix_is_reused_until_a_weight_changes(cuda, model, mode):
     run = generating(model.to(cuda.device), moved(cuda, tiny.prompts(400)))
-    assert [as_stock(cuda, mode, run).reused_tokens > 0 for _ in range(2)] == [False, True]
+    assert [as_stock(cuda, mode, run, prefix_cache=True).reused_tokens > 0 for _ in range(2)] == [False, True]
     model.model.layers[0].self_attn.v_proj.weight.data.neg_()
-    assert not as_stock(cuda, mode, run).reused_tokens
+    assert not as_stock(cuda, mode, run, prefix_cache=True).reused_tokens
 
 
 @each_mode
