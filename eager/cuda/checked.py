@@ -41,7 +41,7 @@ class CheckedKernel:
         if not isinstance(values[0], Tensor) or values[0].device.type != self._device:
             return NotImplemented
         key, device = (_kind(values), is_invariant()), values[0].device
-        with torch.cuda.device(device):
+        with torch.cuda.device(device.index):
             try:
                 problem = self._calls.get(key)
                 if self._admit(key, values) if problem is None else problem:
@@ -132,12 +132,14 @@ class CheckedKernel:
 
 def _kind(value: Any) -> Hashable:
     """All that validation and the binary depend on."""
+    if value is None:
+        return None
     if isinstance(value, Tensor):
         place = (value.stride(), value.data_ptr() % 16) if _is_plain(value) else None
         return id(type(value)), value.shape, value.dtype, value.device, place
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return id(type(value)), *map(_kind, value)
-    return id(type(value)), value if isinstance(value, int | str) else isinstance(value, float) and not value
+    return id(type(value)), value if isinstance(value, (int, str)) else isinstance(value, float) and not value
 
 
 def _is_plain(tensor: Tensor) -> bool:

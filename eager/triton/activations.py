@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for, widened
+from .tiles import cdiv, program, run_of, warps_for, widened
 
 _RUN = 1024
 
@@ -54,7 +54,7 @@ def in_halves(out: Tensor, x: Tensor, kind: str) -> Tensor:
 
 def _launch(out: Tensor, x: Tensor, kind: str, gated: bool) -> Tensor:
     if out.numel():
-        grid = len(x), triton.cdiv(out.shape[1], _RUN)
+        grid = len(x), cdiv(out.shape[1], _RUN)
         _activate[grid](out, x, x.stride(), out.shape[1], kind, gated, _RUN, num_warps=warps_for(_RUN))
     return out
 
@@ -74,7 +74,7 @@ def _gate(
 def apply_gate(x: Tensor, gates: Tensor, kind: str) -> Tensor:
     out = x.new_empty(len(x), width := x.shape[1] * x.shape[2])
     if out.numel():
-        _gate[len(x), triton.cdiv(width, _RUN)](
+        _gate[len(x), cdiv(width, _RUN)](
             out, x, x.stride(), gates, gates.stride(), width, x.shape[2], kind, _RUN, num_warps=warps_for(_RUN)
         )
     return out
@@ -95,7 +95,7 @@ def _clamped(
 def clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:
     out = x.new_empty(len(x), width := x.shape[1] // 2)
     if out.numel():
-        _clamped[len(x), triton.cdiv(width, _RUN)](
+        _clamped[len(x), cdiv(width, _RUN)](
             out, x, x.stride(), float(alpha), float(limit), width, _RUN, num_warps=warps_for(_RUN)
         )
     return out

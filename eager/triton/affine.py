@@ -5,9 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, widened
+from graphswitch.ops.quantised import Coded
+
+from .tiles import cdiv, program, run_of, widened
 
 _RUN = 256
+
+
+def coded_parts(w: Coded) -> tuple[object, ...]:
+    """The codes, scales, steps, order, bias, bits and span. A `Quantised` weight has a span of 0."""
+    steps, span, order = w[4:] or (None, 0, None)
+    return w.codes, w.scales, steps, order, None if w.bias is None else w.bias.contiguous(), w.codes.shape[2], span
 
 
 @triton.jit
@@ -59,7 +67,7 @@ def affine_embedding(
 ) -> Tensor:
     out = scales.new_empty(len(token_ids), hidden, dtype=torch.float32)
     if len(out):
-        _look_up_affine[len(out), triton.cdiv(hidden, _RUN)](
+        _look_up_affine[len(out), cdiv(hidden, _RUN)](
             out, token_ids.contiguous(), codes, scales, steps, 16 * len(codes), hidden, codes.shape[2], span, _RUN
         )
     return out

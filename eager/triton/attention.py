@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphswitch.ops.scope import is_invariant
 
-from .tiles import capped, dot, program, row_of, run_of
+from .tiles import capped, cdiv, dot, next_power_of_2, program, row_of, run_of
 
 _SPAN = 128  # a span has a whole number of these
 _MOST_SPANS = 32
@@ -248,11 +248,11 @@ def paged_attention(
             out, *inputs, sinks, ahead, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, **options
         )
         return out
-    out, spans = q.new_empty(tokens, heads * value_dim), min(triton.cdiv(width * block_size, _SPAN), _MOST_SPANS)
+    out, spans = q.new_empty(tokens, heads * value_dim), min(cdiv(width * block_size, _SPAN), _MOST_SPANS)
     totals = q.new_empty(tokens, heads, spans, value_dim, dtype=torch.float32)
     partials = totals, totals.new_empty(tokens, heads, spans), totals.new_empty(tokens, heads, spans)
     keys = 16 if q.itemsize == 4 or dims > 256 else 64 if dims <= 128 else 32
-    _by_spans[tokens, kv_heads * triton.cdiv(group, _GROUPED), spans](
+    _by_spans[tokens, kv_heads * cdiv(group, _GROUPED), spans](
         *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN, _MOST_SPANS,
         num_warps=4 if dims <= 256 else 8, **options,
     )  # fmt: skip
@@ -264,7 +264,7 @@ def paged_attention(
 
 
 def _dims(size: int) -> int:
-    return int(triton.next_power_of_2(max(16, size)))
+    return next_power_of_2(max(16, size))
 
 
 def _tile(dims: int, q: Tensor) -> tuple[int, int, int]:

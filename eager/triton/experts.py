@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphswitch.ops import Dense
 
-from .tiles import dot, program, row_of, run_of, warps_for, widened
+from .tiles import cdiv, dot, next_power_of_2, program, row_of, run_of, warps_for, widened
 
 PLACES, COLUMNS, _RUN = 32, 64, 1024
 
@@ -60,7 +60,7 @@ def routes(
     for part, columns in enumerate(out.split(widths, 2)):
         first = 0
         for stacked, outputs in stacks[part * size : (part + 1) * size]:
-            grid = tokens * choices // PLACES + stacked + 1, triton.cdiv(outputs, COLUMNS)
+            grid = tokens * choices // PLACES + stacked + 1, cdiv(outputs, COLUMNS)
             strides = x.expand(-1, choices, -1).stride()
             launches.append((grid, columns, out.shape[2], x, strides, order, starts[first:]))
             first += stacked
@@ -97,7 +97,7 @@ def combine_experts(y: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor
     tokens, choices, hidden = y.shape
     out = weights.new_empty(tokens, hidden)
     if out.numel():
-        _combine[tokens, triton.cdiv(hidden, _RUN)](
+        _combine[tokens, cdiv(hidden, _RUN)](
             out, y, y.stride(), weights.contiguous(), None if shared is None else shared.contiguous(),
             choices, hidden, _RUN, num_warps=warps_for(_RUN),
         )  # fmt: skip
@@ -124,6 +124,6 @@ def reweigh_experts(weights: Tensor, experts: Tensor, floor: float, scale: float
         table = (None, 0) if scales is None else (scales.contiguous(), len(scales))
         _reweigh[(tokens,)](
             out, weights.contiguous(), experts.contiguous(), float(floor), float(scale), *table, choices,
-            triton.next_power_of_2(choices), num_warps=1,
+            next_power_of_2(choices), num_warps=1,
         )  # fmt: skip
     return out

@@ -12,7 +12,7 @@ from graphswitch.ops.scope import is_invariant
 from . import matmul
 from .activations import activated, in_halves
 from .matmul import tile_of
-from .tiles import dot, program, run_of, widened
+from .tiles import cdiv, dot, program, run_of, widened
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -43,13 +43,13 @@ def variant(x: Tensor, *_: object) -> tuple[str, object]:
 
 
 def gated_linear(x: Tensor, weights: Sequence[Dense], kind: str) -> Tensor:
-    out = x.new_empty(len(x), outputs := len(weights[0].matrix))
+    out = x.new_empty(x.shape[0], outputs := weights[0].matrix.shape[0])
     if variant(x)[0] != "fused":
         return in_halves(out, matmul.linear(x, weights, True), kind)
     if out.numel():
         tile = matmul.tile_for(x, outputs, matmul.tile_tokens(x))
-        _gated_matmul[(triton.cdiv(outputs, tile[1]),)](
-            out, x, x.stride(), *matmul.parts_of(weights), len(x), kind, outputs, x.shape[1], *tile,
+        _gated_matmul[(cdiv(outputs, tile[1]),)](
+            out, x, x.stride(), *matmul.parts_of(weights), x.shape[0], kind, outputs, x.shape[1], *tile,
             num_warps=4, num_stages=3,
         )  # fmt: skip
     return out

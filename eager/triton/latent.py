@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for, widened
+from .tiles import next_power_of_2, program, run_of, warps_for, widened
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def rope_join(plain: Tensor, turning: Tensor, angles: Tensor, interleaved: bool)
     (tokens, heads, rank), pairs = plain.shape, angles.shape[2]
     out = plain.new_empty(tokens, heads, rank + 2 * pairs)
     if out.numel():
-        dims, half = (triton.next_power_of_2(max(size, 1)) for size in (rank, pairs))
+        dims, half = (next_power_of_2(max(size, 1)) for size in (rank, pairs))
         _join[tokens, heads](
             out, plain, plain.stride(), turning, turning.stride(), angles.contiguous(),
             rank, pairs, bool(interleaved), dims, half, num_warps=warps_for(dims),
@@ -51,7 +51,7 @@ def _write(
 
 def latent_cache_write(entries: Tensor, slot_mapping: Tensor, cache: Tensor) -> None:
     if len(entries):
-        dims = triton.next_power_of_2(cache.shape[2])
+        dims = next_power_of_2(cache.shape[2])
         _write[(len(entries),)](
             cache, cache.stride(), entries, entries.stride(), slot_mapping.contiguous(), *cache.shape, dims,
             num_warps=warps_for(dims),

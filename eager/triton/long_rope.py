@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .rope import store_angles
-from .tiles import program, row_of, run_of, widened
+from .tiles import next_power_of_2, program, row_of, run_of, widened
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -28,7 +28,7 @@ def long_rope_angles(
     if out.numel():
         tensors = (tensor.contiguous() for tensor in (positions, query_starts, lengths, short, long))
         _long_angles[(len(out),)](
-            out, *tensors, trained, float(scale), len(lengths), len(short), triton.next_power_of_2(len(short)),
+            out, *tensors, trained, float(scale), len(lengths), len(short), next_power_of_2(len(short)),
             num_warps=2,
         )  # fmt: skip
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for, widened
+from .tiles import cdiv, program, run_of, warps_for, widened
 
 _RUN = 1024
 
@@ -38,7 +38,7 @@ def embedding(token_ids: Tensor, table: Tensor, positions: Tensor | None, positi
     out = table.new_empty(len(token_ids), table.shape[1], dtype=torch.float32)
     if out.numel():
         second = table if position_table is None else position_table
-        _embed[len(out), triton.cdiv(out.shape[1], _RUN)](
+        _embed[len(out), cdiv(out.shape[1], _RUN)](
             out, token_ids.contiguous(), table, table.stride(), len(table),
             None if positions is None else positions.contiguous(), second, second.stride(), len(second),
             out.shape[1], _RUN, num_warps=warps_for(_RUN),
@@ -58,5 +58,5 @@ def _replace(
 def replace_token(token_ids: Tensor, old: int, new: int) -> Tensor:
     out = token_ids.new_empty(len(token_ids))
     if len(out):
-        _replace[(triton.cdiv(len(out), 128),)](out, token_ids.contiguous(), old, new, len(out), 128)
+        _replace[(cdiv(len(out), 128),)](out, token_ids.contiguous(), old, new, len(out), 128)
     return out

@@ -15,7 +15,7 @@ from graphswitch.ops import Dense
 from graphswitch.ops.scope import is_invariant
 
 from .splitting import FEW_TOKENS, Split
-from .tiles import dot, program, run_of, widened
+from .tiles import cdiv, dot, next_power_of_2, program, run_of, widened
 
 _LEAST_TOKENS = 16  # the rows of a product on tensor cores
 _TILE_BYTES = 8192  # of weights; with a few in flight on each SM, the memory is kept busy
@@ -52,13 +52,13 @@ def _matmul(
                     share = dot(tl.load(left, (token < tokens) & (k[None, :] < INPUTS), 0.0), right, share)
                 if biases[i] is not None:
                     share += widened(biases[i] + column, inside & (part == 0))
-                total += share
+                total = tl.fma(share, 1.0, total)  # Triton would fold a plain sum into the product, and round otherwise
             tl.store(out + (program(1) * tokens + token) * WIDTH + STARTS[i] + column, total, (token < tokens) & inside)
 
 
 def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
-    widths, (way, _) = [len(weight.matrix) for weight in weights], variant(x)
-    out = x.new_empty(len(x), sum(widths), dtype=torch.float32 if float32 or way == "widened" else x.dtype)
+    widths, (way, _) = [weight.matrix.shape[0] for weight in weights], variant(x)
+    out = x.new_empty(x.shape[0], sum(widths), dtype=torch.float32 if float32 or way == "widened" else x.dtype)
     if way == "own":
         own_product(out, x, weights, tile_tokens(x))
         return out
@@ -70,8 +70,8 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
 
 def variant(x: Tensor, *_: object) -> tuple[str, object]:
     """Unless torch's settings forbid it, cuBLAS may round partial sums to its output's dtype; so that is widened."""
-    if is_invariant() or (x.itemsize == 2 and len(x) <= FEW_TOKENS):
-        return "own", (tile_tokens(x), len(x) <= FEW_TOKENS)
+    if is_invariant() or (x.itemsize == 2 and x.shape[0] <= FEW_TOKENS):
+        return "own", (tile_tokens(x), x.shape[0] <= FEW_TOKENS)
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(x.dtype)
     rounds_early = name and getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")
     return "widened" if rounds_early else "direct", None
@@ -89,7 +89,7 @@ def _cublas(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None
 
 
 def tile_tokens(x: Tensor) -> int:
-    return _LEAST_TOKENS if len(x) <= _LEAST_TOKENS and not is_invariant() else FEW_TOKENS
+    return _LEAST_TOKENS if x.shape[0] <= _LEAST_TOKENS and not is_invariant() else FEW_TOKENS
 
 
 def tile_for(x: Tensor, outputs: int, tokens: int) -> tuple[int, int, int]:
@@ -97,7 +97,7 @@ def tile_for(x: Tensor, outputs: int, tokens: int) -> tuple[int, int, int]:
     if tokens == FEW_TOKENS:
         return tokens, 64 if outputs >= 8192 else 32, 128 // x.itemsize
     columns = 64 if outputs >= 16_384 else 32 if outputs >= 4096 else 16
-    return tokens, columns, min(_TILE_BYTES // x.itemsize // columns, max(triton.next_power_of_2(x.shape[1]), 16))
+    return tokens, columns, min(_TILE_BYTES // x.itemsize // columns, max(next_power_of_2(x.shape[1]), 16))
 
 
 def parts_of(weights: Sequence[Dense]) -> tuple[tuple[object, ...], ...]:
@@ -108,12 +108,12 @@ def parts_of(weights: Sequence[Dense]) -> tuple[tuple[object, ...], ...]:
 def own_product(out: Tensor, x: Tensor, weights: Sequence[Dense], tokens_in_a_tile: int = FEW_TOKENS) -> None:
     """`out` is contiguous. With one tile for any number of tokens, a token's bits are its own."""
     tile = tile_for(x, out.shape[1], tokens_in_a_tile)
-    split = Split.of([len(weight.matrix) for weight in weights], tile[1], triton.cdiv(x.shape[1], tile[2]))
+    split = Split.of(tuple(w.matrix.shape[0] for w in weights), tile[1], cdiv(x.shape[1], tile[2]))
 
     def launch(grid: tuple[int, int], into: Tensor, parts: int) -> None:
         _matmul[grid](
-            into, x, x.stride(), *parts_of(weights), len(x), *split[:2], out.shape[1], x.shape[1], parts, split.steps,
-            *tile, num_warps=4, num_stages=4, maxnreg=255,
+            into, x, x.stride(), *parts_of(weights), x.shape[0], *split[:2], out.shape[1], x.shape[1], parts,
+            split.steps, *tile, num_warps=4, num_stages=4, maxnreg=255,
         )  # fmt: skip
 
     split.run(out, tile[0], launch)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for, widened
+from .tiles import next_power_of_2, program, run_of, warps_for, widened
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Te
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *numbers: float) -> Tensor:
     out, (tokens, hidden) = weight.new_empty(x.shape), x.shape
     if out.numel():
-        width = triton.next_power_of_2(hidden)
+        width = next_power_of_2(hidden)
         _norm[(tokens,)](
             out, x, x.stride(), residual, (x if residual is None else residual).stride(),
             weight.contiguous(), None if bias is None else bias.contiguous(), *map(float, numbers), hidden, width,
@@ -62,7 +62,7 @@ def _unit_heads(
 
 
 def unit_heads(x: Tensor, heads: int, head_dim: int, eps: float) -> Tensor:
-    out, dims = x.new_empty(x.shape).copy_(x), triton.next_power_of_2(head_dim)
+    out, dims = x.new_empty(x.shape).copy_(x), next_power_of_2(head_dim)
     if len(x):
         last = out[:, -heads * head_dim :]
         _unit_heads[len(x), heads](last, x.shape[1], float(eps), head_dim, dims, num_warps=warps_for(dims))

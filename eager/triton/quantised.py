@@ -11,11 +11,12 @@ from torch import Tensor
 from graphswitch.ops import Dense
 from graphswitch.ops.quantised import GROUP, Coded
 
-from .affine import codes_at, factor_at
+from . import quantised_gemv
+from .affine import coded_parts, codes_at, factor_at
 from .experts import COLUMNS, PLACES, places_of, routes
 from .matmul import own_product
 from .splitting import FEW_TOKENS, PROGRAMS, Split
-from .tiles import byte_codes, dot, program, run_of, widened
+from .tiles import byte_codes, cdiv, dot, program, run_of, widened
 
 _TOKENS, _MANY_TOKENS, _RUN = 16, 64, 256
 
@@ -106,30 +107,28 @@ def _by_expert(
         tl.store(out + place * out_stride + column, total, (place >= 0) & (column < OUTPUTS))
 
 
-def _arguments(w: Coded) -> tuple[object, ...]:
-    steps, span, order = w[4:] or (None, 0, None)
-    return w.codes, w.scales, steps, order, None if w.bias is None else w.bias.contiguous(), w.codes.shape[2], span
-
-
 def _tokens_in_a_tile(x: Tensor) -> int:
     """A group's sum is exact, so the tile changes no bit."""
     return _MANY_TOKENS if len(x) > FEW_TOKENS else _TOKENS
 
 
 def variant(first: Tensor, *_: object) -> object:
-    return _tokens_in_a_tile(first) if first.ndim == 2 else None
+    return (_tokens_in_a_tile(first), quantised_gemv.suits(first, ())) if first.ndim == 2 else None
 
 
 def quantised_linear(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor:
     if any(isinstance(weight, Dense) for weight in weights):
         return torch.cat([(_dense if isinstance(w, Dense) else quantised_linear)(x, [w], float32) for w in weights], 1)
     # One program has too few bytes in flight to keep its SM busy, so there are several for each.
-    split = Split.of([weight.outputs for weight in weights], COLUMNS, triton.cdiv(x.shape[1], GROUP), 4 * PROGRAMS)
+    split = Split.of(tuple(w.outputs for w in weights), COLUMNS, cdiv(x.shape[1], GROUP), 4 * PROGRAMS)
     out = x.new_empty(len(x), split.first_outputs[-1], dtype=torch.float32 if float32 else x.dtype)
+    if quantised_gemv.suits(x, weights):
+        quantised_gemv.product(out, x, weights, split, COLUMNS)
+        return out
 
     def launch(grid: tuple[int, int], into: Tensor, parts: int) -> None:
         _plain[grid](
-            into, x, x.stride(), len(x), *zip(*map(_arguments, weights), strict=True), *split[:2], out.shape[1],
+            into, x, x.stride(), len(x), *zip(*map(coded_parts, weights), strict=True), *split[:2], out.shape[1],
             x.shape[1], parts, split.steps, _tokens_in_a_tile(x), COLUMNS, maxnreg=255,
             num_warps=8 if len(x) > FEW_TOKENS else 4,
         )  # fmt: skip
@@ -149,7 +148,7 @@ def quantised_routed_linear(x: Tensor, weights: Sequence[Coded], experts: Tensor
     for weight, (grid, *arguments) in zip(weights, launches, strict=True):
         if out.numel():
             _by_expert[grid](
-                *arguments, weight.matrices, out.shape[1], *_arguments(weight), weight.outputs, x.shape[2],
+                *arguments, weight.matrices, out.shape[1], *coded_parts(weight), weight.outputs, x.shape[2],
                 PLACES, COLUMNS,
                 maxnreg=168,  # left to itself, the assembler takes fewer registers, and spills
             )  # fmt: skip
@@ -172,7 +171,7 @@ def _look_up(
 def quantised_embedding(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int) -> Tensor:
     out = scales.new_empty(len(token_ids), hidden, dtype=torch.float32)
     if len(out):
-        _look_up[len(out), triton.cdiv(hidden, _RUN)](
+        _look_up[len(out), cdiv(hidden, _RUN)](
             out, token_ids.contiguous(), codes, scales, 16 * len(codes), hidden, codes.shape[2], _RUN
         )
     return out

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import attention
-from .tiles import byte_codes, program, run_of, warps_for, widened
+from .tiles import byte_codes, next_power_of_2, program, run_of, warps_for, widened
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -37,7 +37,7 @@ def quantised_cache_write(
 ) -> None:
     blocks, kv_heads, head_dim, block_size = key_cache.shape
     if len(keys):
-        dims = triton.next_power_of_2(head_dim)
+        dims = next_power_of_2(head_dim)
         _round_and_store[len(keys), kv_heads](
             keys.contiguous(), values.contiguous(), slot_mapping.contiguous(), key_cache, key_cache.stride(),
             value_cache, value_cache.stride(), scales, scales.stride(), blocks, head_dim, block_size, dims,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .activations import activated
-from .tiles import program, row_of, run_of, warps_for, widened
+from .tiles import cdiv, next_power_of_2, program, row_of, run_of, warps_for, widened
 
 _RUN = 256
 
@@ -64,7 +64,7 @@ def causal_conv(
 ) -> Tensor:
     out = x.new_empty(len(x), len(weight))
     if len(x):
-        _convolve[len(x), triton.cdiv(len(weight), _RUN)](
+        _convolve[len(x), cdiv(len(weight), _RUN)](
             out, x, x.stride(), weight, weight.stride(), states, states.stride(), slots.contiguous(),
             starts.contiguous(), None if bias is None else bias.contiguous(), len(slots), len(states), *weight.shape,
             bool(gated), _RUN, num_warps=warps_for(_RUN),
@@ -133,7 +133,7 @@ def gated_delta(
     count, heads, key_dim, value_dim = states.shape
     out = qkv.new_zeros(len(qkv), heads * value_dim)  # no program covers the padding tokens
     if len(qkv):
-        keys, values = triton.next_power_of_2(key_dim), triton.next_power_of_2(value_dim)
+        keys, values = next_power_of_2(key_dim), next_power_of_2(value_dim)
         _delta[len(slots), heads](
             out, qkv, qkv.stride(), gates, gates.stride(), states, states.stride(),
             *(tensor.contiguous() for tensor in (slots, starts, log_rate, step_bias, norm)), float(eps),

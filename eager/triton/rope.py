@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for, widened
+from .tiles import cdiv, next_power_of_2, program, run_of, warps_for, widened
 
 _TOKENS = 8  # neighbours in the transposed key cache, so their writes fall in the same sectors
 
@@ -34,7 +34,7 @@ def _angles(
 def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
     out = inv_freq.new_empty(len(positions), 2, len(inv_freq), dtype=torch.float32)
     if out.numel():
-        width = triton.next_power_of_2(len(inv_freq))
+        width = next_power_of_2(len(inv_freq))
         _angles[(len(out),)](
             out, positions.contiguous(), inv_freq.contiguous(), float(scale), len(inv_freq), width, num_warps=2
         )
@@ -120,9 +120,9 @@ def rope_cache_write(
     tokens, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     q = qkv.new_empty(tokens, heads, head_dim)
     if tokens:
-        pairs, dims = 0 if angles is None else angles.shape[2], triton.next_power_of_2(head_dim)
+        pairs, dims = 0 if angles is None else angles.shape[2], next_power_of_2(head_dim)
         small = [None if tensor is None else tensor.contiguous() for tensor in (angles, q_norm, k_norm)]
-        _rotate_and_store[triton.cdiv(tokens, _TOKENS), heads + kv_heads](
+        _rotate_and_store[cdiv(tokens, _TOKENS), heads + kv_heads](
             q, qkv, qkv.stride(), None if slot_mapping is None else slot_mapping.contiguous(),
             key_cache, key_cache.stride(), value_cache, value_cache.stride(),
             *small, float(eps), float(norm_offset), tokens, blocks, bool(alternating),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphswitch.ops.scaling import DTYPES
 
-from .tiles import capped, program, run_of, warps_for, widened
+from .tiles import capped, cdiv, program, run_of, warps_for, widened
 
 _RUN = 1024
 
@@ -28,7 +28,7 @@ def rescale(x: Tensor, scale: float, cap: float | None) -> Tensor:
     out = x.new_empty(x.shape, dtype=torch.float32)
     if out.numel():
         numbers = float(scale), None if cap is None else float(cap)
-        _rescale[len(x), triton.cdiv(x.shape[1], _RUN)](
+        _rescale[len(x), cdiv(x.shape[1], _RUN)](
             out, x, x.stride(), *numbers, x.shape[1], _RUN, num_warps=warps_for(_RUN)
         )
     return out
@@ -53,7 +53,7 @@ def _update(
 def update_residual(residual: Tensor, dtype: str, x: Tensor | None, scale: Tensor | None) -> Tensor:
     out = residual.new_empty(residual.shape, dtype=DTYPES[dtype])
     if out.numel():
-        _update[len(out), triton.cdiv(out.shape[1], _RUN)](
+        _update[len(out), cdiv(out.shape[1], _RUN)](
             out, residual, residual.stride(), x, (residual if x is None else x).stride(), scale, out.shape[1], _RUN,
             num_warps=warps_for(_RUN),
         )  # fmt: skip

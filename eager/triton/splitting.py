@@ -4,7 +4,8 @@ Its sum is cut into parts by the weights' shape alone, and the parts are added i
 program of its own; with many, one program takes them in turn. So a token's bits are the same either way.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for
+from .tiles import cdiv, program, run_of, warps_for
 
 FEW_TOKENS = 64
 PROGRAMS = 128  # about one for each SM
@@ -29,22 +30,21 @@ class Split(NamedTuple):
     steps: int  # in each part
 
     @classmethod
-    def of(cls, widths: Sequence[int], columns: int, steps: int, programs: int = PROGRAMS) -> "Split":
-        tiles = tuple(accumulate((triton.cdiv(width, columns) for width in widths), initial=0))
-        each = max(steps // triton.cdiv(programs, max(tiles[-1], 1)), 1)
-        return cls(tiles, tuple(accumulate(widths, initial=0)), max(triton.cdiv(steps, each), 1), each)
+    @lru_cache(1024)
+    def of(cls, widths: tuple[int, ...], columns: int, steps: int, programs: int = PROGRAMS) -> "Split":
+        tiles = tuple(accumulate((cdiv(width, columns) for width in widths), initial=0))
+        each = max(steps // cdiv(programs, max(tiles[-1], 1)), 1)
+        return cls(tiles, tuple(accumulate(widths, initial=0)), max(cdiv(steps, each), 1), each)
 
     def run(self, out: Tensor, tile_tokens: int, launch: Callable[[tuple[int, int], Tensor, int], None]) -> None:
         """`launch` takes the grid, where to write [parts, tokens, outputs], and how many parts a program takes."""
-        programs = triton.cdiv(len(out), tile_tokens) * self.first_tiles[-1]
+        programs = cdiv(out.shape[0], tile_tokens) * self.first_tiles[-1]
         if not programs:
             return
-        if self.parts == 1 or len(out) > FEW_TOKENS:
+        if self.parts == 1 or out.shape[0] > FEW_TOKENS:
             return launch((programs, 1), out, self.parts)
         launch((programs, self.parts), parts := out.new_empty(self.parts, *out.shape, dtype=torch.float32), 1)
-        _add_parts[(triton.cdiv(out.numel(), _RUN),)](
-            out, parts, out.numel(), self.parts, _RUN, num_warps=warps_for(4 * _RUN)
-        )
+        _add_parts[(cdiv(out.numel(), _RUN),)](out, parts, out.numel(), self.parts, _RUN, num_warps=warps_for(4 * _RUN))
 
 
 @triton.jit(do_not_specialize=["size"])

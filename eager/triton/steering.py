@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import program, run_of, warps_for
+from .tiles import cdiv, program, run_of, warps_for
 
 _RUN = 1024
 
@@ -31,7 +31,7 @@ def variant(logits: Tensor, masks: Tensor, *_: Tensor) -> bool:
 def steer_logits(logits: Tensor, masks: Tensor, bias_ids: Tensor, biases: Tensor) -> Tensor:
     out = logits.new_empty(logits.shape)
     if len(out):
-        _steer[len(out), triton.cdiv(out.shape[1], _RUN)](
+        _steer[len(out), cdiv(out.shape[1], _RUN)](
             out, logits, logits.stride(), masks if masks.shape[1] else None, masks.stride(), bias_ids.contiguous(),
             biases.contiguous(), biases.shape[1], out.shape[1], _RUN, num_warps=warps_for(_RUN),
         )  # fmt: skip

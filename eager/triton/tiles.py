@@ -56,6 +56,15 @@ def row_of(index: tl.tensor, starts: tl.tensor, rows: tl.tensor, GROUP: tl.const
     return row
 
 
+def cdiv(size: int, step: int) -> int:
+    """Triton's own takes microseconds on the host, and so does its `next_power_of_2`."""
+    return -(-size // step)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 def warps_for(elements: int) -> int:
     """For a tile that is only streamed: about eight elements a thread, which is one 16-byte load."""
     return min(max(elements // 256, 1), 16)

@@ -118,17 +118,18 @@ def test_attention_over_many_spans_and_many_rows(cuda, query_lens):
     torch.testing.assert_close(run(cuda, ops.paged_attention, *values), ops.paged_attention(*values))
 
 
-@pytest.mark.parametrize("bits", [16, 4])
-def test_a_split_sum_has_the_same_bits_in_one_program_as_in_many(cuda, bits):
+@pytest.mark.parametrize(("bits", "has_bias"), [(16, True), (16, False), (8, False), (4, True)])
+def test_a_split_sum_has_the_same_bits_in_one_program_as_in_many(cuda, bits, has_bias):
     generator = torch.Generator().manual_seed(0)
     x, matrix, bias = (torch.randn(shape, generator=generator).bfloat16() for shape in ((70, 300), (40, 300), (40,)))
-    weight = ops.Dense(matrix, bias) if bits == 16 else ops.quantise(ops.Dense(matrix, bias), bits)
+    weight = ops.Dense(matrix, bias if has_bias else None)
+    weight = weight if bits == 16 else ops.quantise(weight, bits)
     weights = [tree_map_only(torch.Tensor, lambda tensor: tensor.to(cuda.device), weight)] * 2
     with gs.mode(invariant=True):
-        few, many = (
-            run(cuda, ops.linear if bits == 16 else ops.quantised_linear, x[:n], weights, True) for n in (3, 70)
+        few, more, many = (
+            run(cuda, ops.linear if bits == 16 else ops.quantised_linear, x[:n], weights, True) for n in (3, 12, 70)
         )
-    assert torch.equal(few, many[:3])
+    assert torch.equal(few, many[:3]) and torch.equal(more, many[:12])
 
 
 def test_a_row_may_start_past_element_two_to_the_31(cuda):

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -40,6 +41,13 @@ def dot(builder, a, b, total, *options):
     )
 
 
+def inline_asm(builder, text, constraints, values, *options):
+    assert text.startswith("dp4a.s32.s32 ")
+    a, b, total = np.broadcast_arrays(*(value.data for value in values))
+    a, b = (np.ascontiguousarray(side[..., None]).view(np.int8).astype(np.int32) for side in (a, b))
+    return SimpleNamespace(get_result=lambda _: TensorHandle(total + (a * b).sum(-1, dtype=np.int32), tl.int32))
+
+
 def patch_tensor(tensor, scope):
     """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses."""
     stock_patch(tensor, scope)
@@ -66,6 +74,7 @@ def run(function, *args, **kwargs):
 def install(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", inline_asm)
     monkeypatch.setattr(InterpretedFunction, "run", run)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(interpreter, "_patch_lang", patch_language)

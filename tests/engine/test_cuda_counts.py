@@ -103,8 +103,8 @@ def test_a_product_of_one_token_has_128_programs_or_more(gpu, bits, inputs, widt
         with gs.mode("eager", strict=True, invariant=invariant):
             ops.quantised_linear(empty(1, inputs), [quantised(outputs) for outputs in widths])
             ops.linear(empty(1, inputs), [ops.Dense(empty(outputs, inputs)) for outputs in widths])
-    programs = [math.prod(grid) for name, grid in gpu.events if name != "_add_parts"]
-    assert len(programs) == 4
+    programs = [math.prod(grid) for name, grid in gpu.events if name not in ("_round_groups", "_add_parts")]
+    assert (len(programs), [name for name, _ in gpu.events].count("_by_quads")) == (4, 2)
     assert min(programs) >= 128
 
 
