@@ -76,7 +76,7 @@ def main() -> None:
         try:
             if "int4" not in turn[0] and turn[1] == "decode, batch 1":
                 check_same_model(first_logits(contenders[turn[0]], ids[:1, :32]), expected)
-            print(f"warmed up {turn[0]}, {turn[1]}: {max(turns[turn]() for _ in range(2)):,.1f} tokens/s")
+            print(f"warmed up {turn[0]}, {turn[1]}: {turns[turn]():,.1f} tokens/s")
         except Exception:
             print(f"{turn[0]} has failed at {turn[1]}:\n{traceback.format_exc()}")
             del turns[turn]
@@ -114,6 +114,7 @@ def rate(generate: Callable[..., Any], prompt: Tensor, new_tokens: int) -> float
         generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, eos_token_id=None).tolist()
         return time.perf_counter() - start
 
+    seconds(new_tokens)  # the turn before may have had other weights or a smaller cache, and so other captures
     if new_tokens == 1:
         return prompt.numel() / seconds(1)
     return len(prompt) * (new_tokens - 1) / (seconds(new_tokens) - seconds(1))

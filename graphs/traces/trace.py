@@ -82,13 +82,17 @@ class Trace:
             items = "".join(f"{text(item)}, " for item in value)
             return f"{constant(type(value))}({items})" if hasattr(value, "_fields") else f"[{items}]"
 
+        def assigned(result: Any) -> str:
+            """Beside its tensors, a call may return sizes, as cuDNN's attention does."""
+            if isinstance(result, list | tuple):
+                return f"[{', '.join(map(assigned, result))}]"
+            return text(result) if isinstance(result, Value) else "_"
+
         lines = [f"def traced({', '.join(names.values())}):"]
         names |= {value: constant(value.kept) for value in self.outside}
         for target, args, kwargs, result, *_ in self.nodes:
             call = ", ".join([*map(text, args), *(f"{name}={text(value)}" for name, value in kwargs.items())])
-            results = result if isinstance(result, list | tuple) else None
-            assigned = text(result) if results is None else f"[{', '.join(text(x) if x else '_' for x in results)}]"
-            lines.append(f"    {'' if result is None else assigned + ' = '}{constant(target)}({call})")
+            lines.append(f"    {assigned(result)} = {constant(target)}({call})")
         exec("\n".join([*lines, f"    return {text(self.outputs)}"]), namespace)
         function: Callable[..., Sequence[Tensor]] = namespace["traced"]
         return function

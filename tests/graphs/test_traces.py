@@ -125,3 +125,15 @@ def test_the_kernels_match_their_definitions(op, share, pytestconfig):
     gs.testing.check_op(
         op, examples=share(examples * (5 if op is pointwise.map_elements else 1)), seed=seed, compiled=False
     )
+
+
+@torch.library.custom_op("tests::with_a_size", mutates_args=())
+def with_a_size(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """As cuDNN's attention does, it returns a size beside its result."""
+    return x + 1, len(x)
+
+
+def test_a_call_may_return_a_size_beside_its_tensors():
+    with gs.mode("replay") as scope:
+        traced = trace(lambda: [torch.mul(*with_a_size(x))], [x := torch.ones(3)], scope)
+    assert traced.function(torch.arange(3.0))[0].tolist() == [3, 6, 9]

@@ -110,6 +110,7 @@ def test_an_engine_gives_references_answers(cuda, options):
     for mode in ("reference", "replay"):
         with gs.Engine(model, strict=True, num_blocks=8, **settings.get(options, {})) as engine, gs.mode(mode):
             answers.append([result.token_ids for result in engine.generate([[5, 9] * 4, [7]], each)])
+            engine.generate([[5, 9] * 4, [7]], each)  # with drafts, no two steps of one call need be alike
     assert answers[0] == answers[1]
     assert sum(graph.replays for graph in cuda.graphs)
 

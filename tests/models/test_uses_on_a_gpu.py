@@ -16,6 +16,7 @@ from adapter.test_forward import loop
 from adapter.test_lora import adapted
 from quantised_files import distance, save_llama_gguf
 from sweeps import mostly_long
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from traced.test_steps import t5
 from typer.testing import CliRunner
 
@@ -130,6 +131,19 @@ def test_lora_and_a_weight_that_changes_in_place(cuda, model, mode):
 def test_an_encoder_and_decoder(cuda, mode):
     run = generating(t5().to(cuda.device), moved(cuda, tiny.prompts(9, 4)))
     as_stock(cuda, mode, run, "traced" if mode == "replay" else "swapped")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_16_bit_steps_are_traced_whichever_attention_torch_chooses(cuda, dtype, backend):
+    model, inputs = tiny.model("StableLm", dtype).to(cuda.device), moved(cuda, tiny.prompts(9, 4))
+    with sdpa_kernel([getattr(SDPBackend, backend), SDPBackend.MATH], set_priority=True):
+        expected = tiny.logits(model, inputs, "stock", max_new_tokens=6)
+        with gs.mode("replay", strict=True) as scope:
+            options = tiny.forcing(expected.argmax(-1)) | {"return_dict_in_generate": True, "output_logits": True}
+            logits = model.generate(**inputs, **options).logits
+    assert scope.report.ways == {"traced": 1}, scope.report.reasons
+    assert (torch.stack(logits, 1) - expected).abs().max() <= 4 * torch.finfo(dtype).eps * expected.abs().max()
 
 
 @each_mode

@@ -275,6 +275,11 @@ def test_on_cuda_the_step_is_one_graph(cuda, name):
     assert cuda.graphs[0].replays >= 5
 
 
+def test_on_cuda_a_model_with_nothing_to_swap_has_no_python_around_its_products(cuda, model):
+    inputs = {name: tensor.to(cuda.device) for name, tensor in tiny.prompts(4).items()}
+    assert agrees(model.to(cuda.device), inputs, "swapped", "eager").kernels == {}
+
+
 def test_ctrl_c_anywhere_in_a_step_leaves_nothing_switched_and_later_calls_right(model, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     watched = ("graphswitch.switch", "graphswitch.traced", "graphswitch.swapped.dispatch")

@@ -80,7 +80,7 @@ def swapping(swap: Swap | None) -> Iterator[None]:
         with (
             _C._IncludeDispatchKeyGuard(_KEY),
             _C._IncludeDispatchKeyGuard(_SECOND_KEY),
-            _C._SetExcludeDispatchKeyGuard(_KEY, swap is None),
+            _C._SetExcludeDispatchKeyGuard(_KEY, swap is None or not swap.takes_any),
             _C._SetExcludeDispatchKeyGuard(_SECOND_KEY, swap is None or not swap.takes_bmm_and_conv),
         ):
             yield

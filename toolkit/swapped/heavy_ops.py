@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +18,28 @@ from .rounding import RoundedWeights
 
 _PLAIN = (Tensor, nn.Parameter)
 _LEAST_DEPTH = 16  # of a product of two activations; less is an outer product or the like
+_has_stacks: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Swap(NamedTuple):
     limits: Limits
     rounded: RoundedWeights | None
     takes_bmm_and_conv: bool
+    takes_any: bool = True  # if not, torch's ops do not even pass through Python
 
 
 def swap_for(model: nn.Module, scope: Scope, rounded: RoundedWeights | None) -> Swap:
     limits, weight = limits_in(scope), next(model.parameters(), None)
-    is_known = weight is not None and weight.dtype in FLOATS and not torch._C._is_any_autocast_enabled()
-    return Swap(
-        limits, rounded, rounded is not None or weight is None or not is_known or limits.of(weight).takes_bmm_and_conv
-    )
+    if rounded is not None or weight is None or weight.dtype not in FLOATS or torch._C._is_any_autocast_enabled():
+        return Swap(limits, rounded, True)
+    sizes = limits.of(weight)
+    return Swap(limits, None, sizes.takes_bmm_and_conv, any(sizes) or _may_have_experts(model))
+
+
+def _may_have_experts(model: nn.Module) -> bool:
+    if model not in _has_stacks:
+        _has_stacks[model] = any(weight.ndim == 3 for weight in model.parameters())
+    return _has_stacks[model]
 
 
 def _are_alike(x: Tensor, *others: Tensor | None) -> bool:
