@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from graphswitch.graphs.guard import noticing_host_reads, unguarded
 from graphswitch.ops.registry import Op, Values
@@ -87,7 +88,7 @@ class _Tracer(TorchDispatchMode):
 
     def _check(self, func: Any, args: Sequence[Any]) -> None:
         is_indexing = func.overloadpacket in (aten.index, aten.index_put, aten.index_put_)
-        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__:
+        if torch.Tag.nondeterministic_seeded in func.tags and not _is_attention(func):
             self.refuse("it draws random numbers")
         if torch.Tag.data_dependent_output in func.tags:
             self.refuse("it reads a tensor on the host")
@@ -106,7 +107,8 @@ class _Tracer(TorchDispatchMode):
         shapes, result = [tensor.shape for tensor in written], run()
         if shapes != [tensor.shape for tensor in written]:
             self.refuse("it resizes a tensor")
-        if isinstance(result, bool | int | float | complex):
+        # The numbers that torch's attention returns are sizes. Any other may follow from a tensor's values.
+        if any(isinstance(x, int | float | complex) for x in tree_leaves(result)) and not _is_attention(target):
             self.refuse("it reads a tensor on the host")
         fresh = [tensor for tensor in tensors_in(result) if tensor.untyped_storage() not in self._firsts]
         made = mapped(result, Tensor, self._note)
@@ -150,6 +152,10 @@ class _Tracer(TorchDispatchMode):
         self._firsts.setdefault(storage, value)
         self._values[id(tensor)] = value, tensor
         return value
+
+
+def _is_attention(target: Any) -> bool:
+    return not isinstance(target, Op) and "attention" in target.__name__
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -127,13 +127,16 @@ def test_the_kernels_match_their_definitions(op, share, pytestconfig):
     )
 
 
-@torch.library.custom_op("tests::with_a_size", mutates_args=())
-def with_a_size(x: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """As cuDNN's attention does, it returns a size beside its result."""
+def with_a_number(x: torch.Tensor) -> tuple[torch.Tensor, int]:
     return x + 1, len(x)
 
 
-def test_a_call_may_return_a_size_beside_its_tensors():
+def test_attention_may_return_a_size_as_cudnns_does_but_another_number_may_have_been_read_from_a_tensor():
+    attention, other = (
+        torch.library.custom_op(f"tests::{name}", with_a_number, mutates_args=()) for name in ("attention", "other")
+    )
     with gs.mode("replay") as scope:
-        traced = trace(lambda: [torch.mul(*with_a_size(x))], [x := torch.ones(3)], scope)
+        traced = trace(lambda: [torch.mul(*attention(x))], [x := torch.ones(3)], scope)
+        with pytest.raises(NotStatic, match="reads a tensor on the host"):
+            trace(lambda: [torch.mul(*other(x))], [x], scope)
     assert traced.function(torch.arange(3.0))[0].tolist() == [3, 6, 9]
