@@ -16,9 +16,8 @@ from .affine import coded_parts, factor_at
 from .splitting import Split
 from .tiles import byte_codes, cdiv, program, run_of, widened
 
-_MOST_TOKENS = 8
+_MOST_TOKENS = 8  # at 16, the tiles are as fast
 _ROUNDED, _UNROLLED = 8, 8  # groups at a time
-_WARPS, _REGISTERS = 2, 128
 
 
 @triton.jit
@@ -122,7 +121,8 @@ def product(out: Tensor, x: Tensor, weights: Sequence[Coded], split: Split, colu
     def launch(grid: tuple[int, int], into: Tensor, _: int) -> None:
         _by_quads[grid](
             into, quads, factors, tokens, *zip(*map(coded_parts, weights), strict=True), *split[:2], out.shape[1],
-            groups, split.steps, columns, _UNROLLED, num_warps=_WARPS, maxnreg=_REGISTERS,
+            groups, split.steps, columns, _UNROLLED, num_warps=2,
+            maxnreg=128,  # left to itself, the assembler takes fewer registers, and keeps few loads in flight
         )  # fmt: skip
 
     split.run(out, 1, launch)
