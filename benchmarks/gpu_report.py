@@ -87,10 +87,10 @@ def checking(options: Sequence[str]) -> list[Stage]:
     timing = sys.executable, "-u", "benchmarks/gpu.py", *options
     return [
         Stage("doctor", (sys.executable, "-m", "graphswitch", "doctor"), 30),
-        Stage("kernels", (*pytest, *kernels), 130),
+        Stage("kernels", (*pytest, *kernels), 110),
         Stage("capture", (*pytest, *capture, *others), 100),
-        Stage("speed, 1B", timing, 140),
-        Stage("speed, 8B", (*timing, "--shape", "8B", "--decode-only"), 110),
+        Stage("speed, 1B", timing, 160),
+        Stage("speed, 8B", (*timing, "--shape", "8B", "--decode-only"), 130),
     ]
 
 
