@@ -3,8 +3,9 @@ import pytest
 import torch
 
 import graphswitch as gs
+from graphswitch.eager.cpu import select_instruction_set
 
-NATIVE = gs.ops.linear.kernels[0].name
+NATIVE = f"cpu/{select_instruction_set()}"
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["captured", "op by op"])

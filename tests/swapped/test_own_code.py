@@ -102,10 +102,11 @@ def test_after_an_error_torch_s_ops_are_its_own(model):
 
 def test_gs_swap_applies(model, monkeypatch):
     monkeypatch.setattr(modeling_stablelm, "f_rotate_half", torch.zeros_like, raising=False)
+    few = tiny.prompts(2, 4)  # even the portable kernels take so many tokens
     with gs.swap(modeling_stablelm.__name__):
-        output, report = direct(model)
+        output, report = direct(model, inputs=few)
     monkeypatch.setattr(modeling_stablelm, "rotate_half", torch.zeros_like)
-    torch.testing.assert_close(output.logits[1], direct(model, "stock")[0].logits[1], rtol=0, atol=1e-4)
+    torch.testing.assert_close(output.logits[1], direct(model, "stock", few)[0].logits[1], rtol=0, atol=1e-4)
     assert ours(report) and report.kernels[f"{modeling_stablelm.__name__}.rotate_half"] == {"f_rotate_half": 4}
 
 

@@ -79,9 +79,9 @@ def test_it_gives_stock_s_logits_and_the_same_bits_again_with_no_new_capture(nam
 
 
 def test_a_replayed_step_runs_no_python_of_the_model_and_nothing_of_torch_s(model):
-    generate(model, tiny.prompts(4, 9))
+    generate(model, few := tiny.prompts(2, 4))  # even the portable kernels take so many tokens
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        _, report = generate(model, tiny.prompts(4, 9))
+        _, report = generate(model, few)
     assert sum(event.name == "aten::silu" for event in profile.events()) == 2  # the prompt's
     assert not any("torch" in kernels for kernels in report.kernels.values())
 
