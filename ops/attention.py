@@ -59,7 +59,7 @@ def attend(
     key_row = torch.arange(rows, device=q.device).repeat_interleave(width * block_size)
     key_position = torch.arange(width * block_size, device=q.device).repeat(rows)
     written = key_position < seq_lens[key_row]
-    if tokens * heads * len(written) > _MOST_SCORES and _can_be_read(written):
+    if _can_be_read(written) and tokens * heads * written.shape[0] > _MOST_SCORES:
         key_row, key_position, written = key_row[written], key_position[written], written[written]
     block = torch.where(written, block_tables[key_row, key_position // block_size], 0)
     k = key_cache[block, :, :, key_position % block_size].float()  # [keys, kv_heads, head_dim]
@@ -75,7 +75,7 @@ def attend(
     scores = (scores if cap is None else torch.tanh(scores / cap) * cap).where(visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().reshape(kv_heads, -1, 1, 1).expand(-1, -1, tokens, 1)], dim=-1)
-    weights = scores.softmax(-1)[..., : len(written)].where(visible, 0)
+    weights = scores.softmax(-1)[..., : written.shape[0]].where(visible, 0)
     return torch.einsum("hgts,shd->thgd", weights, v).reshape(tokens, heads * v.shape[2]).to(q.dtype)
 
 
