@@ -160,8 +160,10 @@ def test_the_command_takes_a_file_and_overwrites_only_when_asked(original, tmp_p
 def test_what_is_not_a_model_of_its_making_is_never_overwritten(original, made, tmp_path):
     (notes := tmp_path / "notes").mkdir()
     (notes / "diary.txt").write_text("mine")
+    (notes / "config.json").write_text('{"port": 8080}')
     for output, message in [
-        (notes, "holds no model"),
+        (notes, "holds no model that graphswitch quantised"),
+        (saved(tiny.llama(seed=1), tmp_path / "tuned"), "holds no model that graphswitch quantised"),
         (original, "holds the original"),
         (notes / "diary.txt", "is a file"),
     ]:
@@ -205,3 +207,33 @@ def test_a_run_that_is_killed_as_it_writes_leaves_no_folder_that_opens(original,
     assert left.name.endswith(".partial")
     with pytest.raises(ValueError, match="no config"):
         gs.Engine(left)
+
+
+def test_overwriting_replaces_the_old_models_files_and_keeps_all_others_and_their_privacy(original, tmp_path):
+    output = shutil.copytree(Path(__file__).parents[1] / "released/quantized-1", tmp_path / "old")
+    for name in ("README.md", ".git/HEAD", "results/config.json"):
+        (output / name).parent.mkdir(exist_ok=True)
+        (output / name).write_text("mine")
+    output.chmod(0o700), (output / "model.safetensors").chmod(0o600)
+    (original / "chat_template.jinja").unlink()
+    fresh = gs.quantize(original, tmp_path / "fresh", calibration=TEXT, progress=False).path
+    gs.quantize(original, output, calibration=TEXT, overwrite=True, progress=False)
+    assert all((output / name).read_text() == "mine" for name in ("README.md", ".git/HEAD", "results/config.json"))
+    assert all((output / path.name).read_bytes() == path.read_bytes() for path in fresh.iterdir())
+    assert not (output / "chat_template.jinja").exists() and not list(output.glob(".*.partial"))
+    assert [path.stat().st_mode & 0o777 for path in (output, output / "model.safetensors")] == [0o700, 0o600]
+
+
+def test_an_empty_folder_stays_private_and_files_that_come_meanwhile_are_kept(original, tmp_path, monkeypatch):
+    def save_file(*args):
+        real(*args)
+        (taken / "config.json").write_text("mine")
+
+    empty, taken, real = tmp_path / "empty", tmp_path / "taken", folder_module.save_file
+    empty.mkdir(0o700), taken.mkdir()
+    gs.quantize(original, empty, calibration=TEXT, progress=False)
+    assert empty.stat().st_mode & 0o777 == 0o700 and gs.Engine(empty).tokenizer is not None
+    monkeypatch.setattr(folder_module, "save_file", save_file)
+    with pytest.raises(ValueError, match="is not empty"):
+        gs.quantize(original, taken, calibration=TEXT, overwrite=True, progress=False)
+    assert [path.read_text() for path in taken.iterdir()] == ["mine"]

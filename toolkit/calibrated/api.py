@@ -16,7 +16,7 @@ from graphswitch.models.registry import read_model
 from graphswitch.serving.engine import Engine
 from graphswitch.switch import scopes
 
-from . import folder, text
+from . import destination, folder, text
 from .divergence import mean_divergence
 from .layers import Calibration, chosen_weights
 from .rounding import Rounded, rounded
@@ -53,7 +53,7 @@ def quantize(
         output: the new folder. It appears only when it is whole.
         bits: 4 or 8. The embedding and the output layer get 8 in either case.
         calibration: text like that which the model will see. By default, the model samples its own.
-        overwrite: replace a model that is in `output`.
+        overwrite: replace a model that this function wrote into `output`. Other files there are kept.
         progress: show progress bars.
     """
     if not isinstance(model, str | os.PathLike) or not isinstance(calibration, str | None):
@@ -63,8 +63,8 @@ def quantize(
     if calibration is not None and len(calibration) > text.MOST_CHARACTERS:
         raise ValueError(f"the calibration text has over {text.MOST_CHARACTERS:,} characters; give a part of it")
     path = Path(output).expanduser().resolve()
-    folder.check_output(path, Path(model), checks.flag("overwrite", overwrite))
-    with scopes.mode("stock"), torch.no_grad(), folder.becoming(path, overwrite) as partial:
+    destination.check_output(path, Path(model), checks.flag("overwrite", overwrite))
+    with scopes.mode("stock"), torch.no_grad(), destination.staging(path, Path(model), overwrite) as partial:
         original, tokenizer = _load(model), load_tokenizer(model)
         held_out = _write(partial, original, tokenizer, bits, calibration, checks.flag("progress", progress))
         if multimodal_description(original) is not None:

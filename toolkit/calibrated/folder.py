@@ -1,12 +1,8 @@
-"""Writes a model in the compressed-tensors format. A folder gets its name only when it is whole."""
+"""Writes a model in the compressed-tensors format."""
 
 import copy
-import os
 import re
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +10,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import CONFIG_NAME
 
-from graphswitch.checkpoints.stored import WEIGHTS_FILE
+from graphswitch.checkpoints.files import WEIGHTS_FILE
 from graphswitch.models import internals
 from graphswitch.ops.affine import GROUP
 
 from .rounding import Rounded
-
-
-def check_output(output: Path, model: Path, overwrite: bool) -> None:
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"{output} is a file; name a folder")
-    if output.exists() and any(output.iterdir()):
-        if not overwrite:
-            raise FileExistsError(f"{output} exists; name another folder, or ask to overwrite it")
-        if model.exists() and model.resolve().is_relative_to(output):
-            raise ValueError(f"{output} holds the original model; name another folder")
-        if not (output / CONFIG_NAME).is_file():
-            raise ValueError(f"{output} holds no model, so it is not overwritten; name another folder")
-
-
-@contextmanager
-def becoming(output: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder beside it, which takes its place at the end or else is removed."""
-    partial, old = (output.with_name(f".{output.name}.{secrets.token_hex(4)}.{end}") for end in ("partial", "old"))
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for path in (*partial.iterdir(), partial):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        if overwrite and output.exists():
-            output.rename(old)
-        partial.rename(output)  # which fails if a folder with files has appeared there
-    finally:
-        if old.exists() and not output.exists():
-            old.rename(output)
-        for path in (partial, old):
-            shutil.rmtree(path, ignore_errors=True)
 
 
 def by_stored_key(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,9 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from graphswitch.models import internals
+from .files import weight_files
 
-WEIGHTS_FILE = "model.safetensors"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
@@ -66,7 +65,9 @@ def read_bytes(path: Path, offset: int, count: int) -> Tensor:
 
 def open_tensors(name: str | os.PathLike[str], is_mapped: bool = True) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for path in map(Path, _paths(name)):
+    if not (paths := weight_files(name)):
+        raise ValueError("only safetensors can be read in parts, and it has none; save it again with save_pretrained")
+    for path in paths:
         checked: Any = safe_open(path, "pt", backend="mmap" if is_mapped else "pread")
         length = int(read_bytes(path, 0, 8).view(torch.int64))
         for key, entry in json.loads(read_bytes(path, 8, length).numpy().tobytes()).items():
@@ -74,18 +75,3 @@ def open_tensors(name: str | os.PathLike[str], is_mapped: bool = True) -> dict[s
                 stored, offset = checked.get_slice(key), 8 + length + entry["data_offsets"][0]
                 tensors[key] = _Slice(stored) if is_mapped else _Unmapped(stored, path, offset)
     return tensors
-
-
-def _paths(name: str | os.PathLike[str]) -> list[str]:
-    if whole := optional_file(name, WEIGHTS_FILE):
-        return [whole]
-    if not (index := optional_file(name, f"{WEIGHTS_FILE}.index.json")):
-        raise ValueError("only safetensors can be read in parts, and it has none; save it again with save_pretrained")
-    parts = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-    return [internals.cached_file(name, part) for part in sorted(parts)]
-
-
-def optional_file(name: str | os.PathLike[str], file: str) -> str | None:
-    """The path of a file in a folder or a Hugging Face repository, or None if that has no such file."""
-    path: str | None = internals.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return path

@@ -18,12 +18,16 @@ def quantize(
     bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
     calibration: Annotated[Path | None, typer.Option(help="A text file; by default the model samples text.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The encoding of that file, such as cp1251.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that is in the folder.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a model that this command wrote there.")
+    ] = False,
 ) -> None:
     """Round a model to 4 or 8 bits with error feedback, and save it as compressed-tensors."""
     with refusing(ValueError, OSError):
         if bits not in (4, 8):
             raise ValueError(f"--bits must be 4 or 8, but is {bits}")
+        if encoding is not None and calibration is None:
+            raise ValueError("--encoding is that of a --calibration file; give one, or leave it out")
         text = None if calibration is None else read_text(calibration, encoding, _MOST_BYTES, "the calibration text")
 
         from graphswitch.calibrated import api

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from graphswitch.checkpoints.files import optional_file
 from graphswitch.checkpoints.loading import base_of, chosen_device, chosen_dtype, gguf_file, loading
-from graphswitch.checkpoints.stored import optional_file
 from graphswitch.switch import scopes
 
 from .bodies import MOST_INPUTS, EmbeddingBody, each_of

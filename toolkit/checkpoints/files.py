@@ -1,0 +1,40 @@
+"""The files of a checkpoint, in a folder or a Hugging Face repository."""
+
+import json
+import os
+from pathlib import Path
+
+from graphswitch.models import internals
+
+WEIGHTS_FILE = "model.safetensors"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    *TOKENIZER_FILES,
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+"""What transformers saves beside a model's weights, as glob patterns."""
+
+
+def optional_file(name: str | os.PathLike[str], file: str) -> str | None:
+    """The path of a file in a folder or a Hugging Face repository, or None if that has no such file."""
+    path: str | None = internals.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return path
+
+
+def weight_files(name: str | os.PathLike[str], whole: str = WEIGHTS_FILE) -> list[Path]:
+    """The file of that name, or else the shards that its index lists. Empty if there is neither."""
+    if path := optional_file(name, whole):
+        return [Path(path)]
+    if not (index := optional_file(name, f"{whole}.index.json")):
+        return []
+    shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return [Path(internals.cached_file(name, shard)) for shard in sorted(shards)]
