@@ -11,8 +11,8 @@ from statistics import median
 from tables import print_table
 from turns import in_turn, run_parts
 
-from graphswitch.cli.input_file import InputOptions, Template, read_requests
-from graphswitch.frontend.params import SamplingParams
+from graphswitch.cli.input_file import InputOptions, read_requests
+from graphswitch.cli.template import Template
 
 
 def tables(rounds: int) -> None:
@@ -21,7 +21,7 @@ def tables(rounds: int) -> None:
         for count in (10_000, 100_000):
             lines = (f'{row};"Text {row}, over\ntwo lines. {"More of it. " * 12}";note\n' for row in range(count))
             (path := Path(folder, "prompts.csv")).write_text("id;prompt;note\n" + "".join(lines))
-            read = partial(read_requests, path, SamplingParams(), InputOptions(template=Template("Summarise: {text}")))
+            read = partial(read_requests, path, {}, InputOptions(template=Template("Summarise: {text}")))
             seconds = median(in_turn({"read": read}, rounds)["read"])
             tracemalloc.start()
             read()

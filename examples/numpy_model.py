@@ -15,6 +15,7 @@ import graphswitch as gs
 
 class NumpyLlama(gs.models.ForeignModel):
     from_dlpack = staticmethod(np.from_dlpack)
+    weights_version = 0  # raise it when the weights change, so that the engine drops its cached prefixes
 
     def __init__(self, weights: dict[str, Any], config: dict[str, Any]) -> None:
         self.weights, self.eps = weights, config["rms_norm_eps"]

@@ -17,6 +17,7 @@ from .damaged_files import remove_damaged_files
 from .guard import at_line
 from .identity import describe
 from .inductor import backend, missing_compiler
+from .interrupts import holding_ctrl_c
 
 OpenDims = Callable[..., Iterable[tuple[Tensor, int]]]
 """Given a function's arguments, names each (tensor, dim) whose size one compile must leave open."""
@@ -80,7 +81,8 @@ class Compiled:
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._run(*args, **kwargs)
+            with holding_ctrl_c():  # Dynamo changes much of torch's state, and Python's way of running frames
+                return self._run(*args, **kwargs)
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             if isinstance(getattr(error, "inner_exception", None), _Unmarked):
                 raise _Unmarked from None

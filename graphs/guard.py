@@ -14,6 +14,7 @@ from graphswitch.ops.scope import user_frame
 from graphswitch.ops.trees import tensors_in
 
 from .identity import aliases
+from .interrupts import holding_ctrl_c
 
 # These reach a tensor's memory without passing torch's dispatcher.
 _HOST_READS = frozenset(
@@ -42,7 +43,7 @@ def here(problem: str) -> str:
 
 @contextmanager
 def guarded(listener: Listener) -> Iterator[None]:
-    with _Methods(listener), _Dispatches(listener):
+    with holding_ctrl_c(), _Methods(listener), _Dispatches(listener):
         yield
 
 

@@ -1,31 +1,51 @@
-"""Holds Ctrl-C back during work that cannot be left half done."""
+"""Ways to change torch's state so that Ctrl-C cannot leave it changed.
+
+Python delivers Ctrl-C between any two calls, even inside the `__enter__` or `__exit__` of one of torch's blocks.
+"""
 
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
+from typing import Any
+
+import torch
+
+
+class _Hold:
+    """A handler that notes one Ctrl-C, and leaves the next to the real handler."""
+
+    def __init__(self, handler: Any) -> None:
+        self.handler, self.has_come = handler, False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.has_come:
+            self.has_come = False
+            self.handler(number, frame)
+        else:
+            self.has_come = True
 
 
 @contextmanager
 def holding_ctrl_c() -> Iterator[None]:
     """A Ctrl-C is delivered when the block ends. A second one is delivered at once, so that nothing can hang."""
     handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    if threading.current_thread() is not threading.main_thread() or not callable(handler) or isinstance(handler, _Hold):
         yield
         return
-    is_held = False
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        nonlocal is_held
-        is_held = True
-        signal.signal(signal.SIGINT, handler)
-
+    hold = _Hold(handler)
     try:
         signal.signal(signal.SIGINT, hold)
         yield
     finally:
         if signal.getsignal(signal.SIGINT) is hold:
             signal.signal(signal.SIGINT, handler)
-        if is_held:
+        if hold.has_come:
             signal.raise_signal(signal.SIGINT)
+
+
+def outside_inference_mode() -> AbstractContextManager[None]:
+    """As `torch.inference_mode(False)`, but entered and left in C++. Leaving it restores the gradient mode too."""
+    guard: Any = torch._C._InferenceMode(False)
+    return guard  # type: ignore[no-any-return]

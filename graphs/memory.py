@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from .interrupts import outside_inference_mode
+
 _LARGE = 1 << 18  # bytes
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -20,7 +22,7 @@ def returnable(shape: Sequence[int], dtype: torch.dtype, device: torch.device, i
     """
     size = math.prod(shape) * dtype.itemsize
     try:
-        with torch.inference_mode(False):  # later calls, outside inference mode, must be able to write it
+        with outside_inference_mode():  # later calls, outside inference mode, must be able to write it
             if device.type != "cpu" or not size:
                 return torch.empty(*shape, dtype=dtype, device=device)
             flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * is_filled

@@ -17,6 +17,7 @@ from graphswitch.ops.trees import tensors_in
 
 from .guard import guarded, here, unguarded
 from .identity import aliases, describe, form, layout, placement
+from .interrupts import holding_ctrl_c
 from .memory import Slabs
 
 _LOG_BYTES = 2048  # about what one call takes
@@ -51,7 +52,8 @@ class Recording:
         self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
         self._thread: int | None = None  # the one being listened to
         self._is_guarded = False
-        self._record(function, scope)
+        with holding_ctrl_c():
+            self._record(function, scope)
         self.nbytes = self._own_bytes() + _LOG_BYTES * len(self.log)
 
     def is_current(self) -> bool:

@@ -12,6 +12,7 @@ from graphswitch.ops.scope import Scope
 
 from .cpu import CpuRecording
 from .cuda import CudaRecording
+from .interrupts import outside_inference_mode
 from .memory import Slabs
 from .recording import Recording
 
@@ -87,7 +88,7 @@ class Runner:
             for index in reversed(range(len(self._idle))):
                 if self._idle[index].key == key:
                     return self._idle.pop(index)
-            with torch.inference_mode(False):  # later calls, outside inference mode, must be able to write them
+            with outside_inference_mode():  # later calls, outside inference mode, must be able to write them
                 bucket = Bucket(key, make_buffers(), self._slabs)
             self._buckets.add(bucket)
             return bucket

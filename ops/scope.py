@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from graphswitch.choices import FAST_MODES
 
+from .block import Block
 from .report import Report
 
 Event = Literal["accelerated", "compiles", "captures", "drafted", "accepted", "reused_tokens"]
@@ -124,17 +125,11 @@ class Scope:
         self.reports = tuple(dict.fromkeys((*self.reports, *reports)))
         self.tallies = tuple(report._calls for report in self.reports)
 
-    @contextmanager
-    def inner(self, mode: str, interceptor: Interceptor | None = None) -> Iterator["Scope"]:
+    def inner(self, mode: str, interceptor: Interceptor | None = None) -> Block["Scope"]:
         """A scope inside this one, for the length of one of our own calls."""
         scope = Scope(mode, self.strict, self)
         scope.interceptor = interceptor
-        token = innermost.set(scope)
-        try:
-            yield scope
-        finally:
-            innermost.reset(token)
-            scope.is_open = False
+        return _Inner(scope)
 
     @contextmanager
     def tallied_at_the_end(self) -> Iterator[None]:
@@ -163,6 +158,20 @@ class Scope:
             raise FallbackError(f"strict=True forbids a fallback: {reason}")
         if is_news:
             warnings.warn(f"graphswitch fell back: {reason}", FallbackWarning, stacklevel=user_frame()[1])
+
+
+class _Inner(Block[Scope]):
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._outer = scope, innermost.get()
+
+    def _open(self) -> Scope:
+        innermost.set(self._scope)
+        return self._scope
+
+    def _close(self) -> None:
+        self._scope.is_open = False
+        if innermost.get() is self._scope:
+            innermost.set(self._outer)
 
 
 class _Default:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.ops import lossless, pointwise, rows, tiling
+from graphswitch.ops.block import Block
 from graphswitch.ops.registry import Kernel
 
 from .cgroups import cpu_quota
@@ -109,15 +110,17 @@ def release_threads() -> None:
     _NATIVE.release_threads()
 
 
-@contextmanager
-def capped_threads() -> Iterator[None]:
+class capped_threads(Block[None]):
     """Hold this thread's other parallel regions, such as those in compiled code, to our own thread count."""
-    wanted = torch.get_num_threads()
-    _NATIVE.set_pool_size(min(wanted, _MODULES[_selected].team_size()))
-    try:
-        yield
-    finally:
-        _NATIVE.set_pool_size(wanted)
+
+    def __init__(self) -> None:
+        self._wanted = torch.get_num_threads()
+
+    def _open(self) -> None:
+        _NATIVE.set_pool_size(min(self._wanted, _MODULES[_selected].team_size()))
+
+    def _close(self) -> None:
+        _NATIVE.set_pool_size(self._wanted)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from graphswitch.graphs.guard import noticing_host_reads, unguarded
+from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.ops.registry import Op, Values
 from graphswitch.ops.scope import Scope
 from graphswitch.ops.trees import mapped, tensors_in
@@ -27,7 +28,7 @@ class NotStatic(BaseException):
 def trace(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], scope: Scope) -> Trace:
     """The function may write to `inputs`, which share no memory, and may read any other tensor. Raises NotStatic."""
     tracer = _Tracer(inputs)
-    with scope.inner(scope.mode, tracer) as inner:
+    with holding_ctrl_c(), scope.inner(scope.mode, tracer) as inner:
         inner.audit = None
         with noticing_host_reads(tracer), tracer:
             outputs = function()

@@ -276,3 +276,31 @@ def test_a_thread_that_a_scope_starts_and_that_has_none_of_its_own(model, depth)
         in_thread(gs.inference(generating(model)))
         with pytest.raises(gs.FallbackError):
             in_thread(call)
+
+
+@pytest.mark.parametrize("route", ["generate", "model", "body"])
+def test_false_is_a_request_too(model, route):
+    def call(**more):
+        if route == "generate":
+            return model.generate(
+                ids, max_new_tokens=1, return_dict_in_generate=True, output_logits=True, **more
+            ).logits[0]
+        with torch.no_grad():
+            return (model if route == "model" else model.model)(ids, **more)[0]
+
+    ids = tiny.prompts(6)["input_ids"]
+    with gs.mode(strict=True) as scope:
+        call(output_attentions=False, is_causal=None)
+    assert scope.report.ways == {"decoder": 1}
+    runs_swapped(lambda: call(is_causal=False), "is_causal is not supported")
+
+
+@pytest.mark.parametrize("outputs", [1, 90, 104])
+def test_an_output_layer_of_another_size_gives_stock_s_logits(model, outputs):
+    model.lm_head, inputs = nn.Linear(64, outputs, bias=False), tiny.prompts(6, 3)
+    call = torch.no_grad()(lambda: model(**inputs).logits[inputs["attention_mask"] > 0])
+    with gs.mode(strict=True) as scope:
+        found = call()
+    torch.testing.assert_close(found, call(), rtol=0, atol=1e-4)
+    assert scope.report.ways == {"decoder": 1}  # its body, under its own head
+    assert found.shape[1] == outputs

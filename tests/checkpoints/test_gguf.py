@@ -91,7 +91,8 @@ def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(with_t
         result = engine.generate([MESSAGES], gs.SamplingParams(3))[0]
         text = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
         expected = Tokenizer.from_file(cached_file(tokenizer.name_or_path, "tokenizer.json")).encode(text).ids
-        assert (result.prompt_token_ids, result.text) == (expected, tokenizer.decode(result.token_ids))
+        assert engine.generate(text, gs.SamplingParams(1))[0].prompt_token_ids == expected
+        assert (tokenizer.decode(result.prompt_token_ids), result.text) == (text, tokenizer.decode(result.token_ids))
         assert engine._open().end_ids == tuple(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
     done = CliRunner().invoke(app, ["generate", MESSAGES[0]["content"], "--model", str(path), "--max-new-tokens", "3"])
     assert (done.exit_code, done.stdout) == (0, result.text + "\n")
@@ -107,7 +108,7 @@ def test_the_server_answers_from_a_file_as_the_engine_does(with_tokenizer):
     with launched("--model", with_tokenizer, "--name", "m") as server:
         answer = server.api.chat.completions.create(model="m", messages=MESSAGES, max_tokens=3, temperature=0)
         assert answer.choices[0].message.content == reply.content
-        assert answer.usage.prompt_tokens > len(spelt)  # in a conversation, a spelt special token stays text
+        assert answer.usage.prompt_tokens == len(spelt)
 
 
 @pytest.mark.parametrize("file", ["model.gguf", "Q8_0/Model.GGUF"])
@@ -170,6 +171,7 @@ def setting(name, value):
         (setting("attention.sliding_window", 8), "llama.attention.sliding_window is not understood"),
         (setting("rope.dimension_count", 8), "rope.dimension_count of 8 is not supported"),
         (setting("block_count", 10**6), "lacks the tensors for an embedding and 1,000,000 layers"),
+        (setting("block_count", 1), "blk.1.attn_k.weight is not understood"),
         (setting("embedding_length", 2**31), "which no model has"),
         (setting("feed_forward_length", 2**24), "does not make the shape"),
         (without("llama.block_count"), "lacks llama.block_count"),

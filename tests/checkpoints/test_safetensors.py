@@ -181,3 +181,18 @@ def test_a_cut_file_a_config_of_another_size_and_a_second_rounding_are_refused(t
     (file := folder / "model.safetensors").write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ValueError, match=r"cannot load the model .*incomplete"):
         gs.Engine(folder)
+
+
+@pytest.mark.parametrize(("written", "said"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_gptq_s_zero_points_are_right_wherever_their_version_is_said(tmp_path, written, said, symmetric):
+    """A symmetric file may give the wrong version, and any file may give it only in its side file."""
+    save_safetensors(tiny.llama(**WIDE), folder := tmp_path / "model", written, symmetric=symmetric)
+    expected = all_logits(gs.Engine(folder), IDS)
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": symmetric}
+    change_config(folder, quantization_config=config)
+    (folder / "quantize_config.json").write_text(json.dumps({"checkpoint_format": said if symmetric else written}))
+    assert torch.equal(all_logits(gs.Engine(folder), IDS), expected)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 8}))
+    with pytest.raises(ValueError, match=r"bits is 4 in config\.json, but 8"):
+        gs.Engine(folder)

@@ -64,7 +64,7 @@ def test_one_prompt_takes_stop_strings_seeds_and_drafts():
         "--seed",
     ]
     plain, drafted = run(*sampled, "1"), run(*sampled, "1", "--speculate", "ngram")
-    assert plain.stdout == drafted.stdout != run(*sampled, "1", "--temperature", "9").stdout
+    assert plain.stdout == drafted.stdout != run(*[part.replace("0.7", "9") for part in sampled], "1").stdout != ""
     assert "of drafts accepted" in drafted.stderr
 
 
@@ -72,7 +72,8 @@ def test_bench_prints_a_table_and_writes_atb_s_columns(model, tmp_path):
     model.save_pretrained(tmp_path)
     (table := tmp_path / "times.csv").write_text("old")
     options = ["--input-len", "5", "--output-len", "4", "--batch-size", "1", "--batch-size", "3", "--csv", str(table)]
-    result = run("bench", "--model", str(tmp_path), "--mode", "stock", "--mode", "replay", *options)
+    assert "add --overwrite" in run("bench", *options).stderr and table.read_text() == "old"
+    result = run("bench", "--model", str(tmp_path), "--mode", "stock", "--mode", "replay", *options, "--overwrite")
     assert result.exit_code == 0
     assert "decoder_token_time(ms)" in result.stdout
     assert "decode_token_times" not in result.stdout

@@ -13,7 +13,7 @@ import graphswitch as gs
 from graphswitch.cli import app, batch
 from graphswitch.delivery.logit_files import LogitFiles
 
-PROMPTS = ["first", "sécond, é", "third"]
+PROMPTS = ["first", "  sécond, é ", "third"]
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,8 @@ def run(folder, tmp_path, monkeypatch):
     def run(content, *options, name="in.jsonl"):
         lines = content if isinstance(content, bytes) else "\n".join(map(json.dumps, content)).encode()
         (tmp_path / name).write_bytes(lines)
-        common = ["--model", folder, "--input", name, "--output", "out.jsonl", "--max-new-tokens", "6"]
+        common = ["--model", folder, "--input", name, "--max-new-tokens", "6"]
+        common += [] if "--output" in options else ["--output", "out.jsonl"]
         return CliRunner().invoke(app, ["generate", *common, *options], catch_exceptions=False)
 
     monkeypatch.chdir(tmp_path)
@@ -41,7 +42,13 @@ def output(tmp_path):
 
 
 def records(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [unmarked(line) for line in path.read_text().splitlines()]
+
+
+def unmarked(line):
+    record = json.loads(line)
+    del record["fingerprint"]
+    return record
 
 
 def expected(prompt, **settings):
@@ -74,7 +81,8 @@ def test_json_lines_of_each_kind_come_back_in_input_order(run, output):
 @pytest.mark.parametrize("is_json", [False, True])
 def test_files_as_people_save_them(run, output, encoding, is_json):
     lines = [json.dumps({"prompt": prompt}, ensure_ascii=False) if is_json else prompt for prompt in PROMPTS]
-    assert run(("\r\n" + " \r\n\r\n".join(lines)).encode(encoding), "--raw", name="in.txt").exit_code == 0
+    named = ["--encoding", encoding] if encoding == "cp1252" else []
+    assert run(("\r\n" + "\r\n \r\n".join(lines)).encode(encoding), "--raw", *named, name="in.txt").exit_code == 0
     assert records(output) == [expected(prompt) for prompt in PROMPTS]
 
 
@@ -82,6 +90,7 @@ def test_files_as_people_save_them(run, output, encoding, is_json):
     ("line", "message"),
     [
         (b'{"prompt": "a"', "not JSON"),
+        (b'{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
         (b'["a"]', "not a JSON object"),
         (b"[" * 10**5, "recursion"),
         (b'{"text": "a"}', "exactly one of"),
@@ -117,7 +126,10 @@ def test_results_are_replaced_only_when_asked(run, output):
 
 def test_resume_keeps_whole_lines_and_does_torn_and_failed_ones_again(run, output):
     kept = {"text": "kept", "token_ids": [], "finish_reason": "stop"}
-    output.write_text("\n".join(map(json.dumps, [kept, kept | {"error": "x"}, kept, kept]))[:-9])
+    run([{"input_ids": [id_]} for id_ in range(5, 9)])
+    stored = [json.loads(line) | kept for line in output.read_text().splitlines()]
+    stored[1]["error"] = "x"
+    output.write_text("\n".join(map(json.dumps, stored))[:-9])
     assert run([{"input_ids": [id_]} for id_ in range(5, 10)], "--resume").exit_code == 0
     assert records(output) == [kept, expected([6]), kept, expected([8]), expected([9])]
     assert "for another input" in run([{"input_ids": [5]}], "--resume").stderr
@@ -200,11 +212,11 @@ def test_results_are_kept_when_the_disk_fills_with_logits(run, output, monkeypat
 
 
 def test_a_table_on_standard_input_with_a_template_and_a_system_message(folder):
-    options = ["--input", "-", "--system", "Be brief", "--template", "{Tone} {x}: {text}", "--max-new-tokens", "6"]
+    options = ["--input", "-", "--system", "Be brief", "--template", "{Tone} {{x}}: {text}", "--max-new-tokens", "6"]
     table = 'ID;Prompt;tone;text\n7;"a {tone}\nb";dry;t\n'
     result = CliRunner().invoke(app, ["generate", "--model", folder, *options], input=table)
     messages = [{"role": "system", "content": "Be brief"}, *chat("dry {x}: a {tone}\nb")]
-    assert json.loads(result.stdout) == {"id": "7", "tone": "dry", "input_text": "t"} | expected(messages)
+    assert unmarked(result.stdout) == {"id": "7", "tone": "dry", "input_text": "t"} | expected(messages)
 
 
 @pytest.mark.parametrize("options", [[], ["--mode", "stock"], ["--speculate", "ngram"]], ids=str)

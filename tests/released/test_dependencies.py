@@ -10,7 +10,6 @@ ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 USERS_EXTRAS = ("testing", "cuda", "lora", "serve")
 DISTRIBUTIONS = {
-    "bs4": "beautifulsoup4",
     "cupy": "cupy-cuda13x",
     "PIL": "pillow",
 }  # those that are not named as their modules are

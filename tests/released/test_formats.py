@@ -29,14 +29,10 @@ def afresh(prompts, *options):
     return json_lines("fresh.jsonl")
 
 
-def test_resume_keeps_stored_results_and_does_the_rest(release):
-    stored = Path("results.jsonl").read_bytes()
-    with Path("prompts.jsonl").open("a") as prompts:
-        prompts.write('{"prompt": "one more"}\n')
-    generate("prompts.jsonl", "results.jsonl", "--resume")
-    resumed, fresh = json_lines("results.jsonl"), afresh("prompts.jsonl")
-    assert Path("results.jsonl").read_bytes().startswith(stored)
-    assert [ours == theirs for ours, theirs in zip(resumed, fresh, strict=True)] == [False, False, False, True]
+def test_resume_cannot_tell_whose_results_have_no_fingerprint_and_changes_nothing(release):
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    assert "there is no telling" in generate("prompts.jsonl", "results.jsonl", "--resume", status=2).output
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
 
 
 def test_resume_keeps_what_only_a_stored_journal_has(release):
@@ -53,6 +49,8 @@ def test_resume_keeps_what_only_a_stored_journal_has(release):
 def test_a_stored_journal_still_refuses_changed_settings_and_prompts(release):
     refusal = generate("killed-prompts.jsonl", "killed.jsonl", "--resume", "--temperature", "0.5", status=2)
     assert "temperature" in refusal.output
+    refusal = generate("prompts.jsonl", "killed.jsonl", "--resume", "--schema", "{}", status=2)
+    assert "began with json_schema None" in refusal.output
     Path("changed.jsonl").write_text(Path("killed-prompts.jsonl").read_text().replace("second", "other"))
     assert "line 3" in generate("changed.jsonl", "killed.jsonl", "--resume", status=2).output
 

@@ -14,6 +14,7 @@ import openai
 import uvicorn
 
 from graphswitch.server.app import new_app
+from graphswitch.server.connection import Connection
 
 NAME = "tiny"
 
@@ -27,10 +28,15 @@ def clients(url, key=None):
 
 
 @contextmanager
-def hosted(model, key=None, most=256):
+def hosted(model, key=None, most=256, other_keys=()):
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a client that does not read is soon felt
-    config = uvicorn.Config(new_app(model, NAME, key, True, most), log_config=None, timeout_graceful_shutdown=1)
+    config = uvicorn.Config(
+        new_app(model, NAME, [key, *other_keys] if key else [], True, most),
+        http=Connection,
+        log_config=None,
+        timeout_graceful_shutdown=1,
+    )
     server = uvicorn.Server(config)
     (thread := threading.Thread(target=server.run, args=([listener],))).start()
     try:

@@ -72,15 +72,23 @@ def test_the_manual_s_client_runs_against_the_manual_s_command(capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("key", "warns"), [(None, True), ("secret", False)])
-def test_another_address_without_a_key_warns(capsys, key, warns):
-    class Listener:
-        def getsockname(self):
-            return "0.0.0.0", 1
-
-    with pytest.raises(ValueError, match="cannot load"):
-        run.run_server(Listener(), "./no/model", {}, run.ServerConfig("m", key, 1, 1))
-    assert ("set --api-key" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize(
+    ("flags", "variable", "keys"),
+    [
+        ([], None, None),
+        (["--no-api-key"], None, []),
+        (["--api-key", "a", "--api-key", "b"], "c", ["a", "b"]),
+        ([], "a, b\r\nc\n", ["a, b", "c"]),
+    ],
+)
+def test_another_address_needs_a_key_or_the_waiver(monkeypatch, flags, variable, keys):
+    """The socket is bound, but never listens."""
+    started = []
+    monkeypatch.setattr(run, "run_server", lambda listener, model, options, config: started.append(config.keys))
+    arguments = ["serve", "--host", "0.0.0.0", "--port", "0", *flags]
+    result = CliRunner().invoke(app, arguments, env={"GRAPHSWITCH_API_KEY": variable})
+    assert (result.exit_code, started) == ((2, []) if keys is None else (0, [keys]))
+    assert ("add --no-api-key" in result.stderr) == (keys is None)
 
 
 @pytest.mark.parametrize("flag", ["--no-prefix-cache", "--strict"])
@@ -90,10 +98,10 @@ def test_an_embedding_model_refuses_the_engine_s_flags_by_their_own_names(tmp_pa
     assert result.exit_code == 2 and f" {flag} does not apply to an embedding model" in result.stderr
 
 
-def test_bad_options_are_one_clear_message(folder):
+def test_bad_options_are_one_clear_message():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         cases = {("--port", str(taken.getsockname()[1])): "cannot listen", ("--api-key", ""): "the API key is empty"}
         cases |= {("--mode", "fast"): "unknown mode", ("--port", "0", "--model", "./no/model"): "cannot load the model"}
         for arguments, message in cases.items():
-            result = CliRunner().invoke(app, ["serve", "--model", folder, *arguments])
+            result = CliRunner().invoke(app, ["serve", *arguments])
             assert result.exit_code == 2 and message in result.stderr

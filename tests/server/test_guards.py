@@ -1,8 +1,11 @@
 """Bad requests, limits, keys, and clients that leave."""
 
+import itertools
 import json
 import socket
-from contextlib import contextmanager
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
 
 import chatting
 import openai
@@ -12,7 +15,9 @@ from server.hosting import NAME, eventually, hosted
 
 import graphswitch as gs
 from graphswitch.engine import model_runner
-from graphswitch.server import bodies
+from graphswitch.frontend import engine_thread, prompts
+from graphswitch.frontend.client import EngineClient
+from graphswitch.server import limits
 
 CHAT, GOOD = "/v1/chat/completions", {"model": NAME, "messages": HELLO, "max_tokens": 2}
 ENDLESS = GOOD | {"max_tokens": 2**19, "ignore_eos": True}
@@ -104,10 +109,10 @@ def test_other_routes_and_methods_get_errors_of_the_same_shape(server):
 
 
 def test_a_large_body_is_refused_before_it_is_read_and_a_slow_one_in_time(server, monkeypatch):
-    with raw(server, {}, bodies.MOST_BYTES + 1) as client:
+    with raw(server, {}, limits.MAX_BODY_BYTES + 1) as client:
         assert b" 413 " in client.recv(99)
     assert refusal(server.http.post(CHAT, content=iter([b" " * 2**20] * 17)))[0] == 413
-    monkeypatch.setattr(bodies, "PATIENCE", 0.1)
+    monkeypatch.setattr(limits, "PATIENCE", 0.1)
     with raw(server, {}, 99) as client:
         assert b" 408 " in client.recv(99)
 
@@ -143,8 +148,8 @@ def test_a_full_server_refuses_and_a_client_that_leaves_frees_its_place(server, 
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(server, monkeypatch):
-    monkeypatch.setattr(bodies, "PATIENCE", 1)
-    with raw(server, ENDLESS | {"stream": True, "logprobs": True, "top_logprobs": 20}):
+    monkeypatch.setattr(limits, "PATIENCE", 1)
+    with raw(server, ENDLESS | {"max_tokens": 40_000, "stream": True, "logprobs": True, "top_logprobs": 20}):
         eventually(lambda: server.engine.stats.running)
         assert server.http.post(CHAT, json=GOOD).status_code == 200
         eventually(lambda: is_wholly_free(server))
@@ -162,3 +167,123 @@ def test_a_failure_is_the_server_s_error_and_its_text_is_not_logged(server, monk
     assert caught.value.type == "server_error"
     assert "RuntimeError" in (log := capsys.readouterr().err) and "about Hello" not in log
     assert is_wholly_free(server)
+
+
+def test_prefixes_are_shared_only_within_one_key_and_one_audience(engine):
+    def cached(key, route, **fields):
+        prompt = {"messages": [{"role": "user", "content": route * 9}]} if route == CHAT else {"prompt": route * 9}
+        body = {"model": NAME, "max_tokens": 1} | prompt | fields
+        answer = server.http.post(route, json=body, headers={"Authorization": f"Bearer {key}"}).json()
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    audiences = [{}, *({name: "a"} for name in ("user", "safety_identifier", "prompt_cache_key", "cache_salt"))]
+    with hosted(engine, key="one", other_keys=["two"]) as server:
+        for route, key, fields in itertools.product((CHAT, "/v1/completions"), ("one", "two"), audiences):
+            assert cached(key, route, **fields) == 0 < cached(key, route, **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"prompt": [1.0] * 10**5}, "prompt"),
+        ({"prompt": [1] * (2**21 + 1)}, "2,097,152 values"),
+        ({"prompt": [[]] * 2**17}, "131,072 fields"),
+        ({"prompt": [""] * 2**18}, "131,072 fields"),
+        ({"prompt": [5] * 600_000, "n": 4}, "n times the prompts' tokens is over the limit of 2,097,152"),
+        (
+            {"prompt": [5] * 20_000, "n": 4, "echo": True, "logprobs": 20},
+            "log-probabilities, but the limit is 1,048,576",
+        ),
+        ({"prompt": "a", "max_tokens": 60_000, "logprobs": 20}, "log-probabilities"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_work_and_answers_past_a_limit_are_refused_before_any_step(server, fields, words):
+    steps = server.engine.stats.steps
+    status, message = refusal(server.http.post("/v1/completions", json={"model": NAME} | fields))
+    assert (status, words in message, server.engine.stats.steps) == (400, True, steps)
+
+
+def test_punctuation_in_text_counts_for_nothing_and_an_open_ended_chat_stops_at_the_limit(server, monkeypatch):
+    assert server.http.post(CHAT, json=GOOD | {"user": '[{:,\\"' * 2**18}).status_code == 200
+    monkeypatch.setattr(limits, "MAX_SCORES", 60)
+    scored = GOOD | {"logprobs": True, "top_logprobs": 2, "n": 2, "ignore_eos": True}
+    assert server.http.post(CHAT, json=scored | {"max_tokens": None}).json()["usage"]["completion_tokens"] == 20
+    assert refusal(server.http.post(CHAT, json=scored | {"max_tokens": 11}))[0] == 400
+
+
+def test_far_too_long_a_text_is_refused_from_its_first_pieces(server, monkeypatch):
+    counted, count = [], prompts.PrivateTokenizer.count
+    monkeypatch.setattr(
+        prompts.PrivateTokenizer, "count", lambda self, piece: counted.append(piece) or count(self, piece)
+    )
+    response = server.http.post(CHAT, json=GOOD | {"messages": [{"role": "user", "content": "a" * 2**23}]})
+    assert response.json()["error"]["code"] == "context_length_exceeded" and sum(map(len, counted)) < 2**20 + 2**16
+
+
+def test_a_long_text_being_tokenised_and_bodies_that_never_come_hold_up_nobody(server):
+    with ExitStack() as stack:
+        stack.enter_context(server.engine._open().encoder.borrowed("a" * 2**20))
+        for _ in range(8):
+            stack.enter_context(raw(server, {}, 99))
+        assert is_wholly_free(server)
+
+
+def test_one_request_for_every_place_in_the_batch_holds_up_nobody():
+    engine = gs.Engine(chatting.model(max_position_embeddings=2**20), chatting.tokenizer(), max_batch_size=2)
+    with engine, hosted(engine) as server, raw(server, ENDLESS | {"n": 6}):
+        eventually(lambda: engine.stats.running == 2)
+        assert server.http.post(CHAT, json=GOOD).status_code == 200 and engine.stats.preemptions
+
+
+def is_closed(connection):
+    connection.settimeout(60)
+    with suppress(ConnectionResetError):
+        while connection.recv(2**16):
+            pass
+    return True
+
+
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+
+
+@pytest.mark.parametrize("sent", [b"", HEALTH, HEALTH + b"\r\n" + HEALTH], ids=["nothing", "half", "half a second"])
+def test_a_connection_whose_headers_do_not_come_is_closed(server, monkeypatch, sent):
+    monkeypatch.setattr(limits, "PATIENCE", 0.2)
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(sent)
+        assert is_closed(connection)
+
+
+def test_endless_headers_are_refused_and_a_slow_answer_is_not_cut_off(server, monkeypatch):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(HEALTH + b"Cookie: " + b"a" * 2**16)
+        assert b"over the limit of 65,536 bytes" in connection.recv(999)
+    monkeypatch.setattr(limits, "PATIENCE", 0.2)
+    execute = model_runner.ModelRunner.execute
+    monkeypatch.setattr(model_runner.ModelRunner, "execute", lambda *args: time.sleep(0.5) or execute(*args))
+    assert server.http.post(CHAT, json=GOOD).status_code == 200
+
+
+@pytest.mark.parametrize("method", ["add", "_trim", "_deliver"])
+def test_after_a_lack_of_memory_anywhere_the_request_fails_and_the_next_is_served(server, monkeypatch, method):
+    def fail_twice(*args):
+        if next(calls) < 2:
+            raise MemoryError
+        return real(*args)
+
+    calls, real = itertools.count(1 if method == "add" else 0), getattr(EngineClient, method)
+    monkeypatch.setattr(EngineClient, method, fail_twice)
+    assert refusal(server.http.post(CHAT, json=GOOD))[0] == 503
+    monkeypatch.undo()
+    assert is_wholly_free(server) and server.http.get("/health").status_code == 200
+
+
+def test_health_says_when_the_engine_is_stuck(server, monkeypatch):
+    goes_on, execute = threading.Event(), model_runner.ModelRunner.execute
+    monkeypatch.setattr(engine_thread, "LONGEST_STEP", 0.2)
+    monkeypatch.setattr(model_runner.ModelRunner, "execute", lambda *args: goes_on.wait(60) and execute(*args))
+    with raw(server, GOOD):
+        eventually(lambda: server.http.get("/health").status_code == 503)
+        goes_on.set()
+        eventually(lambda: server.http.get("/health").status_code == 200)

@@ -21,7 +21,6 @@ from sweeps import needs_images
 
 import graphswitch as gs
 from graphswitch.server.bodies import ChatBody, Sampling
-from graphswitch.server.embeddings import Embedder, is_embedding_model
 
 PLAIN = {"logit_bias": {str(id_): -100 for id_ in (0, 1, 265, 266)}}  # no special tokens
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -121,8 +120,8 @@ def test_the_client_parses_an_answer_into_its_class(server):
 def test_tool_calls_and_reasoning_are_streamed_as_the_client_gathers_them(server, monkeypatch):
     says, params = f"<think>Hm</think>Wait.{CALL}{CALL}", Sampling.params
 
-    def scripted(self, most, **more):
-        return params(self, most, logits_processors=chatting.saying(says, chatting.tokenizer()), **more)
+    def scripted(*args, **more):
+        return params(*args, logits_processors=chatting.saying(says, chatting.tokenizer()), **more)
 
     monkeypatch.setattr(Sampling, "params", scripted)
     with server.api.chat.completions.stream(model=NAME, messages=HELLO, tools=TOOLS) as stream:
@@ -165,6 +164,20 @@ def test_echo_gives_the_prompt_s_scores(server, max_tokens):
     assert [max(top.values()) for top in scores.top_logprobs[1:7]] == pytest.approx(expected.amax(1).tolist(), abs=1e-5)
 
 
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_each_offset_is_where_its_token_is_in_the_text(as_ids):
+    tokenizer = chatting.tokenizer()
+    tokenizer.add_bos_token = True
+    prompt = tokenizer.encode("é</s> the") if as_ids else "é</s> the"
+    with gs.Engine(chatting.model(), tokenizer) as engine, hosted(engine) as server:
+        fields = {"echo": True, "logprobs": 0, "max_tokens": 80, "seed": 1, "logit_bias": {"1": 4}}
+        (choice,) = complete(server, prompt, **fields, extra_body={"ignore_eos": True}).choices
+    tokens, offsets = choice.logprobs.tokens, choice.logprobs.text_offset
+    assert tokens[0] == "<s>" in tokens[5:] and choice.text.startswith("</s> the", offsets[3])
+    plain = [pair for pair in zip(tokens, offsets, strict=True) if not pair[0].startswith(("bytes:", "<"))]
+    assert len(plain) > 20 and all(choice.text.startswith(*pair) for pair in plain)
+
+
 def test_each_of_openai_s_fields_is_honoured_or_refused_by_its_name(server):
     theirs = completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
     refused = theirs - ChatBody.model_fields.keys()
@@ -204,29 +217,6 @@ def test_models_health_and_metrics(server):
     assert sample("num_blocks") == server.engine.stats.num_blocks
 
 
-def test_embeddings_are_sentence_transformers_own():
-    from sentence_transformers import SentenceTransformer
-
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sat.", "Quite another matter, and a longer one."]
-    assert is_embedding_model(name) and not is_embedding_model("openai-community/gpt2")
-    stock = SentenceTransformer(name, device="cpu")
-    with hosted(Embedder(name, "replay", "cpu", None, None)) as server:
-        packed = server.api.embeddings.create(model=NAME, input=texts)
-        vectors = [each.embedding for each in packed.data]
-        torch.testing.assert_close(torch.tensor(vectors), stock.encode(texts, convert_to_tensor=True))
-        ids = stock.tokenizer(texts)["input_ids"]
-        assert (
-            server.api.embeddings.create(model=NAME, input=ids[1], encoding_format="float").data[0].embedding
-            == vectors[1]
-        )
-        assert packed.usage.total_tokens == sum(map(len, ids))
-        for fields in ({"input": "word " * 300}, {"input": ""}, {"input": [10**6]}, {"input": "a", "dimensions": 8}):
-            with pytest.raises(openai.BadRequestError, match=list(fields)[-1]):
-                server.api.embeddings.create(model=NAME, **fields)
-        with pytest.raises(openai.BadRequestError, match="only makes embeddings"):
-            chat(server)
-
-
 def about(url):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Which colour is this?"}]
     return {"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 6}
@@ -250,8 +240,9 @@ def test_a_multimodal_model_sees_images_that_come_as_data():
 def test_an_image_is_never_fetched_or_read_from_a_path(server, tmp_path):
     Image.new("RGB", (4, 4)).save(path := tmp_path / "image.png")
     refusals = dict.fromkeys((f"{server.url}/models", str(path), path.as_uri()), "must be a base64 data: URL")
-    refusals |= {"data:image/png;base64,AAAA": "cannot be read", data_url("red", kind="TIFF"): "cannot be read"}
-    refusals |= {data_url(0, (6000, 6000), mode="1"): "at most 33,554,432 pixels", data_url("red"): "takes no images"}
+    refusals |= dict.fromkeys(
+        ("data:image/png;base64,AAAA", data_url("red")), "takes no images"
+    )  # before any is decoded
     for url, message in refusals.items():
         with pytest.raises(openai.BadRequestError, match=message):
             chat(server, **about(url))

@@ -183,7 +183,7 @@ def test_preemption_changes_nothing_and_leaks_no_block(model, mode, prefix_cache
         ([5, -1], None, "at least 0"),
         ([5, 1.5], None, "must be an integer"),
         (None, None, "a prompt is a string"),
-        ([{"role": "user"}], None, "message 1 needs"),
+        ([{"role": "user"}], None, "has no content"),
         ([5], {"temperature": 1}, "must be a gs.SamplingParams"),
         ([5], Params(4, banned_token_ids=range(97)), "leave no token"),
         ([5], Params(4, stop_token_ids=[200]), "stop_token_ids has the token id 200"),

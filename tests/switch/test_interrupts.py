@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -14,6 +15,8 @@ import torch
 from transformers import GenerationMixin, LlamaForCausalLM, LlamaModel, PreTrainedModel
 
 import graphswitch as gs
+from graphswitch.graphs import compiler
+from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.switch import patches
 
 
@@ -146,3 +149,113 @@ def test_within_a_call_it_ends_that_call_alone_and_gives_back_what_it_took(name,
     shared = cores.shared(model)
     assert (shared.cache.pool.in_use, shared.scheduler.requests, shared.clients) == (0, {}, {})
     assert torch.equal(tiny.generate(model, tiny.prompts(40), max_new_tokens=40), expected)
+
+
+def torch_state():
+    return (
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._is_torch_function_enabled(),
+        str(torch._C._dispatch_tls_local_include_set()),
+        str(torch._C._dispatch_tls_local_exclude_set()),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch._C._dynamo.eval_frame.get_eval_frame_callback(),
+        torch.get_num_threads(),
+        signal.getsignal(signal.SIGINT),
+        gs.current_mode(),
+    )
+
+
+def signalled(function, tried):
+    """Send a real SIGINT at a place where a block is entered or left, and which is not among those tried."""
+    place = None
+
+    def profile(frame, event, arg):
+        nonlocal place
+        frames = [frame, frame.f_back]
+        if place or event not in ("call", "c_return") or not any(f.f_code.co_name in BLOCK_ENDS for f in frames):
+            return
+        owner = frame.f_back
+        while owner.f_code.co_name in BLOCK_ENDS or owner.f_globals["__name__"] == "contextlib":
+            owner = owner.f_back
+        here = event, frame.f_code, frame.f_lineno, owner.f_code, owner.f_lineno
+        if owner.f_globals["__name__"].startswith("graphswitch") and here not in tried:
+            tried.add(place := here)
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(profile)
+        function()
+    except KeyboardInterrupt as interruption:
+        return interruption, place
+    finally:
+        sys.setprofile(None)
+    assert place is None, "the interruption was lost"
+    return None, None
+
+
+BLOCK_ENDS = "__enter__", "__exit__"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(("Olmo", mode) for mode in ("eager", "replay")),
+        ("Llama", "replay"),
+        ("captured", "replay"),
+    ],
+)
+def test_torch_is_as_it_was_while_the_traceback_lives_and_after(name, mode):
+    def call():
+        gs.free_memory()  # so that it is traced and captured again
+        with gs.mode(mode) as scope:
+            if name == "captured":
+                results = [normed(ones) for _ in range(3)]
+            else:
+                results = [model.generate(ids, max_new_tokens=3, do_sample=False)]
+        assert scope.report.captures or mode == "eager"
+        return results[-1]
+
+    model, ids, ones = (
+        tiny.model(name.replace("captured", "Llama"), num_hidden_layers=1),
+        torch.tensor([[5, 6]]),
+        torch.ones(1, 8),
+    )
+    normed = gs.capture(lambda x: gs.ops.rms_norm(x, ones[0], 1e-6))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        expected, before, tried = call(), torch_state(), set()
+        while (found := signalled(call, tried))[0]:
+            assert torch_state() == before, found[1]
+            found = found[1]
+            gc.collect(1)
+            assert torch_state() == before, found
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert len(tried) > (2 if mode == "eager" else 10) and torch.equal(call(), expected)
+
+
+def test_ctrl_c_waits_for_the_compiler_and_what_it_compiled_is_kept(monkeypatch):
+    def backend(*args):
+        signal.raise_signal(signal.SIGINT)
+        compiled.append(args[1])
+        return args[1].forward
+
+    monkeypatch.setattr(compiler, "backend", backend)
+    compiled, double = [], compiler.Compiled(lambda x: x * 2, "double")
+    earlier, before = signal.signal(signal.SIGINT, signal.default_int_handler), torch_state()
+    with pytest.raises(KeyboardInterrupt):
+        double(torch.ones(2))
+    assert torch_state() == before and double(torch.ones(2)).tolist() == [2, 2] and len(compiled) == 1
+    signal.signal(signal.SIGINT, earlier)
+
+
+def test_a_second_ctrl_c_is_not_held():
+    earlier, reached = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    with pytest.raises(KeyboardInterrupt), holding_ctrl_c(), holding_ctrl_c():
+        for press in range(3):
+            signal.raise_signal(signal.SIGINT)
+            reached.append(press)
+    assert reached == [0] and signal.signal(signal.SIGINT, earlier) is signal.default_int_handler

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import DESCRIPTIONS
@@ -22,7 +23,7 @@ def is_described_body(model: Any) -> bool:
 
 
 def with_head(body: Any) -> Any:
-    """The whole model that a description reads, with an output layer of one row that never runs.
+    """The whole model that a description reads, with an output layer of no rows.
 
     Its body shares all attributes with the real one, and does not keep that alive.
     """
@@ -38,8 +39,8 @@ def with_head(body: Any) -> Any:
         whole.lm_head = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
         _wholes[body] = whole
     if (whole.lm_head.weight.dtype, whole.lm_head.weight.device) != (weight.dtype, weight.device):
-        with torch.inference_mode(False):
-            whole.lm_head.weight = nn.Parameter(torch.zeros_like(weight[:1]), requires_grad=False)
+        with outside_inference_mode():
+            whole.lm_head.weight = nn.Parameter(torch.zeros_like(weight[:0]), requires_grad=False)
     return whole
 
 

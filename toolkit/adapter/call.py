@@ -25,7 +25,7 @@ from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import Scope, active_scope, current_quantisation
 
-from .checks import check_padding, check_tokens, check_torch_state
+from .checks import asks_for_something, check_padding, check_tokens, check_torch_state
 from .images import coordinates_in, media_arguments, read_media
 from .paged_cache import CACHE_NAMES, check_cache
 
@@ -107,7 +107,7 @@ def prepare(
     asked = {name: getattr(generation_config, name) for name in ("output_attentions", "output_hidden_states")}
     understood = *_HARMLESS, *media_arguments(model, is_encoded=True)
     for name, value in (model_kwargs | asked | {"synced_gpus": synced_gpus}).items():
-        if name not in understood and value is not None and value is not False:
+        if name not in understood and asks_for_something(name, value):
             raise Unsupported(f"generate's argument {name} is not supported")
     _check_prompt(input_ids, decoder)
     cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)

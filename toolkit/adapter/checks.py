@@ -39,3 +39,9 @@ def check_padding(decoder: Decoder, mask: Array, past: int) -> None:
     mixers = (layer.attention for layer in decoder.layers)
     if any(w.bias is not None for a in mixers if isinstance(a, ShortConv | DeltaNet) for w in a.into.weights):
         raise Unsupported("its recurrent layers have biases, and so count padding; give rows of one length")
+
+
+def asks_for_something(name: str, value: object) -> bool:
+    """False is no request only in a switch that is off by default. `is_causal=False` is one."""
+    is_off_by_default = name.startswith(("output_", "return_")) or name == "synced_gpus"
+    return value is not None and not (value is False and is_off_by_default)

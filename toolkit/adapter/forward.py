@@ -16,6 +16,7 @@ from graphswitch.engine.media import Array
 from graphswitch.engine.scoring import Rows, score_rows
 from graphswitch.engine.sharing import core_of
 from graphswitch.graphs import idle
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.internals import BaseModelOutputWithPast, CausalLMOutputWithPast, DynamicCache, GenerationMixin
 from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder, windows_of
@@ -24,7 +25,7 @@ from graphswitch.models.registry import description_of
 from graphswitch.ops.scope import active_scope
 
 from .body import with_head
-from .checks import check_padding, check_tokens, check_torch_state
+from .checks import asks_for_something, check_padding, check_tokens, check_torch_state
 from .images import ENCODED, coordinates_in, encoded, media_arguments, own_position_ids, read_media
 from .paged_cache import CACHE_NAMES, attach, check_cache, keeps_windows, pages_in
 
@@ -52,7 +53,7 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     given["return_dict"], of_media = config.return_dict, media_arguments(whole, is_encoded=False)
     given |= {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
     for name, value in given.items():
-        if (name not in _HONOURED and name not in of_media and value is not None and value is not False) or (
+        if (name not in _HONOURED and name not in of_media and asks_for_something(name, value)) or (
             name == "output_hidden_states" and not isinstance(value, bool | None)
         ):
             raise Unsupported(f"the argument {name} is not supported")
@@ -114,7 +115,7 @@ def _run(
     """`model` is `whole`, or else its body, which gives hidden states in place of logits."""
     kept, core = given.get("logits_to_keep", 0), core_of(whole, loaded.decoder)
     core.weight_bytes = loaded.weight_bytes
-    with torch.inference_mode(False), torch.no_grad():  # one compile then serves every caller
+    with outside_inference_mode(), torch.no_grad():  # one compile then serves every caller
         pages = core.in_turn(lambda: pages_in(cache, core.cache, past))
         columns = None if model is not whole else kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
         result, hidden, pages = score_rows(core, loaded, pages, rows, columns, bool(given["output_hidden_states"]))

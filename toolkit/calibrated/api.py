@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphswitch.checkpoints.loading import is_telechat, load_model, load_tokenizer, locate, method_of
 from graphswitch.frontend import checks
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.multimodal import multimodal_description
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import read_model
@@ -64,7 +65,13 @@ def quantize(
         raise ValueError(f"the calibration text has over {text.MOST_CHARACTERS:,} characters; give a part of it")
     path = Path(output).expanduser().resolve()
     destination.check_output(path, Path(model), checks.flag("overwrite", overwrite))
-    with scopes.mode("stock"), torch.no_grad(), destination.staging(path, Path(model), overwrite) as partial:
+    no_outer_scope = scopes.opened(scopes.Options("stock"), None)  # whose `quantize` would round the original
+    with (
+        no_outer_scope,
+        outside_inference_mode(),
+        torch.no_grad(),
+        destination.staging(path, Path(model), overwrite) as partial,
+    ):
         original, tokenizer = _load(model), load_tokenizer(model)
         held_out = _write(partial, original, tokenizer, bits, calibration, checks.flag("progress", progress))
         if multimodal_description(original) is not None:

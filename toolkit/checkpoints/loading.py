@@ -1,9 +1,10 @@
 """Loads the model that a name or a folder holds."""
 
 import json
+import logging
 import os
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
@@ -18,19 +19,24 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
 )
 
 from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda.probe import problem_with
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models import internals
+from graphswitch.models.adapters import check_adapters
 from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.registry import DESCRIPTIONS
 from graphswitch.models.telechat2 import ARCHITECTURES
 
+from .completeness import check_files, check_keys, without_spare
+from .files import TOKENIZER_FILES, optional_file, weight_files
+from .stored import Stored, open_tensors
+from .tasks import other_task
 from .telechat2 import TeleChat2ForCausalLM
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 class Location(NamedTuple):
@@ -116,22 +122,81 @@ def locate(name: str | os.PathLike[str]) -> Location:
     return Location(base, has_adapter, config)
 
 
-def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
-    """Raises ValueError if there is none to be had, or weights are missing. No code from the checkpoint is run."""
-    base, has_adapter, config = locate(name)
-    is_ours = is_telechat(config)
+def locate_generator(name: str | os.PathLike[str]) -> Location:
+    """As `locate`, but raises ValueError unless its files are sound and it generates text."""
+    found = locate(name)
+    if method_of(found.config) == "gguf":
+        return found
+    with loading(name):
+        task = other_task(found.base, found.config)
+        for folder in {found.base, name}:
+            check_files(folder)
+    if task is not None:
+        raise ValueError(f"{name} does not generate text from text: it is {task}")
+    return found
+
+
+def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None, may_map: bool = False) -> Any:
+    """Raises ValueError unless all of it can be read. No code from the checkpoint is run.
+
+    With `may_map`, its weights may still be mapped from their files, so the caller must copy any that it keeps.
+    """
+    base, has_adapter, config = locate_generator(name)
     if method_of(config) == "gguf":
         raise ValueError(f"{name} is a GGUF file, which only the engine, generate, chat and serve can open")
     with loading(name), _without_adapter(base) if has_adapter and base == name else nullcontext(base) as weights:
-        kind: Any = TeleChat2ForCausalLM if is_ours else auto_class(config)
-        model, found = kind.from_pretrained(
-            weights, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True, **attention_for(config)
-        )
-        check_keys(found["missing_keys"], found["unexpected_keys"] if is_ours else ())
+        kind: Any = TeleChat2ForCausalLM if is_telechat(config) else auto_class(config)
+        options = {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        with without_load_report():
+            model, found = kind.from_pretrained(weights, dtype=dtype or "auto", **options, **attention_for(config))
+        check_keys(found["missing_keys"], without_spare(found["unexpected_keys"], model, config))
+        for key, stored, expected in found["mismatched_keys"]:
+            raise ValueError(f"{key} has the shape {list(stored)}, but its config gives {list(expected)}")
+        if method_of(config) is None and weight_files(weights):
+            _check_floating(open_tensors(weights))
         if has_adapter:
             found = model.load_adapter(str(name))
             check_keys(getattr(found, "missing_keys", ()), getattr(found, "unexpected_keys", ()))
-        return model.eval()
+            check_adapters(model)
+            read_generation_config(model, name)
+        return model.eval() if may_map else copied_out_of_files(model.eval())
+
+
+def copied_out_of_files(model: Any) -> Any:
+    """A mapped weight changes if its file is written to, and kills the process if the file is cut short."""
+    with outside_inference_mode():
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.is_cpu and not tensor.untyped_storage().resizable():  # torch can resize only its own memory
+                tensor.data = tensor.data.clone()
+    return model
+
+
+def read_generation_config(model: Any, name: str | os.PathLike[str]) -> None:
+    """If there is none, the model keeps the one that it has."""
+    if optional_file(name, "generation_config.json") is not None:
+        model.generation_config = GenerationConfig.from_pretrained(name)
+
+
+def _check_floating(tensors: Mapping[str, Stored]) -> None:
+    """transformers would take bare codes for values."""
+    for key, stored in tensors.items():
+        if key.endswith(".weight") and stored.dtype in (torch.int8, torch.uint8, torch.int32):
+            raise ValueError(f"{key} is stored as {stored.dtype}, which its config does not explain")
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """Our own errors say in one line what transformers' table would."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    try:
+        logger.addFilter(is_shown)
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def attention_for(config: dict[str, Any]) -> dict[str, str]:
@@ -164,13 +229,6 @@ def is_telechat(config: dict[str, Any]) -> bool:
     return config.get("model_type") == "telechat" or bool(set(config.get("architectures") or ()) & {*ARCHITECTURES})
 
 
-def check_keys(missing: Collection[str], extra: Collection[str]) -> None:
-    if missing:
-        raise ValueError(f"it lacks {len(missing):,} weights, such as {min(missing)}")
-    if extra:
-        raise ValueError(f"its config has no place for {len(extra):,} weights, such as {min(extra)}")
-
-
 @contextmanager
 def loading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
@@ -182,8 +240,10 @@ def loading(name: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Any:
-    """None for a folder without one. An adapter that has none takes its base's."""
-    if Path(name).is_dir() and not any(Path(name, file).exists() for file in _TOKENIZER_FILES):
+    """None for a model without one. An adapter that has none takes its base's."""
+    with loading(name):
+        has_none = gguf_file(name) is None and not any(optional_file(name, file) for file in TOKENIZER_FILES)
+    if has_none:
         return None if (base := base_of(name)[0]) == name else load_tokenizer(base)
     try:
         if (path := gguf_file(name)) is not None:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.models.coded import CodedMatrix
 from graphswitch.models.multimodal import multimodal_description
 from graphswitch.models.provenance import is_stock
 
-from .loading import attention_for, check_keys, method_of
+from .completeness import check_keys
+from .loading import attention_for, method_of
 from .reader import Checkpoint, Reader
 from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 
@@ -22,7 +24,7 @@ def meta_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Ch
     dtype, settings = dtype or config.dtype or checkpoint.dtype, config.to_dict()
     if checkpoint.stored and getattr(config.get_text_config(), "num_hidden_layers", 0) > len(checkpoint.stored):
         raise ValueError("its config has more layers than it has tensors")
-    with torch.device("meta"):
+    with holding_ctrl_c(), torch.device("meta"):
         if isinstance(config, TeleChat2Config):
             model = TeleChat2ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
         else:

@@ -1,7 +1,10 @@
 """Weight-only quantised checkpoints in safetensors: compressed-tensors, GPTQ and AWQ."""
 
+import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from graphswitch.models.compressed_tensors import PARTS, CompressedMatrix, check
 from graphswitch.models.zero_points import GroupedMatrix, unpacked
 from graphswitch.ops.shapes import FLOATS
 
+from .files import optional_file
 from .stored import Stored
 
 METHODS = "compressed-tensors", "gptq", "awq"
@@ -53,7 +57,13 @@ class GptqMatrix(GroupedMatrix):
         return scales
 
     def zero_points(self) -> Tensor:
-        """The first version of the format stores each less one, with borrows from its neighbour in the word."""
+        """The first version of the format stores each less one, with borrows from its neighbour in the word.
+
+        A symmetric layer's are all the middle code, and tools store that in either version without saying which.
+        """
+        stored, middle = unpacked(self._parts["qzeros"][:], self.bits).T[: self.shape[0]], 2 ** (self.bits - 1)
+        if self._config.get("sym", True) and any((stored == each).all() for each in (middle - 1, middle)):
+            return torch.full_like(stored, middle)
         ones = 0 if _format_of(self._config) == "gptq_v2" else (2**32 - 1) // (2**self.bits - 1)
         return unpacked(self._parts["qzeros"][:] + ones, self.bits).T[: self.shape[0]]
 
@@ -91,6 +101,16 @@ def with_matrices(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> d
         elif part == "weight" and f"{layer}.weight_scale" in tensors:
             raise ValueError(f"{layer} has scales, but its weight is not stored in integers")
     return stored
+
+
+def with_side_file(name: str | os.PathLike[str], config: Mapping[str, Any]) -> dict[str, Any]:
+    """GPTQ's tools write their settings twice, and the copy in config.json may lack some."""
+    file = optional_file(name, "quantize_config.json") if config.get("quant_method") == "gptq" else None
+    beside = {} if file is None else json.loads(Path(file).read_bytes())
+    for key in ("bits", "group_size", "sym", "checkpoint_format"):
+        if key in config and beside.get(key, config[key]) != config[key]:
+            raise ValueError(f"its {key} is {config[key]} in config.json, but {beside[key]} in quantize_config.json")
+    return {**beside, **config}
 
 
 def _reader_for(config: Mapping[str, Any]) -> tuple[Callable[[str, Mapping[str, Any]], CodedMatrix], Sequence[str]]:

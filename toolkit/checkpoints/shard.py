@@ -1,15 +1,15 @@
 """Loads a quantised decoder, or a rank's shard: the model is built without memory, described, and only then read."""
 
 import os
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig
 
-from graphswitch.models.coded import CodedMatrix, tiled, with_coded
+from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.models.coded import tiled, with_coded
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import check_weights
 from graphswitch.models.registry import described
@@ -17,9 +17,10 @@ from graphswitch.models.sharding import Place, sharded
 from graphswitch.ops import Dense
 from graphswitch.ops.tolerance import same_values
 
-from .loading import auto_class, check_keys, gguf_file, is_telechat, loading, locate, method_of
+from .completeness import check_keys, without_spare
+from .loading import auto_class, gguf_file, is_telechat, loading, locate_generator, method_of, read_generation_config
 from .meta_model import add_adapter, fill_towers, meta_model
-from .quantised import METHODS, with_matrices
+from .quantised import METHODS, with_matrices, with_side_file
 from .reader import Checkpoint, Reader
 from .stored import open_tensors
 from .telechat2 import TeleChat2Config
@@ -35,16 +36,16 @@ def load_shard(
     name: str | os.PathLike[str], place: Place | None, device: str, dtype: torch.dtype | None
 ) -> tuple[Any, Decoder]:
     """The model, of which only the towers have values, and the shard. Raises Unsupported if it cannot be split so."""
-    base, has_adapter, settings = locate(name)
-    with torch.inference_mode(False), torch.no_grad():
+    base, has_adapter, settings = locate_generator(name)
+    with outside_inference_mode(), torch.no_grad():
         with loading(name):
             checkpoint, config = _opened(base, settings, place is not None)
             model = meta_model(config, auto_class(settings), dtype, checkpoint)
             if gguf_file(base) is None:
-                with suppress(OSError):  # there is none, and the config's end tokens stand
-                    model.generation_config = GenerationConfig.from_pretrained(base)
+                for folder in dict.fromkeys((base, name)):
+                    read_generation_config(model, folder)
             read = Reader(checkpoint, model, torch.device(device))
-            check_keys(read.missing, read.unexpected if is_telechat(settings) else _biases(checkpoint, read.unexpected))
+            check_keys(read.missing, _unused(checkpoint, model, without_spare(read.unexpected, model, settings)))
             if has_adapter:
                 add_adapter(model, name)
         views = described(model) if place is None else sharded(described(model), place)
@@ -73,17 +74,18 @@ def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkp
     if method not in METHODS:
         return Checkpoint(tensors), config
     del config.quantization_config
-    return Checkpoint(with_matrices(tensors, settings["quantization_config"])), config
+    return Checkpoint(with_matrices(tensors, with_side_file(name, settings["quantization_config"]))), config
 
 
-def _biases(checkpoint: Checkpoint, keys: list[str]) -> list[str]:
-    """The unexpected biases that matter. GPTQ's tools write a bias of zeros for a layer that has none."""
-    stored, layers = checkpoint.stored, (key.removesuffix("bias") for key in keys if key in checkpoint.stored)
-    return [
-        f"{at}bias"
-        for at in layers
-        if isinstance(stored.get(f"{at}weight"), CodedMatrix) and stored[f"{at}bias"][:].any()
-    ]
+def _unused(checkpoint: Checkpoint, model: Any, keys: list[str]) -> list[str]:
+    """GPTQ's tools write a bias of zeros for a layer that has none, and a tied table's scales are stored twice."""
+    tied = {f"{name}_scale" for name in model.all_tied_weights_keys}
+    zeros = {
+        key
+        for key in keys
+        if key.endswith(".bias") and key in checkpoint.stored and not checkpoint.stored[key][:].any()
+    }
+    return [key for key in keys if key not in tied and key not in zeros]
 
 
 def _retied(decoder: Decoder) -> Decoder:

@@ -71,6 +71,8 @@ def open_tensors(name: str | os.PathLike[str], is_mapped: bool = True) -> dict[s
         checked: Any = safe_open(path, "pt", backend="mmap" if is_mapped else "pread")
         length = int(read_bytes(path, 0, 8).view(torch.int64))
         for key, entry in json.loads(read_bytes(path, 8, length).numpy().tobytes()).items():
+            if key in tensors:
+                raise ValueError(f"{key} is in two of its files")
             if key != "__metadata__":
                 stored, offset = checked.get_slice(key), 8 + length + entry["data_offsets"][0]
                 tensors[key] = _Slice(stored) if is_mapped else _Unmapped(stored, path, offset)

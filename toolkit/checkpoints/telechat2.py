@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from graphswitch.adapter.forward import prepare_forward
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.telechat2 import settings_of
 from graphswitch.switch.scopes import mode
 
@@ -48,7 +49,7 @@ class TeleChat2ForCausalLM(PreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> Any:
         """Outside a fast scope, the ops' definitions stand in for stock code."""
-        with mode("reference"), torch.no_grad():
+        with mode("reference"), outside_inference_mode(), torch.no_grad():
             arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds, logits_to_keep
             return prepare_forward(self, arguments, kwargs)()
 

@@ -7,6 +7,7 @@ import typer
 from .bench import bench
 from .chat import chat
 from .doctor import doctor
+from .flags import EachFlagOnce
 from .generate import generate
 from .quantize import quantize
 from .run import CONTEXT, run
@@ -36,11 +37,11 @@ def _options(
     pass
 
 
-app.command()(generate)
-app.command()(chat)
-app.command()(serve)
-app.command()(quantize)
-app.command(context_settings=CONTEXT)(run)
-app.command()(verify)
-app.command()(bench)
-app.command()(doctor)
+app.command(cls=EachFlagOnce)(generate)
+app.command(cls=EachFlagOnce)(chat)
+app.command(cls=EachFlagOnce)(serve)
+app.command(cls=EachFlagOnce)(quantize)
+app.command(cls=EachFlagOnce, context_settings=CONTEXT)(run)
+app.command(cls=EachFlagOnce)(verify)
+app.command(cls=EachFlagOnce)(bench)
+app.command(cls=EachFlagOnce)(doctor)

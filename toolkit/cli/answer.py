@@ -1,4 +1,4 @@
-"""One prompt in, streamed text out. It goes through the decorator where it can, so that any model can answer."""
+"""One prompt in, streamed text out. It goes through the engine, as a file's prompts do, if that can run the model."""
 
 import time
 from collections.abc import Sequence
@@ -7,20 +7,66 @@ from typing import Any
 import torch
 import typer
 from torch import Tensor
+from transformers import GenerationConfig
 
 from graphswitch.adapter.translate import refuse_nan
+from graphswitch.checkpoints.loading import read_config
+from graphswitch.checkpoints.shard import is_read_by_us
+from graphswitch.choices import checked_mode, mode_from_environment
 from graphswitch.engine.speculation import MOST_DRAFTS
 from graphswitch.frontend.detokenizer import IncrementalDetokenizer
 from graphswitch.frontend.params import SamplingParams
-from graphswitch.frontend.prompts import check_length
 from graphswitch.serving.engine import Engine
+from graphswitch.serving.loader import NotForTheEngine
 from graphswitch.switch import scopes
 
 from .model import as_chat, context_of, encode, load, load_network
 from .terminal import write
 
+_TOKEN_SETTINGS = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "suppress_tokens",
+)
 
-def stream_answer(
+
+def answer(
+    prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str, options: dict[str, Any]
+) -> None:
+    """`options` are arguments of `gs.Engine`."""
+    needs_engine = "tensor_parallel" in options or params.json_schema is not None or is_read_by_us(read_config(model))
+    if needs_engine or checked_mode(options["mode"] or mode_from_environment()) != "stock":
+        try:
+            engine = Engine(model, **options)
+        except NotForTheEngine:
+            if needs_engine:
+                raise
+        else:
+            return _from_engine(engine, prompt, params, raw, system, model)
+    _from_generate(prompt, params, raw, system, model, **options)
+
+
+def _from_engine(
+    engine: Engine, prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str
+) -> None:
+    with engine:
+        if engine.tokenizer is None:
+            raise ValueError(f"{model} has no tokenizer; save one there")
+        start, arrivals, context = time.perf_counter(), [], engine._context()
+        with engine.stream(as_chat(engine.tokenizer, prompt, raw, system), params) as stream:
+            for piece in stream:
+                arrivals += [time.perf_counter()] * len(piece.token_ids)
+                write(piece)
+        write("\n")
+    length = len(stream.job.result().prompt_token_ids)
+    print_speed(engine.mode, length, start, arrivals, engine.report.acceptance_rate)
+    _note_full_context(length + len(arrivals), context)
+
+
+def _from_generate(
     prompt: str,
     params: SamplingParams,
     raw: bool,
@@ -35,40 +81,36 @@ def stream_answer(
 ) -> None:
     with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache) as scope:
         network, tokenizer = load(model, device, dtype)
-        inputs = encode(tokenizer, prompt, raw, system).to(network.device)
-        length = inputs["input_ids"].shape[1]
-        check_length(length, context := context_of(network))
-        options = _generate_options(params)
+        network.generation_config = _only_tokens(network.generation_config)
+        context = context_of(network)
+        ids = torch.tensor([encode(tokenizer, prompt, context, raw, system)], device=network.device)
+        length, options = ids.shape[1], _generate_options(params)
         if speculate == "ngram":
             options["prompt_lookup_num_tokens"] = MOST_DRAFTS
         elif speculate is not None:
             options["assistant_model"] = load_network(speculate, device, dtype)
-        continued = inputs["input_ids"][0, : 0 if network.config.is_encoder_decoder else None]
+        continued = ids[0, : 0 if network.config.is_encoder_decoder else None]
         printer, options["logits_processor"] = _Printer(tokenizer, params.stop, continued), [refuse_nan]
         if params.stop:
             options["stopping_criteria"] = [lambda ids, scores: torch.tensor([printer.has_stopped], device=ids.device)]
         if params.seed is not None:
             torch.manual_seed(params.seed)
-        network.generate(
-            **inputs, **options, max_new_tokens=min(params.max_new_tokens, context - length), streamer=printer
-        )
+        options["max_new_tokens"] = min(params.max_new_tokens, context - length)
+        network.generate(ids, attention_mask=torch.ones_like(ids), **options, streamer=printer)
     ran_in = scope.mode if scope.report.accelerated else "stock"
     print_speed(ran_in, length, printer.start, printer.arrivals, scope.report.acceptance_rate)
-    if length + len(printer.arrivals) == context:
+    _note_full_context(length + len(printer.arrivals), context)
+
+
+def _only_tokens(config: GenerationConfig) -> GenerationConfig:
+    """As in the engine, a checkpoint says which tokens are special, and the flags say how to decode."""
+    settings = config.to_diff_dict()
+    return GenerationConfig(**{name: settings[name] for name in _TOKEN_SETTINGS if name in settings})
+
+
+def _note_full_context(tokens: int, context: int) -> None:
+    if tokens == context:
         typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
-
-
-def stream_from_engine(
-    prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str, options: dict[str, Any]
-) -> None:
-    with Engine(model, **options) as engine:
-        start, arrivals = time.perf_counter(), []
-        with engine.stream(as_chat(engine.tokenizer, prompt, raw, system), params) as stream:
-            for piece in stream:
-                arrivals += [time.perf_counter()] * len(piece.token_ids)
-                write(piece)
-        write("\n")
-    print_speed(engine.mode, len(stream.job.result().prompt_token_ids), start, arrivals, engine.report.acceptance_rate)
 
 
 def print_speed(

@@ -11,12 +11,14 @@ from typing import Any
 import typer
 from tqdm import tqdm
 
+from graphswitch.checkpoints.identity import model_digest
 from graphswitch.delivery.logit_files import LogitFiles
 from graphswitch.delivery.results import Result
 from graphswitch.eager.collectives import RankFailure
 from graphswitch.eager.cpu import release_threads
 from graphswitch.serving.engine import Engine
 
+from . import fingerprints
 from .input_file import Line
 from .model import as_chat
 from .output_file import OutputFile, Record
@@ -38,11 +40,14 @@ def run_file(
     """Returns the exit status."""
     logits = nullcontext() if save_logits is None else closing(LogitFiles(save_logits))
     with logits as files, Engine(model, **options) as engine:
+        rule = engine._config.rule
+        is_lossy = rule.one_step_stop or (engine._config.draft_tokens and rule.name != "target")
+        results.set_model(fingerprints.of_model(model_digest(model), options, list(rule) if is_lossy else None))
         left = {index: line for index, line in enumerate(lines) if index not in results.done}
         for index, line in left.items():
             with blaming(source, line.number):
                 prompt = as_chat(engine.tokenizer, line.prompt, raw, system)
-                left[index] = line._replace(prompt=engine._checked_ids(prompt, line.params))
+                left[index] = line._replace(prompt=engine._checked_prompt(prompt, line.params))
         in_flight = max(_LEAST_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
         outcomes = _as_finished(engine, left, in_flight, files)
         start, tokens, failures = time.perf_counter(), 0, 0

@@ -23,6 +23,7 @@ def bench(
     output_len: Annotated[int, typer.Option(min=2, help="Tokens to generate for each.")] = 64,
     rounds: Annotated[int, typer.Option(min=1, max=1000, help="The modes take turns; the median is shown.")] = 3,
     table: Annotated[Path | None, typer.Option("--csv", help="Also write this file, in ATB's columns.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a --csv file that exists.")] = False,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
@@ -32,8 +33,12 @@ def bench(
         sizes = list(dict.fromkeys(batch_size or [1]))
         if not all(1 <= size <= _MOST_ROWS for size in sizes):
             raise ValueError(f"--batch-size must be from 1 to {_MOST_ROWS:,}")
+        if overwrite and table is None:
+            raise ValueError("--overwrite needs --csv")
+        if table is not None and not overwrite and table.is_file() and table.stat().st_size:
+            raise ValueError(f"{table} exists; name another file, or add --overwrite")
         check_options(dtype=dtype)
         from .model import load_network
         from .timing import time_modes
 
-        time_modes(load_network(model, device, dtype), modes, sizes, input_len, output_len, rounds, table)
+        time_modes(load_network(model, device, dtype), modes, sizes, input_len, output_len, rounds, table, overwrite)

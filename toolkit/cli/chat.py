@@ -10,6 +10,7 @@ from typer import Option
 
 from graphswitch.frontend.params import SamplingParams
 
+from .flags import given_values, note_unused_seed
 from .options import (
     DEFAULT_MODEL,
     Device,
@@ -34,6 +35,7 @@ _HELP = (
 
 
 def chat(
+    context: typer.Context,
     model: Model = DEFAULT_MODEL,
     mode: FastMode = None,
     device: Device = None,
@@ -44,13 +46,14 @@ def chat(
     system: System = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in an answer.")] = 2048,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, Option(help="With a temperature; 1 is off.")] = 1.0,
+    top_p: Annotated[float, Option(help="Needs a temperature; 1 is off.")] = 1.0,
     seed: Annotated[int | None, Option(help="The same seed gives the same conversation.")] = None,
 ) -> None:
     """Talk with a model in the terminal."""
     with refusing(ValueError, OSError):
         options = engine_options(mode_or_replay(mode), device, dtype, quantize, quantize_cache, speculate)
-        params = SamplingParams(max_new_tokens, temperature, top_p=top_p, seed=seed)
+        params = SamplingParams(max_new_tokens, **given_values(context, ("temperature", "top_p", "seed")))
+        note_unused_seed(seed, temperature > 0)
 
         from graphswitch.engine.request import NoValidToken
         from graphswitch.serving.engine import Engine
@@ -72,7 +75,7 @@ def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingP
     messages = list(opening)
     while True:
         try:
-            line = input("> " * is_typed).strip()
+            line = input("> " * is_typed).removesuffix("\r")
             match line.split():
                 case []:
                     pass

@@ -17,8 +17,9 @@ from .terminal import write
 def check_model(
     model: Any, tokenizer: Any, prompts: list[str], new_tokens: int, modes: list[str], folder: Path | None
 ) -> Verification:
-    rows = [encode(tokenizer, prompt)["input_ids"][0] for prompt in prompts]
-    longest, context = max(map(len, rows)), context_of(model)
+    context = context_of(model)
+    rows = [torch.tensor(encode(tokenizer, prompt, context)) for prompt in prompts]
+    longest = max(map(len, rows))
     if longest + new_tokens > context:
         raise ValueError(
             f"a prompt has {longest:,} tokens and asks for {new_tokens:,} more, but the model's context is {context:,}"

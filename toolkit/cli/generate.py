@@ -13,7 +13,9 @@ from typer import Option
 from graphswitch.frontend.params import LONGEST_GRAMMAR, SamplingParams
 from graphswitch.parallel.torchrun import is_first_rank
 
-from .input_file import InputOptions, Template, read_requests
+from .fingerprints import Fingerprints
+from .flags import given_values, note_unused_seed, refuse_flags
+from .input_file import InputOptions, read_requests
 from .options import (
     DEFAULT_MODEL,
     Column,
@@ -30,8 +32,22 @@ from .options import (
     engine_options,
 )
 from .output_file import OutputFile
+from .template import Template
 from .terminal import refusing
 from .text_file import STANDARD_INPUT
+
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+_FOR_FILES = (
+    "output",
+    "resume",
+    "overwrite",
+    "save_logits",
+    "column",
+    "encoding",
+    "max_batch_size",
+    "max_prefill_tokens",
+    "num_blocks",
+)
 
 
 def _sampling(text: str) -> Any:
@@ -43,6 +59,7 @@ def _files(text: str, *names: str) -> Any:
 
 
 def generate(
+    context: typer.Context,
     prompt: Annotated[
         str | None, typer.Argument(help="A chat model takes it as the user's message; others continue it.")
     ] = None,
@@ -58,9 +75,9 @@ def generate(
         int, Option(min=1, help="The most tokens to generate.", rich_help_panel="Sampling")
     ] = 256,
     temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
-    top_k: Annotated[int, _sampling("With a temperature; 0 is off.")] = 0,
-    top_p: Annotated[float, _sampling("With a temperature; 1 is off.")] = 1.0,
-    min_p: Annotated[float, _sampling("With a temperature; 0 is off.")] = 0.0,
+    top_k: Annotated[int, _sampling("Needs a temperature; 0 is off.")] = 0,
+    top_p: Annotated[float, _sampling("Needs a temperature; 1 is off.")] = 1.0,
+    min_p: Annotated[float, _sampling("Needs a temperature; 0 is off.")] = 0.0,
     repetition_penalty: Annotated[float, _sampling("1 is off.")] = 1.0,
     seed: Annotated[int | None, _sampling("For a file's first prompt; each later one gets the next.")] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,
@@ -85,23 +102,18 @@ def generate(
     """Stream a model's answer to one prompt, or run a file of prompts."""
     advice = f"; finished results are kept, so add --resume to carry on with {output}"
     with refusing(ValueError, TypeError, IndexError, OSError), ExitStack() as stack:
-        params = SamplingParams(
-            max_new_tokens,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            seed,
-            stop or (),
-            repetition_penalty=repetition_penalty,
-            json_schema=_schema(schema),
-        )
+        flags = given_values(context, _SAMPLING) | {"json_schema": _schema(schema)}
+        # With a file, its lines may give the temperature that the other flags need.
+        params = SamplingParams(**(flags if source is None else {"temperature": temperature, **flags}))
+        flags["json_schema"] = params.json_schema
         limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
         limits = {name: value for name, value in limits.items() if value is not None}
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
-        if source is None and (limits or output or resume or overwrite or save_logits or column or encoding):
-            raise ValueError("an option for files was given with one prompt; use --input FILE, or leave it out")
+        if source is None:
+            refuse_flags(context, _FOR_FILES, "is for a file of prompts; use --input FILE, or leave it out")
+        if overwrite and output is None:
+            raise ValueError("--overwrite needs --output")
         if (resume and overwrite) or (resume and output is None):
             raise ValueError("--resume needs --output, and cannot go with --overwrite")
         if save_logits is not None and resume:
@@ -112,10 +124,12 @@ def generate(
         input_options = InputOptions(encoding, column, None if template is None else Template(template), system)
         if prompt is not None:
             _check(prompt, template, system)
+            note_unused_seed(seed, params.temperature > 0)
             prompt = prompt if input_options.template is None else input_options.template.around(prompt, {})
         elif source is not None and is_first_rank():
-            lines = read_requests(source, params, input_options)
-            if output is not None and source != STANDARD_INPUT and output.is_file() and output.samefile(source):
+            lines = read_requests(source, flags, input_options)
+            note_unused_seed(seed, any(line.params.temperature for line in lines))
+            if output is not None and output.is_file() and output.samefile(_path_of(source)):
                 raise ValueError("--output is the input file; name another")
             settings = {
                 "model": model,
@@ -126,13 +140,11 @@ def generate(
             }
             settings |= {name: value for name, value in asdict(params).items() if name != "logits_processors"}
             keep = "resume" if resume else "overwrite" if overwrite else None
-            results = stack.enter_context(OutputFile(output, keep, lines, settings))
+            results = stack.enter_context(OutputFile(output, keep, lines, settings, Fingerprints(raw, system)))
 
-        from graphswitch.checkpoints.loading import read_config
-        from graphswitch.checkpoints.shard import is_read_by_us
         from graphswitch.engine.request import NoValidToken
 
-        from .answer import stream_answer, stream_from_engine
+        from .answer import answer
         from .batch import run_file
         from .model import quiet_unless_watched, recommend_replay
         from .ranks import ending_with_a_rank, parallel_options, run_worker
@@ -140,16 +152,17 @@ def generate(
         quiet_unless_watched()
         stack.enter_context(refusing(NoValidToken))
         stack.enter_context(ending_with_a_rank(advice if output and not save_logits else ""))
-        options |= limits | (parallel := parallel_options(tensor_parallel, rank_timeout))
+        options |= limits | parallel_options(tensor_parallel, rank_timeout)
         if not is_first_rank():
             return run_worker(model, options)
         recommend_replay(mode, device)
         if source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
-        elif parallel or schema is not None or is_read_by_us(read_config(model)):
-            stream_from_engine(prompt or "", params, raw, system, model, options)
-        else:
-            stream_answer(prompt or "", params, raw, system, model, **options)
+        answer(prompt or "", params, raw, system, model, options)
+
+
+def _path_of(source: Path) -> Path:
+    return Path("/dev/stdin") if source == STANDARD_INPUT else source
 
 
 def _schema(given: str | None) -> Any:

@@ -3,24 +3,25 @@
 import io
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import fields, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from difflib import get_close_matches
+from functools import cache
 from hashlib import blake2b
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import typer
-
 from graphswitch.frontend.params import SamplingParams
 
-from .table import BadTable, read_table, single_cells
+from .table import BadTable, Entry, read_table
+from .template import Template
 from .text_file import STANDARD_INPUT, blaming, name_of, read_text
 
 MOST_BYTES, MOST_LINES = 2**28, 1_000_000
 MOST_VERIFIED, MOST_VERIFIED_BYTES = 64, 2**20
-_RESULT_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "error")
+_RESULT_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "error", "fingerprint")
 _TABLE_HEADER = re.compile(r'(?i)([^\n{]{0,4096}[,;\t|] *)?"?prompt"? *([,;\t|][^\n]*)?\n')
 _KINDS = {"prompt": (str, "text"), "messages": (dict, "a list of messages"), "input_ids": (int, "a list of token ids")}
 _SETTINGS = [
@@ -36,22 +37,6 @@ class Line(NamedTuple):
     params: SamplingParams
     labels: dict[str, Any]  # for its result to repeat
     digest: str
-
-
-class Template:
-    """`{text}` stands for the prompt, and `{name}` for another column's cell. All other braces are themselves."""
-
-    def __init__(self, text: str) -> None:
-        if "{text}" not in text:
-            raise ValueError("--template needs {text} where the prompt goes")
-        self._parts = re.split(r"\{([^{}]+)\}", text)  # with the names at the odd places
-
-    def around(self, prompt: str, cells: dict[str, str]) -> str:
-        values = {name.casefold(): cell for name, cell in cells.items()} | {"text": prompt}
-        pieces = [values.get(part.casefold(), f"{{{part}}}") if i % 2 else part for i, part in enumerate(self._parts)]
-        if sum(map(len, pieces)) > MOST_BYTES:
-            raise ValueError(f"with the template, the prompt is over the limit of {MOST_BYTES:,} characters")
-        return "".join(pieces)
 
 
 class InputOptions(NamedTuple):
@@ -72,17 +57,18 @@ def read_prompts(path: Path, encoding: str | None, column: str | None) -> list[s
     return [text for _, text, _ in entries]
 
 
-def read_requests(path: Path, defaults: SamplingParams, options: InputOptions) -> list[Line]:
+def read_requests(path: Path, flags: Mapping[str, Any], options: InputOptions) -> list[Line]:
+    """`flags` are the sampling parameters that the command line gives. A line's own beat them."""
     entries, is_table = _entries(path, options, MOST_BYTES, MOST_LINES)
-    first = entries[0][1]
+    first = entries[0].text.lstrip()
     is_json = not is_table and (
         path.suffix.lower() in (".jsonl", ".ndjson", ".json")
         or (first.startswith("{") and any(f'"{kind}"' in first for kind in _KINDS))
     )
-    requests, size = [], 0
+    requests, size, shared = [], 0, cache(lambda: SamplingParams(**flags))
     for index, (number, text, cells) in enumerate(entries):
         with blaming(path, number):
-            record: dict[str, Any] = _parsed(text) if is_json else {"prompt": text}
+            record: dict[str, Any] = _parsed(text.strip()) if is_json else {"prompt": text}
             given = dict(record)
             prompt, labels = _take_prompt(record), {"id": record.pop("id")} if "id" in record else _labels(cells)
             if options.template is not None:
@@ -92,50 +78,47 @@ def read_requests(path: Path, defaults: SamplingParams, options: InputOptions) -
                 raise ValueError(f"by here the prompts and labels are over the limit of {MOST_BYTES:,} characters")
             given |= labels | ({} if options.system is None else {"with system": options.system})
             digest = blake2b(json.dumps(given, sort_keys=True).encode(), digest_size=8).hexdigest()
-            if defaults.seed is not None:
-                record.setdefault("seed", (defaults.seed + index) % 2**64)
-            requests.append(Line(number, prompt, _params(record, defaults), labels, digest))
+            if flags.get("seed") is not None:
+                record.setdefault("seed", (flags["seed"] + index) % 2**64)
+            requests.append(Line(number, prompt, _params(record, flags) if record else shared(), labels, digest))
     return requests
 
 
-def _entries(
-    path: Path, options: InputOptions, most_bytes: int, most: int
-) -> tuple[list[tuple[int, str, dict[str, str]]], bool]:
-    """The line number, the text and any other cells of each that is not blank, and whether they come from a table."""
+def _entries(path: Path, options: InputOptions, most_bytes: int, most: int) -> tuple[list[Entry], bool]:
+    """Those that are not blank, and whether they come from a table."""
     text, name = read_text(path, options.encoding, most_bytes), name_of(path)
-    rows: Iterator[tuple[int, str, dict[str, str]]] | None = None
+    is_table = options.column is not None or path.suffix.lower() in (".csv", ".tsv", ".tab")
+    is_table = is_table or (path == STANDARD_INPUT and _TABLE_HEADER.match(text.lstrip()) is not None)
     try:
-        if options.column is not None or path.suffix.lower() in (".csv", ".tsv", ".tab"):
-            if (rows := read_table(text, options.column)) is None:
-                typer.echo(
-                    f"{name} has no column 'prompt', so every row is one; if it has a header, use --column", err=True
-                )
-                rows = single_cells(text)
-        elif path == STANDARD_INPUT and _TABLE_HEADER.match(text.lstrip()):
-            rows = read_table(text, None)
-        lines = ((number, line.lstrip("\ufeff").strip()) for number, line in enumerate(io.StringIO(text), 1))
-        entries = list(islice(rows or ((number, line, {}) for number, line in lines if line), most + 1))
+        entries = list(islice(read_table(text, options.column) if is_table else _lines(text), most + 1))
     except BadTable as error:
         raise ValueError(f"{name}{error}") from None
     if not 0 < len(entries) <= most:
         raise ValueError(
             f"{name} has {f'over {most:,}' if entries else 0} prompts; give 1 to {most:,}, one on each line"
         )
-    return entries, rows is not None
+    return entries, is_table
 
 
-def _labels(cells: dict[str, str]) -> dict[str, Any]:
+def _lines(text: str) -> Iterator[Entry]:
+    for number, line in enumerate(io.StringIO(text), 1):
+        if (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():  # joined files have a mark each
+            yield Entry(number, line, {})
+
+
+def _labels(cells: Mapping[str, str | None]) -> dict[str, Any]:
     """A column that is named as one of a result's fields gets a prefix."""
     labels = {}
     for name, cell in cells.items():
         key = "id" if name.casefold() == "id" else name
         while key in _RESULT_FIELDS or (key != name and key in cells):
             key = f"input_{key}"
-        labels[key] = cell
+        if cell is not None:
+            labels[key] = cell
     return labels
 
 
-def _with_template(prompt: Any, template: Template, cells: dict[str, str]) -> Any:
+def _with_template(prompt: Any, template: Template, cells: Mapping[str, str | None]) -> Any:
     if isinstance(prompt, str):
         return template.around(prompt, cells)
     if (
@@ -150,12 +133,24 @@ def _with_template(prompt: Any, template: Template, cells: dict[str, str]) -> An
 def _parsed(text: str) -> dict[str, Any]:
     """Tables with gaps are saved with null for those, and with whole numbers as 16.0."""
     try:
-        record = json.loads(text, parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
+        record = json.loads(text, parse_float=_number, object_pairs_hook=_each_key_once)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON ({error.msg}, column {error.colno}); put one whole object on each line") from None
     if not isinstance(record, dict):
         raise ValueError('not a JSON object; put one on each line, such as {"prompt": "Hello"}')
     return {key: value for key, value in record.items() if value is not None}
+
+
+def _number(digits: str) -> float:
+    """Past 2^53 a float is whole only because it has lost digits."""
+    return int(value) if (value := float(digits)).is_integer() and abs(value) <= 2**53 else value
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"{key[:100]!r} is given twice; give it once")
+    return record
 
 
 def _take_prompt(record: dict[str, Any]) -> Any:
@@ -169,10 +164,10 @@ def _take_prompt(record: dict[str, Any]) -> Any:
     return prompt
 
 
-def _params(settings: dict[str, Any], defaults: SamplingParams) -> SamplingParams:
+def _params(settings: dict[str, Any], flags: Mapping[str, Any]) -> SamplingParams:
     for key in settings:
         if key not in _SETTINGS:
             close = get_close_matches(key[:100], _SETTINGS, 1)
             advice = f"did you mean {close[0]!r}?" if close else "remove it, or put it under 'id'"
             raise ValueError(f"unknown setting {key[:100]!r}; {advice}")
-    return replace(defaults, **settings) if settings else defaults
+    return SamplingParams(**{**flags, **settings})

@@ -9,9 +9,11 @@ from transformers import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
 from graphswitch.choices import is_mode_in_environment
+from graphswitch.frontend import prompts
 from graphswitch.frontend.prompts import LONGEST_CONTEXT
 from graphswitch.models.reading import Unsupported
 from graphswitch.models.registry import described
+from graphswitch.serving.chat_prompt import chat_prompt
 
 
 def quiet_unless_watched() -> None:
@@ -53,10 +55,14 @@ def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None =
         return prompt
     if not isinstance(prompt[0], dict):
         raise ValueError("--system needs a model with a chat template, and a prompt that is not token ids")
-    return prompt if prompt[0].get("role") == "system" else [{"role": "system", "content": system}, *prompt]
+    return (
+        prompt if prompt[0].get("role") in ("system", "developer") else [{"role": "system", "content": system}, *prompt]
+    )
 
 
-def encode(tokenizer: Any, text: str, raw: bool = False, system: str | None = None) -> Any:
-    if isinstance(prompt := as_chat(tokenizer, text, raw, system), str):
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False, verbose=False)
-    return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+def encode(tokenizer: Any, text: str, context: int, raw: bool = False, system: str | None = None) -> list[int]:
+    """The ids that the engine would give this prompt."""
+    encoder, prompt = prompts.PrivateTokenizer(tokenizer), as_chat(tokenizer, text, raw, system)
+    if prompts.is_conversation(prompt):
+        prompt = chat_prompt(encoder, prompt, context, get_processor=lambda: None).inputs
+    return prompts.encode(prompt, encoder, context)

@@ -40,7 +40,7 @@ RankTimeout = Annotated[
     ),
 ]
 Column = Annotated[str | None, typer.Option(help="In a table, the column of the prompts; by default 'prompt'.")]
-Encoding = Annotated[str | None, typer.Option(help="The encoding of the file of prompts, such as cp1251.")]
+Encoding = Annotated[str | None, typer.Option(help="That of a file of prompts that is not Unicode, such as cp1252.")]
 
 
 def check_options(
@@ -50,6 +50,13 @@ def check_options(
         checked_mode(mode)
     check_dtype(dtype)
     check_quantisation(quantize, quantize_cache)
+
+
+def check_not_stock(mode: str | None, quantize: str | None, quantize_cache: str | None) -> None:
+    if mode is not None and checked_mode(mode) == "stock" and (quantize or quantize_cache):
+        raise ValueError(
+            "--mode stock runs transformers untouched, so it cannot go with --quantize or --quantize-cache"
+        )
 
 
 def engine_options(
@@ -62,6 +69,7 @@ def engine_options(
 ) -> dict[str, Any]:
     """These flags, checked, as arguments of `gs.Engine`."""
     check_options(mode, dtype, quantize, quantize_cache)
+    check_not_stock(mode, quantize, quantize_cache)
     rounding = {"quantize": quantize, "quantize_cache": quantize_cache}
     return {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate} | rounding
 

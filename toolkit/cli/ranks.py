@@ -17,6 +17,8 @@ def parallel_options(degree: int | None, timeout: float | None) -> dict[str, Any
     """As arguments of `gs.Engine`. Under torchrun, ranks that do not split the model share out the requests."""
     check_degree(degree or 1)
     if rank_and_world_size()[1] == 1:
+        if timeout is not None:
+            raise ValueError("--rank-timeout is for several ranks, which torchrun starts; leave it out")
         return {}
     return {"tensor_parallel": degree or 1} | ({} if timeout is None else {"rank_timeout": timeout})
 

@@ -1,6 +1,8 @@
 """`graphswitch serve`: its options, and its socket."""
 
+import ipaddress
 import os
+import re
 import signal
 import socket
 from importlib.util import find_spec
@@ -36,7 +38,10 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     name: Annotated[str | None, Option(help="What requests call the model; by default what --model says.")] = None,
-    api_key: Annotated[str | None, Option(help="Requests must bring this; by default GRAPHSWITCH_API_KEY.")] = None,
+    api_key: Annotated[
+        list[str] | None, Option(help="Requests must bring one; may be repeated. By default, GRAPHSWITCH_API_KEY's.")
+    ] = None,
+    no_api_key: Annotated[bool, Option("--no-api-key", help="Let anyone who can reach --host use the server.")] = False,
     max_sequences: Annotated[int, Option(min=1, help="The most that run or wait; more get status 503.")] = 256,
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds that requests may go on after SIGTERM.")] = 25,
     mode: FastMode = None,
@@ -59,9 +64,9 @@ def serve(
     """Serve a model through OpenAI's API."""
     with refusing(ValueError, OSError):
         options = engine_options(mode_or_replay(mode), device, dtype, quantize, quantize_cache, speculate)
-        key = os.environ.get("GRAPHSWITCH_API_KEY") if api_key is None else api_key
-        if key is not None and not key.strip():
-            raise ValueError("the API key is empty; give one, or leave it out")
+        keys = _keys(api_key, no_api_key)
+        if draft_tokens is not None and speculate is None:
+            raise ValueError("--draft-tokens needs --speculate")
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
             raise ValueError("the server needs more packages; pip install 'graphswitch[serve]'")
         options |= {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens}
@@ -69,7 +74,7 @@ def serve(
         options |= {"invariant": invariant, "strict": strict}
         options = {name: value for name, value in options.items() if value}
         options |= {"prefix_cache": False} if no_prefix_cache else {}
-        listener = _bound(host, port) if is_first_rank() else None
+        listener = _bound(host, port, may_be_public=bool(keys) or no_api_key) if is_first_rank() else None
 
         from graphswitch.engine.request import NoValidToken
         from graphswitch.server.run import ServerConfig, run_server
@@ -81,7 +86,7 @@ def serve(
         options |= ranks.parallel_options(tensor_parallel, rank_timeout)
         with refusing(NoValidToken), ranks.ending_with_a_rank(""):
             if listener is not None:
-                config = ServerConfig(name or model, key, max_sequences, shutdown_timeout)
+                config = ServerConfig(name or model, keys, max_sequences, shutdown_timeout)
                 return run_server(listener, model, options, config)
             # torchrun signals every rank, but rank 0 needs the others until its requests have finished.
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -89,10 +94,26 @@ def serve(
             ranks.run_worker(model, options)
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _keys(given: list[str] | None, is_waived: bool) -> list[str]:
+    """The variable has a key on each line, since a key may hold any other character."""
+    variable = os.environ.get("GRAPHSWITCH_API_KEY")
+    keys = [key.strip() for key in given or ([] if variable is None else re.split(r"[\r\n]+", variable.strip()))]
+    if not all(keys):
+        raise ValueError("the API key is empty; give one, or leave it out")
+    if keys and is_waived:
+        raise ValueError("--no-api-key cannot go with --api-key or GRAPHSWITCH_API_KEY")
+    return keys
+
+
+def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
     """Before the model is loaded, so that a port in use is found at once. It does not listen yet."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not may_be_public and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ValueError(
+                f"other machines could reach {host}, so set GRAPHSWITCH_API_KEY or --api-key; "
+                "or add --no-api-key to let anyone use the server"
+            )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

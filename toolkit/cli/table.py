@@ -19,6 +19,11 @@ class Row(NamedTuple):
     number: int  # of its first line
     cells: list[str]
 
+    @property
+    def width(self) -> int:
+        """Up to its last cell that is not empty."""
+        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+
 
 class Header(NamedTuple):
     separator: str
@@ -26,40 +31,39 @@ class Header(NamedTuple):
     place: int  # of the prompts' column
 
 
+class Entry(NamedTuple):
+    """A prompt as it is written, with its row's other cells. Those that a short row lacks are None."""
+
+    number: int
+    text: str
+    cells: dict[str, str | None]
+
+
 class BadTable(ValueError):
     """The message goes on from the file's name."""
 
 
-def read_table(text: str, column: str | None) -> Iterator[tuple[int, str, dict[str, str]]] | None:
-    """Each row's line number, prompt and other cells. None if no column was asked for and it is not a table."""
+def read_table(text: str, column: str | None) -> Iterator[Entry]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     tops = {separator: _top(text, separator) for separator in _SEPARATORS}
     wanted = "prompt" if column is None else column
     if (header := _header(tops, wanted.strip().casefold())) is not None:
-        return _records(text, header)
-    widest = max(tops.values(), key=_usual_width)
-    if column is None and _usual_width(widest) < 2:
-        return None
-    names = next(
-        (row.cells for row in widest if len(row.cells) == _usual_width(widest)), widest[0].cells if widest else []
-    )
+        return _entries(text, header)
+    if not (widest := max(tops.values(), key=_usual_width)):
+        return iter(())
+    names = next((row.cells for row in widest if len(row.cells) == _usual_width(widest)), widest[0].cells)
     raise BadTable(
         f" has no column {wanted!r}; name one of {', '.join(repr(name[:40]) for name in names[:20])} with --column, "
         "or, if each line is a prompt, give it a name that ends in .txt"
     )
 
 
-def single_cells(text: str) -> Iterator[tuple[int, str, dict[str, str]]]:
-    """As `read_table`, for one column with no header."""
-    return ((row.number, row.cells[0], {}) for row in _rows(text, _NO_SEPARATOR))
-
-
-def _rows(text: str, separator: str) -> Iterator[Row]:
-    """Those that are not empty."""
-    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
+def _rows(text: str, separator: str, skips_spaces: bool = True) -> Iterator[Row]:
+    """Those that are not blank."""
+    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=skips_spaces, strict=True), 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            if any(cell.strip() for cell in cells):
                 yield Row(number, cells)
             number = reader.line_num + 1
     except csv.Error as error:
@@ -85,7 +89,7 @@ def _header(tops: dict[str, list[Row]], name: str) -> Header | None:
         for separator, rows in tops.items()
         for row in rows
         for place, cell in enumerate(row.cells)
-        if cell.casefold() == name
+        if cell.strip().casefold() == name
     ]
     if not found:
         return None
@@ -93,29 +97,56 @@ def _header(tops: dict[str, list[Row]], name: str) -> Header | None:
     for other in found:
         if other.row == first.row and other.place != first.place:
             raise BadTable(f", line {first.row.number}: two columns are named {name!r}; rename one")
-        if sum(map(bool, first.row.cells)) == 1 and sum(map(bool, other.row.cells)) > 1:
+        if first.row.width == 1 and other.row.width > 1:
             raise BadTable(
                 f": line {first.row.number} and line {other.row.number} could each be the header; change one"
             )
+    if (above := _rival_above(tops, first)) is not None:
+        raise BadTable(
+            f": line {first.row.number} has the cell {name!r}, but line {above.number} could be the header; "
+            "name one of its columns with --column, or remove the lines above the header"
+        )
     return first._replace(separator=_NO_SEPARATOR) if len(first.row.cells) == 1 else first
 
 
-def _records(text: str, header: Header) -> Iterator[tuple[int, str, dict[str, str]]]:
-    names = header.row.cells
+def _rival_above(tops: dict[str, list[Row]], header: Header) -> Row | None:
+    """A row above the header that is no mere title. The supposed header may then be data, with rows lost above it."""
+    number = header.row.number
+    for separator, rows in tops.items():
+        own = next((row for row in rows if row.number == number), None)
+        above = [row for row in rows if row.number < number and not row.cells[0].lower().startswith("sep=")]
+        if own is None or not above:
+            continue
+        if len(own.cells) > 1 and (rival := next((row for row in above if row.width >= own.width), None)):
+            return rival
+        if separator == header.separator and own.width == 1 and above[-1].number == number - 1:  # a title stands apart
+            return above[0]
+    return None
+
+
+def _entries(text: str, header: Header) -> Iterator[Entry]:
+    """Spaces beside a separator belong to the cell, unless the header has them beside every one of its own."""
+    names, separator = [name.strip() for name in header.row.cells], header.separator
     if len(names) > MOST_COLUMNS:
         raise BadTable(f" has over {MOST_COLUMNS:,} columns")
     if twice := [name for name, count in Counter(map(str.casefold, names)).items() if name and count > 1]:
         raise BadTable(f", line {header.row.number}: two columns are named {twice[0]!r}; rename one")
-    for number, cells in _rows(text, header.separator):
+    line = next(islice(io.StringIO(text), header.row.number - 1, None)).strip().strip(separator)
+    is_padded_after = 0 < line.count(separator) == line.count(f"{separator} ")
+    is_padded_before = is_padded_after and line.count(separator) == line.count(f" {separator}")
+    for number, cells in _rows(text, separator, is_padded_after):
         if number <= header.row.number:
             continue
-        if any(cells[len(names) :]):
+        if any(cell.strip() for cell in cells[len(names) :]):
             raise BadTable(
                 f", line {number}: it has more cells than the header's {len(names)}; "
-                f"put quotes around text that holds {header.separator!r}"
+                f"put quotes around text that holds {separator!r}"
             )
-        prompt = cells[header.place] if header.place < len(cells) else ""
+        if is_padded_before:
+            cells = [cell.rstrip(" ") for cell in cells]
+        filled: list[str | None] = [*cells[: len(names)], *[None] * (len(names) - len(cells))]
         others = (
-            (i, name, cell) for i, (name, cell) in enumerate(zip(names, cells, strict=False)) if i != header.place
+            (i, name, cell) for i, (name, cell) in enumerate(zip(names, filled, strict=True)) if i != header.place
         )
-        yield number, prompt, {name or f"column {i + 1}": cell for i, name, cell in others if name or cell}
+        named = {name or f"column {i + 1}": cell for i, name, cell in others if name or (cell or "").strip()}
+        yield Entry(number, filled[header.place] or "", named)

@@ -1,5 +1,6 @@
 """A user's file as text."""
 
+import codecs
 import io
 import sys
 from collections.abc import Iterator
@@ -7,11 +8,13 @@ from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 
-import typer
-
 STANDARD_INPUT = Path("-")
 _CHUNK = 2**20
-_ASSUMED = "windows-1252"
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8"),
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # which begins as UTF-16's does
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
 
 
 def name_of(path: Path) -> str:
@@ -27,15 +30,22 @@ def blaming(path: Path, number: int) -> Iterator[None]:
 
 
 def read_text(path: Path, encoding: str | None, most_bytes: int, content: str = "the prompts") -> str:
-    """With "\\n" for every line end. Without an encoding, it is Unicode, or else assumed to be Windows-1252."""
+    """With "\\n" for every line end. Without an encoding, it is UTF-8 or what its byte-order mark says."""
     data, name = _read(path, most_bytes, content), name_of(path)
+    marked = next((codec for marks, codec in _MARKS if data.startswith(marks)), None)
+    codec = encoding or marked or "utf-8"
     try:
-        text = _unmarked(data, name) if encoding is None else data.decode(encoding)
+        if marked and not codecs.lookup(codec).name.startswith(marked):
+            raise ValueError(f"{name} begins with the mark of {marked}, so it is not {codec}; leave out --encoding")
+        text = data.decode(codec)
     except LookupError:
         raise ValueError(f"unknown encoding {encoding!r}; use one such as utf-8, cp1251 or shift_jis") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{name}, line {line:,} is not {encoding}; name another --encoding") from None
+        before = error.object[: error.start].decode(error.encoding if marked else codec, "replace")
+        line = io.StringIO(before, None).read().count("\n") + 1
+        raise ValueError(
+            f"{name}, line {line:,} is not {codec}; correct it, or name the file's --encoding, such as cp1252"
+        ) from None
     if "\0" in text:
         raise ValueError(f"{name} is not a text file; save it as UTF-8, or name its --encoding")
     return io.StringIO(text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n"), None).read()
@@ -51,18 +61,3 @@ def _read(path: Path, most_bytes: int, content: str) -> bytes:
     if is_large or len(data) > most_bytes:
         raise ValueError(f"{name_of(path)} is over the limit of {most_bytes:,} bytes; give only a part of {content}")
     return data
-
-
-def _unmarked(data: bytes, name: str) -> str:
-    from bs4.dammit import UnicodeDammit
-
-    found = UnicodeDammit(data, user_encodings=["utf-8", _ASSUMED])
-    encoding = found.original_encoding or "utf-8"
-    is_spoilt = found.contains_replacement_characters or not encoding.startswith(("utf-", _ASSUMED))
-    if is_spoilt and found.unicode_markup:
-        raise ValueError(f"{name} is neither Unicode nor Windows-1252; save it as UTF-8, or name its --encoding")
-    if encoding == _ASSUMED and b"\0" not in data:
-        typer.echo(
-            f"{name} is not Unicode, so Windows-1252 was assumed; if that is wrong, name its --encoding", err=True
-        )
-    return found.unicode_markup or ""

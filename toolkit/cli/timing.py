@@ -25,7 +25,14 @@ _LISTS = ("prefill_token_times", "decode_token_times")
 
 
 def time_modes(
-    network: Any, modes: list[str], sizes: list[int], input_len: int, output_len: int, rounds: int, table: Path | None
+    network: Any,
+    modes: list[str],
+    sizes: list[int],
+    input_len: int,
+    output_len: int,
+    rounds: int,
+    table: Path | None,
+    overwrite: bool,
 ) -> None:
     with refusing(FallbackError), ExitStack() as files:
         if input_len + output_len > (context := context_of(network)):
@@ -40,7 +47,7 @@ def time_modes(
         ]
         _print(rows)
         if file is not None:
-            if file.seekable() and file.tell():
+            if overwrite and file.seekable() and file.tell():
                 file.truncate(0)
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()

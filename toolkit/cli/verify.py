@@ -7,6 +7,7 @@ import typer
 
 from graphswitch.choices import checked_mode
 
+from .flags import refuse_flags
 from .input_file import read_prompts
 from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, check_options
 from .terminal import refusing, write
@@ -19,6 +20,7 @@ _BUILT_IN = [
 
 
 def verify(
+    context: typer.Context,
     model: Annotated[
         str | None, typer.Option(help=f"A Hugging Face name, or a folder; by default {DEFAULT_MODEL}.")
     ] = None,
@@ -40,6 +42,16 @@ def verify(
     with refusing(ValueError, IndexError, ModuleNotFoundError):
         if ops + (logits is not None) + (model is not None or prompts is not None) > 1:
             raise ValueError("give only one of --ops, --logits, and --model with --prompts")
+        if prompts is None:
+            refuse_flags(context, ("column", "encoding"), "is for a --prompts file; give one, or leave it out")
+        if ops:
+            refuse_flags(
+                context, ("max_new_tokens", "dtype", "device", "folder"), "does not apply to --ops; leave it out"
+            )
+        if logits is not None:
+            refuse_flags(
+                context, ("mode", "max_new_tokens", "device", "folder"), "does not apply to --logits; leave it out"
+            )
         modes = [checked_mode(name) for name in mode or ("eager", "replay", "graph")]
         texts = _BUILT_IN if prompts is None else read_prompts(prompts, encoding, column)
         check_options(dtype=dtype)

@@ -45,4 +45,5 @@ class LogitFiles:
                 for row, offsets in zip(logits.numpy(), rows, strict=True):
                     self._spool.seek(offsets[step])
                     self._spool.readinto(row)
-                torch.save(logits, self._folder / f"logits_{step}.pth")
+                with (self._folder / f"logits_{step}.pth").open("xb") as file:  # another run may have the folder too
+                    torch.save(logits, file)

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.ops import Reasoning
 from graphswitch.ops.scope import Scope, innermost
@@ -52,17 +53,17 @@ class EngineCore:
         self._allowance: int | None = None
         self._is_stepping = False
 
-    def add(self, requests: Sequence[Request], prefix_cache: bool = False, at_any_cost: bool = False) -> None:
+    def add(self, requests: Sequence[Request], prefix_cache: bool = False, values: bytes | None = None) -> None:
         """Take requests that are bound to one model. With `prefix_cache`, they take and leave prefixes.
 
-        For a borrowed model that takes a checksum of the weights, which short prompts are spared unless `at_any_cost`.
+        That needs the model's `values`. Unless they are given, short prompts are spared the time that reading takes.
         """
 
         def add() -> None:
             if self._is_stepping:
                 raise RuntimeError("a kernel cannot generate with the model whose step it is part of")
             if prefix_cache:
-                self.scheduler.prefixes.enrol(requests, at_any_cost)
+                self.scheduler.prefixes.enrol(requests, values)
             for request in requests:
                 self.scheduler.add(request)
 
@@ -248,5 +249,5 @@ def _without_gradients(work: Callable[[], T]) -> T:
     """Steps see one grad mode and one kind of tensor, so that one compile serves every caller."""
     if not torch.is_inference_mode_enabled() and not torch.is_grad_enabled():
         return work()
-    with torch.inference_mode(False), torch.no_grad():
+    with outside_inference_mode(), torch.no_grad():
         return work()

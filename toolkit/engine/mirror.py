@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.interrupts import outside_inference_mode
+
 from .step_sizes import is_remote
 
 _WORD, _LINE = 8, 64  # bytes
@@ -30,7 +32,7 @@ class Mirror:
             kinds = zip(arrays.items(), parts, strict=True)
             return {name: part.view(dtype).view(shape) for (name, (shape, dtype)), part in kinds}
 
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self._words = np.zeros(end // _WORD, np.int64)
             self._memory = (host := torch.from_numpy(self._words)).to(device, copy=self.is_remote)
             self.host: dict[str, Any] = {name: tensor.numpy() for name, tensor in carved(host).items()}

@@ -23,6 +23,7 @@ class _Chain:
 
     arithmetic: object
     keys: list[bytes]
+    marks: object  # the model's, when its values were read
     published: int = 0
     junctions: set[int] = field(default_factory=set)  # numbers of blocks after which another request parts from it
     passing: bytes | None = None  # the key of its last checkpoint, if the next is to replace that
@@ -40,29 +41,35 @@ class PrefixCache:
         self._beginnings: deque[int] = deque(maxlen=_REMEMBERED)
         self._last_read = b"", b""  # a structure, and its values
 
-    def enrol(self, requests: Sequence[Request], at_any_cost: bool) -> None:
+    def enrol(self, requests: Sequence[Request], values: bytes | None) -> None:
         """Let requests for one model take and leave prefixes, if that may be worth a checksum of the weights."""
         model = requests[0].model
         is_worth_it = any([self._may_recur(request) for request in requests])  # noqa: C419 - it notes each
-        if not (is_worth_it or at_any_cost or model.weight_bytes < _TINY_MODEL) or not has_only_our_kernels():
+        if not (is_worth_it or values is not None or model.weight_bytes < _TINY_MODEL) or not has_only_our_kernels():
             return
-        values, (last_structure, last_values) = model.values(), self._last_read
-        if last_structure == model.structure and last_values != values:  # so running requests have a mixture
-            self._chains = {}
-            self._cache.forget_prefixes()
+        marks, (last_structure, last_values) = model.marks(), self._last_read
+        if values is None and (values := model.values()) is None:
+            return
+        if last_structure == model.structure and last_values != values:
+            self.forget()
         self._last_read = model.structure, values
-        for request in requests:
+        for request in (request for request in requests if request.salt is not None):
             arithmetic, stretches_from = _arithmetic(request), model.decoder.stretches_from
             is_long = stretches_from is not None and request.prompt_len > stretches_from
             # Under dynamic RoPE a long prompt's keys depend on its length, and under LongRoPE on its being long.
             rope_scaling = is_long and (request.prompt_len if any(rope.stretch for rope in model.decoder.ropes) else 1)
             previous = next(reversed(self._chains), None)
             self._chains[request] = _Chain(
-                arithmetic, [_key(repr((arithmetic, values, rope_scaling, request.salt)).encode())]
+                arithmetic, [_key(repr((arithmetic, values, rope_scaling, request.salt)).encode())], marks
             )
             request.waypoints.add((request.prompt_len - 1) // self._block_size * self._block_size)
             if previous is not None and (self._cache.windows or self._cache.states):
                 self._mark_junction(previous, self._shared_blocks(previous, request))
+
+    def forget(self) -> None:
+        """The weights have been written to, so any block may hold a mixture of two models' keys and values."""
+        self._chains = {}
+        self._cache.forget_prefixes()
 
     def leave(self, request: Request) -> None:
         """From now on, the request neither reuses prefixes nor offers its own."""
@@ -106,6 +113,8 @@ class PrefixCache:
         if chain is not None and chain.published < full:
             if chain.arithmetic != _arithmetic(request):
                 return self.leave(request)
+            if chain.marks != request.model.marks():
+                return self.forget()
             for index in range(chain.published, full):
                 self._pool.publish(request.blocks[index], self._key(chain, request, index))
                 self._keep_state(chain, request, index + 1)

@@ -71,7 +71,8 @@ class Request:
         ticked: when it came, and later when it got its last token. With None, it counts in no report's figures.
         error: why it has ended, if it failed.
         guide: follows its settings' grammar.
-        salt: only requests with the same one share prefixes.
+        salt: only requests with the same one share prefixes. With None, it shares none.
+        caller: if it is not 0, the scheduler is fair between those who have different ones.
         prompt_scores: if it is a list, it gets the log-probability of each prompt token but the first, and those of the
             `prompt_alternatives` likeliest there.
         reused: how many of its prompt's tokens the cache supplied.
@@ -98,7 +99,8 @@ class Request:
     media: Media | None = None
     keeps_windows: bool = False
     guide: Guide | None = None
-    salt: str = ""
+    salt: str | None = ""
+    caller: int = 0
     prompt_scores: list[tuple[float, dict[int, float]]] | None = None
     prompt_alternatives: int = 0
 
@@ -162,6 +164,12 @@ class Request:
         self.finish, self.drafts, self.unsampled = Finish.RUNNING, [], None
         if self.speculator is not None:
             self.speculator.forget(self)
+
+    def start_again(self) -> None:
+        """Forget all that has been computed for it. It must be in no core."""
+        self.restore((self.prompt_len, 0, Reasoning.THINKING, 0, 0))
+        del (self.hidden or [])[:], (self.prompt_scores or [])[:]
+        self.error, self.last_step = None, 0
 
     @property
     def is_runnable(self) -> bool:

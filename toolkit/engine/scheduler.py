@@ -6,6 +6,7 @@ from typing import NamedTuple
 from graphswitch.models.parts import recomputes_past
 from graphswitch.ops.scope import Scope
 
+from . import fairness
 from .kv_cache import KVCache
 from .prefix_cache import PrefixCache
 from .request import FOREVER, Request
@@ -22,6 +23,7 @@ class SchedulerConfig(NamedTuple):
 class Scheduler:
     """First come, first served. When blocks run out, the newest request gives up its own and is computed again later.
 
+    Between callers, `fairness` lets a request overtake. It never takes a caller's last place or all of a step's budget.
     No request may need more blocks than the pool's limit. So the oldest can always go on, and all of them end.
     """
 
@@ -73,25 +75,26 @@ class Scheduler:
         """
         preemptions = self.counts["preemptions"]
         for request in [r for r in self.running if len(r.tokens) > r.outgrows and r.is_runnable]:
-            self._restart(request)
-            self.running.remove(request)
-            self.waiting.appendleft(request)
+            self._requeue(request)
         self._extend_running()
         if self.waiting and self.counts["preemptions"] == preemptions:
             self._admit()
+            self._admit_overtakers()
         if not (runnable := [request for request in self.running if request.is_runnable]):
             return {}
         self.counts["steps"] += 1
         key = min(runnable, key=lambda request: request.last_step).step_key
-        budget, plan = self.config.max_prefill_tokens, {}
+        runnable = [request for request in runnable if request.step_key == key]
+        shares = fairness.prefill_shares(runnable, self.config.max_prefill_tokens)
+        budget, plan = self.config.max_prefill_tokens - sum(shares.values()), {}
         for request in runnable:
-            if request.step_key == key:
-                request.last_step = self.counts["steps"]
-                if request.is_decoding:
-                    plan[request] = 1
-                elif budget > 0:
-                    plan[request] = self._chunk_end(request, budget) - request.computed
-                    budget -= plan[request]
+            request.last_step = self.counts["steps"]
+            budget += shares.get(request, 0)
+            if request.is_decoding:
+                plan[request] = 1
+            elif budget > 0:
+                plan[request] = self._chunk_end(request, budget) - request.computed
+                budget -= plan[request]
         return plan
 
     def largest_call(self) -> list[Request]:
@@ -135,9 +138,7 @@ class Scheduler:
         while index < len(self.running):
             missing = self._missing(self.running[index]) * self.running[index].is_runnable
             if missing > 0 and missing > self._pool.available and len(self.running) > 1:
-                self.waiting.appendleft(self.running.pop())
-                self._restart(self.waiting[0])
-                self.counts["preemptions"] += 1
+                self._preempt(self.running[-1])
                 continue
             if missing > 0:
                 self.running[index].blocks += self._pool.allocate(missing)
@@ -145,21 +146,45 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Only as many as this step can start on, so that the rest may find their prefixes computed."""
-        backlog = sum(r.pending for r in self.running if r.is_runnable and not r.is_decoding)
-        while self.waiting and len(self.running) < self.config.max_batch_size:
-            request = self.waiting[0]
-            self._note_length(request, len(request.tokens))
-            if backlog >= self.config.max_prefill_tokens or not self._find_prefix(request):
+        while self.waiting and not self._is_behind() and self._start(self.waiting[0]):
+            pass
+
+    def _admit_overtakers(self) -> None:
+        """Let a caller's next request pass far longer prompts, and take a place from a caller that has more."""
+        callers = {request.caller for request in self.running}
+        if not any(callers):
+            return
+        for request in fairness.first_of_each_caller(self.waiting):
+            if self._is_behind() and not fairness.is_far_shorter(request, self.running):
+                continue
+            while not self._start(request) and (other := fairness.one_to_yield(request, self.running)):
+                self._preempt(other)
+            if not request.blocks and request.caller not in callers:  # a stream of smaller ones would starve it
                 return
-            # A spare block for each that runs, or the newcomer would be preempted at once.
-            if self.running and self._missing(request) + len(self.running) > self._pool.available:
-                return self._restart(request)
-            request.blocks += self._pool.allocate(max(0, self._missing(request)))
-            self.running.append(self.waiting.popleft())
-            request.reused = request.reused if request.last_step else request.computed
-            self.counts["reused_tokens"] += request.computed
-            request.scope.count("reused_tokens", request.computed)
-            backlog += request.pending
+
+    def _is_behind(self) -> bool:
+        """Whether the running requests have a whole step of prompt tokens to read."""
+        backlog = sum(r.pending for r in self.running if r.is_runnable and not r.is_decoding)
+        return backlog >= self.config.max_prefill_tokens
+
+    def _start(self, request: Request) -> bool:
+        """Make a waiting request run, if there is a place for it and there are blocks."""
+        if len(self.running) >= self.config.max_batch_size:
+            return False
+        self._note_length(request, len(request.tokens))
+        if not self._find_prefix(request):
+            return False
+        # A spare block for each that runs, or the newcomer would be preempted at once.
+        if self.running and self._missing(request) + len(self.running) > self._pool.available:
+            self._restart(request)
+            return False
+        request.blocks += self._pool.allocate(max(0, self._missing(request)))
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.reused = request.reused if request.last_step else request.computed
+        self.counts["reused_tokens"] += request.computed
+        request.scope.count("reused_tokens", request.computed)
+        return True
 
     def _find_prefix(self, request: Request) -> bool:
         """False if it should wait for the request that it is a fork of."""
@@ -186,6 +211,15 @@ class Scheduler:
 
     def _missing(self, request: Request, drafts: int = 0) -> int:
         return -(-(len(request.tokens) + drafts) // self._block_size) - len(request.blocks)
+
+    def _preempt(self, request: Request) -> None:
+        self._requeue(request)
+        self.counts["preemptions"] += 1
+
+    def _requeue(self, request: Request) -> None:
+        self._restart(request)
+        self.running.remove(request)
+        self.waiting.appendleft(request)
 
     def _restart(self, request: Request) -> None:
         blocks, request.blocks, request.computed, request.states = request.blocks, [], 0, {}

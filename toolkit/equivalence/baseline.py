@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
 from graphswitch.adapter.paged_cache import CACHE_NAMES, cache_argument
+from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.models.internals import DynamicLayer
 from graphswitch.switch.scopes import mode
 
@@ -52,7 +53,7 @@ def run_stock(
         logits: Tensor = model(chunk, **options).logits
         return logits
 
-    with mode("stock"), torch.no_grad(), nullcontext() if dtype is None else Widened(dtype):
+    with holding_ctrl_c(), mode("stock"), torch.no_grad(), nullcontext() if dtype is None else Widened(dtype):
         if prompt is not None:
             logits, columns = _after_images(prompt, tokens[len(tokens) - steps : -1], logits_of)
         elif is_scaled:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
 
 from graphswitch.adapter.paged_cache import make_unpaged
+from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.twin import twin_of_model
 from graphswitch.ops.tolerance import model_error
@@ -72,6 +73,7 @@ def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Te
                 holder[name] = _wide(holder[name])
     gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
     with (
+        holding_ctrl_c(),
         opened(Options("stock"), None),
         torch.random.fork_rng(gpus),
         Widened(torch.float32) if widened else nullcontext(),

@@ -53,7 +53,10 @@ def listed(name: str, values: Any, most: int) -> tuple[Any, ...]:
 
 
 def token_ids(name: str, values: Any, most: int) -> tuple[int, ...]:
-    return tuple(integer(f"an id in {name}", id_, 0) for id_ in listed(name, values, most))
+    ids = listed(name, values, most)
+    if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) <= LARGEST:  # as nearly always, and far sooner
+        return ids
+    return tuple(integer(f"an id in {name}", id_, 0) for id_ in ids)
 
 
 def in_vocabulary(name: str, ids: Iterable[int], vocab: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from graphswitch.delivery.job import Job
 from graphswitch.delivery.results import Piece, Result, Stats
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.engine.core import EngineCore
@@ -20,6 +21,7 @@ from graphswitch.switch.scopes import new_scope
 from .config import EngineConfig, ModeConfig
 from .grammars import Grammars
 from .request_state import RequestState, error_piece
+from .weight_watch import WeightsChanged, WeightWatch, settled_marks
 
 
 class Models(NamedTuple):
@@ -48,7 +50,7 @@ class EngineClient:
     ) -> None:
         self.states: dict[int, RequestState] = {}
         self._config, self._report, self._send, self._reload = config, report, send, reload
-        self._grammars = grammars
+        self._grammars, self._watch = grammars, WeightWatch()
         self._by_request: dict[Request, RequestState] = {}
         self._cores: dict[str, EngineCore] = {}
         self._speculators: dict[tuple[bytes, bytes | None], Speculator] = {}  # by the models' structures
@@ -69,11 +71,14 @@ class EngineClient:
             self.states[state.job.id] = self._by_request[state.request] = state
         try:
             core, speculator = self._core("target", models.target), self._speculator(models)
+            self._watch.forget()
+            values = models.target.values()
             for state in states:
+                state.values = values
                 state.request.bind(models.target, self._scope(state.reports)).speculator = speculator
                 if state.request.guide is None:  # it has come from another rank
-                    state.request.guide = self._grammars.guide(state.request.settings, models.target.decoder.vocab)
-            core.add([state.request for state in states], self._config.prefix_cache, at_any_cost=True)
+                    state.request.guide = self._grammars.guide(state.request, models.target.decoder.vocab)
+            core.add([state.request for state in states], self._config.prefix_cache, values)
         except Exception as error:
             for state in states:
                 self._fail(state, error)
@@ -86,6 +91,7 @@ class EngineClient:
         """Returns the error that the step failed with, if it did."""
         core = self._cores["target"]
         try:
+            self._watch.forget()
             select_instruction_set()
             self._switch(mode)
             requests = core.step()
@@ -93,8 +99,11 @@ class EngineClient:
             for request in list(core.scheduler.running or core.scheduler.waiting):
                 self._fail(self._by_request[request], error)
             return error
-        for request in requests:
-            state = self._by_request[request]
+        stepped = [self._by_request[request] for request in requests]
+        if any(map(self._watch.has_changed, stepped)):
+            changed = self._after_a_write(core)
+            stepped = [state for state in stepped if state not in changed]
+        for state in stepped:
             self._pass_on(state, partial(self._take, state, core))
         return next((request.error for request in requests if request.error is not None), None)
 
@@ -108,8 +117,39 @@ class EngineClient:
         finally:
             innermost.reset(token)
 
+    def abandon(self, jobs: Sequence[Job], error: BaseException) -> None:
+        """After a failure at any point, fail these unfinished jobs and start again with no cache."""
+        self._history, self._cores, self._speculators = self.stats[-3:], {}, {}
+        self.states, self._by_request = {}, {}
+        self._watch.forget()
+        for job in jobs:
+            self._deliver(job, error_piece(job.id, error), error)
+
     def free(self) -> None:
         self._history, self._cores, self._reload = self.stats[-3:], {}, None
+
+    def _after_a_write(self, core: EngineCore) -> list[RequestState]:
+        """Requests that have given nothing yet start again on the new weights, and the rest fail. Returns both."""
+        core.scheduler.prefixes.forget()
+        changed = [state for state in self.states.values() if self._watch.has_changed(state)]
+        again = [state for state in changed if state.can_start_again]
+        for state in changed:
+            if not state.can_start_again:
+                self._fail(state, WeightsChanged())
+        if not again:
+            return changed
+        core.abort([state.request for state in again])
+        try:
+            assert self._reload is not None
+            marks = settled_marks((models := self._reload()).target)
+        except Exception as error:
+            for state in again:
+                self._fail(state, error)
+        else:
+            for state in again:
+                state.start_again(marks)
+            self.add(again, models, self._mode)
+        return changed
 
     def _switch(self, mode: ModeConfig) -> None:
         if mode != self._mode:
@@ -166,6 +206,7 @@ class EngineClient:
             state.process(core.rule)
             if self._reload is not None and (model := self._reload().target) is not request.model:
                 self._core("target", model).rebind(request, model, request.scope)
+            self._watch.accept_changes(state)
         return state.take()
 
     def _pass_on(self, state: RequestState, next_piece: Callable[[], Piece | None]) -> None:
@@ -173,11 +214,17 @@ class EngineClient:
         try:
             piece = next_piece()
             result = state.result(piece.finish_reason) if piece is not None and piece.finish_reason else None
+            if result is not None and state.request.last_step:
+                self._watch.check_values(state)
         except BaseException as error:  # `tokenizers` panics with one that is no Exception
+            if isinstance(error, WeightsChanged):
+                self._cores["target"].scheduler.prefixes.forget()
             self._fail(state, error)
             return
-        if piece is not None:
-            (self._deliver if result is None else self._end)(state, piece, result)
+        if piece is not None and result is None:
+            self._deliver(state.job, piece, None)
+        elif piece is not None:
+            self._end(state, piece, result)
 
     def _fail(self, state: RequestState, error: BaseException) -> None:
         self._end(state, error_piece(state.job.id, error), error)
@@ -190,18 +237,19 @@ class EngineClient:
         state.request.unbind()
         if not self.states:
             self._trim()
-        self._deliver(state, piece, outcome)
+        self._deliver(state.job, piece, outcome)
 
     def _trim(self) -> None:
         """Give back idle memory. The ranks of a group must keep the same prefixes, so they shrink to an agreed size."""
         self._speculators = {}
+        self._watch.forget()
         if (blocks := self._config.group_idle_blocks) is None:
             return idle.trim()
         for core in self._cores.values():
             core.in_turn(partial(core.cache.shrink, blocks))
             core.runner.buckets.shrink(idle.limit() // 4)
 
-    def _deliver(self, state: RequestState, piece: Piece, outcome: Result | BaseException | None) -> None:
+    def _deliver(self, job: Job, piece: Piece, outcome: Result | BaseException | None) -> None:
         if self._send is not None:
             self._send(piece)
-        state.job._deliver(None if piece.error else piece, outcome)
+        job._deliver(None if piece.error else piece, outcome)

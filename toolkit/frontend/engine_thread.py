@@ -3,13 +3,16 @@
 import atexit
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from weakref import WeakSet
 
 import torch
 
+from graphswitch.delivery.job import Job
 from graphswitch.delivery.results import Stats
 from graphswitch.eager.cpu import release_threads
 from graphswitch.ops.report import Report
@@ -17,6 +20,8 @@ from graphswitch.ops.report import Report
 from .client import EngineClient, Models
 from .config import ModeConfig
 from .request_state import RequestState
+
+LONGEST_STEP = 120.0  # seconds, after which an engine counts as stuck
 
 
 class EngineThread:
@@ -28,12 +33,21 @@ class EngineThread:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._is_closed = self._drops_all = False
+        self._jobs: WeakSet[Job] = WeakSet()  # that it has taken from `arrivals`
+        self._last_turn = time.monotonic()
         _threads.add(self)
 
     @property
     def stats(self) -> Stats:
         stats = self.client.stats
         return stats._replace(waiting=stats.waiting + sum(len(states) for states, _ in self.arrivals))
+
+    @property
+    def problem(self) -> str | None:
+        """Why a request would get no answer now, if so."""
+        if self._thread is not None and time.monotonic() - self._last_turn > LONGEST_STEP:
+            return f"the engine has finished no step for {LONGEST_STEP:g} seconds"
+        return None
 
     def submit(self, states: Sequence[RequestState], models: Models) -> None:
         with self._lock:
@@ -68,22 +82,39 @@ class EngineThread:
     def _wake(self) -> None:
         if self._is_closed:
             raise RuntimeError("this engine is closed; make a new one")
-        if self._thread is None:
+        if self._thread is None or not self._thread.is_alive():
+            self._last_turn = time.monotonic()
             (thread := threading.Thread(target=self._run, name="graphswitch engine", daemon=True)).start()
             self._thread = thread
 
-    @torch.no_grad()
     def _run(self) -> None:
         with self._lock:
             if self._thread is not threading.current_thread():  # its starter was interrupted
                 return
-        while self._has_work():
-            if self.client.states:
-                self.client.step(self.mode_config)
+        while True:
+            try:
+                torch.set_grad_enabled(False)
+                while self._has_work():
+                    if self.client.states:
+                        self.client.step(self.mode_config)
+                return
+            except BaseException as error:  # such as a lack of memory while a result is handed over
+                while not self._has_told_all(error):
+                    time.sleep(0.1)
+
+    def _has_told_all(self, error: BaseException) -> bool:
+        """Fail the requests that it has taken, since nobody else would tell their callers."""
+        with suppress(MemoryError):
+            self.client.abandon([job for job in self._jobs if not job.done()], error)
+            return True
+        return False
 
     def _has_work(self) -> bool:
+        self._last_turn = time.monotonic()
         cancelled = [self.cancelled.popleft() for _ in range(len(self.cancelled))]
         with self._lock:
+            for states, _ in self.arrivals:
+                self._jobs.update(state.job for state in states)
             arrivals, self.arrivals, tasks, self._tasks = self.arrivals, [], self._tasks, []
             if not arrivals and not tasks and not self.client.states:
                 self._thread = None

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphswitch.engine.guide import Guide
-from graphswitch.engine.request import Settings
+from graphswitch.engine.request import Request
 
-from .params import SamplingParams
+from .params import LONGEST_GRAMMAR, SamplingParams
 
 # With free white space, a weak model may never end.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance's own limits fail in mid-answer for a few thousand choices or optional fields. These fit any grammar.
+_LIMITS: dict[str, Any] = {"max_items_in_row": LONGEST_GRAMMAR, "step_max_items": 8 * LONGEST_GRAMMAR}
 
 
 def json_rule(schema: Any) -> str:
@@ -40,6 +42,7 @@ class Grammars:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._made: tuple[object, Any] = None, None
+        self._compiled: tuple[object, Any] = None, None  # the last grammar, which a batch's requests often share
 
     def end_ids(self, own: Sequence[int]) -> tuple[int, ...]:
         """The tokens that end a grammar's text, given the model's own end tokens."""
@@ -58,18 +61,18 @@ class Grammars:
                 self._made = key, hf.from_tokenizer(self._tokenizer, *key)
             return self._made[1]
 
-    def guide(self, settings: Settings, vocab: int) -> Guide | None:
+    def guide(self, request: Request, vocab: int) -> Guide | None:
         """Raises ValueError for a grammar that is wrong, too large, or asks for what cannot be guaranteed."""
-        if (grammar := settings.grammar) is None:
+        if (grammar := request.settings.grammar) is None:
             return None
         from llguidance import LLMatcher, LLParserLimits
 
-        end_ids = settings.model_end_ids
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(
-            self.vocabulary(vocab, end_ids), LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits
-        )
-        guide = Guide(matcher, vocab, end_ids)
-        if not guide.mask_after([]).any():
-            raise ValueError(f"the schema or grammar cannot be used: {guide.problem or 'it allows no text'}")
-        return guide
+        end_ids = request.settings.model_end_ids
+        vocabulary, (last_key, matcher) = self.vocabulary(vocab, end_ids), self._compiled
+        if (key := (vocabulary, request.salt, grammar)) != last_key:
+            limits = LLParserLimits(verbose_errors=False, **_LIMITS)
+            matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+            if not (guide := Guide(matcher, vocab, end_ids)).mask_after([]).any():
+                raise ValueError(f"the schema or grammar cannot be used: {guide.problem or 'it allows no text'}")
+            self._compiled = key, matcher
+        return Guide(matcher.deep_copy(), vocab, end_ids)

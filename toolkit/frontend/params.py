@@ -3,13 +3,16 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from . import checks
+from .schemas import check_schema
 
 MOST_STOPS, LONGEST_STOP, MOST_IDS, MOST_LOGPROBS = 64, 256, 2**18, 1024
 MOST_PROCESSORS, MOST_BIASES, LONGEST_GRAMMAR, LONGEST_SALT = 64, 1024, 2**17, 1024
 FORMATS = ("json_schema", "regex", "choices", "grammar")
+_FILTERS = ("top_k", "top_p", "min_p")
 _RANGES = {
     "temperature": (0, 1e6),
     "top_p": (0, 1),
@@ -20,6 +23,13 @@ _RANGES = {
 }
 
 
+class _NotGiven(float):
+    """Marks the default temperature, so that `top_p` alone can be told from `top_p` with a temperature of 0."""
+
+
+_GREEDY = _NotGiven(0)
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How a request picks its tokens and when it ends. A bad value is refused here, by its field's name.
@@ -27,7 +37,7 @@ class SamplingParams:
     Attributes:
         max_new_tokens: the output also ends at the model's context.
         temperature: 0 is greedy.
-        top_k, top_p, min_p: off at 0, 1 and 0.
+        top_k, top_p, min_p: off at 0, 1 and 0. They need a temperature.
         seed: by default, one is drawn from torch's generator for each sampled request.
         stop: a string, or several. The text ends before the first that appears.
         min_new_tokens: below this, the end tokens and `stop_token_ids` are banned.
@@ -50,7 +60,7 @@ class SamplingParams:
     """
 
     max_new_tokens: int = 256
-    temperature: float = 0.0
+    temperature: float = _GREEDY
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -81,13 +91,17 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = vars(self)
-        for name in ("top_k", "top_p", "min_p"):  # None is off, as in transformers
+        has_temperature = not isinstance(self.temperature, _NotGiven)
+        for name in _FILTERS:  # None is off, as in transformers
             fields[name] = getattr(SamplingParams, name) if fields[name] is None else fields[name]
         for name, (low, high) in _RANGES.items():
             fields[name] = checks.number(name, fields[name], low, high)
         fields["max_new_tokens"] = checks.integer("max_new_tokens", self.max_new_tokens, 1)
         fields["min_new_tokens"] = checks.integer("min_new_tokens", self.min_new_tokens, 0, self.max_new_tokens)
         fields["top_k"] = checks.integer("top_k", self.top_k, 0)
+        for name in _FILTERS:
+            if not has_temperature and fields[name] != getattr(SamplingParams, name):
+                raise ValueError(f"{name} needs a temperature, since without one decoding is greedy")
         for name in ("logprobs", "prompt_logprobs"):
             fields[name] = None if fields[name] is False else 0 if fields[name] is True else fields[name]
         optional = {"seed": (-(2**63), 2**64 - 1)} | dict.fromkeys(("logprobs", "prompt_logprobs"), (0, MOST_LOGPROBS))
@@ -110,6 +124,8 @@ class SamplingParams:
             raise TypeError("logits_processors must be a list of functions that take input_ids and scores")
         if self.after_think_ids and None in (self.think_end_id, self.think_newline_id):
             raise ValueError("after_think_ids needs think_end_id and think_newline_id")
+        if self.think_newline_id is not None and self.think_end_id is None:
+            raise ValueError("think_newline_id needs think_end_id")
         fields["logit_bias"] = _biases(self.logit_bias)
         checks.text("cache_salt", self.cache_salt, LONGEST_SALT)
         self._check_format(fields)
@@ -140,10 +156,19 @@ def _biases(given: Any) -> tuple[tuple[int, float], ...]:
 
 def _schema_text(schema: Any) -> str:
     """It is kept as text, so that the object stays frozen."""
+    if not isinstance(schema, str | Mapping):
+        raise TypeError("json_schema must be a JSON object, as a dict or as text")
     try:
-        value = json.loads(checks.text("json_schema", schema, LONGEST_GRAMMAR)) if isinstance(schema, str) else schema
-        if isinstance(value, Mapping):
-            return json.dumps(dict(value), allow_nan=False)
+        text = schema if isinstance(schema, str) else json.dumps(dict(schema), allow_nan=False)
+        return _checked_schema(checks.text("json_schema", text, LONGEST_GRAMMAR))
     except (json.JSONDecodeError, RecursionError, TypeError) as error:
         raise ValueError(f"json_schema is not valid JSON ({error})") from None
-    raise TypeError("json_schema must be a JSON object, as a dict or as text")
+
+
+@lru_cache(maxsize=16)
+def _checked_schema(text: str) -> str:
+    """Remembered, so that a million requests with one schema share one string."""
+    if not isinstance(schema := json.loads(text), dict):
+        raise ValueError("json_schema must be a JSON object")
+    check_schema("json_schema", schema)
+    return json.dumps(schema, allow_nan=False)

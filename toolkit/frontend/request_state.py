@@ -17,6 +17,7 @@ from graphswitch.ops.report import Report
 from .detokenizer import IncrementalDetokenizer
 from .params import SamplingParams
 
+_MOST_STARTS = 4
 _REASONS = {Finish.END_TOKEN: "stop", Finish.STOP_SEQUENCE: "stop", Finish.LENGTH: "length"}
 
 
@@ -30,6 +31,7 @@ class RequestState:
     Attributes:
         reports: the caller's, in which the steps count.
         on_logits: is given the logits [vocab] of each token in turn.
+        marks, values: the model's, when the request came.
     """
 
     def __init__(
@@ -44,6 +46,9 @@ class RequestState:
         self.job, self.request, self.params, self.reports, self.on_logits = job, request, params, reports, on_logits
         request.logits = None if params.logprobs is None and on_logits is None else []
         request.hidden = [] if params.hidden_states else None
+        self.marks: object = None
+        self.values: bytes | None = None
+        self._starts = 1
         self._sampler: Sampler | None = None
         self._text = (
             None
@@ -56,6 +61,15 @@ class RequestState:
         self._top_logprobs: list[dict[int, float]] = []
         self._hidden: list[Tensor] = []
         self._positions = 0  # that `_hidden` covers
+
+    @property
+    def can_start_again(self) -> bool:
+        """Its images have been through the old weights, and a training loop could keep it starting for ever."""
+        return not self._tokens and self.request.media is None and self._starts < _MOST_STARTS
+
+    def start_again(self, marks: object) -> None:
+        self.marks, self._starts, self._hidden, self._positions = marks, self._starts + 1, [], 0
+        self.request.start_again()
 
     def process(self, rule: AcceptanceRule) -> None:
         """Pick the next token through the request's logits processors."""

@@ -11,7 +11,9 @@ from .params import SamplingParams
 _LEAST_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
 
 
-def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_ids: Sequence[int]) -> Settings:
+def settings_for(
+    params: SamplingParams, max_new_tokens: int, vocab: int, end_ids: Sequence[int], suppressed_ids: Sequence[int]
+) -> Settings:
     """Raises ValueError if they do not suit the model."""
     for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
         checks.in_vocabulary(name, getattr(params, name), vocab)
@@ -21,7 +23,7 @@ def settings_for(params: SamplingParams, max_new_tokens: int, vocab: int, end_id
     checks.in_vocabulary("think_end_id or think_newline_id", (think_end, newline), vocab)
     own_ends, end_ids = tuple(end_ids), (*(() if params.ignore_eos else end_ids), *params.stop_token_ids)
     bans = dict.fromkeys(end_ids if params.min_new_tokens else (), params.min_new_tokens)
-    bans |= dict.fromkeys(params.banned_token_ids, FOREVER)
+    bans |= dict.fromkeys((*params.banned_token_ids, *(id_ for id_ in suppressed_ids if id_ < vocab)), FOREVER)
     if all(id_ in bans for id_ in params.after_think_ids or range(vocab)):
         raise ValueError("banned_token_ids and min_new_tokens leave no token to pick")
     return Settings(

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.ops.shapes import FLOATS
 
 from .checksum import checksums
@@ -138,7 +139,7 @@ def with_compressed(decoder: Decoder) -> Decoder:
         whole: Tensor = _kept(matrix, view.dtype, lambda: matrix[(slice(None),)].to(view.dtype).contiguous())
         return whole.as_strided(view.shape, view.stride(), view.storage_offset())
 
-    with torch.inference_mode(False), torch.no_grad():
+    with outside_inference_mode(), torch.no_grad():
         return with_coded(decoder, find, lambda rows: _kept(rows.matrix, rows[1:], lambda: tiled(rows)), fill)
 
 

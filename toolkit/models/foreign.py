@@ -42,6 +42,7 @@ class ForeignModel:
     Attributes:
         latent_dim: if set, each layer has one cache [blocks, block_size, latent_dim] in place of keys and values.
         context: the most tokens in a request.
+        weights_version: a number that you raise whenever you change the weights. With None, no prefix is reused.
     """
 
     layers: int
@@ -50,6 +51,7 @@ class ForeignModel:
     head_dim: int = 0
     latent_dim: int = 0
     context: int | None = None
+    weights_version: int | None = None
     eos_token_ids: Sequence[int] = ()
     dtype: str = "float32"
     device: str = "cpu"

@@ -127,6 +127,7 @@ _FOUND_ON_USE = {
     "GGUF_PRE_TOKENIZER_SPLITS": "integrations.gguf.gguf_tokenizer_mapping",
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES": "models.auto.modeling_auto",
+    "MODEL_FOR_MASKED_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "cached_file": "utils.hub",
     "find_adapter_config_file": "utils.peft_utils",

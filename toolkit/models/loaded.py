@@ -1,15 +1,16 @@
 """The one handle on a user's model. It says whether the model is still the one that was read."""
 
+import ctypes
 import hashlib
 import os
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-import torch
 from torch import Tensor, nn
 
 from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.ops.scope import UNQUANTISED, Quantisation, active_scope
 from graphswitch.ops.trees import tensors_in
 
@@ -17,6 +18,7 @@ from .checksum import checksums
 from .compiled import CompiledForward
 from .compressed_tensors import holds_codes
 from .decoder import Forward
+from .foreign import ForeignModel
 from .parts import Decoder
 from .quantising import quantised, refuse_in_verify, with_cache
 from .registry import read_model
@@ -35,7 +37,7 @@ class LoadedModel:
     def __init__(self, decoder: Decoder, is_borrowed: bool = False) -> None:
         tensors: list[Tensor] = []
         numbers: list[object] = [decoder.device]
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self.decoder: Decoder = _detached(decoder, tensors, numbers)
         self.is_borrowed = is_borrowed
         self._places = identities([], [], tensors)
@@ -56,9 +58,43 @@ class LoadedModel:
     def compiled(self) -> CompiledForward:
         return CompiledForward(self.decoder)
 
-    def values(self) -> bytes:
-        """A digest of the weights as they are now. For a borrowed model it takes about as long as a decode step."""
+    def values(self) -> bytes | None:
+        """A digest of the weights as they are now, or None if that cannot be known.
+
+        For a borrowed model it takes about as long as a decode step.
+        """
         return _digest(checksums(self._weights)) if self.is_borrowed else b""
+
+    def marks(self) -> object:
+        """Changes with nearly any write to the weights, and is quick enough to read at each step.
+
+        torch counts every write but those through `.data`. Of those, this sees the ones that reach a weight's start.
+        """
+        if not self.is_borrowed:
+            return None
+        counted, starts, parameters = self._marked
+        return [weight._version for weight in counted], b"".join(starts), identities([], [], parameters)
+
+    @cached_property
+    def _marked(self) -> tuple[list[Tensor], list[Any], list[Tensor]]:
+        """A model's own code reads its parameters and not their twins, so for it a moved one is a change too."""
+        counted = [weight for weight in self._weights if not weight.is_inference()]
+        starts = [_start_of(weight) for weight in self._weights if weight.is_cpu and weight.numel()]
+        return counted, starts, [] if self.decoder.foreign is None else list(tensors_in(self._given.decoder))
+
+
+class BorrowedForeign(LoadedModel):
+    """Only the model knows its weights, so its `weights_version` stands for them."""
+
+    def __init__(self, model: ForeignModel, decoder: Decoder) -> None:
+        super().__init__(decoder)
+        self._model = model
+
+    def values(self) -> bytes | None:
+        return None if (version := self._model.weights_version) is None else _digest(version)
+
+    def marks(self) -> object:
+        return self._model.weights_version
 
 
 class _Watched(LoadedModel):
@@ -108,6 +144,12 @@ def _detached(part: Any, tensors: list[Tensor], numbers: list[object]) -> Any:
     numbers.append(...)
     tensors.append(part.detach())
     return tensors[-1]
+
+
+def _start_of(weight: Tensor) -> Any:
+    """A live view of its first cache line."""
+    size = weight.untyped_storage().nbytes() - int(weight.storage_offset()) * weight.itemsize
+    return (ctypes.c_char * min(64, size, weight.nbytes)).from_address(weight.data_ptr())
 
 
 def _digest(value: object) -> bytes:

@@ -3,9 +3,8 @@
 from collections.abc import Hashable
 from functools import partial
 
-import torch
-
 from graphswitch.graphs.identity import placement
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.ops import Dense, Packed
 from graphswitch.ops.lossless import pack
 from graphswitch.ops.trees import mapped
@@ -18,7 +17,7 @@ from .parts import Decoder, Linear
 def packed(decoder: Decoder) -> Decoder:
     """A layer with a weight that cannot be packed stays as it is, which gives the same bits. So do experts."""
     parts = decoder.layers, decoder.head
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         layers, head = mapped(parts, Linear, partial(_packed, matrix_checksums(parts)))
     return decoder._replace(layers=layers, head=head)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphswitch.choices import PACKED, check_quantisation
 from graphswitch.graphs.identity import placement
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.ops import Dense, Quantised, quantise
 from graphswitch.ops.scope import Quantisation, Scope
 from graphswitch.ops.trees import mapped
@@ -74,7 +75,7 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
             return embedding
         return embedding._replace(table=copy(Dense(embedding.table), 8))
 
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         if (own := decoder.per_layer) is not None:
             own = own._replace(embedding=table(own.embedding), projection=convert(own.projection, 8))
         layers, head = convert(decoder.layers, BITS[kind]), convert(decoder.head, 8)
@@ -83,7 +84,7 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
 
 def current_copy(matrix: Tensor, bits: int) -> Quantised:
     """Of one matrix or stack, as its bytes are now."""
-    with torch.inference_mode(False), torch.no_grad():
+    with outside_inference_mode(), torch.no_grad():
         return _copy(matrix_checksums(matrix), Dense(matrix), bits)
 
 

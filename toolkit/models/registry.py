@@ -7,6 +7,8 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
+from graphswitch.ops import Dense
+
 from .compressed_tensors import holds_codes, with_compressed
 from .internals import PreTrainedConfig
 from .parts import Decoder
@@ -81,7 +83,11 @@ def described(model: nn.Module) -> Decoder:
     check_untouched(model)
     check_settings(description, model.config)
     read = refuses_unknown_attributes(_read) if _is_built_in(description) else _read  # a user's mistakes are raised
-    return read(description, model)
+    decoder = read(description, model)
+    outputs = sum(len(weight.matrix) for weight in decoder.head.linear.weights if isinstance(weight, Dense))
+    if outputs not in (0, decoder.vocab):  # a body alone has none
+        raise Unsupported(f"its output layer has {outputs:,} rows, but its embedding has {decoder.vocab:,}")
+    return decoder
 
 
 def _read(description: type[Description], model: nn.Module) -> Decoder:

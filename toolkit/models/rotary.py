@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.interrupts import outside_inference_mode
+
 from .internals import ROPE_INIT_FUNCTIONS
 from .reading import Unsupported
 
@@ -36,5 +38,5 @@ def long_frequencies(rotary: Any, prefix: str, trained: int) -> Tensor:
 @lru_cache(64)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Recordings and prefixes know a tensor by its address, so that must be the same at each reading."""
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.tensor(values, dtype=dtype, device=device)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.ops import Dense
 
 from .parts import (
@@ -138,5 +139,5 @@ def _stacked(weight: Dense) -> Dense:
 @cache
 def _frequencies(base: float, head_dim: int, device: torch.device) -> Tensor:
     """Kept, so that their address stays the same and captured steps stay valid."""
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return (1 / base ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim)).to(device)

@@ -67,6 +67,11 @@ class Router:
         total = Stats(*map(sum, zip(*(group.stats for group in self._groups), strict=True)))
         return total._replace(waiting=max(len(self._states) - total.running, 0))
 
+    @property
+    def problem(self) -> str | None:
+        """Why a request would get no answer now, if so."""
+        return self._problem
+
     def submit(self, states: Sequence[RequestState], models: Models) -> None:
         with self._lock:
             self._check_open()

@@ -1,7 +1,8 @@
-"""Who may use the server: no page in a browser, and with a key only those who have it."""
+"""Who may use the server: no page in a browser, and if there are keys, only those who have one."""
 
 import ipaddress
 import secrets
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -18,28 +19,35 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Access:
-    """`is_local` says that the server listens on loopback. Another name in Host then means DNS rebinding."""
+    """Names each request's `client` in its state: by its key, or else by its address.
 
-    def __init__(self, app: ASGIApp, key: str | None, is_local: bool) -> None:
-        self._app, self._key, self._is_local = app, key, is_local
+    `is_local` says that the server listens on loopback. Another name in Host then means DNS rebinding.
+    """
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str], is_local: bool) -> None:
+        self._app, self._keys, self._is_local = app, [key.encode() for key in keys], is_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+        if scope["type"] == "http":
+            try:
+                scope.setdefault("state", {})["client"] = self._client(scope)
+            except ApiError as refusal:
+                return await refusal.response()(scope, receive, send)
+        await self._app(scope, receive, send)
 
-    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
+    def _client(self, scope: Scope) -> str:
+        headers = Headers(scope=scope)
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            return ApiError(403, "a page in a browser may not use this server")
-        if self._key is None:
-            if self._is_local and not is_loopback(_hostname(headers.get("host", "localhost"))):
-                return ApiError(403, "the Host header does not name this machine; behind a proxy, set an API key")
-            return None
+            raise ApiError(403, "a page in a browser may not use this server")
+        if not self._keys and self._is_local and not is_loopback(_hostname(headers.get("host", "localhost"))):
+            raise ApiError(403, "the Host header does not name this machine; behind a proxy, set an API key")
+        if not self._keys or scope["path"] == "/health":
+            return f"address {(scope.get('client') or [''])[0]}"
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if path == "/health" or (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self._key.encode())
-        ):
-            return None
-        return ApiError(
+        for number, key in enumerate(self._keys):
+            if scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key):
+                return f"key {number}"
+        raise ApiError(
             401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'", code="invalid_api_key"
         )
 

@@ -10,9 +10,9 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from . import bodies
+from . import bodies, limits
 from .choices import Choice, Json
-from .errors import ApiError, as_api_error
+from .errors import ApiError, as_api_error, stopped
 from .metrics import Metrics
 
 _EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -48,7 +48,7 @@ class Answer(Response):
         except TimeoutError:  # the client has stopped reading
             pass
         except asyncio.CancelledError:
-            last = ApiError(503, "the server has stopped before this request could finish")
+            last = stopped()
         except Exception as error:
             last = as_api_error(error)
         finally:
@@ -68,8 +68,11 @@ class Answer(Response):
             await _write(send, b"[DONE]", is_last=True)
 
     async def _whole(self) -> bytes:
-        choices = [{"index": index} | await choice.whole() for index, choice in enumerate(self._choices)]
-        return to_json(self._head | {"choices": choices, "usage": self._usage()})
+        """In another thread, and each choice is made only as it is written, since an answer may be large."""
+        for choice in self._choices:
+            await choice.job
+        choices = ({"index": index} | choice.whole() for index, choice in enumerate(self._choices))
+        return await asyncio.to_thread(to_json, self._head | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, send: Send) -> bytes:
         """Returns the event with the usage, if that was asked for."""
@@ -103,7 +106,7 @@ class Answer(Response):
 
 
 async def _write(send: Send, data: bytes, is_last: bool = False) -> None:
-    async with asyncio.timeout(bodies.PATIENCE):
+    async with asyncio.timeout(limits.PATIENCE):
         await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not is_last})
 
 

@@ -1,20 +1,19 @@
-"""The requests' bodies: their limits, and the fields that are honoured. Any other is refused by its name."""
+"""The fields of each request's body. Any other is refused by its name."""
 
-import asyncio
+import json
+from hashlib import sha256
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import from_json
-from starlette.requests import ClientDisconnect, Request
+from pydantic import BaseModel, ConfigDict, Field
 
 from graphswitch.frontend.params import SamplingParams
 
 from .errors import ApiError
+from .limits import MAX_SEQUENCES
 
-MOST_BYTES, MOST_NESTING, MOST_SEQUENCES, MOST_INPUTS = 16 * 2**20, 64, 128, 2048
-PATIENCE = 30.0  # seconds for a body to arrive, and for a client to take the next part of a stream
-B = TypeVar("B", bound=BaseModel)
-Texts = str | list[str] | list[int] | list[list[int]]
+T = TypeVar("T")
+_List = Annotated[list[T], Field(fail_fast=True)]  # or else each bad entry would get an error of its own
+Texts = str | _List[str] | _List[int] | _List[_List[int]]
 
 
 class _Fields(BaseModel):
@@ -43,14 +42,16 @@ class _Structure(_Fields):
 
     schema_: Annotated[dict[str, Any] | str | None, Field(alias="json")] = None
     regex: str | None = None
-    choice: Annotated[list[str] | None, Field(min_length=1)] = None
+    choice: Annotated[_List[str] | None, Field(min_length=1)] = None
     grammar: str | None = None
 
 
 class Sampling(_Fields):
     model: str
     user: str = ""
-    n: Annotated[int, Field(ge=1, le=MOST_SEQUENCES)] = 1
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    n: Annotated[int, Field(ge=1, le=MAX_SEQUENCES)] = 1
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
@@ -59,7 +60,7 @@ class Sampling(_Fields):
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: Annotated[int | None, Field(ge=-(2**63), lt=2**63)] = None
-    stop: str | list[str] = []
+    stop: str | _List[str] = []
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     # The rest are not OpenAI's.
     top_k: Annotated[int, Field(ge=-1)] = 0
@@ -70,14 +71,17 @@ class Sampling(_Fields):
     cache_salt: str = ""
     structured_outputs: _Structure = _Structure()
 
-    def params(self, most: int, **more: Any) -> list[SamplingParams]:
-        """For each of the `n` choices. The first has the request's own seed."""
+    def params(self, client: str, most: int, **more: Any) -> SamplingParams:
+        """Requests share prefixes only if they have the same client, and say the same of whom they are for."""
+        audience = client, self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt
         shared = (
             "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty logit_bias ignore_eos stop"
         )
-        given = {name: getattr(self, name) for name in (*shared.split(), "cache_salt")} | more | self._format()
+        given = {name: getattr(self, name) for name in shared.split()} | more | self._format()
         given |= {"top_k": max(self.top_k, 0), "min_new_tokens": self.min_tokens}
-        return [SamplingParams(most, seed=None if self.seed is None else self.seed + i, **given) for i in range(self.n)]
+        return SamplingParams(
+            most, seed=self.seed, cache_salt=sha256(json.dumps(audience).encode()).hexdigest(), **given
+        )
 
     def _format(self) -> dict[str, Any]:
         form, own = self.response_format, self.structured_outputs
@@ -93,23 +97,27 @@ class Sampling(_Fields):
 
 
 class ChatBody(Sampling):
-    messages: list[dict[str, Any]]
+    messages: _List[dict[str, Any]]
     max_tokens: Annotated[int | None, Field(ge=1)] = None
     max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: list[dict[str, Any]] = []
+    tools: _List[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     # These change no answer, here or at OpenAI.
     metadata: dict[str, str] = {}
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
-    modalities: list[Literal["text"]] = []
+    modalities: _List[Literal["text"]] = []
+
+    @property
+    def has_images(self) -> bool:
+        contents = (message.get("content") for message in self.messages)
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return any(isinstance(part, dict) and "image_url" in part for part in parts)
 
 
 class CompletionBody(Sampling):
@@ -134,44 +142,3 @@ def each_of(name: str, texts: Texts, most: int) -> list[Any]:
     if not 0 < len(items) <= most:
         raise ApiError(400, f"{name} must have from 1 to {most:,} entries, but has {len(items):,}", name)
     return items
-
-
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is larger than the limit of {MOST_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(PATIENCE):
-            async for chunk in request.stream():
-                if len(body) + len(chunk) > MOST_BYTES:
-                    raise too_large
-                body += chunk
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"the body did not arrive within {PATIENCE:g} seconds") from None
-    return bytes(body)
-
-
-def parsed(body: bytes, kind: type[B]) -> B:
-    """A field that is null counts as left out."""
-    try:
-        value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON, or nests more than {MOST_NESTING} deep ({error})") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(MOST_NESTING):
-        level = [
-            x for each in level for x in (each.values() if type(each) is dict else each) if type(x) in (dict, list)
-        ]
-    if level:
-        raise ApiError(400, f"the body nests more than {MOST_NESTING} deep")
-    try:
-        return kind.model_validate({name: field for name, field in value.items() if field is not None})
-    except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
-        name = ".".join(str(step)[:64] for step in first["loc"] if step not in ("str", "list[str]"))
-        if first["type"] == "extra_forbidden":
-            raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter") from None
-        raise ApiError(400, f"{name}: {first['msg']}", name) from None

@@ -1,22 +1,26 @@
 """Each choice of an answer, as the chunks of a stream and as a whole."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 from graphswitch.delivery.job import Job, Stream
 from graphswitch.serving.chat import ChatStream
 
 from .bodies import CompletionBody
-from .scores import Spell, for_chat, for_completion, scored
+from .scores import Spell, TextOffsets, for_chat, for_completion, scored
 
 Json = dict[str, Any]
 
 
 class Choice(Protocol):
+    """`whole` and `new_tokens` are for a job that has ended."""
+
     job: Job
 
     def chunks(self) -> AsyncIterator[Json]: ...
-    async def whole(self) -> Json: ...
+    def whole(self) -> Json: ...
     def new_tokens(self) -> int: ...
 
 
@@ -39,8 +43,8 @@ class ChatChoice:
                 yield {"delta": delta, "logprobs": self._logprobs(piece), "finish_reason": part.finish_reason}
             delta = {}
 
-    async def whole(self) -> Json:
-        result, reply = await self.job, self._stream.reply()
+    def whole(self) -> Json:
+        result, reply = self.job.result(), self._stream.reply()
         message = reply.message | {"refusal": None}
         return {"message": message, "logprobs": self._logprobs(result), "finish_reason": reply.finish_reason}
 
@@ -51,36 +55,50 @@ class ChatChoice:
         return for_chat(scored(of.token_ids, of.logprobs, of.top_logprobs), self._spell) if self._spell else None
 
 
+class TextPrompt(NamedTuple):
+    """`echoed` is empty without `echo`. `offsets` are those of the prompt's tokens in it, if they are scored."""
+
+    tokenizer: Any
+    ids: list[int]
+    echoed: str
+    offsets: list[int]
+
+
 class TextChoice:
     """The engine makes at least one token, which is dropped if the request asked for none."""
 
-    def __init__(self, stream: Stream, body: CompletionBody, echoed: str, spell: Spell | None) -> None:
-        self.job, self._stream, self._body, self._echoed, self._spell = stream.job, stream, body, echoed, spell
+    def __init__(self, stream: Stream, body: CompletionBody, prompt: TextPrompt, spell: Spell | None) -> None:
+        self.job, self._stream, self._body, self._prompt, self._spell = stream.job, stream, body, prompt, spell
 
     async def chunks(self) -> AsyncIterator[Json]:
         if not self._body.max_tokens or (self._body.echo and self._spell):  # the prompt's scores come with the result
-            yield await self.whole()
+            await self.job
+            yield await asyncio.to_thread(self.whole)
             return
-        text, offset, logprobs = self._echoed, 0, None
+        text, logprobs, offsets = self._prompt.echoed, None, self._spell and self._offsets(self._spell)
         async for piece in self._stream:
-            if self._spell:
+            if self._spell and offsets:
                 tokens = scored(piece.token_ids, piece.logprobs, piece.top_logprobs)
-                logprobs, offset = for_completion(tokens, self._spell, offset)
+                logprobs = for_completion(tokens, self._spell, offsets.of(piece.token_ids))
             if (text := text + piece) or piece.finish_reason or logprobs:
                 yield {"text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
             text = ""
 
-    async def whole(self) -> Json:
-        result, is_kept = await self.job, bool(self._body.max_tokens)
-        tokens = scored(result.token_ids, result.logprobs, result.top_logprobs) * is_kept
-        if result.prompt_logprobs is not None:
-            own, likeliest = [None, *result.prompt_logprobs], [None, *(result.prompt_top_logprobs or ())]
-            tokens = scored(result.prompt_token_ids, own, likeliest) + tokens
-        return {
-            "text": self._echoed + result.text * is_kept,
-            "logprobs": for_completion(tokens, self._spell, 0)[0] if self._spell else None,
-            "finish_reason": result.finish_reason if is_kept else "length",
-        }
+    def whole(self) -> Json:
+        result, logprobs = self.job.result(), None
+        if not self._body.max_tokens:
+            result = replace(result, token_ids=[], text="", finish_reason="length", logprobs=[], top_logprobs=[])
+        if self._spell:
+            tokens = scored(result.token_ids, result.logprobs, result.top_logprobs)
+            if result.prompt_logprobs is not None:
+                own, likeliest = [None, *result.prompt_logprobs], [None, *(result.prompt_top_logprobs or ())]
+                tokens = scored(result.prompt_token_ids, own, likeliest) + tokens
+            offsets = self._prompt.offsets + self._offsets(self._spell).of(result.token_ids)
+            logprobs = for_completion(tokens, self._spell, offsets)
+        return {"text": self._prompt.echoed + result.text, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
     def new_tokens(self) -> int:
-        return len(self.job.result().token_ids) * bool(self._body.max_tokens)
+        return len(self.job.result().token_ids) if self._body.max_tokens else 0
+
+    def _offsets(self, spell: Spell) -> TextOffsets:
+        return TextOffsets(self._prompt.tokenizer, spell, self._prompt.ids, len(self._prompt.echoed))

@@ -1,63 +1,144 @@
-"""An embedding model. sentence-transformers knows its pooling, and its layers run on our ops."""
+"""An embedding model. sentence-transformers' own `encode` makes each vector, and its layers run on our ops."""
 
+import asyncio
+import json
 import os
-import threading
+import re
 from base64 import b64encode
-from typing import Any
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
-import torch
+from pydantic_core import to_json
 
+from graphswitch.checkpoints.completeness import check_keys
 from graphswitch.checkpoints.files import optional_file
-from graphswitch.checkpoints.loading import base_of, chosen_device, chosen_dtype, gguf_file, loading
+from graphswitch.checkpoints.identity import refusing_changes
+from graphswitch.checkpoints.loading import (
+    base_of,
+    chosen_device,
+    chosen_dtype,
+    copied_out_of_files,
+    gguf_file,
+    loading,
+    without_load_report,
+)
+from graphswitch.checkpoints.tasks import sentence_task
+from graphswitch.frontend.prompts import check_text
 from graphswitch.switch import scopes
 
-from .bodies import MOST_INPUTS, EmbeddingBody, each_of
+from .bodies import EmbeddingBody, each_of
 from .errors import ApiError
+from .limits import MAX_INPUTS
 
-_MOST_CHARACTERS = 100  # for each token that it takes; longer text is refused without being tokenised
+T = TypeVar("T")
+_MAX_TOKENS = 2**17  # for a model that has no limit of its own
 
 
 def is_embedding_model(name: str | os.PathLike[str]) -> bool:
-    with loading(base := base_of(name)[0]):
-        if gguf_file(base) is not None:
-            return False
-        return optional_file(base, "modules.json") is not None
+    """Raises ValueError for a model in sentence-transformers' format that is for something else."""
+    base = base_of(name)[0]
+    with loading(name):
+        task = None if gguf_file(base) is not None else sentence_task(name) or sentence_task(base)
+    if task not in (None, "embeddings"):
+        raise ValueError(f"{name} gives neither text nor embeddings: it is made for {task}")
+    return task is not None
 
 
 class Embedder:
-    """Each input runs alone, so that its vector does not depend on the others."""
+    """Each input runs alone, so its vector does not depend on the others, and requests take turns input by input."""
 
     def __init__(self, name: str, mode: str, device: str | None, dtype: str | None, quantize: str | None) -> None:
         from sentence_transformers import SentenceTransformer
 
-        with loading(name):
-            self._model = SentenceTransformer(name, device=chosen_device(device), trust_remote_code=False).eval()
-        self._model.to(chosen_dtype(dtype))
-        self._mode, self._quantize, self._lock = mode, quantize, threading.Lock()
+        with refusing_changes(name), loading(name), without_load_report():
+            model = SentenceTransformer(name, device=chosen_device(device), trust_remote_code=False)
+            _check_whole(name, model.transformers_model)
+            self._model = copied_out_of_files(model.eval().to(chosen_dtype(dtype)))
+        self._max_tokens = min(model.max_seq_length or _MAX_TOKENS, _MAX_TOKENS)
+        self._mode, self._quantize, self._turn = mode, quantize, asyncio.Lock()
 
-    def answer(self, body: EmbeddingBody) -> dict[str, Any]:
-        with self._lock:
-            rows = [self._features(index, each) for index, each in enumerate(each_of("input", body.input, MOST_INPUTS))]
-            with scopes.mode(self._mode, quantize=self._quantize), torch.no_grad():
-                vectors = [self._model(row)["sentence_embedding"][0].float().cpu().numpy() for row in rows]
-        is_packed, tokens = body.encoding_format == "base64", sum(row["input_ids"].numel() for row in rows)
-        written = (b64encode(each.astype("<f4").tobytes()).decode() if is_packed else each.tolist() for each in vectors)
-        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]
-        return {
-            "object": "list",
-            "data": data,
-            "model": body.model,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+    async def answer(self, body: EmbeddingBody, check_connected: Callable[[], Awaitable[None]]) -> tuple[bytes, int]:
+        """The JSON, and the number of tokens. All inputs are checked before any runs."""
 
-    def _features(self, index: int, given: str | list[int]) -> dict[str, Any]:
-        """Text that is too long is refused, where the library would cut it."""
-        most, tokenizer = self._model.max_seq_length, self._model.tokenizer
-        is_tokenised = isinstance(given, str) and 0 < len(given) <= _MOST_CHARACTERS * most
-        ids: Any = tokenizer(given, verbose=False)["input_ids"] if is_tokenised else given
-        if not 0 < len(ids) <= most:
-            raise ApiError(400, f"input[{index}] must have from 1 to {most:,} tokens", "input")
-        if not 0 <= min(ids) <= max(ids) < len(tokenizer):
-            raise ApiError(400, f"input[{index}] has a token id outside 0 to {len(tokenizer) - 1:,}", "input")
-        row = torch.tensor([ids], device=self._model.device)
-        return {"input_ids": row, "attention_mask": torch.ones_like(row)}
+        async def in_turn(work: Callable[..., T], *args: Any) -> T:
+            async with self._turn:
+                await check_connected()
+                return await asyncio.to_thread(work, *args)
+
+        inputs = enumerate(each_of("input", body.input, MAX_INPUTS))
+        checked = [await in_turn(self._checked, f"input[{index}]", given) for index, given in inputs]
+        vectors = [await in_turn(self._encode, text) for text, _ in checked]
+        tokens = sum(count for _, count in checked)
+        return await asyncio.to_thread(_as_json, body, vectors, tokens), tokens
+
+    def _encode(self, text: str) -> Any:
+        with scopes.mode(self._mode, quantize=self._quantize):
+            return self._model.encode(text, show_progress_bar=False, convert_to_tensor=True).float().cpu().numpy()
+
+    def _checked(self, name: str, given: str | list[int]) -> tuple[str, int]:
+        """Its text and number of tokens. Text that is too long is refused, where the library would cut it."""
+        wrong_length = ApiError(400, f"{name} must have from 1 to {self._max_tokens:,} tokens", "input")
+        if not given or (isinstance(given, list) and len(given) > self._max_tokens):
+            raise wrong_length
+        text = given if isinstance(given, str) else self._text_of(name, given)
+        try:
+            check_text(text, self._max_tokens + 1, lambda piece: len(self._ids_of(piece, None)))
+        except ValueError:
+            raise wrong_length from None
+        tokens = len(self._ids_of(text, self._model.prompts.get(self._model.default_prompt_name)))
+        if tokens > self._max_tokens:
+            raise wrong_length
+        return text, tokens
+
+    def _ids_of(self, text: str, prompt: str | None) -> list[int]:
+        uncut = {"text": {"truncation": False, "verbose": False}}
+        ids: list[int] = (
+            self._model.preprocess([text], prompt=prompt, processing_kwargs=uncut)["input_ids"].flatten().tolist()
+        )
+        return ids
+
+    def _text_of(self, name: str, ids: list[int]) -> str:
+        """Ids do not say whose they are. They are taken only with the special tokens that this tokenizer adds."""
+        tokenizer = self._model.tokenizer
+        if all(0 <= id_ < len(tokenizer.get_vocab()) for id_ in (min(ids), max(ids))):
+            text: str = tokenizer.decode(ids, skip_special_tokens=True)
+            if self._ids_of("", None) and self._ids_of(text, None) == ids:
+                return text
+        raise ApiError(
+            400,
+            f"{name} has token ids that this model's tokenizer did not make; send text "
+            "(in LangChain, set check_embedding_ctx_length=False)",
+            "input",
+        )
+
+
+def _check_whole(name: str, network: Any) -> None:
+    """sentence-transformers gives a missing weight random values. A pooler, or another task's head, is never used."""
+    if network is None or (file := optional_file(name, "modules.json")) is None or base_of(name)[1]:
+        return
+    first = json.loads(Path(file).read_bytes())[0]
+    if not first["type"].endswith(".Transformer"):
+        return
+    _, found = type(network).from_pretrained(
+        name, subfolder=first["path"], config=network.config, output_loading_info=True
+    )
+    check_keys(
+        [key for key in found["missing_keys"] if not key.startswith("pooler.")],
+        [
+            key
+            for key in found["unexpected_keys"]
+            if re.search(r"(layers?|block|h)\.\d+\..*(weight|scale)$", key) and "decoder." not in key
+        ],
+    )
+
+
+def _as_json(body: EmbeddingBody, vectors: list[Any], tokens: int) -> bytes:
+    def written(vector: Any) -> Any:
+        return (
+            b64encode(vector.astype("<f4").tobytes()).decode() if body.encoding_format == "base64" else vector.tolist()
+        )
+
+    data = ({"object": "embedding", "index": index, "embedding": written(each)} for index, each in enumerate(vectors))
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return to_json({"object": "list", "data": data, "model": body.model, "usage": usage})

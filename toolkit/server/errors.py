@@ -25,6 +25,10 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, headers)
 
 
+def stopped() -> ApiError:
+    return ApiError(503, "the server has stopped before this request could finish")
+
+
 def as_api_error(error: Exception) -> ApiError:
     """The engine's refusals get status 400. Any other error is logged, without its text, which may quote a prompt."""
     if isinstance(error, ApiError):

@@ -14,6 +14,7 @@ from graphswitch.serving.engine import Engine
 
 from .access import is_loopback
 from .app import new_app
+from .connection import Connection
 from .embeddings import Embedder, is_embedding_model
 
 _FOR_EMBEDDING = ("mode", "device", "dtype", "quantize")
@@ -21,7 +22,7 @@ _FOR_EMBEDDING = ("mode", "device", "dtype", "quantize")
 
 class ServerConfig(NamedTuple):
     name: str
-    key: str | None
+    keys: list[str]
     most_in_flight: int
     shutdown_timeout: int
 
@@ -29,8 +30,6 @@ class ServerConfig(NamedTuple):
 def run_server(listener: socket.socket, model: str, options: dict[str, Any], config: ServerConfig) -> None:
     """`options` are arguments of `gs.Engine`: the mode, and those that the user gave."""
     host, port = listener.getsockname()[:2]
-    if config.key is None and not is_loopback(host):
-        print(f"graphswitch: warning: anyone who can reach {host} can use this server; set --api-key", file=sys.stderr)
     with ExitStack() as stack:
         loaded = (
             _embedder(model, options) if is_embedding_model(model) else stack.enter_context(Engine(model, **options))
@@ -39,9 +38,11 @@ def run_server(listener: socket.socket, model: str, options: dict[str, Any], con
             if loaded.tokenizer is None:
                 raise ValueError(f"{model} has no tokenizer; save one there")
             loaded.generate([[0, 0]], SamplingParams(2))  # which tunes the kernels, and in `graph` compiles
-        app = new_app(loaded, config.name, config.key, is_loopback(host), config.most_in_flight)
+        app = new_app(loaded, config.name, config.keys, is_loopback(host), config.most_in_flight)
         settings: dict[str, Any] = {"log_level": "warning", "access_log": False, "server_header": False, "ws": "none"}
-        server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=config.shutdown_timeout, **settings))
+        server = uvicorn.Server(
+            uvicorn.Config(app, http=Connection, timeout_graceful_shutdown=config.shutdown_timeout, **settings)
+        )
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn passes each on once it has finished
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # a full collection over torch and transformers would stall every stream

@@ -2,16 +2,16 @@
 
 import itertools
 import os
-import threading
+from array import array
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import torch
 
+from graphswitch.checkpoints.identity import refusing_changes
 from graphswitch.choices import checked_mode, mode_from_environment
 from graphswitch.delivery.job import Job, Stream
 from graphswitch.delivery.logit_files import LogitFiles
@@ -28,7 +28,7 @@ from graphswitch.frontend.client import EngineClient, Models
 from graphswitch.frontend.config import EngineConfig, ModeConfig
 from graphswitch.frontend.engine_thread import EngineThread
 from graphswitch.frontend.params import SamplingParams
-from graphswitch.frontend.prompts import Prompt, as_list, encode, is_processor_output
+from graphswitch.frontend.prompts import PrivateTokenizer, Prompt, as_list, encode, is_conversation, is_processor_output
 from graphswitch.frontend.request_state import RequestState
 from graphswitch.models.quantising import checked_quantisation
 from graphswitch.ops.report import Report
@@ -42,7 +42,8 @@ from graphswitch.switch import scopes
 from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
 
 from . import options
-from .chat import ChatStream, prepare_chat
+from .chat import ChatStream, ChatTurn, prepare_chat
+from .chat_prompt import chat_prompt
 from .loader import ModelLoader, way_of
 from .processed import ids_in, media_in
 from .requests import checked_params, context_of, new_request
@@ -69,7 +70,7 @@ class Engine:
         max_prefill_tokens: the most prompt tokens in a step; by default 512 on the CPU, and up to 8,192 on a GPU.
         block_size, num_blocks: the cache. By default it grows as needed, up to half of the memory. On a GPU, an engine
             that starts in `replay` or `graph` takes all of it at once, and captures its steps.
-        prefix_cache: reuse the blocks of prompts that begin alike.
+        prefix_cache: reuse the blocks of prompts that begin alike, unless a request's scope turns that off.
         speculate: "ngram" for prompt lookup, or a smaller model with the same vocabulary, loaded or by name.
         draft_tokens: the most drafts for a request in a step.
         verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
@@ -132,11 +133,15 @@ class Engine:
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
             drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
             rule = options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop)
-            rounding = checked_quantisation(quantize, quantize_cache)
+            self._quantisation = rounding = checked_quantisation(quantize, quantize_cache)
+            if speculate is None and verify_rule is not None:
+                raise ValueError("verify_rule needs speculate; give it, or leave it out")
+            if tensor_parallel is None and rank_timeout != RANK_TIMEOUT:
+                raise ValueError("rank_timeout needs tensor_parallel; give it, or leave it out")
             if (ranks := join(tensor_parallel, rank_timeout, device)) is not None:
                 on_error.callback(ranks.close)
                 device = ranks.device
-            with nullcontext() if ranks is None else ranks.together():
+            with nullcontext() if ranks is None else ranks.together(), refusing_changes(model):
                 loader = ModelLoader(
                     model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None
                 )
@@ -237,7 +242,8 @@ class Engine:
         The messages, the tools and the choice are as in OpenAI's API. An image is a `data:` URL or one of Pillow's.
         """
         offered = read_tools(tools, tool_choice, parallel_tool_calls)
-        return self._chats(messages, [checked_params(params)], offered, chat_template_kwargs or {})[0]
+        turn = self._chat_turn(messages, checked_params(params), offered, chat_template_kwargs)
+        return ChatStream(self.stream(turn.prompt, turn.params), turn.new_reader())
 
     def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
         """Compile and capture all that requests will need in its mode, and size the cache. Returns the report.
@@ -276,31 +282,31 @@ class Engine:
         self._start(states, models)
         return states[0].job
 
-    def _chats(self, messages: Any, each: Sequence[SamplingParams], tools: Tools, variables: Any) -> list[ChatStream]:
-        """Answers to one conversation, by settings that differ only in their seeds."""
+    def _chat_turn(self, messages: Any, params: SamplingParams, tools: Tools, variables: Any) -> ChatTurn:
         self._request_backend()
-        loader, models = self._open(), self._open().read()
-        with self._tokenizing:
-            prompt, params, reader = prepare_chat(loader, models.target.decoder, messages, each[0], tools, variables)
-        streams = self._streams([prompt], [replace(params, seed=own.seed) for own in each], models)
-        return [ChatStream(stream, reader()) for stream in streams]
+        loader = self._open()
+        return prepare_chat(loader, loader.read().target.decoder, messages, params, tools, variables)
 
-    def _streams(
-        self, prompts: Sequence[Any], each: Sequence[SamplingParams], models: Models | None = None
-    ) -> list[Stream]:
-        """One for each prompt with each of the settings. All are checked before any starts. Images are read once."""
-        models, requests = models or self._open().read(), []
+    def _streams(self, prompts: Sequence[Any], each: Sequence[SamplingParams]) -> list[Stream]:
+        """One for each prompt with each of the settings. All are checked before any starts. Images are read once.
+
+        The scheduler takes them as one caller's, and does not let them hold up another's.
+        """
+        models, requests = self._open().read(), []
         for prompt in prompts:
             requests.append(first := self._request(prompt, each[0], models))
             requests += [self._request(first[0].tokens, params, models) for params in each[1:]]
             for request, _ in requests[-len(each) :]:
                 request.media = first[0].media
-        self._start(states := self._states_of(requests), models)
+        states = self._states_of(requests)
+        for state in states:
+            state.request.caller = 1 + states[0].job.id
+        self._start(states, models)
         return [Stream(state.job) for state in states]
 
     def _start_backend(self) -> None:
         send = None if self._producer is None else self._producer.send
-        self._tokenizing, self._process = threading.Lock(), os.getpid()
+        self._process = os.getpid()
         self._backend: EngineThread | Router | Worker
         if self._ranks is None:
             client = EngineClient(self._config, self.report, self._open().grammars, send, self._open().read)
@@ -329,6 +335,7 @@ class Engine:
         if self._process != os.getpid():  # the child of a fork has neither the engine's thread nor its locks
             if self._ranks is not None:
                 raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
+            loader.encoder = PrivateTokenizer(loader.tokenizer)
             self._start_backend()
         return loader
 
@@ -365,17 +372,29 @@ class Engine:
         self._backend.mode_config = self._mode_config()
         self.report._mode = self.mode
 
-    def _checked_ids(self, prompt: Any, params: SamplingParams) -> list[int]:
-        """The prompt's ids, if the request could run."""
-        return self._request(prompt, params, self._open().read())[0].tokens
+    def _problem(self) -> str | None:
+        """Why a request would get no answer now, if so."""
+        return "the engine is closed" if self._loader is None else self._request_backend().problem
+
+    def _context(self) -> int:
+        return context_of(self._open().read().target.decoder)
+
+    def _ids_of(self, prompt: str | Sequence[int]) -> list[int]:
+        return encode(prompt, self._open().encoder, self._context())
+
+    def _checked_prompt(self, prompt: Any, params: SamplingParams) -> Any:
+        """Raises if the request could not run. Returns the prompt in a form that is small and quick to submit."""
+        request, _ = self._request(prompt, params, self._open().read())
+        return array("i", request.tokens) if request.media is None else prompt
 
     def _request(self, prompt: Any, params: Any, models: Models) -> tuple[Request, SamplingParams]:
         params = checked_params(params)
         if params.logits_processors and self._ranks is not None:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
         loader, decoder = self._open(), models.target.decoder
-        with self._tokenizing:
-            ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(decoder))
+        if is_conversation(prompt):
+            prompt = chat_prompt(loader.encoder, prompt, context_of(decoder), loader.processor).inputs
+        ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(decoder))
         request = new_request(ids, params, loader, decoder, self._config)
         if is_processor_output(prompt):
             with scopes.mode(self._mode_config().mode):
@@ -386,9 +405,12 @@ class Engine:
         self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None = None, first_row: int = 0
     ) -> list[RequestState]:
         scope, states = active_scope(), []
+        options.check_scope(scope, self._quantisation)
         for index, (request, params) in enumerate(requests, first_row):
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
+            if scope is not None and scope.prefix_cache is False:
+                request.salt = None
             job, reports = Job(next(self._ids), self._request_backend().cancel), () if scope is None else scope.reports
             on_logits = None if files is None else partial(files.add, index)
             states.append(RequestState(job, request, params, self.tokenizer, reports, on_logits))
@@ -396,6 +418,9 @@ class Engine:
 
     def _start(self, states: Sequence[RequestState], models: Models) -> None:
         self._follow_caller()
+        marks = models.target.marks()
+        for state in states:
+            state.marks = marks
         way, reasons = way_of(models.target, self._mode_config().invariant)
         self._request_backend().submit(states, models)
         for report in (self.report, *(() if (scope := active_scope()) is None else scope.reports)):

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from graphswitch.checkpoints.loading import (
     chosen_device,
     chosen_dtype,
+    copied_out_of_files,
     gguf_file,
     load_model,
     load_tokenizer,
@@ -26,9 +27,11 @@ from graphswitch.frontend.client import Models
 from graphswitch.frontend.grammars import Grammars
 from graphswitch.frontend.prompts import PrivateTokenizer
 from graphswitch.graphs.identity import placement
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models import internals
+from graphswitch.models.adapters import check_adapters, unwrapped
 from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
-from graphswitch.models.loaded import LoadedModel, load
+from graphswitch.models.loaded import BorrowedForeign, LoadedModel, load
 from graphswitch.models.multimodal import Multimodal
 from graphswitch.models.parts import Decoder, Mxfp4
 from graphswitch.models.quantising import quantised, rounding_of, with_cache
@@ -43,6 +46,10 @@ from graphswitch.swapped.engine_model import OwnCode, read_own_code
 from .processed import towers_of
 
 _Name = str | os.PathLike  # type: ignore[type-arg]
+
+
+class NotForTheEngine(ValueError):
+    """The model is sound, but only its own `generate` can run it as asked."""
 
 
 class ModelLoader:
@@ -73,7 +80,8 @@ class ModelLoader:
             raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
         if not isinstance(speculate, _Name | nn.Module | None):
             raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
-        model = _unwrapped(model)
+        self._given: Any = model
+        model = unwrapped(model)
         self.model: Any = model
         self._quantisation = Quantisation(cache=quantisation.cache)
         self._target: LoadedModel | None = None  # these two are kept for a model that is ours
@@ -82,26 +90,29 @@ class ModelLoader:
         self._rounding = rounding_of(quantisation.weights)
         self._towers: Any = None  # of a model that has been let go
         if not self.is_borrowed:
-            self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place)
+            will_copy = quantisation.weights is not None
+            self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place, will_copy)
             self._target = self._own(decoder)
         elif isinstance(model, ForeignModel):
-            self._target = self._own(_read(model, "model"))
+            with _refusing("model"):
+                self._target = BorrowedForeign(model, with_cache(read_foreign(model), quantisation.cache))
         origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
         path = None if self.is_borrowed else gguf_file(model)
         if tokenizer is None and origin:
-            # Prompts of ids need no tokenizer, so one that cannot be loaded is an error only in a GGUF file.
-            with suppress(ValueError) if path is None else nullcontext():
+            # Prompts of ids need no tokenizer. A loaded model's folder may be gone, and a checkpoint's code is not run.
+            is_optional = self.is_borrowed or "auto_map" in read_config(model)
+            with suppress(ValueError) if is_optional else nullcontext():
                 tokenizer = load_tokenizer(origin)
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
         self._origin, self.tokenizer = origin, _checked(getattr(self._processor, "tokenizer", tokenizer))
         self.grammars, self.config = Grammars(self.tokenizer), getattr(self.model, "config", None)
         self.encoder = PrivateTokenizer(self.tokenizer)
         self.drafter: Any = None if speculate == "ngram" else speculate
-        self._end_ids: tuple[int, ...] | None = None
+        self._token_ids: dict[str, tuple[int, ...]] = {}  # those that the model's generation config cannot give
         if path is not None:
             from graphswitch.checkpoints.gguf.tokenizer import end_ids_of
 
-            self._end_ids = tuple(end_ids_of(path, self.tokenizer))
+            self._token_ids["eos_token_id"] = tuple(end_ids_of(path, self.tokenizer))
         if isinstance(self.drafter, _Name):
             self._drafter = LoadedModel(self._load_drafter(self.drafter, self._read_target().decoder))
         if quantisation.weights is not None and _own_code_of(self._read_target()) is None:
@@ -110,14 +121,23 @@ class ModelLoader:
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        if self._end_ids is not None:
-            return self._end_ids
         if isinstance(self.model, ForeignModel):
             return tuple(self.model.eos_token_ids)
-        ids = getattr(getattr(self.model, "generation_config", None) or self.model.config, "eos_token_id", None)
-        return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
+        return self._configured_ids("eos_token_id")
 
     @property
+    def suppressed_ids(self) -> tuple[int, ...]:
+        """The tokens that the checkpoint rules out."""
+        return () if isinstance(self.model, ForeignModel) else self._configured_ids("suppress_tokens")
+
+    def _configured_ids(self, name: str) -> tuple[int, ...]:
+        """A PEFT wrapper's generation config beats that of the model inside."""
+        if name in self._token_ids:
+            return self._token_ids[name]
+        owner = self._given if self.is_borrowed else self.model
+        ids = getattr(getattr(owner, "generation_config", None) or owner.config, name, None)
+        return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
+
     def processor(self) -> Any:
         """transformers' processor, which turns images into the model's inputs."""
         if self._processor is None:
@@ -145,6 +165,7 @@ class ModelLoader:
     def _read_target(self) -> LoadedModel:
         if self._target is not None:
             return self._target
+        check_adapters(self.model)
         if self._own_code is None or not self._own_code[0].is_back(self.model):
             try:
                 self._own_code = None
@@ -177,11 +198,12 @@ class ModelLoader:
                 copies[key] = tensor.detach().clone()
             return copies[key]
 
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             kept = tree_map_only(Tensor, copy, decoders)
         self._target, self._drafter = (decoder and LoadedModel(decoder) for decoder in kept)
-        self._towers = self.towers
-        self._end_ids, self.model, self.drafter, self.is_borrowed = self.end_ids, None, None, False
+        self._towers = self.towers if self.is_borrowed or self.towers is None else copied_out_of_files(self.towers)
+        self._token_ids = {"eos_token_id": self.end_ids, "suppress_tokens": self.suppressed_ids}
+        self._given, self.model, self.drafter, self.is_borrowed = None, None, None, False
 
     def _load_drafter(self, name: Any, target: Decoder) -> Decoder:
         if is_read_by_us(read_config(name)):
@@ -217,14 +239,13 @@ def _with_own_code(model: Any, unsupported: Unsupported, quantised_cache: str | 
         return read_own_code(model, str(unsupported))
 
 
-def _unwrapped(model: Any) -> Any:
-    """PEFT puts LoRA into the model's own layers. Its other methods live in the wrapper, which is then refused."""
-    is_peft = type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model")
-    return model.get_base_model() if is_peft and not model.active_peft_config.is_prompt_learning else model
+def _load(
+    name: Any, device: str, dtype: torch.dtype | None, place: Place | None, will_copy: bool
+) -> tuple[Any, Decoder]:
+    """The model and its decoder. An architecture that is registered from another framework beats transformers'.
 
-
-def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None) -> tuple[Any, Decoder]:
-    """The model and its decoder. An architecture that is registered from another framework beats transformers'."""
+    `will_copy` says that the caller keeps only copies of a decoder's weights.
+    """
     config = read_config(name)
     named = config.get("architectures") or []
     is_split = place is not None and place.ranks > 1
@@ -249,7 +270,7 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
         with _refusing("model"):
             return load_shard(name, place if is_split else None, device, dtype)
     try:
-        model = load_model(name, dtype).to(device)
+        model = load_model(name, dtype, may_map=will_copy or device != "cpu").to(device)
     except ValueError as error:
         if (method := method_of(config)) is None:
             raise
@@ -257,7 +278,7 @@ def _load(name: Any, device: str, dtype: torch.dtype | None, place: Place | None
     try:
         return model, read_model(model)
     except Unsupported as unsupported:
-        return model, _with_own_code(model, unsupported)
+        return model, _with_own_code(copied_out_of_files(model), unsupported)
 
 
 def _read(model: Any, role: str) -> Decoder:
@@ -270,7 +291,7 @@ def _refusing(role: str) -> Iterator[None]:
     try:
         yield
     except Unsupported as unsupported:
-        raise ValueError(f"the engine cannot run this {role}: {unsupported}") from None
+        raise NotForTheEngine(f"the engine cannot run this {role}: {unsupported}") from None
 
 
 def _checked(tokenizer: Any) -> Any:

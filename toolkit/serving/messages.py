@@ -1,25 +1,24 @@
 """A conversation in OpenAI's form, checked, and put as chat templates take it."""
 
-import binascii
-import io
 import json
 import reprlib
-from base64 import b64decode
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from graphswitch.frontend import checks
 
-MOST_MESSAGES, MOST_IMAGES, MOST_PIXELS = 8192, 16, 2**25
+from .images import MOST_IMAGES, check_url
+
+MOST_MESSAGES = 8192
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _CARRIED = ("name", "tool_call_id", "reasoning_content")
-_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 Message = dict[str, Any]
 
 
 def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
-    """Each content becomes a list of parts, in which an image only holds its place. The images come second."""
+    """Each content becomes a list of parts, in which an image only holds its place. They come second, undecoded."""
     images: list[Any] = []
     if not (messages := checks.listed("messages", messages, MOST_MESSAGES)):
         raise ValueError("messages is empty; give at least one")
@@ -41,10 +40,19 @@ def _message(where: str, message: Any, images: list[Any]) -> Message:
     content = given.get("content", "")
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     listed = checks.listed(f"{where}.content", parts, MOST_MESSAGES)
-    read = {"role": _ROLES[role], "content": [_part(f"{where}.content", part, images) for part in listed]}
+    read = {"role": _ROLES[role], "content": _joined([_part(f"{where}.content", part, images) for part in listed])}
     read |= {name: checks.text(f"{where}.{name}", given[name], checks.LARGEST) for name in _CARRIED if name in given}
     calls = checks.listed(f"{where}.tool_calls", given.get("tool_calls"), MOST_MESSAGES)
     return read | ({"tool_calls": [_call(where, call) for call in calls]} if calls else {})
+
+
+def _joined(parts: Sequence[Message]) -> list[Message]:
+    """Neighbouring texts become lines of one, so that every template reads them alike."""
+    joined: list[Message] = []
+    for kind, run in groupby(parts, lambda part: part["type"]):
+        alike = list(run)
+        joined += [_text("\n".join(part["text"] for part in alike))] if kind == "text" else alike
+    return joined
 
 
 def _part(where: str, part: Any, images: list[Any]) -> Message:
@@ -56,30 +64,13 @@ def _part(where: str, part: Any, images: list[Any]) -> Message:
         case {"type": "image_url" | "image"} if len(images) == MOST_IMAGES:
             raise ValueError(f"a conversation may have at most {MOST_IMAGES} images")
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            images.append(_decoded(where, url))
+            check_url(where, url)
+            images.append(url)
         case {"type": "image", "image": image} if hasattr(image, "convert"):
-            images.append(image.convert("RGB"))
+            images.append(image)
         case _:
             raise ValueError(f"{where} may have parts of the types text and image_url, but has {reprlib.repr(part)}")
     return {"type": "image"}
-
-
-def _decoded(where: str, url: str) -> Any:
-    header, _, data = url.partition(",")
-    if not (header.startswith("data:") and header.endswith(";base64")):
-        raise ValueError(f"{where}: an image must be a base64 data: URL, since nothing is fetched or read from a path")
-    from PIL import Image, ImageOps
-
-    try:
-        image = Image.open(io.BytesIO(b64decode(data)), formats=_IMAGE_FORMATS)
-        if image.width * image.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        upright = ImageOps.exif_transpose(image).convert("RGBA")
-    except Image.DecompressionBombError:
-        raise ValueError(f"{where}: an image may have at most {MOST_PIXELS:,} pixels") from None
-    except (OSError, SyntaxError, ValueError, binascii.Error):
-        raise ValueError(f"{where}: an image cannot be read; it must be one of {', '.join(_IMAGE_FORMATS)}") from None
-    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
 
 
 def _call(where: str, call: Any) -> Message:
@@ -107,14 +98,14 @@ def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Mapping[str
             parts.append(_text(f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"))
         if role == "tool":
             role, parts = "user", [_text("<tool_response>"), *parts, _text("</tool_response>")]
-        result.append({"role": role, "content": [part for part in parts if part.get("text") != ""]})
+        result.append({"role": role, "content": _joined([part for part in parts if part.get("text") != ""])})
     if not tools:
         return result
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     form = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
     own = result.pop(0)["content"] if result[0]["role"] == "system" else []
     told = _text(f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n{form}")
-    return [{"role": "system", "content": [*own, told]}, *result]
+    return [{"role": "system", "content": _joined([*own, told])}, *result]
 
 
 def _text(text: str) -> Message:

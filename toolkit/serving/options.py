@@ -2,12 +2,13 @@
 
 import torch
 
-from graphswitch.choices import flag_from_environment
+from graphswitch.choices import PACKED, flag_from_environment
 from graphswitch.engine.kv_cache import block_bytes
 from graphswitch.engine.speculation import AcceptanceRule
 from graphswitch.engine.storage import host_memory
 from graphswitch.frontend import checks
 from graphswitch.models.parts import Decoder
+from graphswitch.ops.scope import Quantisation, Scope
 from graphswitch.ops.speculation import RULES
 from graphswitch.ops.trees import tensors_in
 
@@ -28,6 +29,20 @@ def acceptance_rule(rule: str | None, window: int, candidates: int, one_step_sto
         checks.integer("verify_candidates", candidates, 1, 2**24),
         checks.flag("one_step_stop", one_step_stop),
     )
+
+
+def check_scope(scope: Scope | None, own: Quantisation) -> None:
+    """An engine is quantised once, when it is made, so it cannot follow a scope that asks for other results."""
+    if scope is None:
+        return
+    for name, asked, has in (
+        ("quantize", scope.quantize, own.weights),
+        ("quantize_cache", scope.quantize_cache, own.cache),
+    ):
+        if asked not in (None, PACKED, has):
+            raise ValueError(
+                f"the scope has {name}={asked!r}, but the engine was made with {has!r}; give gs.Engine the same"
+            )
 
 
 def pool_size(decoder: Decoder, block_size: int, num_blocks: int | None, neighbours: int = 1) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from graphswitch.adapter.images import coordinates_in, encoded, media_arguments, own_position_ids, read_media
 from graphswitch.engine.media import Media
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.multimodal import multimodal_description
 from graphswitch.models.parts import Decoder
 from graphswitch.models.reading import Unsupported
@@ -47,7 +48,7 @@ def media_in(inputs: Mapping[str, Any], ids: list[int], towers: Any, decoder: De
     given = {name: value.to(decoder.device) if isinstance(value, Tensor) else value for name, value in given.items()}
     row = torch.tensor([ids], device=decoder.device)
     try:
-        with torch.no_grad():
+        with outside_inference_mode(), torch.no_grad():
             coordinates = coordinates_in(own_position_ids(towers, row, given), decoder, row.shape)
             [media] = read_media(
                 towers, decoder, np.array([ids]), np.ones(row.shape, bool), coordinates, encoded(towers, given)

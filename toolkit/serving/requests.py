@@ -50,9 +50,9 @@ def new_request(
         )
     seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
     end_ids = loader.end_ids if grammar_of(params) is None else loader.grammars.end_ids(loader.end_ids)
-    settings = settings_for(params, new_tokens, decoder.vocab, end_ids)
+    settings = settings_for(params, new_tokens, decoder.vocab, end_ids, loader.suppressed_ids)
     request = Request(ids, settings, seed, takes_prefix=not (params.hidden_states or is_scored), salt=params.cache_salt)
-    request.guide, request.is_processed = loader.grammars.guide(settings, decoder.vocab), bool(params.logits_processors)
+    request.guide, request.is_processed = loader.grammars.guide(request, decoder.vocab), bool(params.logits_processors)
     request.prompt_scores, request.prompt_alternatives = [] if is_scored else None, params.prompt_logprobs or 0
     request.ticked, request.runs_ahead = time.perf_counter(), True
     return request

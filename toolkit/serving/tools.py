@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from graphswitch.frontend import checks
 from graphswitch.frontend.grammars import json_rule
+from graphswitch.frontend.schemas import check_schema
 
 MOST_TOOLS = 128
 ANY_TEXT = "/(?s:.*)/"
@@ -28,9 +29,9 @@ class Tools(NamedTuple):
         heads = (json.dumps(f'{{"name": "{function["name"]}", "arguments": ') for function in self.callable)
         rules = ["call: " + " | ".join(f'{head} arguments_{index} "}}"' for index, head in enumerate(heads))]
         for index, function in enumerate(self.callable):
-            rules.append(
-                f"arguments_{index}: {json_rule({'type': 'object'} | (function.get('parameters') or _NO_PARAMETERS))}"
-            )
+            parameters = function.get("parameters") or _NO_PARAMETERS
+            check_schema(f"the parameters of {function['name']}", parameters)
+            rules.append(f"arguments_{index}: {json_rule({'type': 'object'} | parameters)}")
         return "\n".join(rules)
 
 

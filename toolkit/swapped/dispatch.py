@@ -4,8 +4,7 @@ So nothing is patched, and every other op costs what it did.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,9 +68,8 @@ def as_own_code(run: Callable[[], T]) -> T:
         _current.is_own_code = before
 
 
-@contextmanager
-def swapping(swap: Swap | None) -> Iterator[None]:
-    """With None, the ops are torch's again."""
+def with_swap(swap: Swap | None, run: Callable[[], T]) -> T:
+    """With None, the ops are torch's again. It is no `with` block, since Ctrl-C could skip the end of one."""
     with _registering:
         _libraries()
     before = _current.swap, _current.shortcut
@@ -83,7 +81,7 @@ def swapping(swap: Swap | None) -> Iterator[None]:
             _C._SetExcludeDispatchKeyGuard(_KEY, swap is None or not swap.takes_any),
             _C._SetExcludeDispatchKeyGuard(_SECOND_KEY, swap is None or not swap.takes_bmm_and_conv),
         ):
-            yield
+            return run()
     finally:
         _current.swap, _current.shortcut = before
 

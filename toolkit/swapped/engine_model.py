@@ -5,11 +5,13 @@ import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.internals import PreTrainedConfig
 from graphswitch.models.parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
 from graphswitch.models.reading import Unsupported, check_kernels_exist, check_untouched, walk
@@ -19,7 +21,7 @@ from graphswitch.ops import Dense
 from graphswitch.ops.scope import Scope, active_scope, innermost
 from graphswitch.ops.tolerance import is_close, model_error
 
-from .dispatch import as_own_code, swapping
+from .dispatch import as_own_code, with_swap
 from .heavy_ops import swap_for
 from .paged import NAME, AttentionContext, NoCache, attention_context, register
 from .rounding import RoundedWeights
@@ -65,8 +67,10 @@ class OwnCode:
         options |= {"logits_to_keep": lasts} if self._picks_logits else {}
         scope, token = active_scope(), attention_context.set(state)
         try:
-            with torch.no_grad(), swapping(None if scope is None else swap_for(self._twin, scope, self._rounded)):
-                logits: Tensor = as_own_code(lambda: self._twin(input_ids=ids, **arguments, **options)).logits[0]
+            swap = None if scope is None else swap_for(self._twin, scope, self._rounded)
+            forward = partial(self._twin, input_ids=ids, **arguments, **options)
+            with outside_inference_mode(), torch.no_grad():
+                logits: Tensor = with_swap(swap, partial(as_own_code, forward)).logits[0]
         finally:
             attention_context.reset(token)
         return (logits if self._picks_logits else logits[lasts]).float()
@@ -111,7 +115,7 @@ def _probe(model: Any, own: OwnCode) -> tuple[CacheShape, int]:
         cache = [tuple(zeros(len(rows), *each, dtype=dtype) for each, dtype in tensors) for _ in found.sizes]
         own(_step(rows, [(0, length - 1) for length in _PROBES]), cache)
         _, ours = own(_step(rows, [(length - 1, length) for length in _PROBES]), cache)
-    with _in_mode("stock"), torch.no_grad():
+    with _in_mode("stock"), outside_inference_mode(), torch.no_grad():
         twin, places = twin_of_model(model), torch.arange(max(_PROBES), device=model.device)[None]
         stock = [twin(input_ids=row[None], position_ids=places[:, : len(row)], return_dict=True).logits for row in rows]
     if not is_close(ours, torch.stack([logits[0, -1] for logits in stock]).float(), model_error([model.dtype])):

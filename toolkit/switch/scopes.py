@@ -10,10 +10,10 @@ from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.models.quantising import refuse_in_verify, rounding_of
+from graphswitch.ops.block import Block
 from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
-from .block import Block
 from .patches import Patches
 
 _open: dict[Scope, int] = {}  # with the thread that opened each

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from types import coroutine
 from typing import Any
 
+from graphswitch.ops.block import Block
 from graphswitch.ops.scope import Scope, active_scope, innermost
 
-from .block import Block
 from .scopes import Options, close_scope, open_scope, scope_for
 from .swaps import in_force, swap
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from graphswitch.ops.block import Block
 from graphswitch.ops.scope import active_scope
 
-from .block import Block
 from .import_hook import ImportHook
 from .stand_ins import StandIns
 

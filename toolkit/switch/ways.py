@@ -1,7 +1,6 @@
 """Runs each call of a model in the fastest way that gives its answer: on our decoder, traced, swapped or on stock."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ from graphswitch.models.internals import GenerationMixin, PreTrainedModel
 from graphswitch.models.quantising import rounding_of
 from graphswitch.models.reading import Unsupported, check_kernels_exist, check_transformers
 from graphswitch.ops.scope import Scope, active_scope
-from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, swapping
+from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, with_swap
 from graphswitch.swapped.heavy_ops import swap_for
 from graphswitch.swapped.limits import limits_in
 from graphswitch.swapped.rounding import RoundedWeights
@@ -77,8 +76,7 @@ def on_stock(scope: Scope, reason: str, run: Callable[[], T], may_raise: bool = 
 def unswapped(run: Callable[[], T]) -> T:
     if current_swap() is None:
         return run()
-    with swapping(None):
-        return run()
+    return with_swap(None, run)
 
 
 def as_one_call(scope: Scope, run: Callable[[], T], is_counted: bool = True) -> T:
@@ -137,8 +135,7 @@ def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted
     def method() -> T:
         if is_counted and (outcome := _outcome.get()) is not None:
             outcome.note("swapped", scope)
-        with _swapped(scope, model, afresh=True):
-            return run()
+        return _swapped(scope, model, run, afresh=True)
 
     return as_one_call(scope, run if scope.invariant else method, is_counted)
 
@@ -162,7 +159,8 @@ def _own_code(
     rows = 0 if cache is None else decoding_rows(arguments)
     if scope.quantize_cache and cache is not None and not is_paged(cache):
         scope.fall_back("quantize_cache needs our decoder, so the cache is not quantised")
-    with _swapped(scope, model, afresh=cache is None):
+
+    def traced_or_not() -> Any:
         if rows and cache is not None and scope.mode in _TRACING and not is_paged(cache):
             try:
                 result = run_traced(model, partial(_plainly, stock), arguments, cache, rows, scope)
@@ -178,21 +176,20 @@ def _own_code(
         is_direct = scope.mode == "eager" and scope.audit is None
         return with_team(run) if is_light and is_direct and is_outermost and model.device.type == "cpu" else run()
 
+    return _swapped(scope, model, traced_or_not, afresh=cache is None)
 
-@contextmanager
-def _swapped(scope: Scope, model: nn.Module, afresh: bool) -> Iterator[None]:
+
+def _swapped(scope: Scope, model: nn.Module, run: Callable[[], T], afresh: bool) -> T:
     """Our ops take the place of torch's, unless they already do. `afresh` checks the bytes of quantised weights."""
     limits, outer, rounding = limits_in(scope), current_swap(), rounding_of(scope.quantize)
     if outer is not None and outer.limits is limits and (outer.rounded and outer.rounded.kind) == rounding:
-        yield
-        return
+        return run()
     kept: WeakKeyDictionary[nn.Module, RoundedWeights | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     if model not in kept:
         tune_for(model.parameters())
     if afresh or model not in kept:
         kept[model] = None if rounding is None else RoundedWeights(model, rounding)
-    with swapping(swap_for(model, scope, kept[model])):
-        yield
+    return with_swap(swap_for(model, scope, kept[model]), run)
 
 
 def _cause(reason: str) -> str:

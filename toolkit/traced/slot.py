@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import from_dlpack
 
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.graphs.memory import returnable
 
 from .state import Place
@@ -123,7 +124,7 @@ class Slot:
 
         itself, state = weakref.ref(self), step.state
         self._owner, self._places = weakref.ref(step.cache, on_death), state.places
-        with torch.inference_mode(False):  # the cache may go on outside it
+        with outside_inference_mode():  # the cache may go on outside it
             aliases = [from_dlpack(buffer) for buffer in self.buffers[self._first : -1]]
         self._lent.update(alias.untyped_storage() for alias in aliases)
         self._aliases = [
@@ -136,7 +137,7 @@ class Slot:
         for holder, name, _ in self._places:
             tensor = holder.get(name) if isinstance(holder, dict) else holder[name]
             if isinstance(tensor, Tensor) and tensor.untyped_storage() in self._lent:
-                with torch.inference_mode(False):
+                with outside_inference_mode():
                     own = tensor.clone()
                 if holder[name] is tensor:
                     holder[name] = own

@@ -6,19 +6,21 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
 from graphswitch.graphs import idle
+from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.graphs.traces.player import Player
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.internals import Cache
 from graphswitch.models.reading import Unsupported, check_untouched, walk
 from graphswitch.models.snapshot import Snapshot
 from graphswitch.ops.scope import FallbackError, Scope
-from graphswitch.swapped.dispatch import swapping
+from graphswitch.swapped.dispatch import with_swap
 
 from .recorded import Call, TracedStep
 from .slot import Slot
@@ -100,12 +102,16 @@ class _Steps:
                 version.refusals[key] = refusal = _refusal(error, refusal)
                 raise NotStatic(refusal.problem) from None
         version.keep(key, traced)
-        with swapping(None):
+
+        def replay() -> Any:
             slot.load_arguments(step, traced.read)
             slot.load_replaced(step) if slot.holds(step) else slot.load_state(step)
             outputs = traced.play(slot, scope)
             result = traced.result(step, outputs)
             slot.advance(step, traced.replaced(outputs))
+            return result
+
+        result = with_swap(None, replay)
         version.slots.append((traced, scope.mode, slot))
         version.steps += 1
         if slot.player.problem is not None:
@@ -117,7 +123,7 @@ class _Steps:
     ) -> tuple[TracedStep, Slot]:
         """Trace, record and check, as far as that is still to be done. None of it counts in the report."""
         is_new = slot is None or not _is_vacated(slot, step)
-        with torch.inference_mode(False), torch.no_grad(), scope.inner(scope.mode, scope.interceptor) as inner:
+        with outside_inference_mode(), torch.no_grad(), scope.inner(scope.mode, scope.interceptor) as inner:
             inner.tallies, inner.audit = (), None
             if slot is None or is_new:
                 slot = Slot(step, _shrinking(self))
@@ -125,8 +131,8 @@ class _Steps:
                 slot.load_state(step)
                 traced = traced or TracedStep(model, call, step, slot, inner)
                 slot.load_state(step)
-                with swapping(None):
-                    slot.player = Player(traced.trace, slot.buffers, inner, f"a step of {type(model).__name__}")
+                label = f"a step of {type(model).__name__}"
+                slot.player = with_swap(None, partial(Player, traced.trace, slot.buffers, inner, label))
             assert traced is not None
             if is_new or step.neighbourhood not in traced.checked:
                 traced.check(model, call, step, slot, inner)

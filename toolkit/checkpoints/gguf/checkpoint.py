@@ -36,6 +36,7 @@ class GgufCheckpoint(Checkpoint):
         metadata, tensors = read_header(path)
         self._tensors = dict(tensors)
         self._architecture, self.config = metadata.get("general.architecture"), config_of(metadata, self._tensors)
+        self._blocks = metadata[f"{self._architecture}.block_count"]
         self._tiles: dict[str, list[Tile]] = {}
         for name in list(self._tensors):
             if (pair := _JOINED.get(name.rpartition(".")[0].rpartition(".")[2])) is not None:
@@ -111,7 +112,7 @@ class GgufCheckpoint(Checkpoint):
         """It goes into the config, predicts further tokens, or makes keys or values that its layer shares."""
         layers, block = self.config["num_hidden_layers"], re.match(r"blk\.(\d+)\.(attn_[kv])?", name)
         first_spare = layers - (self.config.get("num_kv_shared_layers", 0) if block and block[2] else 0)
-        return bool(_IN_THE_CONFIG.fullmatch(name) or (block and int(block[1]) >= first_spare))
+        return bool(_IN_THE_CONFIG.fullmatch(name) or (block and first_spare <= int(block[1]) < self._blocks))
 
     def _change(self, name: str) -> Callable[[Tensor], Tensor] | None:
         if name.endswith("ssm_a"):

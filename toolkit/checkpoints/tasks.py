@@ -1,0 +1,58 @@
+"""Tells a checkpoint that generates text from one that was made for another task.
+
+transformers would load either as a causal model, leaving out an encoder or a head, and its text would be nonsense.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from graphswitch.models import internals
+from graphswitch.models.registry import DESCRIPTIONS
+
+from .files import optional_file
+
+_SENTENCE_TASKS = {"SentenceTransformer": "embeddings", "CrossEncoder": "reranking"}
+_TASKS = {"SequenceClassification": "classification or reranking", "MaskedLM": "filling in masked words"}
+
+
+def sentence_task(name: str | os.PathLike[str]) -> str | None:
+    """What a model in sentence-transformers' format is for. None for any other."""
+    if optional_file(name, "modules.json") is None:
+        return None
+    file = optional_file(name, "config_sentence_transformers.json")
+    kind = "SentenceTransformer" if file is None else json.loads(Path(file).read_bytes()).get("model_type")
+    return _SENTENCE_TASKS.get(kind or "SentenceTransformer", f"use as a {kind}")
+
+
+def other_task(name: str | os.PathLike[str], config: dict[str, Any]) -> str | None:
+    """Says what kind of model it is, unless it continues or answers text."""
+    kind, named = config.get("model_type"), [str(each) for each in config.get("architectures") or ()]
+    if config.get("is_encoder_decoder") and kind not in internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return f"a {kind} model, whose encoder needs speech or pictures"
+    if not named or any(each in DESCRIPTIONS or _generates(each) or not hasattr(transformers, each) for each in named):
+        return None
+    if head := re.search(r"(?<=For)[A-Z]\w+", named[0]):
+        task = _TASKS.get(head[0]) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", head[0]).lower()
+        return f"a {named[0]}, made for {task}"
+    if (purpose := sentence_task(name)) is not None:
+        return f"a {named[0]}, made for {purpose}"
+    # A decoder that was saved without its output layer still has one, if that is tied to its embedding.
+    is_decoder = kind in internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder")
+    is_encoder = kind in internals.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
+    if is_decoder and not is_encoder and "Encoder" not in named[0]:
+        return None
+    return f"a {named[0]}, which is an encoder"
+
+
+def _generates(architecture: str) -> bool:
+    tables = (
+        internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        internals.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
+    return any(architecture in table.values() for table in tables)
