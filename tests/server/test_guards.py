@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import chatting
 import openai
@@ -14,7 +15,7 @@ from chatting import HELLO
 from server.hosting import NAME, eventually, hosted
 
 import graphswitch as gs
-from graphswitch.engine import model_runner
+from graphswitch.engine import guide, model_runner
 from graphswitch.frontend import engine_thread, prompts
 from graphswitch.frontend.client import EngineClient
 from graphswitch.server import limits
@@ -287,3 +288,10 @@ def test_health_says_when_the_engine_is_stuck(server, monkeypatch):
         eventually(lambda: server.http.get("/health").status_code == 503)
         goes_on.set()
         eventually(lambda: server.http.get("/health").status_code == 200)
+
+
+def test_a_grammar_that_takes_too_long_fails_its_own_request(server, monkeypatch):
+    monkeypatch.setattr(guide, "time", SimpleNamespace(thread_time=itertools.count().__next__))  # a second a mask
+    body = GOOD | {"n": 2, "max_tokens": 9, "structured_outputs": {"grammar": 'start: "a" /[ab]{30}/'}}
+    status, message = refusal(server.http.post(CHAT, json=body))
+    assert status == 400 and "takes too long" in message and is_wholly_free(server)

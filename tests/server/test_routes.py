@@ -6,6 +6,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import chatting
+import httpx2
 import jsonschema
 import openai
 import pydantic
@@ -16,7 +17,7 @@ from chatting import CALL, HELLO, PERSON, TOOLS
 from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_create_params
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from server.hosting import NAME, hosted
+from server.hosting import NAME, eventually, hosted
 from sweeps import needs_images
 
 import graphswitch as gs
@@ -235,6 +236,28 @@ def test_a_multimodal_model_sees_images_that_come_as_data():
         for colour, kind in (("red", "PNG"), ("blue", "JPEG")):
             assert colour in chat(server, **about(data_url(colour, kind=kind))).choices[0].message.content.lower()
         assert chat(server, max_tokens=2).choices[0].message.content
+        asked = about(data_url("red"))["messages"]
+        assert "red" in engine.generate([asked], gs.SamplingParams(6))[0].text.lower()
+
+
+@needs_images
+def test_images_are_measured_one_at_a_time_and_the_tower_stops_when_its_client_leaves(monkeypatch):
+    def process(self, images, **options):
+        held.append(len(images[0]))
+        return real(self, images=images, **options)
+
+    name, held = "HuggingFaceTB/SmolVLM-256M-Instruct", []
+    processor = hf.AutoProcessor.from_pretrained(name)
+    real, body = type(processor).__call__, about(data_url("red", (1, 1))) | {"model": NAME}
+    monkeypatch.setattr(type(processor), "__call__", process)
+    with gs.Engine(name, processor) as engine, hosted(engine) as server:
+        with pytest.raises(openai.BadRequestError, match="context"):
+            chat(server, messages=body["messages"] * 16)
+        assert held == [1] * 8
+        with pytest.raises(httpx2.ReadTimeout):
+            server.http.post("/v1/chat/completions", json=body, timeout=1)
+        eventually(lambda: 'status="499"' in server.http.get("/metrics").text)
+        assert engine.stats.steps == 0
 
 
 def test_an_image_is_never_fetched_or_read_from_a_path(server, tmp_path):

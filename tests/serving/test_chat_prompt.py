@@ -108,6 +108,7 @@ def test_an_image_that_cannot_be_seen_as_it_is_is_refused():
         "32 bits": [Image.fromarray(RAMP / np.float32(255))],
         "33,554,432 pixels": [as_url(Image.new("1", (6000, 6000)))],
         "67,108,864 pixels together": [blank] * 3,
+        "side may have at most 65,535": [as_url(Image.new("1", (2**16, 1)))],
         "must be one of": [as_url(frames[0], "TIFF")],
         "cannot be read": [as_url(Image.fromarray(RAMP))[:100]],
     }

@@ -79,6 +79,7 @@ def test_an_activated_lora_is_refused_by_the_engine_and_applied_under_the_decora
         ({"type": "json_schema", "json_schema": {"schema": chatting.PERSON}}, "wraps a schema"),
         ({"name": "string", "age": "integer"}, "unknown keyword 'name'"),
         ({"type": "object", "age": {"type": "integer"}}, "unknown keyword 'age'"),
+        ({"type": "object", "x-guidance": {"lenient": True}}, "cannot be set"),
         ({"type": "object", "requried": ["a"]}, "did you mean 'required'"),
         ({"properties": {"a": {"items": {"type": "string", "max_length": 3}}}}, "did you mean 'maxLength'"),
     ],

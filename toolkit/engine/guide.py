@@ -1,11 +1,31 @@
 """A request's place in a grammar, which llguidance follows."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .media import Array
+
+
+class MaskBudget:
+    """The CPU time that one caller's masks may take, since the whole batch waits for them.
+
+    A usual mask takes under a millisecond, but an ambiguous grammar's grow without bound.
+    """
+
+    BURST, FOR_EACH_MASK = 2.0, 0.01  # seconds
+
+    def __init__(self) -> None:
+        self._left = self.BURST
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left < 0
+
+    def spend(self, seconds: float) -> None:
+        self._left = min(self._left + self.FOR_EACH_MASK, self.BURST) - seconds
 
 
 class Guide:
@@ -15,20 +35,29 @@ class Guide:
 
     Attributes:
         mask_bytes: of a mask, which has a bit for each token.
+        budget: once it is spent, no token is allowed.
     """
 
     def __init__(self, matcher: Any, vocab: int, end_ids: Sequence[int]) -> None:
         self.mask_bytes, self._matcher, self._end_ids = -(-vocab // 8), matcher, end_ids
         self._consumed: list[int] = []
+        self.budget: MaskBudget | None = None
 
     @property
     def problem(self) -> str:
         """Why it allows no token any more, if so."""
+        if self.budget is not None and self.budget.is_spent:
+            return "following it takes too long; make it simpler or less ambiguous"
         return str(self._matcher.get_error()).partition("\n")[0]
 
     def mask_after(self, output: list[int]) -> Array:
+        if self.budget is not None and self.budget.is_spent:
+            return np.zeros(self.mask_bytes, np.uint8)
+        began = time.thread_time()
         self._go_to(output)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, self.mask_bytes)
+        if self.budget is not None:
+            self.budget.spend(time.thread_time() - began)
         return np.zeros_like(mask) if self._matcher.is_error() else mask
 
     def allowed_of(self, output: list[int], drafts: list[int]) -> list[int]:

@@ -8,12 +8,10 @@ from typing import Any
 from graphswitch.engine.guide import Guide
 from graphswitch.engine.request import Request
 
-from .params import LONGEST_GRAMMAR, SamplingParams
+from .params import SamplingParams
 
 # With free white space, a weak model may never end.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance's own limits fail in mid-answer for a few thousand choices or optional fields. These fit any grammar.
-_LIMITS: dict[str, Any] = {"max_items_in_row": LONGEST_GRAMMAR, "step_max_items": 8 * LONGEST_GRAMMAR}
 
 
 def json_rule(schema: Any) -> str:
@@ -34,6 +32,18 @@ def rule_of(params: SamplingParams) -> str | None:
 
 def grammar_of(params: SamplingParams) -> str | None:
     return params.grammar if (rule := rule_of(params)) is None else f"start: {rule}"
+
+
+def _limits_for(grammar: str) -> Any:
+    """llguidance's own fail in mid-answer for a few thousand choices or optional fields, so they grow with the size.
+
+    They bound the time of a mask, for which the whole batch waits.
+    """
+    from llguidance import LLParserLimits
+
+    usual = LLParserLimits()
+    in_row, in_step = max(usual.max_items_in_row, len(grammar) // 2), max(usual.step_max_items, 2 * len(grammar))
+    return LLParserLimits(max_items_in_row=in_row, step_max_items=in_step, verbose_errors=False)
 
 
 class Grammars:
@@ -65,12 +75,12 @@ class Grammars:
         """Raises ValueError for a grammar that is wrong, too large, or asks for what cannot be guaranteed."""
         if (grammar := request.settings.grammar) is None:
             return None
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
         end_ids = request.settings.model_end_ids
         vocabulary, (last_key, matcher) = self.vocabulary(vocab, end_ids), self._compiled
         if (key := (vocabulary, request.salt, grammar)) != last_key:
-            limits = LLParserLimits(verbose_errors=False, **_LIMITS)
+            limits = _limits_for(grammar)
             matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
             if not (guide := Guide(matcher, vocab, end_ids)).mask_after([]).any():
                 raise ValueError(f"the schema or grammar cannot be used: {guide.problem or 'it allows no text'}")

@@ -21,6 +21,8 @@ _WRAPPERS = ("schema", "json_schema", "parameters", "input_schema", "function")
 
 def check_schema(name: str, schema: Mapping[str, Any]) -> None:
     """An unknown keyword passes only as a note beside a real constraint, as libraries write them."""
+    if "x-guidance" in schema:
+        raise ValueError(f"{name} has 'x-guidance', whose options cannot be set; leave it out")
     pending, harmless = [schema], set(_KEYWORDS)
     while pending:
         part = pending.pop()

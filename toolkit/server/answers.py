@@ -14,6 +14,7 @@ from . import bodies, limits
 from .choices import Choice, Json
 from .errors import ApiError, as_api_error, stopped
 from .metrics import Metrics
+from .reading import until_gone
 
 _EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -40,7 +41,7 @@ class Answer(Response):
         """Its place is given up before the last bytes go, so that the client's next request finds it free."""
         is_stream = self._request.stream
         work = asyncio.create_task(self._stream(send) if is_stream else self._whole())
-        watch = asyncio.create_task(_until_gone(receive))
+        watch = asyncio.create_task(until_gone(receive))
         last: bytes | ApiError | None = None
         try:
             if work in (await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -108,8 +109,3 @@ class Answer(Response):
 async def _write(send: Send, data: bytes, is_last: bool = False) -> None:
     async with asyncio.timeout(limits.PATIENCE):
         await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not is_last})
-
-
-async def _until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

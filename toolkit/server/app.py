@@ -21,8 +21,8 @@ from .embeddings import Embedder
 from .errors import ApiError, as_api_error, stopped
 from .limits import MAX_SEQUENCES
 from .metrics import Counting, Metrics
-from .reading import BodyReader, check_connected
-from .starting import start_chat, start_completion
+from .reading import BodyReader, check_connected, until_gone
+from .starting import Client, start_chat, start_completion
 
 
 def new_app(model: Engine | Embedder, name: str, keys: Sequence[str], is_local: bool, most_in_flight: int) -> FastAPI:
@@ -91,7 +91,7 @@ class _Routes:
         return Response(answer, media_type="application/json")
 
     async def _generate(
-        self, request: Request, kind: Any, start: Callable[[Engine, Any, str], Sequence[Choice]]
+        self, request: Request, kind: Any, start: Callable[[Engine, Any, Client], Sequence[Choice]]
     ) -> Response:
         began, taken = time.perf_counter(), 0
         try:
@@ -100,17 +100,17 @@ class _Routes:
                 if not isinstance(self._model, Engine):
                     raise ApiError(400, f"{self._name} only makes embeddings", "model")
                 taken = self._take(self._sequences_in(body))
-                begin = partial(start, self._model, body, request.state.client)
+                begin = partial(start, self._model, body)
                 has_images = isinstance(body, ChatBody) and body.has_images
                 if not has_images:
-                    choices = await run_in_threadpool(begin)
+                    choices = await _while_connected(request, begin)
             if has_images:
                 async with self._image_turn:  # a small file may decode to hundreds of megabytes
                     await check_connected(request)
-                    choices = await run_in_threadpool(begin)
-        except BaseException as error:
+                    choices = await _while_connected(request, begin)
+        except (Exception, asyncio.CancelledError) as error:
             self._take(-taken)
-            raise (as_api_error(error) if isinstance(error, Exception) else error) from None
+            raise (as_api_error(error) if isinstance(error, Exception) else stopped()) from None
         return Answer(body, choices, self.metrics, began, partial(self._take, -taken))
 
     def _sequences_in(self, body: ChatBody | CompletionBody) -> int:
@@ -127,3 +127,13 @@ class _Routes:
             )
         self._in_flight += count
         return count
+
+
+async def _while_connected(request: Request, begin: Callable[[Client], Sequence[Choice]]) -> Sequence[Choice]:
+    """Start a request in another thread, which gives up if the client leaves or the server stops."""
+    client, watch = Client(request.state.client), asyncio.create_task(until_gone(request.receive))
+    watch.add_done_callback(lambda _: setattr(client, "has_left", True))
+    try:
+        return await run_in_threadpool(begin, client)
+    finally:
+        watch.cancel()

@@ -25,6 +25,11 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, headers)
 
 
+def client_left() -> ApiError:
+    """Only the metrics see this status, which is nginx's."""
+    return ApiError(499, "the client has left")
+
+
 def stopped() -> ApiError:
     return ApiError(503, "the server has stopped before this request could finish")
 

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
 from . import limits
-from .errors import ApiError
+from .errors import ApiError, client_left
 
 B = TypeVar("B", bound=BaseModel)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -61,7 +62,12 @@ class BodyReader:
 
 async def check_connected(request: Request) -> None:
     if await request.is_disconnected():
-        raise ApiError(499, "the client has left")
+        raise client_left()
+
+
+async def until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def parsed(body: bytes, kind: type[B]) -> B:

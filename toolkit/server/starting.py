@@ -12,11 +12,22 @@ from graphswitch.serving.tools import read_tools
 from . import limits
 from .bodies import ChatBody, CompletionBody, each_of
 from .choices import ChatChoice, Choice, TextChoice, TextPrompt
-from .errors import ApiError
+from .errors import ApiError, client_left
 from .scores import Spell, TextOffsets
 
 
-def start_chat(engine: Engine, body: ChatBody, client: str) -> list[Choice]:
+class Client:
+    """Who has sent a request. The event loop says when they leave, and the thread that starts the request checks."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.has_left = name, False
+
+    def check(self) -> None:
+        if self.has_left:
+            raise client_left()
+
+
+def start_chat(engine: Engine, body: ChatBody, client: Client) -> list[Choice]:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     variables = body.chat_template_kwargs
@@ -32,23 +43,24 @@ def start_chat(engine: Engine, body: ChatBody, client: str) -> list[Choice]:
         limits.check_scores(body.n * min(most, engine._context()), body.top_logprobs)
     elif body.logprobs:
         most = min(limits.MAX_SCORES // (body.n * (1 + body.top_logprobs)), most)
-    params = body.params(client, most, logprobs=body.top_logprobs if body.logprobs else None)
+    params = body.params(client.name, most, logprobs=body.top_logprobs if body.logprobs else None)
     turn = engine._chat_turn(
         body.messages, params, read_tools(body.tools, body.tool_choice, body.parallel_tool_calls), variables
     )
     limits.check_prompt_tokens(body.n * turn.tokens)
     spell = _spelling(engine) if body.logprobs else None
-    streams = engine._streams([turn.prompt], _for_each_choice(turn.params, body.n))
+    streams = engine._streams([turn.prompt], _for_each_choice(turn.params, body.n), client.check)
     return [ChatChoice(ChatStream(stream, turn.new_reader()), spell) for stream in streams]
 
 
-def start_completion(engine: Engine, body: CompletionBody, client: str) -> list[Choice]:
+def start_completion(engine: Engine, body: CompletionBody, client: Client) -> list[Choice]:
     scores, given = body.logprobs, each_of("prompt", body.prompt, limits.MAX_SEQUENCES)
     params = body.params(
-        client, max(body.max_tokens, 1), logprobs=scores, prompt_logprobs=scores if body.echo else None
+        client.name, max(body.max_tokens, 1), logprobs=scores, prompt_logprobs=scores if body.echo else None
     )
     rows, tokens = [], 0
     for prompt in given:
+        client.check()
         rows.append(engine._ids_of(prompt))
         tokens += len(rows[-1])
         limits.check_prompt_tokens(body.n * tokens)

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from graphswitch.frontend.prompts import PrivateTokenizer, check_text
@@ -10,6 +11,7 @@ from graphswitch.frontend.prompts import PrivateTokenizer, check_text
 from .images import decode_images
 from .messages import Message, as_text, read_messages, with_tools_in_words
 
+_MOST_VALUES = 2**28
 _PROBE = re.compile(r"probe\d+ofchat")
 
 
@@ -73,12 +75,31 @@ def chat_prompt(
     can_escape = not images and _can_escape_control_tokens(tokenizer)
     _refuse_control_tokens(tokenizer, [messages, tools, variables], can_escape, bool(images))
     if processor is not None:
-        inputs = processor(text=[text], images=[decode_images(images)], add_special_tokens=False, return_tensors="pt")
-        return ChatPrompt(inputs, template, form.has_own_tools)
+        process = partial(processor, add_special_tokens=False, return_tensors="pt")
+        images, alone = decode_images(images), as_string(form, [{"role": "user", "content": [{"type": "image"}]}], ())
+        if len(images) > 1:
+            _check_images_fit(
+                (process(text=[alone], images=[[image]]) for image in images), encoder.count(alone), context
+            )
+        return ChatPrompt(process(text=[text], images=[images]), template, form.has_own_tools)
     options = {"sanitize_control_tokens": True} if can_escape else {}
     with encoder.borrowed(text) as own:
         ids = render(own, form, messages, tools, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
     return ChatPrompt(ids, template, form.has_own_tools)
+
+
+def _check_images_fit(each_alone: Iterable[Any], tokens_around: int, context: int) -> None:
+    """A processor may scale a tiny image up to 50 MB, so they are measured one at a time before all are held."""
+    tokens = values = 0
+    for inputs in each_alone:
+        tokens += inputs["input_ids"].numel() - tokens_around
+        values += inputs["pixel_values"].numel()
+        if tokens >= context:
+            raise ValueError(
+                f"the images have over {tokens:,} tokens but the model's context is {context:,}; send fewer"
+            )
+        if values > _MOST_VALUES:
+            raise ValueError(f"the model's processor makes over {_MOST_VALUES:,} values of these images; send fewer")
 
 
 def _template(tokenizer: Any, processor: Any, tools: Sequence[Any]) -> str:

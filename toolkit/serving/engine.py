@@ -3,7 +3,7 @@
 import itertools
 import os
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
@@ -18,6 +18,7 @@ from graphswitch.delivery.logit_files import LogitFiles
 from graphswitch.delivery.output_queue import OutputQueue, Producer
 from graphswitch.delivery.results import Result, Stats
 from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.engine.guide import MaskBudget
 from graphswitch.engine.kv_cache import BLOCK_SIZE
 from graphswitch.engine.request import Request
 from graphswitch.engine.scheduler import SchedulerConfig
@@ -287,20 +288,25 @@ class Engine:
         loader = self._open()
         return prepare_chat(loader, loader.read().target.decoder, messages, params, tools, variables)
 
-    def _streams(self, prompts: Sequence[Any], each: Sequence[SamplingParams]) -> list[Stream]:
+    def _streams(
+        self, prompts: Sequence[Any], each: Sequence[SamplingParams], check: Callable[[], None] | None = None
+    ) -> list[Stream]:
         """One for each prompt with each of the settings. All are checked before any starts. Images are read once.
 
-        The scheduler takes them as one caller's, and does not let them hold up another's.
+        The scheduler takes them as one caller's, and does not let them hold up another's. `check` raises if
+        they are no longer wanted.
         """
         models, requests = self._open().read(), []
         for prompt in prompts:
-            requests.append(first := self._request(prompt, each[0], models))
+            requests.append(first := self._request(prompt, each[0], models, check))
             requests += [self._request(first[0].tokens, params, models) for params in each[1:]]
             for request, _ in requests[-len(each) :]:
                 request.media = first[0].media
-        states = self._states_of(requests)
-        for state in states:
-            state.request.caller = 1 + states[0].job.id
+        states, budget = self._states_of(requests), MaskBudget()
+        for request, _ in requests:
+            request.caller = 1 + states[0].job.id
+            if request.guide is not None and self._ranks is None:  # ranks must agree, and their clocks would not
+                request.guide.budget = budget
         self._start(states, models)
         return [Stream(state.job) for state in states]
 
@@ -387,7 +393,9 @@ class Engine:
         request, _ = self._request(prompt, params, self._open().read())
         return array("i", request.tokens) if request.media is None else prompt
 
-    def _request(self, prompt: Any, params: Any, models: Models) -> tuple[Request, SamplingParams]:
+    def _request(
+        self, prompt: Any, params: Any, models: Models, check: Callable[[], None] | None = None
+    ) -> tuple[Request, SamplingParams]:
         params = checked_params(params)
         if params.logits_processors and self._ranks is not None:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
@@ -398,7 +406,7 @@ class Engine:
         request = new_request(ids, params, loader, decoder, self._config)
         if is_processor_output(prompt):
             with scopes.mode(self._mode_config().mode):
-                request.media = media_in(prompt, ids, loader.towers if self._ranks is None else None, decoder)
+                request.media = media_in(prompt, ids, loader.towers if self._ranks is None else None, decoder, check)
         return request, params
 
     def _states_of(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 MOST_IMAGES, MOST_PIXELS, MOST_PIXELS_TOGETHER = 16, 2**25, 2**26
+_LONGEST_SIDE = 2**16 - 1  # as in JPEG; scaling takes memory for each row
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -23,6 +24,8 @@ def decode_images(sources: Sequence[Any]) -> list[Any]:
         images = [_opened(source) if isinstance(source, str) else source for source in sources]
     if sum(image.width * image.height for image in images) > MOST_PIXELS_TOGETHER:
         raise ValueError(f"a conversation's images may have at most {MOST_PIXELS_TOGETHER:,} pixels together")
+    if any(max(image.size) > _LONGEST_SIDE for image in images):
+        raise ValueError(f"an image's side may have at most {_LONGEST_SIDE:,} pixels")
     if any(_is_animated(image) for image in images):
         raise ValueError("an image is animated, and the model would see one frame; send that frame alone")
     if any(image.mode == "F" or (image.mode == "I" and image.format != "PNG") for image in images):

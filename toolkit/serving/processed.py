@@ -1,6 +1,6 @@
 """A prompt with images, as a processor of transformers' makes it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,8 +34,10 @@ def towers_of(model: Any) -> Any:
     return twin
 
 
-def media_in(inputs: Mapping[str, Any], ids: list[int], towers: Any, decoder: Decoder) -> Media | None:
-    """Runs the vision tower, in the current scope."""
+def media_in(
+    inputs: Mapping[str, Any], ids: list[int], towers: Any, decoder: Decoder, check: Callable[[], None] | None
+) -> Media | None:
+    """Runs the vision tower, in the current scope. That may take minutes, so `check` can raise between its layers."""
     given = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     known = [] if towers is None or decoder.foreign is not None else media_arguments(towers, is_encoded=False)
     if unknown := sorted(given.keys() - known):
@@ -46,6 +48,10 @@ def media_in(inputs: Mapping[str, Any], ids: list[int], towers: Any, decoder: De
     if not has_tensors or not isinstance(inputs["input_ids"], Tensor):
         raise ValueError('the prompt must be of tensors; give the processor return_tensors="pt"')
     given = {name: value.to(decoder.device) if isinstance(value, Tensor) else value for name, value in given.items()}
+    if check is not None:
+        towers = twin_of_model(towers)
+        for module in towers.modules():
+            module.register_forward_pre_hook(lambda *_: check())
     row = torch.tensor([ids], device=decoder.device)
     try:
         with outside_inference_mode(), torch.no_grad():
