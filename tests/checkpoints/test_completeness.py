@@ -1,16 +1,20 @@
 """A checkpoint is read whole or refused."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import census
 import pytest
 import tiny
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
+from sweeps import mostly_long
 
 import graphswitch as gs
+from graphswitch.checkpoints.loading import load_model
 
 QUANTISED = Path(__file__).parents[1] / "released/quantized-1"
 
@@ -130,3 +134,36 @@ def test_a_body_with_a_tied_output_layer_generates_unless_it_was_trained_for_emb
     (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(ValueError, match="made for embeddings"):
         gs.Engine(tmp_path)
+
+
+@pytest.mark.parametrize("name", mostly_long(["Llama", *tiny.ARCHITECTURES], "Qwen2"))
+def test_every_stored_tensor_of_a_built_in_architecture_reaches_the_answer(tmp_path, name):
+    def scores():
+        [result] = gs.Engine(tmp_path).generate(tiny.ids(60), gs.SamplingParams(1, prompt_logprobs=True))
+        return result.prompt_logprobs
+
+    tiny.model(name).save_pretrained(tmp_path)
+    stored, expected, ignored = (
+        {key: each.clone() for key, each in load_file(tmp_path / "model.safetensors").items()},
+        scores(),
+        [],
+    )
+    for key, tensor in stored.items():
+        add_tensors(tmp_path, stored | {key: tensor + torch.randn_like(tensor)})
+        if scores() == expected and not re.search(r"experts\.\d", key):  # the router may never pick an expert
+            ignored.append(key)
+    assert ignored == []
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", census.MODEL_TYPES)
+def test_whatever_decoder_transformers_saves_is_not_refused(tmp_path, model_type):
+    try:
+        census.build(model_type)[0].save_pretrained(tmp_path)
+        expected, found = hf.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    except Exception:
+        pytest.skip("transformers cannot make, save and load a tiny one")
+    if found["missing_keys"] or expected.config.is_encoder_decoder:
+        pytest.skip("transformers does not load it whole, as a decoder")
+    assert load_model(tmp_path).num_parameters() == expected.num_parameters()

@@ -110,3 +110,53 @@ def test_thousands_of_alternatives_are_followed_to_the_end(kind):
     with gs.Engine(chatting.model(), chatting.tokenizer()) as engine:
         params = gs.SamplingParams(logits_processors=chatting.saying(text, engine.tokenizer), **given)
         assert engine.generate("Which?", params)[0].text == text
+
+
+def test_every_sampling_parameter_changes_the_result():
+    def outcome(**given):
+        [result] = engine.generate([prompt], gs.SamplingParams(**{"max_new_tokens": 24} | given))
+        return result, result.hidden_states is None, result.cached_tokens
+
+    engine, prompt = gs.Engine(chatting.model(), chatting.tokenizer()), "Once upon a time, " * 3
+    plain = outcome()[0]
+    first, second, sampled = *plain.token_ids[:2], {"temperature": 1, "seed": 1}
+    ending, thinking = {"logit_bias": {chatting.END: 99}}, {"think_end_id": 9, "think_newline_id": 8}
+    thought = thinking | {"after_think_ids": [7], "logits_processors": [lambda ids, scores: scores + forced(ids)]}
+
+    def forced(ids):  # newline, end of thinking, newline, newline
+        wanted = [8, 9, 8, 8, 5][min(ids.shape[1] - len(plain.prompt_token_ids), 4)]
+        return 99 * (torch.arange(chatting.VOCAB) == wanted)
+
+    cases = {  # each value, and the other settings that it needs
+        "max_new_tokens": (3, {}),
+        "temperature": (2, {"seed": 1}),
+        "top_k": (2, sampled),
+        "top_p": (0.3, sampled),
+        "min_p": (0.5, sampled),
+        "seed": (2, sampled),
+        "stop": (plain.text[2], {}),
+        "min_new_tokens": (3, ending),
+        "repetition_penalty": (0.1, {}),
+        "frequency_penalty": (-9, {}),
+        "presence_penalty": (-9, {}),
+        "stop_token_ids": ([second], {}),
+        "stop_sequences": ([[first, second]], {}),
+        "banned_token_ids": ([first], {}),
+        "ignore_eos": (True, ending),
+        "logprobs": (True, {}),
+        "hidden_states": (True, {}),
+        "think_end_id": (10, thought),
+        "think_newline_id": (10, thought),
+        "after_think_ids": ([6], thought),
+        "logits_processors": ([lambda ids, scores: -scores], {}),
+        "logit_bias": ({first: -99}, {}),
+        "json_schema": ({"type": "boolean"}, {}),
+        "regex": ("a+", {}),
+        "choices": (["yes"], {}),
+        "grammar": ('start: "no"', {}),
+        "prompt_logprobs": (True, {}),
+        "cache_salt": ("mine", {}),
+        "skip_special_tokens": (False, {"logit_bias": {1: 99}}),
+    }
+    assert cases.keys() == vars(gs.SamplingParams()).keys()
+    assert [name for name, (value, rest) in cases.items() if outcome(**rest | {name: value}) == outcome(**rest)] == []
