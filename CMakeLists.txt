@@ -12,7 +12,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(INSTRUCTION_SETS portable avx2 avx512 avx512_bf16 neon_dot CACHE STRING "Build only these")
 option(SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS eager/cpu/*.cpp)
+file(GLOB SOURCES CONFIGURE_DEPENDS eager/cpu/*/*.cpp)
 
 # Each instruction set is a module of its own. In a shared one, the linker could hand a CPU that
 # lacks AVX-512 the AVX-512 copy of an inline function.
@@ -21,6 +21,7 @@ function(add_instruction_set isa)
     return()
   endif()
   nanobind_add_module(_${isa} NOMINSIZE ${SOURCES})
+  target_include_directories(_${isa} PRIVATE eager/cpu)
   target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
   # Without contraction, the source alone decides where a multiply and an add are fused.
   target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
@@ -30,7 +31,7 @@ function(add_instruction_set isa)
     target_compile_options(_${isa} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
     target_link_options(_${isa} PRIVATE ${sanitizers})
   endif()
-  target_link_libraries(_${isa} PRIVATE ${CMAKE_DL_LIBS})  # but no OpenMP: see eager/cpu/openmp.h
+  target_link_libraries(_${isa} PRIVATE ${CMAKE_DL_LIBS})  # but no OpenMP: see eager/cpu/runtime/openmp.h
   install(TARGETS _${isa} LIBRARY DESTINATION graphswitch/eager/cpu)
 endfunction()
 

@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LLAMA_CPP := CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python llama-cpp-python
 SOURCES := toolkit graphs eager ops
 # An editable install serves Python files live, but must be made again when one is added or any C++ changes.
-NATIVE := CMakeLists.txt $(wildcard eager/cpu/*.cpp eager/cpu/*.h)
+NATIVE := CMakeLists.txt $(wildcard eager/cpu/*/*.cpp eager/cpu/*/*.h)
 MODULES := $(shell find $(SOURCES) -name '*.py' -o -name '*.cu*' | sort | cksum | cut -d' ' -f1)
 INSTALLED := $(VENV)/installed-$(MODULES)
 

@@ -14,7 +14,7 @@ from turns import SMALL, TEXT, alternating, in_turn, run_parts, seconds_of
 
 import graphswitch as gs
 from graphswitch.eager.cpu import with_team
-from graphswitch.models.twin import twin_of_model
+from graphswitch.models.inspection.twin import twin_of_model
 
 MODES = ("eager", "replay")
 TOKENS = 48

@@ -114,8 +114,8 @@ class Transformers:
 
     def weight_bytes(self) -> int:
         from graphswitch.models import read_model
-        from graphswitch.models.quantising import quantised
-        from graphswitch.ops.trees import tensors_in
+        from graphswitch.models.quantised.quantising import quantised
+        from graphswitch.ops.runtime.trees import tensors_in
 
         return sum(
             {t.data_ptr(): t.nbytes for t in tensors_in(quantised(read_model(self._model), self._quantize))}.values()
@@ -140,7 +140,7 @@ class OnEngine:
         return clock.times
 
     def all_logits(self, tokens: list[int]) -> Any:
-        from graphswitch.calibrated.divergence import all_logits
+        from graphswitch.calibration.divergence import all_logits
 
         return all_logits(self._engine, tokens).numpy()
 

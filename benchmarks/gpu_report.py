@@ -82,8 +82,12 @@ def checking(options: Sequence[str]) -> list[Stage]:
         min(os.cpu_count() or 1, 8),
     )
     kernels = "tests/eager/test_cuda_kernels.py", "tests/eager/test_first_use.py", "tests/eager/test_probe.py"
-    capture = "tests/graphs/test_cuda.py", "tests/engine/test_running_ahead.py", "tests/models/test_on_cuda.py"
-    others = "tests/traced/test_steps.py", "tests/parallel/test_shares.py", "tests/models/test_uses_on_a_gpu.py"
+    capture = "tests/graphs/test_cuda.py", "tests/core/test_running_ahead.py", "tests/models/test_on_cuda.py"
+    others = (
+        "tests/switch/traced/test_steps.py",
+        "tests/engine/parallel/test_shares.py",
+        "tests/models/test_uses_on_a_gpu.py",
+    )
     timing = sys.executable, "-u", "benchmarks/gpu.py", *options
     return [
         Stage("doctor", (sys.executable, "-m", "graphswitch", "doctor"), 30),

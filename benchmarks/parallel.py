@@ -15,7 +15,7 @@ from torch import distributed
 from turns import SMALL, TEXT, in_turn
 
 import graphswitch as gs
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.trees import tensors_in
 
 RANKS = 2
 ENGINES = {"one rank": None, "two data-parallel ranks": 1, "two tensor-parallel ranks": RANKS}

@@ -11,8 +11,8 @@ from statistics import median
 from tables import print_table
 from turns import in_turn, run_parts
 
-from graphswitch.cli.input_file import InputOptions, read_requests
-from graphswitch.cli.template import Template
+from graphswitch.cli.files.input_file import InputOptions, read_requests
+from graphswitch.cli.files.template import Template
 
 
 def tables(rounds: int) -> None:

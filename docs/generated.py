@@ -12,8 +12,8 @@ import typer
 
 import graphswitch as gs
 from graphswitch.cli import app
-from graphswitch.models.registry import DESCRIPTIONS
-from graphswitch.ops.registry import Op
+from graphswitch.models.inspection.registry import DESCRIPTIONS
+from graphswitch.ops.runtime.registry import Op
 from graphswitch.switch import scopes as scopes  # which gives the ops their kernels
 
 _HEADS = re.compile("ForCausalLM|(With)?LMHeadModel")

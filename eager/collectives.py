@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 
 from graphswitch.ops import collectives
 from graphswitch.ops.collectives import ALONE, GROUPS, gathered
-from graphswitch.ops.registry import Kernel
+from graphswitch.ops.runtime.registry import Kernel
 
 
 class RankFailure(ConnectionError):

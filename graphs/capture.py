@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from graphswitch.ops.registry import obstacle
-from graphswitch.ops.scope import Scope, active_scope
+from graphswitch.ops.runtime.registry import obstacle
+from graphswitch.ops.runtime.scope import Scope, active_scope
 
 from . import idle
 from .compiler import Variants

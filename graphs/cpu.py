@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphswitch.ops.registry import Op, Program, Values
-from graphswitch.ops.scope import Scope
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.registry import Op, Program, Values
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import unguarded
 from .recording import Recording, first_kernel

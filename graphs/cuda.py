@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.eager.cuda.shortage import is_shortage, with_room
-from graphswitch.ops.registry import Op, Values
-from graphswitch.ops.scope import Scope
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.registry import Op, Values
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import here
 from .recording import Break, Recording, copy_result, first_kernel

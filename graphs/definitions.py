@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graphswitch.eager.cpu import capped_threads
-from graphswitch.ops.registry import Op, Values
-from graphswitch.ops.scope import Scope
+from graphswitch.ops.runtime.registry import Op, Values
+from graphswitch.ops.runtime.scope import Scope
 
 from .compiler import CannotCompile, Compiled, Variants, specialised
 from .identity import aliases

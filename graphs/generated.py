@@ -6,7 +6,7 @@ from functools import partial
 from types import BuiltinFunctionType
 from typing import Any
 
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.runtime.scope import active_scope
 
 from .cpu import CpuRecording
 from .recording import is_recording

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphswitch.ops.scope import user_frame
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.scope import user_frame
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .identity import aliases
 from .interrupts import holding_ctrl_c

@@ -14,8 +14,8 @@ import torch
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from graphswitch.ops.registry import traced_ops
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.runtime.registry import traced_ops
+from graphswitch.ops.runtime.scope import active_scope
 
 from .damaged_files import refusing_cut_libraries
 from .generated import cpu_recording, expose_kernels

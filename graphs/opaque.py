@@ -15,7 +15,7 @@ from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers 
 from graphswitch.ops import Affine, Dense, LowRank, Packed, Quantised, collectives
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.lossless import packed_linear
-from graphswitch.ops.registry import Op
+from graphswitch.ops.runtime.registry import Op
 
 from .guard import unguarded
 from .identity import describe, form

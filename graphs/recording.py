@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphswitch.ops.registry import Kernel, Op, Program, Values
-from graphswitch.ops.scope import Scope
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.registry import Kernel, Op, Program, Values
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import guarded, here, unguarded
 from .identity import aliases, describe, form, layout, placement

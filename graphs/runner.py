@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from graphswitch.ops.scope import Scope
+from graphswitch.ops.runtime.scope import Scope
 
 from .cpu import CpuRecording
 from .cuda import CudaRecording

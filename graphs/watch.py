@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from graphswitch.ops.registry import Op
+from graphswitch.ops.runtime.registry import Op
 
 from .identity import PLAIN
 

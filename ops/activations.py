@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .draw import Draw
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

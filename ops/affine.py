@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
-from .shapes import TensorType, bind_dims, check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import TensorType, bind_dims, check_range
 
 GROUP, TILE = 32, 16  # inputs whose codes lie together; outputs that lie side by side
 MIDDLES = {4: 0, 5: 0, 6: 32, 8: 128}  # by the number of bits

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .packing import check_query_starts, locate_tokens
-from .registry import op
 from .rope import CACHE_SHAPES, check_cache
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 _MOST_SCORES = 2**24  # past so many, unwritten slots are left out; a GPU's padded tables have a million
 ATTENTION_SHAPES = {

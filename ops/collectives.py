@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from .draw import Draw
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 ALONE = 0
 GROUPS: dict[int, Any] = {ALONE: None}

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .matmul import Dense, check_dense
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 ROUTED_SHAPES = {"x": "float[tokens, copies, inputs]", "experts": "int64[tokens, choices]"}
 

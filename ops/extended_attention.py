@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .attention import ATTENTION_SHAPES, attend, attention_terms, check_attention, draw_attention
-from .draw import Draw
 from .packing import locate_tokens
 from .quantised_cache import CODED_SHAPES, drawn_cache, scaled_cache
-from .registry import op
-from .shapes import TensorType, bind_dims, check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import TensorType, bind_dims, check_range
 
 _PLAIN_TYPES, _CODED_TYPES = (
     {name: TensorType.parse(shape) for name, shape in shapes.items()}

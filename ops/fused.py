@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .activations import gated_activation
-from .draw import Draw
 from .matmul import Dense, linear
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 
 @op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")

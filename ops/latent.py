@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
 from .rope import check_cache, rotate, store
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 
 @op(

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 
 @op(

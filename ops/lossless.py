@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .draw import Draw
 from .matmul import Dense, linear
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 ROWS, COLUMNS = 8, 32  # of a tile; what the inputs must divide by
 _WEIGHTS_FOR_A_PATCH = 512  # with more patches than this allows, decoding would be no faster

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .draw import Draw
-from .registry import op
-from .shapes import TensorType, bind_dims
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import TensorType, bind_dims
 
 
 class Dense(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 
 def locate_tokens(query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .draw import Draw
-from .registry import op
-from .shapes import FLOATS
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import FLOATS
 
 DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool)
 

@@ -10,11 +10,11 @@ from torch.nn import functional
 from .affine import GROUP as GROUP
 from .affine import TILE as TILE
 from .affine import Affine, affine_tiles, check_affine, draw_affine, whole_codes
-from .draw import Draw
 from .experts import ROUTED_SHAPES, check_routes, chosen, draw_routes
 from .matmul import Dense, linear
-from .registry import op
-from .shapes import TensorType, bind_dims, check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import TensorType, bind_dims, check_range
 
 _SHAPES = {"codes": "uint8[tiles, groups, bits, 64]", "scales": "float16[tiles, groups, 16]"}
 _TYPES = {name: TensorType.parse(shape) for name, shape in _SHAPES.items()}

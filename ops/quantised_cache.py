@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .attention import ATTENTION_SHAPES, attention_terms, check_attention, draw_attention, paged_attention
-from .draw import Draw
-from .registry import op
 from .rope import check_cache, store
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 CODED_SHAPES = {
     "key_cache": "int8[blocks, kv_heads, head_dim, block_size]",

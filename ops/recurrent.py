@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .draw import Draw
 from .norms import unit_rms
 from .packing import check_query_starts, locate_tokens
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 _ROWS = {"state_slots": "int64[rows, 2]", "query_starts": "int64[starts]"}
 _LENGTH_EPS = 1e-6  # under the root of a query's or a key's length

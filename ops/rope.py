@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .norms import unit_rms
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 CACHE_SHAPES = {
     "key_cache": "T[blocks, kv_heads, head_dim, block_size]",

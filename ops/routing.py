@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 SCORINGS = ("softmax", "sigmoid")  # in the kernels' order
 MOST_EXPERTS = 1024

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .pointwise import DTYPES
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 
 @op(shapes={"out": "float[a, b, c, kept]", "x": "float[a, b, c, width]"}, mutates=["out"], sums_over="width")

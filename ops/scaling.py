@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
-from .shapes import FLOATS
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import FLOATS
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .penalties import check_vocabulary
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 from .state import STATE_SHAPES, Finish, update_state
 
 RULES = ("target", "top1", "top_p", "all", "none")  # in the kernels' order

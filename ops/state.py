@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
-from .registry import op
-from .shapes import check_range
+from .runtime.draw import Draw
+from .runtime.registry import op
+from .runtime.shapes import check_range
 
 
 class Finish(IntEnum):

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .penalties import check_vocabulary
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 
 @op(

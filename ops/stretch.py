@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .draw import Draw
 from .packing import check_query_starts, locate_tokens
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 STRETCH_RULES = ("dynamic", "doubling")  # in the kernels' order
 

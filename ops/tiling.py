@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .affine import GROUP, MIDDLES, TILE
-from .draw import Draw
-from .registry import op
+from .runtime.draw import Draw
+from .runtime.registry import op
 
 
 @op(shapes={"rows": "uint8[outputs, width]", "tiles": "uint8[count, groups, bits, 64]"}, mutates=["tiles"], exact=True)

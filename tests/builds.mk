@@ -4,9 +4,9 @@
 CLANG ?= clang++-16
 SETS ?= $(shell $(BIN)/python -c 'from graphswitch.eager import cpu; print(*cpu.INSTRUCTION_SETS, sep=";")')
 KERNEL_TESTS := tests/eager/test_kernels.py tests/eager/test_cpu.py tests/eager/test_team.py \
-  tests/engine/test_exactness.py tests/models/test_lossless.py
+  tests/core/test_exactness.py tests/models/test_lossless.py
 SANITIZED_TESTS := $(KERNEL_TESTS) tests/eager/test_tuning.py tests/ops/test_registry.py tests/ops/test_layouts.py \
-  tests/graphs/test_traces.py tests/swapped/test_heavy_ops.py
+  tests/graphs/test_traces.py tests/switch/swapped/test_heavy_ops.py
 
 # Each build stays in a folder named for its target, and tests/long/other_build.py loads it from there.
 define build_kernels

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin, P
 
 import graphswitch as gs
 from graphswitch.eager.cpu import select_instruction_set
-from graphswitch.models.registry import DESCRIPTIONS
+from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -2,12 +2,12 @@
 
 import torch
 
-from graphswitch.engine.core import EngineCore
-from graphswitch.engine.kv_cache import KVCache
-from graphswitch.engine.sharing import core_of
+from graphswitch.core.core import EngineCore
+from graphswitch.core.kv.kv_cache import KVCache
+from graphswitch.core.sharing import core_of
 from graphswitch.models import read_model
 from graphswitch.models.loaded import LoadedModel
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.runtime.scope import active_scope
 
 
 def shared(model):

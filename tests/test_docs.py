@@ -97,7 +97,7 @@ def test_links_and_anchors_resolve():
 
 def test_the_files_that_the_architecture_page_names_exist():
     named = re.findall(r"`(\w+/[\w/.]*)`", PAGES[ROOT / "docs/architecture.md"])
-    assert "engine/core.py" in named
+    assert "core/core.py" in named
     assert [name for name in named if not any((folder / name).exists() for folder in (ROOT, ROOT / "toolkit"))] == []
 
 

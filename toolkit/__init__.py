@@ -10,30 +10,30 @@ from importlib import import_module as _import_module
 if _typing.TYPE_CHECKING:
     from . import models as models
     from . import ops as ops
-    from .calibrated.api import Quantized as Quantized
-    from .calibrated.api import quantize as quantize
-    from .delivery.job import Job as Job
-    from .delivery.job import Stream as Stream
-    from .delivery.output_queue import OutputQueue as OutputQueue
-    from .delivery.results import Piece as Piece
-    from .delivery.results import Result as Result
-    from .delivery.results import Stats as Stats
+    from .calibration.api import Quantized as Quantized
+    from .calibration.api import quantize as quantize
+    from .engine.chat.replies import Reply as Reply
+    from .engine.chat.turn import ChatStream as ChatStream
+    from .engine.delivery.job import Job as Job
+    from .engine.delivery.job import Stream as Stream
+    from .engine.delivery.output_queue import OutputQueue as OutputQueue
+    from .engine.delivery.results import Piece as Piece
+    from .engine.delivery.results import Result as Result
+    from .engine.delivery.results import Stats as Stats
+    from .engine.engine import Engine as Engine
+    from .engine.params import SamplingParams as SamplingParams
     from .equivalence.saved_logits import compare_logits as compare_logits
     from .equivalence.verification import Verification as Verification
     from .equivalence.verify import verify as verify
-    from .frontend.params import SamplingParams as SamplingParams
     from .graphs.capture import capture as capture
     from .graphs.idle import idle_memory as idle_memory
     from .graphs.idle import set_idle_limit as set_idle_limit
-    from .ops.registry import op as op
-    from .ops.report import Report as Report
-    from .ops.scope import FallbackError as FallbackError
-    from .ops.scope import FallbackWarning as FallbackWarning
-    from .ops.scope import Scope as Scope
-    from .ops.scope import current_mode as current_mode
-    from .serving.chat import ChatStream as ChatStream
-    from .serving.engine import Engine as Engine
-    from .serving.replies import Reply as Reply
+    from .ops.runtime.registry import op as op
+    from .ops.runtime.report import Report as Report
+    from .ops.runtime.scope import FallbackError as FallbackError
+    from .ops.runtime.scope import FallbackWarning as FallbackWarning
+    from .ops.runtime.scope import Scope as Scope
+    from .ops.runtime.scope import current_mode as current_mode
     from .switch.decorator import inference as inference
     from .switch.memory import free_memory as free_memory
     from .switch.paddle import auto_dynamic_graph_pybind as auto_dynamic_graph_pybind
@@ -50,9 +50,9 @@ if _typing.TYPE_CHECKING:
 _CORE = {
     ".graphs.capture": "capture",
     ".graphs.idle": "idle_memory set_idle_limit",
-    ".ops.registry": "op",
-    ".ops.report": "Report",
-    ".ops.scope": "FallbackError FallbackWarning Scope current_mode",
+    ".ops.runtime.registry": "op",
+    ".ops.runtime.report": "Report",
+    ".ops.runtime.scope": "FallbackError FallbackWarning Scope current_mode",
     ".switch.decorator": "inference",
     ".switch.memory": "free_memory",
     ".switch.paddle": "auto_dynamic_graph_pybind dynamic_graph_pybind_context",
@@ -62,17 +62,17 @@ _CORE = {
 }
 # Each of these is imported only for its own names, so the decorator needs none of their parts of transformers.
 _ON_DEMAND = {
-    ".calibrated.api": "Quantized quantize",
-    ".delivery.job": "Job Stream",
-    ".delivery.output_queue": "OutputQueue",
-    ".delivery.results": "Piece Result Stats",
+    ".calibration.api": "Quantized quantize",
+    ".engine.delivery.job": "Job Stream",
+    ".engine.delivery.output_queue": "OutputQueue",
+    ".engine.delivery.results": "Piece Result Stats",
     ".equivalence.saved_logits": "compare_logits",
     ".equivalence.verification": "Verification",
     ".equivalence.verify": "verify",
-    ".frontend.params": "SamplingParams",
-    ".serving.chat": "ChatStream",
-    ".serving.engine": "Engine",
-    ".serving.replies": "Reply",
+    ".engine.params": "SamplingParams",
+    ".engine.chat.turn": "ChatStream",
+    ".engine.engine": "Engine",
+    ".engine.chat.replies": "Reply",
 }
 __all__ = sorted(["models", "ops", *" ".join((_CORE | _ON_DEMAND).values()).split()])
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.ops import lossless, pointwise, rows, tiling
-from graphswitch.ops.block import Block
-from graphswitch.ops.registry import Kernel
+from graphswitch.ops.runtime.block import Block
+from graphswitch.ops.runtime.registry import Kernel
 
 from .cgroups import cpu_quota
 from .tuning import Tuning, best_tuning, cache_file

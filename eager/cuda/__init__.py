@@ -7,7 +7,7 @@ import graphswitch.ops as ops
 from graphswitch.eager import cpu as cpu  # its kernels come first, since they are the quicker to decline
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.outcomes import step_outcomes
-from graphswitch.ops.registry import Kernel, Op
+from graphswitch.ops.runtime.registry import Kernel, Op
 
 from .checked import CheckedKernel
 from .probe import LIBRARIES

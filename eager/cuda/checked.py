@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from graphswitch.ops.oracle import disagreement, results_of
-from graphswitch.ops.registry import Arguments, Op, Values
-from graphswitch.ops.scope import is_invariant
-from graphswitch.ops.shapes import FLOATS
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.oracle import disagreement, results_of
+from graphswitch.ops.runtime.registry import Arguments, Op, Values
+from graphswitch.ops.runtime.scope import is_invariant
+from graphswitch.ops.runtime.shapes import FLOATS
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .likeness import binary_of, calls_like, judged_part
 from .samples import samples_of

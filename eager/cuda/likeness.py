@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops import Dense
 from graphswitch.ops.quantised import TILE, Coded
-from graphswitch.ops.registry import Arguments, Op, Values
+from graphswitch.ops.runtime.registry import Arguments, Op, Values
 
 _PER_CALL = frozenset(("tokens", "rows", "starts", "blocks", "slots"))  # as a tensor's first dim
 _TOKENS, _ROWS = (2, 3, 17, 65), 2  # one count for each of the ways that a launcher may take

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from graphswitch.ops.registry import Arguments, Op, Values
+from graphswitch.ops.runtime.registry import Arguments, Op, Values
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphswitch.ops.scope import is_invariant
+from graphswitch.ops.runtime.scope import is_invariant
 
 from .tiles import capped, cdiv, dot, next_power_of_2, program, row_of, run_of
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.ops import Dense
-from graphswitch.ops.scope import is_invariant
+from graphswitch.ops.runtime.scope import is_invariant
 
 from . import matmul
 from .activations import activated, in_halves

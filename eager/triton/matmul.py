@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.ops import Dense
-from graphswitch.ops.scope import is_invariant
+from graphswitch.ops.runtime.scope import is_invariant
 
 from .splitting import FEW_TOKENS, Split
 from .tiles import cdiv, dot, next_power_of_2, program, run_of, widened

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.ops.shapes import FLOATS
+from graphswitch.ops.runtime.shapes import FLOATS
 
 from .layouts import NoKernel, apply, move, reduce
 

@@ -14,9 +14,9 @@ from torch import Tensor, UntypedStorage
 
 from graphswitch.graphs.generated import cpu_recording
 from graphswitch.graphs.guard import unguarded
-from graphswitch.ops.registry import TORCH, Op
-from graphswitch.ops.scope import active_scope
-from graphswitch.ops.trees import mapped, tensors_in
+from graphswitch.ops.runtime.registry import TORCH, Op
+from graphswitch.ops.runtime.scope import active_scope
+from graphswitch.ops.runtime.trees import mapped, tensors_in
 
 from .layouts import NoKernel, apply
 from .lowering import RULES

@@ -12,8 +12,8 @@ from graphswitch.graphs.cpu import CpuRecording
 from graphswitch.graphs.memory import Slabs
 from graphswitch.graphs.recording import Recording
 from graphswitch.graphs.runner import BACK_ENDS, record
-from graphswitch.ops.registry import TORCH
-from graphswitch.ops.scope import Scope
+from graphswitch.ops.runtime.registry import TORCH
+from graphswitch.ops.runtime.scope import Scope
 
 from .native import run_natively
 from .trace import Trace

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from graphswitch.graphs.guard import noticing_host_reads, unguarded
 from graphswitch.graphs.interrupts import holding_ctrl_c
-from graphswitch.ops.registry import Op, Values
-from graphswitch.ops.scope import Scope
-from graphswitch.ops.trees import mapped, tensors_in
+from graphswitch.ops.runtime.registry import Op, Values
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.trees import mapped, tensors_in
 
 from .trace import Memory, Node, Trace, Value, values_in
 

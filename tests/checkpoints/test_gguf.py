@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.calibrated.divergence import all_logits
+from graphswitch.calibration.divergence import all_logits
 from graphswitch.cli import app
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}

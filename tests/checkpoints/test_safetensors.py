@@ -13,7 +13,7 @@ from sweeps import mostly_long, needs_images
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.calibrated.divergence import all_logits
+from graphswitch.calibration.divergence import all_logits
 
 WIDE = {"hidden_size": 128, "intermediate_size": 320}
 CT = "compressed-tensors"

@@ -57,7 +57,7 @@ if __name__ == "__main__":
 """
 CHILD = """
 def child():
-    from graphswitch.ops.scope import active_scope
+    from graphswitch.ops.runtime.scope import active_scope
     print(active_scope().mode, active_scope().quantize, flush=True)
 """
 

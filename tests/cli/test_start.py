@@ -48,7 +48,7 @@ def test_torch_is_not_imported(arguments, status):
 def test_whatever_is_used_first_the_ops_have_their_kernels_and_the_decorator_needs_no_loader(python, first):
     script = f"""
         import sys
-        for name in ("serving", "checkpoints", "calibrated"):  # as if transformers had moved a part that they use
+        for name in ("engine", "checkpoints", "calibration"):  # as if transformers had moved a part that they use
             sys.modules[f"graphswitch.{{name}}"] = None
         {first}
         print(sorted({{kernel.device for kernel in ops.linear.kernels}}))

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from graphswitch import ops
 from graphswitch.cli import app
-from graphswitch.cli.input_file import read_prompts
+from graphswitch.cli.files.input_file import read_prompts
 
 
 def run(*arguments):

@@ -58,7 +58,7 @@ def test_a_system_without_cgroups_has_no_limits(tmp_path):
 def test_an_engine_s_cache_fits_a_nested_group(model, tmp_path, monkeypatch):
     def blocks(files):
         limit = partial(memory_limit, *tree(tmp_path, f"0::/{JOB}/step", files))
-        monkeypatch.setattr("graphswitch.engine.storage.memory_limit", limit)
+        monkeypatch.setattr("graphswitch.core.kv.storage.memory_limit", limit)
         return gs.Engine(model).stats.num_blocks
 
     block_bytes = 2 * 32 * 4 * model.config.num_hidden_layers * model.model.layers[0].self_attn.k_proj.out_features

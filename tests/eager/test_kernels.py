@@ -4,7 +4,7 @@ from sweeps import mostly_long
 
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS
-from graphswitch.ops.registry import Op
+from graphswitch.ops.runtime.registry import Op
 
 OPS = [value for value in vars(gs.ops).values() if isinstance(value, Op)]
 CASES = [(op, kernel) for op, kernel in gs.testing.kernel_cases() if op in OPS and kernel.startswith("cpu/")]

@@ -14,7 +14,7 @@ from graphswitch.checkpoints import loading
 from graphswitch.cli import app
 from graphswitch.cli import model as cli_model
 from graphswitch.eager.cuda import probe
-from graphswitch.models import reading
+from graphswitch.models.inspection import reading
 
 
 def refusing(error):
@@ -67,7 +67,7 @@ FAULTS = {
 @pytest.mark.parametrize("reason", FAULTS)
 def test_with_a_fault_the_whole_model_runs_on_stock_with_one_warning(probed, monkeypatch, reason):
     model, inputs, check = tiny.llama(), tiny.prompts(4), reading.check_kernels_exist
-    for module in ("models.reading", "switch.ways"):
+    for module in ("models.inspection.reading", "switch.ways"):
         monkeypatch.setattr(
             f"graphswitch.{module}.check_kernels_exist", lambda dtype, _: check(dtype, torch.device("cuda"))
         )

@@ -10,12 +10,11 @@ from types import SimpleNamespace
 
 import torch
 
+from emulation import streams
+from graphswitch.core import step_sizes
 from graphswitch.eager.cuda import OPS, kernel_for
-from graphswitch.engine import step_sizes
 from graphswitch.graphs import cuda, runner
-from graphswitch.swapped.limits import Limits
-
-from . import streams
+from graphswitch.switch.swapped.limits import Limits
 
 SMALL_STEPS = step_sizes.StepSizes(least_rows=4, shortest_history=256, growth=8, token_step=16)
 """Padding to a real GPU's sizes would take the interpreter minutes."""
@@ -36,7 +35,7 @@ def trusted_kernel(op, device="cpu"):
 
 def install(monkeypatch, make_kernel=tried_kernel):
     """From here on the CPU stands for a GPU. Returns that device, and every CUDA graph that is made."""
-    from . import host_cupy, interpreter
+    from emulation import host_cupy, interpreter
 
     streams.install(monkeypatch)
     host_cupy.install(monkeypatch)

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 
 import torch
 
+from emulation import install as emulate
+from emulation import streams, trusted_kernel
+from graphswitch.core import step_sizes
 from graphswitch.eager.cupy import sampling
-from graphswitch.engine import step_sizes
-
-from . import install as emulate
-from . import streams, trusted_kernel
 
 TOKEN = 5
 _RUN = ("pack_tokens", "update_state", "step_outcomes")

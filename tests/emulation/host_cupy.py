@@ -12,9 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from emulation import streams
 from graphswitch.eager.cupy import launch
-
-from . import streams
 
 lock = threading.Lock()  # the shim's state is global
 local = threading.local()

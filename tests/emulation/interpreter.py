@@ -10,9 +10,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from emulation import streams
 from graphswitch.graphs.guard import unguarded
-
-from . import streams
 
 lock = threading.RLock()  # the interpreter's state is global
 stock_cast, stock_run = InterpreterBuilder.cast_impl, InterpretedFunction.run

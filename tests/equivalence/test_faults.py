@@ -13,9 +13,10 @@ from torch._inductor import config as inductor_config
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.engine import input_batch
+from graphswitch.core import input_batch
 from graphswitch.graphs import runner
-from graphswitch.models import llama, loaded
+from graphswitch.models import loaded
+from graphswitch.models.architectures import llama
 
 MODELS = {"llama": tiny.llama, "replayed llama": tiny.llama, "gpt2": tiny.gpt2}
 MODELS["bf16 llama"] = lambda: tiny.llama(torch.bfloat16)

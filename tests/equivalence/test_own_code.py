@@ -3,12 +3,12 @@
 import pytest
 import tiny
 import torch
-from traced.test_steps import t5
+from switch.traced.test_steps import t5
 
 import graphswitch as gs
 from graphswitch import ops
 from graphswitch.ops.pointwise import map_elements
-from graphswitch.swapped import heavy_ops
+from graphswitch.switch.swapped import heavy_ops
 
 
 def verify(model, folder, modes=("replay",), **options):

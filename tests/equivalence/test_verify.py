@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.engine.model_runner import ModelRunner
+from graphswitch.core.model_runner import ModelRunner
 
 
 def generate(model, lengths=(5, 9, 2), seed=0, **options):

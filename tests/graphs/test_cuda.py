@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
 from graphswitch import ops
-from graphswitch.engine.request import Request, Settings
+from graphswitch.core.request import Request, Settings
 from graphswitch.models import read_model
 
 

@@ -9,12 +9,12 @@ import tiny
 import torch
 
 import graphswitch as gs
-from graphswitch.engine.core import EngineCore
-from graphswitch.engine.kv_cache import KVCache
-from graphswitch.engine.request import Request, Settings
+from graphswitch.core.core import EngineCore
+from graphswitch.core.kv.kv_cache import KVCache
+from graphswitch.core.request import Request, Settings
 from graphswitch.graphs import runner
-from graphswitch.models import decoder as decoder_module
 from graphswitch.models import read_model
+from graphswitch.models.forward import decoder as decoder_module
 
 
 @pytest.fixture(params=["replay", "graph"])

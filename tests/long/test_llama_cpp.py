@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from quantised_files import distance
 
 import graphswitch as gs
-from graphswitch.calibrated.divergence import all_logits
+from graphswitch.calibration.divergence import all_logits
 
 pytestmark = pytest.mark.long
 

@@ -13,7 +13,7 @@ from transformers.models.olmo import modeling_olmo
 
 import graphswitch as gs
 from graphswitch.eager.cpu import forced_threads
-from graphswitch.models.registry import DESCRIPTIONS
+from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 ROPES = [
     {"rope_type": "default"},

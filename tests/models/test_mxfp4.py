@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import graphswitch as gs
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.trees import tensors_in
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from accelerate import dispatch_model
 from sweeps import mostly_long
 
 import graphswitch as gs
-from graphswitch.engine.scheduler import SchedulerConfig
+from graphswitch.core.scheduler import SchedulerConfig
 
 MODELS = [(make, dtype) for make in (tiny.llama, tiny.gpt2) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
 only_on_a_gpu = pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)

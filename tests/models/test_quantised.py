@@ -9,7 +9,7 @@ from sweeps import mostly_long
 import graphswitch as gs
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
 from graphswitch.models import read_model
-from graphswitch.models.quantising import quantised
+from graphswitch.models.quantised.quantising import quantised
 
 KINDS = {"llama": tiny.llama, "gpt2": tiny.gpt2} | {
     name: lambda dtype, name=name: tiny.model(name, dtype)

@@ -4,10 +4,10 @@ import torch
 from sweeps import graph_is_long
 
 import graphswitch as gs
+from graphswitch.core.kv.kv_cache import block_bytes
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
-from graphswitch.engine.kv_cache import block_bytes
 from graphswitch.models import read_model
-from graphswitch.models.quantising import with_cache
+from graphswitch.models.quantised.quantising import with_cache
 
 
 def run(model, mode="eager", **options):

@@ -12,16 +12,16 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from adapter.test_forward import loop
-from adapter.test_lora import adapted
 from quantised_files import distance, save_llama_gguf
 from sweeps import mostly_long
+from switch.decoder.test_forward import loop
+from switch.decoder.test_lora import adapted
+from switch.traced.test_steps import t5
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from traced.test_steps import t5
 from typer.testing import CliRunner
 
 import graphswitch as gs
-from graphswitch.calibrated.divergence import all_logits
+from graphswitch.calibration.divergence import all_logits
 from graphswitch.cli import app
 
 pytestmark = pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)

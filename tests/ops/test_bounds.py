@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from graphswitch import ops
-from graphswitch.ops.oracle import disagreement, results_of
+from graphswitch.ops.runtime.oracle import disagreement, results_of
 
 KERNELS = [kernel for kernel in ops.paged_attention.kernels if kernel.device == "cpu"]
 

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 import graphswitch as gs
 from graphswitch.ops import Dense, embedding, linear, rms_norm
-from graphswitch.ops.registry import Op
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.registry import Op
+from graphswitch.ops.runtime.trees import tensors_in
 from graphswitch.testing.drawing import HypothesisDraw
 
 OPS = [value for value in vars(gs.ops).values() if isinstance(value, Op)]

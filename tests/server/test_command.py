@@ -10,7 +10,7 @@ import chatting
 import openai
 import pytest
 from chatting import PERSON
-from parallel.launching import LOOPBACK, free_port
+from engine.parallel.launching import LOOPBACK, free_port
 from server.hosting import launched
 from typer.testing import CliRunner
 

@@ -15,9 +15,9 @@ from chatting import HELLO
 from server.hosting import NAME, eventually, hosted
 
 import graphswitch as gs
-from graphswitch.engine import guide, model_runner
-from graphswitch.frontend import engine_thread, prompts
-from graphswitch.frontend.client import EngineClient
+from graphswitch.core import guide, model_runner
+from graphswitch.engine import engine_thread, prompts
+from graphswitch.engine.client import EngineClient
 from graphswitch.server import limits
 
 CHAT, GOOD = "/v1/chat/completions", {"model": NAME, "messages": HELLO, "max_tokens": 2}

@@ -90,9 +90,7 @@ def test_while_a_scope_opens_or_closes_it_leaves_the_classes_as_they_were_and_no
 
 
 def in_the_middle(name):
-    return name.startswith(
-        ("graphswitch.engine", "graphswitch.adapter", "graphswitch.switch", "graphswitch.graphs.idle")
-    )
+    return name.startswith(("graphswitch.core", "graphswitch.switch", "graphswitch.graphs.idle"))
 
 
 def resumed(model):

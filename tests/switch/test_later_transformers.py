@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 
 import graphswitch as gs
 from graphswitch.models import internals
-from graphswitch.models.registry import DESCRIPTIONS
+from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 
 def test_internals_that_are_gone_or_changed_before_the_first_use(python):
@@ -60,8 +60,8 @@ def test_no_module_imports_from_below_transformers_top_level():
 
 
 def test_the_decorator_takes_all_of_transformers_through_one_module():
-    folders = "adapter", "engine", "models", "swapped", "switch", "traced"
-    assert [path.name for path in importers("transformers") if path.parent.name in folders] == ["internals.py"]
+    packages = {path: path.parts[path.parts.index("toolkit") + 1] for path in importers("transformers")}
+    assert [path.name for path in packages if packages[path] in ("core", "models", "switch")] == ["internals.py"]
 
 
 def with_other_arguments(function):

@@ -27,10 +27,10 @@ from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models import internals
-from graphswitch.models.adapters import check_adapters
-from graphswitch.models.multimodal import Multimodal
-from graphswitch.models.registry import DESCRIPTIONS
-from graphswitch.models.telechat2 import ARCHITECTURES
+from graphswitch.models.architectures.multimodal import Multimodal
+from graphswitch.models.architectures.telechat2 import ARCHITECTURES
+from graphswitch.models.inspection.adapters import check_adapters
+from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 from .completeness import check_files, check_keys, without_spare
 from .files import TOKENIZER_FILES, optional_file, weight_files

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from graphswitch.graphs.interrupts import holding_ctrl_c
-from graphswitch.models.coded import CodedMatrix
-from graphswitch.models.multimodal import multimodal_description
-from graphswitch.models.provenance import is_stock
+from graphswitch.models.architectures.multimodal import multimodal_description
+from graphswitch.models.inspection.provenance import is_stock
+from graphswitch.models.quantised.coded import CodedMatrix
 
 from .completeness import check_keys
 from .loading import attention_for, method_of

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphswitch.models.coded import CodedMatrix
-from graphswitch.models.compressed_tensors import PARTS, CompressedMatrix, checked_schemes
-from graphswitch.models.zero_points import GroupedMatrix, unpacked
-from graphswitch.ops.shapes import FLOATS
+from graphswitch.models.quantised.coded import CodedMatrix
+from graphswitch.models.quantised.compressed_tensors import PARTS, CompressedMatrix, checked_schemes
+from graphswitch.models.quantised.zero_points import GroupedMatrix, unpacked
+from graphswitch.ops.runtime.shapes import FLOATS
 
 from .files import optional_file
 from .stored import Stored

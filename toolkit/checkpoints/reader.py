@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from graphswitch.models import internals
-from graphswitch.models.coded import CodedMatrix, Rows
+from graphswitch.models.quantised.coded import CodedMatrix, Rows
 
 from .stored import Stored
 

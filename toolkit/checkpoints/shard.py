@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.models.coded import tiled, with_coded
+from graphswitch.models.inspection.reading import check_weights
+from graphswitch.models.inspection.registry import described
 from graphswitch.models.parts import Decoder
-from graphswitch.models.reading import check_weights
-from graphswitch.models.registry import described
+from graphswitch.models.quantised.coded import tiled, with_coded
 from graphswitch.models.sharding import Place, sharded
 from graphswitch.ops import Dense
-from graphswitch.ops.tolerance import same_values
+from graphswitch.ops.runtime.tolerance import same_values
 
 from .completeness import check_keys, without_spare
 from .loading import auto_class, gguf_file, is_telechat, loading, locate_generator, method_of, read_generation_config

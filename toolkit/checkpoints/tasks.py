@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 
 from graphswitch.models import internals
-from graphswitch.models.registry import DESCRIPTIONS
+from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 from .files import optional_file
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from graphswitch.adapter.forward import prepare_forward
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.models.telechat2 import settings_of
+from graphswitch.models.architectures.telechat2 import settings_of
+from graphswitch.switch.decoder.forward import prepare_forward
 from graphswitch.switch.scopes import mode
 
 

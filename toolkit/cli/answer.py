@@ -9,16 +9,16 @@ import typer
 from torch import Tensor
 from transformers import GenerationConfig
 
-from graphswitch.adapter.translate import refuse_nan
 from graphswitch.checkpoints.loading import read_config
 from graphswitch.checkpoints.shard import is_read_by_us
 from graphswitch.choices import checked_mode, mode_from_environment
-from graphswitch.engine.speculation import MOST_DRAFTS
-from graphswitch.frontend.detokenizer import IncrementalDetokenizer
-from graphswitch.frontend.params import SamplingParams
-from graphswitch.serving.engine import Engine
-from graphswitch.serving.loader import NotForTheEngine
+from graphswitch.core.speculation import MOST_DRAFTS
+from graphswitch.engine.detokenizer import IncrementalDetokenizer
+from graphswitch.engine.engine import Engine
+from graphswitch.engine.loader import NotForTheEngine
+from graphswitch.engine.params import SamplingParams
 from graphswitch.switch import scopes
+from graphswitch.switch.decoder.translate import refuse_nan
 
 from .model import as_chat, context_of, encode, load, load_network
 from .terminal import write

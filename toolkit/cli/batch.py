@@ -12,17 +12,17 @@ import typer
 from tqdm import tqdm
 
 from graphswitch.checkpoints.identity import model_digest
-from graphswitch.delivery.logit_files import LogitFiles
-from graphswitch.delivery.results import Result
 from graphswitch.eager.collectives import RankFailure
 from graphswitch.eager.cpu import release_threads
-from graphswitch.serving.engine import Engine
+from graphswitch.engine.delivery.logit_files import LogitFiles
+from graphswitch.engine.delivery.results import Result
+from graphswitch.engine.engine import Engine
 
-from . import fingerprints
-from .input_file import Line
+from .files import fingerprints
+from .files.input_file import Line
+from .files.output_file import OutputFile, Record
+from .files.text_file import blaming
 from .model import as_chat
-from .output_file import OutputFile, Record
-from .text_file import blaming
 
 _LEAST_IN_FLIGHT = 256
 

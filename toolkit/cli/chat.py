@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from graphswitch.frontend.params import SamplingParams
+from graphswitch.engine.params import SamplingParams
 
 from .flags import given_values, note_unused_seed
 from .options import (
@@ -27,7 +27,7 @@ from .options import (
 from .terminal import refusing, write
 
 if TYPE_CHECKING:
-    from graphswitch.serving.engine import Engine
+    from graphswitch.engine.engine import Engine
 
 _HELP = (
     "/mode NAME switches the mode, /clear forgets the conversation, and /exit or Ctrl-D ends. Ctrl-C stops an answer."
@@ -55,8 +55,8 @@ def chat(
         params = SamplingParams(max_new_tokens, **given_values(context, ("temperature", "top_p", "seed")))
         note_unused_seed(seed, temperature > 0)
 
-        from graphswitch.engine.request import NoValidToken
-        from graphswitch.serving.engine import Engine
+        from graphswitch.core.request import NoValidToken
+        from graphswitch.engine.engine import Engine
 
         from .model import quiet_unless_watched
 

@@ -8,7 +8,7 @@ import torch
 
 from graphswitch.equivalence.verification import FORMAT, Verification
 from graphswitch.equivalence.verify import verify as verify_function
-from graphswitch.ops.registry import REGISTRY
+from graphswitch.ops.runtime.registry import REGISTRY
 
 from .model import context_of, encode
 from .terminal import write

@@ -20,7 +20,7 @@ def doctor() -> None:
     from graphswitch.eager.cpu.tuning import cpu_name
     from graphswitch.eager.cuda.probe import problem_with
     from graphswitch.graphs.recording import first_kernel
-    from graphswitch.ops.registry import DEFINITION, REGISTRY
+    from graphswitch.ops.runtime.registry import DEFINITION, REGISTRY
 
     with refusing(ValueError):
         mode, isa = mode_from_environment(), cpu.select_instruction_set()

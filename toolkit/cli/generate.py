@@ -10,12 +10,15 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from graphswitch.frontend.params import LONGEST_GRAMMAR, SamplingParams
-from graphswitch.parallel.torchrun import is_first_rank
+from graphswitch.engine.parallel.torchrun import is_first_rank
+from graphswitch.engine.params import LONGEST_GRAMMAR, SamplingParams
 
-from .fingerprints import Fingerprints
+from .files.fingerprints import Fingerprints
+from .files.input_file import InputOptions, read_requests
+from .files.output_file import OutputFile
+from .files.template import Template
+from .files.text_file import STANDARD_INPUT
 from .flags import given_values, note_unused_seed, refuse_flags
-from .input_file import InputOptions, read_requests
 from .options import (
     DEFAULT_MODEL,
     Column,
@@ -31,10 +34,7 @@ from .options import (
     TensorParallel,
     engine_options,
 )
-from .output_file import OutputFile
-from .template import Template
 from .terminal import refusing
-from .text_file import STANDARD_INPUT
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
 _FOR_FILES = (
@@ -142,7 +142,7 @@ def generate(
             keep = "resume" if resume else "overwrite" if overwrite else None
             results = stack.enter_context(OutputFile(output, keep, lines, settings, Fingerprints(raw, system)))
 
-        from graphswitch.engine.request import NoValidToken
+        from graphswitch.core.request import NoValidToken
 
         from .answer import answer
         from .batch import run_file

@@ -9,11 +9,11 @@ from transformers import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
 from graphswitch.choices import is_mode_in_environment
-from graphswitch.frontend import prompts
-from graphswitch.frontend.prompts import LONGEST_CONTEXT
-from graphswitch.models.reading import Unsupported
-from graphswitch.models.registry import described
-from graphswitch.serving.chat_prompt import chat_prompt
+from graphswitch.engine import prompts
+from graphswitch.engine.chat.prompt import chat_prompt
+from graphswitch.engine.prompts import LONGEST_CONTEXT
+from graphswitch.models.inspection.registry import described
+from graphswitch.models.unsupported import Unsupported
 
 
 def quiet_unless_watched() -> None:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from .files.text_file import read_text
 from .options import DEFAULT_MODEL, Model
 from .terminal import refusing
-from .text_file import read_text
 
 _MOST_BYTES = 2**24
 
@@ -30,7 +30,7 @@ def quantize(
             raise ValueError("--encoding is that of a --calibration file; give one, or leave it out")
         text = None if calibration is None else read_text(calibration, encoding, _MOST_BYTES, "the calibration text")
 
-        from graphswitch.calibrated import api
+        from graphswitch.calibration import api
 
         from .model import quiet_unless_watched
 

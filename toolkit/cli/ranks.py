@@ -9,8 +9,8 @@ from typing import Any
 import typer
 
 from graphswitch.eager.collectives import RankFailure
-from graphswitch.parallel.ranks import check_degree, rank_and_world_size
-from graphswitch.serving.engine import Engine
+from graphswitch.engine.engine import Engine
+from graphswitch.engine.parallel.ranks import check_degree, rank_and_world_size
 
 
 def parallel_options(degree: int | None, timeout: float | None) -> dict[str, Any]:

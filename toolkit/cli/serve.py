@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from graphswitch.parallel.torchrun import is_first_rank
+from graphswitch.engine.parallel.torchrun import is_first_rank
 
 from .options import (
     DEFAULT_MODEL,
@@ -76,7 +76,7 @@ def serve(
         options |= {"prefix_cache": False} if no_prefix_cache else {}
         listener = _bound(host, port, may_be_public=bool(keys) or no_api_key) if is_first_rank() else None
 
-        from graphswitch.engine.request import NoValidToken
+        from graphswitch.core.request import NoValidToken
         from graphswitch.server.run import ServerConfig, run_server
 
         from . import ranks

@@ -15,7 +15,7 @@ from rich.table import Table
 from torch import Tensor
 from tqdm import tqdm
 
-from graphswitch.ops.scope import FallbackError
+from graphswitch.ops.runtime.scope import FallbackError
 from graphswitch.switch import scopes
 
 from .model import context_of

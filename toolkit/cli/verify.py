@@ -7,8 +7,8 @@ import typer
 
 from graphswitch.choices import checked_mode
 
+from .files.input_file import read_prompts
 from .flags import refuse_flags
-from .input_file import read_prompts
 from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, check_options
 from .terminal import refusing, write
 

@@ -1,1 +1,1 @@
-"""The one core: requests, the scheduler, the paged cache, the model runner and the step."""
+"""All of `gs.Engine`: it checks requests, hands them to a core, and delivers their text."""

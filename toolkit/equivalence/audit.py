@@ -14,11 +14,11 @@ from graphswitch.graphs.identity import aliases
 from graphswitch.graphs.inductor import INDUCTOR
 from graphswitch.graphs.recording import Recording
 from graphswitch.models.parts import Decoder
-from graphswitch.ops.oracle import disagreement, results_of
-from graphswitch.ops.registry import DEFINITION, Arguments, Op, Values
-from graphswitch.ops.scope import FallbackError, Scope
-from graphswitch.ops.tolerance import same_values
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.oracle import disagreement, results_of
+from graphswitch.ops.runtime.registry import DEFINITION, Arguments, Op, Values
+from graphswitch.ops.runtime.scope import FallbackError, Scope
+from graphswitch.ops.runtime.tolerance import same_values
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .result import Fault
 from .retrace import Judge, Retrace

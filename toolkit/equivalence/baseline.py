@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
-from graphswitch.adapter.paged_cache import CACHE_NAMES, cache_argument
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.models.internals import DynamicLayer
+from graphswitch.switch.decoder.paged_cache import CACHE_NAMES, cache_argument
 from graphswitch.switch.scopes import mode
 
 

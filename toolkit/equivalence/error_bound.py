@@ -7,8 +7,8 @@ from itertools import permutations, zip_longest
 import torch
 from torch import Tensor
 
+from graphswitch.ops.runtime.tolerance import summing_error
 from graphswitch.ops.sampling import gumbel_noise
-from graphswitch.ops.tolerance import summing_error
 
 from .baseline import Numbers, run_stock
 from .result import Flip, ModeResult

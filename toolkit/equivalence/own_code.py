@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
 
-from graphswitch.adapter.paged_cache import make_unpaged
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.graphs.traces.tracer import NotStatic
-from graphswitch.models.twin import twin_of_model
-from graphswitch.ops.tolerance import model_error
+from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.ops.runtime.tolerance import model_error
+from graphswitch.switch.decoder.paged_cache import make_unpaged
 from graphswitch.switch.scopes import Options, opened
-from graphswitch.traced.state import State
+from graphswitch.switch.traced.state import State
 
 from .baseline import Widened
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.graphs.inductor import INDUCTOR
-from graphswitch.ops.oracle import tolerances
+from graphswitch.ops.runtime.oracle import tolerances
 
 from .audit import Finding
 

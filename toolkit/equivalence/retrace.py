@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from graphswitch.ops.registry import Op, Values
-from graphswitch.ops.scope import Scope
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.registry import Op, Values
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.trees import tensors_in
 
 Judge = Callable[[Tensor], None]
 

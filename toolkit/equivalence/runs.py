@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from graphswitch.adapter.call import Call
-from graphswitch.engine.core import EngineCore
-from graphswitch.engine.pages import Pages
-from graphswitch.engine.request import Request
+from graphswitch.core.core import EngineCore
+from graphswitch.core.kv.pages import Pages
+from graphswitch.core.request import Request
 from graphswitch.models.parts import recomputes_past
 from graphswitch.ops import Finish
-from graphswitch.ops.scope import FallbackError, FallbackWarning, is_invariant
+from graphswitch.ops.runtime.scope import FallbackError, FallbackWarning, is_invariant
 from graphswitch.switch import scopes
-from graphswitch.traced.step import continued_cache
+from graphswitch.switch.decoder.call import Call
+from graphswitch.switch.traced.step import continued_cache
 
 from .audit import Audit
 from .baseline import Numbers, Prompt, by_layer

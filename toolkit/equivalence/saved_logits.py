@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graphswitch.ops.tolerance import model_error, same_values
+from graphswitch.ops.runtime.tolerance import model_error, same_values
 
 from .error_bound import centred, rms
 from .result import Fault, Flip, ModeResult

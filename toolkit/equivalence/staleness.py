@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import UntypedStorage
 
 from graphswitch.graphs.recording import Recording, logged
-from graphswitch.ops.registry import Op, Values
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.registry import Op, Values
+from graphswitch.ops.runtime.trees import tensors_in
 
 
 class _Call(NamedTuple):

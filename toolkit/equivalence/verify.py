@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from graphswitch.choices import FAST_MODES, checked_mode
-from graphswitch.models.registry import description_of
-from graphswitch.ops.registry import DEFINITION, TORCH
-from graphswitch.ops.scope import FallbackError, is_invariant
-from graphswitch.ops.tolerance import model_error, same_values
+from graphswitch.models.inspection.registry import description_of
+from graphswitch.ops.runtime.registry import DEFINITION, TORCH
+from graphswitch.ops.runtime.scope import FallbackError, is_invariant
+from graphswitch.ops.runtime.tolerance import model_error, same_values
 
 from .audit import Audit, Finding
 from .error_bound import OVER_STOCK, ErrorBound, rms

@@ -1,8 +1,8 @@
 """The one decoder, and the descriptions that read a model into it. The names in `__all__` are public."""
 
-from . import llama, gpt2, dense, mixtures, gemma, hybrids, telechat2, multimodal  # noqa: F401, I001 - the manual's order
+from .architectures import llama, gpt2, dense, mixtures, gemma, hybrids, telechat2, multimodal  # noqa: F401, I001 - the manual's order
+from .architectures.llama import LlamaLike
 from .foreign import ForeignModel
-from .llama import LlamaLike
 from .parts import (
     Attention,
     CacheShape,
@@ -17,9 +17,10 @@ from .parts import (
     Rope,
     Router,
 )
-from .reading import Unsupported, linears
-from .registry import Description, register
-from .registry import read_model as read_model
+from .unsupported import Unsupported
+from .inspection.reading import linears
+from .inspection.registry import Description, register
+from .inspection.registry import read_model as read_model
 
 __all__ = [
     "Attention",

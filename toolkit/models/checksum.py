@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from graphswitch.eager import cpu
 from graphswitch.graphs.identity import placement
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.trees import tensors_in
 
 _ROW, _ROWS_AT_ONCE = 4096, 4096
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from graphswitch.ops.dlpack import as_tensor
 from graphswitch.ops.packing import locate_tokens
+from graphswitch.ops.runtime.dlpack import as_tensor
 
 from .parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
 from .step import LayerCache, Step

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.ops.scope import UNQUANTISED, Quantisation, active_scope
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.scope import UNQUANTISED, Quantisation, active_scope
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .checksum import checksums
-from .compiled import CompiledForward
-from .compressed_tensors import holds_codes
-from .decoder import Forward
 from .foreign import ForeignModel
+from .forward.compiled import CompiledForward
+from .forward.decoder import Forward
+from .inspection.registry import read_model
+from .inspection.snapshot import Snapshot
 from .parts import Decoder
-from .quantising import quantised, refuse_in_verify, with_cache
-from .registry import read_model
-from .snapshot import Snapshot
+from .quantised.compressed_tensors import holds_codes
+from .quantised.quantising import quantised, refuse_in_verify, with_cache
 
 
 class LoadedModel:

@@ -14,7 +14,7 @@ from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.quantised import GROUP
 
 from .parts import Attention, Decoder, LatentAttention, Layer, Linear, Mixture, Mlp, VocabShard
-from .reading import Unsupported
+from .unsupported import Unsupported
 
 
 class Place(NamedTuple):

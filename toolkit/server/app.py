@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from graphswitch.serving.engine import Engine
+from graphswitch.engine.engine import Engine
 
 from .access import Access
 from .answers import Answer

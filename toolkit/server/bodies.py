@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from graphswitch.frontend.params import SamplingParams
+from graphswitch.engine.params import SamplingParams
 
 from .errors import ApiError
 from .limits import MAX_SEQUENCES

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from graphswitch.delivery.job import Job, Stream
-from graphswitch.serving.chat import ChatStream
+from graphswitch.engine.chat.turn import ChatStream
+from graphswitch.engine.delivery.job import Job, Stream
 
 from .bodies import CompletionBody
 from .scores import Spell, TextOffsets, for_chat, for_completion, scored

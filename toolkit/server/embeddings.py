@@ -24,7 +24,7 @@ from graphswitch.checkpoints.loading import (
     without_load_report,
 )
 from graphswitch.checkpoints.tasks import sentence_task
-from graphswitch.frontend.prompts import check_text
+from graphswitch.engine.prompts import check_text
 from graphswitch.switch import scopes
 
 from .bodies import EmbeddingBody, each_of

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from graphswitch.serving.engine import Engine
+from graphswitch.engine.engine import Engine
 
 _GAUGES = {
     "running": "Sequences in the batch",

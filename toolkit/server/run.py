@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import uvicorn
 
-from graphswitch.frontend.params import SamplingParams
-from graphswitch.serving.engine import Engine
+from graphswitch.engine.engine import Engine
+from graphswitch.engine.params import SamplingParams
 
 from .access import is_loopback
 from .app import new_app

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from graphswitch.frontend.detokenizer import IncrementalDetokenizer
+from graphswitch.engine.detokenizer import IncrementalDetokenizer
 
 _LEAST = -9999.0  # JSON has no infinity
 

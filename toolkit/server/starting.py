@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from graphswitch.frontend.params import SamplingParams
-from graphswitch.serving.chat import ChatStream
-from graphswitch.serving.engine import Engine
-from graphswitch.serving.requests import AS_MANY_AS_FIT
-from graphswitch.serving.tools import read_tools
+from graphswitch.engine.chat.tools import read_tools
+from graphswitch.engine.chat.turn import ChatStream
+from graphswitch.engine.engine import Engine
+from graphswitch.engine.params import SamplingParams
+from graphswitch.engine.requests import AS_MANY_AS_FIT
 
 from . import limits
 from .bodies import ChatBody, CompletionBody, each_of

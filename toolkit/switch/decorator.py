@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, overload
 from torch import nn
 
 from graphswitch.models.internals import PreTrainedModel
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.runtime.scope import active_scope
 
 from .scopes import Options, checked_options, opened
 from .suspendable import Suspendable

@@ -1,7 +1,7 @@
 """`gs.free_memory`."""
 
 from graphswitch.graphs import idle
-from graphswitch.models.copies import forget_copies
+from graphswitch.models.quantised.copies import forget_copies
 
 from .scopes import open_scopes
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from graphswitch.ops.scope import Scope
+from graphswitch.ops.runtime.scope import Scope
 
 from .decorator import decorate
 from .scopes import Options, mode

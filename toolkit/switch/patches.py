@@ -17,18 +17,18 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 
-from graphswitch.adapter.assisted import prepare_assisted
-from graphswitch.adapter.call import SKIPPED_METHODS, Call, prepare
-from graphswitch.adapter.generate import generate_rows
+from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.internals import GenerationMixin, PreTrainedModel, import_utils, incompatibility, reason_for
-from graphswitch.models.provenance import is_library_code
-from graphswitch.models.reading import Unsupported
-from graphswitch.ops.scope import Scope
-from graphswitch.traced.recorded import is_tracing
+from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.scope import Scope
 
 from . import swaps
+from .decoder.assisted import prepare_assisted
+from .decoder.call import SKIPPED_METHODS, Call, prepare
+from .decoder.generate import generate_rows
 from .stand_ins import Place, StandIns
 from .threads import Continue, ScopeCarrier, noting_the_scope, starting_scope
+from .traced.recorded import is_tracing
 from .ways import as_one_call, call_method, call_model, is_running, on_stock, switching_scope, unswapped
 
 Method = Callable[..., Any]

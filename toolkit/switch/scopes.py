@@ -9,9 +9,9 @@ from graphswitch.choices import check_quantisation, checked_mode, mode_from_envi
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
-from graphswitch.models.quantising import refuse_in_verify, rounding_of
-from graphswitch.ops.block import Block
-from graphswitch.ops.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
+from graphswitch.models.quantised.quantising import refuse_in_verify, rounding_of
+from graphswitch.ops.runtime.block import Block
+from graphswitch.ops.runtime.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
 from .patches import Patches

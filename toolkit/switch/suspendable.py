@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from types import coroutine
 from typing import Any
 
-from graphswitch.ops.block import Block
-from graphswitch.ops.scope import Scope, active_scope, innermost
+from graphswitch.ops.runtime.block import Block
+from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 
 from .scopes import Options, close_scope, open_scope, scope_for
 from .swaps import in_force, swap

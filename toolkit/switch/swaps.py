@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from graphswitch.ops.block import Block
-from graphswitch.ops.scope import active_scope
+from graphswitch.ops.runtime.block import Block
+from graphswitch.ops.runtime.scope import active_scope
 
 from .import_hook import ImportHook
 from .stand_ins import StandIns

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from graphswitch.ops.scope import Scope, active_scope, own_scope
+from graphswitch.ops.runtime.scope import Scope, active_scope, own_scope
 
 Method = Callable[..., Any]
 Continue = Callable[[Scope], AbstractContextManager[object]]

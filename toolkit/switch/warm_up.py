@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from graphswitch.engine.sharing import core_of
+from graphswitch.core.sharing import core_of
 from graphswitch.models.loaded import load
-from graphswitch.models.reading import Unsupported
-from graphswitch.ops.report import Report
+from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.report import Report
 
 from . import scopes
 

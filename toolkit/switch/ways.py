@@ -8,23 +8,25 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from graphswitch.adapter.body import is_described_body
-from graphswitch.adapter.checks import check_plain_run
-from graphswitch.adapter.forward import parameters_of, prepare_forward
-from graphswitch.adapter.paged_cache import is_paged
 from graphswitch.eager.cpu import tune_for, with_team
 from graphswitch.graphs import idle
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.inspection.reading import check_kernels_exist, check_transformers
 from graphswitch.models.internals import GenerationMixin, PreTrainedModel
-from graphswitch.models.quantising import rounding_of
-from graphswitch.models.reading import Unsupported, check_kernels_exist, check_transformers
-from graphswitch.ops.scope import Scope, active_scope
-from graphswitch.swapped.dispatch import as_own_code, current_swap, is_own_code, with_swap
-from graphswitch.swapped.heavy_ops import swap_for
-from graphswitch.swapped.limits import limits_in
-from graphswitch.swapped.rounding import RoundedWeights
-from graphswitch.traced.step import continued_cache, decoding_rows
-from graphswitch.traced.steps import run_traced
+from graphswitch.models.quantised.quantising import rounding_of
+from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.scope import Scope, active_scope
+
+from .decoder.body import is_described_body
+from .decoder.checks import check_plain_run
+from .decoder.forward import parameters_of, prepare_forward
+from .decoder.paged_cache import is_paged
+from .swapped.dispatch import as_own_code, current_swap, is_own_code, with_swap
+from .swapped.heavy_ops import swap_for
+from .swapped.limits import limits_in
+from .swapped.rounding import RoundedWeights
+from .traced.step import continued_cache, decoding_rows
+from .traced.steps import run_traced
 
 T = TypeVar("T")
 Method = Callable[..., Any]

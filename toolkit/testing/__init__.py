@@ -11,7 +11,7 @@ from importlib.util import find_spec
 if find_spec("hypothesis") is None:
     raise ModuleNotFoundError("graphswitch.testing needs Hypothesis; run: pip install hypothesis", name="hypothesis")
 
-from graphswitch.ops.draw import Draw
+from graphswitch.ops.runtime.draw import Draw
 
 from .drawing import arguments
 from .properties import check_op, kernel_cases

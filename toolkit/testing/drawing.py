@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from graphswitch.ops.registry import Arguments, Op
+from graphswitch.ops.runtime.registry import Arguments, Op
 
 from .layouts import LAYOUTS, arrange
 

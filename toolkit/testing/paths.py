@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.graphs.capture import capture
-from graphswitch.ops.oracle import disagreement, results_of
-from graphswitch.ops.registry import Arguments, Kernel, Op
-from graphswitch.ops.scope import FallbackError
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.oracle import disagreement, results_of
+from graphswitch.ops.runtime.registry import Arguments, Kernel, Op
+from graphswitch.ops.runtime.scope import FallbackError
+from graphswitch.ops.runtime.trees import tensors_in
 from graphswitch.switch.scopes import mode
 
 from .layouts import guarded_copy, same_bits

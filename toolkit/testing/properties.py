@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 
 from graphswitch.eager.cpu import forced_threads
 from graphswitch.ops import linear
-from graphswitch.ops.oracle import disagreement, results_of, type_of
-from graphswitch.ops.registry import REGISTRY, Arguments, Kernel, Op
-from graphswitch.ops.scope import is_invariant
-from graphswitch.ops.trees import tensors_in
+from graphswitch.ops.runtime.oracle import disagreement, results_of, type_of
+from graphswitch.ops.runtime.registry import REGISTRY, Arguments, Kernel, Op
+from graphswitch.ops.runtime.scope import is_invariant
+from graphswitch.ops.runtime.trees import tensors_in
 from graphswitch.switch.scopes import mode
 
 from .drawing import arguments as arguments_of

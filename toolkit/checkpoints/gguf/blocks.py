@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphswitch.models.coded import Codes
+from graphswitch.models.quantised.coded import Codes
 
 
 def _halves(stored: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.checkpoints.stored import read_bytes
-from graphswitch.models.coded import CodedMatrix, Codes
+from graphswitch.models.quantised.coded import CodedMatrix, Codes
 
 from .blocks import READERS
 

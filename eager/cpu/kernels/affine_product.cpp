@@ -1,0 +1,245 @@
+// Tokens times Affine weights. As in coded_product.cpp, a vector's lanes are outputs, a group's products are summed as
+// integers, and the groups in order as floats. One token unpacks each group into registers. More share a panel of them.
+#include "simd/bytes.h"
+#include "piece.h"
+#include "runtime/tuning.h"
+
+namespace gs {
+namespace {
+
+constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 6 : 4, kQuads = kGroup / 4;
+constexpr int64_t kStrip = kQuantisedUnit, kSlab = 16;  // outputs; groups in a panel, which stays in L1
+constexpr uint32_t kOnes = 0x01010101;
+
+// 32 inputs of one token.
+struct Rounded {
+  int32_t quads[kQuads];
+  float step, total;
+  int32_t corrections[2];  // for each half, -32 times the sum of its codes
+};
+
+// One group of some outputs.
+struct Group {
+  Bits codes[kQuads][kVectors];
+  Vec factors[2][kVectors];
+
+  INLINE Bits quad(int row, int v) const { return codes[row][v]; }
+};
+
+// Goes down the groups of some outputs, where they lie.
+template <int Width>
+struct Cursor {
+  const char *codes[kVectors], *scales[kVectors], *steps[kVectors];
+  int64_t span, left = 0;  // groups in a block, and in this one
+  Dtype dtype;
+  int level = tuning.quantised_level;
+  Vec blocks[2][kVectors] = {}, factors[2][kVectors] = {};
+
+  Cursor(const Weight& w, int64_t first) : span(w.span), dtype(w.scales.dtype) {
+    for (int v = 0; v < kVectors; ++v) {
+      int64_t output = first + v * kLanes, tile = std::min(output / kTile, w.matrix.shape[0] - 1),
+              lane = output % kTile;
+      codes[v] = w.matrix.at(tile) + lane * 4, scales[v] = w.scales.at(tile, 0, 0, lane);
+      steps[v] = w.steps ? w.steps.at(tile, 0, 0, lane) : nullptr;
+    }
+  }
+
+  INLINE void read_factors() {
+    if (left-- == 0) {
+      left = span - 1;
+      with_type(
+          dtype, [&]<class T>(T) __attribute__((always_inline)) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              __builtin_prefetch(scales[v] + 256);
+              UNROLL for (int i = 0; i < 2; ++i) blocks[i][v] = load<T>(scales[v]), scales[v] += kTile * sizeof(T);
+            }
+          });
+    }
+    UNROLL for (int v = 0; v < kVectors; ++v) UNROLL for (int i = 0; i < 2; ++i) factors[i][v] = blocks[i][v];
+    if (steps[0]) UNROLL for (int v = 0; v < kVectors; ++v) {
+        __builtin_prefetch(steps[v] + 512);
+        UNROLL for (int i = 0; i < 2; ++i) factors[i][v] *= load<int8_t>(steps[v]), steps[v] += kTile;
+      }
+  }
+
+  INLINE Bits quad(int row, int v) const {
+    if constexpr (Width == 8) return read<Bits>(codes[v] + row * 64);
+    Bits low = read<Bits>(codes[v] + row % 4 * 64) >> row / 4 * 4 & 15 * kOnes;
+    if constexpr (Width == 4) return low;
+    int place = row * (Width - 4), up = 4 - place % 8;
+    Bits top = read<Bits>(codes[v] + (4 + place / 8) * 64);
+    return low | ((up >= 0 ? top << up : top >> -up) & ((1 << Width) - 16) * kOnes);
+  }
+
+  INLINE void fetch(int64_t bytes_ahead) const {
+    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) UNROLL for (int row = 0; row < Width; ++row)
+        fetch_into(level, codes[v] + row * 64 + bytes_ahead);
+  }
+  INLINE void advance() { UNROLL for (int v = 0; v < kVectors; ++v) codes[v] += Width * 64; }
+};
+
+// Adds one group's products. Without `Quads`, pairs of products are summed in 16 bits for as long as they fit. There,
+// and where codes are signed, those of 8 bits go in two halves.
+template <int Width, bool Quads, int Tokens, class Source>
+INLINE void add_group(const Source& w, const Rounded* x, Vec (&totals)[Tokens][kVectors]) {
+  constexpr bool kInHalves = Width == 8 && (!Quads || kSignedCodes);
+  constexpr int kRows = Width == 6 ? 4 : 8, kFitting = Quads ? kRows : Width == 6 ? 2 : Width == 5 ? 4 : 8;
+  auto each = [&](auto visit) __attribute__((always_inline)) {
+    UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
+  };
+  UNROLL for (int half = 0; half < kQuads / kRows; ++half) {
+    Ints sums[Tokens][kVectors], pairs[Tokens][kVectors];
+    each([&](int t, int v) { sums[t][v] = Ints{} + (Width == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{}; });
+    UNROLL for (int digit = kInHalves; digit >= 0; --digit) {
+      UNROLL for (int row = half * kRows; row < (half + 1) * kRows; ++row) {
+        Bits codes[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) codes[v] =
+            held(kInHalves ? w.quad(row, v) >> 4 * digit & 15 * kOnes : w.quad(row, v));
+        UNROLL for (int t = 0; t < Tokens; ++t) {
+          Ints quad = held(Ints{} + x[t].quads[row]);
+          UNROLL for (int v = 0; v < kVectors; ++v) {
+            if constexpr (Quads) sums[t][v] = quad_dot(sums[t][v], codes[v], quad);
+            else pairs[t][v] = held((Ints)((Shorts)pairs[t][v] + byte_products(codes[v], quad)));
+          }
+        }
+        if constexpr (!Quads)
+          if ((row + 1) % kFitting == 0)
+            each([&](int t, int v) { sums[t][v] += join_halves(std::exchange(pairs[t][v], Ints{}), 1); });
+      }
+      if (digit) each([&](int t, int v) { sums[t][v] *= 16; });
+    }
+    asm volatile("" ::: "memory");  // or the factors would be loaded early, and spill
+    each([&](int t, int v) {
+      if constexpr (Width == 8) sums[t][v] += 4 * (x[t].corrections[0] + x[t].corrections[1]);
+      totals[t][v] = fma(__builtin_convertvector(sums[t][v], Vec), w.factors[half][v] * x[t].step, totals[t][v]);
+      if constexpr (Width != 6) totals[t][v] = fma(w.factors[1][v], splat(x[t].total), totals[t][v]);
+    });
+  }
+}
+
+// `Streams` runs of outputs, `apart` from each other, so that memory is read as so many streams.
+template <int Width, bool Quads, int Streams>
+void for_one_token(const Piece& piece, int64_t first, int64_t apart, float* sums) {
+  auto* x = reinterpret_cast<const Rounded*>(piece.worker[piece.plan.tokens]);
+  const int64_t groups = piece.weight.matrix.shape[1], lead = tuning.quantised_lead;
+  auto cursors = [&]<int... I>(std::integer_sequence<int, I...>) {
+    return std::array{Cursor<Width>(piece.weight, first + I * apart)...};
+  }(std::make_integer_sequence<int, Streams>{});
+  Vec totals[Streams][1][kVectors] = {};
+  for (int64_t group = 0; group < groups; ++group) UNROLL for (int stream = 0; stream < Streams; ++stream) {
+      Cursor<Width>& c = cursors[stream];
+      c.fetch(lead), c.read_factors();
+      add_group<Width, Quads>(c, x + group, totals[stream]);
+      c.advance();
+    }
+  for (int stream = 0; stream < Streams; ++stream)
+    for (int v = 0; v < kVectors; ++v) store(sums + stream * apart + v * kLanes, totals[stream][0][v]);
+}
+
+// A panel, and where it is among a row's groups.
+struct Panel {
+  Group* groups;
+  int64_t first, count, all;
+};
+
+// The first tile of tokens fetches the next panel's codes.
+template <int Width, bool Quads, int Tokens = kTokens>
+INLINE void by_tiles(const Panel& p, const Rounded* x, float* sums, int64_t tokens, const Cursor<Width>* next) {
+  for (; tokens >= Tokens; tokens -= Tokens, x += Tokens * p.all, sums += Tokens * kStrip, next = nullptr) {
+    Vec totals[Tokens][kVectors];
+    UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) totals[t][v] =
+        p.first ? load(sums + t * kStrip + v * kLanes) : Vec{};
+    for (int64_t group = 0; group < p.count; ++group) {
+      if (next) next->fetch(group * Width * 64);
+      add_group<Width, Quads>(p.groups[group], x + (p.first + group) * Tokens, totals);
+    }
+    UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v)
+        store(sums + t * kStrip + v * kLanes, totals[t][v]);
+  }
+  if constexpr (Tokens > 1) by_tiles<Width, Quads, Tokens - 1>(p, x, sums, tokens, next);
+}
+
+template <int Width, bool Quads>
+void by_panels(const Piece& piece, int64_t first, float* sums) {
+  auto* x = reinterpret_cast<const Rounded*>(piece.worker[piece.plan.tokens]);
+  Cursor<Width> c(piece.weight, first);
+  Panel p{reinterpret_cast<Group*>(piece.worker[piece.plan.panel]), 0, 0, piece.weight.matrix.shape[1]};
+  for (; p.first < p.all; p.first += kSlab) {
+    p.count = std::min(kSlab, p.all - p.first);
+    for (Group* to = p.groups; to < p.groups + p.count; ++to, c.advance()) {
+      c.read_factors();
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        UNROLL for (int row = 0; row < kQuads; ++row) to->codes[row][v] = c.quad(row, v);
+        UNROLL for (int i = 0; i < 2; ++i) to->factors[i][v] = c.factors[i][v];
+      }
+    }
+    Cursor<Width> next = p.first + kSlab < p.all ? c : Cursor<Width>(piece.weight, first + kVectors * kLanes);
+    by_tiles<Width, Quads>(p, x, sums, piece.count, &next);
+  }
+}
+
+template <int Width, bool Quads>
+void multiply_piece(const Piece& piece) {
+  constexpr int64_t kRun = kVectors * kLanes, kMost = 4096;  // outputs
+  float* sums = piece.worker[piece.plan.sums];
+  int64_t most = piece.count == 1 ? kMost : kStrip;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += most) {
+    int64_t width = std::min(most, piece.end - strip);
+    int64_t apart = piece.count == 1 && tuning.quantised_streams > 1 ? width / kStrip / 2 * kStrip : 0;
+    for (int64_t at = 0; at < apart; at += kRun) for_one_token<Width, Quads, 2>(piece, strip + at, apart, sums + at);
+    for (int64_t at = 2 * apart; at < width; at += kRun)
+      piece.count == 1 ? for_one_token<Width, Quads, 1>(piece, strip + at, 0, sums + at)
+                       : by_panels<Width, Quads>(piece, strip + at, sums + at);
+    piece.finish(sums, most, strip, width);
+  }
+}
+
+template <int Width>
+void multiply_piece(const Piece& piece) {
+  if (has_quad_dot()) multiply_piece<Width, true>(piece);
+  else if constexpr (kLanes > 4) multiply_piece<Width, false>(piece);
+}
+
+}  // namespace
+
+// The tokens of each tile lie [group][token].
+void round_for_affine(const Piece& piece) {
+  static_assert(kSlab * sizeof(Group) <= kPanelBytes);
+  int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup);
+  const Tensor& order = piece.weight.order;
+  for (int64_t token = 0; token < piece.count; ++token) {
+    int64_t tile = token / kTokens * kTokens, width = std::min<int64_t>(kTokens, piece.count - tile);
+    auto* to = reinterpret_cast<Rounded*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
+    float *row = piece.worker[piece.plan.row_copy], *given = order ? row + groups * kGroup : row;
+    std::fill_n(row + (groups - 1) * kGroup, kGroup, 0.0f);
+    load_row(given, piece.input(token), depth);
+    for (int64_t i = 0; order && i < depth; ++i) row[i] = given[checked("order", order.integer(i), 0, depth)];
+    for (int64_t group = 0; group < groups; ++group) to[group * width].step = byte_step(row + group * kGroup, kGroup);
+    for (int64_t group = 0; group < groups; ++group, row += kGroup, to += width) {
+      Vec sums[2] = {};
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+        Ints codes = nearest(load(row + i) / to->step);
+        write(to->quads + i / 4, low_bytes(codes));
+        sums[2 * i / kGroup] += __builtin_convertvector(codes, Vec);
+      }
+      float first = reduce(sums[0], add), second = reduce(sums[1], add);
+      to->corrections[0] = int32_t(-32 * first), to->corrections[1] = int32_t(-32 * second);
+      to->total = -(first + second) * to->step;
+    }
+  }
+}
+
+void multiply_affine(const Piece& piece) {
+  switch (piece.weight.bits()) {
+    case 4:
+      return multiply_piece<4>(piece);
+    case 5:
+      return multiply_piece<5>(piece);
+    case 6:
+      return multiply_piece<6>(piece);
+    default:
+      return multiply_piece<8>(piece);
+  }
+}
+
+}  // namespace gs

@@ -1,0 +1,214 @@
+// Attention over keys and values as a model's own code holds them. A tile of queries goes through the keys a span at a
+// time, with a running softmax. A span that none of them may see is skipped, so padding costs next to nothing.
+#include "runtime/call.h"
+#include "elements.h"
+#include "simd/exponential.h"
+#include "simd/lanes.h"
+#include "panel.h"
+
+namespace gs {
+namespace {
+
+constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes;
+constexpr int64_t kTileQueries = 192;
+constexpr int64_t kFewQueries = 8;  // of one KV head; more share a transposed copy of each span's keys
+
+struct Plan {
+  Tensor q, keys, values, mask, out;
+  float scale;
+  bool is_causal;
+  int64_t group, query_stride, total_stride;
+  Scratch<float> queries, scores, totals, levels, sums, rows, transposed, bias;
+};
+
+// Some of the queries of one KV head. Query i is at position i / group, in that head's (i % group)-th query head.
+struct Tile {
+  int64_t row, kv_head, first, count;
+};
+
+struct Rows {
+  const char* data;
+  int64_t stride;
+  Dtype dtype;
+};
+
+template <class Visit>
+INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
+  for (int64_t i = 0, position = tile.first / p.group, member = tile.first % p.group; i < tile.count; ++i) {
+    visit(i, tile.kv_head * p.group + member, position);
+    if (++member == p.group) member = 0, ++position;
+  }
+}
+
+// A span's keys or values where they lie, if they are whole vectors, or else as a float32 copy.
+Rows rows_of(const Plan& p, const Worker& worker, const Tensor& t, const Tile& tile, int64_t begin, int64_t count) {
+  if (t.is_dense(3) && t.shape[3] % kLanes == 0) return {t.at(tile.row, tile.kv_head, begin), t.stride[2], t.dtype};
+  int64_t stride = round_up(t.shape[3], kLanes);
+  float* copy = worker[p.rows];
+  for (int64_t i = 0; i < count; ++i)
+    load_row(copy + i * stride, row_of(t, tile.row, tile.kv_head, begin + i), t.shape[3]);
+  return {reinterpret_cast<char*>(copy), stride * int64_t(sizeof(float)), Dtype::f32};
+}
+
+// What the mask adds to one query's scores. It is kept while the queries share it.
+struct Bias {
+  float* values;
+  const char* source = nullptr;
+
+  const float* of(const Plan& p, int64_t row, int64_t head, int64_t position, int64_t begin, int64_t count) {
+    Strided from = row_of(p.mask, row, head, position, begin);
+    if (std::exchange(source, from.data) == from.data) return values;
+    load_elements(values, from, count);
+    for (int64_t i = 0; p.mask.dtype == Dtype::flag && i < count; i += kLanes)
+      store(values + i, load(values + i) == 0.0f ? splat(-kInf) : Vec{});
+    return values;
+  }
+};
+
+bool is_hidden(const Plan& p, const Tile& tile, Bias& bias, int64_t begin, int64_t count) {
+  bool is_seen = false;
+  each_query(p, tile, [&](int64_t, int64_t head, int64_t position) {
+    if (is_seen) return;
+    const float* values = bias.of(p, tile.row, head, position, begin, count);
+    for (int64_t i = 0; i < count; i += kLanes)
+      is_seen |= lanes_set(first(load(values + i), count - i, -kInf) != -kInf);
+  });
+  return !is_seen;
+}
+
+template <class T>
+void score_by_dots(const Plan& p, const Worker& worker, const Tile& tile, Rows keys, int64_t count) {
+  const float* queries = worker[p.queries];
+  float* scores = worker[p.scores];
+  for (int64_t key = 0; key < count; key += 4) {
+    const char* four[4];
+    for (int r = 0; r < 4; ++r) four[r] = keys.data + std::min(key + r, count - 1) * keys.stride;
+    for (int64_t i = 0; i < tile.count; ++i) {
+      Vec sums[4] = {};
+      for (int64_t dim = 0; dim < p.q.shape[3]; dim += kLanes) {
+        Vec query = load(queries + i * p.query_stride + dim);
+        UNROLL for (int r = 0; r < 4; ++r) {
+          if (i == 0) __builtin_prefetch(four[r] + 16 * keys.stride + dim * sizeof(T));
+          sums[r] = fma(query, load<T>(four[r] + dim * sizeof(T)), sums[r]);
+        }
+      }
+      write(scores + i * kScoreStride + key, sum_each(sums[0], sums[1], sums[2], sums[3]));
+    }
+  }
+}
+
+template <class T>
+void score_by_panel(const Plan& p, const Worker& worker, const Tile& tile, Rows keys, int64_t count) {
+  float* transposed = worker[p.transposed];
+  int64_t width = round_up(count, kLanes);
+  for (int64_t key = 0; key < width; key += 4)
+    for (int64_t dim = 0; dim < p.q.shape[3]; dim += kLanes) {
+      auto of = [&](int r) {
+        return load<T>(keys.data + std::min(key + r, count - 1) * keys.stride + dim * sizeof(T));
+      };
+      Vec a = of(0), b = of(1), c = of(2), d = of(3);
+      Vec low[] = {pick<0, 4, 1, 5>(a, b), pick<0, 4, 1, 5>(c, d)};
+      Vec high[] = {pick<2, 6, 3, 7>(a, b), pick<2, 6, 3, 7>(c, d)};
+      Vec columns[] = {pick<0, 1, 4, 5>(low[0], low[1]), pick<2, 3, 6, 7>(low[0], low[1]),
+                       pick<0, 1, 4, 5>(high[0], high[1]), pick<2, 3, 6, 7>(high[0], high[1])};
+      UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) UNROLL for (int i = 0; i < 4; ++i)
+          write(transposed + (dim + 4 * quarter + i) * kScoreStride + key, quarter_of(columns[i], quarter));
+    }
+  multiply<float>({worker[p.scores], kScoreStride, worker[p.queries], p.query_stride,
+                   reinterpret_cast<char*>(transposed), kScoreStride * sizeof(float), tile.count, p.q.shape[3], width,
+                   false});
+}
+
+// Turns one query's scores into weights, of which the first `visible` count. Returns by how much the earlier ones fade.
+INLINE float soften(float* scores, const float* bias, int64_t visible, int64_t count, float& level, float& sum) {
+  Vec top = splat(level), sums{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec x = first(bias ? load(scores + i) + load(bias + i) : load(scores + i), visible - i, -kInf);
+    store(scores + i, x), top = larger(x, top);
+  }
+  constexpr float kBits = 1.44269504f;
+  float before = std::exchange(level, reduce(top, larger)), shift = level == -kInf ? 0 : level;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec weights = exp2((load(scores + i) - shift) * kBits);
+    store(scores + i, weights), sums += weights;
+  }
+  float fade = before == level ? 1 : std::exp(before - shift);
+  sum = sum * fade + reduce(sums, add);
+  return fade;
+}
+
+void attend(const Plan& p, const Worker& worker, const Tile& tile) {
+  float *scores = worker[p.scores], *totals = worker[p.totals], *levels = worker[p.levels], *sums = worker[p.sums];
+  auto scale = [](float* row, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i += kLanes) store(row + i, load(row + i) * factor);
+  };
+  const int64_t value_dim = p.values.shape[3], last = (tile.first + tile.count - 1) / p.group;
+  each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
+    load_row(worker[p.queries] + i * p.query_stride, row_of(p.q, tile.row, head, position), p.q.shape[3]);
+    scale(worker[p.queries] + i * p.query_stride, p.q.shape[3], p.scale);
+    levels[i] = -kInf, sums[i] = 0;
+  });
+  std::fill_n(totals, tile.count * p.total_stride, 0.0f);
+  int64_t end = p.is_causal ? std::min(last + 1, p.keys.shape[2]) : p.keys.shape[2];
+  for (int64_t begin = 0; begin < end; begin += kSpan) {
+    int64_t count = std::min(kSpan, end - begin);
+    Bias bias{worker[p.bias]};
+    if (p.mask && is_hidden(p, tile, bias, begin, count)) continue;
+    Rows keys = rows_of(p, worker, p.keys, tile, begin, count);
+    bool is_few = p.group * p.q.shape[2] <= kFewQueries;
+    with_type(keys.dtype, [&]<class T>(T) {
+      is_few ? score_by_dots<T>(p, worker, tile, keys, count) : score_by_panel<T>(p, worker, tile, keys, count);
+    });
+    each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
+      const float* added = p.mask ? bias.of(p, tile.row, head, position, begin, count) : nullptr;
+      int64_t visible = p.is_causal ? std::min(count, position + 1 - begin) : count;
+      float fade = soften(scores + i * kScoreStride, added, visible, count, levels[i], sums[i]);
+      if (fade != 1) scale(totals + i * p.total_stride, value_dim, fade);
+    });
+    Rows values = rows_of(p, worker, p.values, tile, begin, count);
+    with_type(values.dtype, [&]<class T>(T) {
+      multiply<T>({totals, p.total_stride, scores, kScoreStride, values.data, values.stride, tile.count, count,
+                   round_up(value_dim, kLanes), true});
+    });
+  }
+  each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
+    scale(totals + i * p.total_stride, value_dim, sums[i] == 0 ? 0 : 1 / sums[i]);
+    store_row(row_of(p.out, tile.row, head, position), totals + i * p.total_stride, value_dim);
+  });
+}
+
+KERNEL(dense_attention) {
+  Plan p{};
+  p.q = call.input(floating, {any, any, any, any});
+  auto [rows, heads, positions, head_dim] = p.q.shape;
+  p.keys = call.input(p.q.dtype, {rows, any, any, head_dim});
+  int64_t kv_heads = p.keys.shape[1], length = p.keys.shape[2];
+  p.values = call.input(p.q.dtype, {rows, kv_heads, length, any});
+  p.scale = call.number();
+  p.mask = call.optional(Dtype::whichever, {rows, heads, positions, length});
+  p.is_causal = call.flag();
+  int64_t value_dim = p.values.shape[3];
+  accept(heads * kv_heads * head_dim * value_dim > 0 && heads % kv_heads == 0);
+  accept(!p.mask || p.mask.dtype == Dtype::flag || is_floating(p.mask.dtype));
+  p.out = call.output(p.q.dtype, {rows, heads, positions, value_dim});
+  if (rows * positions == 0) return;
+
+  p.group = heads / kv_heads;
+  p.query_stride = round_up(head_dim, kLanes) + kLanes, p.total_stride = round_up(value_dim, kLanes) + kLanes;
+  int64_t queries = p.group * positions, tiles = ceil_div(queries, kTileQueries), size = ceil_div(queries, tiles);
+  p.queries = call.scratch(size * p.query_stride), p.scores = call.scratch(size * kScoreStride);
+  p.totals = call.scratch(size * p.total_stride), p.levels = call.scratch(size), p.sums = call.scratch(size);
+  p.rows = call.scratch(kSpan * std::max(p.query_stride, p.total_stride));
+  p.transposed = call.scratch(p.query_stride * kScoreStride), p.bias = call.scratch(kSpan);
+
+  call.launch(rows * heads * positions * head_dim * length / 2, [=](const Worker& worker) {
+    for (Range run; run = worker.claim(p.q.shape[0] * kv_heads * tiles, 1, 1), run.begin < run.end;)
+      for (int64_t i = run.begin; i < run.end; ++i) {
+        int64_t first = i % tiles * size;
+        attend(p, worker, {i / tiles / kv_heads, i / tiles % kv_heads, first, std::min(size, queries - first)});
+      }
+  });
+}
+
+}  // namespace
+}  // namespace gs

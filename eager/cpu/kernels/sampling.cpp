@@ -1,0 +1,173 @@
+// filter_logits and sample_tokens. Nothing is sorted: top-k and top-p are thresholds, found by bisection among
+// the few tokens that a cheap bound leaves as candidates.
+#include <cmath>
+
+#include "simd/exponential.h"
+#include "vocabulary.h"
+
+namespace gs {
+namespace {
+
+// Visits, in order, each index whose lane passes `test(first index of the vector)`.
+template <class Test, class Visit>
+INLINE void each_passing(int64_t count, Test test, Visit visit) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    for (uint32_t lanes = lanes_set(test(i)); lanes; lanes &= lanes - 1) visit(i + std::countr_zero(lanes));
+}
+
+// Maps floats to integers of the same order, and back.
+int32_t ordinal(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+
+struct Candidates {
+  float *scores, *masses;
+  int64_t count = 0;
+
+  void collect(const float* x, int64_t vocab, float floor) {
+    floor = std::max(floor, std::numeric_limits<float>::lowest());
+    count = 0;
+    each_passing(
+        vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
+    store(scores + count, splat(-kInf));
+  }
+
+  // Sums in double across short runs: a float32 total would lose the small masses of a large vocabulary.
+  double mass_from(float edge) const {
+    double total = 0;
+    for (int64_t run = 0; run < count; run += 16 * kLanes) {
+      Vec sum{};
+      for (int64_t i = run; i < std::min(count, run + 16 * kLanes); i += kLanes)
+        sum += load(scores + i) >= edge ? load(masses + i) : Vec{};
+      total += reduce(sum, add);
+    }
+    return total;
+  }
+
+  // The highest edge in [floor, best] that keeps at least `mass`, or floor if none does.
+  float edge_keeping(double mass, float floor, float best) const {
+    auto as_float = [](int64_t rank) { return std::bit_cast<float>(ordinal(int32_t(rank))); };
+    int64_t low = ordinal(std::bit_cast<int32_t>(floor)), high = ordinal(std::bit_cast<int32_t>(best));
+    while (low < high) {
+      int64_t middle = high - (high - low) / 2;
+      if (mass_from(as_float(middle)) >= mass) low = middle;
+      else high = middle - 1;
+    }
+    return as_float(low);
+  }
+};
+
+float top_k_edge(const float* x, int64_t vocab, float best, int64_t k, Candidates candidates) {
+  // Each of k stretches has a token as good as the lowest of their maxima.
+  int64_t stretch = vocab / k / kLanes * kLanes;
+  float floor = stretch ? best : -kInf;
+  for (int64_t i = 0; stretch && i < k; ++i) floor = std::min(floor, maximum(x + i * stretch, stretch));
+  candidates.collect(x, vocab, floor);
+  std::fill_n(candidates.masses, round_up(candidates.count, kLanes), 1.0f);
+  return candidates.edge_keeping(k, floor, best);
+}
+
+float top_p_edge(const float* x, int64_t vocab, float best, float floor, double p, Candidates candidates) {
+  if (p <= 0) return best;
+  for (int64_t i = 0; i < vocab; i += kLanes) store(candidates.masses + i, exp(load(x + i) - best));
+  double total = Candidates{const_cast<float*>(x), candidates.masses, vocab}.mass_from(floor);
+  // Tokens below this cannot together hold the 1 - p that is dropped, so all of them are.
+  floor = std::max(floor, std::min(best, std::nextafter(float(best + std::log((1 - p) * total / vocab / 2)), -kInf)));
+  candidates.collect(x, vocab, floor);
+  for (int64_t i = 0; i < candidates.count; i += kLanes)
+    store(candidates.masses + i, exp(load(candidates.scores + i) - best));
+  return candidates.edge_keeping(p * total, floor, best);
+}
+
+KERNEL(filter_logits) {
+  Tensor logits = logits_input(call);
+  int64_t rows = logits.shape[0], vocab = logits.shape[1];
+  Tensor temperatures = call.input(Dtype::f32, {rows}), top_k = call.input(Dtype::i64, {rows});
+  Tensor top_p = call.input(Dtype::f32, {rows}), min_p = call.input(Dtype::f32, {rows});
+  Tensor out = call.output(Dtype::f32, {rows, vocab});
+  auto values = call.scratch(vocab), scores = call.scratch(vocab), masses = call.scratch(vocab);
+
+  call.launch(work_in(logits), [=](const Worker& worker) {
+    float* x = worker[values];
+    Candidates candidates{worker[scores], worker[masses]};
+    for (auto [row, end] = worker.share(rows); row < end; ++row) {
+      load_scores(x, logits, row);
+      float temperature = temperatures.real(row), best = NAN;
+      if (temperature > 0) {
+        for (int64_t i = 0; i < vocab; i += kLanes) store(x + i, first(load(x + i) / temperature, vocab - i, -kInf));
+        best = maximum(x, vocab);
+      }
+      if (std::isfinite(best)) {
+        int64_t k = top_k.integer(row);
+        float edge = k > 0 && k < vocab ? top_k_edge(x, vocab, best, k, candidates) : -kInf;
+        if (top_p.real(row) < 1) edge = top_p_edge(x, vocab, best, edge, top_p.real(row), candidates);
+        float gap = min_p.real(row) > 0 ? std::log(std::min(min_p.real(row), 1.0f)) : -kInf;
+        for (int64_t i = 0; i < vocab; i += kLanes) {
+          Vec score = load(x + i);
+          store(x + i, ((score < edge) | (score - best < gap)) ? splat(-kInf) : score);
+        }
+      }
+      store_row(row_of(out, row), x, vocab);
+    }
+  });
+}
+
+template <class Word>
+INLINE Word mix(Word x) {
+  x = (x ^ (x >> 16)) * 0x21F0AAADu;
+  x = (x ^ (x >> 15)) * 0x735A2D97u;
+  return x ^ (x >> 15);
+}
+
+int64_t first_maximum(const float* x, float best) {
+  for (int64_t i = 0;; i += kLanes)
+    if (uint32_t lanes = lanes_set((load(x + i) == best) | (load(x + i) != load(x + i))))
+      return i + std::countr_zero(lanes);
+}
+
+// The noise is at most -log of its uniform number, which the exponent bounds. So only the few tokens whose
+// bound beats the leader need their two logarithms.
+int64_t draw(const float* x, int64_t vocab, float best, uint64_t seed, uint32_t position) {
+  uint32_t low = seed, high = seed >> 32;
+  uint32_t key = mix(low ^ mix(high ^ mix(position))), salt = mix(high + mix(low + position + 1));
+  auto noisy = [&](int64_t token) {
+    double uniform = (mix(mix(uint32_t(token) ^ key) + salt) + 0.5) * 0x1p-32;
+    return double(x[token]) - best - std::log(-std::log1p(-uniform));
+  };
+  int64_t leader = first_maximum(x, best);
+  double lead = noisy(leader);
+  each_passing(
+      vocab,
+      [&](int64_t i) {
+        Bits bits = mix(mix(((Bits)lane_index() + uint32_t(i)) ^ key) + salt);
+        Ints exponent = (Ints)(__builtin_convertvector((Ints)(bits >> 1), Vec) + 0.25f) >> 23;
+        Vec bound = __builtin_convertvector(127 + 31 - exponent, Vec) * 0.693148f + 0.01f;
+        return load(x + i) - best + bound >= float(lead);
+      },
+      [&](int64_t token) {
+        if (double score = noisy(token); score > lead) lead = score, leader = token;
+      });
+  return leader;
+}
+
+KERNEL(sample_tokens) {
+  Tensor scores = logits_input(call);
+  int64_t rows = scores.shape[0], vocab = scores.shape[1];
+  Tensor temperatures = call.input(Dtype::f32, {rows});
+  Tensor seeds = call.input(Dtype::i64, {rows}), positions = call.input(Dtype::i64, {rows});
+  Tensor out = call.output(Dtype::i64, {rows});
+  auto values = call.scratch(vocab);
+
+  call.launch(work_in(scores), [=](const Worker& worker) {
+    float* x = worker[values];
+    for (auto [row, end] = worker.share(rows); row < end; ++row) {
+      load_scores(x, scores, row);
+      float best = maximum(x, vocab);
+      int64_t token = !(temperatures.real(row) > 0) ? first_maximum(x, best)
+                      : std::isfinite(best)         ? draw(x, vocab, best, seeds.integer(row), positions.integer(row))
+                                                    : -1;
+      write(out.at(row), token);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace gs

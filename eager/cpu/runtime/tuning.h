@@ -1,0 +1,26 @@
+// The ways to read weights from memory between which tuning.py chooses. All of them give the same bits.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace gs {
+
+struct Tuning {
+  int streams;            // 1 or 4, side by side, for a product of a few tokens
+  int level;              // of the cache that weights are fetched into; with 0 they do not displace what is in L2
+  int64_t lead;           // bytes that fetching runs ahead
+  int quantised_streams;  // the same for codes: 1, 2 or 4
+  int quantised_level;    // 1 or 2
+  int64_t quantised_lead;
+  bool groups;      // some tokens go over a group of rows at a time
+  bool broadcasts;  // many tokens share a copy of the weights, where the instruction set has that way
+};
+
+inline Tuning tuning;
+
+// On Zen 4, memory is read fastest into L2.
+INLINE void fetch_into(int level, const char* address) {
+  level == 2 ? __builtin_prefetch(address, 0, 2) : __builtin_prefetch(address);
+}
+
+}  // namespace gs

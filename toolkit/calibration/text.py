@@ -1,0 +1,61 @@
+"""The text that a model is calibrated on, and the other text that it is then judged on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from graphswitch.engine.engine import Engine
+from graphswitch.engine.params import SamplingParams
+
+ROWS, HELD_OUT, LENGTH = 48, 8, 256
+FEWEST_TOKENS, MOST_CHARACTERS = 2 * LENGTH, 2**24
+
+
+def sampled_rows(engine: Engine, vocab: int, length: int, shows_progress: bool) -> Tensor:
+    """Each begins with a random token. For a chat model, every other one is the start of a user's turn."""
+    tokenizer, generator = engine.tokenizer, torch.Generator().manual_seed(0)
+    common = min(vocab, len(tokenizer) if tokenizer else vocab) // 4  # a vocabulary's first tokens are its commonest
+    openings = [_start(tokenizer), _user_turn(tokenizer)[: length // 2] or _start(tokenizer)]
+    firsts = torch.randint(max(common, 1), (ROWS + HELD_OUT,), generator=generator).tolist()
+    prompts = [[*openings[row % 2], first] for row, first in enumerate(firsts)]
+    each = (
+        SamplingParams(length - len(ids), temperature=1, seed=row, ignore_eos=True) for row, ids in enumerate(prompts)
+    )
+    streams = list(map(engine.stream, prompts, each))
+    for _ in tqdm(streams[0], "Sampling text", length - len(prompts[0]), unit="step", disable=not shows_progress):
+        pass
+    return torch.tensor([ids + stream.job.result().token_ids for ids, stream in zip(prompts, streams, strict=True)])
+
+
+def rows_of(text: str, tokenizer: Any, length: int) -> Tensor:
+    """Rows of tokens that do not overlap, drawn from all over the text."""
+    if tokenizer is None:
+        raise ValueError("the model has no tokenizer, so it cannot be calibrated on text; leave the text out")
+    ids, start = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], _start(tokenizer)
+    if len(ids) < FEWEST_TOKENS:
+        raise ValueError(f"the calibration text has {len(ids):,} tokens, and needs {FEWEST_TOKENS}; 14,000 are best")
+    runs = torch.tensor(ids).unfold(0, length - len(start), length - len(start))
+    runs = runs[torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))[: ROWS + HELD_OUT]]
+    return torch.cat([runs.new_tensor(start).expand(len(runs), -1), runs], 1)
+
+
+def split(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows to calibrate on, and the held-out rows."""
+    held_out = max(len(rows) * HELD_OUT // (ROWS + HELD_OUT), 1)
+    return rows[:-held_out], rows[-held_out:]
+
+
+def _start(tokenizer: Any) -> list[int]:
+    """The token that the tokenizer puts before any text, if there is one."""
+    first = [] if tokenizer is None else tokenizer("a")["input_ids"][:1]
+    return first if first and first[0] == tokenizer.bos_token_id else []
+
+
+def _user_turn(tokenizer: Any) -> list[int]:
+    if not getattr(tokenizer, "chat_template", None):
+        return []
+    text = tokenizer.apply_chat_template([{"role": "user", "content": (mark := "\ue000")}], tokenize=False)
+    ids: list[int] = tokenizer(text.partition(mark)[0], add_special_tokens=False)["input_ids"]
+    return ids

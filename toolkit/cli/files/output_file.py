@@ -1,0 +1,246 @@
+"""Results as JSON Lines, in input order.
+
+Each result goes first to a journal beside the output, so that one which finishes before its turn survives a kill. The
+journal starts with {"format": 1, "settings": {...}}, then has [index, digest of the input line, result] on each line.
+It is removed when the output is whole. Until its first result, a run that is to overwrite an output changes nothing,
+and only leaves a mark, so that resuming that run does not take the old results for its own.
+
+A stored result is kept only if its fingerprint is this run's, or, where it has none, if a journal vouches for it.
+"""
+
+import fcntl
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from hashlib import blake2b
+from pathlib import Path
+from typing import IO, Any, Self
+
+from graphswitch.engine.params import SamplingParams
+
+from .fingerprints import Fingerprints
+from .input_file import Line
+
+FORMAT = 1
+Record = dict[str, Any]
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # as Python's splitlines sees them
+_OPENING = b'{"format": 1, "settings": {'
+_MARK = re.compile(rb"[0-9a-f\0]{0,128}")
+_OPEN_FILE = re.compile(r"/dev/std\w+|/(dev|proc/\w+)/fd/\d+")
+_START_AFRESH = "use another --output, or --overwrite"
+
+
+class OutputFile:
+    """Nothing is changed until the first result.
+
+    Attributes:
+        done: the indices of the lines that have a result.
+    """
+
+    def __init__(
+        self, path: Path | None, keep: str | None, lines: Sequence[Line], settings: Record, fingerprints: Fingerprints
+    ) -> None:
+        self._lines, self._header = lines, {"format": FORMAT, "settings": json.loads(json.dumps(settings))}
+        self._files, self._fingerprints, self._model = ExitStack(), fingerprints, ""
+        self._stored_models: dict[str, str] = {}  # each model's part of a fingerprint, and the first place that has it
+        self._early: dict[int, Record] = {}
+        self._written = self._written_bytes = 0
+        self._journal: IO[bytes] | None = None
+        self._journal_path: Path | None = None
+        self._made: Path | None = None
+        self._mark: Path | None = None
+        self._has_begun = self._has_errors = False
+        self._output: IO[bytes] = sys.stdout.buffer
+        if path is not None:
+            with self._files as files:
+                self._open(path, keep)
+                self._files = files.pop_all()
+        self.done = {*range(self._written), *self._early}
+
+    def set_model(self, model: str) -> None:
+        """Give the model's part of the fingerprints, which is known only once it is loaded."""
+        self._model = model
+        for stored, where in self._stored_models.items():
+            if stored != model:
+                raise ValueError(
+                    f"{where} is from another model, dtype or quantisation; restore that, or {_START_AFRESH}"
+                )
+
+    def add(self, index: int, record: Record) -> None:
+        self._begin()
+        line = self._lines[index]
+        parts = self._fingerprints.of_prompt(line), self._fingerprints.of_settings(line), self._model
+        record = record | {"fingerprint": "-".join(parts)}
+        self._has_errors |= "error" in record
+        if self._journal is not None:
+            _append(self._journal, [index, self._lines[index].digest, record])
+        self._early[index] = record
+        self._write_in_turn()
+
+    def finish(self) -> None:
+        self._begin()
+        self._write_in_turn()
+        if self._journal_path is not None and not self._has_errors:
+            self._journal_path.unlink()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        is_interrupted = kind is not None and not issubclass(kind, Exception)
+        for path in () if self._has_begun else (self._made, None if is_interrupted else self._mark):
+            if path is not None:
+                path.unlink(missing_ok=True)
+        self._files.close()
+
+    def _open(self, path: Path, keep: str | None) -> None:
+        self._made = None if path.exists() else path
+        try:
+            self._output = self._files.enter_context(path.open("ab"))
+        except OSError as error:
+            raise ValueError(f"cannot write {path}: {error.strerror}") from None
+        if not path.is_file() or _OPEN_FILE.fullmatch(str(path.absolute())):
+            if keep == "resume":
+                raise ValueError(f"--resume needs a file to read, and {path} is a stream")
+            return
+        with suppress(OSError):  # some file systems have no locks
+            try:
+                fcntl.flock(self._output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another run is writing {path}; wait for it, or use another --output") from None
+        journal = self._journal_path = path.with_name(path.name + ".partial")
+        mark = path.with_name(path.name + ".overwrite")
+        for beside, is_ours in ((journal, _begins_a_journal), (mark, _MARK.fullmatch)):
+            if os.path.lexists(beside) and not (beside.is_file() and is_ours(_start_of(beside))):
+                raise ValueError(
+                    f"{beside} is in the way, and this version did not write it; move it, or use another --output"
+                )
+        if keep is None and (path.stat().st_size or journal.exists()):
+            raise ValueError(f"{path} has results already; add --resume to carry on, or --overwrite to replace them")
+        run = blake2b(json.dumps([self._header, *(line.digest for line in self._lines)]).encode()).hexdigest().encode()
+        if keep == "overwrite" and (path.stat().st_size or journal.exists()):
+            mark.touch(0o600)
+            mark.write_bytes(run)
+            self._mark = mark
+        elif keep == "resume" and not (mark.exists() and mark.read_bytes() == run):
+            self._read_output(path, self._read_journal(journal) if journal.exists() else None)
+            self._early = {index: record for index, record in self._early.items() if index >= self._written}
+
+    def _read_output(self, path: Path, vouched: set[int] | None) -> None:
+        """A line that a kill cut short is done again, and so is one that failed. With no journal, `vouched` is None."""
+        with path.open("rb") as file:
+            for index, text in enumerate(file):
+                record = _record(text)
+                is_torn = b"\0" in text or (not text.endswith(b"\n") and record is None)  # a crash may leave zeros
+                if is_torn and text.startswith((b"{", b"\0")) and (index or vouched is not None):
+                    break
+                if not text.strip() and not file.read().strip():
+                    break
+                if not isinstance(record, dict) or not record.keys() >= {"text", "token_ids", "finish_reason"}:
+                    raise ValueError(f"{path}, line {index + 1} is not a result; {_START_AFRESH}")
+                if index >= len(self._lines) or not _has_labels(record, self._lines[index].labels):
+                    raise ValueError(f"{path}, line {index + 1} is for another input; {_START_AFRESH}")
+                if "error" in record:
+                    continue
+                self._check_belongs(index, record, f"{path}, line {index + 1}", index in (vouched or ()))
+                if index == self._written and text.endswith(b"\n"):
+                    self._written, self._written_bytes = index + 1, self._written_bytes + len(text)
+                else:
+                    self._early[index] = record
+
+    def _check_belongs(self, index: int, record: Record, where: str, is_vouched_for: bool) -> None:
+        line, parts = self._lines[index], str(record.get("fingerprint")).split("-")
+        if len(parts) != 3 and not is_vouched_for:
+            raise ValueError(
+                f"{where} has no fingerprint and no journal, so there is no telling whether it belongs to this input; "
+                f"{_START_AFRESH}"
+            )
+        if len(parts) != 3:
+            return
+        if parts[0] != self._fingerprints.of_prompt(line):
+            raise ValueError(f"{where} is for another prompt than line {line.number} of the input; {_START_AFRESH}")
+        if parts[1] != self._fingerprints.of_settings(line):
+            raise ValueError(f"{where} was made with other sampling settings; restore them, or {_START_AFRESH}")
+        self._stored_models.setdefault(parts[2], where)
+
+    def _read_journal(self, journal: Path) -> set[int]:
+        """Returns the indices that it vouches for. If a crash has taken its settings, those are none."""
+        vouched = set()
+        with journal.open("rb") as file:
+            if (header := _record(file.readline())) is not None:
+                self._check_settings(header["settings"])
+            file.seek(0)
+            for entry in (_record(text.rpartition(b"\0")[2]) for text in file):
+                if not (isinstance(entry, list) and len(entry) == 3) or "error" in (entry[2] or ()):
+                    continue
+                index, digest, record = entry
+                if index >= len(self._lines) or self._lines[index].digest != digest:
+                    where = f"at line {self._lines[index].number}" if index < len(self._lines) else "in length"
+                    raise ValueError(f"the input has changed {where} since the run began; {_START_AFRESH}")
+                if header is not None:
+                    vouched.add(index)
+                if record is not None:
+                    self._check_belongs(index, record, f"result {index + 1} in {journal}", header is not None)
+                    self._early[index] = record
+        return vouched
+
+    def _check_settings(self, stored: Record) -> None:
+        """A setting that an older journal lacks was at its default."""
+        defaults = json.loads(json.dumps(vars(SamplingParams())))
+        for name, now in self._header["settings"].items():
+            if (then := stored.get(name, defaults.get(name))) != now:
+                raise ValueError(f"the run began with {name} {then!r}, not {now!r}; restore it, or {_START_AFRESH}")
+
+    def _begin(self) -> None:
+        if not self._has_begun and (journal := self._journal_path) is not None:
+            descriptor, fresh = tempfile.mkstemp(
+                ".new", f"{journal.name}.", journal.parent
+            )  # only its owner may read it
+            self._journal = self._files.enter_context(os.fdopen(descriptor, "wb"))
+            self._files.callback(Path(fresh).unlink, missing_ok=True)
+            _append(self._journal, self._header)
+            for index in sorted(self.done):  # for those in the output, the digest is enough
+                _append(self._journal, [index, self._lines[index].digest, self._early.get(index)])
+            if not self.done:  # an earlier run's output must never stand beside this journal
+                self._output.truncate(0)
+            Path(fresh).replace(journal)
+            self._output.truncate(self._written_bytes)
+            journal.with_suffix(".overwrite").unlink(missing_ok=True)
+        self._has_begun = True
+
+    def _write_in_turn(self) -> None:
+        while self._written in self._early:
+            _append(self._output, self._early.pop(self._written))
+            self._written += 1
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(256)
+
+
+def _begins_a_journal(start: bytes) -> bool:
+    """A crash may have cut it short, or left zeros."""
+    return _OPENING.startswith(start.partition(b"\0")[0].rstrip(b"\n")[: len(_OPENING)])
+
+
+def _has_labels(record: Record, labels: Record) -> bool:
+    """They are compared as text, since NaN is not equal to itself."""
+    return all(
+        record.get(name) == labels.get(name) or json.dumps(record.get(name)) == json.dumps(labels.get(name))
+        for name in ("id", *labels)
+    )
+
+
+def _append(file: IO[bytes], value: Any) -> None:
+    file.write(json.dumps(value, ensure_ascii=False).translate(_LINE_BREAKS).encode(errors="backslashreplace") + b"\n")
+    file.flush()
+
+
+def _record(text: bytes) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)

@@ -1,0 +1,1 @@
+"""The paged KV cache: its blocks, windows, recurrent states and cached prefixes."""

@@ -1,0 +1,227 @@
+"""Decides which requests run, which of their tokens each step computes, and gives them blocks."""
+
+from collections import Counter, deque
+from typing import NamedTuple
+
+from graphswitch.models.parts import recomputes_past
+from graphswitch.ops.runtime.scope import Scope
+
+from . import fairness
+from .kv.kv_cache import KVCache
+from .kv.prefix_cache import PrefixCache
+from .request import FOREVER, Request
+from .step_sizes import step_sizes
+
+
+class SchedulerConfig(NamedTuple):
+    """Prompts go in chunks of `max_prefill_tokens`, which bounds a step's time and the activations' memory."""
+
+    max_batch_size: int = FOREVER
+    max_prefill_tokens: int = 0  # 0 takes the device's default
+
+
+class Scheduler:
+    """First come, first served. When blocks run out, the newest request gives up its own and is computed again later.
+
+    Between callers, `fairness` lets a request overtake. It never takes a caller's last place or all of a step's budget.
+    No request may need more blocks than the pool's limit. So the oldest can always go on, and all of them end.
+    """
+
+    def __init__(self, cache: KVCache, config: SchedulerConfig) -> None:
+        self.requests: dict[Request, None] = {}  # oldest first; `running` and `waiting` divide them
+        self.running: list[Request] = []
+        self.waiting: deque[Request] = deque()
+        self.prefixes = PrefixCache(cache)
+        self.counts = Counter(steps=0, preemptions=0, reused_tokens=0)
+        config = config._replace(
+            max_prefill_tokens=config.max_prefill_tokens or step_sizes(cache.device).prefill_tokens
+        )
+        self.config, self._cache, self._pool, self._block_size = config, cache, cache.pool, cache.block_size
+        if cache.windows is not None:
+            cache.windows.chunk = config.max_prefill_tokens
+
+    def add(self, request: Request) -> None:
+        """A request that comes with blocks is running at once, and goes on from those."""
+        if (first := request.fork_of) is not None:
+            first.forked_at = (request.prompt_len - 1) // self._block_size * self._block_size
+            first.waypoints.add(first.forked_at)
+        self._note_length(request, request.computed)
+        self.requests[request] = None
+        (self.running if request.blocks else self.waiting).append(request)
+
+    def remove(self, request: Request) -> None:
+        """If the request is not here, the pool does not count it as an owner, so its blocks are not released."""
+        self.prefixes.leave(request)
+        blocks, request.blocks, request.states = request.blocks, [], {}
+        if request in self.requests:
+            del self.requests[request]
+            (self.running if request in self.running else self.waiting).remove(request)
+            self._pool.release(blocks)
+
+    def repair(self) -> None:
+        """After an interruption at any point, work everything out again from the requests."""
+        for request in self.requests:
+            if not request.blocks:
+                request.computed = 0
+            request.revise()
+        self.running = [request for request in self.requests if request.blocks]
+        self.waiting = deque(request for request in self.requests if not request.blocks)
+        self._pool.recount(request.blocks for request in self.requests)
+
+    def schedule(self) -> dict[Request, int]:
+        """The requests in the next step, and how many tokens each computes. Raises MemoryError.
+
+        Requests that cannot share a step, such as those in different modes, take turns.
+        """
+        preemptions = self.counts["preemptions"]
+        for request in [r for r in self.running if len(r.tokens) > r.outgrows and r.is_runnable]:
+            self._requeue(request)
+        self._extend_running()
+        if self.waiting and self.counts["preemptions"] == preemptions:
+            self._admit()
+            self._admit_overtakers()
+        if not (runnable := [request for request in self.running if request.is_runnable]):
+            return {}
+        self.counts["steps"] += 1
+        key = min(runnable, key=lambda request: request.last_step).step_key
+        runnable = [request for request in runnable if request.step_key == key]
+        shares = fairness.prefill_shares(runnable, self.config.max_prefill_tokens)
+        budget, plan = self.config.max_prefill_tokens - sum(shares.values()), {}
+        for request in runnable:
+            request.last_step = self.counts["steps"]
+            budget += shares.get(request, 0)
+            if request.is_decoding:
+                plan[request] = 1
+            elif budget > 0:
+                plan[request] = self._chunk_end(request, budget) - request.computed
+                budget -= plan[request]
+        return plan
+
+    def largest_call(self) -> list[Request]:
+        """The requests of the call that needs the most blocks."""
+        needs: Counter[Scope] = Counter()
+        for request in self.requests:
+            needs[request.scope] += self._missing(request) + len(request.blocks)
+        [(scope, _)] = needs.most_common(1)
+        return [request for request in self.requests if request.scope is scope]
+
+    def blocks_to_start(self, request: Request) -> int:
+        """The most new blocks that it needs to start. A fork shares all but its last."""
+        return 1 if request.fork_of is not None else self._missing(request)
+
+    def reserve_drafts(self, request: Request, count: int) -> int:
+        """Room for as many of these drafts as can be had without harm to another request."""
+        wanted = self._missing(request, count)
+        if wanted > 0:
+            request.blocks += self._pool.allocate(max(0, min(wanted, self._pool.available - len(self.running) + 1)))
+        return min(count, min(len(request.blocks) * self._block_size, request.outgrows) - len(request.tokens))
+
+    def _chunk_end(self, request: Request, budget: int) -> int:
+        """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
+        start, end = request.computed, request.computed + min(request.pending, budget)
+        if self._cache.states is not None and request.waypoints:
+            rounded = end - end % self._block_size if end < len(request.tokens) else end
+            end = min(each for each in (end, rounded, *request.waypoints) if each > start)
+        return end if request.media is None else request.media.whole_end(end)
+
+    def _note_length(self, request: Request, length: int) -> None:
+        """For LongRoPE: what is in its blocks has been, or will be, computed for a sequence of this length."""
+        if (limit := recomputes_past(request.model.decoder)) is not None:
+            request.outgrows = limit if length <= limit else FOREVER
+            if request.prompt_len <= limit < length:
+                self.prefixes.leave(request)
+                request.fork_of = None
+
+    def _extend_running(self) -> None:
+        """Give each runnable request the blocks that it lacks, preempting the newest where there are too few."""
+        index = 0
+        while index < len(self.running):
+            missing = self._missing(self.running[index]) * self.running[index].is_runnable
+            if missing > 0 and missing > self._pool.available and len(self.running) > 1:
+                self._preempt(self.running[-1])
+                continue
+            if missing > 0:
+                self.running[index].blocks += self._pool.allocate(missing)
+            index += 1
+
+    def _admit(self) -> None:
+        """Only as many as this step can start on, so that the rest may find their prefixes computed."""
+        while self.waiting and not self._is_behind() and self._start(self.waiting[0]):
+            pass
+
+    def _admit_overtakers(self) -> None:
+        """Let a caller's next request pass far longer prompts, and take a place from a caller that has more."""
+        callers = {request.caller for request in self.running}
+        if not any(callers):
+            return
+        for request in fairness.first_of_each_caller(self.waiting):
+            if self._is_behind() and not fairness.is_far_shorter(request, self.running):
+                continue
+            while not self._start(request) and (other := fairness.one_to_yield(request, self.running)):
+                self._preempt(other)
+            if not request.blocks and request.caller not in callers:  # a stream of smaller ones would starve it
+                return
+
+    def _is_behind(self) -> bool:
+        """Whether the running requests have a whole step of prompt tokens to read."""
+        backlog = sum(r.pending for r in self.running if r.is_runnable and not r.is_decoding)
+        return backlog >= self.config.max_prefill_tokens
+
+    def _start(self, request: Request) -> bool:
+        """Make a waiting request run, if there is a place for it and there are blocks."""
+        if len(self.running) >= self.config.max_batch_size:
+            return False
+        self._note_length(request, len(request.tokens))
+        if not self._find_prefix(request):
+            return False
+        # A spare block for each that runs, or the newcomer would be preempted at once.
+        if self.running and self._missing(request) + len(self.running) > self._pool.available:
+            self._restart(request)
+            return False
+        request.blocks += self._pool.allocate(max(0, self._missing(request)))
+        self.waiting.remove(request)
+        self.running.append(request)
+        request.reused = request.reused if request.last_step else request.computed
+        self.counts["reused_tokens"] += request.computed
+        request.scope.count("reused_tokens", request.computed)
+        return True
+
+    def _find_prefix(self, request: Request) -> bool:
+        """False if it should wait for the request that it is a fork of."""
+        first, shared = request.fork_of, (request.prompt_len - 1) // self._block_size
+        if first is not None and first.blocks and first.computed < shared * self._block_size:
+            return False
+        if first is not None and first.blocks and self._can_fork(request, first, shared):
+            request.states = {at: slot for at, slot in first.states.items() if at == first.forked_at}
+            request.blocks = first.blocks[:shared]
+            self._pool.retain(request.blocks)
+        else:
+            self.prefixes.claim(request)
+        request.computed = len(request.blocks) * self._block_size
+        return True
+
+    def _can_fork(self, request: Request, first: Request, shared: int) -> bool:
+        windows, states = self._cache.windows, self._cache.states
+        has_state = states is None or shared * self._block_size in first.states
+        return (
+            has_state
+            and first.outgrows == request.outgrows
+            and (not windows or windows.can_resume(first.blocks, shared))
+        )
+
+    def _missing(self, request: Request, drafts: int = 0) -> int:
+        return -(-(len(request.tokens) + drafts) // self._block_size) - len(request.blocks)
+
+    def _preempt(self, request: Request) -> None:
+        self._requeue(request)
+        self.counts["preemptions"] += 1
+
+    def _requeue(self, request: Request) -> None:
+        self._restart(request)
+        self.running.remove(request)
+        self.waiting.appendleft(request)
+
+    def _restart(self, request: Request) -> None:
+        blocks, request.blocks, request.computed, request.states = request.blocks, [], 0, {}
+        request.revise()
+        self._pool.release(blocks)

@@ -1,0 +1,112 @@
+"""A conversation in OpenAI's form, checked, and put as chat templates take it."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from graphswitch.engine import checks
+
+from .images import MOST_IMAGES, check_url
+
+MOST_MESSAGES = 8192
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_CARRIED = ("name", "tool_call_id", "reasoning_content")
+
+Message = dict[str, Any]
+
+
+def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
+    """Each content becomes a list of parts, in which an image only holds its place. They come second, undecoded."""
+    images: list[Any] = []
+    if not (messages := checks.listed("messages", messages, MOST_MESSAGES)):
+        raise ValueError("messages is empty; give at least one")
+    return [_message(f"messages[{index}]", message, images) for index, message in enumerate(messages)], images
+
+
+def as_text(message: Message) -> Message:
+    return message | {"content": "\n".join(part["text"] for part in message["content"])}
+
+
+def _message(where: str, message: Any, images: list[Any]) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or role not in _ROLES:
+        raise ValueError(f"{where} needs a role, which is one of {', '.join(_ROLES)}")
+    given = {name: value for name, value in message.items() if value is not None and (value != [] or name == "content")}
+    if unknown := sorted(given.keys() - {"role", "content", "tool_calls", *_CARRIED}):
+        raise ValueError(f"{where}.{unknown[0][:64]} is not supported")
+    if "content" not in given and role != "assistant":
+        raise ValueError(f"{where} has no content")
+    content = given.get("content", "")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    listed = checks.listed(f"{where}.content", parts, MOST_MESSAGES)
+    read = {"role": _ROLES[role], "content": _joined([_part(f"{where}.content", part, images) for part in listed])}
+    read |= {name: checks.text(f"{where}.{name}", given[name], checks.LARGEST) for name in _CARRIED if name in given}
+    calls = checks.listed(f"{where}.tool_calls", given.get("tool_calls"), MOST_MESSAGES)
+    return read | ({"tool_calls": [_call(where, call) for call in calls]} if calls else {})
+
+
+def _joined(parts: Sequence[Message]) -> list[Message]:
+    """Neighbouring texts become lines of one, so that every template reads them alike."""
+    joined: list[Message] = []
+    for kind, run in groupby(parts, lambda part: part["type"]):
+        alike = list(run)
+        joined += [_text("\n".join(part["text"] for part in alike))] if kind == "text" else alike
+    return joined
+
+
+def _part(where: str, part: Any, images: list[Any]) -> Message:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str(), "detail": "low"}}:
+            raise ValueError(f"{where}: an image's detail cannot be low; send a smaller image")
+        case {"type": "image_url" | "image"} if len(images) == MOST_IMAGES:
+            raise ValueError(f"a conversation may have at most {MOST_IMAGES} images")
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            check_url(where, url)
+            images.append(url)
+        case {"type": "image", "image": image} if hasattr(image, "convert"):
+            images.append(image)
+        case _:
+            raise ValueError(f"{where} may have parts of the types text and image_url, but has {reprlib.repr(part)}")
+    return {"type": "image"}
+
+
+def _call(where: str, call: Any) -> Message:
+    """Templates take the arguments as a dict."""
+    match call:
+        case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
+            try:
+                arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+            except (ValueError, RecursionError):
+                raise ValueError(f"{where}.tool_calls has arguments that are not JSON") from None
+            return {
+                "id": str(call.get("id", "")),
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+    raise ValueError(f"each of {where}.tool_calls needs a function with a name and arguments")
+
+
+def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """For a template that knows no tools. It is the form that Hermes and Qwen were trained on."""
+    result = []
+    for message in messages:
+        parts, role = list(message["content"]), message["role"]
+        for call in message.get("tool_calls", ()):
+            parts.append(_text(f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"))
+        if role == "tool":
+            role, parts = "user", [_text("<tool_response>"), *parts, _text("</tool_response>")]
+        result.append({"role": role, "content": _joined([part for part in parts if part.get("text") != ""])})
+    if not tools:
+        return result
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    form = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
+    own = result.pop(0)["content"] if result[0]["role"] == "system" else []
+    told = _text(f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n{form}")
+    return [{"role": "system", "content": _joined([*own, told])}, *result]
+
+
+def _text(text: str) -> Message:
+    return {"type": "text", "text": text}

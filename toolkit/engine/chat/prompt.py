@@ -1,0 +1,205 @@
+"""The one place where messages become a prompt, for the engine's methods, the commands and the server."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from graphswitch.engine.prompts import PrivateTokenizer, check_text
+
+from .images import decode_images
+from .messages import Message, as_text, read_messages, with_tools_in_words
+
+_MOST_VALUES = 2**28
+_PROBE = re.compile(r"probe\d+ofchat")
+
+
+class ChatPrompt(NamedTuple):
+    """A conversation as the model takes it.
+
+    Attributes:
+        inputs: token ids, or with images what the processor makes.
+        has_own_tools: the template writes tools and calls in its own way. Otherwise they are put in words.
+    """
+
+    inputs: Any
+    template: str
+    has_own_tools: bool
+
+
+class _Form(NamedTuple):
+    """A way to hand a conversation to a template."""
+
+    has_own_tools: bool
+    has_parts: bool  # each content is a list of parts, and not a string
+
+
+def chat_prompt(
+    encoder: PrivateTokenizer,
+    messages: Any,
+    context: int,
+    get_processor: Callable[[], Any],
+    tools: Sequence[Mapping[str, Any]] = (),
+    variables: Any = None,
+) -> ChatPrompt:
+    """Each message, tool and past call is in the prompt, as plain text, or else this raises ValueError.
+
+    `get_processor` is called only if there are images, and raises if the model takes none.
+    """
+    if (tokenizer := encoder.shared) is None:
+        raise ValueError("this engine has no tokenizer; give it one, or give prompts as token ids")
+    messages, images = read_messages(messages)
+    processor = get_processor() if images else None
+    template = _template(tokenizer, processor, tools)
+    variables = _checked_variables(tokenizer, template, {} if variables is None else variables)
+
+    def render(own: Any, form: _Form, messages: Sequence[Message], tools: Sequence[Any], **options: Any) -> Any:
+        if not form.has_own_tools and (tools or any(map(_is_about_tools, messages))):
+            messages, tools = with_tools_in_words(messages, tools), ()
+        given = list(messages if form.has_parts else map(as_text, messages))
+        options |= {"chat_template": template, "add_generation_prompt": True, "tools": list(tools) or None}
+        try:
+            return own.apply_chat_template(given, **options, **variables)
+        except MemoryError:
+            raise
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the chat template refuses these messages: {error}") from error
+
+    def as_string(form: _Form, messages: Sequence[Message], tools: Sequence[Any]) -> str:
+        return str(render(tokenizer, form, messages, tools, tokenize=False))
+
+    form = _form_that_keeps_all(template, messages, tools, bool(images), as_string)
+    text = as_string(form, messages, tools)
+    check_text(text, context, encoder.count)
+    can_escape = not images and _can_escape_control_tokens(tokenizer)
+    _refuse_control_tokens(tokenizer, [messages, tools, variables], can_escape, bool(images))
+    if processor is not None:
+        process = partial(processor, add_special_tokens=False, return_tensors="pt")
+        images, alone = decode_images(images), as_string(form, [{"role": "user", "content": [{"type": "image"}]}], ())
+        if len(images) > 1:
+            _check_images_fit(
+                (process(text=[alone], images=[[image]]) for image in images), encoder.count(alone), context
+            )
+        return ChatPrompt(process(text=[text], images=[images]), template, form.has_own_tools)
+    options = {"sanitize_control_tokens": True} if can_escape else {}
+    with encoder.borrowed(text) as own:
+        ids = render(own, form, messages, tools, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
+    return ChatPrompt(ids, template, form.has_own_tools)
+
+
+def _check_images_fit(each_alone: Iterable[Any], tokens_around: int, context: int) -> None:
+    """A processor may scale a tiny image up to 50 MB, so they are measured one at a time before all are held."""
+    tokens = values = 0
+    for inputs in each_alone:
+        tokens += inputs["input_ids"].numel() - tokens_around
+        values += inputs["pixel_values"].numel()
+        if tokens >= context:
+            raise ValueError(
+                f"the images have over {tokens:,} tokens but the model's context is {context:,}; send fewer"
+            )
+        if values > _MOST_VALUES:
+            raise ValueError(f"the model's processor makes over {_MOST_VALUES:,} values of these images; send fewer")
+
+
+def _template(tokenizer: Any, processor: Any, tools: Sequence[Any]) -> str:
+    if own := getattr(processor, "chat_template", None):
+        return str(own)
+    if tokenizer.chat_template is None:
+        raise ValueError("the tokenizer has no chat template; give the prompt as text")
+    return str(tokenizer.get_chat_template(tools=list(tools) or None))
+
+
+def _checked_variables(tokenizer: Any, template: str, given: Any) -> dict[str, Any]:
+    """None may be named as an argument of `apply_chat_template`, through which a caller could swap the template."""
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError("chat_template_kwargs must map names to values")
+    taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
+    if reserved := sorted(given.keys() & taken):
+        raise ValueError(f"chat_template_kwargs may not set {reserved[0]}")
+    unused = given.keys() - set(re.findall(r"\w+", template)) if given else set()
+    if given.get("enable_thinking") is False and "think" not in template.lower():  # which holds already
+        unused.discard("enable_thinking")
+    if unused:
+        raise ValueError(f"{min(unused)[:64]} is not supported by this model's chat template; leave it out")
+    return dict(given)
+
+
+def _is_about_tools(message: Message) -> bool:
+    return message["role"] == "tool" or "tool_calls" in message
+
+
+def _form_that_keeps_all(
+    template: str,
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]],
+    has_images: bool,
+    render: Callable[[_Form, Sequence[Message], Sequence[Any]], str],
+) -> _Form:
+    """Templates skip what they do not know. So each form is tried on a copy with a marker for each piece of text."""
+    markers: dict[str, str] = {}
+
+    def marker(what: str) -> str:
+        markers[name := f"probe{len(markers)}ofchat"] = what
+        return name
+
+    def renamed(entry: Mapping[str, Any], what: str) -> Message:
+        return {**entry, "function": {**entry["function"], "name": marker(what)}}
+
+    probes = []
+    for index, message in enumerate(messages):
+        probe, what = dict(message), f"messages[{index}], whose role is {message['role']}"
+        if "tool_calls" in message:  # some formats have no place for text beside a call
+            probe["tool_calls"] = [renamed(call, f"messages[{index}].tool_calls") for call in message["tool_calls"]]
+        else:
+            probe["content"] = [
+                part | {"text": marker(what)} if part.get("text") else part for part in message["content"]
+            ]
+        probes.append(probe)
+    tool_probes = [renamed(tool, "the tools") for tool in tools]
+
+    problems = []
+    for has_own_tools in (True, False) if "tools" in template else (False,):
+        for has_parts in (True,) if has_images else (False, True):
+            try:
+                text = render(form := _Form(has_own_tools, has_parts), probes, tool_probes)
+            except ValueError as error:
+                problems.append(str(error))
+                continue
+            kept = set(_PROBE.findall(text))
+            if not (lost := [what for name, what in markers.items() if name not in kept]):
+                if not has_parts or "'type': 'text'" not in text:  # or else it has printed the list
+                    return form
+                lost = ["a content's parts"]
+            problems.append(f"the chat template has no place for {lost[0]}")
+    raise ValueError(problems[0])
+
+
+def _can_escape_control_tokens(tokenizer: Any) -> bool:
+    is_offered = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
+    return is_offered and bool(tokenizer.is_fast)
+
+
+def _refuse_control_tokens(tokenizer: Any, given: Any, can_escape: bool, has_images: bool) -> None:
+    """A control token that is spelt out must stay text. transformers can see to that in values, but not in keys."""
+    text = "\0".join(string for string, is_key in _strings_in(given) if is_key or not can_escape)
+    if not re.search(r"[^\w\0]", text):  # a control token is no plain word
+        return
+    added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    if found := next((token for token in (*tokenizer.all_special_tokens, *added) if token in text), None):
+        if can_escape:
+            raise ValueError(f"no name of a field or an argument may spell the control token {found}")
+        when = "in a conversation with images" if has_images else "with a slow tokenizer or transformers before 5.20"
+        raise ValueError(f"{when}, no message may spell the control token {found}")
+
+
+def _strings_in(value: Any) -> Iterator[tuple[str, bool]]:
+    """Each comes with whether it is a key."""
+    if isinstance(value, str):
+        yield value, False
+    elif isinstance(value, Mapping):
+        yield from ((str(key), True) for key in value)
+        yield from _strings_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings_in(item)

@@ -1,0 +1,435 @@
+"""`gs.Engine`: checks requests in the caller's thread, and hands them to its core."""
+
+import itertools
+import os
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait as wait_for
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from graphswitch.checkpoints.identity import refusing_changes
+from graphswitch.choices import checked_mode, mode_from_environment
+from graphswitch.core.guide import MaskBudget
+from graphswitch.core.kv.kv_cache import BLOCK_SIZE
+from graphswitch.core.request import Request
+from graphswitch.core.scheduler import SchedulerConfig
+from graphswitch.core.speculation import MOST_DRAFTS
+from graphswitch.core.step_sizes import ON_CPU, is_remote
+from graphswitch.eager.cpu import select_instruction_set
+from graphswitch.models.quantised.quantising import checked_quantisation
+from graphswitch.ops.runtime.report import Report
+from graphswitch.ops.runtime.scope import active_scope
+from graphswitch.switch import scopes
+from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
+
+from . import checks, options
+from .chat.prompt import chat_prompt
+from .chat.tools import Tools, read_tools
+from .chat.turn import ChatStream, ChatTurn, prepare_chat
+from .client import EngineClient, Models
+from .config import EngineConfig, ModeConfig
+from .delivery.job import Job, Stream
+from .delivery.logit_files import LogitFiles
+from .delivery.output_queue import OutputQueue, Producer
+from .delivery.results import Result, Stats
+from .engine_thread import EngineThread
+from .loader import ModelLoader, way_of
+from .parallel.joining import agreed, join
+from .parallel.ranks import RANK_TIMEOUT, rank_and_world_size
+from .parallel.replica import Replica
+from .parallel.router import Router
+from .parallel.worker import Worker
+from .params import SamplingParams
+from .processed import ids_in, media_in
+from .prompts import PrivateTokenizer, Prompt, as_list, encode, is_conversation, is_processor_output
+from .request_state import RequestState
+from .requests import checked_params, context_of, new_request
+
+_MOST_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
+
+
+class _ByDevice(int):
+    """Marks the default of `max_prefill_tokens`. It reads as the CPU's number, but the scheduler picks by device."""
+
+
+_BY_DEVICE = _ByDevice(ON_CPU.prefill_tokens)
+
+
+class Engine:
+    """Continuous batching. Requests join and leave between steps, from any thread or asyncio task.
+
+    Args:
+        model: a loaded model, a Hugging Face name, a folder, or a `gs.models.ForeignModel`.
+        tokenizer: by default the one saved beside the model. Without one, prompts are token ids.
+        mode: by default, that of the scope or DYNAMIC_INFERENCE_MODE at the latest request.
+        max_batch_size: the most requests in a step. The others wait.
+        max_prefill_tokens: the most prompt tokens in a step; by default 512 on the CPU, and up to 8,192 on a GPU.
+        block_size, num_blocks: the cache. By default it grows as needed, up to half of the memory. On a GPU, an engine
+            that starts in `replay` or `graph` takes all of it at once, and captures its steps.
+        prefix_cache: reuse the blocks of prompts that begin alike, unless a request's scope turns that off.
+        speculate: "ngram" for prompt lookup, or a smaller model with the same vocabulary, loaded or by name.
+        draft_tokens: the most drafts for a request in a step.
+        verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
+        strict, invariant: as in `gs.mode`.
+        quantize: "int8" or "int4", to run on a rounded snapshot of the model. It is lossy.
+            "lossless" packs bfloat16 weights instead, for the same bits sooner.
+        quantize_cache: "int8", to keep keys and values in 8 bits. It is lossy.
+        device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
+        deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
+        tensor_parallel: under torchrun, split the model over this many ranks; such groups share out the requests.
+            Every rank makes the engine and closes it, and rank 0 alone makes requests.
+        rank_timeout: the seconds of silence after which a rank counts as lost. It must cover the longest step.
+
+    Attributes:
+        report: what has run, as a scope's report says it.
+        rank: this process's, with `tensor_parallel`; otherwise 0.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        mode: str | None = None,
+        max_batch_size: int = 64,
+        max_prefill_tokens: int = _BY_DEVICE,
+        block_size: int = BLOCK_SIZE,
+        num_blocks: int | None = None,
+        prefix_cache: bool = True,
+        speculate: Any = None,
+        draft_tokens: int = MOST_DRAFTS,
+        verify_rule: str | None = None,
+        verify_window: int = 2,
+        verify_candidates: int = 5,
+        one_step_stop: bool | None = None,
+        strict: bool = False,
+        invariant: bool = False,
+        quantize: str | None = None,
+        quantize_cache: str | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        deliver_to: OutputQueue | str | None = None,
+        tensor_parallel: int | None = None,
+        rank_timeout: float = RANK_TIMEOUT,
+    ) -> None:
+        self.rank = 0 if tensor_parallel is None else rank_and_world_size()[0]
+        # First, so that the reader learns of a failure to load.
+        self._producer = None if deliver_to is None or self.rank else Producer(deliver_to)
+        with ExitStack() as on_error:
+            if self._producer is not None:
+                on_error.callback(self._producer.close, has_ended=False)
+            self._mode = None if mode is None else checked_mode(mode)
+            self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
+            self.report = Report(self._mode_config().mode)
+            most_rows = checks.integer("max_batch_size", max_batch_size, 1)
+            is_given = max_prefill_tokens is not _BY_DEVICE
+            chunk = checks.integer("max_prefill_tokens", max_prefill_tokens, 1) if is_given else 0
+            checks.flag("prefix_cache", prefix_cache)
+            block_size = checks.integer("block_size", block_size, 1, 4096)
+            num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
+            drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
+            rule = options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop)
+            self._quantisation = rounding = checked_quantisation(quantize, quantize_cache)
+            if speculate is None and verify_rule is not None:
+                raise ValueError("verify_rule needs speculate; give it, or leave it out")
+            if tensor_parallel is None and rank_timeout != RANK_TIMEOUT:
+                raise ValueError("rank_timeout needs tensor_parallel; give it, or leave it out")
+            if (ranks := join(tensor_parallel, rank_timeout, device)) is not None:
+                on_error.callback(ranks.close)
+                device = ranks.device
+            with nullcontext() if ranks is None else ranks.together(), refusing_changes(model):
+                loader = ModelLoader(
+                    model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None
+                )
+                models = loader.read()
+                way_of(models.target, self._mode_config().invariant)
+                neighbours = ranks.neighbours if ranks else 1
+                limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
+            decoder, is_capturing = models.target.decoder, self._mode_config().mode in ("replay", "graph")
+            scheduler = SchedulerConfig(most_rows, chunk)
+            captures = is_capturing and is_remote(decoder.device) and decoder.foreign is None
+            reserves_all = captures or num_blocks is not None
+            config = EngineConfig(scheduler, prefix_cache, block_size, limit, reserves_all, drafts, rule)
+            if ranks is not None:
+                config = agreed(ranks, config, models, quantisation=rounding, tokenizer=loader.tokenizer is not None)
+            on_error.pop_all()
+        self._loader: ModelLoader | None = loader
+        self._config, self._ranks = config, ranks
+        self._ids = itertools.count()
+        self._start_backend()
+        if captures and not self.rank:
+            self._capture_ahead(models)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._open().tokenizer
+
+    @property
+    def mode(self) -> str:
+        """The mode of the next step. It may be set while requests are in flight, or to None to follow the caller."""
+        return self._backend.mode_config.mode
+
+    @mode.setter
+    def mode(self, name: str | None) -> None:
+        self._mode = None if name is None else checked_mode(name)
+        self._follow_caller()
+
+    @property
+    def stats(self) -> Stats:
+        return self._backend.stats
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | Prompt,
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        save_logits: str | os.PathLike[str] | None = None,
+    ) -> list[Result]:
+        """Run the prompts, and return their results in order. All are checked before any starts.
+
+        Args:
+            params: one for all, or one for each.
+            save_logits: a folder for `logits_<step>.pth`, which has a row for each prompt that got that far.
+        """
+        self._request_backend()
+        prompts = as_list(prompts)
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts):,} prompts but {len(each):,} params; give one, or one for each")
+        models, requests = self._open().read(), []
+        for index, (prompt, its) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._request(prompt, its, models))
+            except (TypeError, ValueError) as error:
+                raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
+        with ExitStack() as stack:
+            files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
+            states = self._states_of(requests, files)
+            jobs, has_started = [state.job for state in states], False
+            try:
+                self._start(states, models)
+                has_started = True
+                return [job.result() for job in jobs]
+            finally:
+                for job in jobs:
+                    job.cancel()
+                wait_for([job._future for job in jobs if has_started])
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
+        """Start a request and return at once. One that can never run raises ValueError here."""
+        return self._submit(prompt, params)
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+        """Start a request, to be read piece by piece with `for` or `async for`."""
+        return Stream(self.submit(prompt, params))
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ChatStream:
+        """Start the next turn of a conversation, whose reasoning and tool calls come apart from its text.
+
+        The messages, the tools and the choice are as in OpenAI's API. An image is a `data:` URL or one of Pillow's.
+        """
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        turn = self._chat_turn(messages, checked_params(params), offered, chat_template_kwargs)
+        return ChatStream(self.stream(turn.prompt, turn.params), turn.new_reader())
+
+    def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
+        """Compile and capture all that requests will need in its mode, and size the cache. Returns the report.
+
+        Args:
+            max_batch_size: the most requests in a step; by default the engine's, up to 64.
+            max_length: the most tokens in a request, prompt and output together.
+        """
+        most_rows = min(self._config.scheduler.max_batch_size, MOST_ROWS) if max_batch_size is None else max_batch_size
+        check_sizes(most_rows, max_length)
+        backend, models = self._request_backend(), self._open().read()
+        self._follow_caller()
+        longest = min(max_length, models.target.decoder.context or max_length)
+        backend.warm_up(models, most_rows, longest, report := Report(self.mode))
+        return report
+
+    def close(self, wait: bool = False) -> None:
+        """Cancel the requests in flight, or `wait` for them, and free the cache.
+
+        On a rank other than 0, wait until rank 0 has done so. If a rank is lost first, raise ConnectionError.
+        """
+        self._close(wait, has_ended=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(wait=False, has_ended=kind is None)
+
+    def _submit(
+        self, prompt: Prompt, params: SamplingParams | None, files: LogitFiles | None = None, row: int = 0
+    ) -> Job:
+        self._request_backend()
+        models = self._open().read()
+        states = self._states_of([self._request(prompt, params, models)], files, row)
+        self._start(states, models)
+        return states[0].job
+
+    def _chat_turn(self, messages: Any, params: SamplingParams, tools: Tools, variables: Any) -> ChatTurn:
+        self._request_backend()
+        loader = self._open()
+        return prepare_chat(loader, loader.read().target.decoder, messages, params, tools, variables)
+
+    def _streams(
+        self, prompts: Sequence[Any], each: Sequence[SamplingParams], check: Callable[[], None] | None = None
+    ) -> list[Stream]:
+        """One for each prompt with each of the settings. All are checked before any starts. Images are read once.
+
+        The scheduler takes them as one caller's, and does not let them hold up another's. `check` raises if
+        they are no longer wanted.
+        """
+        models, requests = self._open().read(), []
+        for prompt in prompts:
+            requests.append(first := self._request(prompt, each[0], models, check))
+            requests += [self._request(first[0].tokens, params, models) for params in each[1:]]
+            for request, _ in requests[-len(each) :]:
+                request.media = first[0].media
+        states, budget = self._states_of(requests), MaskBudget()
+        for request, _ in requests:
+            request.caller = 1 + states[0].job.id
+            if request.guide is not None and self._ranks is None:  # ranks must agree, and their clocks would not
+                request.guide.budget = budget
+        self._start(states, models)
+        return [Stream(state.job) for state in states]
+
+    def _start_backend(self) -> None:
+        send = None if self._producer is None else self._producer.send
+        self._process = os.getpid()
+        self._backend: EngineThread | Router | Worker
+        if self._ranks is None:
+            client = EngineClient(self._config, self.report, self._open().grammars, send, self._open().read)
+            self._backend = EngineThread(client, self._mode_config())
+            return
+        client = EngineClient(self._config, self.report, self._open().grammars)
+        replica = Replica(self._ranks, client, self._open().read(), self.tokenizer, self._mode_config())
+        self._backend = Worker(replica) if self.rank else Router(replica, self._config.scheduler.max_batch_size, send)
+
+    def _capture_ahead(self, models: Models) -> None:
+        """Warm up for every length that fits the context and the cache, so that no request waits for a capture."""
+        config = self._config
+        longest = min(context_of(models.target.decoder), config.num_blocks * config.block_size) - 1
+        try:
+            self._request_backend().warm_up(
+                models, min(config.scheduler.max_batch_size, _MOST_AHEAD), longest, Report(self.mode)
+            )
+        except BaseException:
+            self._close(wait=False, has_ended=False)
+            raise
+
+    def _open(self) -> ModelLoader:
+        """Raises if the engine is closed. In the child of a fork, it first starts a backend of the child's own."""
+        if (loader := self._loader) is None:
+            raise RuntimeError("this engine is closed; make a new one")
+        if self._process != os.getpid():  # the child of a fork has neither the engine's thread nor its locks
+            if self._ranks is not None:
+                raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
+            loader.encoder = PrivateTokenizer(loader.tokenizer)
+            self._start_backend()
+        return loader
+
+    def _request_backend(self) -> EngineThread | Router:
+        """Raises on a rank that takes no requests."""
+        if isinstance(self._backend, Worker):
+            raise RuntimeError(
+                f"this is rank {self.rank}, but only rank 0 takes requests; make them under `if engine.rank == 0:`"
+            )
+        return self._backend
+
+    def _close(self, wait: bool, has_ended: bool) -> None:
+        if self._loader is not None:
+            self._open()
+            if isinstance(self._backend, Worker) and not has_ended:
+                self._backend.abandon()
+            else:
+                self._backend.close(wait)
+            if isinstance(self._backend, EngineThread):
+                self._backend.client.free()
+            self._loader = None
+            if self._producer is not None:
+                self._producer.close(has_ended)
+
+    def _mode_config(self) -> ModeConfig:
+        scope = active_scope()
+        select_instruction_set()
+        mode = self._mode or (mode_from_environment() if scope is None else scope.mode)
+        mode = scope.observer.mode if scope is not None and scope.observer is not None else mode
+        strict, invariant = (False, False) if scope is None else (scope.strict, scope.invariant)
+        return ModeConfig(mode, self._strict or strict, self._invariant or invariant)
+
+    def _follow_caller(self) -> None:
+        self._backend.mode_config = self._mode_config()
+        self.report._mode = self.mode
+
+    def _problem(self) -> str | None:
+        """Why a request would get no answer now, if so."""
+        return "the engine is closed" if self._loader is None else self._request_backend().problem
+
+    def _context(self) -> int:
+        return context_of(self._open().read().target.decoder)
+
+    def _ids_of(self, prompt: str | Sequence[int]) -> list[int]:
+        return encode(prompt, self._open().encoder, self._context())
+
+    def _checked_prompt(self, prompt: Any, params: SamplingParams) -> Any:
+        """Raises if the request could not run. Returns the prompt in a form that is small and quick to submit."""
+        request, _ = self._request(prompt, params, self._open().read())
+        return array("i", request.tokens) if request.media is None else prompt
+
+    def _request(
+        self, prompt: Any, params: Any, models: Models, check: Callable[[], None] | None = None
+    ) -> tuple[Request, SamplingParams]:
+        params = checked_params(params)
+        if params.logits_processors and self._ranks is not None:
+            raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
+        loader, decoder = self._open(), models.target.decoder
+        if is_conversation(prompt):
+            prompt = chat_prompt(loader.encoder, prompt, context_of(decoder), loader.processor).inputs
+        ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(decoder))
+        request = new_request(ids, params, loader, decoder, self._config)
+        if is_processor_output(prompt):
+            with scopes.mode(self._mode_config().mode):
+                request.media = media_in(prompt, ids, loader.towers if self._ranks is None else None, decoder, check)
+        return request, params
+
+    def _states_of(
+        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None = None, first_row: int = 0
+    ) -> list[RequestState]:
+        scope, states = active_scope(), []
+        options.check_scope(scope, self._quantisation)
+        for index, (request, params) in enumerate(requests, first_row):
+            if params.seed is None and params.temperature:
+                request.seed = int(torch.randint(2**62, (), device="cpu"))
+            if scope is not None and scope.prefix_cache is False:
+                request.salt = None
+            job, reports = Job(next(self._ids), self._request_backend().cancel), () if scope is None else scope.reports
+            on_logits = None if files is None else partial(files.add, index)
+            states.append(RequestState(job, request, params, self.tokenizer, reports, on_logits))
+        return states
+
+    def _start(self, states: Sequence[RequestState], models: Models) -> None:
+        self._follow_caller()
+        marks = models.target.marks()
+        for state in states:
+            state.marks = marks
+        way, reasons = way_of(models.target, self._mode_config().invariant)
+        self._request_backend().submit(states, models)
+        for report in (self.report, *(() if (scope := active_scope()) is None else scope.reports)):
+            report.accelerated += 1
+            report._note_way(way, reasons)

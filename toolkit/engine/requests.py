@@ -1,0 +1,58 @@
+"""From a user's prompt and settings to a request that is sure to be able to run."""
+
+import time
+from typing import Any
+
+from graphswitch.core.request import Request
+from graphswitch.models.parts import Decoder
+
+from . import checks
+from .config import EngineConfig
+from .grammars import grammar_of
+from .loader import ModelLoader
+from .params import SamplingParams
+from .prompts import LONGEST_CONTEXT
+from .settings import settings_for
+
+AS_MANY_AS_FIT = checks.LARGEST
+"""As `max_new_tokens`, this is not refused for being more than the cache holds."""
+
+
+def context_of(decoder: Decoder) -> int:
+    return decoder.context or LONGEST_CONTEXT
+
+
+def checked_params(params: Any) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise TypeError(f"params must be a gs.SamplingParams, not {type(params).__name__}")
+    return params or SamplingParams()
+
+
+def new_request(
+    ids: list[int], params: SamplingParams, loader: ModelLoader, decoder: Decoder, config: EngineConfig
+) -> Request:
+    if params.stop and loader.tokenizer is None:
+        raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
+    is_scored = params.prompt_logprobs is not None
+    if (params.hidden_states or is_scored) and decoder.foreign is not None:
+        name = "prompt_logprobs" if is_scored else "hidden_states"
+        raise ValueError(f"{name} cannot be had from a model that is not on our decoder")
+    checks.in_vocabulary("the prompt", ids, decoder.vocab)
+    new_tokens = min(params.max_new_tokens, context_of(decoder) - len(ids))
+    if params.max_new_tokens == AS_MANY_AS_FIT:
+        new_tokens = min(new_tokens, max(config.num_blocks * config.block_size - len(ids), 1))
+    cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)
+    if (blocks := -(-cached // config.block_size)) > config.num_blocks:
+        raise ValueError(
+            f"a prompt of {len(ids):,} tokens with {new_tokens:,} more needs {blocks:,} blocks of "
+            f"{config.block_size}, but the cache has {config.num_blocks:,}; "
+            "lower max_new_tokens or raise num_blocks"
+        )
+    seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
+    end_ids = loader.end_ids if grammar_of(params) is None else loader.grammars.end_ids(loader.end_ids)
+    settings = settings_for(params, new_tokens, decoder.vocab, end_ids, loader.suppressed_ids)
+    request = Request(ids, settings, seed, takes_prefix=not (params.hidden_states or is_scored), salt=params.cache_salt)
+    request.guide, request.is_processed = loader.grammars.guide(request, decoder.vocab), bool(params.logits_processors)
+    request.prompt_scores, request.prompt_alternatives = [] if is_scored else None, params.prompt_logprobs or 0
+    request.ticked, request.runs_ahead = time.perf_counter(), True
+    return request

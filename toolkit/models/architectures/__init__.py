@@ -1,0 +1,1 @@
+"""The descriptions that read each built-in architecture into the decoder."""

@@ -1,0 +1,92 @@
+"""The dense architectures, each by how it differs from Llama."""
+
+from typing import Any
+
+from graphswitch.models.inspection.reading import activation_of, expect, linears
+from graphswitch.models.inspection.registry import register
+from graphswitch.models.parts import Attention, Embedding, Head, Layer, Mlp, Norm
+from graphswitch.models.unsupported import Unsupported
+
+from .llama import LlamaLike
+
+
+@register("MistralForCausalLM")
+class Mistral(LlamaLike):
+    summary = "A sliding window"
+    settings = "sliding_window"
+
+    def window(self, index: int) -> int:
+        if self.config.sliding_window is not None and self.config.sliding_window < 2:
+            raise Unsupported(f"a sliding_window of {self.config.sliding_window} is not supported; None turns it off")
+        return self.config.sliding_window or 0
+
+
+@register("Qwen2ForCausalLM")
+class Qwen2(Mistral):
+    summary = "Biases; a window in some layers"
+    settings = "use_sliding_window max_window_layers layer_types"
+
+    def window(self, index: int) -> int:
+        if (kind := self.config.layer_types[index]) not in ("full_attention", "sliding_attention"):
+            raise Unsupported(f"layers of type {kind!r} are not supported")
+        return super().window(index) if kind == "sliding_attention" else 0
+
+
+@register("Qwen3ForCausalLM")
+class Qwen3(Qwen2):
+    summary = "Norms on queries and keys"
+
+    def head_norms(self, attention: Any) -> tuple[Norm, Norm]:
+        return self._head_norms(attention.q_norm, attention.k_norm)
+
+    def _head_norms(self, *modules: Any) -> tuple[Norm, Norm]:
+        q, k = map(self.norm, modules)
+        if q.eps != k.eps:
+            raise Unsupported("q_norm and k_norm have different epsilons")
+        return q, k
+
+
+@register("SmolLM3ForCausalLM")
+class SmolLM3(Qwen2):
+    summary = "Layers without RoPE"
+    settings = "no_rope_layers no_rope_layer_interval"
+
+    def layer(self, block: Any, index: int) -> Layer:
+        return super().layer(block, index)._replace(rope=0 if block.self_attn.use_rope else None)
+
+
+@register("GraniteForCausalLM")
+class Granite(LlamaLike):
+    summary = "Scaled embeddings, residuals and logits"
+    settings = "embedding_multiplier logits_scaling residual_multiplier attention_multiplier"
+
+    def embedding(self) -> Embedding:
+        return super().embedding()._replace(scale=float(self.body.embedding_multiplier))
+
+    def head(self) -> Head:
+        return super().head()._replace(scale=1 / self.config.logits_scaling)
+
+    def layer(self, block: Any, index: int) -> Layer:
+        return super().layer(block, index)._replace(residual_scale=float(block.residual_multiplier))
+
+
+@register("Phi3ForCausalLM")
+class Phi3(Mistral):
+    summary = "Fused weights, partial RoPE; LongRoPE"
+    settings = "resid_pdrop embd_pdrop original_max_position_embeddings"
+
+    def attention(self, module: Any, index: int) -> Attention:
+        if module.num_key_value_heads != self.config.num_key_value_heads:
+            raise Unsupported(f"layer {index} does not have the config's number of KV heads")
+        return Attention(linears(module.qkv_proj), linears(module.o_proj), module.scaling, self.window(index))
+
+    def _recomputes_past(self, trained: int) -> bool:
+        if self.config.original_max_position_embeddings != trained:
+            raise Unsupported("the config and its rope_parameters give two original_max_position_embeddings")
+        return True
+
+    def mlp(self, block: Any) -> Mlp:
+        for dropout in (block.resid_attn_dropout, block.resid_mlp_dropout):
+            expect(dropout, "Dropout")
+        module = self.part(block.mlp, "MLP")
+        return Mlp(linears(module.gate_up_proj), linears(module.down_proj), activation_of(module.activation_fn))

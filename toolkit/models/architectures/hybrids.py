@@ -1,0 +1,131 @@
+"""The architectures in which most layers have a recurrence in place of attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from graphswitch.models.inspection.reading import attention_of, expect, linears
+from graphswitch.models.inspection.registry import register
+from graphswitch.models.parts import (
+    Attention,
+    DeltaNet,
+    DeltaRule,
+    Layer,
+    Linear,
+    Mixture,
+    Mlp,
+    Norm,
+    Reweighing,
+    Router,
+    ShortConv,
+)
+from graphswitch.models.sharding import by_outputs
+from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops import Dense
+
+from .dense import Qwen3
+from .mixtures import EXPERT_SETTINGS, Qwen3Moe, mixture_of
+
+
+def _taps(module: Any, index: int, conv: Any) -> Tensor:
+    if module.layer_idx != index:
+        raise Unsupported(f"layer {index} has layer_idx {module.layer_idx}; renumber the layers")
+    if expect(conv, "Conv1d").weight.shape[1:] != (1, conv.kernel_size[0]):
+        raise Unsupported(f"the convolution of layer {index} is not depthwise")
+    weight: Tensor = conv.weight[:, 0]
+    return weight
+
+
+@register("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM")
+class Qwen35(Qwen3Moe):
+    summary = "Gated delta net, gated attention, partial and multimodal RoPE; dense, or experts with a gated shared one"
+    settings = """linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads
+    linear_num_value_heads shared_expert_intermediate_size"""
+
+    def layer(self, block: Any, index: int) -> Layer:
+        if block.block_type != self.config.layer_types[index]:
+            raise Unsupported(f"layer {index} is not of the config's type")
+        if block.block_type != "linear_attention":
+            return super().layer(block, index)
+        net = self._delta_net(self.part(block.linear_attn, "GatedDeltaNet"), index)
+        return Layer(
+            self.norm(block.input_layernorm), net, self.norm(block.post_attention_layernorm), self.mlp(block), None
+        )
+
+    def _delta_net(self, module: Any, index: int) -> DeltaNet:
+        norm = self.part(module.norm, "RMSNormGated")
+        if not {module.activation, getattr(norm, "activation", "silu")} <= {"silu", "swish"}:
+            raise Unsupported("a delta net's activations must be SiLU")
+        weight = _taps(module, index, module.conv1d)
+        if module.conv1d.bias is not None or module.head_v_dim != len(norm.weight):
+            raise Unsupported(f"layer {index} does not have the config's sizes")
+        rule = DeltaRule(module.A_log, module.dt_bias, norm.weight, norm.variance_epsilon)
+        return DeltaNet(self._projections(module), linears(module.out_proj), weight, module.head_k_dim, rule)
+
+    def _projections(self, module: Any) -> Linear:
+        return linears(module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a)
+
+    def attention(self, module: Any, index: int) -> Attention:
+        return self._plain_attention(module, index)._replace(is_gated=True)
+
+    def window(self, index: int) -> int:
+        return 0
+
+    def norm(self, module: Any) -> Norm:
+        return Norm(self.part(module, "RMSNorm").weight, module.eps, offset=1.0)
+
+
+@register("Qwen3NextForCausalLM")
+class Qwen3Next(Qwen35):
+    summary = "As Qwen3.5, with fused projections"
+
+    def _projections(self, module: Any) -> Linear:
+        """Its weights hold q, k, v and z for each key head in turn, and likewise b and a."""
+        keys, each = module.num_k_heads, module.num_v_heads // module.num_k_heads
+        spans, start = [], 0
+        for sizes in ([module.head_k_dim] * 2 + [each * module.head_v_dim] * 2, [each] * 2):
+            for part, size in enumerate(sizes):
+                firsts = (start + head * sum(sizes) + sum(sizes[:part]) for head in range(keys))
+                spans += [range(first, first + size) for first in firsts]
+            start += keys * sum(sizes)
+        return by_outputs(linears(module.in_proj_qkvz, module.in_proj_ba), *spans)
+
+
+@register("Lfm2ForCausalLM", "Lfm2MoeForCausalLM")
+class Lfm2(Qwen3):
+    summary = "Gated short convolutions; dense, or experts with a choice-only bias"
+    settings = f"""{EXPERT_SETTINGS} norm_eps conv_bias conv_L_cache block_multiple_of block_ffn_dim_multiplier
+    block_auto_adjust_ff_dim full_attn_idxs moe_intermediate_size num_dense_layers num_experts use_expert_bias
+    routed_scaling_factor norm_topk_prob"""
+    _final_norm = "embedding_norm"
+
+    def _rotary(self) -> Any:
+        """With experts, older transformers has another name for it."""
+        return super()._rotary() if hasattr(self.body, "rotary_emb") else self.body.pos_emb
+
+    def layer(self, block: Any, index: int) -> Layer:
+        if self.config.layer_types[index] != ("full_attention" if block.is_attention_layer else "conv"):
+            raise Unsupported(f"layer {index} is not of the config's type")
+        rest = self.norm(block.ffn_norm), self.mlp(block)
+        if block.is_attention_layer:
+            module = attention_of(self.part(block.self_attn, "Attention"), index)
+            return Layer(self.norm(block.operator_norm), self._plain_attention(module, index, "out_proj"), *rest)
+        module = self.part(block.conv, "ShortConv")
+        weight = _taps(module, index, module.conv)
+        conv = ShortConv(linears(module.in_proj), linears(module.out_proj), weight, module.conv.bias)
+        return Layer(self.norm(block.operator_norm), conv, *rest, None)
+
+    def window(self, index: int) -> int:
+        return 0
+
+    def head_norms(self, attention: Any) -> tuple[Norm, Norm]:
+        return self._head_norms(attention.q_layernorm, attention.k_layernorm)
+
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        if not hasattr(module := block.feed_forward, "experts"):
+            return Mlp(linears(self.part(module, "MLP").w1, module.w3), linears(module.w2), "silu")
+        gate = self.part(self.part(module, "SparseMoeBlock").gate, "TopKRouter")
+        bias, scale = module.expert_bias if gate.use_expert_bias else None, float(gate.routed_scaling_factor)
+        router = Router(Dense(gate.weight), gate.top_k, "sigmoid", False, 1.0 if gate.norm_topk_prob else scale, bias)
+        mixture = mixture_of(self, router, module.experts)
+        return mixture._replace(reweighing=Reweighing(1e-6, scale)) if gate.norm_topk_prob else mixture

@@ -1,0 +1,114 @@
+"""Models that see images. Their language model is described, and their vision tower runs its own code."""
+
+from typing import Any, ClassVar
+
+from graphswitch.models.inspection.provenance import is_stock
+from graphswitch.models.inspection.reading import activation_of, expect, linears
+from graphswitch.models.inspection.registry import Description, check_settings, description_of, register
+from graphswitch.models.parts import Attention, Decoder, Mlp
+from graphswitch.models.unsupported import Unsupported
+
+from .dense import Qwen2
+from .gemma import Gemma3, Gemma4
+from .hybrids import Qwen35
+from .llama import LlamaLike
+from .mixtures import Qwen3Moe
+
+
+class Multimodal(Description):
+    """Its `model` puts the tower's results in the places of the image tokens, and calls the language model.
+
+    Attributes:
+        readers: the descriptions of the language models that it may hold, by their classes' names.
+        token_types: the argument whose values in `whole_types` mark the runs of tokens that see each other both ways.
+    """
+
+    settings = """text_config vision_config image_token_id video_token_id vision_start_token_id vision_end_token_id"""
+    readers: ClassVar[dict[str, type[LlamaLike]]]
+    inner: ClassVar[str] = "language_model"
+    token_types: ClassVar[str] = "mm_token_type_ids"
+    whole_types: ClassVar[tuple[int, ...]] = ()
+
+    def decoder(self) -> Decoder:
+        outer = expect(self.model.model, type(self.model).__name__.replace("ForConditionalGeneration", "Model"))
+        body = getattr(outer, self.inner)
+        if (reader := self.readers.get(name := type(body).__name__)) is None or not is_stock(body, name):
+            raise Unsupported(f"its language model, a {name}, has no description")
+        if body.config is not self.config.get_text_config():
+            raise Unsupported("its language model has another config than its text_config")
+        check_settings(reader, body.config)
+        return reader(self.model, body).decoder()
+
+
+def multimodal_description(model: Any) -> type[Multimodal] | None:
+    """Its description if that is multimodal, or else None. Raises Unsupported if it has none."""
+    description = description_of(model)
+    return description if issubclass(description, Multimodal) else None
+
+
+def _seeing_ahead(decoder: Decoder, everywhere: bool) -> Decoder:
+    """Let an image's tokens see each other both ways: in every layer, or only in those with a window."""
+    layers = [
+        layer._replace(attention=a._replace(sees_ahead=everywhere or a.window > 0))
+        for layer in decoder.layers
+        if isinstance(a := layer.attention, Attention)
+    ]
+    return decoder._replace(layers=tuple(layers))
+
+
+@register("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
+class SmolVLM(Multimodal):
+    summary = "SmolVLM: Llama, with images"
+    settings = "scale_factor"
+    readers: ClassVar = {"LlamaModel": LlamaLike}
+    inner = "text_model"
+
+
+@register("Gemma3ForConditionalGeneration")
+class Gemma3WithImages(Multimodal):
+    summary = "Gemma 3, with images whose tokens see each other"
+    settings = "mm_tokens_per_image boi_token_index eoi_token_index image_token_index"
+    readers: ClassVar = {"Gemma3TextModel": Gemma3}
+    token_types, whole_types = "token_type_ids", (1,)
+
+    def decoder(self) -> Decoder:
+        decoder = _seeing_ahead(super().decoder(), everywhere=True)
+        return decoder._replace(head=decoder.head._replace(cap=None))  # which this class's own code leaves out
+
+
+@register("Gemma4ForConditionalGeneration")
+class Gemma4WithImages(Multimodal):
+    summary = "Gemma 4, with images and video"
+    settings = "audio_config boi_token_id eoi_token_id boa_token_id eoa_token_index audio_token_id"
+    readers: ClassVar = {"Gemma4TextModel": Gemma4}
+    whole_types = 1, 2
+
+    def decoder(self) -> Decoder:
+        decoder, config, text = super().decoder(), self.config, self.config.get_text_config()
+        marks = config.image_token_id, config.video_token_id, config.audio_token_id
+        replaced = tuple((id_, text.pad_token_id) for id_ in marks if id_ is not None)
+        decoder = decoder._replace(embedding=decoder.embedding._replace(replaced=replaced))
+        if (own := decoder.per_layer) is not None:
+            decoder = decoder._replace(per_layer=own._replace(embedding=own.embedding._replace(replaced=replaced)))
+        return _seeing_ahead(decoder, everywhere=False) if text.use_bidirectional_attention == "vision" else decoder
+
+
+class _Qwen2Text(Qwen2):
+    def gated_mlp(self, module: Any) -> Mlp:
+        up = linears(expect(module, "Qwen2MLP").gate_proj, module.up_proj)
+        return Mlp(up, linears(module.down_proj), activation_of(module.act_fn))
+
+
+class _Qwen3Text(Qwen3Moe):
+    def window(self, index: int) -> int:
+        return 0
+
+
+@register(*(f"Qwen{name}ForConditionalGeneration" for name in ("2VL", "2_5_VL", "3VL", "3VLMoe", "3_5", "3_5Moe")))
+class QwenWithImages(Multimodal):
+    summary = "Qwen-VL and Qwen3.5, with images and video in multimodal RoPE"
+    readers: ClassVar = {
+        **dict.fromkeys(("Qwen2VLTextModel", "Qwen2_5_VLTextModel"), _Qwen2Text),
+        **dict.fromkeys(("Qwen3VLTextModel", "Qwen3VLMoeTextModel"), _Qwen3Text),
+        **dict.fromkeys(("Qwen3_5TextModel", "Qwen3_5MoeTextModel"), Qwen35),
+    }

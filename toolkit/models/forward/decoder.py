@@ -1,0 +1,142 @@
+"""The decoder that every architecture shares, written in ops. It reads no tensor's value on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import graphswitch.ops as ops
+from graphswitch.models.parts import Decoder, Head, Layer, Norm
+from graphswitch.models.step import LayerCache, Output, Step
+from graphswitch.ops import collectives
+
+from .embedding import DTYPE_NAMES, embed, embed_per_layer
+from .feed_forward import feed_forward
+from .layer_shapes import layer_shapes
+from .mixers import mix_tokens
+from .projections import normalise, project
+
+
+def decoder_layer(
+    layer: Layer,
+    next_norm: Norm,
+    x: Tensor,
+    residual: Tensor,
+    cache: LayerCache,
+    step: Step,
+    angles: Tensor | None,
+    own_input: Tensor | None,
+) -> Tensor:
+    """From one layer's normalised input [tokens, hidden] to the next one's. Adds to residual in place."""
+    _, attention, mlp_norm, mlp, _, after_attention, after_mlp, residual_scale, group, third, scalar = layer
+    is_partial = group is not None  # and then it stays in float32 until it is summed
+    x = project(mix_tokens(x, attention, cache, step, angles), attention.out, is_partial)
+    if group is not None:
+        x = collectives.sum_over_ranks(x, group)
+    if after_attention is not None:
+        x = normalise(x, after_attention)
+    x = feed_forward(normalise(x, mlp_norm, residual, residual_scale), residual, mlp, is_partial)
+    if group is not None:
+        x = collectives.sum_over_ranks(x, group)
+    if after_mlp is not None:
+        x = normalise(x, after_mlp)
+    if third is not None and own_input is not None:
+        gates = project(ops.update_residual(residual, DTYPE_NAMES[own_input.dtype], x), third.gate)
+        x = project(ops.apply_gate(own_input[:, None], gates[:, None], third.activation), third.out)
+        x = normalise(x, third.norm, None, third.scale)
+    if scalar is not None:
+        return normalise(ops.update_residual(residual, "float32", x, scalar.value), next_norm)
+    return normalise(x, next_norm, residual, residual_scale)
+
+
+def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
+    """The logits of each row's last token or, without `query_starts`, of every token."""
+    logits = project(x if query_starts is None else ops.last_tokens(x, query_starts), head.linear, True)
+    if head.share is not None:
+        logits = collectives.join_over_ranks(logits, head.share.bounds, head.share.group)
+    return logits if head.scale == 1 and head.cap is None else ops.rescale(logits, head.scale, head.cap)
+
+
+class Forward:
+    """Runs steps through a decoder, filling the cache. A subclass may replace its parts by compiled ones."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, shapes = decoder, layer_shapes(decoder)
+        sources = [getattr(layer.attention, "source", None) for layer in decoder.layers]
+        self._caches = [index if source is None else source for index, source in enumerate(sources)]
+        self._is_windowed = [shapes[index].group == "windows" for index in self._caches]
+        self._cached_layers = max(self._caches, default=0) + 1  # those after these leave nothing for later tokens
+        self._norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
+
+    def __call__(self, step: Step, cache: Sequence[LayerCache], needs_hidden: bool = True) -> Output:
+        """Without `needs_hidden`, the hidden states may be only those of each row's last token."""
+        if self.decoder.foreign is not None:
+            return Output(*self.decoder.foreign(step, cache))
+        is_narrowed = not needs_hidden and self._cached_layers < len(self._caches)
+        is_narrowed = is_narrowed and len(step.token_ids) > len(step.seq_lens)
+        x = self.hidden(step, cache, narrows=is_narrowed)
+        return Output(x, self.logits(x, None if is_narrowed else step.query_starts))
+
+    def hidden(
+        self,
+        step: Step,
+        cache: Sequence[LayerCache],
+        vectors: Tensor | None = None,
+        taps: list[Tensor] | None = None,
+        narrows: bool = False,
+    ) -> Tensor:
+        """The final hidden states. With `vectors`, token ids index those. `taps` gets each layer's input.
+
+        If it `narrows`, the layers that only read other layers' caches run on each row's last token alone.
+        """
+        decoder, embedding, media = self.decoder, self.decoder.embedding, step.media
+        run = self.run if media is None else _uncompiled
+        if vectors is not None:
+            embedding = embedding._replace(table=vectors, scale=embedding.scale if embedding.scales_given else 1.0)
+        steps = _by_group(step)
+        x, residual, *angles = run(embed, embedding, decoder.ropes, self._norms[0], steps[0])
+        own = None if decoder.per_layer is None else embed_per_layer(decoder.per_layer, residual, steps[0])
+        for index, (layer, next_norm) in enumerate(zip(decoder.layers, self._norms[1:], strict=True)):
+            if taps is not None:
+                taps.append(residual.to(decoder.dtype, copy=True))
+            if narrows and index == self._cached_layers:
+                x, residual, *angles = (_last_tokens(each, step) for each in (x, residual, *angles))
+                own, steps = None if own is None else _last_tokens(own, step), _by_group(_of_last_tokens(step))
+            inputs = None if layer.rope is None else angles[layer.rope], None if own is None else own[:, index]
+            places = cache[self._caches[index]], steps[self._is_windowed[index]]
+            x = run(decoder_layer, layer, next_norm, x, residual, *places, *inputs)
+            if media is not None and index + 1 < media.vectors.shape[1]:
+                residual[media.places] += media.vectors[:, index + 1]
+                x = normalise(residual, next_norm)
+        hidden: Tensor = x
+        return hidden
+
+    def logits(self, x: Tensor, query_starts: Tensor | None = None) -> Tensor:
+        logits: Tensor = self.run(logits_of, self.decoder.head, x, query_starts)
+        return logits
+
+    def run(self, part: Callable[..., Any], weights: Any, *args: Any) -> Any:
+        return part(weights, *args)
+
+
+def _uncompiled(part: Callable[..., Any], *args: Any) -> Any:
+    return part(*args)
+
+
+def _by_group(step: Step) -> tuple[Step, Step]:
+    """The step as most layers see it, and as windowed ones do."""
+    if step.window_slots is None or step.window_tables is None:
+        return step, step
+    plain = step._replace(window_slots=None, window_tables=None)
+    return plain, plain._replace(slot_mapping=step.window_slots, block_tables=step.window_tables)
+
+
+def _last_tokens(x: Tensor, step: Step) -> Tensor:
+    return ops.last_tokens(x.flatten(1), step.query_starts).view(-1, *x.shape[1:])
+
+
+def _of_last_tokens(step: Step) -> Step:
+    """The step with only each row's last token. Rows with no tokens are padding, and come last."""
+    starts = torch.cat([step.query_starts[:1], step.query_starts.diff().sign().cumsum(0)])
+    return step._replace(query_starts=starts, media=None)

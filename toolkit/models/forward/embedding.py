@@ -1,0 +1,65 @@
+"""From a step's tokens to the first layer's input."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import graphswitch.ops as ops
+from graphswitch.models.parts import Embedding, Norm, PerLayerEmbedding, Rope
+from graphswitch.models.step import Step
+from graphswitch.ops import collectives
+from graphswitch.ops.scaling import DTYPES
+
+from .projections import normalise, project
+
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -> tuple[Tensor, ...]:
+    """The first layer's normalised input, the residual stream, and the angles of each RoPE."""
+    residual = _look_up(embedding, norm.weight.shape[0], step)
+    if step.media is not None:
+        residual[step.media.places] = step.media.vectors[:, 0].float()
+    return normalise(residual, norm), residual, *(_angles(rope, step) for rope in ropes)
+
+
+def embed_per_layer(p: PerLayerEmbedding, residual: Tensor, step: Step) -> Tensor:
+    """As [tokens, layers, width]. It is never compiled, since Inductor cannot reshape across an open dim."""
+    dtype, width = DTYPE_NAMES[p.norm.weight.dtype], p.norm.weight.shape[0]
+    x = project(ops.update_residual(residual, dtype), p.projection)
+    shape = x.shape[0], x.shape[1] // width, width
+    projected = normalise(x.view(shape).flatten(0, 1), p.norm, None, p.scale).view(x.shape)
+    return ops.update_residual(_look_up(p.embedding, x.shape[1], step), dtype, projected).view(shape)
+
+
+def _look_up(embedding: Embedding, width: int, step: Step) -> Tensor:
+    (table, scale, position_table, own_norm, _, share, replaced), ids = embedding, step.token_ids
+    for old, new in replaced:
+        ids = ops.replace_token(ids, old, new)
+    rows = ids if share is None else collectives.own_rows(ids, share.start, share.end)
+    if isinstance(table, ops.Quantised):
+        x = ops.quantised_embedding(rows, table.codes, table.scales, width)
+    elif isinstance(table, ops.Affine):
+        x = ops.affine_embedding(rows, table.codes, table.scales, width, table.steps, table.span)
+    else:
+        x = ops.embedding(rows, table, None if position_table is None else step.positions, position_table)
+    if share is not None:
+        x = collectives.take_from_owners(x, ids, share.bounds, share.group)
+    if own_norm is not None:
+        x = normalise(x, own_norm)
+    return x if own_norm is None and scale == 1 else ops.rescale(x, scale)
+
+
+def _angles(rope: Rope, step: Step) -> Tensor:
+    positions, starts, lengths = step.positions, step.query_starts, step.prompt_lens
+    if rope.stretch is not None:
+        return ops.stretched_rope_angles(positions, starts, lengths, rope.inv_freq, *rope.stretch)
+    if rope.long is not None:
+        return ops.long_rope_angles(
+            positions, starts, lengths, rope.inv_freq, rope.long.inv_freq, rope.long.trained, rope.scale
+        )
+    if step.media is None or step.media.coordinates is None:
+        return ops.rope_angles(positions, rope.inv_freq, rope.scale)
+    by_axis = torch.stack([ops.rope_angles(each, rope.inv_freq, rope.scale) for each in step.media.coordinates])
+    return by_axis.gather(0, positions.new_tensor(rope.axes).expand_as(by_axis[:1]))[0]

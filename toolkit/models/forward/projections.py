@@ -1,0 +1,32 @@
+"""The linear layers and the norms that every part of a layer is made of."""
+
+from torch import Tensor
+
+import graphswitch.ops as ops
+from graphswitch.models.parts import Linear, Norm, Weights
+from graphswitch.ops.lossless import packed_linear
+
+
+def is_dense(weights: Weights) -> bool:
+    for weight in weights:  # noqa: SIM110 - every product asks, and a generator is slower
+        if type(weight) is not ops.Dense:
+            return False
+    return True
+
+
+def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+    weights, adapters = linear
+    if is_dense(weights):
+        y = ops.linear(x, weights, float32)
+    else:
+        y = (packed_linear if type(weights[0]) is ops.Packed else ops.quantised_linear)(x, weights, float32)
+    if adapters:
+        ops.add_low_rank(y, x, adapters)
+    return y
+
+
+def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    weight, eps, bias, offset = norm
+    if bias is None:
+        return ops.rms_norm(x, weight, eps, residual, scale, offset)
+    return ops.layer_norm(x, weight, bias, eps, residual)

@@ -1,0 +1,1 @@
+"""Reads a user's model, and notices whatever would make it compute something else."""

@@ -1,0 +1,94 @@
+"""A decoder with 8-bit or 4-bit copies in place of its matrices, or with an 8-bit cache."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphswitch.choices import PACKED, check_quantisation
+from graphswitch.graphs.identity import placement
+from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.models.checksum import matrix_checksums
+from graphswitch.models.parts import Decoder, Embedding, Linear, Mixture, Mxfp4
+from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops import Dense, Quantised, quantise
+from graphswitch.ops.runtime.scope import Quantisation, Scope
+from graphswitch.ops.runtime.trees import mapped
+
+from .coded import is_coded
+from .copies import cached_copy
+from .lossless import packed
+
+BITS = {"int8": 8, "int4": 4}
+
+
+def checked_quantisation(weights: str | None = None, cache: str | None = None) -> Quantisation:
+    check_quantisation(weights, cache)
+    return Quantisation(weights, cache)
+
+
+def rounding_of(kind: str | None) -> str | None:
+    """The `quantize` option, if it is lossy."""
+    return kind if kind in BITS else None
+
+
+def refuse_in_verify(scope: Scope | None) -> None:
+    """Call it where a model is about to run quantised. Its loss would look like a fault."""
+    if scope is not None and scope.observer is not None:
+        raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
+
+
+def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
+    if kind is not None and (decoder.cache.latent or decoder.foreign is not None):
+        what = "a latent cache" if decoder.cache.latent else "a model that is not on our decoder"
+        raise Unsupported(f"quantize_cache cannot be applied to {what}; leave it out")
+    return decoder if kind is None else decoder._replace(cache=decoder.cache._replace(is_quantised=True))
+
+
+def quantised(decoder: Decoder, kind: str | None) -> Decoder:
+    """The embedding and the output layer get 8 bits in either case. Routers, latent projections and MXFP4 are kept."""
+    if kind is None:
+        return decoder
+    if kind == PACKED:
+        return packed(decoder)
+    if is_coded(decoder):
+        raise Unsupported(
+            "its weights are quantised already, and would only lose by a second rounding; leave out quantize"
+        )
+    copy = partial(_copy, matrix_checksums(decoder))
+
+    def convert(parts: Any, bits: int) -> Any:
+        def rounded(part: Linear | Mixture) -> Linear | Mixture:
+            if isinstance(part, Linear):
+                return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
+            if isinstance(part.up[0], Mxfp4):
+                return part
+            up, down = (tuple(copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
+            return part._replace(up=up, down=down, shared=convert(part.shared, bits))
+
+        return mapped(parts, (Linear, Mixture), rounded)
+
+    def table(embedding: Embedding) -> Embedding:
+        if embedding.position_table is not None or not isinstance(embedding.table, Tensor):
+            return embedding
+        return embedding._replace(table=copy(Dense(embedding.table), 8))
+
+    with outside_inference_mode():
+        if (own := decoder.per_layer) is not None:
+            own = own._replace(embedding=table(own.embedding), projection=convert(own.projection, 8))
+        layers, head = convert(decoder.layers, BITS[kind]), convert(decoder.head, 8)
+        return decoder._replace(embedding=table(decoder.embedding), layers=layers, head=head, per_layer=own)
+
+
+def current_copy(matrix: Tensor, bits: int) -> Quantised:
+    """Of one matrix or stack, as its bytes are now."""
+    with outside_inference_mode(), torch.no_grad():
+        return _copy(matrix_checksums(matrix), Dense(matrix), bits)
+
+
+def _copy(sums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:
+    matrix, bias = weight
+    copy = cached_copy(matrix, bits, sums[placement(matrix)], partial(quantise, Dense(matrix), bits))
+    return copy._replace(bias=None if bias is None else bias.flatten())

@@ -1,1 +1,0 @@
-"""`gs.Engine`: its options, and the models behind it."""

@@ -1,0 +1,47 @@
+"""The checks that `generate` and a direct call of the model both make."""
+
+import torch
+from torch.autograd import forward_ad
+
+from graphswitch.core.media import Array
+from graphswitch.models.parts import Decoder, DeltaNet, ShortConv, is_recurrent
+from graphswitch.models.unsupported import Unsupported
+
+
+def check_plain_run() -> None:
+    """Refuse gradients, tracing and transforms. torch applies them to its own ops, and ours would skip them."""
+    if torch.is_grad_enabled():
+        raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
+    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise Unsupported("the model is being traced or transformed; do that outside the scope")
+
+
+def check_torch_state() -> None:
+    check_plain_run()
+    if torch._C._is_any_autocast_enabled():
+        raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
+
+
+def check_tokens(lowest: int, highest: int, vocab: int) -> None:
+    if lowest < 0 or highest >= vocab:
+        raise IndexError(
+            f"token id {lowest if lowest < 0 else highest} is out of range: the model's ids are 0 to {vocab - 1:,}; "
+            "check that the tokenizer is the model's own"
+        )
+
+
+def check_padding(decoder: Decoder, mask: Array, past: int) -> None:
+    """Stock's recurrent layers take padding as zeros, which changes nothing only while the state is zeros too."""
+    if mask.all() or not is_recurrent(decoder):
+        return
+    if (mask[:, :-1] > mask[:, 1:]).any() or (mask.shape[1] == past + 1 and not mask[:, -1].all()):
+        raise Unsupported("a row has padding after a token, which recurrent layers count; pad on the left")
+    mixers = (layer.attention for layer in decoder.layers)
+    if any(w.bias is not None for a in mixers if isinstance(a, ShortConv | DeltaNet) for w in a.into.weights):
+        raise Unsupported("its recurrent layers have biases, and so count padding; give rows of one length")
+
+
+def asks_for_something(name: str, value: object) -> bool:
+    """False is no request only in a switch that is off by default. `is_causal=False` is one."""
+    is_off_by_default = name.startswith(("output_", "return_")) or name == "synced_gpus"
+    return value is not None and not (value is False and is_off_by_default)

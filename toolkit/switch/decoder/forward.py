@@ -1,0 +1,201 @@
+"""Runs a direct `model(...)` call on our decoder, and gives back what stock transformers would."""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache as remembered
+from typing import Any, get_args
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphswitch.core.media import Array
+from graphswitch.core.scoring import Rows, score_rows
+from graphswitch.core.sharing import core_of
+from graphswitch.graphs import idle
+from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.models.inspection.registry import description_of
+from graphswitch.models.internals import BaseModelOutputWithPast, CausalLMOutputWithPast, DynamicCache, GenerationMixin
+from graphswitch.models.loaded import LoadedModel, load
+from graphswitch.models.parts import Decoder, windows_of
+from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.scope import active_scope
+
+from .body import with_head
+from .checks import asks_for_something, check_padding, check_tokens, check_torch_state
+from .images import ENCODED, coordinates_in, encoded, media_arguments, own_position_ids, read_media
+from .paged_cache import CACHE_NAMES, attach, check_cache, keeps_windows, pages_in
+
+_OUTPUTS = ("MoeCausalLMOutputWithPast", "CausalLMOutputWithCrossAttentions")
+_BODY_OUTPUTS = ("MoeModelOutputWithPast", "BaseModelOutputWithPastAndCrossAttentions")
+_FOR_THE_LOSS = ("labels", "num_items_in_batch", "shift_labels", "ignore_index")
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")  # stock ignores the last
+_OPTIONS = ("use_cache", "return_dict", "output_hidden_states", "logits_to_keep")
+_HONOURED = frozenset((*CACHE_NAMES, *_FOR_THE_LOSS, *_INPUTS, *_OPTIONS))
+
+
+def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """Returns a function that runs the call. Raises Unsupported before anything has been changed."""
+    check_torch_state()
+    goes_on = any(getattr(kwargs.get(name), "get_seq_length", int)() for name in CACHE_NAMES)
+    whole: Any = model if isinstance(model, GenerationMixin) else with_head(model)
+    loaded, config = _loaded(whole, afresh=not goes_on), model.config
+    decoder, names = loaded.decoder, parameters_of(model.__class__)
+    if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
+        raise Unsupported("the call's arguments do not fit the model's forward")
+    defaults = ("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits")
+    given: dict[str, Any] = {
+        name: getattr(config, name, None) or getattr(config.get_text_config(), name, None) for name in defaults
+    }
+    given["return_dict"], of_media = config.return_dict, media_arguments(whole, is_encoded=False)
+    given |= {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
+    for name, value in given.items():
+        if (name not in _HONOURED and name not in of_media and asks_for_something(name, value)) or (
+            name == "output_hidden_states" and not isinstance(value, bool | None)
+        ):
+            raise Unsupported(f"the argument {name} is not supported")
+    cache = next((given[name] for name in CACHE_NAMES if name in given), None)
+    if cache is None and given["use_cache"]:
+        if description_of(whole).keeps_no_cache and not type(model).__module__.startswith("graphswitch."):
+            raise Unsupported("this model's code has a cache of its own kind; pass use_cache=False, or use generate")
+        cache = DynamicCache(config=config)
+    token_ids, vectors = _tokens(decoder, given.get("input_ids"), given.get("inputs_embeds"))
+    past = 0 if cache is None else check_cache(cache, decoder, len(token_ids))
+    mask = _mask(decoder, given.get("attention_mask"), (len(token_ids), past + token_ids.shape[1]))
+    check_padding(decoder, mask, past)
+    if vectors is not None and (of_media or decoder.per_layer is not None):
+        raise Unsupported("this model needs input_ids, not inputs_embeds")
+    if of_media and "position_ids" not in given:
+        given["position_ids"] = own_position_ids(model, given["input_ids"], given)
+    position_ids: Any = given.get("position_ids")
+    is_bare = cache is None and "attention_mask" not in given
+    coordinates = coordinates_in(position_ids, decoder, token_ids.shape)
+    if coordinates is not None:  # the first of four kinds is the only one that can show packed sequences
+        position_ids, is_bare = position_ids[0], is_bare and len(position_ids) == 4
+    positions, media = _positions(decoder, position_ids, mask, past, is_bare), []
+    if coordinates is not None:
+        positions, coordinates = coordinates[0], None if (coordinates == coordinates[0]).all() else coordinates
+    if of_media or coordinates is not None:
+        given = {"use_cache": None, "return_dict": None, "output_hidden_states": None} | encoded(whole, given)
+        media = read_media(whole, decoder, token_ids, mask, coordinates, given)
+    if given["output_hidden_states"] and any(each and each.vectors.shape[1] > 1 for each in media):
+        raise Unsupported("output_hidden_states is not supported with this model's images")
+    keeps_all = cache is not None and keeps_windows(cache, decoder)
+    rows = Rows(token_ids, positions, mask[:, past:], vectors, media, keeps_all)
+
+    def run() -> Any:
+        try:
+            return _run(model, whole, loaded, rows, mask[:, :past], cache, given)
+        finally:
+            idle.trim()
+
+    return run
+
+
+def _loaded(model: Any, afresh: bool) -> LoadedModel:
+    """A hand-written loop calls for every token, so from a model's second call it is kept until the scope closes."""
+    scope = active_scope()
+    assert scope is not None
+    kept: WeakKeyDictionary[Any, LoadedModel | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
+    is_again = model in kept
+    try:
+        loaded = load(model, scope.quantisation, watch=is_again, afresh=afresh)
+    finally:
+        kept[model] = None
+    kept[model] = loaded if is_again else None
+    return loaded
+
+
+def _run(
+    model: Any, whole: Any, loaded: LoadedModel, rows: Rows, past: Array, cache: Any, given: dict[str, Any]
+) -> Any:
+    """`model` is `whole`, or else its body, which gives hidden states in place of logits."""
+    kept, core = given.get("logits_to_keep", 0), core_of(whole, loaded.decoder)
+    core.weight_bytes = loaded.weight_bytes
+    with outside_inference_mode(), torch.no_grad():  # one compile then serves every caller
+        pages = core.in_turn(lambda: pages_in(cache, core.cache, past))
+        columns = None if model is not whole else kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
+        result, hidden, pages = score_rows(core, loaded, pages, rows, columns, bool(given["output_hidden_states"]))
+    if cache is not None:
+        attach(cache, pages)
+    if (scope := active_scope()) is not None and scope.observer is not None:
+        scope.observer.returned_from("model", torch.from_numpy(rows.token_ids), result)
+    fields = {"logits" if model is whole else "last_hidden_state": result, "hidden_states": tuple(hidden) or None}
+    if "labels" in given and model is whole:
+        options = {name: given[name] for name in _FOR_THE_LOSS if name in given}
+        fields["loss"] = model.loss_function(
+            logits=result, vocab_size=model.config.get_text_config().vocab_size, **options
+        )
+    fields |= {f"{modality}_outputs": output for modality, output in (given.get(ENCODED) or {}).items()}
+    kind, cache_name = _output_type(model.__class__, model is whole)
+    output = kind(**fields, **{cache_name: cache})
+    return output.to_tuple() if given["return_dict"] is False else output
+
+
+def _tokens(decoder: Decoder, input_ids: Any, vectors: Any) -> tuple[Array, Tensor | None]:
+    """The ids [rows, tokens]. With `inputs_embeds` they are indices into its flattened rows, which come second."""
+    tensor, dtypes = (vectors, [decoder.dtype]) if input_ids is None else (input_ids, [torch.int64, torch.int32])
+    if (input_ids is None) == (vectors is None) or type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise Unsupported("give either input_ids or inputs_embeds, as a plain tensor")
+    last = () if vectors is None else decoder.final_norm.weight.shape
+    if tensor.ndim < 2 or tensor.shape[2:] != last or not tensor.numel() or tensor.dtype not in dtypes:
+        raise Unsupported("give input_ids as integers [rows, tokens], or inputs_embeds in the model's dtype and width")
+    if tensor.device != decoder.device:
+        raise Unsupported(f"the input is on {tensor.device}, but the model is on {decoder.device}; move it there")
+    if vectors is not None:
+        return np.arange(tensor.shape[:2].numel()).reshape(tensor.shape[:2]), tensor.detach().flatten(0, 1).contiguous()
+    token_ids: Array = tensor.cpu().numpy().astype(np.int64)
+    check_tokens(int(token_ids.min()), int(token_ids.max()), decoder.vocab)
+    return token_ids, None
+
+
+def _mask(decoder: Decoder, given: Any, shape: tuple[int, int]) -> Array:
+    if given is None:
+        return np.ones(shape, bool)
+    if not isinstance(given, Tensor) or given.shape != shape:
+        raise Unsupported("attention_mask must be [rows, cached and new tokens]; other shapes are not supported")
+    mask: Array = given.bool().cpu().numpy().copy()
+    if (mask[:, :-1] > mask[:, 1:]).any() and any(0 < window < shape[1] for window in windows_of(decoder)):
+        raise Unsupported("a row has padding after a token, and is longer than the sliding window; pad on the left")
+    return mask
+
+
+def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bool) -> Array:
+    """In a bare call, with no cache and no mask, stock takes positions that restart to be packed sequences."""
+    shape = len(mask), mask.shape[1] - past
+    if given is None:
+        positions = np.arange(past, mask.shape[1])
+    elif isinstance(given, Tensor) and not given.is_floating_point() and given.shape in (shape, (1, shape[1])):
+        positions = given.cpu().numpy().astype(np.int64)
+        if is_bare and (np.diff(positions) != 1).any():
+            raise Unsupported("position_ids that restart, to pack several sequences into a row, are not supported")
+    else:
+        raise Unsupported("position_ids must be integers in the shape of the input")
+    if decoder.exact_up_to is not None and positions.max() >= decoder.exact_up_to:
+        raise Unsupported(f"the model is supported up to a length of {decoder.exact_up_to:,} tokens")
+    table = decoder.embedding.position_table
+    if table is not None and not 0 <= positions.min() <= positions.max() < len(table):
+        raise IndexError(f"a position is out of range: the model's context is {len(table):,}; give fewer tokens")
+    return np.broadcast_to(positions, shape)
+
+
+@remembered
+def parameters_of(model_class: Any) -> list[str]:
+    """The names of the parameters of `forward` that can be given by position."""
+    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+
+
+@remembered
+def _output_type(model_class: Any, has_head: bool) -> tuple[Any, str]:
+    """The class that the model's own forward returns, and the name of its field for the cache."""
+    home = vars(sys.modules[model_class.__module__])
+    names, usual = (_OUTPUTS, CausalLMOutputWithPast) if has_head else (_BODY_OUTPUTS, BaseModelOutputWithPast)
+    declared = inspect.signature(model_class.forward).return_annotation
+    # An annotation may name one of the usual classes where the code returns a richer one.
+    own = [each for each in get_args(declared) or [declared] if dataclasses.is_dataclass(each) and each is not usual]
+    kind: Any = next(iter(own + [home[name] for name in names if name in home]), usual)
+    return kind, next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_NAMES)

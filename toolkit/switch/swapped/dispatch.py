@@ -1,0 +1,157 @@
+"""Takes over a few of torch's ops in one thread, as autocast does: under a dispatch key that only that thread has on.
+
+So nothing is patched, and every other op costs what it did.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import is_grad_enabled
+from torch._C import _are_functorch_transforms_active as is_transformed
+from torch._C import _is_any_autocast_enabled as is_autocasting
+
+from graphswitch.eager.cpu import has_only_our_kernels, torch_linear
+from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
+from graphswitch.ops.runtime.registry import TORCH
+from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
+
+from .heavy_ops import BMM_AND_CONV, HEAVY_OPS, Swap
+
+T = TypeVar("T")
+
+_C: Any = torch._C
+# torch gives these two keys above autograd no job. The second is for ops that are ours only in some dtypes, since a
+# call that merely passes through Python costs more than a small product.
+_KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+_KEY, _SECOND_KEY = map(_C._dispatch_key_parse, _KEY_NAMES)
+_KEYS, _BELOW = _C.DispatchKeySet(_KEY).add(_SECOND_KEY), _C._dispatch_keyset_full_after(_SECOND_KEY)
+_registering = threading.Lock()
+
+
+class _Shortcut(NamedTuple):
+    """What `linear`'s fast path needs. It is valid only in the scope in which it was made."""
+
+    innermost: Scope | None
+    tallies: Any
+    most_tokens: dict[torch.dtype, int]
+    call: tuple[str, str]
+    run: Callable[..., Any]
+
+
+class _Current(threading.local):
+    swap: Swap | None = None
+    shortcut: _Shortcut | None = None
+    is_own_code = False
+
+
+_current = _Current()
+
+
+def current_swap() -> Swap | None:
+    return _current.swap
+
+
+def is_own_code() -> bool:
+    return _current.is_own_code
+
+
+def as_own_code(run: Callable[[], T]) -> T:
+    """Models that `run` calls run their own code. They are neither traced nor moved to our decoder."""
+    before = _current.is_own_code
+    try:
+        _current.is_own_code = True
+        return run()
+    finally:
+        _current.is_own_code = before
+
+
+def with_swap(swap: Swap | None, run: Callable[[], T]) -> T:
+    """With None, the ops are torch's again. It is no `with` block, since Ctrl-C could skip the end of one."""
+    with _registering:
+        _libraries()
+    before = _current.swap, _current.shortcut
+    try:
+        _current.swap, _current.shortcut = swap, _shortcut_for(swap)
+        with (
+            _C._IncludeDispatchKeyGuard(_KEY),
+            _C._IncludeDispatchKeyGuard(_SECOND_KEY),
+            _C._SetExcludeDispatchKeyGuard(_KEY, swap is None or not swap.takes_any),
+            _C._SetExcludeDispatchKeyGuard(_SECOND_KEY, swap is None or not swap.takes_bmm_and_conv),
+        ):
+            return run()
+    finally:
+        _current.swap, _current.shortcut = before
+
+
+@cache
+def _libraries() -> tuple[Any, Any]:
+    """The kernels stay registered for as long as these live."""
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    for key, table in zip(_KEY_NAMES, (HEAVY_OPS, BMM_AND_CONV), strict=True):
+        others.fallback(torch.library.fallthrough_kernel, key)
+        _let_higher_order_ops_through(_C._dispatch_key_parse(key))
+        for name, ours in table.items():
+            kernel = _kernel(name, ours)
+            aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, key, with_keyset=True)
+    return others, aten
+
+
+def _let_higher_order_ops_through(key: Any) -> None:
+    """`torch.cond`, flex attention and their like are dispatched in Python, which knows nothing of a fallback."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for those that are not imported yet
+    for op in list(torch._ops._higher_order_ops.values()):
+        op.fallthrough(key)
+
+
+def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    stock, excluding, left = getattr(torch.ops.aten, name).default, _C._ExcludeDispatchKeyGuard, {(name, TORCH): 1}
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_autocasting():  # which comes back here with the tensors converted
+            return stock.redispatch(keys & _BELOW, *args, **kwargs)
+        with excluding(_KEYS):
+            swap, scope = _current.swap, active_scope()
+            if swap is None or scope is None or scope.mode == "stock" or is_grad_enabled() or is_transformed():
+                return stock(*args, **kwargs)
+            if (result := ours(swap, *args, **kwargs)) is not None:
+                return result
+            scope.add_calls(left)
+            return stock(*args, **kwargs)
+
+    return kernel
+
+
+def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
+    """A decode step comes through here hundreds of times, so in the usual case C++ makes all of the checks."""
+    stock, excluding, left = torch._C._nn.linear, _C._ExcludeDispatchKeyGuard, ("linear", TORCH)
+
+    def linear(keys: Any, x: Any, matrix: Any, bias: Any = None) -> Any:
+        shortcut = _current.shortcut
+        if shortcut is None or innermost.get() is not shortcut.innermost or is_grad_enabled() or is_autocasting():
+            return general(keys, x, matrix, bias)
+        _, tallies, most, call, run = shortcut
+        if not x.is_cpu or x.is_nested or not (tokens := most.get(x.dtype)):
+            return general(keys, x, matrix, bias)
+        if (rank := x.ndim) > 1 and x.numel() > tokens * x.shape[-1]:
+            with excluding(_KEYS):
+                result, call = stock(x, matrix, bias), left
+        elif (result := run(rank, tokens, x, matrix, bias)) is NotImplemented:
+            return general(keys, x, matrix, bias)
+        for tally in tallies:
+            tally[call] += 1
+        return result
+
+    return linear
+
+
+def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
+    scope = active_scope()
+    if swap is None or swap.rounded or scope is None or not scope.is_fast or scope.audit or not has_only_our_kernels():
+        return None
+    if scope.interceptor not in (None, COMPILED_DEFINITIONS):
+        return None
+    most, (name, run) = {dtype: sizes.tokens for dtype, sizes in swap.limits.on_cpu.items()}, torch_linear()
+    return _Shortcut(innermost.get(), scope.tallies, most, ("linear", name), run)

@@ -1,0 +1,177 @@
+"""torch's heavy ops, written with ours. Each gives None for a call that is better left to torch, errors included."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import graphswitch.ops as ops
+from graphswitch.ops import Dense
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.shapes import FLOATS
+
+from .limits import Limits, limits_in
+from .rounding import RoundedWeights
+
+_PLAIN = (Tensor, nn.Parameter)
+_LEAST_DEPTH = 16  # of a product of two activations; less is an outer product or the like
+_has_stacks: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+class Swap(NamedTuple):
+    limits: Limits
+    rounded: RoundedWeights | None
+    takes_bmm_and_conv: bool
+    takes_any: bool = True  # if not, torch's ops do not even pass through Python
+
+
+def swap_for(model: nn.Module, scope: Scope, rounded: RoundedWeights | None) -> Swap:
+    limits, weight = limits_in(scope), next(model.parameters(), None)
+    if rounded is not None or weight is None or weight.dtype not in FLOATS or torch._C._is_any_autocast_enabled():
+        return Swap(limits, rounded, True)
+    sizes = limits.of(weight)
+    return Swap(limits, None, sizes.takes_bmm_and_conv, any(sizes) or _may_have_experts(model))
+
+
+def _may_have_experts(model: nn.Module) -> bool:
+    if model not in _has_stacks:
+        _has_stacks[model] = any(weight.ndim == 3 for weight in model.parameters())
+    return _has_stacks[model]
+
+
+def _are_alike(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether they are plain tensors that the kernels take, of one dtype and device."""
+    dtype, device = x.dtype, x.device
+    for t in (x, *others):
+        if t is not None and not (
+            type(t) in _PLAIN and t.dtype is dtype and t.device == device and t.layout is torch.strided
+        ):
+            return False
+    return dtype in FLOATS and device.type in ("cpu", "cuda") and not x.is_nested
+
+
+def linear(swap: Swap, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not _are_alike(x, matrix, bias) or matrix.ndim != 2 or not x.ndim:
+        return None
+    (*rows, depth), (outputs, inputs), size = x.shape, matrix.shape, x.numel()
+    if depth != inputs or not (size and outputs) or (bias is not None and bias.shape != (outputs,)):
+        return None
+    if swap.rounded is not None and (copy := swap.rounded.of(matrix)) is not None:
+        return ops.quantised_linear(x.reshape(-1, depth), (copy._replace(bias=bias),)).view(*rows, outputs)
+    if size // depth > swap.limits.of(x).tokens:
+        return None
+    return ops.linear(x.reshape(-1, depth), (Dense(matrix, bias),)).view(*rows, outputs)
+
+
+def mm(swap: Swap, x: Tensor, matrix: Tensor) -> Tensor | None:
+    return addmm(swap, None, x, matrix)
+
+
+def addmm(
+    swap: Swap, bias: Tensor | None, x: Tensor, matrix: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor | None:
+    is_plain = beta == alpha == 1 and x.ndim == matrix.ndim == 2 and _are_alike(matrix) and 1 in matrix.stride()
+    return linear(swap, x, matrix.T, bias) if is_plain else None
+
+
+def bmm(swap: Swap, x: Tensor, matrices: Tensor) -> Tensor | None:
+    if not (_are_alike(x, matrices) and x.ndim == matrices.ndim == 3 and x.numel() and matrices.numel()):
+        return None
+    count, _, depth = x.shape
+    if matrices.shape[:2] != (count, depth) or depth < _LEAST_DEPTH or 1 not in matrices.stride()[1:]:
+        return None
+    y = _routed(swap, x.transpose(0, 1), matrices.mT, None, swap.limits.of(x).takes_bmm_and_conv)
+    return None if y is None else y.transpose(0, 1).contiguous()
+
+
+def grouped_mm(
+    swap: Swap, x: Tensor, matrices: Tensor, ends: Any = None, bias: Any = None, dtype: Any = None
+) -> Tensor | None:
+    """Rows that are sorted by expert, as transformers' experts give them."""
+    if not (_are_alike(x, matrices) and x.ndim == 2 and matrices.ndim == 3 and x.numel() and bias is dtype is None):
+        return None
+    if ends is None or ends.shape != matrices.shape[:1] or x.shape[1] != matrices.shape[1]:
+        return None
+    rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
+    experts = torch.searchsorted(ends[:-1], rows, right=True)[:, None]
+    y = _routed(swap, x[:, None], matrices.mT, experts, len(x) <= swap.limits.for_experts(x) * len(matrices))
+    return None if y is None else y[:, 0]
+
+
+def _routed(swap: Swap, x: Tensor, matrices: Tensor, experts: Tensor | None, pays: bool) -> Tensor | None:
+    if swap.rounded is not None and (copy := swap.rounded.of(matrices)) is not None:
+        return ops.quantised_routed_linear(x, (copy,), experts)
+    return ops.routed_linear(x, (Dense(matrices),), experts) if pays else None
+
+
+def attention(
+    swap: Swap,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if dropout or not (_are_alike(q, keys, values) and q.ndim == keys.ndim == values.ndim == 4):
+        return None
+    (rows, heads, queries, dims), (key_rows, kv_heads, length, key_dims) = q.shape, keys.shape
+    if (key_rows, key_dims) != (rows, dims) or values.shape[:3] != (rows, kv_heads, length):
+        return None
+    if not (q.numel() and values.numel()) or (heads % kv_heads if enable_gqa else heads != kv_heads):
+        return None
+    if queries > swap.limits.of(q).queries:
+        return None
+    if mask is not None:
+        shape = rows, heads, queries, length
+        fits = 2 <= mask.ndim <= 4 and all(a in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False))
+        is_plain = type(mask) in _PLAIN and mask.dtype in (torch.bool, q.dtype, torch.float32)
+        if is_causal or not (fits and is_plain and mask.device == q.device):
+            return None
+        mask = mask.expand(shape)
+    return ops.dense_attention(q, keys, values, dims**-0.5 if scale is None else scale, mask, is_causal)
+
+
+def convolution(
+    swap: Swap,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Tensor | None:
+    """As a linear layer over windows, where that is a vision tower's patches or a speech model's first layers."""
+    if not (_are_alike(x, weight, bias) and x.ndim == weight.ndim and x.shape[1] == weight.shape[1] * groups):
+        return None
+    sizes = weight.shape[2:]
+    stride, padding = ([*each] * (len(sizes) // len(each)) for each in (stride, padding))
+    fits = len(stride) == len(padding) == len(sizes) and min(padding) >= 0 and min(stride) > 0 and x.numel()
+    if not fits or groups != 1 or set(dilation) != {1} or not swap.limits.of(x).takes_bmm_and_conv:
+        return None
+    if any(length + 2 * more < size for length, more, size in zip(x.shape[2:], padding, sizes, strict=True)):
+        return None
+    if len(sizes) > 1 and list(sizes) != stride:  # windows that overlap both ways would take many times the memory
+        return None
+    windows = functional.pad(x, [more for more in padding[::-1] for _ in range(2)]) if any(padding) else x
+    for dim, (size, step) in enumerate(zip(sizes, stride, strict=True), 2):
+        windows = windows.unfold(dim, size, step)
+    y = linear(swap, windows.movedim(1, 1 + len(sizes)).flatten(1 + len(sizes)), weight.flatten(1), bias)
+    return None if y is None else y.movedim(-1, 1).contiguous()
+
+
+HEAVY_OPS: dict[str, Callable[..., Tensor | None]] = {
+    "linear": linear,
+    "mm": mm,
+    "addmm": addmm,
+    "_grouped_mm": grouped_mm,
+    "scaled_dot_product_attention": attention,
+}
+BMM_AND_CONV: dict[str, Callable[..., Tensor | None]] = {"bmm": bmm, "conv1d": convolution, "conv2d": convolution}

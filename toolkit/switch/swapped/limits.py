@@ -1,0 +1,60 @@
+"""Up to which sizes our ops are faster than torch's own.
+
+They go by the device, the instruction set and the dtype, and never by timing, so a call gives the same bits each time.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphswitch.eager.cpu import has_only_our_kernels, select_instruction_set
+from graphswitch.ops.runtime.scope import Scope
+
+_ANY = 2**62
+
+
+class Sizes(NamedTuple):
+    """The most that our ops take."""
+
+    tokens: int  # of a linear layer, or of an expert on average
+    queries: int  # of attention, in each row
+    takes_bmm_and_conv: bool
+
+
+_ALL = Sizes(_ANY, _ANY, True)
+_FLOAT32 = Sizes(96, _ANY, False)
+# Where torch has products for the dtype that we lack or do not beat, we win only while memory is the limit.
+_UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
+_AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
+_AMX_OR_ARM_FLAGS = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
+
+
+class Limits(NamedTuple):
+    on_cpu: dict[torch.dtype, Sizes]
+    on_cuda: Sizes
+    experts_on_cuda: int
+
+    def of(self, x: Tensor) -> Sizes:
+        return self.on_cpu[x.dtype] if x.is_cpu else self.on_cuda
+
+    def for_experts(self, x: Tensor) -> int:
+        return self.on_cpu[x.dtype].tokens if x.is_cpu else self.experts_on_cuda
+
+
+def limits_in(scope: Scope) -> Limits:
+    """`reference` and a user's own kernels are not there for speed, so they take every call."""
+    return _limits(select_instruction_set() if scope.is_fast and has_only_our_kernels() else None)
+
+
+@cache
+def _limits(isa: str | None) -> Limits:
+    if isa is None:
+        return Limits(dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), _ALL, _ANY)
+    has = torch.cpu.get_capabilities().get
+    on_cpu = {torch.float32: _UP_TO_8 if isa in ("portable", "neon_dot") else _FLOAT32}
+    for dtype in _AVX512_FLAGS:
+        is_outmatched = isa == "portable" or any(map(has, _AMX_OR_ARM_FLAGS[dtype]))
+        on_cpu[dtype] = _UP_TO_8 if is_outmatched else _UP_TO_32 if any(map(has, _AVX512_FLAGS[dtype])) else _ALL
+    return Limits(on_cpu, Sizes(0, 0, False), 8)  # on CUDA, torch's experts may read their sizes on the host

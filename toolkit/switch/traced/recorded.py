@@ -1,0 +1,146 @@
+"""Traces a model's step for one bucket, and checks a replay of it against a real step."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from graphswitch.eager.cpu import identities
+from graphswitch.graphs.identity import PLAIN
+from graphswitch.graphs.traces.tracer import NotStatic, trace
+from graphswitch.models.inspection.snapshot import Snapshot
+from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.models.internals import Cache
+from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.tolerance import is_close, model_error, same_values
+from graphswitch.switch.swapped.dispatch import current_swap
+
+from .slot import Slot
+from .state import State, make_plain, make_static, twin_of
+from .step import Step
+
+Call = Callable[[Any, dict[str, Any]], Any]
+"""Runs a model's own code on some arguments."""
+
+is_tracing = ContextVar("graphswitch_tracing", default=False)
+_NONZERO_PADDING = 77.0
+
+
+class TracedStep:
+    """It is traced on a twin of the model, so a step that changes its modules leaves no mark. Raises NotStatic.
+
+    Attributes:
+        checked: the ranges of sizes (`Step.neighbourhood`) in which it has agreed with a real step.
+        read: for each tensor among the arguments, whether the step reads it.
+    """
+
+    def __init__(self, model: Any, call: Call, step: Step, slot: Slot, scope: Scope) -> None:
+        twin, first = twin_of_model(model), len(step.tensors)
+        before, buffers = Snapshot(twin, (), False), slot.buffers
+        cache = twin_of(step.cache, iter(buffers[first:]))
+        layers = State(cache).layers
+        make_static(layers, buffers[-1])
+
+        def run() -> list[Tensor]:
+            leaves, self._structure = tree_flatten(call(twin, step.arguments(buffers[:first], cache)))
+            make_plain(layers)
+            self._replaced, tensors = _replaced_in(State(cache), step.state, buffers[first:])
+            self._leaves = [_source_of(leaf, cache, buffers[:first], tensors) for leaf in leaves]
+            return tensors
+
+        rounded = (swap := current_swap()) and swap.rounded
+        token = is_tracing.set(True)
+        try:
+            self.trace = trace(run, buffers, scope)
+        finally:
+            is_tracing.reset(token)
+        if not before.is_back(twin):
+            raise NotStatic("it keeps a state in its modules")
+        self.read = [value.memory in self.trace.used for value in self.trace.inputs[:first]]
+        if any(v.memory in node.written for node in self.trace.nodes for v in self.trace.inputs[:first]):
+            raise NotStatic("it writes to its arguments")
+        self.checked: set[tuple[int, ...]] = set()
+        self._weights = [value.kept for value in self.trace.outside if value.kept is not None]
+        self._places = identities([], [], self._weights)
+        self._copies = [(matrix, rounded.of(matrix)) for matrix in list(rounded.used.values())] if rounded else []
+
+    def is_current(self) -> bool:
+        rounded = (swap := current_swap()) and swap.rounded
+        is_rounded_alike = all(rounded and _codes(rounded.of(matrix)) is _codes(c) for matrix, c in self._copies)
+        return is_rounded_alike and identities([], [], self._weights) == self._places
+
+    def play(self, slot: Slot, scope: Scope) -> Sequence[Tensor]:
+        held = [weight.untyped_storage() for weight in self._weights]  # noqa: F841 - whatever becomes of the model
+        outputs: Sequence[Tensor] = slot.player.play(scope)
+        return outputs
+
+    def replaced(self, outputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        return dict(zip(self._replaced, outputs, strict=False))
+
+    def result(self, step: Step, outputs: Sequence[Tensor]) -> Any:
+        def leaf(kind: str, value: Any) -> Any:
+            if kind != "output":
+                return step.cache if kind == "cache" else step.tensors[value] if kind == "argument" else value
+            output = outputs[value]
+            return (output[: step.rows] if output.shape[:1] == step.bucket[:1] else output).clone()
+
+        return tree_unflatten([leaf(*each) for each in self._leaves], self._structure)
+
+    def check(self, model: Any, call: Call, step: Step, slot: Slot, scope: Scope) -> None:
+        """Padding must change no bit, and the results must be those of the model's own code, within rounding."""
+        state, runs = step.state, []
+        pairs = zip(state.places, state.tensors, strict=True)
+        cache = twin_of(step.cache, (t if place.kind != "fixed" else t.clone() for place, t in pairs))
+        expected = _tensors(call(model, step.given(cache)))
+        after = State(cache)
+        if after.skeleton != state.skeleton or after.length != state.length + bool(state.length):
+            raise NotStatic("a real step changes its cache in another way than the recording")
+        expected += [
+            t[:, :, -1:] if p.kind == "growing" else t for p, t in zip(after.places, after.tensors, strict=True)
+        ]
+        for padding in (_NONZERO_PADDING, 0):
+            slot.load_arguments(step, self.read)
+            slot.load_state(step, padding)
+            outputs = self.play(slot, scope)
+            runs.append(_tensors(self.result(step, outputs)) + slot.newest(step, self.replaced(outputs)))
+        if not all(map(same_values, *runs)):
+            raise NotStatic("it lets padding into its result")
+        allowed = model_error({t.dtype for t in (*expected, *self._weights) if t.is_floating_point()})
+        if len(runs[1]) != len(expected) or not all(
+            is_close(*pair, allowed) for pair in zip(runs[1], expected, strict=True)
+        ):
+            raise NotStatic("a recording of it did not give a real step's result")
+        self.checked.add(step.neighbourhood)
+
+
+def _replaced_in(after: State, before: State, buffers: Sequence[Tensor]) -> tuple[list[int], list[Tensor]]:
+    if after.skeleton != before.skeleton:
+        raise NotStatic("it changes more in its cache than tensors")
+    replaced = [index for index, tensor in enumerate(after.tensors) if tensor is not buffers[index]]
+    for index in replaced:
+        new, old = after.tensors[index], buffers[index]
+        if after.places[index].kind != "fixed" or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise NotStatic(f"its cache's {after.places[index].name} changes shape")
+    return replaced, [after.tensors[index] for index in replaced]
+
+
+def _source_of(leaf: Any, cache: Cache, arguments: Sequence[Tensor], outputs: list[Tensor]) -> tuple[str, Any]:
+    """Where a part of the result comes from. A new tensor joins the outputs."""
+    if leaf is cache or isinstance(leaf, PLAIN):
+        return ("cache", None) if leaf is cache else ("plain", leaf)
+    if not isinstance(leaf, Tensor):
+        raise NotStatic(f"it returns a {type(leaf).__name__}")
+    if given := [index for index, argument in enumerate(arguments) if argument is leaf]:
+        return "argument", given[0]
+    outputs.append(leaf)
+    return "output", len(outputs) - 1
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _codes(copy: Any) -> Any:
+    return copy and copy.codes
