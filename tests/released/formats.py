@@ -5,10 +5,11 @@ from pathlib import Path
 
 import tiny
 import torch
-from released.surface import app
 from typer.testing import CliRunner
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+from graphswitch.cli import app
+
+RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))
 GENERATE = ["generate", "--model", "model", "--device", "cpu", "--max-new-tokens", "3"]
 
 
@@ -18,7 +19,7 @@ def save_model(seed):
 
 
 def run(*arguments, status=0):
-    done = CliRunner().invoke(app(), arguments, catch_exceptions=False)
+    done = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert done.exit_code == status, done.output
     return done
 
@@ -47,3 +48,16 @@ def verify_logits():
     """The folders differ, so that the JSON has a fault and flips."""
     spoil_logits("logits", "spoilt", 1)
     return run("verify", "--logits", "logits", "spoilt", "--json", status=1).stdout
+
+
+def lost_fields(stored, today, path="$"):
+    """The places in a JSON value that a later one lacks, or gives another type."""
+    if type(today) is not type(stored):
+        return [f"{path} was {type(stored).__name__}, and is {type(today).__name__}"]
+    if isinstance(stored, dict):
+        gone = [f"{path}.{key} is gone" for key in stored if key not in today]
+        kept = [key for key in stored if key in today]
+        return gone + [line for key in kept for line in lost_fields(stored[key], today[key], f"{path}.{key}")]
+    if isinstance(stored, list) and stored:
+        return lost_fields(stored[0], today[0], f"{path}[0]") if today else [f"{path} is empty"]
+    return []

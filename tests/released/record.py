@@ -1,4 +1,4 @@
-"""Records the installed release's interface and file formats, in a new folder named for its version.
+"""Records the installed release's file formats, in a new folder named for its version.
 
 Usage, at the release's commit: PYTHONPATH=tests python -m released.record
 
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from released import formats, surface
+from released import formats
 
 import graphswitch as gs
 
@@ -48,8 +48,6 @@ def record(folder):
     if folder.exists():
         raise SystemExit(f"{folder} is recorded already; a new release needs a new version")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        entries = [f"  {json.dumps(name)}: {json.dumps(facts)}" for name, facts in surface.describe().items()]
-        Path("surface.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
         formats.save_model(seed=0)
         write_lines("prompts.jsonl", PROMPTS)
         formats.generate("prompts.jsonl", "results.jsonl", "--save-logits", "logits")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-USERS_EXTRAS = ("testing", "cuda", "lora", "serve")
+USERS_EXTRAS = ("testing", "cuda", "lora", "serve", "embeddings")
 DISTRIBUTIONS = {
     "cupy": "cupy-cuda13x",
     "PIL": "pillow",
@@ -22,7 +22,9 @@ def normalised(name):
 def declared():
     project = PYPROJECT["project"]
     groups = [project["dependencies"], *(project["optional-dependencies"][extra] for extra in USERS_EXTRAS)]
-    return {normalised(re.match(r"[\w.-]+", requirement)[0]) for group in groups for requirement in group}
+    return {normalised(re.match(r"[\w.-]+", requirement)[0]) for group in groups for requirement in group} - {
+        "graphswitch"
+    }
 
 
 def distributions_in(source):

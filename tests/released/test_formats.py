@@ -9,8 +9,7 @@ import pytest
 import torch
 from quantised_files import coded_weights
 from released import formats
-from released.compatibility import lost_fields
-from released.formats import generate, json_lines
+from released.formats import generate, json_lines, lost_fields
 
 import graphswitch as gs
 from graphswitch.ops.quantised import matrices_of

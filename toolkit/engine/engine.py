@@ -18,7 +18,7 @@ from graphswitch.core.kv.kv_cache import BLOCK_SIZE
 from graphswitch.core.request import Request
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.core.speculation import MOST_DRAFTS
-from graphswitch.core.step_sizes import ON_CPU, is_remote
+from graphswitch.core.step_sizes import is_remote
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.models.quantised.quantising import checked_quantisation
 from graphswitch.ops.runtime.report import Report
@@ -50,13 +50,6 @@ from .request_state import RequestState
 from .requests import checked_params, context_of, new_request
 
 _MOST_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
-
-
-class _ByDevice(int):
-    """Marks the default of `max_prefill_tokens`. It reads as the CPU's number, but the scheduler picks by device."""
-
-
-_BY_DEVICE = _ByDevice(ON_CPU.prefill_tokens)
 
 
 class Engine:
@@ -96,7 +89,7 @@ class Engine:
         *,
         mode: str | None = None,
         max_batch_size: int = 64,
-        max_prefill_tokens: int = _BY_DEVICE,
+        max_prefill_tokens: int | None = None,
         block_size: int = BLOCK_SIZE,
         num_blocks: int | None = None,
         prefix_cache: bool = True,
@@ -126,8 +119,7 @@ class Engine:
             self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
             self.report = Report(self._mode_config().mode)
             most_rows = checks.integer("max_batch_size", max_batch_size, 1)
-            is_given = max_prefill_tokens is not _BY_DEVICE
-            chunk = checks.integer("max_prefill_tokens", max_prefill_tokens, 1) if is_given else 0
+            chunk = 0 if max_prefill_tokens is None else checks.integer("max_prefill_tokens", max_prefill_tokens, 1)
             checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)

@@ -23,20 +23,13 @@ _RANGES = {
 }
 
 
-class _NotGiven(float):
-    """Marks the default temperature, so that `top_p` alone can be told from `top_p` with a temperature of 0."""
-
-
-_GREEDY = _NotGiven(0)
-
-
 @dataclass(frozen=True)
 class SamplingParams:
     """How a request picks its tokens and when it ends. A bad value is refused here, by its field's name.
 
     Attributes:
         max_new_tokens: the output also ends at the model's context.
-        temperature: 0 is greedy.
+        temperature: 0 is greedy, as is leaving it out.
         top_k, top_p, min_p: off at 0, 1 and 0. They need a temperature.
         seed: by default, one is drawn from torch's generator for each sampled request.
         stop: a string, or several. The text ends before the first that appears.
@@ -60,7 +53,7 @@ class SamplingParams:
     """
 
     max_new_tokens: int = 256
-    temperature: float = _GREEDY
+    temperature: float = None  # type: ignore[assignment]  # it is a number once it has been checked
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -91,7 +84,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = vars(self)
-        has_temperature = not isinstance(self.temperature, _NotGiven)
+        has_temperature = fields["temperature"] is not None
+        if not has_temperature:
+            fields["temperature"] = 0.0
         for name in _FILTERS:  # None is off, as in transformers
             fields[name] = getattr(SamplingParams, name) if fields[name] is None else fields[name]
         for name, (low, high) in _RANGES.items():

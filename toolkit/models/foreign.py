@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from graphswitch.ops import Dense
 from graphswitch.ops.packing import locate_tokens
 from graphswitch.ops.runtime.dlpack import as_tensor
 
@@ -74,6 +75,21 @@ class ForeignModel:
         raise NotImplementedError
 
 
+def opaque_decoder(
+    forward: Any, no_table: Tensor, cache: CacheShape, context: int | None, weights: Sequence[Tensor] = ()
+) -> Decoder:
+    """A model that computes its own steps. `no_table` is [vocab, 0], and gives the vocabulary, dtype and device."""
+    return Decoder(
+        embedding=Embedding(no_table),
+        layers=(),
+        final_norm=Norm(no_table, 0),
+        head=Head(Linear(tuple(map(Dense, weights)))),
+        cache=cache,
+        context=context,
+        foreign=forward,
+    )
+
+
 def read_foreign(model: ForeignModel) -> Decoder:
     sizes = {name: getattr(model, name, None) for name in ("layers", "vocab_size", "kv_heads")}
     for name, size in (sizes | {"head_dim or latent_dim": model.latent_dim or model.head_dim}).items():
@@ -95,7 +111,7 @@ def read_foreign(model: ForeignModel) -> Decoder:
 
     nothing = torch.empty(model.vocab_size, 0, dtype=getattr(torch, model.dtype), device=model.device)
     shape = CacheShape(model.layers, model.kv_heads, model.latent_dim or model.head_dim, model.latent_dim)
-    return Decoder(Embedding(nothing), (), Norm(nothing, 0), Head(Linear(())), shape, (), model.context, None, forward)
+    return opaque_decoder(forward, nothing, shape, model.context)
 
 
 def dense_mask(step: Step) -> Tensor:

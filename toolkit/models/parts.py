@@ -266,7 +266,6 @@ class Decoder(NamedTuple):
     cache: CacheShape
     ropes: tuple[Rope, ...] = ()
     context: int | None = None  # the most tokens that the model is meant for
-    exact_up_to: int | None = None  # past this many, the model does something that we do not
     foreign: Callable[..., Any] | None = None  # another framework's forward pass, in place of all the weights
     per_layer: PerLayerEmbedding | None = None
 
@@ -287,7 +286,7 @@ class Decoder(NamedTuple):
     @property
     def most_positions(self) -> int | None:
         """The length past which it cannot run at all."""
-        return self.exact_up_to if self.embedding.position_table is None else len(self.embedding.position_table)
+        return None if self.embedding.position_table is None else len(self.embedding.position_table)
 
     @property
     def stretches_from(self) -> int | None:

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import uvicorn
@@ -56,4 +57,6 @@ def _embedder(model: str, options: dict[str, Any]) -> Embedder:
     if unused := sorted(options.keys() - {*_FOR_EMBEDDING}):
         flag = "no-prefix-cache" if unused[0] == "prefix_cache" else unused[0].replace("_", "-")
         raise ValueError(f"--{flag} does not apply to an embedding model; leave it out")
+    if find_spec("sentence_transformers") is None:
+        raise ValueError("an embedding model needs more packages; pip install 'graphswitch[embeddings]'")
     return Embedder(model, options["mode"], *(options.get(name) for name in _FOR_EMBEDDING[1:]))

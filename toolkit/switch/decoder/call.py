@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from graphswitch.core.media import Media
-from graphswitch.core.request import FOREVER
 from graphswitch.core.sharing import SharedCore, core_of
 from graphswitch.core.speculation import Speculator
 from graphswitch.models.inspection.provenance import is_library_code
@@ -119,8 +118,6 @@ def prepare(
         raise Unsupported("input_ids does not begin with the cached tokens")
     if any(windows_of(decoder)) and (mask[:, :-1] > mask[:, 1:]).any():
         raise Unsupported("a sliding window counts padding")
-    if decoder.exact_up_to is not None and (generation_config.max_length or FOREVER) - 1 > decoder.exact_up_to:
-        raise Unsupported("the output may pass the length up to which the model is supported")
     if coordinates is not None and (coordinates[..., -1] != coordinates[0, :, -1]).any():
         raise Unsupported("a prompt ends within an image")
     check_padding(decoder, real := mask.cpu().numpy(), past)

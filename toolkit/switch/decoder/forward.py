@@ -174,8 +174,6 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
             raise Unsupported("position_ids that restart, to pack several sequences into a row, are not supported")
     else:
         raise Unsupported("position_ids must be integers in the shape of the input")
-    if decoder.exact_up_to is not None and positions.max() >= decoder.exact_up_to:
-        raise Unsupported(f"the model is supported up to a length of {decoder.exact_up_to:,} tokens")
     table = decoder.embedding.position_table
     if table is not None and not 0 <= positions.min() <= positions.max() < len(table):
         raise IndexError(f"a position is out of range: the model's context is {len(table):,}; give fewer tokens")

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.models.foreign import opaque_decoder
 from graphswitch.models.inspection.reading import check_kernels_exist, check_untouched, walk
 from graphswitch.models.inspection.twin import twin_of_model
 from graphswitch.models.internals import PreTrainedConfig
-from graphswitch.models.parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
+from graphswitch.models.parts import CacheShape, Decoder
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.unsupported import Unsupported
-from graphswitch.ops import Dense
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.tolerance import is_close, model_error
 
@@ -98,8 +98,7 @@ def read_own_code(model: Any, reason: str) -> Decoder:
         said = cause if isinstance(error, Unsupported) else f"{type(error).__name__}: {cause}"
         raise Unsupported(f"{name} does not run on packed tokens, since {said}") from None
     nothing = torch.empty(vocab, 0, dtype=model.dtype, device=model.device)
-    weights = Linear(tuple(Dense(tensor) for tensor in (*model.parameters(), *model.buffers())))
-    return Decoder(Embedding(nothing), (), Norm(nothing, 0), Head(weights), shape, (), _context(config), None, own)
+    return opaque_decoder(own, nothing, shape, _context(config), [*model.parameters(), *model.buffers()])
 
 
 def _probe(model: Any, own: OwnCode) -> tuple[CacheShape, int]:
