@@ -14,7 +14,7 @@ from turns import SMALL, TEXT, alternating, in_turn, run_parts, seconds_of
 
 import graphswitch as gs
 from graphswitch.eager.cpu import with_team
-from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.models.inspection.shallow_copy import shallow_copy
 
 MODES = ("eager", "replay")
 TOKENS = 48
@@ -39,7 +39,7 @@ def compare(
 ) -> None:
     runs = {mode: partial(timed, partial(model.generate, **inputs), mode) for mode in ("stock", *MODES)} | more
     if compiles:
-        twin = twin_of_model(model)
+        twin = shallow_copy(model)
         twin.forward = _with_compiled_decode(twin.forward)
         runs["compiled"] = partial(timed, partial(twin.generate, **inputs), "stock", cache_implementation="static")
     waits = {label: seconds_of(run) for label, run in runs.items()}

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-LEAST_DEFAULT = 512 * 2**20
+MIN_DEFAULT = 512 * 2**20
 
 
 class Keeper(Protocol):
@@ -37,7 +37,7 @@ def keepers() -> list[Keeper]:
 
 
 def limit() -> int:
-    return max(LEAST_DEFAULT, sum(keeper.weight_bytes for keeper in keepers()) // 4) if _limit is None else _limit
+    return max(MIN_DEFAULT, sum(keeper.weight_bytes for keeper in keepers()) // 4) if _limit is None else _limit
 
 
 def trim() -> None:

@@ -15,7 +15,7 @@ _LARGE = 1 << 18  # bytes
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
-def returnable(shape: Sequence[int], dtype: torch.dtype, device: torch.device, is_filled: bool = False) -> Tensor:
+def mmap_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, is_filled: bool = False) -> Tensor:
     """Unwritten. On the CPU it is mapped, since malloc may keep what is freed. Raises MemoryError.
 
     If it `is_filled` at once, its pages are had together, which is quicker than one by one.
@@ -53,6 +53,6 @@ class Slabs:
             return 0
         fitting = (slab for address, slab in self._slabs.items() if len(slab) >= size and address not in taken)
         if (slab := min(fitting, key=len, default=None)) is None:
-            slab = returnable([size], torch.uint8, torch.device("cpu"))
+            slab = mmap_empty([size], torch.uint8, torch.device("cpu"))
         taken[slab.data_ptr()] = self._slabs[slab.data_ptr()] = slab
         return slab.data_ptr()

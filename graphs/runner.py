@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from graphswitch.ops.runtime.integers import round_up
 from graphswitch.ops.runtime.scope import Scope
 
 from .cpu import CpuRecording
@@ -23,7 +24,7 @@ MAX_IDLE_BUCKETS = 256
 def padded_rows(rows: int) -> int:
     """1, 2, 4, 6, ... 16, 20, ... 32, 40, ...: a padding row costs as much as a real one, so the steps are fine."""
     step = 1 << max(1, (rows - 1).bit_length() - 3)
-    return rows if rows < 2 else -(-rows // step) * step
+    return rows if rows < 2 else round_up(rows, step)
 
 
 class Bucket:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .runtime.draw import Draw
+from .runtime.integers import ceil_div
 from .runtime.registry import op
 from .runtime.shapes import TensorType, bind_dims, check_range
 
@@ -40,7 +41,7 @@ class Affine(NamedTuple):
 
     @property
     def matrices(self) -> int:
-        return self.codes.shape[0] // -(-self.outputs // TILE)
+        return self.codes.shape[0] // ceil_div(self.outputs, TILE)
 
 
 def whole_codes(codes: Tensor) -> Tensor:
@@ -80,9 +81,9 @@ def affine_embedding(
 def check_affine(w: Affine, inputs: int) -> None:
     given = {name: getattr(w, name) for name in _TYPES if name in ("codes", "scales") or getattr(w, name) is not None}
     dims = bind_dims({name: _TYPES[name] for name in given}, given)
-    if dims["bits"] not in MIDDLES or inputs < 1 or dims["groups"] != -(-inputs // GROUP):
+    if dims["bits"] not in MIDDLES or inputs < 1 or dims["groups"] != ceil_div(inputs, GROUP):
         raise ValueError(f"codes of shape {list(w.codes.shape)} are not 4, 5, 6 or 8 bits for {inputs} inputs")
-    if type(w.span) is not int or w.span < 1 or dims["blocks"] != -(-dims["groups"] // w.span):
+    if type(w.span) is not int or w.span < 1 or dims["blocks"] != ceil_div(dims["groups"], w.span):
         raise ValueError(f"{dims['blocks']} blocks of {w.span!r} groups do not make {dims['groups']} groups")
     if not all(tensor.is_contiguous() for tensor in given.values()) or dims.get("inputs", inputs) != inputs:
         raise ValueError("codes, scales, steps and order must be contiguous, and an order must have every input")
@@ -97,12 +98,12 @@ def _check(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, steps:
 
 
 def draw_affine(draw: Draw, matrices: int, outputs: int, inputs: int) -> Affine:
-    tiles, groups = matrices * -(-outputs // TILE), -(-inputs // GROUP)
+    tiles, groups = matrices * ceil_div(outputs, TILE), ceil_div(inputs, GROUP)
     bits, span, has_steps = draw.choice(list(MIDDLES)), draw.choice([1, 2, 8]), draw.flag()
     codes = draw.integers(tiles * groups * bits * 64, low=draw.choice([0, 0, 255]), end=256).to(torch.uint8)
     steps = draw.integers(tiles * groups * 2 * TILE, low=-128, end=128).to(torch.int8).view(tiles, groups, 2, TILE)
     size = inputs**-0.5 / 2**bits / (64 if has_steps else 1)
-    scales = draw.floats(tiles, -(-groups // span), 2, TILE, dtype=torch.float32, scale=size)
+    scales = draw.floats(tiles, ceil_div(groups, span), 2, TILE, dtype=torch.float32, scale=size)
     scales = scales * torch.tensor([[1], [1 if bits == 6 else 2 ** (bits - 1)]])
     return Affine(
         draw.place(codes.reshape(tiles, groups, bits, 64), dense=True),

@@ -11,7 +11,7 @@ from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
 
-_MOST_SCORES = 2**24  # past so many, unwritten slots are left out; a GPU's padded tables have a million
+_MAX_SCORES = 2**24  # past so many, unwritten slots are left out; a GPU's padded tables have a million
 ATTENTION_SHAPES = {
     "q": "T[tokens, heads, head_dim]",
     "key_cache": CACHE_SHAPES["key_cache"],
@@ -59,7 +59,7 @@ def attend(
     key_row = torch.arange(rows, device=q.device).repeat_interleave(width * block_size)
     key_position = torch.arange(width * block_size, device=q.device).repeat(rows)
     written = key_position < seq_lens[key_row]
-    if _can_be_read(written) and tokens * heads * written.shape[0] > _MOST_SCORES:
+    if _can_be_read(written) and tokens * heads * written.shape[0] > _MAX_SCORES:
         key_row, key_position, written = key_row[written], key_position[written], written[written]
     block = torch.where(written, block_tables[key_row, key_position // block_size], 0)
     k = key_cache[block, :, :, key_position % block_size].float()  # [keys, kv_heads, head_dim]

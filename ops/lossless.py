@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .matmul import Dense, linear
 from .runtime.draw import Draw
+from .runtime.integers import ceil_div
 from .runtime.registry import op
 
 ROWS, COLUMNS = 8, 32  # of a tile; what the inputs must divide by
@@ -44,7 +45,7 @@ def pack(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     outputs, inputs = matrix.shape
     if matrix.dtype != torch.bfloat16 or not matrix.is_cpu or matrix.stride(1) != 1 or inputs % COLUMNS:
         return None
-    bits, tiles = matrix.detach().view(torch.int16), -(-outputs // ROWS)
+    bits, tiles = matrix.detach().view(torch.int16), ceil_div(outputs, ROWS)
     exponents = bits[:: 1 + matrix.numel() // _CHUNK] >> 7 & 255
     lowest = int(exponents.flatten().bincount(minlength=256).unfold(0, 16, 1).sum(1).argmax())
     words = matrix.new_empty(3, tiles, inputs, dtype=torch.int32)

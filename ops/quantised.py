@@ -13,6 +13,7 @@ from .affine import Affine, affine_tiles, check_affine, draw_affine, whole_codes
 from .experts import ROUTED_SHAPES, check_routes, chosen, draw_routes
 from .matmul import Dense, linear
 from .runtime.draw import Draw
+from .runtime.integers import ceil_div
 from .runtime.registry import op
 from .runtime.shapes import TensorType, bind_dims, check_range
 
@@ -34,10 +35,10 @@ class Quantised(NamedTuple):
 
     @property
     def matrices(self) -> int:
-        return self.codes.shape[0] // -(-self.outputs // TILE)
+        return self.codes.shape[0] // ceil_div(self.outputs, TILE)
 
 
-Coded = Quantised | Affine
+QuantisedWeight = Quantised | Affine
 
 
 def _tiles(codes: Tensor, scales: Tensor) -> Tensor:
@@ -47,17 +48,17 @@ def _tiles(codes: Tensor, scales: Tensor) -> Tensor:
     return weights.permute(0, 3, 1, 2, 4).flatten(2)
 
 
-def matrices_of(w: Coded) -> Tensor:
+def matrices_of(w: QuantisedWeight) -> Tensor:
     """In float32, as [matrices, outputs, padded inputs], with the columns in the order in which they are stored."""
     tiles = _tiles(w.codes, w.scales) if isinstance(w, Quantised) else affine_tiles(w.codes, w.scales, w.steps, w.span)
     return tiles.reshape(w.matrices, -1, GROUP * w.codes.shape[1])[:, : w.outputs]
 
 
-def _rounded(x: Tensor, w: Coded) -> Tensor:
+def _rounded(x: Tensor, w: QuantisedWeight) -> Tensor:
     """In the weight's order, padded, and with each group of each token rounded to 255 levels."""
     x = x[..., w.order] if isinstance(w, Affine) and w.order is not None else x
     groups: Tensor = functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).unflatten(
-        -1, (-(-x.shape[-1] // GROUP), GROUP)
+        -1, (ceil_div(x.shape[-1], GROUP), GROUP)
     )
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     step = largest / torch.full_like(largest, 127)
@@ -65,7 +66,7 @@ def _rounded(x: Tensor, w: Coded) -> Tensor:
 
 
 @op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
-def quantised_linear(x: Tensor, weights: Sequence[Coded | Dense], float32: bool = False) -> Tensor:
+def quantised_linear(x: Tensor, weights: Sequence[QuantisedWeight | Dense], float32: bool = False) -> Tensor:
     """As `linear`, but for a quantised weight x is first rounded to 8 bits, with a scale for each 32 of each token."""
     outputs = [
         linear.definition(x, [w], True)
@@ -78,7 +79,7 @@ def quantised_linear(x: Tensor, weights: Sequence[Coded | Dense], float32: bool 
 
 @op(shapes=ROUTED_SHAPES, sums_over="inputs", invariant_over="tokens")
 def quantised_routed_linear(
-    x: Tensor, weights: Sequence[Coded], experts: Tensor | None = None, parts: int = 1
+    x: Tensor, weights: Sequence[QuantisedWeight], experts: Tensor | None = None, parts: int = 1
 ) -> Tensor:
     """As `routed_linear`, with x rounded as in `quantised_linear`."""
     stacks = [
@@ -97,15 +98,15 @@ def quantised_embedding(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden
 
 
 def _check_packing(codes: Tensor, scales: Tensor, inputs: int) -> None:
-    if codes.shape[2] not in (4, 8) or inputs < 1 or codes.shape[1] != -(-inputs // GROUP):
+    if codes.shape[2] not in (4, 8) or inputs < 1 or codes.shape[1] != ceil_div(inputs, GROUP):
         raise ValueError(f"codes of shape {list(codes.shape)} are not 4 or 8 bits for {inputs} inputs")
     if not codes.is_contiguous() or not scales.is_contiguous():
         raise ValueError("codes and scales must be contiguous")
 
 
-def _check_weights(x: Tensor, weights: Sequence[Any], allowed: Any = Coded) -> None:
+def _check_weights(x: Tensor, weights: Sequence[Any], allowed: Any = QuantisedWeight) -> None:
     is_list = isinstance(weights, list | tuple) and all(isinstance(w, allowed) for w in weights)
-    if not is_list or not any(isinstance(w, Coded) for w in weights):
+    if not is_list or not any(isinstance(w, QuantisedWeight) for w in weights):
         raise TypeError("weights must be a list of one or more results of gs.ops.quantise")
     for w in weights:
         if isinstance(w, Dense):
@@ -116,21 +117,21 @@ def _check_weights(x: Tensor, weights: Sequence[Any], allowed: Any = Coded) -> N
         else:
             bind_dims(_TYPES, w._asdict())
             _check_packing(w.codes, w.scales, x.shape[-1])
-        if w.outputs < 1 or len(w.codes) % -(-w.outputs // TILE) or w.codes.device != x.device:
+        if w.outputs < 1 or len(w.codes) % ceil_div(w.outputs, TILE) or w.codes.device != x.device:
             raise ValueError(f"{len(w.codes)} tiles on {w.codes.device} are not {w.outputs} outputs on x's device")
         if w.bias is not None and (w.bias.shape, w.bias.dtype) != ((w.matrices * w.outputs,), x.dtype):
             raise ValueError(f"bias must be {w.matrices * w.outputs} values in x's dtype")
 
 
 @quantised_linear.check
-def _check_linear(x: Tensor, weights: Sequence[Coded | Dense], float32: bool) -> None:
-    _check_weights(x, weights, Coded | Dense)
+def _check_linear(x: Tensor, weights: Sequence[QuantisedWeight | Dense], float32: bool) -> None:
+    _check_weights(x, weights, QuantisedWeight | Dense)
     if any(weight.matrices != 1 for weight in weights if not isinstance(weight, Dense)):
         raise ValueError("each weight must be one matrix; for a stack, use quantised_routed_linear")
 
 
 @quantised_routed_linear.check
-def _check_routed(x: Tensor, weights: Sequence[Coded], experts: Tensor | None, parts: int) -> None:
+def _check_routed(x: Tensor, weights: Sequence[QuantisedWeight], experts: Tensor | None, parts: int) -> None:
     _check_weights(x, weights)
     check_routes(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
 
@@ -141,12 +142,12 @@ def _check_embedding(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: i
     check_range("token_ids", token_ids, 0, len(codes) * TILE)
 
 
-def _draw_coded(draw: Draw, *sizes: int) -> Coded:
+def _draw_coded(draw: Draw, *sizes: int) -> QuantisedWeight:
     return (draw_affine if draw.flag() else _draw_weight)(draw, *sizes)
 
 
 def _draw_weight(draw: Draw, matrices: int, outputs: int, inputs: int) -> Quantised:
-    shape, bits = (matrices * -(-outputs // TILE), -(-inputs // GROUP)), draw.choice([8, 4])
+    shape, bits = (matrices * ceil_div(outputs, TILE), ceil_div(inputs, GROUP)), draw.choice([8, 4])
     codes = draw.integers(shape[0] * shape[1] * bits * 64, low=draw.choice([0, 0, 255]), end=256).to(torch.uint8)
     scales = draw.floats(*shape, TILE, dtype=torch.float32, scale=inputs**-0.5 / 2 ** (bits - 1)).half()
     packed = (draw.place(part, dense=True) for part in (codes.reshape(*shape, bits, 64), scales))

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from .matmul import Dense
 from .quantised import GROUP, TILE, Quantised
+from .runtime.integers import ceil_div
 
 # The codes that a group's largest weight is tried at, below the middle one. The lowest code is one further out than
 # the highest, so the largest weight goes on that side, whatever its sign.
@@ -24,7 +25,7 @@ def quantise(weight: Dense, bits: int) -> Quantised:
         raise TypeError("quantise takes a gs.ops.Dense whose matrix is [outputs, inputs], or a stack of those")
     stack = weight.matrix if weight.matrix.ndim == 3 else weight.matrix[None]
     outputs, inputs = stack.shape[1:]
-    shape = len(stack), -(-outputs // TILE), -(-inputs // GROUP)
+    shape = len(stack), ceil_div(outputs, TILE), ceil_div(inputs, GROUP)
     codes, scales = (
         stack.new_empty(*shape, bits, 64, dtype=torch.uint8),
         stack.new_empty(*shape, TILE, dtype=torch.half),

@@ -9,7 +9,7 @@ from .runtime.draw import Draw
 from .runtime.registry import op
 
 SCORINGS = ("softmax", "sigmoid")  # in the kernels' order
-MOST_EXPERTS = 1024
+MAX_EXPERTS = 1024
 
 
 @op(shapes={"logits": "float[tokens, experts]", "bias": "float[experts]"}, sums_over="experts", invariant_over="tokens")
@@ -62,8 +62,8 @@ def _check(logits: Tensor, top_k: int, scoring: str, *rest: Any) -> None:
     experts, (groups, kept) = logits.shape[1], rest[-2:] or (1, 1)
     if scoring not in SCORINGS:
         raise ValueError(f"scoring must be one of {', '.join(SCORINGS)}, but is {scoring!r}")
-    if not 1 <= experts <= MOST_EXPERTS:
-        raise ValueError(f"there must be 1 to {MOST_EXPERTS:,} experts, but there are {experts:,}")
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"there must be 1 to {MAX_EXPERTS:,} experts, but there are {experts:,}")
     if not 1 <= kept <= groups or experts % groups or (groups > 1 and experts < 2 * groups):
         raise ValueError(f"cannot keep {kept} of {groups} equal groups, each of two or more of the {experts} experts")
     if not 1 <= top_k <= experts // groups * kept:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .penalties import check_vocabulary
 from .runtime.draw import Draw
+from .runtime.integers import ceil_div
 from .runtime.registry import op
 
 
@@ -46,7 +47,7 @@ def _check(logits: Tensor, masks: Tensor, *_: Any) -> None:
 def _inputs(draw: Draw) -> dict[str, Any]:
     rows, vocab = draw.size(0, 5), draw.size(1, draw.choice([20, 1500]))
     ids = draw.permutation(vocab + 2)[: draw.size(0, 9)] - 1
-    masks = draw.integers(rows, draw.choice([-(-vocab // 8) + draw.size(0, 3), 0]), low=0, end=256)
+    masks = draw.integers(rows, draw.choice([ceil_div(vocab, 8) + draw.size(0, 3), 0]), low=0, end=256)
     return {
         "logits": draw.floats(rows, vocab, dtype=torch.float32),
         "masks": draw.place(masks.to(torch.uint8)),

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from .affine import GROUP, MIDDLES, TILE
 from .runtime.draw import Draw
+from .runtime.integers import ceil_div
 from .runtime.registry import op
 
 
@@ -30,7 +31,7 @@ def tile_codes(rows: Tensor, tiles: Tensor, in_pairs: bool = False) -> None:
 @tile_codes.check
 def _check(rows: Tensor, tiles: Tensor, in_pairs: bool) -> None:
     count, groups, bits, _ = tiles.shape
-    fits = (count, groups * GROUP) == (-(-len(rows) // TILE), rows.shape[1] * (1 + in_pairs))
+    fits = (count, groups * GROUP) == (ceil_div(len(rows), TILE), rows.shape[1] * (1 + in_pairs))
     if not fits or bits not in ((4,) if in_pairs else MIDDLES) or not (rows.is_contiguous() and tiles.is_contiguous()):
         raise ValueError(f"contiguous rows {list(rows.shape)} must fill contiguous tiles {list(tiles.shape)}")
 
@@ -40,5 +41,5 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     outputs, groups, bits = draw.size(1, 40), draw.size(1, 5), draw.choice(list(MIDDLES))
     in_pairs = bits == 4 and draw.flag()
     rows = draw.integers(outputs, groups * GROUP // (1 + in_pairs), low=0, end=256).to(torch.uint8)
-    tiles = torch.full((-(-outputs // TILE), groups, bits, 64), 7, dtype=torch.uint8)
+    tiles = torch.full((ceil_div(outputs, TILE), groups, bits, 64), 7, dtype=torch.uint8)
     return {"rows": draw.place(rows, dense=True), "tiles": draw.place(tiles, dense=True), "in_pairs": in_pairs}

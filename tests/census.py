@@ -18,7 +18,7 @@ import graphswitch as gs
 FILE = Path(__file__).parents[1] / "docs" / "census.json"
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCAB, STEPS = 200, 8
-_MOST_WEIGHTS = 30_000_000
+_MAX_WEIGHTS = 30_000_000
 
 _NAMES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
@@ -103,7 +103,7 @@ def build(model_type):
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             config = model_class.config_class(**_shrunk(model_class.config_class, variant))
             with torch.device("meta"):
-                assert model_class(config).num_parameters() < _MOST_WEIGHTS
+                assert model_class(config).num_parameters() < _MAX_WEIGHTS
             torch.manual_seed(0)
             model = model_class(config).eval()
             for weight in model.parameters():  # large enough that positions and masks matter, and none is left at 0

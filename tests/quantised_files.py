@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
-from graphswitch.ops.quantised import Coded, matrices_of
+from graphswitch.ops.quantised import QuantisedWeight, matrices_of
 
 
 def _words(codes, bits, places=None):
@@ -177,7 +177,11 @@ def decoder_of(engine):
 
 
 def coded_weights(engine):
-    return [leaf for leaf in tree_leaves(decoder_of(engine), lambda x: isinstance(x, Coded)) if isinstance(leaf, Coded)]
+    return [
+        leaf
+        for leaf in tree_leaves(decoder_of(engine), lambda x: isinstance(x, QuantisedWeight))
+        if isinstance(leaf, QuantisedWeight)
+    ]
 
 
 def values_of(weight, inputs):

@@ -16,11 +16,11 @@ from graphswitch.ops.runtime.scope import is_invariant
 from graphswitch.ops.runtime.shapes import FLOATS
 from graphswitch.ops.runtime.trees import tensors_in
 
-from .likeness import binary_of, calls_like, judged_part
 from .samples import samples_of
+from .self_test_inputs import binary_of, calls_like, judged_part
 from .shortage import is_shortage, summary, with_room
 
-_MOST_CALLS = 4096  # kinds of call that are remembered
+_MAX_CALLS = 4096  # kinds of call that are remembered
 
 Trial = tuple[Arguments, Arguments, Callable[[Tensor], Tensor]]
 """A call on the device, the one on the CPU that judges it, and what of its output the second gives."""
@@ -71,7 +71,7 @@ class CheckedKernel:
     def _admit(self, key: Hashable, values: Values) -> bool:
         """Whether there is a problem."""
         self._op.validate(values)
-        if len(self._calls) >= _MOST_CALLS:
+        if len(self._calls) >= _MAX_CALLS:
             self._calls.clear()
         tensors = list(tensors_in(values))
         dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}

@@ -10,7 +10,7 @@ import torch
 from .shortage import is_shortage, summary, with_room
 
 LIBRARIES = ("triton", "cupy")
-_LEAST_CAPABILITY = 8, 0  # Triton's, and the first with products in bfloat16
+_MIN_CAPABILITY = 8, 0  # Triton's, and the first with products in bfloat16
 
 
 def problem_with(device: torch.device) -> str | None:
@@ -24,7 +24,7 @@ def problem_with(device: torch.device) -> str | None:
 def _probe(device: torch.device) -> str | None:
     if torch.version.hip:
         return "this torch is built for ROCm, and the GPU kernels are for NVIDIA's CUDA only"
-    if (capability := torch.cuda.get_device_capability(device)) < _LEAST_CAPABILITY:
+    if (capability := torch.cuda.get_device_capability(device)) < _MIN_CAPABILITY:
         name, number = torch.cuda.get_device_name(device), ".".join(map(str, capability))
         return f"the CUDA kernels need compute capability 8.0 or more, and this {name} has {number}"
     major = str(torch.version.cuda).partition(".")[0]

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.ops.runtime.integers import ceil_div
+
 OPTIONS = ("--std=c++17", "--fmad=false")  # the definitions round after a multiply, and so must we
 SLICE = 4096
 """The tokens of the vocabulary that one block takes, where a row is shared between blocks. As in block.cuh."""
@@ -40,12 +42,12 @@ def launch(stem: str, name: str, grid: tuple[int, ...], threads: int, *arguments
 
 def slices_of(logits: Tensor) -> tuple[int, int]:
     """The grid with one block for each slice of each row."""
-    return len(logits), -(-logits.shape[1] // SLICE)
+    return len(logits), ceil_div(logits.shape[1], SLICE)
 
 
 def threads_for(items: int) -> int:
     """Whole warps, with about 16 items for each thread."""
-    return min(max(-(-items // 512), 2), 32) * 32
+    return min(max(ceil_div(items, 512), 2), 32) * 32
 
 
 class _TorchStream:

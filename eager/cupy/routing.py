@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.ops.routing import SCORINGS
+from graphswitch.ops.runtime.integers import round_up
 
 from .launch import launch
 
@@ -19,7 +20,7 @@ def route_experts(
     experts, weights = (logits.new_empty(len(logits), top_k, dtype=dtype) for dtype in (torch.int64, torch.float32))
     numbers = SCORINGS.index(scoring), int(bool(normalise)), float(scale), int(groups), int(kept_groups)
     bias = logits.new_empty(0) if bias is None else bias
-    threads = min(-(-logits.shape[1] // 32) * 32, 256)
+    threads = min(round_up(logits.shape[1], 32), 256)
     launch("routing", "route_experts", (len(logits),), threads, experts, weights, logits, bias, *numbers)
     return experts, weights
 

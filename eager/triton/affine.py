@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphswitch.ops.quantised import Coded
+from graphswitch.ops.quantised import QuantisedWeight
 
 from .tiles import cdiv, program, run_of, widened
 
 _RUN = 256
 
 
-def coded_parts(w: Coded) -> tuple[object, ...]:
+def coded_parts(w: QuantisedWeight) -> tuple[object, ...]:
     """The codes, scales, steps, order, bias, bits and span. A `Quantised` weight has a span of 0."""
     steps, span, order = w[4:] or (None, 0, None)
     return w.codes, w.scales, steps, order, None if w.bias is None else w.bias.contiguous(), w.codes.shape[2], span

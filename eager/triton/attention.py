@@ -17,7 +17,7 @@ from graphswitch.ops.runtime.scope import is_invariant
 from .tiles import capped, cdiv, dot, next_power_of_2, program, row_of, run_of
 
 _SPAN = 128  # a span has a whole number of these
-_MOST_SPANS = 32
+_MAX_SPANS = 32
 _MERGED = 16  # spans at a time
 _GROUPED = 16  # query heads in a decode program
 _FULL_GPU = 1024  # programs, past which splitting the context gains nothing
@@ -248,17 +248,17 @@ def paged_attention(
             out, *inputs, sinks, ahead, tokens, rows, width, blocks, *sizes, queries, keys, num_warps=warps, **options
         )
         return out
-    out, spans = q.new_empty(tokens, heads * value_dim), min(cdiv(width * block_size, _SPAN), _MOST_SPANS)
+    out, spans = q.new_empty(tokens, heads * value_dim), min(cdiv(width * block_size, _SPAN), _MAX_SPANS)
     totals = q.new_empty(tokens, heads, spans, value_dim, dtype=torch.float32)
     partials = totals, totals.new_empty(tokens, heads, spans), totals.new_empty(tokens, heads, spans)
     keys = 16 if q.itemsize == 4 or dims > 256 else 64 if dims <= 128 else 32
     _by_spans[tokens, kv_heads * cdiv(group, _GROUPED), spans](
-        *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN, _MOST_SPANS,
+        *partials, *inputs, rows, width, blocks, *sizes, _GROUPED, keys, _SPAN, _MAX_SPANS,
         num_warps=4 if dims <= 256 else 8, **options,
     )  # fmt: skip
     _merge[tokens, heads](
         out, *partials, starts, seq_lens, window or None, sinks, rows, width * block_size, spans,
-        value_dim, dims, _SPAN, _MOST_SPANS, _MERGED,
+        value_dim, dims, _SPAN, _MAX_SPANS, _MERGED,
     )  # fmt: skip
     return out
 

@@ -17,7 +17,7 @@ from graphswitch.ops.runtime.scope import is_invariant
 from .splitting import FEW_TOKENS, Split
 from .tiles import cdiv, dot, next_power_of_2, program, run_of, widened
 
-_LEAST_TOKENS = 16  # the rows of a product on tensor cores
+_MIN_TOKENS = 16  # the rows of a product on tensor cores
 _TILE_BYTES = 8192  # of weights; with a few in flight on each SM, the memory is kept busy
 
 
@@ -89,7 +89,7 @@ def _cublas(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None
 
 
 def tile_tokens(x: Tensor) -> int:
-    return _LEAST_TOKENS if x.shape[0] <= _LEAST_TOKENS and not is_invariant() else FEW_TOKENS
+    return _MIN_TOKENS if x.shape[0] <= _MIN_TOKENS and not is_invariant() else FEW_TOKENS
 
 
 def tile_for(x: Tensor, outputs: int, tokens: int) -> tuple[int, int, int]:

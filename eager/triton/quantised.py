@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.ops import Dense
-from graphswitch.ops.quantised import GROUP, Coded
+from graphswitch.ops.quantised import GROUP, QuantisedWeight
 
 from . import quantised_gemv
 from .affine import coded_parts, codes_at, factor_at
@@ -143,7 +143,9 @@ def _dense(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor:
     return out
 
 
-def quantised_routed_linear(x: Tensor, weights: Sequence[Coded], experts: Tensor | None, parts: int) -> Tensor:
+def quantised_routed_linear(
+    x: Tensor, weights: Sequence[QuantisedWeight], experts: Tensor | None, parts: int
+) -> Tensor:
     out, launches = routes(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
     for weight, (grid, *arguments) in zip(weights, launches, strict=True):
         if out.numel():

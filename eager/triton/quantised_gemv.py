@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphswitch.ops.quantised import GROUP, Coded
+from graphswitch.ops.quantised import GROUP, QuantisedWeight
 
 from .affine import coded_parts, factor_at
 from .splitting import Split
 from .tiles import byte_codes, cdiv, program, run_of, widened
 
-_MOST_TOKENS = 8  # at 16, the tiles are as fast
+_MAX_TOKENS = 8  # at 16, the tiles are as fast
 _ROUNDED, _UNROLLED = 8, 8  # groups at a time
 
 
@@ -107,12 +107,12 @@ def _by_quads(
             tl.store(out + (part * tokens + token) * WIDTH + STARTS[i] + column, share, inside)
 
 
-def suits(x: Tensor, weights: Sequence[Coded]) -> bool:
+def suits(x: Tensor, weights: Sequence[QuantisedWeight]) -> bool:
     is_plain = all(w.codes.data_ptr() % 4 == 0 and getattr(w, "order", None) is None for w in weights)
-    return 0 < len(x) <= _MOST_TOKENS and is_plain
+    return 0 < len(x) <= _MAX_TOKENS and is_plain
 
 
-def product(out: Tensor, x: Tensor, weights: Sequence[Coded], split: Split, columns: int) -> None:
+def product(out: Tensor, x: Tensor, weights: Sequence[QuantisedWeight], split: Split, columns: int) -> None:
     (tokens, inputs), groups = x.shape, cdiv(x.shape[1], GROUP)
     quads = x.new_empty(tokens, groups, GROUP, dtype=torch.int8)
     factors = x.new_empty(tokens, 2, groups, dtype=torch.float32)

@@ -12,7 +12,7 @@ from graphswitch.ops.rows import put_rows, reduce_rows, take_rows
 
 Strides = Sequence[int]
 _SCALAR = ("pow", "log", "sin", "cos", "softplus")  # whose kernels take one element at a time
-_MOST_SCALARS = 2048
+_MAX_SCALARS = 2048
 
 
 class NoKernel(Exception):
@@ -36,7 +36,7 @@ def merged(shape: Sequence[int], layouts: Sequence[Strides], rank: int) -> tuple
 def apply(out: Tensor, kind: str, *inputs: Any) -> Tensor:
     """The inputs are tensors that broadcast to out, or numbers."""
     has_floats = any(x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float) for x in (out, *inputs))
-    if kind not in (ON_FLOATS if has_floats else ON_INTEGERS) or (kind in _SCALAR and out.numel() > _MOST_SCALARS):
+    if kind not in (ON_FLOATS if has_floats else ON_INTEGERS) or (kind in _SCALAR and out.numel() > _MAX_SCALARS):
         raise NoKernel
     dtype = torch.float32 if has_floats else torch.int64
     given = [x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device=out.device) for x in inputs]
@@ -57,7 +57,7 @@ def reduce(out: Tensor, kind: str, x: Tensor, dims: Sequence[int]) -> None:
     if not (x.numel() and x.ndim and {x.dtype, out.dtype} <= set(DTYPES[:3])):
         raise NoKernel
     (width,), ((step,),) = merged([x.shape[dim] for dim in along], [[x.stride(dim) for dim in along]], 1)
-    if step != 1 and x.numel() > _MOST_SCALARS:  # torch sums whole rows at a time
+    if step != 1 and x.numel() > _MAX_SCALARS:  # torch sums whole rows at a time
         raise NoKernel
     shape, layouts = merged([x.shape[dim] for dim in others], [[t.stride(d) for d in others] for t in (out, x)], 3)
     target = out.as_strided([*shape, width if kind == "softmax" else 1], [*layouts[0], out.stride(along[-1])])

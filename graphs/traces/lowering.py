@@ -17,7 +17,7 @@ RULES: dict[str, Rule] = {}
 """By the name of the call. Each takes the result and then the call's arguments; one in place has the same rule."""
 
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", 1: "copy"}
-_MOST_PRODUCTS = 1 << 22  # multiply-adds of a product that the swap has left to torch
+_MAX_PRODUCTS = 1 << 22  # multiply-adds of a product that the swap has left to torch
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -157,7 +157,7 @@ def _layer_norm(
 
 @_rule("bmm", "mm")
 def _product(out: Tensor, a: Tensor, b: Tensor) -> None:
-    _require(a.dtype in FLOATS and 0 < a.numel() * b.shape[-1] <= _MOST_PRODUCTS)
+    _require(a.dtype in FLOATS and 0 < a.numel() * b.shape[-1] <= _MAX_PRODUCTS)
     a, b = (a, b) if a.ndim == 3 else (a[None], b[None])
     y = ops.routed_linear(a.transpose(0, 1), (ops.Dense(b.mT),)).transpose(0, 1)
     apply(out, "copy", y if out.ndim == 3 else y[0])

@@ -198,9 +198,9 @@ class Op(Generic[P, R]):
 
     def with_only(self, kernel: Kernel) -> "Op[P, R]":
         """A copy, for tests, that has no other kernel."""
-        twin = object.__new__(Op)
-        vars(twin).update(vars(self), kernels=(kernel,))
-        return twin
+        duplicate = object.__new__(Op)
+        vars(duplicate).update(vars(self), kernels=(kernel,))
+        return duplicate
 
     def positional(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """All arguments in order, with defaults filled in."""

@@ -54,7 +54,7 @@ def test_the_whole_step_runs_on_the_meta_device_so_it_reads_nothing_on_the_host(
 def test_the_pool_doubles_while_it_is_small_and_frees_a_block_with_its_last_owner():
     sizes = []
     pool = BlockPool(sizes.append)
-    pool.roomy = 100
+    pool.soft_limit = 100
     blocks = pool.allocate(3)
     assert len({*blocks, *pool.allocate(1)}) == 4
     pool.retain(blocks[:1])

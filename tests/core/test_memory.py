@@ -15,7 +15,7 @@ import graphswitch as gs
 from graphswitch import ops
 from graphswitch.core.kv import storage
 from graphswitch.graphs import idle
-from graphswitch.graphs.memory import returnable
+from graphswitch.graphs.memory import mmap_empty
 
 MIB = 2**20
 
@@ -207,7 +207,7 @@ def test_after_a_gpu_has_run_out_in_mid_growth_a_small_call_works_and_the_grown_
     expected, allowed = tiny.generate(model, tiny.prompts(3)), iter(range(2))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("graphswitch.graphs.memory.torch", SimpleNamespace(**vars(torch) | {"empty": empty}))
-        patch.setattr(storage, "returnable", lambda shape, dtype, _: returnable(shape, dtype, torch.device("cuda")))
+        patch.setattr(storage, "mmap_empty", lambda shape, dtype, _: mmap_empty(shape, dtype, torch.device("cuda")))
         with pytest.raises(MemoryError, match="no room"):
             tiny.generate(model, tiny.prompts(*[500] * 20))
         assert torch.equal(tiny.generate(model, tiny.prompts(3)), expected)

@@ -22,7 +22,7 @@ ROUNDS, WARM_UP_ROUNDS = 20, 4
 EXACT = ["eager", "replay"]
 NEW_TOKENS = 12
 # Room for the recordings of buckets that are rare enough to be first met after the warm-up.
-MOST_MEGABYTES, MOST_OBJECTS = 16, 10_000
+MAX_MEGABYTES, MAX_OBJECTS = 16, 10_000
 
 
 class Abandoned(Exception):
@@ -209,7 +209,7 @@ def test_answers_stay_right_no_block_leaks_and_memory_is_flat(pytestconfig):
     print(*(f"{count:7,} {name}" for name, count in sorted(done.items())), sep="\n")
     for engine in (traffic.exact, traffic.mixed):
         print(engine.stats, repr(engine.report))
-    assert max(resident, allocated) <= MOST_MEGABYTES and objects <= MOST_OBJECTS
+    assert max(resident, allocated) <= MAX_MEGABYTES and objects <= MAX_OBJECTS
     assert done["submit, cancelled"] and traffic.exact.stats.preemptions and traffic.exact.stats.reused_tokens
     assert traffic.exact.report.accepted and traffic.exact.report.captures
     assert {"inductor", "definition", gs.ops.rms_norm.kernels[0].name} == set(traffic.mixed.report.kernels["rms_norm"])

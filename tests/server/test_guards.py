@@ -15,7 +15,7 @@ from chatting import HELLO
 from server.hosting import NAME, eventually, hosted
 
 import graphswitch as gs
-from graphswitch.core import guide, model_runner
+from graphswitch.core import grammar_matcher, model_runner
 from graphswitch.engine import engine_thread, prompts
 from graphswitch.engine.client import EngineClient
 from graphswitch.server import limits
@@ -282,7 +282,7 @@ def test_after_a_lack_of_memory_anywhere_the_request_fails_and_the_next_is_serve
 
 def test_health_says_when_the_engine_is_stuck(server, monkeypatch):
     goes_on, execute = threading.Event(), model_runner.ModelRunner.execute
-    monkeypatch.setattr(engine_thread, "LONGEST_STEP", 0.2)
+    monkeypatch.setattr(engine_thread, "MAX_STEP_SECONDS", 0.2)
     monkeypatch.setattr(model_runner.ModelRunner, "execute", lambda *args: goes_on.wait(60) and execute(*args))
     with raw(server, GOOD):
         eventually(lambda: server.http.get("/health").status_code == 503)
@@ -291,7 +291,9 @@ def test_health_says_when_the_engine_is_stuck(server, monkeypatch):
 
 
 def test_a_grammar_that_takes_too_long_fails_its_own_request(server, monkeypatch):
-    monkeypatch.setattr(guide, "time", SimpleNamespace(thread_time=itertools.count().__next__))  # a second a mask
+    monkeypatch.setattr(
+        grammar_matcher, "time", SimpleNamespace(thread_time=itertools.count().__next__)
+    )  # a second a mask
     body = GOOD | {"n": 2, "max_tokens": 9, "structured_outputs": {"grammar": 'start: "a" /[ab]{30}/'}}
     status, message = refusal(server.http.post(CHAT, json=body))
     assert status == 400 and "takes too long" in message and is_wholly_free(server)

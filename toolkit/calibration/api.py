@@ -61,8 +61,8 @@ def quantize(
         raise TypeError("gs.quantize takes a model's name or folder, and calibration text as a string")
     if type(bits) is not int or bits not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, but is {bits!r}")
-    if calibration is not None and len(calibration) > text.MOST_CHARACTERS:
-        raise ValueError(f"the calibration text has over {text.MOST_CHARACTERS:,} characters; give a part of it")
+    if calibration is not None and len(calibration) > text.MAX_CHARACTERS:
+        raise ValueError(f"the calibration text has over {text.MAX_CHARACTERS:,} characters; give a part of it")
     path = Path(output).expanduser().resolve()
     destination.check_output(path, Path(model), checks.flag("overwrite", overwrite))
     no_outer_scope = scopes.opened(scopes.Options("stock"), None)  # whose `quantize` would round the original

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
-from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.parts import Decoder, Embedding, Linear, Mixture
 from graphswitch.ops.affine import GROUP
 
-from .rounding import Feedback, Rounded, rounded
+from .rounding import Hessian, Rounded, rounded
 
 _PRIOR_TOKENS = 64  # how much the inputs of all experts count for in each one's, which may have had none of its own
 
@@ -43,28 +43,28 @@ def _matrices_in(part: Any) -> Iterator[Tensor]:
 
 
 class Calibration:
-    """It works on a twin, so the model stays as it is."""
+    """It works on a shallow copy, so the model stays as it is."""
 
     def __init__(self, model: Any, names: list[str], bits: int) -> None:
-        self._twin, self._names, self._bits = twin_of_model(model), names, bits
+        self._model_copy, self._names, self._bits = shallow_copy(model), names, bits
         self._done: dict[str, Rounded] = {}
-        self._last: tuple[Tensor, Feedback] | None = None  # queries, keys and values have one input, as gate and up do
+        self._last: tuple[Tensor, Hessian] | None = None  # queries, keys and values have one input, as gate and up do
         for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
-            module = self._twin.get_submodule(owner)
+            module = self._model_copy.get_submodule(owner)
             module.forward = partial(self._linear if isinstance(module, nn.Linear) else self._experts, owner, module)
 
     def run(self, ids: Tensor, shows_progress: bool) -> dict[str, Rounded]:
         with tqdm(total=len(self._names), desc="Rounding", unit="matrix", disable=not shows_progress) as self._bar:
-            self._twin(input_ids=ids.repeat(2, 1), use_cache=False, logits_to_keep=1)
+            self._model_copy(input_ids=ids.repeat(2, 1), use_cache=False, logits_to_keep=1)
         for name in (name for name in self._names if name not in self._done):  # its own code took another way to it
-            self._done[name] = rounded(self._twin.get_parameter(name), self._bits)
+            self._done[name] = rounded(self._model_copy.get_parameter(name), self._bits)
         return self._done
 
     def _linear(self, owner: str, module: Any, x: Tensor) -> Tensor:
         name, (exact, lossy) = f"{owner}.weight", x.float().flatten(0, -2).chunk(2)
         if name not in self._done:
             if self._last is None or self._last[0] is not x:
-                self._last = x, Feedback.of(lossy, exact)
+                self._last = x, Hessian.of(lossy, exact)
             self._done[name] = rounded(module.weight, self._bits, self._last[1])
             self._bar.update()
         bias, weights = None if module.bias is None else module.bias.float(), (module.weight, self._done[name].values())
@@ -87,13 +87,13 @@ class Calibration:
 
     def _stack(self, name: str, is_lossy: bool, inputs: list[Tensor]) -> list[Tensor]:
         """Each expert's outputs for its own inputs."""
-        stack, every = self._twin.get_parameter(name), torch.cat(inputs)
+        stack, every = self._model_copy.get_parameter(name), torch.cat(inputs)
         if not is_lossy or name not in self._names:
             return [x @ matrix.float().T for x, matrix in zip(inputs, stack, strict=True)]
         prior = every.T @ every * (_PRIOR_TOKENS / len(every))
         if name.endswith("down_proj"):  # each expert's inner dims have meanings of their own
             prior = prior.diagonal().mean() * torch.eye(len(prior))
-        each = [rounded(w, self._bits, Feedback.of(x, prior=prior)) for x, w in zip(inputs, stack, strict=True)]
+        each = [rounded(w, self._bits, Hessian.of(x, prior=prior)) for x, w in zip(inputs, stack, strict=True)]
         self._done[name] = Rounded(
             torch.stack([r.codes for r in each]), torch.stack([r.scales for r in each]), self._bits
         )

@@ -10,7 +10,7 @@ from graphswitch.engine.engine import Engine
 from graphswitch.engine.params import SamplingParams
 
 ROWS, HELD_OUT, LENGTH = 48, 8, 256
-FEWEST_TOKENS, MOST_CHARACTERS = 2 * LENGTH, 2**24
+MIN_TOKENS, MAX_CHARACTERS = 2 * LENGTH, 2**24
 
 
 def sampled_rows(engine: Engine, vocab: int, length: int, shows_progress: bool) -> Tensor:
@@ -34,8 +34,8 @@ def rows_of(text: str, tokenizer: Any, length: int) -> Tensor:
     if tokenizer is None:
         raise ValueError("the model has no tokenizer, so it cannot be calibrated on text; leave the text out")
     ids, start = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], _start(tokenizer)
-    if len(ids) < FEWEST_TOKENS:
-        raise ValueError(f"the calibration text has {len(ids):,} tokens, and needs {FEWEST_TOKENS}; 14,000 are best")
+    if len(ids) < MIN_TOKENS:
+        raise ValueError(f"the calibration text has {len(ids):,} tokens, and needs {MIN_TOKENS}; 14,000 are best")
     runs = torch.tensor(ids).unfold(0, length - len(start), length - len(start))
     runs = runs[torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))[: ROWS + HELD_OUT]]
     return torch.cat([runs.new_tensor(start).expand(len(runs), -1), runs], 1)

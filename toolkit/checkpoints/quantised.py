@@ -13,6 +13,7 @@ from torch import Tensor
 from graphswitch.models.quantised.coded import CodedMatrix
 from graphswitch.models.quantised.compressed_tensors import PARTS, CompressedMatrix, checked_schemes
 from graphswitch.models.quantised.zero_points import GroupedMatrix, unpacked
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.shapes import FLOATS
 
 from .files import optional_file
@@ -37,7 +38,7 @@ class GptqMatrix(GroupedMatrix):
         self.group = group if (group := config.get("group_size", 128)) > 0 else self.shape[1]
         self.expect("qweight", parts["qweight"], stored, torch.int32)
         self.expect("scales", parts.get("scales"), (self.groups, self.shape[0]), *FLOATS)
-        self.expect("qzeros", parts.get("qzeros"), (self.groups, -(-self.shape[0] // each)), torch.int32)
+        self.expect("qzeros", parts.get("qzeros"), (self.groups, ceil_div(self.shape[0], each)), torch.int32)
         if "g_idx" in parts or config.get("desc_act"):
             self.group_of = parts.get("g_idx")
             self.expect("g_idx", self.group_of, self.shape[1:], torch.int32, torch.int64)
@@ -81,7 +82,7 @@ class AwqMatrix(GptqMatrix):
 
     def _rows_of(self, words: Tensor, start: int, stop: int) -> Tensor:
         each = 32 // self.bits
-        codes: Tensor = unpacked(words[:, start // each : -(-stop // each)], self.bits).unflatten(1, (-1, each))
+        codes: Tensor = unpacked(words[:, start // each : ceil_div(stop, each)], self.bits).unflatten(1, (-1, each))
         return codes.permute(1, 2, 0)[:, _AWQ_PLACES].flatten(0, 1)[start % each :][: stop - start]
 
     def zero_points(self) -> Tensor:

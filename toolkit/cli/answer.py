@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from graphswitch.checkpoints.loading import read_config
 from graphswitch.checkpoints.shard import is_read_by_us
 from graphswitch.choices import checked_mode, mode_from_environment
-from graphswitch.core.speculation import MOST_DRAFTS
+from graphswitch.core.speculation import MAX_DRAFTS
 from graphswitch.engine.detokenizer import IncrementalDetokenizer
 from graphswitch.engine.engine import Engine
 from graphswitch.engine.loader import NotForTheEngine
@@ -86,7 +86,7 @@ def _from_generate(
         ids = torch.tensor([encode(tokenizer, prompt, context, raw, system)], device=network.device)
         length, options = ids.shape[1], _generate_options(params)
         if speculate == "ngram":
-            options["prompt_lookup_num_tokens"] = MOST_DRAFTS
+            options["prompt_lookup_num_tokens"] = MAX_DRAFTS
         elif speculate is not None:
             options["assistant_model"] = load_network(speculate, device, dtype)
         continued = ids[0, : 0 if network.config.is_encoder_decoder else None]

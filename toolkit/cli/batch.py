@@ -24,7 +24,7 @@ from .files.output_file import OutputFile, Record
 from .files.text_file import blaming
 from .model import as_chat
 
-_LEAST_IN_FLIGHT = 256
+_MIN_IN_FLIGHT = 256
 
 
 def run_file(
@@ -48,7 +48,7 @@ def run_file(
             with blaming(source, line.number):
                 prompt = as_chat(engine.tokenizer, line.prompt, raw, system)
                 left[index] = line._replace(prompt=engine._checked_prompt(prompt, line.params))
-        in_flight = max(_LEAST_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
+        in_flight = max(_MIN_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
         outcomes = _as_finished(engine, left, in_flight, files)
         start, tokens, failures = time.perf_counter(), 0, 0
         with tqdm(total=len(lines), initial=len(results.done), unit="prompt", mininterval=0.5) as bar:

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from graphswitch.engine.parallel.torchrun import is_first_rank
-from graphswitch.engine.params import LONGEST_GRAMMAR, SamplingParams
+from graphswitch.engine.params import MAX_GRAMMAR_LENGTH, SamplingParams
 
 from .files.fingerprints import Fingerprints
 from .files.input_file import InputOptions, read_requests
@@ -170,11 +170,13 @@ def _schema(given: str | None) -> Any:
     if given is None or given.lstrip().startswith("{"):
         return given
     with Path(given).open("rb") as file:
-        data = file.read(4 * LONGEST_GRAMMAR + 1)
+        data = file.read(4 * MAX_GRAMMAR_LENGTH + 1)
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"--schema {given} is not JSON of at most {LONGEST_GRAMMAR:,} characters ({error})") from None
+        raise ValueError(
+            f"--schema {given} is not JSON of at most {MAX_GRAMMAR_LENGTH:,} characters ({error})"
+        ) from None
 
 
 def _check(prompt: str, *others: str | None) -> None:

@@ -11,7 +11,7 @@ from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_mo
 from graphswitch.choices import is_mode_in_environment
 from graphswitch.engine import prompts
 from graphswitch.engine.chat.prompt import chat_prompt
-from graphswitch.engine.prompts import LONGEST_CONTEXT
+from graphswitch.engine.prompts import MAX_CONTEXT_LENGTH
 from graphswitch.models.inspection.registry import described
 from graphswitch.models.unsupported import Unsupported
 
@@ -43,8 +43,8 @@ def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
 
 def context_of(network: Any) -> int:
     with suppress(Unsupported):
-        return described(network).context or LONGEST_CONTEXT
-    return getattr(network.config.get_text_config(), "max_position_embeddings", None) or LONGEST_CONTEXT
+        return described(network).context or MAX_CONTEXT_LENGTH
+    return getattr(network.config.get_text_config(), "max_position_embeddings", None) or MAX_CONTEXT_LENGTH
 
 
 def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None = None) -> Any:

@@ -9,7 +9,7 @@ from .files.text_file import read_text
 from .options import DEFAULT_MODEL, Model
 from .terminal import refusing
 
-_MOST_BYTES = 2**24
+_MAX_BYTES = 2**24
 
 
 def quantize(
@@ -28,7 +28,7 @@ def quantize(
             raise ValueError(f"--bits must be 4 or 8, but is {bits}")
         if encoding is not None and calibration is None:
             raise ValueError("--encoding is that of a --calibration file; give one, or leave it out")
-        text = None if calibration is None else read_text(calibration, encoding, _MOST_BYTES, "the calibration text")
+        text = None if calibration is None else read_text(calibration, encoding, _MAX_BYTES, "the calibration text")
 
         from graphswitch.calibration import api
 

@@ -12,6 +12,7 @@ import torch
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.ops import Reasoning
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import Scope, innermost
 
 from .kv.kv_cache import KVCache
@@ -21,7 +22,7 @@ from .request import FOREVER, Request
 from .sampler import rule_for, take_tokens, update_requests
 from .scheduler import Scheduler, SchedulerConfig
 from .speculation import AcceptanceRule, Speculator
-from .step import BriefOutput
+from .step import TokensOnlyOutput
 
 T = TypeVar("T")
 
@@ -94,7 +95,7 @@ class EngineCore:
 
         def warm_up() -> None:
             # Growth moves the cache and so drops every capture, which is why it comes first.
-            self.cache.reserve(most_rows * -(-longest // self.cache.block_size), most_rows + drafts)
+            self.cache.reserve(most_rows * ceil_div(longest, self.cache.block_size), most_rows + drafts)
             with_drafts = min(most_rows * (1 + drafts), most_rows + 2 * drafts)  # more seldom pay in a larger batch
             most_tokens = min(self.scheduler.config.max_prefill_tokens + most_rows, most_rows * longest)
             self.runner.make_room(with_drafts)
@@ -110,7 +111,8 @@ class EngineCore:
         if self._turn_of == (thread := threading.get_ident()):
             return work()
         try:
-            self._gate.acquire()  # whoever waits holds it, so the last to have had a turn cannot have the next
+            # A second lock makes the first one fair: a thread cannot take it again ahead of a waiter.
+            self._gate.acquire()
             with self._lock:
                 try:
                     self._turn_of = thread
@@ -188,7 +190,7 @@ class EngineCore:
         captures = scope.report.captures
         rule, model = rule_for(list(plan), self.rule), next(iter(plan)).model
         output = self.runner.execute(plan, rule, rule is None and self._can_run_ahead(plan))
-        if isinstance(output, BriefOutput):
+        if isinstance(output, TokensOnlyOutput):
             take_tokens(output)
         else:
             score_prompts(output, lambda hidden: self.runner.run(model, lambda forward, _: forward.logits(hidden)))
@@ -201,7 +203,7 @@ class EngineCore:
 
         The runner may still decline. Each block is then one that its request needs for its next token anyway.
         """
-        if not self.runner.is_remote or len(plan) < len(self.scheduler.running):
+        if not self.runner.is_async_device or len(plan) < len(self.scheduler.running):
             return False
         lead = next(iter(plan))
         decoder = lead.model.decoder
@@ -213,7 +215,9 @@ class EngineCore:
         ):
             return False
         return (
-            all(r.runs_ahead and r.is_decoding and r.keeps_only_tokens and not (r.guide or r.speculator) for r in plan)
+            all(
+                r.runs_ahead and r.is_decoding and r.keeps_only_tokens and not (r.matcher or r.speculator) for r in plan
+            )
             and any(len(r.tokens) + 1 - r.prompt_len < r.settings.max_new_tokens for r in plan)
             and max(len(r.tokens) for r in plan) < (decoder.most_positions or FOREVER)
             and all(self.scheduler.reserve_drafts(r, 1) > 0 for r in plan)
@@ -234,7 +238,9 @@ class EngineCore:
                     counts.setdefault(request.speculator, {})[request] = count
         for speculator, wanted in counts.items():
             for request, drafts in speculator.proposer.propose(wanted).items():
-                request.drafts = drafts if request.guide is None else request.guide.allowed_of(request.output, drafts)
+                request.drafts = (
+                    drafts if request.matcher is None else request.matcher.allowed_of(request.output, drafts)
+                )
 
     def _fail(self, requests: list[Request], error: Exception) -> list[Request]:
         self._is_stepping = False

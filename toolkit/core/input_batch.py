@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from graphswitch.ops import Reasoning
+from graphswitch.ops.runtime.integers import ceil_div
 
 from .kv.kv_cache import KVCache
 from .mirror import Mirror
 from .request import Request
-from .speculation import MOST_DRAFTS
+from .speculation import MAX_DRAFTS
 from .step_sizes import ON_CPU, StepSizes
 
 _NARROWEST = 4
-_MOST_SPARE = 8  # times the history that is needed
+_MAX_SPARE = 8  # times the history that is needed
 _UNPADDED = ON_CPU._replace(least_rows=1)
 
 
@@ -91,10 +92,10 @@ class Layout(NamedTuple):
         widths = (max(_NARROWEST, *each) for each in zip(*{r.settings.widths for r in requests}, strict=True))
         biases = max(len(request.settings.biases) for request in requests)
         sizes = (size and 1 << (size - 1).bit_length() for size in (rows, history, *widths, biases and max(biases, 16)))
-        return cls._make((*sizes, max((r.guide.mask_bytes for r in requests if r.guide), default=0)))
+        return cls._make((*sizes, max((r.matcher.mask_bytes for r in requests if r.matcher), default=0)))
 
     def serves(self, needed: "Layout") -> bool:
-        return all(map(int.__ge__, self, needed)) and self.history <= _MOST_SPARE * needed.history
+        return all(map(int.__ge__, self, needed)) and self.history <= _MAX_SPARE * needed.history
 
 
 class _Row(NamedTuple):
@@ -116,12 +117,12 @@ class InputBatch:
     ) -> None:
         """Without a cache, it is for sampling alone."""
         self.layout, self._windows, self._window_changes = layout, cache.windows if cache else None, -1
-        has_states, blocks = bool(cache and cache.states), -(-layout.history // cache.block_size) if cache else 1
+        has_states, blocks = bool(cache and cache.states), ceil_div(layout.history, cache.block_size) if cache else 1
         self.has_axes, self._is_rewritten = has_axes, has_states or has_axes  # since no op advances those
         widths: dict[str, tuple[int, ...]] = {"history": (layout.history,), "end_ids": (layout.ends,)}
         widths |= {"block_tables": (blocks,), "stops": (layout.stops, layout.longest_stop)}
         widths |= {"banned_ids": (layout.bans,), "banned_until": (layout.bans,), "allowed_ids": (layout.allowed,)}
-        widths |= {"drafts": (MOST_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 * has_states,)}
+        widths |= {"drafts": (MAX_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 * has_states,)}
         widths |= {"window_tables": (blocks * bool(self._windows),), "positions": (int(has_axes),)}
         widths |= {"masks": (layout.mask_bytes,), "bias_ids": (layout.biases,), "biases": (layout.biases,)}
         self._mirror = Mirror(
@@ -236,8 +237,10 @@ class InputBatch:
         is_limited = request.reasoning == Reasoning.ENDED and not ahead
         _fill(host["allowed_ids"][index], request.settings.ids_after_reasoning if is_limited else ())
         if host["masks"].size:
-            guide = request.guide if query == request.pending else None
-            host["masks"][index] = 255 if guide is None else guide.mask_after(request.output + request.drafts[:ahead])
+            matcher = request.matcher if query == request.pending else None
+            host["masks"][index] = (
+                255 if matcher is None else matcher.mask_after(request.output + request.drafts[:ahead])
+            )
         start = request.computed + ahead
         if self._windows is not None:
             _fill(host["window_tables"][index], self._windows.table(request.blocks[: host["window_tables"].shape[1]]))
@@ -255,7 +258,7 @@ class InputBatch:
         _fill(table := self._host["block_tables"][index], request.blocks[: len(table)])
 
     def _mark(self, names: Sequence[str], index: int) -> None:
-        for name in names if self._mirror.is_remote else ():
+        for name in names if self._mirror.is_async_device else ():
             self._mirror.mark(name, index)
 
 
@@ -263,7 +266,7 @@ def _after_a_plain_step(
     request: Request, length: int, computed: int, query: int, blocks: int
 ) -> tuple[int, int, int, int] | None:
     """As `update_state` leaves a row. A processed request's token is not the one that the step picks."""
-    if request.is_processed or request.drafts or request.guide:
+    if request.is_processed or request.drafts or request.matcher:
         return None
     length += computed + query == length
     return length, computed + query, length - computed - query, blocks

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.ops.runtime.integers import ceil_div, round_up
 
-from .step_sizes import is_remote
+from .step_sizes import is_async_device
 
 _WORD, _LINE = 8, 64  # bytes
 
@@ -23,8 +24,8 @@ class Mirror:
 
     def __init__(self, arrays: Mapping[str, tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> None:
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays.values()]
-        *starts, end = np.cumsum([0, *(-(-size // _LINE) * _LINE for size in sizes)]).tolist()
-        self._starts, self.is_remote = dict(zip(arrays, starts, strict=True)), is_remote(device)
+        *starts, end = np.cumsum([0, *(round_up(size, _LINE) for size in sizes)]).tolist()
+        self._starts, self.is_async_device = dict(zip(arrays, starts, strict=True)), is_async_device(device)
         self._changed: list[Any] = []  # runs of words
 
         def carved(memory: Tensor) -> dict[str, Tensor]:
@@ -34,17 +35,17 @@ class Mirror:
 
         with outside_inference_mode():
             self._words = np.zeros(end // _WORD, np.int64)
-            self._memory = (host := torch.from_numpy(self._words)).to(device, copy=self.is_remote)
+            self._memory = (host := torch.from_numpy(self._words)).to(device, copy=self.is_async_device)
             self.host: dict[str, Any] = {name: tensor.numpy() for name, tensor in carved(host).items()}
             self.tensors = carved(self._memory)
 
     def mark(self, name: str, row: int, columns: range | None = None) -> None:
         """The host's copy of a row, or of those columns of it, has changed."""
-        if self.is_remote and (array := self.host[name]).size:
+        if self.is_async_device and (array := self.host[name]).size:
             begin = self._starts[name] + row * array.strides[0]
             end = begin + (array.strides[0] if columns is None else columns.stop * array.itemsize)
             begin += 0 if columns is None else columns.start * array.itemsize
-            self._changed.append(np.arange(begin // _WORD, -(-end // _WORD)))
+            self._changed.append(np.arange(begin // _WORD, ceil_div(end, _WORD)))
 
     def upload(self) -> None:
         if self._changed:

@@ -21,8 +21,8 @@ from .media import step_media
 from .mirror import Download
 from .request import Request
 from .speculation import AcceptanceRule
-from .step import BriefOutput, ModelRunnerOutput, brief_step, forward_and_sample
-from .step_sizes import is_remote, step_sizes
+from .step import ModelRunnerOutput, TokensOnlyOutput, brief_step, forward_and_sample
+from .step_sizes import is_async_device, step_sizes
 
 T = TypeVar("T")
 Work = Callable[[Forward, Sequence[LayerCache]], T]
@@ -56,7 +56,7 @@ class ModelRunner:
 
     def __init__(self, cache: KVCache) -> None:
         self.cache, self.buckets = cache, Runner()
-        self.is_remote, self._sizes = is_remote(cache.device), step_sizes(cache.device)
+        self.is_async_device, self._sizes = is_async_device(cache.device), step_sizes(cache.device)
         self.batch: InputBatch | None = None
         self._ahead: _Ahead | None = None
         self._batches: WeakValueDictionary[Hashable, InputBatch] = WeakValueDictionary()  # buckets keep them alive
@@ -64,13 +64,13 @@ class ModelRunner:
 
     def execute(
         self, plan: Mapping[Request, int], rule: AcceptanceRule | None, runs_ahead: bool = False
-    ) -> ModelRunnerOutput | BriefOutput:
+    ) -> ModelRunnerOutput | TokensOnlyOutput:
         """Compute so many tokens of each request, and pick the next for those that have no more to compute.
 
         With `runs_ahead`, the next decode step is started too, so that a GPU works while the host reads this one. The
         call that then finds some of its requests done leaves the others out.
         """
-        if not self.is_remote:
+        if not self.is_async_device:
             return self._start(plan, rule)[0]
         with self.cache.locked():  # a step may still be running, and the next may come from another stream
             output, kind = self._take_ahead(plan, rule) or self._start(plan, rule)
@@ -141,7 +141,7 @@ class ModelRunner:
 
     def _start(
         self, plan: Mapping[Request, int], rule: AcceptanceRule | None
-    ) -> tuple[ModelRunnerOutput | BriefOutput, _Kind | None]:
+    ) -> tuple[ModelRunnerOutput | TokensOnlyOutput, _Kind | None]:
         """Run a step. Its kind comes back too, if the device could run the next one with no help from the host."""
         requests, model = list(plan), next(iter(plan)).model
         batch = self._batch_for(model, requests)
@@ -167,7 +167,7 @@ class ModelRunner:
             results = self._step(model, batch, view, kind)
         if kind is None or not is_brief:
             return ModelRunnerOutput(plan, view, *results), None
-        return BriefOutput(plan, range(len(plan)), Download(results)), kind if kind.tokens == rows else None
+        return TokensOnlyOutput(plan, range(len(plan)), Download(results)), kind if kind.tokens == rows else None
 
     def _run_ahead(self, requests: Sequence[Request], kind: _Kind) -> None:
         batch, model = self.batch, requests[0].model
@@ -178,7 +178,7 @@ class ModelRunner:
 
     def _take_ahead(
         self, plan: Mapping[Request, int], rule: AcceptanceRule | None
-    ) -> tuple[BriefOutput, _Kind | None] | None:
+    ) -> tuple[TokensOnlyOutput, _Kind | None] | None:
         """A row that nobody takes has written only past the end of its request's cache, and so does no harm."""
         ahead, self._ahead = self._ahead, None
         if ahead is None or self.batch is None:
@@ -187,7 +187,7 @@ class ModelRunner:
         done = dict(sorted(((r, row) for r, row in places.items() if row is not None), key=lambda pair: pair[1]))
         if not (is_whole := len(done) == len(ahead.rows)):
             self.batch.forget_states()
-        output = BriefOutput(dict.fromkeys(done, 1), list(done.values()), ahead.outcomes)
+        output = TokensOnlyOutput(dict.fromkeys(done, 1), list(done.values()), ahead.outcomes)
         return (output, ahead.kind if is_whole else None) if done else None
 
     def _step(self, model: LoadedModel, batch: InputBatch, view: Batch, kind: _Kind) -> Any:
@@ -197,7 +197,7 @@ class ModelRunner:
         return self.run_bucket(model, (batch, kind.rows, kind.tokens), lambda: view, lambda _: work, kind)
 
     def _is_brief(self, requests: Sequence[Request], rule: AcceptanceRule | None) -> bool:
-        return self.is_remote and rule is None and all(request.keeps_only_tokens for request in requests)
+        return self.is_async_device and rule is None and all(request.keeps_only_tokens for request in requests)
 
     def _pads_prompts(self, model: LoadedModel) -> bool:
         return bool(self._sizes.token_step) and model.decoder.foreign is None

@@ -13,9 +13,9 @@ from graphswitch.ops.runtime.trees import tensors_in
 
 from .core import EngineCore
 from .request import FOREVER, Request
-from .speculation import MOST_DRAFTS, Prospect
+from .speculation import MAX_DRAFTS, Prospect
 
-LONGEST_NGRAM = 6
+MAX_NGRAM_LENGTH = 6
 _PRIORS = (0.15, 0.3, 0.5, 0.65, 0.75, 0.85)  # by the length of the match
 
 
@@ -24,7 +24,7 @@ class PromptLookup:
 
     cost = 0.0
 
-    def __init__(self, longest: int = LONGEST_NGRAM) -> None:
+    def __init__(self, longest: int = MAX_NGRAM_LENGTH) -> None:
         self._longest = longest
         self._copies: dict[Request, array[int]] = {}
         self._found: dict[Request, int] = {}  # where the drafts begin
@@ -54,57 +54,59 @@ class PromptLookup:
 
 
 class DraftModel:
-    """Runs a twin of each request on another model. It has the same seed, so even sampled drafts often agree."""
+    """Runs a copy of each request, its drafter, on another model. They share a seed, so sampled drafts agree too."""
 
     def __init__(self, model: LoadedModel, core: EngineCore, target: Decoder) -> None:
         self.cost = relative_cost(model.decoder, target)
         self._model, self._core = model, core
         self._vocab, self._target_vocab = model.decoder.vocab, target.vocab
         self._context = model.decoder.most_positions or FOREVER
-        self._twins: dict[Request, Request] = {}
-        self._agreed: dict[Request, int] = {}  # how many of a twin's tokens are known to be the request's
+        self._draft_requests: dict[Request, Request] = {}
+        self._agreed: dict[Request, int] = {}  # how many of a drafter's tokens are known to be the request's
 
     def prospect(self, request: Request) -> Prospect | None:
-        fits = len(request.tokens) + MOST_DRAFTS <= self._context
+        fits = len(request.tokens) + MAX_DRAFTS <= self._context
         return Prospect(0, 0.75) if fits and max(request.tokens[self._agreed.get(request, 0) :]) < self._vocab else None
 
     def propose(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
         scope = active_scope()
         assert scope is not None
-        twins = self._core.in_turn(
+        drafters = self._core.in_turn(
             lambda: [self._caught_up(request, count, scope) for request, count in counts.items()]
         )
-        while self._core.in_turn(lambda: any(twin.is_runnable and not twin.error for twin in twins)):
+        while self._core.in_turn(lambda: any(drafter.is_runnable and not drafter.error for drafter in drafters)):
             self._core.step()
-        for twin in twins:
-            if twin.error is not None:
-                raise twin.error
-        drafts = {request: self._twins[request].tokens[len(request.tokens) :] for request in counts}
+        for drafter in drafters:
+            if drafter.error is not None:
+                raise drafter.error
+        drafts = {request: self._draft_requests[request].tokens[len(request.tokens) :] for request in counts}
         for request, tokens in drafts.items():
             del tokens[next((i for i, id_ in enumerate(tokens) if not 0 <= id_ < self._target_vocab), len(tokens)) :]
-            if self._twins[request].finish:
+            if self._draft_requests[request].finish:
                 self.forget(request)
         return drafts
 
     def forget(self, request: Request) -> None:
         self._agreed.pop(request, None)
-        if request in self._twins:
-            self._core.abort([self._twins[request]])
-            del self._twins[request]
+        if request in self._draft_requests:
+            self._core.abort([self._draft_requests[request]])
+            del self._draft_requests[request]
 
     def _caught_up(self, request: Request, drafts: int, scope: Scope) -> Request:
-        """The request's twin, with its rejected drafts replaced by the tokens that the request really got."""
-        if request not in self._twins:
+        """The request's drafter, with its rejected drafts replaced by the tokens that the request really got."""
+        if request not in self._draft_requests:
             endless = replace(request.settings, max_new_tokens=FOREVER, end_ids=(), stops=(), reasoning_ids=(-1, -1))
-            self._twins[request] = Request(request.tokens[: request.prompt_len], endless, request.seed)
-            self._core.add([self._twins[request].bind(self._model, scope)])
-        twin, agreed = self._twins[request], self._agreed.get(request, 0)
-        while agreed < min(twin.computed, len(request.tokens) - 1) and twin.tokens[agreed] == request.tokens[agreed]:
+            self._draft_requests[request] = Request(request.tokens[: request.prompt_len], endless, request.seed)
+            self._core.add([self._draft_requests[request].bind(self._model, scope)])
+        drafter, agreed = self._draft_requests[request], self._agreed.get(request, 0)
+        while (
+            agreed < min(drafter.computed, len(request.tokens) - 1) and drafter.tokens[agreed] == request.tokens[agreed]
+        ):
             agreed += 1
-        twin.bind(self._model, scope).rewrite(agreed, request.tokens[agreed:])
-        self._agreed[request], twin.pause_at = len(request.tokens), len(request.tokens) + drafts
-        twin.rewinds_to = len(request.tokens)
-        return twin
+        drafter.bind(self._model, scope).rewrite(agreed, request.tokens[agreed:])
+        self._agreed[request], drafter.pause_at = len(request.tokens), len(request.tokens) + drafts
+        drafter.rewinds_to = len(request.tokens)
+        return drafter
 
 
 def relative_cost(drafter: Decoder, target: Decoder) -> float:

@@ -12,7 +12,7 @@ from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
 from graphswitch.ops.runtime.scope import Scope
 
-from .guide import Guide
+from .grammar_matcher import GrammarMatcher
 from .media import Media
 
 FOREVER = 2**62
@@ -74,9 +74,9 @@ class Request:
         is_processed: its client picks its tokens. A step leaves `unsampled` for that, and then it waits.
         logits, scores: if they are lists, they get a row for each new token.
         hidden: if it is a list, it gets runs of final hidden states, each with its first position.
-        ticked: when it came, and later when it got its last token. With None, it counts in no report's figures.
+        last_token_time: at first, when it came. With None, it counts in no report's figures.
         error: why it has ended, if it failed.
-        guide: follows its settings' grammar.
+        matcher: follows its settings' grammar.
         salt: only requests with the same one share prefixes. With None, it shares none.
         caller: if it is not 0, the scheduler is fair between those who have different ones.
         prompt_scores: if it is a list, it gets the log-probability of each prompt token but the first, and those of the
@@ -87,7 +87,7 @@ class Request:
         rewinds_to: its client may `rewrite` it from here on, so the states since then are kept.
         waypoints: numbers of tokens at which a chunk ends, since others will want to start from there.
         forked_at: the waypoint at which its forks start.
-        outgrows: with more tokens than this, those that it has computed are no longer right.
+        recompute_after: with more tokens than this, those that it has computed are no longer right.
     """
 
     tokens: list[int]  # the prompt, then the output
@@ -101,10 +101,10 @@ class Request:
     logits: list[Tensor] | None = None
     scores: list[Tensor] | None = None
     hidden: list[tuple[int, Tensor]] | None = None
-    ticked: float | None = None
+    last_token_time: float | None = None
     media: Media | None = None
     keeps_windows: bool = False
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
     salt: str | None = ""
     caller: int = 0
     prompt_scores: list[tuple[float, dict[int, float]]] | None = None
@@ -118,7 +118,7 @@ class Request:
     rewinds_to: int = FOREVER
     waypoints: set[int] = field(default_factory=set)
     forked_at: int = 0
-    outgrows: int = FOREVER
+    recompute_after: int = FOREVER
     finish: Finish = Finish.RUNNING
     reasoning: Reasoning = Reasoning.THINKING
     drafts: list[int] = field(default_factory=list)  # for the coming step to check
@@ -138,7 +138,7 @@ class Request:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another rank binds it to its own model."""
-        local = "model", "scope", "speculator", "guide"
+        local = "model", "scope", "speculator", "matcher"
         return {name: value for name, value in vars(self).items() if name not in local}
 
     def bind(self, model: LoadedModel, scope: Scope) -> "Request":

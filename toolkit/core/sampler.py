@@ -13,7 +13,7 @@ from graphswitch.ops import Finish, Reasoning
 from .input_batch import InputBatch, Layout
 from .request import Request
 from .speculation import AcceptanceRule
-from .step import BriefOutput, ModelRunnerOutput, penalise, sample
+from .step import ModelRunnerOutput, TokensOnlyOutput, penalise, sample
 
 
 def update_requests(output: ModelRunnerOutput) -> None:
@@ -52,7 +52,7 @@ def update_requests(output: ModelRunnerOutput) -> None:
         torch.cuda.current_stream(output.logits.device).synchronize()  # their clients may be on other streams
 
 
-def take_tokens(output: BriefOutput) -> None:
+def take_tokens(output: TokensOnlyOutput) -> None:
     """As `update_requests`. This is the one place where such a step waits for the device."""
     outcomes, now = output.outcomes.wait().tolist(), time.perf_counter()
     for (request, query), row in zip(output.plan.items(), output.rows, strict=True):
@@ -84,10 +84,12 @@ def _count(request: Request, new: list[int], now: float) -> None:
         if request.drafts:
             request.scope.count("drafted", accepted if ends_on_a_draft else len(request.drafts))
             request.scope.count("accepted", accepted)
-    if request.ticked is not None:
+    if request.last_token_time is not None:
         for report in request.scope.reports:
-            report._note_tokens(len(new), len(request.tokens) - len(new) == request.prompt_len, request.ticked, now)
-        request.ticked = now
+            report._note_tokens(
+                len(new), len(request.tokens) - len(new) == request.prompt_len, request.last_token_time, now
+            )
+        request.last_token_time = now
 
 
 def rule_for(requests: Sequence[Request], rule: AcceptanceRule) -> AcceptanceRule | None:

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from graphswitch.models.parts import recomputes_past
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import Scope
 
 from . import fairness
@@ -74,7 +75,7 @@ class Scheduler:
         Requests that cannot share a step, such as those in different modes, take turns.
         """
         preemptions = self.counts["preemptions"]
-        for request in [r for r in self.running if len(r.tokens) > r.outgrows and r.is_runnable]:
+        for request in [r for r in self.running if len(r.tokens) > r.recompute_after and r.is_runnable]:
             self._requeue(request)
         self._extend_running()
         if self.waiting and self.counts["preemptions"] == preemptions:
@@ -114,7 +115,7 @@ class Scheduler:
         wanted = self._missing(request, count)
         if wanted > 0:
             request.blocks += self._pool.allocate(max(0, min(wanted, self._pool.available - len(self.running) + 1)))
-        return min(count, min(len(request.blocks) * self._block_size, request.outgrows) - len(request.tokens))
+        return min(count, min(len(request.blocks) * self._block_size, request.recompute_after) - len(request.tokens))
 
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
@@ -127,7 +128,7 @@ class Scheduler:
     def _note_length(self, request: Request, length: int) -> None:
         """For LongRoPE: what is in its blocks has been, or will be, computed for a sequence of this length."""
         if (limit := recomputes_past(request.model.decoder)) is not None:
-            request.outgrows = limit if length <= limit else FOREVER
+            request.recompute_after = limit if length <= limit else FOREVER
             if request.prompt_len <= limit < length:
                 self.prefixes.leave(request)
                 request.fork_of = None
@@ -205,12 +206,12 @@ class Scheduler:
         has_state = states is None or shared * self._block_size in first.states
         return (
             has_state
-            and first.outgrows == request.outgrows
+            and first.recompute_after == request.recompute_after
             and (not windows or windows.can_resume(first.blocks, shared))
         )
 
     def _missing(self, request: Request, drafts: int = 0) -> int:
-        return -(-(len(request.tokens) + drafts) // self._block_size) - len(request.blocks)
+        return ceil_div(len(request.tokens) + drafts, self._block_size) - len(request.blocks)
 
     def _preempt(self, request: Request) -> None:
         self._requeue(request)

@@ -68,7 +68,7 @@ class CoreClient:
         self._thread = threading.get_ident()
         self._signals: SimpleQueue[None] = SimpleQueue()
         self._is_waiting = self._has_followed = False
-        self._is_prompt = True  # its caller's code was quick the last time
+        self._callback_was_fast = True  # its caller's code was quick the last time
         self._woken = 0.0
 
     def run_until_paused(self, ahead: int, first: Callable[[], None] | None = None) -> None:
@@ -76,7 +76,7 @@ class CoreClient:
 
         `first` runs in the core's turn before any of that, and adds the requests.
         """
-        self._is_prompt = not self._woken or time.perf_counter() - self._woken < _LINGER
+        self._callback_was_fast = not self._woken or time.perf_counter() - self._woken < _LINGER
         self.core.clients[self] = None
         for request in self.requests:
             request.pause_at = len(request.tokens) + ahead
@@ -87,7 +87,7 @@ class CoreClient:
             self._signal(waiting_too=False)
         while self._is_waiting:
             self._lead() if self._may_lead() else self._follow()
-        if not self._is_prompt and len(self.core.clients) > 1:  # the others would wait for this caller's code
+        if not self._callback_was_fast and len(self.core.clients) > 1:  # the others would wait for this caller's code
             self._resign()
         for request in self.requests:
             if request.error is not None:
@@ -117,7 +117,7 @@ class CoreClient:
     def _lead(self) -> None:
         self._has_followed = False
         for other in list(self.core.clients):
-            while not other._is_waiting and other._is_prompt and other._thread != self._thread:
+            while not other._is_waiting and other._callback_was_fast and other._thread != self._thread:
                 if other not in self.core.clients or (left := other._woken + _LINGER - time.perf_counter()) <= 0:
                     break
                 with suppress(Empty):

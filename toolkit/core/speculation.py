@@ -8,7 +8,7 @@ import torch
 
 from .request import Request
 
-MOST_DRAFTS = 15
+MAX_DRAFTS = 15
 
 # In steps of one token: what each further token adds, and what a step costs for having drafts at all.
 _TOKEN_COST = {"cpu": 0.15, "cuda": 0.02}
@@ -52,10 +52,10 @@ class _AcceptanceStats:
 class Speculator:
     """Drafts as many tokens as are expected to pay, which may be none. No clock is read, so runs repeat."""
 
-    def __init__(self, proposer: Proposer, device: torch.device, most: int = MOST_DRAFTS, rule: str = "target") -> None:
+    def __init__(self, proposer: Proposer, device: torch.device, most: int = MAX_DRAFTS, rule: str = "target") -> None:
         self.proposer = proposer
         self.backs_off = rule not in ("all", "none")  # those two are for measuring
-        self._most, self._token_cost = min(most, MOST_DRAFTS), _TOKEN_COST[device.type]
+        self._most, self._token_cost = min(most, MAX_DRAFTS), _TOKEN_COST[device.type]
         self._stats: dict[Request, _AcceptanceStats] = {}
         self._has_drafted = False
 

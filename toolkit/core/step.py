@@ -29,7 +29,7 @@ class ModelRunnerOutput(NamedTuple):
     counts: Tensor | None  # of each row's tokens, if drafts were checked
 
 
-class BriefOutput(NamedTuple):
+class TokensOnlyOutput(NamedTuple):
     """The result of a GPU step whose requests want only their tokens. The step may still be running."""
 
     plan: Mapping[Request, int]

@@ -6,6 +6,7 @@ import torch
 
 from graphswitch.graphs.cuda import CudaRecording
 from graphswitch.graphs.runner import BACK_ENDS
+from graphswitch.ops.runtime.integers import round_up
 
 _LARGE_GPU = 36 * 2**30  # bytes
 
@@ -40,7 +41,7 @@ class StepSizes(NamedTuple):
         """
         tokens = max(tokens - rows, 1)
         step = max(self.token_step, (1 << (tokens - 1).bit_length()) // 8)
-        return -(-tokens // step) * step + rows
+        return round_up(tokens, step) + rows
 
 
 ON_CPU = StepSizes()
@@ -48,13 +49,13 @@ ON_CUDA = StepSizes(8192, shortest_history=16_384, growth=8, token_step=64)
 """A long history costs a GPU nothing, and each length has captures of its own."""
 
 
-def is_remote(device: torch.device) -> bool:
+def is_async_device(device: torch.device) -> bool:
     """Whether the host only queues work for it, and must wait to read the results."""
     return BACK_ENDS.get(device.type) is CudaRecording
 
 
 def step_sizes(device: torch.device) -> StepSizes:
-    if not is_remote(device):
+    if not is_async_device(device):
         return ON_CPU
     is_small = torch.cuda.get_device_properties(device).total_memory < _LARGE_GPU
     return ON_CUDA._replace(prefill_tokens=min(ON_CUDA.prefill_tokens, 2048)) if is_small else ON_CUDA

@@ -76,8 +76,8 @@ class EngineClient:
             for state in states:
                 state.values = values
                 state.request.bind(models.target, self._scope(state.reports)).speculator = speculator
-                if state.request.guide is None:  # it has come from another rank
-                    state.request.guide = self._grammars.guide(state.request, models.target.decoder.vocab)
+                if state.request.matcher is None:  # it has come from another rank
+                    state.request.matcher = self._grammars.new_matcher(state.request, models.target.decoder.vocab)
             core.add([state.request for state in states], self._config.prefix_cache, values)
         except Exception as error:
             for state in states:
@@ -183,7 +183,7 @@ class EngineClient:
             idle.register(core)
             idle.trim()
         elif role == "target":
-            core.cache.pool.roomy = config.group_idle_blocks
+            core.cache.pool.soft_limit = config.group_idle_blocks
         return core
 
     def _speculator(self, models: Models) -> Speculator | None:

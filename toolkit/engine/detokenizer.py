@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 _UNFINISHED = "\ufffd"
-_CONTEXT, _MOST_PENDING = 8, 16  # tokens; a character has at most four
+_CONTEXT, _MAX_PENDING = 8, 16  # tokens; a character has at most four
 _MARKS = range(0xD800, 0xE000)  # surrogates, which no text holds, stand for the special tokens in stop strings
 _WITHOUT_MARKS = dict.fromkeys(_MARKS)
 
@@ -64,7 +64,7 @@ class IncrementalDetokenizer:
             self._context, self._pending = self._pending, []
             self._given = self._decode(self._context)
             return text
-        if len(self._pending) < _MOST_PENDING:
+        if len(self._pending) < _MAX_PENDING:
             return ""
         # Only the last character can still change.
         self._context, self._pending = self._pending[-_CONTEXT:-1], [token]

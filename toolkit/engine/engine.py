@@ -13,18 +13,18 @@ import torch
 
 from graphswitch.checkpoints.identity import refusing_changes
 from graphswitch.choices import checked_mode, mode_from_environment
-from graphswitch.core.guide import MaskBudget
+from graphswitch.core.grammar_matcher import MaskBudget
 from graphswitch.core.kv.kv_cache import BLOCK_SIZE
 from graphswitch.core.request import Request
 from graphswitch.core.scheduler import SchedulerConfig
-from graphswitch.core.speculation import MOST_DRAFTS
-from graphswitch.core.step_sizes import is_remote
+from graphswitch.core.speculation import MAX_DRAFTS
+from graphswitch.core.step_sizes import is_async_device
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.models.quantised.quantising import checked_quantisation
 from graphswitch.ops.runtime.report import Report
 from graphswitch.ops.runtime.scope import active_scope
 from graphswitch.switch import scopes
-from graphswitch.switch.warm_up import MOST_ROWS, check_sizes
+from graphswitch.switch.warm_up import MAX_ROWS, check_sizes
 
 from . import checks, options
 from .chat.prompt import chat_prompt
@@ -49,7 +49,7 @@ from .prompts import PrivateTokenizer, Prompt, as_list, encode, is_conversation,
 from .request_state import RequestState
 from .requests import checked_params, context_of, new_request
 
-_MOST_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
+_MAX_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
 
 
 class Engine:
@@ -94,7 +94,7 @@ class Engine:
         num_blocks: int | None = None,
         prefix_cache: bool = True,
         speculate: Any = None,
-        draft_tokens: int = MOST_DRAFTS,
+        draft_tokens: int = MAX_DRAFTS,
         verify_rule: str | None = None,
         verify_window: int = 2,
         verify_candidates: int = 5,
@@ -123,7 +123,7 @@ class Engine:
             checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
-            drafts = checks.integer("draft_tokens", draft_tokens, 1, MOST_DRAFTS) * (speculate is not None)
+            drafts = checks.integer("draft_tokens", draft_tokens, 1, MAX_DRAFTS) * (speculate is not None)
             rule = options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop)
             self._quantisation = rounding = checked_quantisation(quantize, quantize_cache)
             if speculate is None and verify_rule is not None:
@@ -143,7 +143,7 @@ class Engine:
                 limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
             decoder, is_capturing = models.target.decoder, self._mode_config().mode in ("replay", "graph")
             scheduler = SchedulerConfig(most_rows, chunk)
-            captures = is_capturing and is_remote(decoder.device) and decoder.foreign is None
+            captures = is_capturing and is_async_device(decoder.device) and decoder.foreign is None
             reserves_all = captures or num_blocks is not None
             config = EngineConfig(scheduler, prefix_cache, block_size, limit, reserves_all, drafts, rule)
             if ranks is not None:
@@ -244,7 +244,7 @@ class Engine:
             max_batch_size: the most requests in a step; by default the engine's, up to 64.
             max_length: the most tokens in a request, prompt and output together.
         """
-        most_rows = min(self._config.scheduler.max_batch_size, MOST_ROWS) if max_batch_size is None else max_batch_size
+        most_rows = min(self._config.scheduler.max_batch_size, MAX_ROWS) if max_batch_size is None else max_batch_size
         check_sizes(most_rows, max_length)
         backend, models = self._request_backend(), self._open().read()
         self._follow_caller()
@@ -296,8 +296,8 @@ class Engine:
         states, budget = self._states_of(requests), MaskBudget()
         for request, _ in requests:
             request.caller = 1 + states[0].job.id
-            if request.guide is not None and self._ranks is None:  # ranks must agree, and their clocks would not
-                request.guide.budget = budget
+            if request.matcher is not None and self._ranks is None:  # ranks must agree, and their clocks would not
+                request.matcher.budget = budget
         self._start(states, models)
         return [Stream(state.job) for state in states]
 
@@ -319,7 +319,7 @@ class Engine:
         longest = min(context_of(models.target.decoder), config.num_blocks * config.block_size) - 1
         try:
             self._request_backend().warm_up(
-                models, min(config.scheduler.max_batch_size, _MOST_AHEAD), longest, Report(self.mode)
+                models, min(config.scheduler.max_batch_size, _MAX_AHEAD), longest, Report(self.mode)
             )
         except BaseException:
             self._close(wait=False, has_ended=False)

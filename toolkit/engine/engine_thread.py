@@ -21,7 +21,7 @@ from .delivery.job import Job
 from .delivery.results import Stats
 from .request_state import RequestState
 
-LONGEST_STEP = 120.0  # seconds, after which an engine counts as stuck
+MAX_STEP_SECONDS = 120.0  # seconds, after which an engine counts as stuck
 
 
 class EngineThread:
@@ -45,8 +45,8 @@ class EngineThread:
     @property
     def problem(self) -> str | None:
         """Why a request would get no answer now, if so."""
-        if self._thread is not None and time.monotonic() - self._last_turn > LONGEST_STEP:
-            return f"the engine has finished no step for {LONGEST_STEP:g} seconds"
+        if self._thread is not None and time.monotonic() - self._last_turn > MAX_STEP_SECONDS:
+            return f"the engine has finished no step for {MAX_STEP_SECONDS:g} seconds"
         return None
 
     def submit(self, states: Sequence[RequestState], models: Models) -> None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from graphswitch.core.guide import Guide
+from graphswitch.core.grammar_matcher import GrammarMatcher
 from graphswitch.core.request import Request
 
 from .params import SamplingParams
@@ -71,7 +71,7 @@ class Grammars:
                 self._made = key, hf.from_tokenizer(self._tokenizer, *key)
             return self._made[1]
 
-    def guide(self, request: Request, vocab: int) -> Guide | None:
+    def new_matcher(self, request: Request, vocab: int) -> GrammarMatcher | None:
         """Raises ValueError for a grammar that is wrong, too large, or asks for what cannot be guaranteed."""
         if (grammar := request.settings.grammar) is None:
             return None
@@ -82,7 +82,7 @@ class Grammars:
         if (key := (vocabulary, request.salt, grammar)) != last_key:
             limits = _limits_for(grammar)
             matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
-            if not (guide := Guide(matcher, vocab, end_ids)).mask_after([]).any():
-                raise ValueError(f"the schema or grammar cannot be used: {guide.problem or 'it allows no text'}")
+            if not (trial := GrammarMatcher(matcher, vocab, end_ids)).mask_after([]).any():
+                raise ValueError(f"the schema or grammar cannot be used: {trial.problem or 'it allows no text'}")
             self._compiled = key, matcher
-        return Guide(matcher.deep_copy(), vocab, end_ids)
+        return GrammarMatcher(matcher.deep_copy(), vocab, end_ids)

@@ -9,8 +9,8 @@ from typing import Any
 from . import checks
 from .schemas import check_schema
 
-MOST_STOPS, LONGEST_STOP, MOST_IDS, MOST_LOGPROBS = 64, 256, 2**18, 1024
-MOST_PROCESSORS, MOST_BIASES, LONGEST_GRAMMAR, LONGEST_SALT = 64, 1024, 2**17, 1024
+MAX_STOPS, MAX_STOP_LENGTH, MAX_IDS, MAX_LOGPROBS = 64, 256, 2**18, 1024
+MAX_PROCESSORS, MAX_BIASES, MAX_GRAMMAR_LENGTH, MAX_SALT_LENGTH = 64, 1024, 2**17, 1024
 FORMATS = ("json_schema", "regex", "choices", "grammar")
 _FILTERS = ("top_k", "top_p", "min_p")
 _RANGES = {
@@ -99,22 +99,24 @@ class SamplingParams:
                 raise ValueError(f"{name} needs a temperature, since without one decoding is greedy")
         for name in ("logprobs", "prompt_logprobs"):
             fields[name] = None if fields[name] is False else 0 if fields[name] is True else fields[name]
-        optional = {"seed": (-(2**63), 2**64 - 1)} | dict.fromkeys(("logprobs", "prompt_logprobs"), (0, MOST_LOGPROBS))
+        optional = {"seed": (-(2**63), 2**64 - 1)} | dict.fromkeys(("logprobs", "prompt_logprobs"), (0, MAX_LOGPROBS))
         for name, limits in (optional | dict.fromkeys(("think_end_id", "think_newline_id"), (0, 2**24))).items():
             fields[name] = None if fields[name] is None else checks.integer(name, fields[name], *limits)
         for name in ("ignore_eos", "hidden_states", "skip_special_tokens"):
             checks.flag(name, fields[name])
         for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):
-            fields[name] = checks.token_ids(name, fields[name], MOST_IDS)
-        fields["stop"] = checks.listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop, MOST_STOPS)
+            fields[name] = checks.token_ids(name, fields[name], MAX_IDS)
+        fields["stop"] = checks.listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop, MAX_STOPS)
         if not all(isinstance(stop, str) for stop in self.stop):
             raise TypeError("stop must be a string or a list of strings; for ids, use stop_token_ids")
-        sequences = checks.listed("stop_sequences", self.stop_sequences, MOST_STOPS)
-        fields["stop_sequences"] = tuple(checks.token_ids("one of stop_sequences", s, LONGEST_STOP) for s in sequences)
+        sequences = checks.listed("stop_sequences", self.stop_sequences, MAX_STOPS)
+        fields["stop_sequences"] = tuple(
+            checks.token_ids("one of stop_sequences", s, MAX_STOP_LENGTH) for s in sequences
+        )
         for name in ("stop", "stop_sequences"):
-            if not all(0 < len(stop) <= LONGEST_STOP for stop in fields[name]):
-                raise ValueError(f"each of {name} must have a length from 1 to {LONGEST_STOP}")
-        fields["logits_processors"] = checks.listed("logits_processors", self.logits_processors, MOST_PROCESSORS)
+            if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in fields[name]):
+                raise ValueError(f"each of {name} must have a length from 1 to {MAX_STOP_LENGTH}")
+        fields["logits_processors"] = checks.listed("logits_processors", self.logits_processors, MAX_PROCESSORS)
         if not all(map(callable, self.logits_processors)):
             raise TypeError("logits_processors must be a list of functions that take input_ids and scores")
         if self.after_think_ids and None in (self.think_end_id, self.think_newline_id):
@@ -122,17 +124,17 @@ class SamplingParams:
         if self.think_newline_id is not None and self.think_end_id is None:
             raise ValueError("think_newline_id needs think_end_id")
         fields["logit_bias"] = _biases(self.logit_bias)
-        checks.text("cache_salt", self.cache_salt, LONGEST_SALT)
+        checks.text("cache_salt", self.cache_salt, MAX_SALT_LENGTH)
         self._check_format(fields)
 
     def _check_format(self, fields: dict[str, Any]) -> None:
         fields["json_schema"] = None if self.json_schema is None else _schema_text(self.json_schema)
-        fields["choices"] = checks.listed("choices", self.choices, LONGEST_GRAMMAR)
+        fields["choices"] = checks.listed("choices", self.choices, MAX_GRAMMAR_LENGTH)
         for choice in self.choices:
-            checks.text("each of choices", choice, LONGEST_GRAMMAR)
+            checks.text("each of choices", choice, MAX_GRAMMAR_LENGTH)
         given = [name for name in FORMATS if fields[name] not in (None, ())]
         for name in given:
-            checks.text(name, "|".join(self.choices) if name == "choices" else fields[name], LONGEST_GRAMMAR)
+            checks.text(name, "|".join(self.choices) if name == "choices" else fields[name], MAX_GRAMMAR_LENGTH)
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} cannot go together; give one")
         if given and (self.ignore_eos or self.min_new_tokens):
@@ -141,12 +143,12 @@ class SamplingParams:
 
 def _biases(given: Any) -> tuple[tuple[int, float], ...]:
     """JSON writes the ids as text."""
-    pairs = checks.listed("logit_bias", given.items() if isinstance(given, Mapping) else given, MOST_BIASES)
+    pairs = checks.listed("logit_bias", given.items() if isinstance(given, Mapping) else given, MAX_BIASES)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise TypeError("logit_bias must map token ids to numbers")
     ids = (int(id_) if isinstance(id_, str) and id_.isdecimal() and len(id_) < 12 else id_ for id_, _ in pairs)
     biases = (checks.number("a bias in logit_bias", bias, -1e6, 1e6) for _, bias in pairs)
-    return tuple(dict(zip(checks.token_ids("logit_bias", ids, MOST_BIASES), biases, strict=True)).items())
+    return tuple(dict(zip(checks.token_ids("logit_bias", ids, MAX_BIASES), biases, strict=True)).items())
 
 
 def _schema_text(schema: Any) -> str:
@@ -155,7 +157,7 @@ def _schema_text(schema: Any) -> str:
         raise TypeError("json_schema must be a JSON object, as a dict or as text")
     try:
         text = schema if isinstance(schema, str) else json.dumps(dict(schema), allow_nan=False)
-        return _checked_schema(checks.text("json_schema", text, LONGEST_GRAMMAR))
+        return _checked_schema(checks.text("json_schema", text, MAX_GRAMMAR_LENGTH))
     except (json.JSONDecodeError, RecursionError, TypeError) as error:
         raise ValueError(f"json_schema is not valid JSON ({error})") from None
 

@@ -11,7 +11,7 @@ from graphswitch.core.media import Media
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.architectures.multimodal import multimodal_description
 from graphswitch.models.inspection.registry import DESCRIPTIONS
-from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.parts import Decoder
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.switch.decoder.images import coordinates_in, encoded, media_arguments, own_position_ids, read_media
@@ -28,10 +28,10 @@ def towers_of(model: Any) -> Any:
     """A multimodal model without its language model, which can then be freed. None for a model of text alone."""
     if type(model).__name__ not in DESCRIPTIONS or (description := multimodal_description(model)) is None:
         return None
-    twin = twin_of_model(model)
-    twin.lm_head = nn.Identity()
-    setattr(twin.model, description.inner, nn.Identity())
-    return twin
+    model_copy = shallow_copy(model)
+    model_copy.lm_head = nn.Identity()
+    setattr(model_copy.model, description.inner, nn.Identity())
+    return model_copy
 
 
 def media_in(
@@ -49,7 +49,7 @@ def media_in(
         raise ValueError('the prompt must be of tensors; give the processor return_tensors="pt"')
     given = {name: value.to(decoder.device) if isinstance(value, Tensor) else value for name, value in given.items()}
     if check is not None:
-        towers = twin_of_model(towers)
+        towers = shallow_copy(towers)
         for module in towers.modules():
             module.register_forward_pre_hook(lambda *_: check())
     row = torch.tensor([ids], device=decoder.device)

@@ -12,8 +12,8 @@ from typing import Any
 from . import checks
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-LONGEST_CONTEXT = 2**24  # for a model that states none
-_MOST_CHARACTERS = 32  # for each token of the context; longer text is refused without being tokenised
+MAX_CONTEXT_LENGTH = 2**24  # for a model that states none
+_MAX_CHARACTERS = 32  # for each token of the context; longer text is refused without being tokenised
 _PIECE = 2**15  # characters, which are tokenised in some 20 ms
 _TOKENS_AT_A_CUT = 64  # the most that cutting a text in two is taken to add
 
@@ -88,13 +88,13 @@ class PrivateTokenizer:
             specials = self.shared.split_special_tokens, self.shared.special_tokens_map
             if (state := (len(backend.get_added_tokens_decoder()), ending, specials)) != private.state:
                 private.tokenizer, private.state = copy.deepcopy(self.shared), state
-                private.tokenizer.model_max_length = LONGEST_CONTEXT  # we check lengths, so it need not warn
+                private.tokenizer.model_max_length = MAX_CONTEXT_LENGTH  # we check lengths, so it need not warn
             yield private.tokenizer
 
 
 def check_text(text: str, context: int, count: Callable[[str], int]) -> None:
     """Refuse text that is far too long before it is tokenised whole, which takes over 100 bytes for each character."""
-    if len(text) > max(_MOST_CHARACTERS * context, 2 * _PIECE):
+    if len(text) > max(_MAX_CHARACTERS * context, 2 * _PIECE):
         raise ValueError(f"the prompt has {len(text):,} characters but the model's context is {context:,} tokens")
     try:
         text.encode()

@@ -17,7 +17,7 @@ from .delivery.results import Piece, Result
 from .detokenizer import IncrementalDetokenizer
 from .params import SamplingParams
 
-_MOST_STARTS = 4
+_MAX_STARTS = 4
 _REASONS = {Finish.END_TOKEN: "stop", Finish.STOP_SEQUENCE: "stop", Finish.LENGTH: "length"}
 
 
@@ -65,7 +65,7 @@ class RequestState:
     @property
     def can_start_again(self) -> bool:
         """Its images have been through the old weights, and a training loop could keep it starting for ever."""
-        return not self._tokens and self.request.media is None and self._starts < _MOST_STARTS
+        return not self._tokens and self.request.media is None and self._starts < _MAX_STARTS
 
     def start_again(self, marks: object) -> None:
         self.marks, self._starts, self._hidden, self._positions = marks, self._starts + 1, [], 0
@@ -96,14 +96,14 @@ class RequestState:
             self._hidden.append(states[self._positions - position :])  # after a preemption, some come twice
             self._positions += len(self._hidden[-1])
         if request.finish == Finish.NO_VALID_TOKEN:
-            problem = request.guide and request.guide.problem
+            problem = request.matcher and request.matcher.problem
             raise ValueError(f"the schema or grammar cannot be followed: {problem}") if problem else NoValidToken()
         for token in request.tokens[request.prompt_len + given :]:
             self._tokens.append(token)
             if request.logits is not None:
                 self._note_logits(request.logits.pop(0), token)
             is_hidden = token in request.settings.model_end_ids and (
-                request.guide or not self.params.skip_special_tokens
+                request.matcher or not self.params.skip_special_tokens
             )
             if self._text is not None and not is_hidden:
                 self._texts.append(self._text.add(token))

@@ -5,13 +5,14 @@ from typing import Any
 
 from graphswitch.core.request import Request
 from graphswitch.models.parts import Decoder
+from graphswitch.ops.runtime.integers import ceil_div
 
 from . import checks
 from .config import EngineConfig
 from .grammars import grammar_of
 from .loader import ModelLoader
 from .params import SamplingParams
-from .prompts import LONGEST_CONTEXT
+from .prompts import MAX_CONTEXT_LENGTH
 from .settings import settings_for
 
 AS_MANY_AS_FIT = checks.LARGEST
@@ -19,7 +20,7 @@ AS_MANY_AS_FIT = checks.LARGEST
 
 
 def context_of(decoder: Decoder) -> int:
-    return decoder.context or LONGEST_CONTEXT
+    return decoder.context or MAX_CONTEXT_LENGTH
 
 
 def checked_params(params: Any) -> SamplingParams:
@@ -42,7 +43,7 @@ def new_request(
     if params.max_new_tokens == AS_MANY_AS_FIT:
         new_tokens = min(new_tokens, max(config.num_blocks * config.block_size - len(ids), 1))
     cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)
-    if (blocks := -(-cached // config.block_size)) > config.num_blocks:
+    if (blocks := ceil_div(cached, config.block_size)) > config.num_blocks:
         raise ValueError(
             f"a prompt of {len(ids):,} tokens with {new_tokens:,} more needs {blocks:,} blocks of "
             f"{config.block_size}, but the cache has {config.num_blocks:,}; "
@@ -52,7 +53,10 @@ def new_request(
     end_ids = loader.end_ids if grammar_of(params) is None else loader.grammars.end_ids(loader.end_ids)
     settings = settings_for(params, new_tokens, decoder.vocab, end_ids, loader.suppressed_ids)
     request = Request(ids, settings, seed, takes_prefix=not (params.hidden_states or is_scored), salt=params.cache_salt)
-    request.guide, request.is_processed = loader.grammars.guide(request, decoder.vocab), bool(params.logits_processors)
+    request.matcher, request.is_processed = (
+        loader.grammars.new_matcher(request, decoder.vocab),
+        bool(params.logits_processors),
+    )
     request.prompt_scores, request.prompt_alternatives = [] if is_scored else None, params.prompt_logprobs or 0
-    request.ticked, request.runs_ahead = time.perf_counter(), True
+    request.last_token_time, request.runs_ahead = time.perf_counter(), True
     return request

@@ -8,7 +8,7 @@ from . import checks
 from .grammars import grammar_of
 from .params import SamplingParams
 
-_LEAST_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
+_MIN_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
 
 
 def settings_for(
@@ -28,7 +28,7 @@ def settings_for(
         raise ValueError("banned_token_ids and min_new_tokens leave no token to pick")
     return Settings(
         max_new_tokens=max_new_tokens,
-        temperature=params.temperature and max(params.temperature, _LEAST_TEMPERATURE),
+        temperature=params.temperature and max(params.temperature, _MIN_TEMPERATURE),
         top_k=params.top_k,
         top_p=params.top_p,
         min_p=params.min_p,

@@ -6,7 +6,7 @@ from graphswitch.models.loaded import LoadedModel
 
 from .request_state import RequestState
 
-_QUIET, _LONGEST_WAIT = 0.1, 10.0  # seconds
+_QUIET, _MAX_WAIT = 0.1, 10.0  # seconds
 
 
 class WeightsChanged(RuntimeError):
@@ -51,7 +51,7 @@ class WeightWatch:
 
 def settled_marks(model: LoadedModel) -> object:
     """Wait for the writer to finish, since a checkpoint is loaded one weight at a time."""
-    deadline, marks = time.monotonic() + _LONGEST_WAIT, model.marks()
+    deadline, marks = time.monotonic() + _MAX_WAIT, model.marks()
     while time.monotonic() < deadline:
         time.sleep(_QUIET)
         before, marks = marks, model.marks()

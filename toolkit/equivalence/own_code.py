@@ -13,7 +13,7 @@ from transformers import Cache
 
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.graphs.traces.tracer import NotStatic
-from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.ops.runtime.tolerance import model_error
 from graphswitch.switch.decoder.paged_cache import make_unpaged
 from graphswitch.switch.scopes import Options, opened
@@ -61,10 +61,10 @@ def worst(errors: Sequence[Errors]) -> Errors:
 
 
 def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Tensor | None:
-    """On a twin of the model and a copy of its cache, with the random numbers that the call itself will get."""
-    twin, (args, kwargs) = twin_of_model(model), tree_map_only(Cache, copy.deepcopy, arguments)
+    """On a shallow copy of the model and a copy of its cache, with the random numbers that the call itself will get."""
+    model_copy, (args, kwargs) = shallow_copy(model), tree_map_only(Cache, copy.deepcopy, arguments)
     args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, (args, kwargs))
-    for module in twin.modules() if widened else ():
+    for module in model_copy.modules() if widened else ():
         module._buffers.update({name: _wide(x) for name, x in module._buffers.items() if x is not None})
     for cache in (leaf for leaf in tree_leaves((args, kwargs)) if widened and isinstance(leaf, Cache)):
         make_unpaged(cache)
@@ -78,7 +78,7 @@ def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Te
         torch.random.fork_rng(gpus),
         Widened(torch.float32) if widened else nullcontext(),
     ):
-        return _main_result(twin(*args, **kwargs))
+        return _main_result(model_copy(*args, **kwargs))
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from graphswitch.ops.runtime.integers import ceil_div
+
 from .result import Fault, ModeResult
 
 _CAUSES = {
@@ -80,7 +82,7 @@ def _heat_map(modes: dict[str, ModeResult]) -> Table:
 
 
 def _shaded(errors: list[float], unit: float) -> str:
-    each = -(-len(errors) // _COLUMNS)
+    each = ceil_div(len(errors), _COLUMNS)
     worst = (max(errors[start : start + each]) / unit for start in range(0, len(errors), each))
     return "".join(next((shade for most, shade in _SHADES if ratio <= most), "@") for ratio in worst)
 

@@ -77,7 +77,7 @@ class LoadedModel:
 
     @cached_property
     def _marked(self) -> tuple[list[Tensor], list[Any], list[Tensor]]:
-        """A model's own code reads its parameters and not their twins, so for it a moved one is a change too."""
+        """A model's own code reads its parameters, not their detached views, so for it a moved one is a change."""
         counted = [weight for weight in self._weights if not weight.is_inference()]
         starts = [_start_of(weight) for weight in self._weights if weight.is_cpu and weight.numel()]
         return counted, starts, [] if self.decoder.foreign is None else list(tensors_in(self._given.decoder))
@@ -131,9 +131,9 @@ def load(
 
 
 def _detached(part: Any, tensors: list[Tensor], numbers: list[object]) -> Any:
-    """`weight.data = ...` and `model.to(...)` move a parameter's memory, and leave that of its detached twin alone.
+    """`weight.data = ...` and `model.to(...)` move a parameter's memory, and leave that of its detached view alone.
 
-    The twins go into `tensors`, and all else that there is to say of the part into `numbers`.
+    The views go into `tensors`, and all else that there is to say of the part into `numbers`.
     """
     if isinstance(part, tuple):
         numbers += type(part).__name__, len(part)

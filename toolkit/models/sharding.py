@@ -12,6 +12,7 @@ from torch import Tensor
 
 from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.quantised import GROUP
+from graphswitch.ops.runtime.integers import ceil_div
 
 from .parts import Attention, Decoder, LatentAttention, Layer, Linear, Mixture, Mlp, VocabShard
 from .unsupported import Unsupported
@@ -30,7 +31,7 @@ class Place(NamedTuple):
             raise Unsupported(f"it has {size} {what} to split over {self.ranks} ranks; use a smaller tensor_parallel")
         if size % (unit * self.ranks) and size < 8 * unit * self.ranks:
             unit = 1
-        units = -(-size // unit)
+        units = ceil_div(size, unit)
         return tuple(min(units * rank // self.ranks * unit, size) for rank in range(self.ranks + 1))
 
     def shard(self, size: int, what: str, unit: int = 1) -> range:

@@ -9,7 +9,7 @@ from graphswitch.ops.runtime.report import Report
 
 from . import scopes
 
-MOST_ROWS, _MOST_TOKENS = 64, 1 << 20  # their buckets are about as many as a runner keeps
+MAX_ROWS, _MAX_TOKENS = 64, 1 << 20  # their buckets are about as many as a runner keeps
 
 
 def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 1, max_length: int = 2048) -> Report:
@@ -36,6 +36,6 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
 
 
 def check_sizes(max_batch_size: object, max_length: object) -> None:
-    for name, value, most in (("max_batch_size", max_batch_size, MOST_ROWS), ("max_length", max_length, _MOST_TOKENS)):
+    for name, value, most in (("max_batch_size", max_batch_size, MAX_ROWS), ("max_length", max_length, _MAX_TOKENS)):
         if type(value) is not int or not 1 <= value <= most:
             raise ValueError(f"{name} must be an integer from 1 to {most:,}, but is {value!r}")

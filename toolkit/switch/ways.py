@@ -33,7 +33,7 @@ Method = Callable[..., Any]
 
 _WAYS = ("decoder", "traced", "swapped")
 _TRACING = ("replay", "graph")
-_MOST_TEAM_ROWS = 8
+_MAX_TEAM_ROWS = 8
 
 
 class _Outcome:
@@ -174,7 +174,7 @@ def _own_code(
                 outcome.note("traced", scope)
                 return result
         # The threads stand by, and fetch the next weights while Python runs. torch's own ops then have only one.
-        is_light = 0 < rows <= _MOST_TEAM_ROWS and not any(getattr(cache, "is_linear", ()))
+        is_light = 0 < rows <= _MAX_TEAM_ROWS and not any(getattr(cache, "is_linear", ()))
         is_direct = scope.mode == "eager" and scope.audit is None
         return with_team(run) if is_light and is_direct and is_outermost and model.device.type == "cpu" else run()
 

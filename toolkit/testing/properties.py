@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from graphswitch.eager.cpu import forced_threads
 from graphswitch.ops import linear
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.oracle import disagreement, results_of, type_of
 from graphswitch.ops.runtime.registry import REGISTRY, Arguments, Kernel, Op
 from graphswitch.ops.runtime.scope import is_invariant
@@ -59,7 +60,9 @@ def check_op(
         for each in kernels:
             _check_kernel(op, each, examples, seed)
             label = f"kernel {each.name} of {op.name}"
-            _for_all(op, f"{label}, replayed", partial(check_replayed, op, each), strategy, -(-examples // 10), seed)
+            _for_all(
+                op, f"{label}, replayed", partial(check_replayed, op, each), strategy, ceil_div(examples, 10), seed
+            )
             _for_all(op, f"{label}, opcheck", partial(check_as_operator, op, each, traced=compiled), strategy, 2, seed)
         for device in sorted({each.device for each in kernels} or {"cpu"}) if compiled else ():
             _for_all(op, f"{op.name}, compiled", partial(check_compiled, op, device), strategy, 3, seed)

@@ -116,8 +116,8 @@ def test_a_mark_names_the_encoding_and_a_stray_byte_s_line_is_named(read, encodi
 
 
 def test_the_limits_hold_for_rows_and_for_what_a_template_makes(read, monkeypatch):
-    monkeypatch.setattr(input_file, "MOST_LINES", 3)
-    monkeypatch.setattr(input_file, "MOST_BYTES", 100)
+    monkeypatch.setattr(input_file, "MAX_LINES", 3)
+    monkeypatch.setattr(input_file, "MAX_BYTES", 100)
     with pytest.raises(ValueError, match="over 3 prompts"):
         read("prompt\n" + "a\n" * 4)
     with pytest.raises(ValueError, match=r"line 3: by here .* over the limit of 100"):

@@ -19,8 +19,8 @@ from .table import BadTable, Entry, read_table
 from .template import Template
 from .text_file import STANDARD_INPUT, blaming, name_of, read_text
 
-MOST_BYTES, MOST_LINES = 2**28, 1_000_000
-MOST_VERIFIED, MOST_VERIFIED_BYTES = 64, 2**20
+MAX_BYTES, MAX_LINES = 2**28, 1_000_000
+MAX_VERIFIED, MAX_VERIFIED_BYTES = 64, 2**20
 _RESULT_FIELDS = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "error", "fingerprint")
 _TABLE_HEADER = re.compile(r'(?i)([^\n{]{0,4096}[,;\t|] *)?"?prompt"? *([,;\t|][^\n]*)?\n')
 _KINDS = {"prompt": (str, "text"), "messages": (dict, "a list of messages"), "input_ids": (int, "a list of token ids")}
@@ -50,7 +50,7 @@ class InputOptions(NamedTuple):
 
 def read_prompts(path: Path, encoding: str | None, column: str | None) -> list[str]:
     """For `graphswitch verify`."""
-    entries, _ = _entries(path, InputOptions(encoding, column), MOST_VERIFIED_BYTES, MOST_VERIFIED)
+    entries, _ = _entries(path, InputOptions(encoding, column), MAX_VERIFIED_BYTES, MAX_VERIFIED)
     for number, text, _cells in entries:
         with blaming(path, number):
             _take_prompt({"prompt": text})
@@ -59,7 +59,7 @@ def read_prompts(path: Path, encoding: str | None, column: str | None) -> list[s
 
 def read_requests(path: Path, flags: Mapping[str, Any], options: InputOptions) -> list[Line]:
     """`flags` are the sampling parameters that the command line gives. A line's own beat them."""
-    entries, is_table = _entries(path, options, MOST_BYTES, MOST_LINES)
+    entries, is_table = _entries(path, options, MAX_BYTES, MAX_LINES)
     first = entries[0].text.lstrip()
     is_json = not is_table and (
         path.suffix.lower() in (".jsonl", ".ndjson", ".json")
@@ -74,8 +74,8 @@ def read_requests(path: Path, flags: Mapping[str, Any], options: InputOptions) -
             if options.template is not None:
                 prompt = given["with template"] = _with_template(prompt, options.template, cells)
             size += len(str(prompt)) + len(options.system or "") + sum(map(len, cells))
-            if size > MOST_BYTES and (options.template or options.system or cells):
-                raise ValueError(f"by here the prompts and labels are over the limit of {MOST_BYTES:,} characters")
+            if size > MAX_BYTES and (options.template or options.system or cells):
+                raise ValueError(f"by here the prompts and labels are over the limit of {MAX_BYTES:,} characters")
             given |= labels | ({} if options.system is None else {"with system": options.system})
             digest = blake2b(json.dumps(given, sort_keys=True).encode(), digest_size=8).hexdigest()
             if flags.get("seed") is not None:

@@ -12,7 +12,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # a table of one column may have any of them in its cells, unquoted
 _TOP_ROWS = 20  # among which the header is
 _TOP_CHARACTERS = 2**20
-MOST_COLUMNS = 16_384
+MAX_COLUMNS = 16_384
 
 
 class Row(NamedTuple):
@@ -127,8 +127,8 @@ def _rival_above(tops: dict[str, list[Row]], header: Header) -> Row | None:
 def _entries(text: str, header: Header) -> Iterator[Entry]:
     """Spaces beside a separator belong to the cell, unless the header has them beside every one of its own."""
     names, separator = [name.strip() for name in header.row.cells], header.separator
-    if len(names) > MOST_COLUMNS:
-        raise BadTable(f" has over {MOST_COLUMNS:,} columns")
+    if len(names) > MAX_COLUMNS:
+        raise BadTable(f" has over {MAX_COLUMNS:,} columns")
     if twice := [name for name, count in Counter(map(str.casefold, names)).items() if name and count > 1]:
         raise BadTable(f", line {header.row.number}: two columns are named {twice[0]!r}; rename one")
     line = next(islice(io.StringIO(text), header.row.number - 1, None)).strip().strip(separator)

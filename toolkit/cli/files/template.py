@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-MOST_CHARACTERS = 2**28
+MAX_CHARACTERS = 2**28
 _FIELD = re.compile(r"\{\{([^{}]+)\}\}|\{([^{}]+)\}")
 _LIKE_A_NAME = re.compile(r"""\s*[^\W\d][^"':,;=\n]*""")  # and not like JSON, code or a regular expression's count
 
@@ -23,8 +23,8 @@ class Template:
     def around(self, prompt: str, cells: Mapping[str, str | None]) -> str:
         """A cell that a short row lacks is None, and counts as empty."""
         values = {name.casefold(): cell or "" for name, cell in cells.items()} | {"text": prompt}
-        if sum(len(values.get(name, "")) for name in self._names) > MOST_CHARACTERS:
-            raise ValueError(f"with the template, the prompt is over the limit of {MOST_CHARACTERS:,} characters")
+        if sum(len(values.get(name, "")) for name in self._names) > MAX_CHARACTERS:
+            raise ValueError(f"with the template, the prompt is over the limit of {MAX_CHARACTERS:,} characters")
 
         def filled(found: re.Match[str]) -> str:
             escaped, name = found.groups()

@@ -16,11 +16,11 @@ class BlockPool:
     Blocks are allocated and released only in a core's turn. `hold` may be called from anywhere.
 
     Attributes:
-        roomy: up to this capacity, the pool grows sooner than reuse a block that has a key, unless it `is_sized`.
+        soft_limit: up to this capacity, the pool grows sooner than reuse a block that has a key, unless it `is_sized`.
     """
 
     def __init__(self, resize: Callable[[int], None], least: int = 1, limit: int = FOREVER) -> None:
-        self.least, self.roomy, self.limit = min(least, limit), 0, limit
+        self.least, self.soft_limit, self.limit = min(least, limit), 0, limit
         self.is_sized = False
         self._resize = resize
         self._owners: list[int] = []
@@ -59,8 +59,8 @@ class BlockPool:
             needed = missing - len(self._kept)
             if needed > self.limit - capacity:
                 raise MemoryError(f"{count:,} more cache blocks are needed, but the limit is {self.limit:,} in all")
-            if needed > 0 or (missing > 0 and capacity < self.roomy and not self.is_sized):
-                ample = max(min(2 * capacity, self.roomy), self.least, capacity + capacity // 4 * (needed > 0))
+            if needed > 0 or (missing > 0 and capacity < self.soft_limit and not self.is_sized):
+                ample = max(min(2 * capacity, self.soft_limit), self.least, capacity + capacity // 4 * (needed > 0))
                 try:
                     self.grow_to(max(ample, capacity + needed))
                 except MemoryError:

@@ -23,7 +23,7 @@ from .storage import Storage
 from .window_pool import WindowPool
 
 BLOCK_SIZE = 32
-_LEAST_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
+_MIN_TOKENS = 4096  # growth drops the captured steps, and pages that are never touched cost nothing
 
 
 def block_bytes(decoder: Decoder, block_size: int) -> int:
@@ -49,7 +49,7 @@ class KVCache:
         this = weakref.proxy(self)  # a cycle would keep the memory until the next collection
         sizes = (
             lambda count: storage.resize("blocks", count, this.pool.occupied()),
-            max(_LEAST_TOKENS // block_size, 1),
+            max(_MIN_TOKENS // block_size, 1),
             limit,
         )
         window = max((shape.window for shape in self.shapes), default=0)
@@ -93,9 +93,9 @@ class KVCache:
     def allow(self, spare: int) -> int:
         """Share out the bytes that may be idle. Returns the number of blocks among them."""
         if self.states is not None:
-            self.states.roomy = (spare := spare // 2) // self._storage.entry_bytes("states")
-        self.pool.roomy = spare // self.block_bytes
-        return self.pool.roomy
+            self.states.soft_limit = (spare := spare // 2) // self._storage.entry_bytes("states")
+        self.pool.soft_limit = spare // self.block_bytes
+        return self.pool.soft_limit
 
     def shrink(self, spare_blocks: int) -> None:
         """With no spare blocks, no spare states are left either."""
@@ -106,7 +106,7 @@ class KVCache:
                 self.windows.shrink_windows_to(windows + spare_blocks, partial(self._storage.copy, "windows"))
             if self.states is not None:
                 self.states.shrink_to(
-                    states + self.states.roomy * bool(spare_blocks), partial(self._storage.copy, "states")
+                    states + self.states.soft_limit * bool(spare_blocks), partial(self._storage.copy, "states")
                 )
 
     def suits(self, decoder: Decoder) -> bool:

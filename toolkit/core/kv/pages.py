@@ -11,6 +11,7 @@ from torch import Tensor
 from graphswitch.core.media import Array
 from graphswitch.core.request import StateSlot
 from graphswitch.graphs import idle
+from graphswitch.ops.runtime.integers import ceil_div
 
 from .kv_cache import KVCache
 
@@ -37,10 +38,10 @@ class Pages:
         self.cache, self.mask, self.states = cache, mask, list(states) or [None] * len(mask)
         self.spare = np.full(mask.shape, -1) if spare is None else spare
         self.lengths: list[int] = mask.sum(1).tolist()
-        self.blocks = [row[: -(-n // cache.block_size)] for row, n in zip(blocks, self.lengths, strict=True)]
+        self.blocks = [row[: ceil_div(n, cache.block_size)] for row, n in zip(blocks, self.lengths, strict=True)]
         held = [block for row in self.blocks for block in row]
         held += set((self.spare[self.spare >= 0] // cache.block_size).tolist())
-        if len(held) > cache.pool.roomy:
+        if len(held) > cache.pool.soft_limit:
             weakref.finalize(self, _give_back, weakref.ref(cache), len(held)).atexit = False
         cache.pool.hold(held, self)  # last, since the newest callback is the first to be called
         self._derived: weakref.WeakValueDictionary[Hashable, Pages] = weakref.WeakValueDictionary()
@@ -96,7 +97,7 @@ class Pages:
     def grown(self, more: Array) -> "Pages":
         """With further columns, whose slots and states the caller is to write. `more` is their mask."""
         pool, size, counts = self.cache.pool, self.cache.block_size, more.sum(1).tolist()
-        blocks, extra = self.writable(counts), pool.allocate(-(-(more.size - sum(counts)) // size))
+        blocks, extra = self.writable(counts), pool.allocate(ceil_div(more.size - sum(counts), size))
         try:
             spare, places = np.full(more.shape, -1), np.arange(more.size - sum(counts))
             spare[~more] = np.array(extra, np.int64)[places // size] * size + places % size
@@ -112,7 +113,7 @@ class Pages:
         for row, length, count in zip(rows, self.lengths, counts, strict=True):
             shared = row.pop() if count and length % size and not pool.claim_tail(row[-1], length % size) else None
             pool.retain(row)
-            row += pool.allocate(-(-(length + count) // size) - len(row))
+            row += pool.allocate(ceil_div(length + count, size) - len(row))
             if shared is not None:
                 copies.append((shared, row[length // size]))
         if copies:

@@ -14,12 +14,12 @@ class StatePool:
 
     Attributes:
         checkpoints: states from which a later request can start, by the key of the block that they end, oldest first.
-        roomy: up to this capacity, the pool grows sooner than drop a checkpoint, unless it `is_sized`.
+        soft_limit: up to this capacity, the pool grows sooner than drop a checkpoint, unless it `is_sized`.
     """
 
     def __init__(self, resize: Callable[[int, int], None]) -> None:
         self.checkpoints: OrderedDict[bytes, StateSlot] = OrderedDict()
-        self.roomy, self.is_sized = 0, False
+        self.soft_limit, self.is_sized = 0, False
         self._resize = resize  # takes the new capacity, and how many slots to copy
         self._slots: list[weakref.ref[StateSlot] | None] = []
 
@@ -35,13 +35,13 @@ class StatePool:
     def take(self, count: int) -> list[StateSlot]:
         """Raises MemoryError."""
         while (missing := count - len(free := self._free())) > 0:
-            may_grow = self.capacity < self.roomy and not self.is_sized
+            may_grow = self.capacity < self.soft_limit and not self.is_sized
             if self.checkpoints and not may_grow:
                 self.checkpoints.popitem(last=False)
                 continue
             capacity = self.capacity
             try:
-                self.grow_to(max(capacity + missing, capacity * 5 // 4, min(2 * capacity, self.roomy), _LEAST))
+                self.grow_to(max(capacity + missing, capacity * 5 // 4, min(2 * capacity, self.soft_limit), _LEAST))
             except MemoryError:
                 self.checkpoints.clear()
                 self.grow_to(capacity + count - len(self._free()))

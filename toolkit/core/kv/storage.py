@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphswitch.eager.cpu.cgroups import memory_limit
 from graphswitch.graphs.cuda import Turns
-from graphswitch.graphs.memory import returnable
+from graphswitch.graphs.memory import mmap_empty
 from graphswitch.models.forward.layer_shapes import Group, LayerShape
 from graphswitch.models.step import LayerCache
 
@@ -34,7 +34,7 @@ class Storage:
         self._turn: Callable[[], Any] = Turns(device).take if device.type == "cuda" else nullcontext
         self._groups = [shape.group for shape in shapes]
         self._layers: list[LayerCache] = [
-            tuple(returnable((0, *size), kind, device) for size, kind in shape.entries(block_size, dtype))
+            tuple(mmap_empty((0, *size), kind, device) for size, kind in shape.entries(block_size, dtype))
             for shape in shapes
         ]
         self._entry_bytes = {
@@ -92,7 +92,7 @@ class Storage:
 
 def _resized(old: Tensor, count: int, occupied: int) -> Tensor:
     """Only the entries up to the last that holds something are copied, so that the other pages stay untouched."""
-    new = returnable((count, *old.shape[1:]), old.dtype, old.device)
+    new = mmap_empty((count, *old.shape[1:]), old.dtype, old.device)
     new[:occupied] = old[:occupied]
     if old.is_cuda:  # its memory goes back to the stream that made it, which need not be this one
         old.record_stream(torch.cuda.current_stream(old.device))

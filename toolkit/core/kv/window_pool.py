@@ -4,6 +4,8 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from graphswitch.ops.runtime.integers import ceil_div
+
 from .block_pool import BlockPool
 
 Copy = Callable[[list[tuple[int, int]]], None]
@@ -38,7 +40,7 @@ class WindowPool(BlockPool):
     @property
     def span(self) -> int:
         """The window blocks that a sequence keeps."""
-        return -(-(self._window + self.chunk) // self._size)
+        return ceil_div(self._window + self.chunk, self._size)
 
     @property
     def windows_in_use(self) -> int:
@@ -56,14 +58,14 @@ class WindowPool(BlockPool):
 
     def advance(self, blocks: Sequence[int], start: int, end: int, keeps_all: bool) -> None:
         """Make ready for a sequence to compute its tokens from `start` to `end`. Raises MemoryError."""
-        written = blocks[start // self._size : -(-end // self._size)]
+        written = blocks[start // self._size : ceil_div(end, self._size)]
         if not all(block in self._window_of for block in written):
             if not keeps_all:
                 self.let_go(self.passed(blocks, start, end))
             self.cover(written)
 
     def passed(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:
-        return blocks[: max(min(self._first_seen(start), -(-end // self._size) - self.span), 0)]
+        return blocks[: max(min(self._first_seen(start), ceil_div(end, self._size) - self.span), 0)]
 
     def let_go(self, passed: Iterable[int]) -> None:
         """Free the window blocks of those that all their owners have passed, each of whom names them once."""

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-MOST_IMAGES, MOST_PIXELS, MOST_PIXELS_TOGETHER = 16, 2**25, 2**26
-_LONGEST_SIDE = 2**16 - 1  # as in JPEG; scaling takes memory for each row
+MAX_IMAGES, MAX_PIXELS, MAX_PIXELS_TOGETHER = 16, 2**25, 2**26
+_MAX_SIDE_LENGTH = 2**16 - 1  # as in JPEG; scaling takes memory for each row
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
@@ -22,10 +22,10 @@ def decode_images(sources: Sequence[Any]) -> list[Any]:
     """The sizes are read from the headers and checked before any pixel is decoded."""
     with _reading():
         images = [_opened(source) if isinstance(source, str) else source for source in sources]
-    if sum(image.width * image.height for image in images) > MOST_PIXELS_TOGETHER:
-        raise ValueError(f"a conversation's images may have at most {MOST_PIXELS_TOGETHER:,} pixels together")
-    if any(max(image.size) > _LONGEST_SIDE for image in images):
-        raise ValueError(f"an image's side may have at most {_LONGEST_SIDE:,} pixels")
+    if sum(image.width * image.height for image in images) > MAX_PIXELS_TOGETHER:
+        raise ValueError(f"a conversation's images may have at most {MAX_PIXELS_TOGETHER:,} pixels together")
+    if any(max(image.size) > _MAX_SIDE_LENGTH for image in images):
+        raise ValueError(f"an image's side may have at most {_MAX_SIDE_LENGTH:,} pixels")
     if any(_is_animated(image) for image in images):
         raise ValueError("an image is animated, and the model would see one frame; send that frame alone")
     if any(image.mode == "F" or (image.mode == "I" and image.format != "PNG") for image in images):
@@ -44,7 +44,7 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise ValueError(f"an image may have at most {MOST_PIXELS:,} pixels") from None
+        raise ValueError(f"an image may have at most {MAX_PIXELS:,} pixels") from None
     except (OSError, SyntaxError, ValueError, EOFError, binascii.Error):
         raise ValueError(f"an image cannot be read; it must be one of {', '.join(_FORMATS)}") from None
 
@@ -53,7 +53,7 @@ def _opened(url: str) -> Any:
     from PIL import Image
 
     image = Image.open(io.BytesIO(b64decode(url.partition(",")[2])), formats=_FORMATS)
-    if image.width * image.height > MOST_PIXELS:
+    if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     return image
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from graphswitch.engine import checks
 
-from .images import MOST_IMAGES, check_url
+from .images import MAX_IMAGES, check_url
 
-MOST_MESSAGES = 8192
+MAX_MESSAGES = 8192
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _CARRIED = ("name", "tool_call_id", "reasoning_content")
 
@@ -20,7 +20,7 @@ Message = dict[str, Any]
 def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
     """Each content becomes a list of parts, in which an image only holds its place. They come second, undecoded."""
     images: list[Any] = []
-    if not (messages := checks.listed("messages", messages, MOST_MESSAGES)):
+    if not (messages := checks.listed("messages", messages, MAX_MESSAGES)):
         raise ValueError("messages is empty; give at least one")
     return [_message(f"messages[{index}]", message, images) for index, message in enumerate(messages)], images
 
@@ -39,10 +39,10 @@ def _message(where: str, message: Any, images: list[Any]) -> Message:
         raise ValueError(f"{where} has no content")
     content = given.get("content", "")
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    listed = checks.listed(f"{where}.content", parts, MOST_MESSAGES)
+    listed = checks.listed(f"{where}.content", parts, MAX_MESSAGES)
     read = {"role": _ROLES[role], "content": _joined([_part(f"{where}.content", part, images) for part in listed])}
     read |= {name: checks.text(f"{where}.{name}", given[name], checks.LARGEST) for name in _CARRIED if name in given}
-    calls = checks.listed(f"{where}.tool_calls", given.get("tool_calls"), MOST_MESSAGES)
+    calls = checks.listed(f"{where}.tool_calls", given.get("tool_calls"), MAX_MESSAGES)
     return read | ({"tool_calls": [_call(where, call) for call in calls]} if calls else {})
 
 
@@ -61,8 +61,8 @@ def _part(where: str, part: Any, images: list[Any]) -> Message:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": str(), "detail": "low"}}:
             raise ValueError(f"{where}: an image's detail cannot be low; send a smaller image")
-        case {"type": "image_url" | "image"} if len(images) == MOST_IMAGES:
-            raise ValueError(f"a conversation may have at most {MOST_IMAGES} images")
+        case {"type": "image_url" | "image"} if len(images) == MAX_IMAGES:
+            raise ValueError(f"a conversation may have at most {MAX_IMAGES} images")
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             check_url(where, url)
             images.append(url)

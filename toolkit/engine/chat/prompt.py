@@ -11,7 +11,7 @@ from graphswitch.engine.prompts import PrivateTokenizer, check_text
 from .images import decode_images
 from .messages import Message, as_text, read_messages, with_tools_in_words
 
-_MOST_VALUES = 2**28
+_MAX_VALUES = 2**28
 _PROBE = re.compile(r"probe\d+ofchat")
 
 
@@ -98,8 +98,8 @@ def _check_images_fit(each_alone: Iterable[Any], tokens_around: int, context: in
             raise ValueError(
                 f"the images have over {tokens:,} tokens but the model's context is {context:,}; send fewer"
             )
-        if values > _MOST_VALUES:
-            raise ValueError(f"the model's processor makes over {_MOST_VALUES:,} values of these images; send fewer")
+        if values > _MAX_VALUES:
+            raise ValueError(f"the model's processor makes over {_MAX_VALUES:,} values of these images; send fewer")
 
 
 def _template(tokenizer: Any, processor: Any, tools: Sequence[Any]) -> str:

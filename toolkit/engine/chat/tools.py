@@ -9,7 +9,7 @@ from graphswitch.engine import checks
 from graphswitch.engine.grammars import json_rule
 from graphswitch.engine.schemas import check_schema
 
-MOST_TOOLS = 128
+MAX_TOOLS = 128
 ANY_TEXT = "/(?s:.*)/"
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -36,7 +36,7 @@ class Tools(NamedTuple):
 
 
 def read_tools(tools: Any, choice: Any, is_parallel: Any) -> Tools:
-    offered = list(checks.listed("tools", tools, MOST_TOOLS))
+    offered = list(checks.listed("tools", tools, MAX_TOOLS))
     checks.flag("parallel_tool_calls", is_parallel)
     functions = {function["name"]: function for function in map(_function, offered)}
     if len(functions) < len(offered):

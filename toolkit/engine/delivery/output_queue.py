@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from .results import Piece
 
-_LONGEST_FOLDER = 60  # a socket's whole path must fit in about 100 bytes
+_MAX_FOLDER_LENGTH = 60  # a socket's whole path must fit in about 100 bytes
 _END = b"null\n"
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -30,7 +30,7 @@ class OutputQueue:
     """
 
     def __init__(self) -> None:
-        is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_LENGTH
         folder = tempfile.mkdtemp(prefix="graphswitch-", dir=None if is_short else "/tmp")
         self.address = str(Path(folder, "queue"))
         self._pieces: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()

@@ -173,7 +173,7 @@ class Replica:
     def _new_state(self, order: Start) -> RequestState:
         job = _Relay(order.id, self._deliveries)
         if self.ranks.rank:  # whose clock may be another machine's
-            order.request.ticked = time.perf_counter()
+            order.request.last_token_time = time.perf_counter()
         if self.ranks.place.rank:
             return RequestState(job, order.request, SamplingParams(), None)
         on_logits = partial(self._keep_logits, order.id) if order.wants_logits else None

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphswitch.graphs.memory import release_heap, returnable
+from graphswitch.graphs.memory import mmap_empty, release_heap
 from graphswitch.models.parts import Decoder, Embedding, Linear, Mixture, Weights
 from graphswitch.ops import Affine, Dense, Quantised
 from graphswitch.ops.affine import GROUP, MIDDLES, TILE
-from graphswitch.ops.quantised import Coded, matrices_of
+from graphswitch.ops.quantised import QuantisedWeight, matrices_of
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.tiling import tile_codes
 
 _CHUNK = 2**21  # weights at a time, which stay in the CPU's caches
@@ -69,13 +70,13 @@ class Rows(NamedTuple):
         return cls(matrix, start, start + view.shape[-2]) if is_whole and view.is_contiguous() else None
 
 
-def tiled(rows: Rows, device: torch.device | None = None) -> Coded:
+def tiled(rows: Rows, device: torch.device | None = None) -> QuantisedWeight:
     (matrix, start, stop), whole = rows, dict[str, Tensor]()
-    step, groups = max(_CHUNK // matrix.shape[1] // TILE, 1) * TILE, -(-matrix.shape[1] // GROUP)
+    step, groups = max(_CHUNK // matrix.shape[1] // TILE, 1) * TILE, ceil_div(matrix.shape[1], GROUP)
 
     def place(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
         if name not in whole:
-            whole[name] = returnable((-(-(stop - start) // TILE), *shape), like.dtype, like.device, is_filled=True)
+            whole[name] = mmap_empty((ceil_div(stop - start, TILE), *shape), like.dtype, like.device, is_filled=True)
         return whole[name][(first - start) // TILE :][: step // TILE]
 
     for first in range(start, stop, step):
@@ -109,11 +110,11 @@ Find = Callable[[Tensor], list[list[Rows]] | None]
 
 
 def with_coded(
-    decoder: Decoder, find: Find, tile: Callable[[Rows], Coded], fill: Callable[[Tensor], Tensor]
+    decoder: Decoder, find: Find, tile: Callable[[Rows], QuantisedWeight], fill: Callable[[Tensor], Tensor]
 ) -> Decoder:
     """The decoder with its quantised weights tiled. `fill` gives every other tensor, and any that no op takes tiled."""
 
-    def weight(dense: Dense) -> Dense | Coded:
+    def weight(dense: Dense) -> Dense | QuantisedWeight:
         bias = None if dense.bias is None else fill(dense.bias)
         found = find(dense.matrix)
         return Dense(fill(dense.matrix), bias) if found is None else tile(found[0][0])._replace(bias=bias)
@@ -168,4 +169,4 @@ def _stacked(lists: Sequence[Sequence[Any]]) -> Weights:
 
 def is_coded(part: Any) -> bool:
     """Whether any weight in a part of a decoder is quantised."""
-    return isinstance(part, Coded) or (isinstance(part, tuple) and any(map(is_coded, part)))
+    return isinstance(part, QuantisedWeight) or (isinstance(part, tuple) and any(map(is_coded, part)))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.ops.affine import GROUP, MIDDLES
+from graphswitch.ops.runtime.integers import ceil_div
 
 from .coded import CodedMatrix, Codes
 
@@ -59,7 +60,7 @@ class GroupedMatrix(CodedMatrix):
     def groups(self) -> int:
         if self.group % GROUP and self.group < self.shape[1]:
             raise ValueError(f"groups of {self.group} are not supported; their size must divide by {GROUP}")
-        return -(-self.shape[1] // self.group)
+        return ceil_div(self.shape[1], self.group)
 
     def rows(self, start: int, stop: int) -> Codes:
         form, words = self._form, self.words(start, stop)
@@ -81,7 +82,7 @@ class GroupedMatrix(CodedMatrix):
     def _form(self) -> Codes:
         """The whole matrix's scales and order, in the smallest of our layouts that holds them exactly."""
         scales, zeros, order, middle = self.scales(), self.zero_points(), self._order(), 2 ** (self.bits - 1)
-        groups, span = -(-self.shape[1] // GROUP), -(-min(self.group, self.shape[1]) // GROUP)
+        groups, span = ceil_div(self.shape[1], GROUP), ceil_div(min(self.group, self.shape[1]), GROUP)
         codes = torch.empty(0)
         if order is None and (zeros is None or (zeros == middle).all()) and _is_half(scales):
             by_group = scales.repeat_interleave(span, 1)[:, :groups] if span > 1 else scales

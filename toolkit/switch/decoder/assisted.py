@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from graphswitch.core.proposers import LONGEST_NGRAM, DraftModel, PromptLookup
+from graphswitch.core.proposers import MAX_NGRAM_LENGTH, DraftModel, PromptLookup
 from graphswitch.core.sharing import core_of
-from graphswitch.core.speculation import MOST_DRAFTS, Speculator
+from graphswitch.core.speculation import MAX_DRAFTS, Speculator
 from graphswitch.models.loaded import load
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import current_quantisation
@@ -37,7 +37,7 @@ def prepare_assisted(
     if call.cache_name is None:
         raise Unsupported("assisted generation needs use_cache=True")
     if (most := config.prompt_lookup_num_tokens) is not None:
-        longest = config.max_matching_ngram_size or LONGEST_NGRAM
+        longest = config.max_matching_ngram_size or MAX_NGRAM_LENGTH
         if most <= 0 or longest <= 0:
             raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be at least 1")
         return replace(call, speculator=Speculator(PromptLookup(longest), device, most))
@@ -48,4 +48,4 @@ def prepare_assisted(
     except Unsupported as unsupported:
         raise Unsupported(f"in the assistant model, {unsupported}") from None
     proposer = DraftModel(drafter, core_of(assistant_model, drafter.decoder, "draft"), call.model.decoder)
-    return replace(call, speculator=Speculator(proposer, device, config.num_assistant_tokens or MOST_DRAFTS))
+    return replace(call, speculator=Speculator(proposer, device, config.num_assistant_tokens or MAX_DRAFTS))

@@ -105,7 +105,9 @@ class _Generation:
             call.returns_cache and keeps_windows(call.cache, call.model.decoder)
         )
         for ids, mask, seed, media in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, strict=True):
-            request = Request(ids[mask].tolist(), settings, seed, ticked=call.began, speculator=call.speculator)
+            request = Request(
+                ids[mask].tolist(), settings, seed, last_token_time=call.began, speculator=call.speculator
+            )
             request.media, request.keeps_windows, request.runs_ahead = media, is_read, not call.runs_user_code
             request.holds_blocks, request.is_processed = (
                 self.keeps_all_rows or call.runs_user_code,
@@ -162,7 +164,7 @@ class _Generation:
             ended.append(bool(request.finish) and len(request.tokens) == place + 1)
             if is_padded and self.keeps_all_rows:
                 request.rewrite(place, column[-1:])
-                request.finish, request.ticked = Finish.RUNNING, None
+                request.finish, request.last_token_time = Finish.RUNNING, None
         if self.scores is not None:
             self.scores += (torch.stack([request.scores.pop(0) for request in self.requests if request.scores]),)
         if self.logits is not None:

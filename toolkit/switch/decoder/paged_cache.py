@@ -39,9 +39,9 @@ class _Lazy(ABC):
         object.__setattr__(_made_plain(self) if name in self._withheld else self, name, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _made_plain(self).__reduce_ex__(protocol)

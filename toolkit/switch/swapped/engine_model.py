@@ -14,7 +14,7 @@ from torch import Tensor
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.foreign import opaque_decoder
 from graphswitch.models.inspection.reading import check_kernels_exist, check_untouched, walk
-from graphswitch.models.inspection.twin import twin_of_model
+from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.internals import PreTrainedConfig
 from graphswitch.models.parts import CacheShape, Decoder
 from graphswitch.models.step import LayerCache, Step
@@ -33,7 +33,7 @@ _numbers = itertools.count()
 
 
 class OwnCode:
-    """A twin of the model, whose attention is ours. It is the `foreign` of a decoder.
+    """A shallow copy of the model, whose attention is ours. It is the `foreign` of a decoder.
 
     Attributes:
         reason: why the model is not on our decoder.
@@ -41,21 +41,21 @@ class OwnCode:
 
     def __init__(self, model: Any, reason: str) -> None:
         register()
-        self.reason, self._number, self._twin = reason, next(_numbers), twin_of_model(model)
+        self.reason, self._number, self._model_copy = reason, next(_numbers), shallow_copy(model)
         self._rounded: RoundedWeights | None = None
         self._takes_ours = bool(model._supports_sdpa)  # without SDPA, its attention does more than ours
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._picks_logits = "logits_to_keep" in parameters
         owners: list[Any] = [
-            each for each in walk(self._twin) if isinstance(vars(each).get("config"), PreTrainedConfig)
+            each for each in walk(self._model_copy) if isinstance(vars(each).get("config"), PreTrainedConfig)
         ]
         for owner, config in zip(owners, copy.deepcopy([each.config for each in owners]), strict=True):
             owner.config, config._attn_implementation = config, NAME
 
     def round_weights(self, kind: str | None) -> None:
         """Each weight is rounded when it is next used, from the values that it has then."""
-        self._rounded = None if kind is None else RoundedWeights(self._twin, kind)
+        self._rounded = None if kind is None else RoundedWeights(self._model_copy, kind)
 
     def __call__(self, step: Step, cache: Sequence[LayerCache]) -> tuple[Tensor, Tensor]:
         logits = self.logits(AttentionContext(step, cache, self._takes_ours))
@@ -68,8 +68,8 @@ class OwnCode:
         options |= {"logits_to_keep": lasts} if self._picks_logits else {}
         scope, token = active_scope(), attention_context.set(state)
         try:
-            swap = None if scope is None else swap_for(self._twin, scope, self._rounded)
-            forward = partial(self._twin, input_ids=ids, **arguments, **options)
+            swap = None if scope is None else swap_for(self._model_copy, scope, self._rounded)
+            forward = partial(self._model_copy, input_ids=ids, **arguments, **options)
             with outside_inference_mode(), torch.no_grad():
                 logits: Tensor = with_swap(swap, partial(as_own_code, forward)).logits[0]
         finally:
@@ -116,8 +116,10 @@ def _probe(model: Any, own: OwnCode) -> tuple[CacheShape, int]:
         own(_step(rows, [(0, length - 1) for length in _PROBES]), cache)
         _, ours = own(_step(rows, [(length - 1, length) for length in _PROBES]), cache)
     with _in_mode("stock"), outside_inference_mode(), torch.no_grad():
-        twin, places = twin_of_model(model), torch.arange(max(_PROBES), device=model.device)[None]
-        stock = [twin(input_ids=row[None], position_ids=places[:, : len(row)], return_dict=True).logits for row in rows]
+        model_copy, places = shallow_copy(model), torch.arange(max(_PROBES), device=model.device)[None]
+        stock = [
+            model_copy(input_ids=row[None], position_ids=places[:, : len(row)], return_dict=True).logits for row in rows
+        ]
     if not is_close(ours, torch.stack([logits[0, -1] for logits in stock]).float(), model_error([model.dtype])):
         raise Unsupported("its logits are then not its own")
     return shape, vocab

@@ -17,7 +17,7 @@ from .limits import Limits, limits_in
 from .rounding import RoundedWeights
 
 _PLAIN = (Tensor, nn.Parameter)
-_LEAST_DEPTH = 16  # of a product of two activations; less is an outer product or the like
+_MIN_DEPTH = 16  # of a product of two activations; less is an outer product or the like
 _has_stacks: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -81,7 +81,7 @@ def bmm(swap: Swap, x: Tensor, matrices: Tensor) -> Tensor | None:
     if not (_are_alike(x, matrices) and x.ndim == matrices.ndim == 3 and x.numel() and matrices.numel()):
         return None
     count, _, depth = x.shape
-    if matrices.shape[:2] != (count, depth) or depth < _LEAST_DEPTH or 1 not in matrices.stride()[1:]:
+    if matrices.shape[:2] != (count, depth) or depth < _MIN_DEPTH or 1 not in matrices.stride()[1:]:
         return None
     y = _routed(swap, x.transpose(0, 1), matrices.mT, None, swap.limits.of(x).takes_bmm_and_conv)
     return None if y is None else y.transpose(0, 1).contiguous()

@@ -14,6 +14,7 @@ import graphswitch.ops as ops
 from graphswitch.models.internals import AttentionInterface, AttentionMaskInterface, Cache, causal_mask_function
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.integers import ceil_div
 
 NAME = "graphswitch_paged"
 _BEYOND_OURS = ("softcap", "s_aux")  # a layer that is given one runs the model's own attention, a row at a time
@@ -136,7 +137,7 @@ def _row_by_row(
     out = q.new_zeros(1, q.shape[2], q.shape[1], values.shape[3])
     for table, start, end, length in zip(step.block_tables, starts, starts[1:], step.seq_lens.tolist(), strict=False):
         if start < end:
-            blocks, places = table[: -(-length // keys.shape[3])], torch.arange(length, device=q.device)
+            blocks, places = table[: ceil_div(length, keys.shape[3])], torch.arange(length, device=q.device)
             k = keys[blocks].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length].to(q.dtype)
             v = values[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length].to(q.dtype)
             is_hidden = ~mask.visible(places[length - (end - start) :, None], places)

@@ -10,15 +10,15 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from graphswitch.eager.cpu import identities
 from graphswitch.graphs.identity import PLAIN
 from graphswitch.graphs.traces.tracer import NotStatic, trace
+from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.inspection.snapshot import Snapshot
-from graphswitch.models.inspection.twin import twin_of_model
 from graphswitch.models.internals import Cache
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.tolerance import is_close, model_error, same_values
 from graphswitch.switch.swapped.dispatch import current_swap
 
-from .slot import Slot
-from .state import State, make_plain, make_static, twin_of
+from .state import State, make_plain, make_static, with_tensors
+from .static_buffers import StaticBuffers
 from .step import Step
 
 Call = Callable[[Any, dict[str, Any]], Any]
@@ -29,22 +29,22 @@ _NONZERO_PADDING = 77.0
 
 
 class TracedStep:
-    """It is traced on a twin of the model, so a step that changes its modules leaves no mark. Raises NotStatic.
+    """It is traced on a shallow copy of the model, so a step that changes its modules leaves no mark. Raises NotStatic.
 
     Attributes:
         checked: the ranges of sizes (`Step.neighbourhood`) in which it has agreed with a real step.
         read: for each tensor among the arguments, whether the step reads it.
     """
 
-    def __init__(self, model: Any, call: Call, step: Step, slot: Slot, scope: Scope) -> None:
-        twin, first = twin_of_model(model), len(step.tensors)
-        before, buffers = Snapshot(twin, (), False), slot.buffers
-        cache = twin_of(step.cache, iter(buffers[first:]))
+    def __init__(self, model: Any, call: Call, step: Step, slot: StaticBuffers, scope: Scope) -> None:
+        model_copy, first = shallow_copy(model), len(step.tensors)
+        before, buffers = Snapshot(model_copy, (), False), slot.buffers
+        cache = with_tensors(step.cache, iter(buffers[first:]))
         layers = State(cache).layers
         make_static(layers, buffers[-1])
 
         def run() -> list[Tensor]:
-            leaves, self._structure = tree_flatten(call(twin, step.arguments(buffers[:first], cache)))
+            leaves, self._structure = tree_flatten(call(model_copy, step.arguments(buffers[:first], cache)))
             make_plain(layers)
             self._replaced, tensors = _replaced_in(State(cache), step.state, buffers[first:])
             self._leaves = [_source_of(leaf, cache, buffers[:first], tensors) for leaf in leaves]
@@ -56,7 +56,7 @@ class TracedStep:
             self.trace = trace(run, buffers, scope)
         finally:
             is_tracing.reset(token)
-        if not before.is_back(twin):
+        if not before.is_back(model_copy):
             raise NotStatic("it keeps a state in its modules")
         self.read = [value.memory in self.trace.used for value in self.trace.inputs[:first]]
         if any(v.memory in node.written for node in self.trace.nodes for v in self.trace.inputs[:first]):
@@ -71,7 +71,7 @@ class TracedStep:
         is_rounded_alike = all(rounded and _codes(rounded.of(matrix)) is _codes(c) for matrix, c in self._copies)
         return is_rounded_alike and identities([], [], self._weights) == self._places
 
-    def play(self, slot: Slot, scope: Scope) -> Sequence[Tensor]:
+    def play(self, slot: StaticBuffers, scope: Scope) -> Sequence[Tensor]:
         held = [weight.untyped_storage() for weight in self._weights]  # noqa: F841 - whatever becomes of the model
         outputs: Sequence[Tensor] = slot.player.play(scope)
         return outputs
@@ -88,11 +88,11 @@ class TracedStep:
 
         return tree_unflatten([leaf(*each) for each in self._leaves], self._structure)
 
-    def check(self, model: Any, call: Call, step: Step, slot: Slot, scope: Scope) -> None:
+    def check(self, model: Any, call: Call, step: Step, slot: StaticBuffers, scope: Scope) -> None:
         """Padding must change no bit, and the results must be those of the model's own code, within rounding."""
         state, runs = step.state, []
         pairs = zip(state.places, state.tensors, strict=True)
-        cache = twin_of(step.cache, (t if place.kind != "fixed" else t.clone() for place, t in pairs))
+        cache = with_tensors(step.cache, (t if place.kind != "fixed" else t.clone() for place, t in pairs))
         expected = _tensors(call(model, step.given(cache)))
         after = State(cache)
         if after.skeleton != state.skeleton or after.length != state.length + bool(state.length):

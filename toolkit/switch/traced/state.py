@@ -1,4 +1,4 @@
-"""What one of transformers' caches holds, and a twin of it whose tensors have fixed shapes."""
+"""What one of transformers' caches holds, and a copy of it whose tensors have fixed shapes."""
 
 import copy
 from collections import defaultdict
@@ -64,16 +64,16 @@ class State:
                 self._parts.append(...)
 
 
-def twin_of(value: Any, tensors: Iterator[Tensor]) -> Any:
+def with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     """A copy of a cache with these tensors, in the order of its state's."""
     if isinstance(value, Tensor):
         return next(tensors)
     if isinstance(value, (*_PLAIN, PreTrainedConfig)):
         return value
-    twin = copy.copy(value) if isinstance(value, list | dict) else object.__new__(type(value))
+    duplicate = copy.copy(value) if isinstance(value, list | dict) else object.__new__(type(value))
     for name, item in _items(_contents(value)):
-        _contents(twin)[name] = twin_of(item, tensors)
-    return twin
+        _contents(duplicate)[name] = with_tensors(item, tensors)
+    return duplicate
 
 
 class StaticLayer:

@@ -15,7 +15,7 @@ from graphswitch.models.internals import Cache
 from .state import State
 
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
-_LEAST_LENGTH, _LEAST_SOURCE = 256, 64
+_MIN_LENGTH, _MIN_SOURCE = 256, 64
 _CHECKS_IN_A_BUCKET = 8  # along each length
 
 
@@ -73,9 +73,9 @@ class Step:
         if arguments.get("labels") is not None:
             raise NotStatic("it is given labels")
         context = getattr(config.get_text_config(), "max_position_embeddings", None) if length else None
-        room = _room(length + 1, _LEAST_LENGTH) if length else 0
+        room = _room(length + 1, _MIN_LENGTH) if length else 0
         room = context if isinstance(context, int) and length + 1 < context < room else room
-        self.bucket = padded_rows(rows), room, _room(source, _LEAST_SOURCE) if source else 0
+        self.bucket = padded_rows(rows), room, _room(source, _MIN_SOURCE) if source else 0
         sizes = zip((length, source), self.bucket[1:], strict=True)
         past_window = sum(length >= vars(layer).get("sliding_window", length + 1) for layer in self.state.layers)
         self.neighbourhood = rows, past_window, *(size * _CHECKS_IN_A_BUCKET // (most or 1) for size, most in sizes)

@@ -24,12 +24,12 @@ from graphswitch.ops.runtime.scope import FallbackError, Scope
 from graphswitch.switch.swapped.dispatch import with_swap
 
 from .recorded import Call, TracedStep
-from .slot import Slot
+from .static_buffers import StaticBuffers
 from .step import Step
 
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.")
-_MOST_SIGNATURES, _MOST_TRACES, _MOST_SLOTS, _MOST_VERSIONS = 12, 64, 8, 3
-_MOST_WASTED, _WORTHWHILE = 6, 16  # versions in a row of a model, each of which ran fewer than so many steps
+_MAX_SIGNATURES, _MAX_TRACES, _MAX_SLOTS, _MAX_VERSIONS = 12, 64, 8, 3
+_MAX_WASTED, _WORTHWHILE = 6, 16  # versions in a row of a model, each of which ran fewer than so many steps
 _PATIENCE = 128  # steps for which such a model must then stay the same
 
 
@@ -50,14 +50,14 @@ class _Version:
         self.signatures: dict[Hashable, int] = {}
         self.traces: dict[Hashable, TracedStep] = {}  # the least recently used first
         self.refusals: dict[Hashable, _Refusal] = {}
-        self.slots: list[tuple[TracedStep, str, Slot]] = []  # those not in use, with their modes
+        self.slots: list[tuple[TracedStep, str, StaticBuffers]] = []  # those not in use, with their modes
         self.steps = 0
 
     def keep(self, key: Hashable, traced: TracedStep) -> None:
-        if len(self.traces) >= _MOST_TRACES:
+        if len(self.traces) >= _MAX_TRACES:
             self.traces.pop(key, None)
         self.traces[key] = traced
-        for old in list(self.traces)[:-_MOST_TRACES]:
+        for old in list(self.traces)[:-_MAX_TRACES]:
             self.traces.pop(old, None)
 
 
@@ -120,14 +120,14 @@ class _Steps:
         return result
 
     def _prepare(
-        self, model: Any, call: Call, step: Step, traced: TracedStep | None, slot: Slot | None, scope: Scope
-    ) -> tuple[TracedStep, Slot]:
+        self, model: Any, call: Call, step: Step, traced: TracedStep | None, slot: StaticBuffers | None, scope: Scope
+    ) -> tuple[TracedStep, StaticBuffers]:
         """Trace, record and check, as far as that is still to be done. None of it counts in the report."""
         is_new = slot is None or not _is_vacated(slot, step)
         with outside_inference_mode(), torch.no_grad(), scope.inner(scope.mode, scope.interceptor) as inner:
             inner.tallies, inner.audit = (), None
             if slot is None or is_new:
-                slot = Slot(step, _shrinking(self))
+                slot = StaticBuffers(step, _shrinking(self))
                 slot.load_arguments(step, [True] * len(step.tensors))
                 slot.load_state(step)
                 traced = traced or TracedStep(model, call, step, slot, inner)
@@ -140,11 +140,11 @@ class _Steps:
         scope.count("captures", is_new)
         return traced, slot
 
-    def _lease(self, version: _Version, traced: TracedStep, step: Step, mode: str) -> Slot | None:
+    def _lease(self, version: _Version, traced: TracedStep, step: Step, mode: str) -> StaticBuffers | None:
         """Take the slot that the cache is in, or else a vacant one, or else one that no other live thread is using."""
         with self._lock:
             entries = [entry for entry in list(version.slots) if entry[:2] == (traced, mode)]
-            here, is_full = threading.current_thread(), len(entries) >= _MOST_SLOTS
+            here, is_full = threading.current_thread(), len(entries) >= _MAX_SLOTS
             for entry in sorted(entries, key=lambda e: (e[2].owner is not step.cache, e[2].owner is not None)):
                 slot = entry[2]
                 is_taken = slot.owner not in (None, step.cache) and slot.thread is not here and slot.thread.is_alive()
@@ -162,8 +162,8 @@ class _Steps:
             if self._versions and self._versions[0].problem is None:
                 self._wasted = self._wasted + 1 if self._versions[0].steps < _WORTHWHILE else 0
             version = _Version(model)
-            version.steps = -_PATIENCE if self._wasted > _MOST_WASTED else 0
-        self._versions = [version, *(each for each in self._versions if each is not version)][:_MOST_VERSIONS]
+            version.steps = -_PATIENCE if self._wasted > _MAX_WASTED else 0
+        self._versions = [version, *(each for each in self._versions if each is not version)][:_MAX_VERSIONS]
         if version.problem is not None:
             raise NotStatic(version.problem)
         if version.steps < 0:
@@ -173,12 +173,12 @@ class _Steps:
 
     def _signature(self, version: _Version, signature: Hashable) -> int:
         if (number := version.signatures.get(signature)) is None:
-            if len(version.signatures) >= _MOST_SIGNATURES:
-                raise NotStatic(f"its arguments have had more than {_MOST_SIGNATURES} forms")
+            if len(version.signatures) >= _MAX_SIGNATURES:
+                raise NotStatic(f"its arguments have had more than {_MAX_SIGNATURES} forms")
             number = version.signatures.setdefault(signature, next(_numbers))
         return number
 
-    def _vacant(self) -> list[tuple[_Version, tuple[TracedStep, str, Slot]]]:
+    def _vacant(self) -> list[tuple[_Version, tuple[TracedStep, str, StaticBuffers]]]:
         return [(v, entry) for v in self._versions[::-1] for entry in list(v.slots) if entry[2].owner is None]
 
 
@@ -195,7 +195,7 @@ def run_traced(model: Any, call: Call, arguments: dict[str, Any], cache: Cache, 
     return steps.run(model, call, arguments, cache, rows, scope)
 
 
-def _is_vacated(slot: Slot, step: Step) -> bool:
+def _is_vacated(slot: StaticBuffers, step: Step) -> bool:
     """The step's own cache may be the one that has to move out, and it must not keep the old views alive."""
     step.state.tensors = []
     try:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops import Dense
-from graphswitch.ops.quantised import TILE, Coded
+from graphswitch.ops.quantised import TILE, QuantisedWeight
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.registry import Arguments, Op, Values
 
 _PER_CALL = frozenset(("tokens", "rows", "starts", "blocks", "slots"))  # as a tensor's first dim
@@ -75,11 +76,11 @@ def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Call
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), part), take
 
 
-def _first_outputs(w: Dense | Coded) -> Dense | Coded:
+def _first_outputs(w: Dense | QuantisedWeight) -> Dense | QuantisedWeight:
     if isinstance(w, Dense):
         return Dense(w.matrix[..., :_JUDGED, :], None if w.bias is None else w.bias[..., :_JUDGED])
     tiled = {name: tensor for name in ("codes", "scales", "steps") if (tensor := getattr(w, name, None)) is not None}
-    firsts: dict[str, Any] = {name: tensor[:: -(-w.outputs // TILE)].contiguous() for name, tensor in tiled.items()}
+    firsts: dict[str, Any] = {name: tensor[:: ceil_div(w.outputs, TILE)].contiguous() for name, tensor in tiled.items()}
     bias = None if w.bias is None else w.bias.view(w.matrices, -1)[:, :_JUDGED].flatten()
     return w._replace(outputs=min(w.outputs, _JUDGED), bias=bias, **firsts)
 
@@ -99,7 +100,7 @@ class _Inputs:
     def __init__(self, real: Arguments, tokens: int, written: Container[str]) -> None:
         self._real, self._written, self._generator = real, written, torch.Generator().manual_seed(0)
         cache = real.get("value_cache", real.get("cache"))
-        width = -(-_CONTEXT // (1 if cache is None else cache.shape[-2]))
+        width = ceil_div(_CONTEXT, 1 if cache is None else cache.shape[-2])
         self._sizes: dict[object, int] = {"tokens": tokens, "rows": _ROWS, "starts": _ROWS + 1, "slots": 2 * _ROWS}
         self._sizes["blocks"] = blocks = _ROWS * width
         self._fixed: dict[str, Any] = {

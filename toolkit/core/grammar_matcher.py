@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from graphswitch.ops.runtime.integers import ceil_div
+
 from .media import Array
 
 
@@ -28,7 +30,7 @@ class MaskBudget:
         self._left = min(self._left + self.FOR_EACH_MASK, self.BURST) - seconds
 
 
-class Guide:
+class GrammarMatcher:
     """Gives the mask of the tokens that may come next.
 
     It is told the whole output each time, so a rejected draft or a failed step needs no undoing.
@@ -39,7 +41,7 @@ class Guide:
     """
 
     def __init__(self, matcher: Any, vocab: int, end_ids: Sequence[int]) -> None:
-        self.mask_bytes, self._matcher, self._end_ids = -(-vocab // 8), matcher, end_ids
+        self.mask_bytes, self._matcher, self._end_ids = ceil_div(vocab, 8), matcher, end_ids
         self._consumed: list[int] = []
         self.budget: MaskBudget | None = None
 

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import from_dlpack
 
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.graphs.memory import returnable
+from graphswitch.graphs.memory import mmap_empty
 
 from .state import Place
 from .step import Padding, Step
@@ -22,7 +22,7 @@ from .step import Padding, Step
 _SMALL = 1 << 16  # bytes; a smaller buffer is not worth a mapping of its own
 
 
-class Slot:
+class StaticBuffers:
     """The fixed buffers on which a traced step runs. One cache and one thread use them at a time.
 
     Attributes:
@@ -152,7 +152,7 @@ def _extent(step: Step, more: int = 0) -> tuple[int, ...]:
 def _buffer(padding: Padding, device: torch.device) -> Tensor:
     if torch.Size(padding.shape).numel() * padding.dtype.itemsize < _SMALL:
         return torch.zeros(padding.shape, dtype=padding.dtype, device=device)
-    return returnable(padding.shape, padding.dtype, device)
+    return mmap_empty(padding.shape, padding.dtype, device)
 
 
 def _corner(buffer: Tensor, like: Tensor) -> Tensor:
