@@ -111,13 +111,13 @@ class _Captured:
         return result
 
     def _in_mode(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if scope.mode != "replay" and (scope.mode != "graph" or scope.audit is not None):
+        if not scope.traits.captures or (scope.traits.compiles and scope.audit is not None):
             return self._function(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
         if why := obstacle(leaves) or _unusual(leaves):
             scope.fall_back(f"{self._name} runs op by op, because {why}")
             return self._function(*args, **kwargs)
-        if scope.mode == "graph":
+        if scope.traits.compiles:
             compiled = self._variants.suiting((args, kwargs))
             return run_or_fall_back(compiled, scope, self._name, args, kwargs, partial(self, *args, **kwargs))
         return self._replay(scope, leaves, structure)

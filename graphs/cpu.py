@@ -49,7 +49,7 @@ class CpuRecording(Recording):
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         # Dynamo runs nothing compiled under the guard, so in `graph` each compiled part puts it up for itself.
-        self.result = self._listen(function, scope, guard=scope.mode != "graph")
+        self.result = self._listen(function, scope, guard=not scope.traits.compiles)
         self._borrowed_storages = None
 
     def _own_bytes(self) -> int:

@@ -109,7 +109,7 @@ class CudaRecording(Recording):
             try:
                 with torch.cuda.stream(side):
                     # Dynamo does not run compiled code under the guard; it has refused host reads itself.
-                    result = self._listen(function, scope, guard=scope.mode != "graph")
+                    result = self._listen(function, scope, guard=not scope.traits.compiles)
                     self.result = tree_map_only(Tensor, Tensor.clone, result)
                 if self.problem is None:
                     self._capture(function, scope)

@@ -1,9 +1,34 @@
 """The values that options may take. It imports nothing heavy, so that the command line can check them at once."""
 
 import os
+from typing import NamedTuple
 
-FAST_MODES = ("eager", "graph", "replay")
-MODES = (*FAST_MODES, "reference", "stock")
+
+class ModeTraits(NamedTuple):
+    """What a mode does. Code asks for one of these, and does not compare a mode's name."""
+
+    switches: bool = True  # it takes over transformers' calls
+    uses_kernels: bool = True  # and not the ops' definitions
+    captures: bool = False
+    compiles: bool = False
+
+    @property
+    def has_eager_bits(self) -> bool:
+        """It runs the hand-written kernels and no generated code, whether one by one or replayed."""
+        return self.uses_kernels and not self.compiles
+
+    @property
+    def runs_op_by_op(self) -> bool:
+        return self.uses_kernels and not self.captures
+
+
+MODES = {
+    "eager": ModeTraits(),
+    "graph": ModeTraits(captures=True, compiles=True),
+    "replay": ModeTraits(captures=True),
+    "reference": ModeTraits(uses_kernels=False),
+    "stock": ModeTraits(switches=False, uses_kernels=False),
+}
 DTYPES = ("bfloat16", "float16", "float32")
 PACKED = "lossless"  # the value of `quantize` that rounds nothing
 _VARIABLE = "DYNAMIC_INFERENCE_MODE"

@@ -34,7 +34,7 @@ class Player:
         self._is_native = BACK_ENDS[self._device.type] is CpuRecording
         plain = partial(run_natively, trace, inputs) if self._is_native else partial(trace.function, *inputs)
         self._function: Callable[[], Sequence[Tensor]] = plain
-        self._plain, self._is_compiled = plain, scope.mode == "graph"
+        self._plain, self._is_compiled = plain, scope.traits.compiles
         self.problem: str | None = None
         if self._is_compiled:
             if trace not in _compiled:

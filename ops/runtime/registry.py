@@ -252,13 +252,13 @@ class Op(Generic[P, R]):
         if any(map(is_foreign, tree_leaves([value for value in values if isinstance(value, list | tuple)]))):
             return self._run_on_arrays(values)
         self.validate(values)
-        if scope is not None and scope.mode != "stock":
+        if scope is not None and scope.traits.switches:
             self._report_definition(scope, values)
         definition: Callable[..., R] = self.definition
         return definition(*values)
 
     def _report_definition(self, scope: Scope, values: Values) -> None:
-        if scope.is_fast and (self.kernels or scope.mode == "graph"):
+        if scope.is_fast and (self.kernels or scope.traits.compiles):
             kinds = sorted({f"{tensor.dtype} on {tensor.device.type}" for tensor in tensors_in(values)})
             why = obstacle(values) or next(filter(None, (kernel.explain(values) for kernel in self.kernels)), None)
             why = why or f"no kernel accepts its arguments ({', '.join(kinds)})"

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple, Protocol
 
-from graphswitch.choices import FAST_MODES
+from graphswitch.choices import MODES
 
 from .block import Block
 from .report import Report
@@ -85,7 +85,8 @@ class Scope:
         invariant: bool = False,
     ) -> None:
         self.mode = mode
-        self.is_fast = mode in FAST_MODES
+        self.traits = MODES[mode]
+        self.is_fast = self.traits.uses_kernels  # read at every op
         outer = parent.interceptor if parent else None
         self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from graphswitch.checkpoints.loading import read_config
 from graphswitch.checkpoints.shard import is_read_by_us
-from graphswitch.choices import checked_mode, mode_from_environment
+from graphswitch.choices import MODES, checked_mode, mode_from_environment
 from graphswitch.core.speculation import MAX_DRAFTS
 from graphswitch.engine.detokenizer import IncrementalDetokenizer
 from graphswitch.engine.engine import Engine
@@ -38,7 +38,7 @@ def answer(
 ) -> None:
     """`options` are arguments of `gs.Engine`."""
     needs_engine = "tensor_parallel" in options or params.json_schema is not None or is_read_by_us(read_config(model))
-    if needs_engine or checked_mode(options["mode"] or mode_from_environment()) != "stock":
+    if needs_engine or MODES[checked_mode(options["mode"] or mode_from_environment())].switches:
         try:
             engine = Engine(model, **options)
         except NotForTheEngine:

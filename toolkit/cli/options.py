@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from graphswitch.choices import (
+    MODES,
     check_dtype,
     check_quantisation,
     checked_mode,
@@ -53,7 +54,7 @@ def check_options(
 
 
 def check_not_stock(mode: str | None, quantize: str | None, quantize_cache: str | None) -> None:
-    if mode is not None and checked_mode(mode) == "stock" and (quantize or quantize_cache):
+    if mode is not None and not MODES[checked_mode(mode)].switches and (quantize or quantize_cache):
         raise ValueError(
             "--mode stock runs transformers untouched, so it cannot go with --quantize or --quantize-cache"
         )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from graphswitch.choices import checked_mode
+from graphswitch.choices import MODES, checked_mode
 
 from .files.input_file import read_prompts
 from .flags import refuse_flags
@@ -62,7 +62,7 @@ def verify(
         from .model import load
 
         if ops:
-            raise typer.Exit(0 if check_ops("graph" in modes, as_json) else 1)
+            raise typer.Exit(0 if check_ops(any(MODES[name].compiles for name in modes), as_json) else 1)
         if logits is not None:
             result = compare_logits(*logits, chosen_dtype(dtype))
         else:

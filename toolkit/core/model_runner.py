@@ -213,7 +213,7 @@ class ModelRunner:
 
     def _in_mode(self, model: LoadedModel, work: Work[T]) -> T:
         with self.cache.locked() as layers:
-            if (scope := _capturing(model)) is None or scope.mode == "replay":
+            if (scope := _capturing(model)) is None or not scope.traits.compiles:
                 return work(model.plain, layers)
             try:
                 with capped_threads():
@@ -242,13 +242,13 @@ def _media_of(plan: Mapping[Request, int], is_decode: bool) -> StepMedia | None:
 
 def _capturing(model: LoadedModel) -> Scope | None:
     scope = active_scope()
-    return scope if scope and scope.mode in ("graph", "replay") and model.decoder.foreign is None else None
+    return scope if scope and scope.traits.captures and model.decoder.foreign is None else None
 
 
 def _on_team(model: LoadedModel, function: Callable[[], T]) -> T:
     """The threads stand by only if nothing but our CPU kernels will want them."""
     scope, decoder = active_scope(), model.decoder
-    if scope is None or scope.mode not in ("eager", "replay") or scope.audit or scope.interceptor:
+    if scope is None or not scope.traits.has_eager_bits or scope.audit or scope.interceptor:
         return function()
     with scope.tallied_at_the_end():
         return with_team(function) if decoder.foreign is None and decoder.device.type == "cpu" else function()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from graphswitch.choices import MODES, ModeTraits
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.core.speculation import AcceptanceRule
 
@@ -23,3 +24,7 @@ class ModeConfig(NamedTuple):
     mode: str
     strict: bool = False
     invariant: bool = False
+
+    @property
+    def traits(self) -> ModeTraits:
+        return MODES[self.mode]

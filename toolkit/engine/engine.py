@@ -141,7 +141,7 @@ class Engine:
                 way_of(models.target, self._mode_config().invariant)
                 neighbours = ranks.neighbours if ranks else 1
                 limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
-            decoder, is_capturing = models.target.decoder, self._mode_config().mode in ("replay", "graph")
+            decoder, is_capturing = models.target.decoder, self._mode_config().traits.captures
             scheduler = SchedulerConfig(most_rows, chunk)
             captures = is_capturing and is_async_device(decoder.device) and decoder.foreign is None
             reserves_all = captures or num_blocks is not None

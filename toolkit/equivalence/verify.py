@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphswitch.choices import FAST_MODES, checked_mode
+from graphswitch.choices import MODES, checked_mode
 from graphswitch.models.inspection.registry import description_of
 from graphswitch.ops.runtime.registry import DEFINITION, TORCH
 from graphswitch.ops.runtime.scope import FallbackError, is_invariant
@@ -53,7 +53,7 @@ def verify(
         None if folder is None else Path(folder),
     )
     results = {"reference": comparison.reference(), "eager": comparison.eager()}
-    results |= {name: comparison.other(name) for name in dict.fromkeys(names) if name in FAST_MODES and name != "eager"}
+    results |= {name: comparison.other(name) for name in dict.fromkeys(names) if MODES[name].captures}
     return Verification(results | ({} if comparison.stock is None else {"stock": comparison.stock}), comparison.allowed)
 
 
@@ -119,14 +119,18 @@ class _Comparison:
         audit = Audit(self._audit.seen)
         shadow = Run(self._function, mode, self._leader, audit)
         # An exact op cannot be the first to round differently, so it must have been given something else.
-        is_alike = mode == "replay" and "traced" not in run.report.ways  # a traced step has more ops than eager's
+        is_alike = (
+            MODES[mode].has_eager_bits and "traced" not in run.report.ways
+        )  # a traced step has more ops than eager's
         is_misfed = is_alike and audit.first_changed is not None and audit.first_changed.op.exact
         if audit.finding is not None:
             self._report(result, audit.finding, run)
         elif is_misfed or self._is_off(result) or self._drifts(run):
-            is_compiled = mode == "graph" and all(map(same_values, evidence, _evidence(shadow))) and run.error is None
+            is_compiled = (
+                MODES[mode].compiles and all(map(same_values, evidence, _evidence(shadow))) and run.error is None
+            )
             detail = "its results are off, though each op is right on its own inputs"
-            cause: Cause = "compiler" if is_compiled or (mode == "graph" and not run.rows) else "capture"
+            cause: Cause = "compiler" if is_compiled or (MODES[mode].compiles and not run.rows) else "capture"
             self._blame(result, cause, detail, run, audit)
         elif is_identical and audit.first_changed is None and len(audit.seen) == len(self._audit.seen):
             result.verdict = "identical bits"
@@ -146,7 +150,7 @@ class _Comparison:
             so_far = Errors(result.max_error or 0, result.rms_error or 0)
             result.max_error, result.rms_error = worst([so_far, *(call.ours for call in run.judged)])
         result.fallbacks = fallbacks
-        ran = kernels - ({TORCH} if run.mode == "reference" else {DEFINITION, TORCH})
+        ran = kernels - ({DEFINITION, TORCH} if MODES[run.mode].uses_kernels else {TORCH})
         if not ran:
             result.verdict = "fell back"
             result.fallbacks = fallbacks or ["nothing that the function does ran on a kernel of graphswitch's"]
@@ -172,7 +176,7 @@ class _Comparison:
     def _blame(self, result: ModeResult, cause: Cause, detail: str, run: Run, audit: Audit | None = None) -> None:
         """For a fault that no single op shows."""
         fault = Fault(cause, detail)
-        is_alike = run.mode == "replay" and "traced" not in run.report.ways
+        is_alike = MODES[run.mode].has_eager_bits and "traced" not in run.report.ways
         if audit is not None and is_alike and audit.first_changed is not None:
             fault.op, fault.layer, fault.step = audit.first_changed.op.name, *audit.first_changed[1:3]
             fault.detail = "on the static buffers, this op is the first whose result is not eager's"

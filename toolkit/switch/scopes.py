@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from graphswitch.choices import check_quantisation, checked_mode, mode_from_environment
+from graphswitch.choices import MODES, check_quantisation, checked_mode, mode_from_environment
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
@@ -42,7 +42,7 @@ def checked_options(*values: Any) -> Options:
 
 def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = None) -> Scope:
     """A scope that governs ops alone. It does not patch transformers, and needs no closing."""
-    return Scope(name, strict, parent, COMPILED_DEFINITIONS if name == "graph" else None, invariant)
+    return Scope(name, strict, parent, COMPILED_DEFINITIONS if MODES[name].compiles else None, invariant)
 
 
 def scope_for(options: Options, parent: Scope | None) -> Scope:

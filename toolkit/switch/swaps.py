@@ -124,7 +124,9 @@ def _dispatcher(module: ModuleType, name: str) -> Function:
     @wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         scope = None if torch.compiler.is_dynamo_compiling() else active_scope()
-        if scope is None or scope.mode != "eager" or dispatch in _running.get():  # a twin may call its original
+        if (
+            scope is None or not scope.traits.runs_op_by_op or dispatch in _running.get()
+        ):  # a twin may call its original
             return original(*args, **kwargs)
         for each in reversed([*_everywhere, *(block for block in in_force.get() if block in _in_blocks)]):
             twin = each._prefix + name

@@ -32,7 +32,6 @@ T = TypeVar("T")
 Method = Callable[..., Any]
 
 _WAYS = ("decoder", "traced", "swapped")
-_TRACING = ("replay", "graph")
 _MAX_TEAM_ROWS = 8
 
 
@@ -54,7 +53,7 @@ class _Outcome:
     def report(self, scope: Scope) -> None:
         if self.is_counted and self.ways:
             way = min(self.ways, key=_WAYS.index)
-            if way == "swapped" and scope.mode in _TRACING and not self.is_untraced:
+            if way == "swapped" and scope.traits.captures and not self.is_untraced:
                 self.reasons[""] = "not traced, because it decodes no token on a cache of transformers'"
             scope.count_way(way, () if way == "decoder" else self.reasons.values())
 
@@ -67,7 +66,7 @@ _is_reported = ContextVar("graphswitch_reported", default=False)  # inside a fal
 def switching_scope() -> Scope | None:
     """The scope in which to take over a call, or None if the call should run on stock with no warning."""
     scope = active_scope()
-    return None if scope is None or scope.mode == "stock" or _is_reported.get() else scope
+    return None if scope is None or not scope.traits.switches or _is_reported.get() else scope
 
 
 def on_stock(scope: Scope, reason: str, run: Callable[[], T], may_raise: bool = True) -> T:
@@ -163,7 +162,7 @@ def _own_code(
         scope.fall_back("quantize_cache needs our decoder, so the cache is not quantised")
 
     def traced_or_not() -> Any:
-        if rows and cache is not None and scope.mode in _TRACING and not is_paged(cache):
+        if rows and cache is not None and scope.traits.captures and not is_paged(cache):
             try:
                 result = run_traced(model, partial(_plainly, stock), arguments, cache, rows, scope)
             except NotStatic as problem:
@@ -175,7 +174,7 @@ def _own_code(
                 return result
         # The threads stand by, and fetch the next weights while Python runs. torch's own ops then have only one.
         is_light = 0 < rows <= _MAX_TEAM_ROWS and not any(getattr(cache, "is_linear", ()))
-        is_direct = scope.mode == "eager" and scope.audit is None
+        is_direct = scope.traits.runs_op_by_op and scope.audit is None
         return with_team(run) if is_light and is_direct and is_outermost and model.device.type == "cpu" else run()
 
     return _swapped(scope, model, traced_or_not, afresh=cache is None)

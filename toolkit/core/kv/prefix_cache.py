@@ -164,7 +164,7 @@ class PrefixCache:
 def _arithmetic(request: Request) -> object:
     """All that a block's bits depend on, but for the tokens and the weights' values."""
     scope, kernels = request.scope, has_only_our_kernels() and linear.kernels[0].name
-    mode = "eager" if scope.mode == "replay" else scope.mode
+    mode = "eager" if scope.traits.has_eager_bits else scope.mode
     return request.model.structure, mode, scope.invariant, kernels
 
 

@@ -189,7 +189,7 @@ class Replica:
         return hash(tuple((id_, len(each.request.tokens), each.request.tokens[-1]) for id_, each in states))
 
     def _step_mode(self) -> ModeConfig:
-        compiles_together = bool(self._peers) and self.mode_config.mode == "graph"
+        compiles_together = bool(self._peers) and self.mode_config.traits.compiles
         return self.mode_config._replace(strict=True) if compiles_together else self.mode_config
 
     def _step(self) -> None:

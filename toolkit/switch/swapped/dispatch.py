@@ -114,7 +114,7 @@ def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
             return stock.redispatch(keys & _BELOW, *args, **kwargs)
         with excluding(_KEYS):
             swap, scope = _current.swap, active_scope()
-            if swap is None or scope is None or scope.mode == "stock" or is_grad_enabled() or is_transformed():
+            if swap is None or scope is None or not scope.traits.switches or is_grad_enabled() or is_transformed():
                 return stock(*args, **kwargs)
             if (result := ours(swap, *args, **kwargs)) is not None:
                 return result
