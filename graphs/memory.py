@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from graphswitch.ops.runtime.integers import round_up
+
 from .interrupts import outside_inference_mode
 
 _LARGE = 1 << 18  # bytes
@@ -29,6 +31,14 @@ def mmap_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, i
             return torch.frombuffer(mmap.mmap(-1, size, flags), dtype=dtype).view(*shape).detach()
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         raise MemoryError(f"{size:,} more bytes cannot be had on {device}") from error
+
+
+def release_pages(storage: torch.UntypedStorage) -> None:
+    """Give back the whole pages within a storage that will not be read again, though its mapping lives on."""
+    start = round_up(storage.data_ptr(), mmap.PAGESIZE)
+    size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def release_heap() -> None:

@@ -1,9 +1,11 @@
 import asyncio
 import gc
 import itertools
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
@@ -409,3 +411,28 @@ def test_after_a_warm_up_no_request_compiles_or_captures(mode, speculate):
         assert (scope.report.compiles, scope.report.captures) == (0, 0)
         with pytest.raises(ValueError, match="max_length must be an integer"):
             engine.warm_up(max_length=0)
+
+
+def test_the_members_that_a_server_needs(model):
+    engine, logits, ended = gs.Engine(model, tiny.tokenizer()), [], []
+    job = engine.submit(engine.prepare("ab"), Params(3), on_logits=logits.append)
+    assert job.exception() is None and [int(row.argmax()) for row in logits] == job.result().token_ids
+    job.add_done_callback(ended.append)
+    streams = engine.stream_group(["ab", "c"], [Params(3), SAMPLED])
+    assert [stream.job.result() for stream in streams] == [
+        tiny.alone(model, p, each) for p in ("ab", "c") for each in (Params(3), SAMPLED)
+    ]
+    assert (ended, engine.context_length, engine.token_offsets("ab")) == ([job], 2048, [0, 1])
+    assert (engine.problem, engine.lossy_rule) == (None, None)
+    with pytest.raises(ValueError, match="context is 2,048"):
+        engine.prepare("a" * 2048)
+    engine.close()
+    assert engine.problem == "the engine is closed"
+
+
+def test_the_server_and_the_commands_use_no_private_member_of_another_object():
+    paths = [
+        path for folder in ("cli", "server") for path in (Path(__file__).parents[2] / "toolkit" / folder).rglob("*.py")
+    ]
+    uses = {use for path in paths for use in re.findall(r"(?<!\bself)(?<=[\w)\]])\._[a-z]\w*", path.read_text())}
+    assert uses == {"._replace", "._shutdown"}  # of a named tuple, and of threading

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -26,6 +27,7 @@ from transformers import (
 from graphswitch.choices import check_dtype
 from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.graphs.memory import release_pages
 from graphswitch.models import internals
 from graphswitch.models.architectures.multimodal import Multimodal
 from graphswitch.models.architectures.telechat2 import ARCHITECTURES
@@ -164,10 +166,16 @@ def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None, m
 
 def copied_out_of_files(model: Any) -> Any:
     """A mapped weight changes if its file is written to, and kills the process if the file is cut short."""
+    mapped: defaultdict[torch.UntypedStorage, list[torch.Tensor]] = defaultdict(list)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu and not tensor.untyped_storage().resizable():  # torch can resize only its own memory
+            mapped[tensor.untyped_storage()].append(tensor)
     with outside_inference_mode():
-        for tensor in (*model.parameters(), *model.buffers()):
-            if tensor.is_cpu and not tensor.untyped_storage().resizable():  # torch can resize only its own memory
-                tensor.data = tensor.data.clone()
+        for storage, tensors in mapped.items():
+            copy = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).clone().untyped_storage()
+            for tensor in tensors:
+                tensor.data = tensor.new_empty(0).set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
+            release_pages(storage)  # or else the whole file would count as memory beside its copy
     return model
 
 

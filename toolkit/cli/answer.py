@@ -55,7 +55,7 @@ def _from_engine(
     with engine:
         if engine.tokenizer is None:
             raise ValueError(f"{model} has no tokenizer; save one there")
-        start, arrivals, context = time.perf_counter(), [], engine._context()
+        start, arrivals, context = time.perf_counter(), [], engine.context_length
         with engine.stream(as_chat(engine.tokenizer, prompt, raw, system), params) as stream:
             for piece in stream:
                 arrivals += [time.perf_counter()] * len(piece.token_ids)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import typer
@@ -14,6 +15,7 @@ from tqdm import tqdm
 from graphswitch.checkpoints.identity import model_digest
 from graphswitch.eager.collectives import RankFailure
 from graphswitch.eager.cpu import release_threads
+from graphswitch.engine.delivery.job import Job
 from graphswitch.engine.delivery.logit_files import LogitFiles
 from graphswitch.engine.delivery.results import Result
 from graphswitch.engine.engine import Engine
@@ -40,14 +42,12 @@ def run_file(
     """Returns the exit status."""
     logits = nullcontext() if save_logits is None else closing(LogitFiles(save_logits))
     with logits as files, Engine(model, **options) as engine:
-        rule = engine._config.rule
-        is_lossy = rule.one_step_stop or (engine._config.draft_tokens and rule.name != "target")
-        results.set_model(fingerprints.of_model(model_digest(model), options, list(rule) if is_lossy else None))
+        results.set_model(fingerprints.of_model(model_digest(model), options, engine.lossy_rule))
         left = {index: line for index, line in enumerate(lines) if index not in results.done}
         for index, line in left.items():
             with blaming(source, line.number):
                 prompt = as_chat(engine.tokenizer, line.prompt, raw, system)
-                left[index] = line._replace(prompt=engine._checked_prompt(prompt, line.params))
+                left[index] = line._replace(prompt=engine.prepare(prompt, line.params))
         in_flight = max(_MIN_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
         outcomes = _as_finished(engine, left, in_flight, files)
         start, tokens, failures = time.perf_counter(), 0, 0
@@ -70,23 +70,27 @@ def _as_finished(
     engine: Engine, lines: dict[int, Line], most: int, files: LogitFiles | None
 ) -> Iterator[tuple[int, Result | BaseException]]:
     coming = iter(lines.items())
-    running: dict[Future[Result], int] = {}
+    running: dict[Job, int] = {}
+    ended: SimpleQueue[Job] = SimpleQueue()
     release_threads()
     lost: RankFailure | None = None  # raised last, so that every result which came is kept
     while True:
         try:
             for index, line in islice(coming, 0 if lost else most - len(running)):
-                running[engine._submit(line.prompt, line.params, files, index)._future] = index
+                job = engine.submit(
+                    line.prompt, line.params, on_logits=None if files is None else partial(files.add, index)
+                )
+                running[job] = index
+                job.add_done_callback(ended.put)
         except RankFailure as error:
             lost = error
         if not running:
             break
-        for future in wait(running, return_when=FIRST_COMPLETED).done:
-            index, outcome = running.pop(future), future.exception() or future.result()
-            if isinstance(outcome, RankFailure):
-                lost = outcome
-            else:
-                yield index, outcome
+        index = running.pop(job := ended.get())
+        if isinstance(outcome := job.exception() or job.result(), RankFailure):
+            lost = outcome
+        else:
+            yield index, outcome
     if lost is not None:
         raise lost
 

@@ -6,10 +6,11 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack, closing, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from graphswitch.checkpoints.identity import refusing_changes
 from graphswitch.choices import checked_mode, mode_from_environment
@@ -17,7 +18,7 @@ from graphswitch.core.grammar_matcher import MaskBudget
 from graphswitch.core.kv.kv_cache import BLOCK_SIZE
 from graphswitch.core.request import Request
 from graphswitch.core.scheduler import SchedulerConfig
-from graphswitch.core.speculation import MAX_DRAFTS
+from graphswitch.core.speculation import MAX_DRAFTS, AcceptanceRule
 from graphswitch.core.step_sizes import is_async_device
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.models.quantised.quantising import checked_quantisation
@@ -28,7 +29,7 @@ from graphswitch.switch.warm_up import MAX_ROWS, check_sizes
 
 from . import checks, options
 from .chat.prompt import chat_prompt
-from .chat.tools import Tools, read_tools
+from .chat.tools import read_tools
 from .chat.turn import ChatStream, ChatTurn, prepare_chat
 from .client import EngineClient, Models
 from .config import EngineConfig, ModeConfig
@@ -174,6 +175,22 @@ class Engine:
     def stats(self) -> Stats:
         return self._backend.stats
 
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a request, prompt and output together."""
+        return context_of(self._open().read().target.decoder)
+
+    @property
+    def problem(self) -> str | None:
+        """Why a request would get no answer now, if so."""
+        return "the engine is closed" if self._loader is None else self._request_backend().problem
+
+    @property
+    def lossy_rule(self) -> AcceptanceRule | None:
+        """The `verify_` options and `one_step_stop`, if they can make an output differ from plain decoding's."""
+        rule = self._config.rule
+        return rule if rule.one_step_stop or (self._config.draft_tokens and rule.name != "target") else None
+
     def generate(
         self,
         prompts: Sequence[Prompt] | Prompt,
@@ -200,7 +217,9 @@ class Engine:
                 raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
         with ExitStack() as stack:
             files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
-            states = self._states_of(requests, files)
+            states = self._states_of(requests)
+            for index, state in enumerate(states):
+                state.send_logits_to(None if files is None else partial(files.add, index))
             jobs, has_started = [state.job for state in states], False
             try:
                 self._start(states, models)
@@ -211,9 +230,20 @@ class Engine:
                     job.cancel()
                 wait_for([job._future for job in jobs if has_started])
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Job:
-        """Start a request and return at once. One that can never run raises ValueError here."""
-        return self._submit(prompt, params)
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, on_logits: Callable[[Tensor], None] | None = None
+    ) -> Job:
+        """Start a request and return at once. One that can never run raises ValueError here.
+
+        Args:
+            on_logits: is called on the engine's thread with the logits [vocab] of each new token.
+        """
+        self._request_backend()
+        models = self._open().read()
+        [state] = self._states_of([self._request(prompt, params, models)])
+        state.send_logits_to(on_logits)
+        self._start([state], models)
+        return state.job
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Start a request, to be read piece by piece with `for` or `async for`."""
@@ -233,9 +263,73 @@ class Engine:
 
         The messages, the tools and the choice are as in OpenAI's API. An image is a `data:` URL or one of Pillow's.
         """
-        offered = read_tools(tools, tool_choice, parallel_tool_calls)
-        turn = self._chat_turn(messages, checked_params(params), offered, chat_template_kwargs)
-        return ChatStream(self.stream(turn.prompt, turn.params), turn.new_reader())
+        turn = self.chat_turn(
+            messages,
+            params,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return turn.read(self.stream(turn.prompt, turn.params))
+
+    def chat_turn(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ChatTurn:
+        """What `chat` would ask for, without starting it."""
+        self._request_backend()
+        loader, offered = self._open(), read_tools(tools, tool_choice, parallel_tool_calls)
+        decoder = loader.read().target.decoder
+        return prepare_chat(loader, decoder, messages, checked_params(params), offered, chat_template_kwargs)
+
+    def stream_group(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, check: Callable[[], None] | None = None
+    ) -> list[Stream]:
+        """Start one client's requests: each prompt with each of the settings. They do not hold up another group's.
+
+        All are checked before any starts, and images are read once.
+
+        Args:
+            check: is called now and then while images are read, and raises if the requests are no longer wanted.
+        """
+        if not params:
+            raise ValueError("params is empty; give at least one gs.SamplingParams")
+        models, requests = self._open().read(), []
+        for prompt in as_list(prompts):
+            first, first_params = self._request(prompt, params[0], models, check)
+            others = [self._request(first.tokens, each, models) for each in params[1:]]
+            for request, _ in others:
+                request.media = first.media
+            requests += [(first, first_params), *others]
+        states, budget = self._states_of(requests), MaskBudget()
+        for request, _ in requests:
+            request.caller = 1 + states[0].job.id
+            if request.matcher is not None and self._ranks is None:  # ranks must agree, and their clocks would not
+                request.matcher.budget = budget
+        self._start(states, models)
+        return [Stream(state.job) for state in states]
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Prompt:
+        """Raise what `submit` would, without starting it. Returns the token ids, or a prompt with images as it is."""
+        request, _ = self._request(prompt, params, self._open().read())
+        return array("i", request.tokens) if request.media is None else prompt
+
+    def token_offsets(self, text: str) -> list[int]:
+        """Where each of the tokens that this prompt becomes begins in it."""
+        return self._open().encoder.starts_of(text)
+
+    def token_speller(self) -> Callable[[int], bytes]:
+        """A function that gives a token's own bytes, which may be part of a character."""
+        loader = self._open()
+        vocabulary = loader.grammars.vocabulary(loader.read().target.decoder.vocab, loader.end_ids)
+        return lru_cache(maxsize=4096)(lambda id_: bytes(vocabulary.decode_bytes([id_])))
 
     def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
         """Compile and capture all that requests will need in its mode, and size the cache. Returns the report.
@@ -264,42 +358,6 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._close(wait=False, has_ended=kind is None)
-
-    def _submit(
-        self, prompt: Prompt, params: SamplingParams | None, files: LogitFiles | None = None, row: int = 0
-    ) -> Job:
-        self._request_backend()
-        models = self._open().read()
-        states = self._states_of([self._request(prompt, params, models)], files, row)
-        self._start(states, models)
-        return states[0].job
-
-    def _chat_turn(self, messages: Any, params: SamplingParams, tools: Tools, variables: Any) -> ChatTurn:
-        self._request_backend()
-        loader = self._open()
-        return prepare_chat(loader, loader.read().target.decoder, messages, params, tools, variables)
-
-    def _streams(
-        self, prompts: Sequence[Any], each: Sequence[SamplingParams], check: Callable[[], None] | None = None
-    ) -> list[Stream]:
-        """One for each prompt with each of the settings. All are checked before any starts. Images are read once.
-
-        The scheduler takes them as one caller's, and does not let them hold up another's. `check` raises if
-        they are no longer wanted.
-        """
-        models, requests = self._open().read(), []
-        for prompt in prompts:
-            requests.append(first := self._request(prompt, each[0], models, check))
-            requests += [self._request(first[0].tokens, params, models) for params in each[1:]]
-            for request, _ in requests[-len(each) :]:
-                request.media = first[0].media
-        states, budget = self._states_of(requests), MaskBudget()
-        for request, _ in requests:
-            request.caller = 1 + states[0].job.id
-            if request.matcher is not None and self._ranks is None:  # ranks must agree, and their clocks would not
-                request.matcher.budget = budget
-        self._start(states, models)
-        return [Stream(state.job) for state in states]
 
     def _start_backend(self) -> None:
         send = None if self._producer is None else self._producer.send
@@ -369,21 +427,6 @@ class Engine:
         self._backend.mode_config = self._mode_config()
         self.report._mode = self.mode
 
-    def _problem(self) -> str | None:
-        """Why a request would get no answer now, if so."""
-        return "the engine is closed" if self._loader is None else self._request_backend().problem
-
-    def _context(self) -> int:
-        return context_of(self._open().read().target.decoder)
-
-    def _ids_of(self, prompt: str | Sequence[int]) -> list[int]:
-        return encode(prompt, self._open().encoder, self._context())
-
-    def _checked_prompt(self, prompt: Any, params: SamplingParams) -> Any:
-        """Raises if the request could not run. Returns the prompt in a form that is small and quick to submit."""
-        request, _ = self._request(prompt, params, self._open().read())
-        return array("i", request.tokens) if request.media is None else prompt
-
     def _request(
         self, prompt: Any, params: Any, models: Models, check: Callable[[], None] | None = None
     ) -> tuple[Request, SamplingParams]:
@@ -400,19 +443,16 @@ class Engine:
                 request.media = media_in(prompt, ids, loader.towers if self._ranks is None else None, decoder, check)
         return request, params
 
-    def _states_of(
-        self, requests: Sequence[tuple[Request, SamplingParams]], files: LogitFiles | None = None, first_row: int = 0
-    ) -> list[RequestState]:
+    def _states_of(self, requests: Sequence[tuple[Request, SamplingParams]]) -> list[RequestState]:
         scope, states = active_scope(), []
         options.check_scope(scope, self._quantisation)
-        for index, (request, params) in enumerate(requests, first_row):
+        for request, params in requests:
             if params.seed is None and params.temperature:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
             if scope is not None and scope.prefix_cache is False:
                 request.salt = None
             job, reports = Job(next(self._ids), self._request_backend().cancel), () if scope is None else scope.reports
-            on_logits = None if files is None else partial(files.add, index)
-            states.append(RequestState(job, request, params, self.tokenizer, reports, on_logits))
+            states.append(RequestState(job, request, params, self.tokenizer, reports))
         return states
 
     def _start(self, states: Sequence[RequestState], models: Models) -> None:

@@ -41,10 +41,10 @@ class RequestState:
         params: SamplingParams,
         tokenizer: Any,
         reports: tuple[Report, ...] = (),
-        on_logits: Callable[[Tensor], None] | None = None,
     ) -> None:
-        self.job, self.request, self.params, self.reports, self.on_logits = job, request, params, reports, on_logits
-        request.logits = None if params.logprobs is None and on_logits is None else []
+        self.job, self.request, self.params, self.reports = job, request, params, reports
+        self.on_logits: Callable[[Tensor], None] | None = None
+        request.logits = None if params.logprobs is None else []
         request.hidden = [] if params.hidden_states else None
         self.marks: object = None
         self.values: bytes | None = None
@@ -61,6 +61,11 @@ class RequestState:
         self._top_logprobs: list[dict[int, float]] = []
         self._hidden: list[Tensor] = []
         self._positions = 0  # that `_hidden` covers
+
+    def send_logits_to(self, on_logits: Callable[[Tensor], None] | None) -> None:
+        """Before it starts."""
+        if on_logits is not None:
+            self.on_logits, self.request.logits = on_logits, []
 
     @property
     def can_start_again(self) -> bool:

@@ -62,7 +62,7 @@ class _Routes:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "graphswitch"}
 
     async def health(self) -> dict[str, str]:
-        if isinstance(self._model, Engine) and (problem := self._model._problem()) is not None:
+        if isinstance(self._model, Engine) and (problem := self._model.problem) is not None:
             raise ApiError(503, problem)
         return {"status": "ok"}
 

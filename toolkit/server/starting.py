@@ -1,10 +1,8 @@
 """Turns a request's body into running sequences, once their work and their answer are known to be within the limits."""
 
 from dataclasses import replace
-from functools import lru_cache
+from typing import cast
 
-from graphswitch.engine.chat.tools import read_tools
-from graphswitch.engine.chat.turn import ChatStream
 from graphswitch.engine.engine import Engine
 from graphswitch.engine.params import SamplingParams
 from graphswitch.engine.requests import AS_MANY_AS_FIT
@@ -14,6 +12,8 @@ from .bodies import ChatBody, CompletionBody, each_of
 from .choices import ChatChoice, Choice, TextChoice, TextPrompt
 from .errors import ApiError, client_left
 from .scores import Spell, TextOffsets
+
+_ONE_TOKEN = SamplingParams(1)
 
 
 class Client:
@@ -40,17 +40,22 @@ def start_chat(engine: Engine, body: ChatBody, client: Client) -> list[Choice]:
     asked = [each for each in (body.max_completion_tokens, body.max_tokens) if each is not None]
     most = min([*asked, AS_MANY_AS_FIT])
     if body.logprobs and asked:
-        limits.check_scores(body.n * min(most, engine._context()), body.top_logprobs)
+        limits.check_scores(body.n * min(most, engine.context_length), body.top_logprobs)
     elif body.logprobs:
         most = min(limits.MAX_SCORES // (body.n * (1 + body.top_logprobs)), most)
     params = body.params(client.name, most, logprobs=body.top_logprobs if body.logprobs else None)
-    turn = engine._chat_turn(
-        body.messages, params, read_tools(body.tools, body.tool_choice, body.parallel_tool_calls), variables
+    turn = engine.chat_turn(
+        body.messages,
+        params,
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        chat_template_kwargs=variables,
     )
     limits.check_prompt_tokens(body.n * turn.tokens)
-    spell = _spelling(engine) if body.logprobs else None
-    streams = engine._streams([turn.prompt], _for_each_choice(turn.params, body.n), client.check)
-    return [ChatChoice(ChatStream(stream, turn.new_reader()), spell) for stream in streams]
+    spell = engine.token_speller() if body.logprobs else None
+    streams = engine.stream_group([turn.prompt], _for_each_choice(turn.params, body.n), check=client.check)
+    return [ChatChoice(turn.read(stream), spell) for stream in streams]
 
 
 def start_completion(engine: Engine, body: CompletionBody, client: Client) -> list[Choice]:
@@ -61,16 +66,16 @@ def start_completion(engine: Engine, body: CompletionBody, client: Client) -> li
     rows, tokens = [], 0
     for prompt in given:
         client.check()
-        rows.append(engine._ids_of(prompt))
+        rows.append(cast(list[int], list(engine.prepare(prompt, _ONE_TOKEN))))
         tokens += len(rows[-1])
         limits.check_prompt_tokens(body.n * tokens)
     spell = None
     if scores is not None:
-        new_tokens = len(rows) * min(body.max_tokens, engine._context())
+        new_tokens = len(rows) * min(body.max_tokens, engine.context_length)
         limits.check_scores(body.n * (new_tokens + (tokens if body.echo else 0)), scores)
-        spell = _spelling(engine)
+        spell = engine.token_speller()
     prompts = [_text_prompt(engine, prompt, ids, body.echo, spell) for prompt, ids in zip(given, rows, strict=True)]
-    streams = engine._streams(rows, _for_each_choice(params, body.n))
+    streams = engine.stream_group(rows, _for_each_choice(params, body.n))
     return [TextChoice(stream, body, prompts[index // body.n], spell) for index, stream in enumerate(streams)]
 
 
@@ -88,13 +93,6 @@ def _text_prompt(
     if not is_echoed:
         return TextPrompt(tokenizer, ids, "", [])
     if isinstance(given, str):
-        return TextPrompt(tokenizer, ids, given, [] if spell is None else engine._open().encoder.starts_of(given))
+        return TextPrompt(tokenizer, ids, given, [] if spell is None else engine.token_offsets(given))
     offsets = [] if spell is None else TextOffsets(tokenizer, spell, (), 0, skips_special=False).of(ids)
     return TextPrompt(tokenizer, ids, tokenizer.decode(ids, clean_up_tokenization_spaces=False), offsets)
-
-
-def _spelling(engine: Engine) -> Spell:
-    """A token's own bytes, which may be part of a character."""
-    loader = engine._open()
-    vocabulary = loader.grammars.vocabulary(loader.read().target.decoder.vocab, loader.end_ids)
-    return lru_cache(maxsize=4096)(lambda id_: bytes(vocabulary.decode_bytes([id_])))

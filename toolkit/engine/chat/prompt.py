@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from graphswitch.engine.prompts import PrivateTokenizer, check_text
@@ -114,7 +114,7 @@ def _checked_variables(tokenizer: Any, template: str, given: Any) -> dict[str, A
     """None may be named as an argument of `apply_chat_template`, through which a caller could swap the template."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise TypeError("chat_template_kwargs must map names to values")
-    taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
+    taken = {*_arguments_of(type(tokenizer).apply_chat_template), "messages", "conversations"}
     if reserved := sorted(given.keys() & taken):
         raise ValueError(f"chat_template_kwargs may not set {reserved[0]}")
     unused = given.keys() - set(re.findall(r"\w+", template)) if given else set()
@@ -123,6 +123,11 @@ def _checked_variables(tokenizer: Any, template: str, given: Any) -> dict[str, A
     if unused:
         raise ValueError(f"{min(unused)[:64]} is not supported by this model's chat template; leave it out")
     return dict(given)
+
+
+@cache
+def _arguments_of(method: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(method).parameters)
 
 
 def _is_about_tools(message: Message) -> bool:
@@ -176,7 +181,7 @@ def _form_that_keeps_all(
 
 
 def _can_escape_control_tokens(tokenizer: Any) -> bool:
-    is_offered = "sanitize_control_tokens" in inspect.signature(tokenizer.apply_chat_template).parameters
+    is_offered = "sanitize_control_tokens" in _arguments_of(type(tokenizer).apply_chat_template)
     return is_offered and bool(tokenizer.is_fast)
 
 

@@ -62,12 +62,15 @@ class ChatStream:
 
 
 class ChatTurn(NamedTuple):
-    """What to ask the engine, and a function that makes a reader for each reply."""
+    """What to ask the engine, and how to read each reply."""
 
     prompt: Any
     tokens: int
     params: SamplingParams
     new_reader: Callable[[], ReplyReader]
+
+    def read(self, stream: Stream) -> ChatStream:
+        return ChatStream(stream, self.new_reader())
 
 
 def prepare_chat(

@@ -35,8 +35,16 @@ class Job:
             release_threads()
         return self._future.result(timeout)
 
+    def exception(self) -> BaseException | None:
+        """Wait for the end, and return the request's error if it failed."""
+        return self._future.exception()
+
     def done(self) -> bool:
         return self._future.done()
+
+    def add_done_callback(self, callback: "Callable[[Job], None]") -> None:
+        """It is called on the engine's thread, or at once if the job has ended, and must not block."""
+        self._future.add_done_callback(lambda _: callback(self))
 
     def cancel(self) -> None:
         """End it before the next step. Its result holds what there is, with the reason "cancelled"."""

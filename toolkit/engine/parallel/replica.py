@@ -176,10 +176,9 @@ class Replica:
             order.request.last_token_time = time.perf_counter()
         if self.ranks.place.rank:
             return RequestState(job, order.request, SamplingParams(), None)
-        on_logits = partial(self._keep_logits, order.id) if order.wants_logits else None
-        return RequestState(
-            job, order.request, order.params, self._tokenizer, self.reports.pop(order.id, ()), on_logits
-        )
+        state = RequestState(job, order.request, order.params, self._tokenizer, self.reports.pop(order.id, ()))
+        state.send_logits_to(partial(self._keep_logits, order.id) if order.wants_logits else None)
+        return state
 
     def _keep_logits(self, id_: int, logits: Tensor) -> None:
         self._logits.append((id_, logits.to("cpu", copy=True)))
