@@ -92,7 +92,7 @@ def test_a_processor_cannot_lift_the_grammar_by_adding():
         ({"json_schema": [1]}, "must be a JSON object"),
         ({"json_schema": {"type": "nothing"}}, "cannot be used"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "cannot be set"),
         ({"json_schema": {"$ref": "file:///schema.json"}}, "cannot be used"),
         ({"json_schema": {"description": "a" * 2**17}}, "the limit is 131,072"),
         ({"regex": "(a"}, "cannot be used"),
