@@ -20,8 +20,9 @@ def compare(name: str, rounds: int) -> None:
     threads, path = torch.get_num_threads(), exports.for_llama_cpp(name)
     ours = partial(Transformers, exports.checkpoint(name), threads, compile_cache=exports.BUILD / "compiled")
     workers = {mode or "stock": Worker(partial(ours, mode)) for mode in ("replay", "eager", None)}
-    for attention, flash in (("plain", False), ("flash", True)) if path else ():
-        workers[f"llama.cpp with {attention} attention"] = Worker(partial(LlamaCpp, str(path), threads, flash))
+    if path:
+        for attention, flash in (("plain", False), ("flash", True)):
+            workers[f"llama.cpp with {attention} attention"] = Worker(partial(LlamaCpp, str(path), threads, flash))
     peers, expected = list(workers)[3:], workers["stock"].ask("logits", PROMPT[:8])
     for label in ("replay", *peers):
         logits = workers[label].ask("all_logits", PROMPT[:8])[-1]

@@ -51,8 +51,9 @@ def checkpoint(name: str) -> str:
         torch.manual_seed(0)
         model = hf.AutoModelForCausalLM.from_config(RANDOM[name](), dtype=torch.bfloat16)
         # Gemma 4 leaves the scale of attention to its norms. With ones there, any rounding changes the logits by half.
-        for layer in model.model.layers if model.config.model_type == "gemma4_text" else ():
-            layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+        if model.config.model_type == "gemma4_text":
+            for layer in model.model.layers:
+                layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
         model.save_pretrained(folder)
         hf.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
 

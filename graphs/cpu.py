@@ -60,9 +60,10 @@ class CpuRecording(Recording):
         return 0 if self._slabs is None else self._slabs.lend(self._borrowed, size)
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
-        for tensor in () if self._borrowed_storages is None else tensors_in(values):
-            if (storage := tensor.untyped_storage()).resizable() and storage not in (self._borrowed_storages or ()):
-                self._kept.append(tensor)
+        if self._borrowed_storages is not None:
+            for tensor in tensors_in(values):
+                if (storage := tensor.untyped_storage()).resizable() and storage not in (self._borrowed_storages or ()):
+                    self._kept.append(tensor)
         kernel = first_kernel(op, self.device)
         if kernel is not None and kernel.program is not None:
             if not isinstance(self._program, kernel.program):

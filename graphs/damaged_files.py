@@ -45,6 +45,7 @@ def remove_damaged_files(error: BaseException) -> bool:
     for path in (new := named - _removed):
         path.unlink(missing_ok=True)
     _removed.update(new)
-    for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache, codecache.PyCodeCache) if new else ():
-        cache.cache_clear()
+    if new:
+        for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache, codecache.PyCodeCache):
+            cache.cache_clear()
     return bool(new)

@@ -27,7 +27,7 @@ def mmap_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, i
         with outside_inference_mode():  # later calls, outside inference mode, must be able to write it
             if device.type != "cpu" or not size:
                 return torch.empty(*shape, dtype=dtype, device=device)
-            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0) * is_filled
+            flags = mmap.MAP_PRIVATE | (getattr(mmap, "MAP_POPULATE", 0) if is_filled else 0)
             return torch.frombuffer(mmap.mmap(-1, size, flags), dtype=dtype).view(*shape).detach()
     except (OSError, OverflowError, torch.OutOfMemoryError) as error:
         raise MemoryError(f"{size:,} more bytes cannot be had on {device}") from error

@@ -24,8 +24,9 @@ def tile_codes(rows: Tensor, tiles: Tensor, in_pairs: bool = False) -> None:
         return
     tiles[:, :, :4] = quads[:, :, :4] & 15 | quads[:, :, 4:] << 4
     tiles[:, :, 4:] = 0
-    for quad in range(8) if width else ():
-        tiles[:, :, 4 + quad * width // 8] |= (quads[:, :, quad] >> 4 & 2**width - 1) << quad * width % 8
+    if width:
+        for quad in range(8):
+            tiles[:, :, 4 + quad * width // 8] |= (quads[:, :, quad] >> 4 & 2**width - 1) << quad * width % 8
 
 
 @tile_codes.check

@@ -134,8 +134,9 @@ def _reduction(
 ) -> None:
     _require(x.ndim and dtype in (None, x.dtype, torch.float32))
     dims = sorted(dim % x.ndim for dim in dims or range(x.ndim))
-    for dim in () if keepdim else dims:
-        out = out.unsqueeze(dim)
+    if not keepdim:
+        for dim in dims:
+            out = out.unsqueeze(dim)
     reduce(out, kind, x, dims)
 
 

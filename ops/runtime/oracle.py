@@ -40,8 +40,9 @@ def disagreement(
         # Of a cache, only what was written counts: the rest may hold anything, and would set the size.
         judged = ... if name not in before else _differs(actual, before[name]) | _differs(expected[name], before[name])
         wrong = ~agrees(actual[judged], expected[name][judged], terms, op.term_size(arguments))
-        for case in op.near_ties(arguments) if wrong.any() else ():
-            wrong &= ~agrees(actual[judged], _run_definition(op, case)[name][judged], terms)
+        if wrong.any():
+            for case in op.near_ties(arguments):
+                wrong &= ~agrees(actual[judged], _run_definition(op, case)[name][judged], terms)
         if as_met and terms is not None and wrong.any():
             wrong &= ~agrees(actual[judged], expected[name][judged], terms, _size_of_terms(op, arguments, name))
         if wrong.any():

@@ -72,7 +72,8 @@ def _description(model: Any, layers: Mapping[str, Rounded], tables: Mapping[str,
     def pattern_for(name: str) -> str:
         """In a checkpoint, a stack of experts is so many linear layers."""
         owner, _, last = re.escape(name).rpartition(r"\.")
-        return re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", owner) + r"\.\d+\.\w+" * (last != "weight")
+        in_any_layer = re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", owner)
+        return in_any_layer if last == "weight" else in_any_layer + r"\.\d+\.\w+"
 
     pattern, owners = "|".join(dict.fromkeys(map(pattern_for, layers))), {name.rpartition(".")[0] for name in layers}
     groups = {"layers": group([f"re:({pattern})$"], layers, "pack-quantized")}

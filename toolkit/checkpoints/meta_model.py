@@ -32,8 +32,9 @@ def meta_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Ch
     is_coded = any(isinstance(each, CodedMatrix) for each in checkpoint.stored.values())
     if is_coded and any(is_stock(module, "Conv1D") for module in model.modules()):
         raise ValueError("quantised Conv1D layers are not supported")
-    for layer in model.model.layers if method_of(settings) == "mxfp4" else ():
-        _pack_experts(layer.mlp.experts)
+    if method_of(settings) == "mxfp4":
+        for layer in model.model.layers:
+            _pack_experts(layer.mlp.experts)
     weights, stored = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
     for target, source in model.all_tied_weights_keys.items():
         if target in stored and source in stored:  # transformers ties those only if they are equal

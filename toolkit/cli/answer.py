@@ -118,7 +118,9 @@ def print_speed(
 ) -> None:
     first, last, count = arrivals[0], arrivals[-1], len(arrivals)
     rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
-    prompt = f"{prompt_tokens:,} prompt tokens" + f" ({reused:,} reused)" * bool(reused)
+    prompt = f"{prompt_tokens:,} prompt tokens"
+    if reused:
+        prompt += f" ({reused:,} reused)"
     speed = f"{mode}: {prompt} in {first - start:.2f} s, {count:,} new tokens{rate}"
     typer.echo(speed + ("" if accepted is None else f", {accepted:.0%} of drafts accepted"), err=True)
 
@@ -142,10 +144,11 @@ class _Printer:
         return self._text.has_stopped
 
     def put(self, tokens: Tensor) -> None:
-        for token in tokens.flatten().tolist() if self._has_prompt else ():
-            if not self.has_stopped:
-                self.arrivals.append(time.perf_counter())
-                write(self._text.add(token))
+        if self._has_prompt:
+            for token in tokens.flatten().tolist():
+                if not self.has_stopped:
+                    self.arrivals.append(time.perf_counter())
+                    write(self._text.add(token))
         self._has_prompt = True
 
     def end(self) -> None:

@@ -75,7 +75,7 @@ def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingP
     messages = list(opening)
     while True:
         try:
-            line = input("> " * is_typed).removesuffix("\r")
+            line = input("> " if is_typed else "").removesuffix("\r")
             match line.split():
                 case []:
                     pass
@@ -96,7 +96,7 @@ def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingP
         except KeyboardInterrupt:
             write("\n")
         except ValueError as error:
-            advice = "; /clear starts again" * ("context" in str(error))
+            advice = "; /clear starts again" if "context" in str(error) else ""
             typer.echo(f"graphswitch: {error}{advice}", err=True)
 
 

@@ -185,8 +185,9 @@ class EngineCore:
         if others:
             scope.report_to(report for other in others for report in other.reports)
         self._draft(plan)
-        for request, count in plan.items() if self.cache.windows or self.cache.states else ():
-            self.cache.prepare(request, count)
+        if self.cache.windows or self.cache.states:
+            for request, count in plan.items():
+                self.cache.prepare(request, count)
         captures = scope.report.captures
         rule, model = rule_for(list(plan), self.rule), next(iter(plan)).model
         output = self.runner.execute(plan, rule, rule is None and self._can_run_ahead(plan))

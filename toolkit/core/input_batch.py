@@ -122,8 +122,8 @@ class InputBatch:
         widths: dict[str, tuple[int, ...]] = {"history": (layout.history,), "end_ids": (layout.ends,)}
         widths |= {"block_tables": (blocks,), "stops": (layout.stops, layout.longest_stop)}
         widths |= {"banned_ids": (layout.bans,), "banned_until": (layout.bans,), "allowed_ids": (layout.allowed,)}
-        widths |= {"drafts": (MAX_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 * has_states,)}
-        widths |= {"window_tables": (blocks * bool(self._windows),), "positions": (int(has_axes),)}
+        widths |= {"drafts": (MAX_DRAFTS,), "reasoning_ids": (2,), "state_slots": (2 if has_states else 0,)}
+        widths |= {"window_tables": (blocks if self._windows else 0,), "positions": (int(has_axes),)}
         widths |= {"masks": (layout.mask_bytes,), "bias_ids": (layout.biases,), "biases": (layout.biases,)}
         self._mirror = Mirror(
             {name: ((layout.rows, *widths.get(name, ())), _DTYPES.get(name, torch.int64)) for name in Batch._fields},
@@ -258,8 +258,9 @@ class InputBatch:
         _fill(table := self._host["block_tables"][index], request.blocks[: len(table)])
 
     def _mark(self, names: Sequence[str], index: int) -> None:
-        for name in names if self._mirror.is_async_device else ():
-            self._mirror.mark(name, index)
+        if self._mirror.is_async_device:
+            for name in names:
+                self._mirror.mark(name, index)
 
 
 def _after_a_plain_step(

@@ -137,12 +137,13 @@ class Scheduler:
         """Give each runnable request the blocks that it lacks, preempting the newest where there are too few."""
         index = 0
         while index < len(self.running):
-            missing = self._missing(self.running[index]) * self.running[index].is_runnable
+            request = self.running[index]
+            missing = self._missing(request) if request.is_runnable else 0
             if missing > 0 and missing > self._pool.available and len(self.running) > 1:
                 self._preempt(self.running[-1])
                 continue
             if missing > 0:
-                self.running[index].blocks += self._pool.allocate(missing)
+                request.blocks += self._pool.allocate(missing)
             index += 1
 
     def _admit(self) -> None:

@@ -121,8 +121,9 @@ def _prepared(pages: Pages, rows: Rows, chunk: _Chunk) -> tuple[dict[str, Array]
     if (windows := cache.windows) is not None:
         if chunk.is_masked:
             windows.cover((fields["slot_mapping"] // cache.block_size).tolist())
-        for row, start, end in () if chunk.is_masked else _spans(chunk):
-            windows.advance(pages.blocks[row], start, end, rows.keeps_windows)
+        if not chunk.is_masked:
+            for row, start, end in _spans(chunk):
+                windows.advance(pages.blocks[row], start, end, rows.keeps_windows)
         tables = np.full_like(fields["block_tables"], -1)
         own = {row: windows.table(pages.blocks[row]) for row in set(owners)}
         for table, row in zip(tables, owners, strict=True):

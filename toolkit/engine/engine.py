@@ -124,7 +124,9 @@ class Engine:
             checks.flag("prefix_cache", prefix_cache)
             block_size = checks.integer("block_size", block_size, 1, 4096)
             num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
-            drafts = checks.integer("draft_tokens", draft_tokens, 1, MAX_DRAFTS) * (speculate is not None)
+            drafts = checks.integer("draft_tokens", draft_tokens, 1, MAX_DRAFTS)
+            if speculate is None:
+                drafts = 0
             rule = options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop)
             self._quantisation = rounding = checked_quantisation(quantize, quantize_cache)
             if speculate is None and verify_rule is not None:

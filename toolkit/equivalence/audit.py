@@ -144,8 +144,9 @@ class Audit:
         """Work out which layer is running from the weights that the op was given."""
         if op in (ops.pack_tokens, ops.rope_angles):
             self._layer = None
-        for tensor in tensors_in(values) if self._layers else ():
-            self._layer = (self._layers or {}).get(tensor.data_ptr(), self._layer)
+        if self._layers:
+            for tensor in tensors_in(values):
+                self._layer = (self._layers or {}).get(tensor.data_ptr(), self._layer)
 
     def _find(
         self,

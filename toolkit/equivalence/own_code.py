@@ -64,8 +64,9 @@ def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Te
     """On a shallow copy of the model and a copy of its cache, with the random numbers that the call itself will get."""
     model_copy, (args, kwargs) = shallow_copy(model), tree_map_only(Cache, copy.deepcopy, arguments)
     args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, (args, kwargs))
-    for module in model_copy.modules() if widened else ():
-        module._buffers.update({name: _wide(x) for name, x in module._buffers.items() if x is not None})
+    if widened:
+        for module in model_copy.modules():
+            module._buffers.update({name: _wide(x) for name, x in module._buffers.items() if x is not None})
     for cache in (leaf for leaf in tree_leaves((args, kwargs)) if widened and isinstance(leaf, Cache)):
         make_unpaged(cache)
         with suppress(NotStatic):

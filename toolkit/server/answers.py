@@ -32,9 +32,10 @@ class Answer(Response):
     ) -> None:
         super().__init__()
         self._request, self._choices, self._metrics, self._began, self._ended = body, choices, metrics, began, ended
-        is_chat = isinstance(body, bodies.ChatBody)
-        kind = "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion"
-        id_ = f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}"
+        kind, prefix = "text_completion", "cmpl"
+        if isinstance(body, bodies.ChatBody):
+            kind, prefix = "chat.completion.chunk" if body.stream else "chat.completion", "chatcmpl"
+        id_ = f"{prefix}-{secrets.token_hex(12)}"
         self._head: Json = {"id": id_, "object": kind, "created": int(time.time()), "model": body.model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -95,7 +96,7 @@ class Answer(Response):
                     group.create_task(relay(index, choice))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return to_json(head | {"choices": [], "usage": self._usage()}) * has_usage
+        return to_json(head | {"choices": [], "usage": self._usage()}) if has_usage else b""
 
     def _usage(self) -> Json:
         firsts = [choice.job.result() for choice in self._choices[:: self._request.n]]

@@ -26,8 +26,9 @@ class Metrics:
         self._tokens = Counter("graphswitch_tokens", "Of finished requests, by kind", ["kind"], registry=registry)
         name, text = "graphswitch_time_to_first_token_seconds", "Of streams"
         self.first_token = Histogram(name, text, buckets=_SECONDS, registry=registry)
-        for field, meaning in _GAUGES.items() if engine is not None else ():
-            Gauge(f"graphswitch_{field}", meaning, registry=registry).set_function(partial(_stat, engine, field))
+        if engine is not None:
+            for field, meaning in _GAUGES.items():
+                Gauge(f"graphswitch_{field}", meaning, registry=registry).set_function(partial(_stat, engine, field))
 
     def count_tokens(self, prompt: int, cached: int, new: int) -> None:
         for kind, count in (("prompt", prompt), ("cached", cached), ("completion", new)):

@@ -21,11 +21,12 @@ class ImportHook:
             sys.meta_path = [self, *others] if names else others
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        for finder in sys.meta_path if name in self._names else ():
-            if finder is not self and (spec := finder.find_spec(name, path, target)) is not None:
-                if spec.loader is not None:
-                    spec.loader = _Notifying(spec, self._notify)  # type: ignore[assignment]
-                return spec
+        if name in self._names:
+            for finder in sys.meta_path:
+                if finder is not self and (spec := finder.find_spec(name, path, target)) is not None:
+                    if spec.loader is not None:
+                        spec.loader = _Notifying(spec, self._notify)  # type: ignore[assignment]
+                    return spec
         return None
 
 

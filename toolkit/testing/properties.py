@@ -64,8 +64,9 @@ def check_op(
                 op, f"{label}, replayed", partial(check_replayed, op, each), strategy, ceil_div(examples, 10), seed
             )
             _for_all(op, f"{label}, opcheck", partial(check_as_operator, op, each, traced=compiled), strategy, 2, seed)
-        for device in sorted({each.device for each in kernels} or {"cpu"}) if compiled else ():
-            _for_all(op, f"{op.name}, compiled", partial(check_compiled, op, device), strategy, 3, seed)
+        if compiled:
+            for device in sorted({each.device for each in kernels} or {"cpu"}):
+                _for_all(op, f"{op.name}, compiled", partial(check_compiled, op, device), strategy, 3, seed)
 
 
 def _can_run(kernel: Kernel) -> bool:
@@ -156,13 +157,14 @@ def _check_invariance(
         if op.invariant_over in declared.dims and arguments[name] is not None
     }
     size = next((arguments[name].shape[dim] for name, dim in places.items()), 0)
-    for start in {size - 1, size // 2} if size > 1 else ():
-        part = arguments | {name: arguments[name].narrow(dim, start, size - start) for name, dim in places.items()}
-        for name, alone in (_run_guarded(op, kernel, part, 0, 1, label) or {}).items():
-            argument = name.rpartition(" ")[0]
-            if argument == "output" or argument in places:
-                expected = whole[name].narrow(places.get(argument, 0), start, size - start)
-                _require(same_bits(alone, expected), f"{label}: {name} changed with the other {op.invariant_over}")
+    if size > 1:
+        for start in {size - 1, size // 2}:
+            part = arguments | {name: arguments[name].narrow(dim, start, size - start) for name, dim in places.items()}
+            for name, alone in (_run_guarded(op, kernel, part, 0, 1, label) or {}).items():
+                argument = name.rpartition(" ")[0]
+                if argument == "output" or argument in places:
+                    expected = whole[name].narrow(places.get(argument, 0), start, size - start)
+                    _require(same_bits(alone, expected), f"{label}: {name} changed with the other {op.invariant_over}")
 
 
 def _run_guarded(

@@ -92,9 +92,10 @@ class OutputFile:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         is_interrupted = kind is not None and not issubclass(kind, Exception)
-        for path in () if self._has_begun else (self._made, None if is_interrupted else self._mark):
-            if path is not None:
-                path.unlink(missing_ok=True)
+        if not self._has_begun:
+            for path in (self._made, None if is_interrupted else self._mark):
+                if path is not None:
+                    path.unlink(missing_ok=True)
         self._files.close()
 
     def _open(self, path: Path, keep: str | None) -> None:

@@ -60,7 +60,9 @@ class BlockPool:
             if needed > self.limit - capacity:
                 raise MemoryError(f"{count:,} more cache blocks are needed, but the limit is {self.limit:,} in all")
             if needed > 0 or (missing > 0 and capacity < self.soft_limit and not self.is_sized):
-                ample = max(min(2 * capacity, self.soft_limit), self.least, capacity + capacity // 4 * (needed > 0))
+                ample = max(min(2 * capacity, self.soft_limit), self.least, capacity)
+                if needed > 0:
+                    ample = max(ample, capacity + capacity // 4)
                 try:
                     self.grow_to(max(ample, capacity + needed))
                 except MemoryError:

@@ -105,9 +105,8 @@ class KVCache:
             if self.windows is not None:
                 self.windows.shrink_windows_to(windows + spare_blocks, partial(self._storage.copy, "windows"))
             if self.states is not None:
-                self.states.shrink_to(
-                    states + self.states.soft_limit * bool(spare_blocks), partial(self._storage.copy, "states")
-                )
+                spare_states = self.states.soft_limit if spare_blocks else 0
+                self.states.shrink_to(states + spare_states, partial(self._storage.copy, "states"))
 
     def suits(self, decoder: Decoder) -> bool:
         return (self.shapes, self.dtype, self.device) == (layer_shapes(decoder), decoder.dtype, decoder.device)

@@ -84,7 +84,8 @@ class PrefixCache:
         """Give a request with no blocks those that are known. Its last token is always left to compute."""
         self.check(request)
         if (chain := self._chains.get(request)) is not None:
-            for index in range((len(request.tokens) - 1) // self._block_size * request.takes_prefix):
+            full_blocks = (len(request.tokens) - 1) // self._block_size if request.takes_prefix else 0
+            for index in range(full_blocks):
                 if (block := self._pool.claim(self._key(chain, request, index))) is None:
                     break
                 request.blocks.append(block)

@@ -79,9 +79,10 @@ class WindowPool(BlockPool):
         missing = [block for block in dict.fromkeys(blocks) if block not in self._window_of]
         if len(missing) > len(self._free_windows):
             self._sweep()
-        for block in list(self._kept) if self.is_sized else ():
-            if len(missing) > len(self._free_windows):
-                self._drop(block)
+        if self.is_sized:
+            for block in list(self._kept):
+                if len(missing) > len(self._free_windows):
+                    self._drop(block)
         if (short := len(missing) - len(self._free_windows)) > 0:
             held = self.window_capacity
             ample = min(max(2 * held, self.least), self.span) if held < self.span else held + max(held // 2, self.span)

@@ -42,8 +42,10 @@ def read_tools(tools: Any, choice: Any, is_parallel: Any) -> Tools:
     if len(functions) < len(offered):
         raise ValueError("tools has two functions of one name")
     match choice:
-        case "auto" | "none":
-            return Tools(offered, list(functions.values()) * (choice == "auto"), False, is_parallel)
+        case "auto":
+            return Tools(offered, list(functions.values()), False, is_parallel)
+        case "none":
+            return Tools(offered, [], False, is_parallel)
         case "required" if functions:
             return Tools(offered, list(functions.values()), True, is_parallel)
         case {"type": "function", "function": {"name": str(name)}} if name in functions:

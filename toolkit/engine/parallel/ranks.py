@@ -77,12 +77,13 @@ class Ranks:
         self._all = self._group(range(self.world), "gloo", _STARTING)
         self.require_same({"tensor_parallel": degree, "rank_timeout": timeout, "device": self.device.type})
         self.place = Place(self.rank % degree, degree, next(n for n in itertools.count() if n not in GROUPS))
-        for leader in self.leaders if degree > 1 else ():
-            members, limit = range(leader, leader + degree), timedelta(seconds=timeout)
-            control = self._group(members, "gloo", limit)
-            tensors = self._group(members, "nccl", limit) if self.device.type == "cuda" else control
-            if self.rank in members:
-                self._own, GROUPS[self.place.group] = control, tensors
+        if degree > 1:
+            for leader in self.leaders:
+                members, limit = range(leader, leader + degree), timedelta(seconds=timeout)
+                control = self._group(members, "gloo", limit)
+                tensors = self._group(members, "nccl", limit) if self.device.type == "cuda" else control
+                if self.rank in members:
+                    self._own, GROUPS[self.place.group] = control, tensors
 
     @property
     def heartbeat(self) -> float:
@@ -150,7 +151,8 @@ class Ranks:
 
     def _group(self, members: range, backend: str, timeout: timedelta) -> Any:
         group = distributed.new_group(list(members), timeout, backend)
-        self._groups += [group] * (self.rank in members)
+        if self.rank in members:
+            self._groups.append(group)
         return group
 
 

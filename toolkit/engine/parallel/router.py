@@ -161,8 +161,9 @@ class Router:
 
     def _drain(self, wait: bool) -> None:
         self._is_draining = True
-        for id_ in () if wait else list(self._states):
-            self._cancel(id_)
+        if not wait:
+            for id_ in list(self._states):
+                self._cancel(id_)
 
     def _hear(self, group: _Group, output: ReplicaOutput) -> None:
         group.stats, group.warm_ups, group.last_heard = output.stats, output.warm_ups, time.monotonic()

@@ -94,12 +94,13 @@ def _adapters_of(module: Any, column: int) -> Iterator[LowRank]:
         raise Unsupported("PEFT's Linear.forward has been patched by other code")
     if module.disable_adapters and module.merged:
         raise Unsupported("adapters are both merged and disabled; call unmerge_adapter() first")
-    for name in () if module.disable_adapters or module.merged else module.active_adapters:
-        if name in module.lora_A:
-            down, up = (expect(half[name], "Linear") for half in (module.lora_A, module.lora_B))
-            if name in module.lora_variant or down.bias is not None or up.bias is not None:
-                raise Unsupported(f"the adapter {name!r} is not plain LoRA; merge it")
-            yield LowRank(down.weight, up.weight, float(module.scaling[name]), column)
+    if not (module.disable_adapters or module.merged):
+        for name in module.active_adapters:
+            if name in module.lora_A:
+                down, up = (expect(half[name], "Linear") for half in (module.lora_A, module.lora_B))
+                if name in module.lora_variant or down.bias is not None or up.bias is not None:
+                    raise Unsupported(f"the adapter {name!r} is not plain LoRA; merge it")
+                yield LowRank(down.weight, up.weight, float(module.scaling[name]), column)
 
 
 def table_of(module: Any, kind: str | type = "Embedding") -> Tensor:

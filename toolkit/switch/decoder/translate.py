@@ -33,10 +33,11 @@ def translate_processors(call: Call) -> tuple[Settings, LogitsProcessorList]:
     settings = Settings(temperature=float(bool(call.config.do_sample)), refuses_nan=refuse_nan in call.processors)
     while rest and (extended := _with_penalty(settings, rest[0], call.mask)) is not None:
         settings, rest = extended, rest[1:]
-    for kind, name in _WARPERS if call.config.do_sample else ():
-        if rest and type(rest[-1]) is kind and _is_plain(rest[-1]):
-            value = getattr(rest.pop(), name)
-            settings = replace(settings, **{name: min(value, FOREVER)})
+    if call.config.do_sample:
+        for kind, name in _WARPERS:
+            if rest and type(rest[-1]) is kind and _is_plain(rest[-1]):
+                value = getattr(rest.pop(), name)
+                settings = replace(settings, **{name: min(value, FOREVER)})
     return settings, LogitsProcessorList(rest)
 
 

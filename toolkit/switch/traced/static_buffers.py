@@ -146,7 +146,8 @@ class StaticBuffers:
 def _extent(step: Step, more: int = 0) -> tuple[int, ...]:
     pairs = zip(step.state.places, step.state.tensors, strict=True)
     source = next((tensor.shape[-2] for place, tensor in pairs if place.kind == "source"), 0)
-    return id(step.cache), step.rows, step.state.length + more * bool(step.state.length), source
+    length = step.state.length + more if step.state.length else 0
+    return id(step.cache), step.rows, length, source
 
 
 def _buffer(padding: Padding, device: torch.device) -> Tensor:
