@@ -1,4 +1,4 @@
-"""Models with no description, beside transformers and transformers under torch.compile."""
+"""Models with no built-in support, beside transformers and transformers under torch.compile."""
 
 import time
 from collections.abc import Callable

@@ -174,7 +174,7 @@ def test_what_is_not_a_model_of_its_making_is_never_overwritten(original, made, 
         (made.path, "quantised already"),
         (saved(tiny.gpt2(n_embd=64), tmp_path / "gpt2"), "no Linear layers"),
         (saved(tiny.model("GraniteMoe"), tmp_path / "granite"), "experts that are stored as one tensor"),
-        (saved(tiny.model("StableLm"), tmp_path / "stable"), "has no description"),
+        (saved(tiny.model("StableLm"), tmp_path / "stable"), "is not a built-in architecture"),
     ]:
         with pytest.raises(ValueError, match=message):
             gs.quantize(model, tmp_path / "never")

@@ -1,4 +1,4 @@
-"""The language model of a multimodal class runs on our decoder, with or without images."""
+"""The language model of a multimodal class runs on the built-in decoder, with or without images."""
 
 import multimodal
 import pytest

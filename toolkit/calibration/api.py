@@ -95,7 +95,9 @@ def _write(to: Path, model: Any, tokenizer: Any, bits: int, given: str | None, p
     try:
         decoder = read_model(model)
     except Unsupported as unsupported:
-        raise ValueError(f"only a model that runs on our decoder can be quantised, and {unsupported}") from None
+        raise ValueError(
+            f"only a model that runs on the built-in decoder can be quantised, and {unsupported}"
+        ) from None
     in_layers, others = chosen_weights(model, decoder)
     _check_storable(model, in_layers)
     length = min(text.LENGTH, decoder.context or text.LENGTH)

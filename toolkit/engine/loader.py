@@ -86,7 +86,7 @@ class ModelLoader:
         self._quantisation = Quantisation(cache=quantisation.cache)
         self._target: LoadedModel | None = None  # these two are kept for a model that is ours
         self._drafter: LoadedModel | None = None
-        self._own_code: tuple[Snapshot, LoadedModel] | None = None  # of a borrowed model with no description
+        self._own_code: tuple[Snapshot, LoadedModel] | None = None  # of a borrowed model with no built-in support
         self._rounding = rounding_of(quantisation.weights)
         self._towers: Any = None  # of a model that has been let go
         if not self.is_borrowed:
@@ -224,8 +224,8 @@ def way_of(model: LoadedModel, is_invariant: bool) -> tuple[str, list[str]]:
     if (own := _own_code_of(model)) is None:
         return "decoder", []
     if is_invariant:
-        raise ValueError(f"invariant=True needs our decoder, and {own.reason}")
-    return "swapped", [f"not on our decoder, because {own.reason}"]
+        raise ValueError(f"invariant=True needs the built-in decoder, and {own.reason}")
+    return "swapped", [f"it ran its own code on graphswitch's kernels, because {own.reason}"]
 
 
 def _own_code_of(model: LoadedModel) -> OwnCode | None:
@@ -235,7 +235,7 @@ def _own_code_of(model: LoadedModel) -> OwnCode | None:
 def _with_own_code(model: Any, unsupported: Unsupported, quantised_cache: str | None = None) -> Decoder:
     with _refusing("model"):
         if quantised_cache is not None:
-            raise Unsupported(f"quantize_cache cannot be applied off our decoder, and {unsupported}")
+            raise Unsupported(f"quantize_cache needs the built-in decoder, and {unsupported}")
         return read_own_code(model, str(unsupported))
 
 
@@ -259,7 +259,7 @@ def _load(
     if named and not any(each in DESCRIPTIONS for each in (*named, built)):
         names = " and ".join(map(str, named))
         if is_split:
-            raise ValueError(f"{names} cannot be split over ranks, since it has no description")
+            raise ValueError(f"{names} cannot be split over ranks, since it is not a built-in architecture")
         if "auto_map" in config and not any(hasattr(transformers, str(each)) for each in named):
             raise ValueError(
                 f"{names} is not a supported architecture by name, since no checkpoint's code is run; load it"

@@ -37,7 +37,7 @@ def new_request(
     is_scored = params.prompt_logprobs is not None
     if (params.hidden_states or is_scored) and decoder.foreign is not None:
         name = "prompt_logprobs" if is_scored else "hidden_states"
-        raise ValueError(f"{name} cannot be had from a model that is not on our decoder")
+        raise ValueError(f"{name} cannot be had from a model that runs its own code")
     checks.in_vocabulary("the prompt", ids, decoder.vocab)
     new_tokens = min(params.max_new_tokens, context_of(decoder) - len(ids))
     if params.max_new_tokens == AS_MANY_AS_FIT:

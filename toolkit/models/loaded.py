@@ -110,7 +110,7 @@ os.register_at_fork(after_in_child=_in_use.clear)
 def load(
     model: nn.Module, quantisation: Quantisation = UNQUANTISED, *, watch: bool, afresh: bool = False
 ) -> LoadedModel:
-    """The model as it is now. Raises Unsupported if our decoder could differ from it.
+    """The model as it is now. Raises Unsupported if the built-in decoder could differ from it.
 
     While the result of a call with `watch` is in use, later calls give it again after a quick check, until the model
     changes. That check misses a quantised copy whose weight was written through `.data`, which `afresh` does not.

@@ -29,7 +29,7 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
             try:
                 loaded = load(model, scope.quantisation, watch=False, afresh=True)
             except Unsupported as unsupported:
-                scope.fall_back(f"only our decoder can be warmed up, and {unsupported}")
+                scope.fall_back(f"only the built-in decoder can be warmed up, and {unsupported}")
             else:
                 core_of(model, loaded.decoder).warm_up(loaded, max_batch_size, max_length)
     return scope.report

@@ -1,4 +1,4 @@
-"""Runs each call of a model in the fastest way that gives its answer: on our decoder, traced, swapped or on stock."""
+"""Runs each call of a model in the fastest way that gives its answer: decoder, traced, swapped or stock."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -43,7 +43,7 @@ class _Outcome:
         self.ways: set[str] = set()
         self.reasons: dict[str, str] = {}  # by their causes, so that a model and its body give each once
         self.is_untraced = False
-        self.refused: dict[nn.Module, str] = {}  # why our decoder refused each model, since asking again is slow
+        self.refused: dict[nn.Module, str] = {}  # why the decoder refused each model, since asking again is slow
 
     def note(self, way: str, scope: Scope) -> None:
         if self.is_counted and not self.ways:
@@ -118,13 +118,13 @@ def _call(scope: Scope, stock: Method, model: Any, args: tuple[Any, ...], kwargs
         else:
             outcome.note("decoder", scope)
             return unswapped(on_decoder)
-    reason = outcome.refused.get(model) or f"{type(model).__name__} has no description"
+    reason = outcome.refused.get(model) or f"{type(model).__name__} is not a built-in architecture"
     if (weight := next(model.parameters(), None)) is None and isinstance(model, PreTrainedModel):
         return run()
     if (obstacle := _obstacle(scope, weight, reason)) is not None:
         return on_stock(scope, obstacle, run, may_raise=is_decoder)
     if not outcome.ways or (is_decoder and getattr(model, "base_model", None) is model):
-        outcome.reasons.setdefault(_cause(reason), f"not on our decoder, because {reason}")
+        outcome.reasons.setdefault(_cause(reason), f"it ran its own code on graphswitch's kernels, because {reason}")
     outcome.note("swapped", scope)
     work = partial(_own_code, scope, outcome, stock, model, _by_name(model, args, kwargs), run)
     return scope.observer.own_code(model, args, kwargs, work) if is_outermost and scope.observer else work()
@@ -150,7 +150,7 @@ def _obstacle(scope: Scope, weight: Tensor | None, reason: str) -> str | None:
             check_kernels_exist(weight.dtype, weight.device)
     except Unsupported as unsupported:
         return str(unsupported)
-    return f"invariant=True needs our decoder, and {reason}" if scope.invariant else None
+    return f"invariant=True needs the built-in decoder, and {reason}" if scope.invariant else None
 
 
 def _own_code(
@@ -159,7 +159,7 @@ def _own_code(
     cache, is_outermost = continued_cache(arguments), current_swap() is None
     rows = 0 if cache is None else decoding_rows(arguments)
     if scope.quantize_cache and cache is not None and not is_paged(cache):
-        scope.fall_back("quantize_cache needs our decoder, so the cache is not quantised")
+        scope.fall_back("quantize_cache needs the built-in decoder, so the cache is not quantised")
 
     def traced_or_not() -> Any:
         if rows and cache is not None and scope.traits.captures and not is_paged(cache):

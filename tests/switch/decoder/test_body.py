@@ -1,4 +1,4 @@
-"""A body that we describe runs on our decoder, whatever is built on it."""
+"""A body that we describe runs on the built-in decoder, whatever is built on it."""
 
 import gc
 import weakref

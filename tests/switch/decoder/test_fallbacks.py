@@ -1,4 +1,4 @@
-"""What our decoder cannot run exactly runs swapped, or else on stock with one warning. Either way there is a reason."""
+"""What the decoder cannot run exactly runs swapped, or else on stock with one warning. Each has a reason."""
 
 import functools
 import re
@@ -134,7 +134,7 @@ def test_a_patched_function_of_torch(model, monkeypatch):
 
 def test_another_architecture():
     config = hf.OPTConfig(hidden_size=16, ffn_dim=16, num_hidden_layers=1, num_attention_heads=2, vocab_size=100)
-    runs_swapped(generating(hf.OPTForCausalLM(config).eval()), "OPTForCausalLM has no description")
+    runs_swapped(generating(hf.OPTForCausalLM(config).eval()), "OPTForCausalLM is not a built-in architecture")
 
 
 def test_a_config_setting_that_is_not_understood():

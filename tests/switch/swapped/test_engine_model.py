@@ -1,4 +1,4 @@
-"""The engine takes a decoder with no description, through transformers' attention interface."""
+"""The engine takes a decoder with no built-in support, through transformers' attention interface."""
 
 import pytest
 import tiny
@@ -36,7 +36,10 @@ def test_a_shared_batch_in_chunks_gives_stock_s_tokens(name):
     config = model.config.to_dict(), model.config._attn_implementation
     with gs.Engine(model, max_prefill_tokens=8, block_size=4, strict=True) as engine:
         assert answers(engine, prompts) == on_stock(model, prompts)
-    assert engine.report.ways == {"swapped": 1} and f"{name}ForCausalLM has no description" in engine.report.reasons[0]
+    assert (
+        engine.report.ways == {"swapped": 1}
+        and f"{name}ForCausalLM is not a built-in architecture" in engine.report.reasons[0]
+    )
     assert ("paged_attention" in engine.report.kernels) == (name not in ("Gemma2", "GptOss"))
     assert (model.config.to_dict(), model.config._attn_implementation) == config
 
@@ -87,7 +90,7 @@ class Smoothed(hf.StableLmForCausalLM):
         (lambda: tiny.model("Lfm2"), {}, "a state besides attention"),
         (lambda: tiny.model("Bloom"), {}, "does not run on packed tokens"),
         (lambda: Smoothed(tiny.model("StableLm").config).eval(), {}, "its logits are then not its own"),
-        (lambda: tiny.model("StableLm"), {"invariant": True}, "invariant=True needs our decoder"),
+        (lambda: tiny.model("StableLm"), {"invariant": True}, "invariant=True needs the built-in decoder"),
         (lambda: tiny.model("StableLm"), {"quantize_cache": "int8"}, "quantize_cache cannot be applied"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A model with no description runs its own code, with our ops in place of torch's heavy ones."""
+"""A model with no built-in support runs its own code, with our ops in place of torch's heavy ones."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +39,9 @@ def test_generate_gives_stock_s_tokens_and_the_report_says_how(model, mode, opti
     (tokens, report), (expected, _) = run(mode), run("stock")
     assert torch.equal(tokens, expected)
     assert (report.accelerated, report.ways) == (1, {"swapped": 1})
-    assert report.reasons == ["not on our decoder, because StableLmForCausalLM has no description"]
+    assert report.reasons == [
+        "it ran its own code on graphswitch's kernels, because StableLmForCausalLM is not a built-in architecture"
+    ]
     assert report.reasons[0] in str(report) and "1 swapped" in str(report)
     for op in ("linear", "dense_attention"):
         assert "definition" in report.kernels[op] if mode == "reference" else ours(report, op)
@@ -131,12 +133,15 @@ def test_quantize_applies_and_follows_the_weights(name, mode):
 
 
 def test_quantize_cache_is_reported_as_not_applied(model):
-    with pytest.warns(gs.FallbackWarning, match="quantize_cache needs our decoder"), gs.mode(quantize_cache="int8"):
+    with (
+        pytest.warns(gs.FallbackWarning, match="quantize_cache needs the built-in decoder"),
+        gs.mode(quantize_cache="int8"),
+    ):
         model.generate(**tiny.prompts(4), max_new_tokens=2)
 
 
 def test_invariant_demands_our_decoder(model):
-    with pytest.raises(gs.FallbackError, match="invariant=True needs our decoder"):
+    with pytest.raises(gs.FallbackError, match="invariant=True needs the built-in decoder"):
         direct(model, invariant=True)
 
 

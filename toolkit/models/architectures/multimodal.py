@@ -33,7 +33,7 @@ class Multimodal(Description):
         outer = expect(self.model.model, type(self.model).__name__.replace("ForConditionalGeneration", "Model"))
         body = getattr(outer, self.inner)
         if (reader := self.readers.get(name := type(body).__name__)) is None or not is_stock(body, name):
-            raise Unsupported(f"its language model, a {name}, has no description")
+            raise Unsupported(f"its language model, a {name}, is not a built-in architecture")
         if body.config is not self.config.get_text_config():
             raise Unsupported("its language model has another config than its text_config")
         check_settings(reader, body.config)

@@ -59,7 +59,7 @@ def register(*architectures: str) -> Callable[[D], D]:
 def description_of(model: nn.Module) -> type[Description]:
     name, home = type(model).__name__, type(model).__module__
     if name not in DESCRIPTIONS:
-        raise Unsupported(f"{name} has no description")
+        raise Unsupported(f"{name} is not a built-in architecture")
     found = DESCRIPTIONS[name]
     if _is_built_in(found) and not found.keeps_no_cache and not home.startswith("transformers.models."):
         raise Unsupported(f"{name} comes from {home}, not from transformers; load it without trust_remote_code")

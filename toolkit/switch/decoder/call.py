@@ -131,7 +131,7 @@ def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
     try:
         model = load(call.module, current_quantisation(), watch=True)
     except Unsupported as unsupported:
-        scope.count_way(None, [f"not on our decoder to the end, because {unsupported}"])
+        scope.count_way(None, [f"it went on with its own code, because {unsupported}"])
         return None
     return model if model is call.model or call.core.cache.suits(model.decoder) else None
 

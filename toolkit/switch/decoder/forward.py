@@ -1,4 +1,4 @@
-"""Runs a direct `model(...)` call on our decoder, and gives back what stock transformers would."""
+"""Runs a direct `model(...)` call on the built-in decoder, and gives back what stock transformers would."""
 
 import dataclasses
 import inspect

@@ -59,7 +59,7 @@ def is_own_code() -> bool:
 
 
 def as_own_code(run: Callable[[], T]) -> T:
-    """Models that `run` calls run their own code. They are neither traced nor moved to our decoder."""
+    """Models that `run` calls run their own code. They are neither traced nor moved to the built-in decoder."""
     before = _current.is_own_code
     try:
         _current.is_own_code = True

@@ -1,4 +1,4 @@
-"""A transformers decoder with no description, as a model that the engine can drive."""
+"""A transformers decoder with no built-in support, as a model that the engine can drive."""
 
 import copy
 import inspect
@@ -36,7 +36,7 @@ class OwnCode:
     """A shallow copy of the model, whose attention is ours. It is the `foreign` of a decoder.
 
     Attributes:
-        reason: why the model is not on our decoder.
+        reason: why the model is not on the built-in decoder.
     """
 
     def __init__(self, model: Any, reason: str) -> None:

@@ -11,7 +11,7 @@ from graphswitch.ops import Quantised
 
 
 class RoundedWeights:
-    """As in our decoder, the output layer gets 8 bits, and routers and adapters are kept.
+    """As in the built-in decoder, the output layer gets 8 bits, and routers and adapters are kept.
 
     Each weight's bytes are checked when it is first used, and from then on only its count of writes.
     """
