@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 import graphswitch as gs
 from graphswitch import ops
 from graphswitch.calibration.divergence import all_logits
+from graphswitch.checkpoints.gguf import file as gguf_file
 from graphswitch.cli import app
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
@@ -130,11 +131,25 @@ def test_a_file_in_a_hugging_face_repository_is_downloaded_by_its_name(tmp_path,
 
 
 def test_the_header_is_parsed_once_until_the_file_changes(tmp_path, monkeypatch):
-    parsed, parse = [], gguf.GGUFReader.__init__
-    monkeypatch.setattr(gguf.GGUFReader, "__init__", lambda *given: parsed.append(given[1]) or parse(*given))
+    parsed, parse = [], gguf_file._read_header
+    monkeypatch.setattr(gguf_file, "_read_header", lambda *given: parsed.append(given[1]) or parse(*given))
     for count, eps in enumerate((0.5, 0.25), 1):  # the two files have one size
         path = save_llama_gguf(tiny.llama(rms_norm_eps=eps), tmp_path / "model.gguf", ["Q8_0"])
         assert (decoder_of(gs.Engine(path)).final_norm.eps, len(parsed)) == (eps, count)
+
+
+def test_the_header_is_what_the_gguf_package_reads(tmp_path):
+    def more(writer):
+        writer.add_array("numbers", [1.5, 2.5]), writer.add_bool("flag", True), writer.add_int64("large", -(2**40))
+
+    path = save_llama_gguf(tiny.llama(), tmp_path / "model.gguf", ["Q8_0", "F16"], None, more)
+    ours, theirs = gguf_file.read_header(path), gguf.GGUFReader(path)
+    assert ours.metadata == {
+        name: each.contents() for name, each in theirs.fields.items() if not name.startswith("GGUF.")
+    }
+    assert [(info.name, info.kind, info.shape[::-1], info.offset) for info in ours.tensors.values()] == [
+        (each.name, each.tensor_type.name, tuple(each.shape), each.data_offset) for each in theirs.tensors
+    ]
 
 
 def renamed(writer):

@@ -1,51 +1,77 @@
 """A GGUF file's metadata, and its tensors, which are read when they are indexed."""
 
 import math
+import mmap
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphswitch.checkpoints.stored import read_bytes
 from graphswitch.models.quantised.coded import CodedMatrix, Codes
+from graphswitch.ops.runtime.integers import round_up
 
 from .blocks import READERS
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CUT = "the file is cut short, or is damaged"
-_STRING, _ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
+_FOR_THE_TOKENIZER = ".scores", ".token_type"
+_SCALARS = {
+    gguf.GGUFValueType[name]: code
+    for name, code in zip(
+        ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL"),
+        "BbHhIiQqfd?",
+        strict=True,
+    )
+}
 
 
-class _Reader(gguf.GGUFReader):
-    """The package's own believes every count, and takes seconds to make an array for each token of a vocabulary."""
+class _Cursor:
+    """Reads a header's values in turn.
 
-    def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
-        if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
-            raise ValueError(_CUT)
-        self.data = self.data.view(np.ndarray)  # type: ignore[assignment]  # slices of a memmap are slow to make
-        return super()._get(offset, dtype, count, override_order)
+    The gguf package's reader believes every count, and takes seconds to make an array for each token of a vocabulary.
+    """
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        """An array comes as one part. Of strings only the bytes are taken, since the tokenizer reads those itself."""
-        if raw_type != _ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12).tobytes())
-        start = end = orig_offs + 12
-        if kind != _STRING:
-            values = self._get(start, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count)
-            return 12 + values.nbytes, [self._get(orig_offs, np.uint8, 12), values], [1], [_ARRAY, kind]
-        memory = self.data.data
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data, self.at = data, 0
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        start = self._skip(count * struct.calcsize(f"<{code}"))
+        return list(struct.unpack_from(f"<{count}{code}", self._data, start))
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def string(self) -> str:
+        start = self._skip(self.number("Q"))
+        return self._data[start : self.at].decode()
+
+    def value(self) -> Any:
+        """None for a list of strings, since the tokenizer reads those itself."""
+        kind = gguf.GGUFValueType(self.number("I"))
+        if kind != gguf.GGUFValueType.ARRAY:
+            return self.string() if kind == gguf.GGUFValueType.STRING else self.number(_SCALARS[kind])
+        kind, count = gguf.GGUFValueType(self.number("I")), self.number("Q")
+        if kind in _SCALARS:
+            return self.numbers(_SCALARS[kind], count)
+        if kind != gguf.GGUFValueType.STRING:
+            raise ValueError("its metadata has a list of lists, which is not supported")
         for _ in range(count):
-            if (end := end + 8 + int.from_bytes(memory[end : end + 8], "little")) > len(memory):
-                raise ValueError(_CUT)
-        return end - orig_offs, [self._get(orig_offs, np.uint8, end - orig_offs)], [0], [_ARRAY, _STRING]
+            self._skip(8 + int.from_bytes(self._data[self.at : self.at + 8], "little"))
+        return None
+
+    def _skip(self, size: int) -> int:
+        """Returns where it was."""
+        if self.at + size > len(self._data):
+            raise ValueError(_CUT)
+        self.at += size
+        return self.at - size
 
 
 @dataclass(frozen=True)
@@ -113,20 +139,12 @@ def read_header(path: Path) -> Header:
 
 @lru_cache(4)
 def _parsed_header(path: Path, *version: int) -> Header:
-    reader = _Reader(path)
-    if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise ValueError("big-endian GGUF files are not supported")
-    metadata = {
-        name: field.parts[-1].tolist() if field.types[0] == _ARRAY else field.contents()
-        for name, field in reader.fields.items()
-        if field.types[1:] != [_STRING] and not name.endswith((".scores", ".token_type"))
-    }
+    if not (size := path.stat().st_size):
+        raise ValueError(_CUT)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        metadata, tensors = _read_header(_Cursor(data), path)
     if metadata.get("split.count", 1) > 1:
         raise ValueError("it is one part of a model; join the parts with llama-gguf-split --merge")
-    tensors = {
-        t.name: TensorInfo(path, t.name, t.tensor_type.name, tuple(reversed(t.shape.tolist())), t.data_offset)
-        for t in reader.tensors
-    }
     if lacking := sorted({info.kind for info in tensors.values()} - {*_FLOATS, *READERS}):
         raise ValueError(
             f"its type {' and '.join(lacking)} is not supported; these are: {', '.join([*_FLOATS, *READERS])}"
@@ -136,9 +154,35 @@ def _parsed_header(path: Path, *version: int) -> Header:
         if info.offset < end or not math.prod(info.shape) or (info.kind in READERS and len(info.shape) < 2):
             raise ValueError(f"{info.name} is empty, is no matrix, or lies over another tensor")
         end = info.offset + info.shape[0] * info.row_bytes
-    if end > len(reader.data):
+    if end > size:
         raise ValueError(_CUT)
     return Header(metadata, tensors)
+
+
+def _read_header(cursor: _Cursor, path: Path) -> Header:
+    if cursor.number("I") != gguf.GGUF_MAGIC:
+        raise ValueError("it is not a GGUF file")
+    if (version := cursor.number("I")) not in (2, 3):
+        kind = "big-endian GGUF files" if version % 2**16 == 0 else f"GGUF files of version {version}"
+        raise ValueError(f"{kind} are not supported")
+    tensor_count, field_count = cursor.numbers("Q", 2)
+    fields = {cursor.string(): cursor.value() for _ in range(field_count)}
+    infos = {}
+    for _ in range(tensor_count):
+        name, sizes = cursor.string(), cursor.numbers("Q", cursor.number("I"))
+        kind, offset = gguf.GGMLQuantizationType(cursor.number("I")).name, cursor.number("Q")
+        if not sizes or sizes[0] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]:
+            raise ValueError(f"the rows of {name} are not whole blocks of {kind}")
+        infos[name] = TensorInfo(path, name, kind, tuple(reversed(sizes)), offset)
+    if (len(fields), len(infos)) != (field_count, tensor_count):
+        raise ValueError("it names a setting or a tensor twice")
+    if type(alignment := fields.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)) is not int or alignment < 1:
+        raise ValueError(f"its alignment is {alignment!r}")
+    start = round_up(cursor.at, alignment)
+    return Header(
+        {name: value for name, value in fields.items() if value is not None and not name.endswith(_FOR_THE_TOKENIZER)},
+        {name: replace(info, offset=start + info.offset) for name, info in infos.items()},
+    )
 
 
 def opened(info: TensorInfo, change: Callable[[Tensor], Tensor] | None = None) -> Floats | Blocks:
