@@ -62,7 +62,7 @@ class CpuRecording(Recording):
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         if self._borrowed_storages is not None:
             for tensor in tensors_in(values):
-                if (storage := tensor.untyped_storage()).resizable() and storage not in (self._borrowed_storages or ()):
+                if (storage := tensor.untyped_storage()).resizable() and storage not in self._borrowed_storages:
                     self._kept.append(tensor)
         kernel = first_kernel(op, self.device)
         if kernel is not None and kernel.program is not None:
