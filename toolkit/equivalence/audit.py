@@ -146,7 +146,7 @@ class Audit:
             self._layer = None
         if self._layers:
             for tensor in tensors_in(values):
-                self._layer = (self._layers or {}).get(tensor.data_ptr(), self._layer)
+                self._layer = self._layers.get(tensor.data_ptr(), self._layer)
 
     def _find(
         self,

@@ -96,7 +96,8 @@ class Answer(Response):
                     group.create_task(relay(index, choice))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return to_json(head | {"choices": [], "usage": self._usage()}) if has_usage else b""
+        usage = self._usage()  # the metrics count the tokens whether or not the client asks for them
+        return to_json(head | {"choices": [], "usage": usage}) if has_usage else b""
 
     def _usage(self) -> Json:
         firsts = [choice.job.result() for choice in self._choices[:: self._request.n]]

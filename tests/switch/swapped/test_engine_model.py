@@ -91,7 +91,7 @@ class Smoothed(hf.StableLmForCausalLM):
         (lambda: tiny.model("Bloom"), {}, "does not run on packed tokens"),
         (lambda: Smoothed(tiny.model("StableLm").config).eval(), {}, "its logits are then not its own"),
         (lambda: tiny.model("StableLm"), {"invariant": True}, "invariant=True needs the built-in decoder"),
-        (lambda: tiny.model("StableLm"), {"quantize_cache": "int8"}, "quantize_cache cannot be applied"),
+        (lambda: tiny.model("StableLm"), {"quantize_cache": "int8"}, "quantize_cache needs the built-in decoder"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(build, options, reason):
