@@ -6,6 +6,7 @@ import os
 import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,11 +99,14 @@ class Embedder:
         )
         return ids
 
+    @cached_property
+    def _vocabulary_size(self) -> int:
+        return len(self._model.tokenizer.get_vocab())
+
     def _text_of(self, name: str, ids: list[int]) -> str:
         """Ids do not say whose they are. They are taken only with the special tokens that this tokenizer adds."""
-        tokenizer = self._model.tokenizer
-        if all(0 <= id_ < len(tokenizer.get_vocab()) for id_ in (min(ids), max(ids))):
-            text: str = tokenizer.decode(ids, skip_special_tokens=True)
+        if min(ids) >= 0 and max(ids) < self._vocabulary_size:
+            text: str = self._model.tokenizer.decode(ids, skip_special_tokens=True)
             if self._ids_of("", None) and self._ids_of(text, None) == ids:
                 return text
         raise ApiError(

@@ -155,13 +155,13 @@ class OutputFile:
 
     def _check_belongs(self, index: int, record: Record, where: str, is_vouched_for: bool) -> None:
         line, parts = self._lines[index], str(record.get("fingerprint")).split("-")
-        if len(parts) != 3 and not is_vouched_for:
+        if len(parts) != 3:
+            if is_vouched_for:
+                return
             raise ValueError(
                 f"{where} has no fingerprint and no journal, so there is no telling whether it belongs to this input; "
                 f"{_START_AFRESH}"
             )
-        if len(parts) != 3:
-            return
         if parts[0] != self._fingerprints.of_prompt(line):
             raise ValueError(f"{where} is for another prompt than line {line.number} of the input; {_START_AFRESH}")
         if parts[1] != self._fingerprints.of_settings(line):
@@ -198,9 +198,8 @@ class OutputFile:
 
     def _begin(self) -> None:
         if not self._has_begun and (journal := self._journal_path) is not None:
-            descriptor, fresh = tempfile.mkstemp(
-                ".new", f"{journal.name}.", journal.parent
-            )  # only its owner may read it
+            # Only its owner may read a file that mkstemp makes.
+            descriptor, fresh = tempfile.mkstemp(".new", f"{journal.name}.", journal.parent)
             self._journal = self._files.enter_context(os.fdopen(descriptor, "wb"))
             self._files.callback(Path(fresh).unlink, missing_ok=True)
             _append(self._journal, self._header)
