@@ -22,7 +22,6 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ROOT / "build/gpu"
 NEEDED = {"transformers": "transformers", "triton": "triton", "typer": "typer", "llguidance": "llguidance"}
 NEEDED |= {
-    "bs4": "beautifulsoup4",
     "gguf": "gguf",
     "pytest": "pytest",
     "xdist": "pytest-xdist",
