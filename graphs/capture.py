@@ -20,20 +20,21 @@ from . import idle
 from .compiler import Variants
 from .definitions import run_or_fall_back
 from .identity import PLAIN, describe, layout, placement
+from .policy import Action
 from .recording import Recording, is_recording
-from .runner import BACK_ENDS, Bucket, Runner, record
+from .runner import BACK_ENDS, Bucket, Buckets, Capture, record
 from .watch import Watch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LARGE = 1 << 20  # bytes: a weight or a cache, presumably, which is worth using where it lies
-_ATTEMPTS = 3  # to get the same recording twice running; the first call may still be setting things up
+_UNSTEADY = "it stores tensors, or depends on Python values that change; pass them as tensors"
 
 
 def capture(function: F) -> F:
-    """Run a function of ops as a whole: compiled in `graph`, recorded and replayed in `replay`.
+    """Run a function of ops as a whole: compiled in `graph`, captured and replayed in `replay`.
 
-    In other modes, and outside any scope, it is simply called. What cannot be compiled or recorded runs op by
+    In other modes, and outside any scope, it is simply called. What cannot be compiled or captured runs op by
     op, as a fallback whose reason names the line.
     """
     if not callable(function):
@@ -42,27 +43,21 @@ def capture(function: F) -> F:
 
 
 @dataclass
-class _Entry:
+class _Entry(Capture):
     """What is known of the function for one kind of arguments."""
 
-    recording: Recording | None = None
-    watch: Watch | None = None  # once two recordings have agreed
-    problem: str | None = None
-    attempts: int = 0
+    watch: Watch | None = None  # once two captures have agreed
     owners: list[Any] = field(default_factory=list)  # of the ids in the key
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self.recording is None else self.recording.nbytes
-
-    def is_replayable(self) -> bool:
-        return bool(self.recording and self.watch and self.watch.holds() and self.recording.is_current())
+    def replayable(self) -> Recording | None:
+        recording = self.recording
+        return recording if recording and self.watch and self.watch.holds() and recording.is_current() else None
 
 
-class _Buckets(Runner):
+class _FunctionBuckets(Buckets):
     """A function's buckets, which count towards the idle limit.
 
-    The newest is spared, or a large function would be recorded at every call.
+    The newest is spared, or a large function would be captured at every call.
     """
 
     weight_bytes = 0
@@ -74,7 +69,7 @@ class _Buckets(Runner):
         super().shrink(allowance, spared)
 
     def free(self) -> None:
-        self.shrink(-1, 0)
+        self.clear()
 
 
 class _Captured:
@@ -83,10 +78,10 @@ class _Captured:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._variants = Variants(function, self._name)
-        self._runner = _Buckets()
+        self._buckets = _FunctionBuckets()
         self._large: dict[Hashable, int | None] = {}  # by place and layout, the address; None once that has changed
         self._reachable: set[int] | None = None  # the addresses of the storages that the function itself can reach
-        self._writes = True  # until a recording shows otherwise
+        self._writes = True  # until a capture shows otherwise
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -126,36 +121,42 @@ class _Captured:
         copied = self._to_copy(leaves)
         places = [layout(leaf) if i in copied else describe(leaf, placement) for i, leaf in enumerate(leaves)]
         key = structure, tuple(places), torch.is_grad_enabled(), scope.invariant
-        bucket = self._runner.lease(key, lambda: [_like(leaves[i]) for i in copied])
-        before = bucket.nbytes
+        bucket = self._buckets.lease(key, lambda: [_empty_like(leaves[i]) for i in copied])
+        bytes_before = bucket.nbytes
         try:
-            entry: _Entry = bucket.recordings.get(None) or self._new_entry(bucket, leaves)
-            if entry.problem is not None:
-                result = self._call(leaves, structure)
-            else:
-                static = list(leaves)
-                for i, buffer in zip(copied, bucket.buffers, strict=True):
-                    static[i] = buffer
-                    _once(buffer).copy_(_once(leaves[i]))
-                if scope.audit is None:
-                    recording = self._run(entry, scope, static, structure)
-                    result = recording.result
-                else:
-                    stored, recording = entry.recording if entry.is_replayable() else None, None
-                    result = scope.audit.in_place_of(stored, partial(self._call, static, structure))
-                for i in copied:
-                    if _was_written(recording, static[i], leaves[i]):
-                        _once(leaves[i]).copy_(_once(static[i]))
-                result = tree_map_only(Tensor, Tensor.clone, result)
-            problem = entry.problem
+            entry: _Entry = bucket.captures.get(None) or self._new_entry(bucket, leaves)
+            result = self._run(entry, scope, leaves, structure, dict(zip(copied, bucket.buffers, strict=True)))
+            problem = entry.policy.problem
         finally:
-            self._runner.release(bucket)
-        if bucket.nbytes > before:
-            idle.register(self._runner)
+            self._buckets.release(bucket)
+        if bucket.nbytes > bytes_before:
+            idle.register(self._buckets)
             idle.trim()
         if problem is not None:
             scope.fall_back(f"{self._name} cannot be captured, because {problem}; it runs op by op")
         return result
+
+    def _run(self, entry: _Entry, scope: Scope, leaves: list[Any], structure: Any, buffers: dict[int, Tensor]) -> Any:
+        """`buffers` stand for the leaves of those numbers, which are copied in, and back if they are written."""
+        recording = entry.replayable()
+        if entry.policy.action(has_current_capture=recording is not None) is Action.RUN:
+            return self._call(leaves, structure)
+        static = [buffers.get(i, leaf) for i, leaf in enumerate(leaves)]
+        for i, buffer in buffers.items():
+            _unbroadcast(buffer).copy_(_unbroadcast(leaves[i]))
+        if scope.audit is not None:
+            result = scope.audit.in_place_of(recording, partial(self._call, static, structure))
+            recording = None
+        elif recording is not None:
+            recording.replay(scope)
+            result = recording.result
+        else:
+            recording = self._capture(entry, scope, static, structure)
+            result = recording.result
+        for i, buffer in buffers.items():
+            if _was_written(recording, buffer, leaves[i]):
+                _unbroadcast(leaves[i]).copy_(_unbroadcast(buffer))
+        return tree_map_only(Tensor, Tensor.clone, result)
 
     def _call(self, leaves: Sequence[Any], structure: Any) -> Any:
         args, kwargs = tree_unflatten(leaves, structure)
@@ -166,41 +167,40 @@ class _Captured:
         storages = {i: leaf.untyped_storage().data_ptr() for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         if self._reachable is None:
             self._note_reachable(self._watch(leaves))
-        uses = Counter(storages.values())
-        return [
-            i
-            for i, storage in storages.items()
-            # A copy would hide a write from the tensor's other aliases.
-            if not (self._writes and (uses[storage] > 1 or storage in (self._reachable or ())))
-            and not self._stays_put(i, leaves[i])
-        ]
+        uses, reachable = Counter(storages.values()), self._reachable or set()
+        copied = []
+        for i, storage in storages.items():
+            would_hide_a_write = self._writes and (uses[storage] > 1 or storage in reachable)  # from its other aliases
+            if not would_hide_a_write and not self._stays_put(i, leaves[i]):
+                copied.append(i)
+        return copied
 
     def _stays_put(self, place: int, tensor: Tensor) -> bool:
-        if isinstance(tensor, nn.Parameter) or tensor.nbytes < _LARGE:
-            return isinstance(tensor, nn.Parameter)
+        """Whether it is a parameter, or is large and has had the same address at every call."""
+        if isinstance(tensor, nn.Parameter):
+            return True
+        if tensor.nbytes < _LARGE:
+            return False
         key = place, layout(tensor)
         if self._large.setdefault(key, tensor.data_ptr()) != tensor.data_ptr():
             self._large[key] = None
         return self._large[key] is not None
 
     def _new_entry(self, bucket: Bucket, leaves: Sequence[Any]) -> _Entry:
-        """It lasts as long as the objects among the arguments do: a method's recordings go with its model."""
-        entry = bucket.recordings[None] = _Entry()
-        recordings = bucket.recordings
+        """It lasts as long as the objects among the arguments do, so a method's captures go with its model."""
+        captures = bucket.captures
+        entry = captures[None] = _Entry()
         for leaf in _objects(leaves):
             try:
-                entry.owners.append(weakref.ref(leaf, lambda _: recordings.clear()))
+                entry.owners.append(weakref.ref(leaf, lambda _: captures.clear()))
             except TypeError:
                 entry.owners.append(leaf)
         return entry
 
-    def _run(self, entry: _Entry, scope: Scope, leaves: list[Any], structure: Any) -> Recording:
-        """Replay, once two calls in a row have made the same recording. Until then, run and record."""
-        if entry.recording is not None and entry.watch is not None:
-            if entry.is_replayable():
-                entry.recording.replay(scope)
-                return entry.recording
-            entry.recording, entry.watch, entry.attempts = None, None, 0
+    def _capture(self, entry: _Entry, scope: Scope, leaves: list[Any], structure: Any) -> Recording:
+        """A first call may still be setting things up, so a capture is replayed only if it agrees with the last."""
+        if entry.watch is not None:  # the last one has gone stale
+            entry.recording, entry.watch = None, None
         watch = self._watch(leaves)
         self._note_reachable(watch)
         devices = [tensor.device for tensor in (*leaves, *watch.tensors) if isinstance(tensor, Tensor)]
@@ -210,19 +210,22 @@ class _Captured:
         assert footprint is not None
         if others := _objects(tree_leaves(recording.result)):
             recording.refuse(f"it returns a {type(others[0]).__name__}, not tensors in tuples, lists and dicts")
-        entry.attempts += 1
-        kept_tensors = list(map(id, watch.tensors)) == list(map(id, self._watch(leaves).tensors))
-        if previous and previous.calls == footprint.calls and kept_tensors and footprint.is_in_place():
+        keeps_its_tensors = list(map(id, watch.tensors)) == list(map(id, self._watch(leaves).tensors))
+        if recording.problem is not None:
+            entry.policy.note(recording.problem)
+        elif previous and previous.calls == footprint.calls and keeps_its_tensors and footprint.is_in_place():
             watch.drop_changed()
             entry.watch = watch
-        elif entry.attempts == _ATTEMPTS:
-            recording.refuse("it stores tensors, or depends on Python values that change; pass them as tensors")
-        entry.problem = recording.problem
-        entry.recording = None if entry.problem else recording
-        if entry.problem is None:
-            self._writes = bool(footprint.written)
-            if entry.attempts == 1:
-                scope.count("captures")
+            entry.policy.note(problem=None)
+        else:
+            entry.policy.note(_UNSTEADY, may_pass=True)
+        if entry.policy.problem is not None:
+            recording.refuse(entry.policy.problem)
+            entry.recording = None
+            return recording
+        entry.recording, self._writes = recording, bool(footprint.written)
+        if previous is None:
+            scope.count("captures")
         return recording
 
     def _watch(self, leaves: Sequence[Any]) -> Watch:
@@ -245,15 +248,16 @@ def _unusual(leaves: Sequence[Any]) -> str | None:
     return None
 
 
-def _like(tensor: Tensor) -> Tensor:
+def _empty_like(tensor: Tensor) -> Tensor:
     """With the same strides, since they can choose the kernel's path and so its bits."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
-def _once(tensor: Tensor) -> Tensor:
+def _unbroadcast(tensor: Tensor) -> Tensor:
     """Without the repeats of a broadcast, which cannot be written."""
-    strides = tensor.stride()
-    return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def _was_written(recording: Recording | None, buffer: Tensor, original: Tensor) -> bool:

@@ -1,7 +1,8 @@
-"""Buckets of static buffers, the recordings made on them, and when those are dropped."""
+"""Buckets of static buffers, the captures made on them, and when those are dropped."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from .cpu import CpuRecording
 from .cuda import CudaRecording
 from .interrupts import outside_inference_mode
 from .memory import Slabs
+from .policy import Action, CapturePolicy
 from .recording import Recording
 
 BACK_ENDS: dict[str, type[Recording]] = {"cpu": CpuRecording, "cuda": CudaRecording}
@@ -23,51 +25,69 @@ MAX_IDLE_BUCKETS = 256
 
 def padded_rows(rows: int) -> int:
     """1, 2, 4, 6, ... 16, 20, ... 32, 40, ...: a padding row costs as much as a real one, so the steps are fine."""
-    step = 1 << max(1, (rows - 1).bit_length() - 3)
-    return rows if rows < 2 else round_up(rows, step)
+    if rows < 2:
+        return rows
+    return round_up(rows, 1 << max(1, (rows - 1).bit_length() - 3))
 
 
-class Bucket:
-    """Static buffers, with the recordings that work on them. It has one user at a time."""
+@dataclass
+class Capture:
+    """What a bucket knows of one step."""
 
-    def __init__(self, key: Hashable, buffers: Sequence[Tensor], slabs: Slabs) -> None:
-        self.key, self.buffers, self._slabs = key, buffers, slabs
-        self.recordings: dict[Hashable, Any] = {}
-        self.memory = {(held := buffer.untyped_storage()).data_ptr(): held.nbytes() for buffer in buffers}
+    recording: Recording | None = None
+    policy: CapturePolicy = field(default_factory=CapturePolicy)
 
     @property
     def nbytes(self) -> int:
-        """The bytes of its recordings. Its buffers lie in `memory`, which other buckets may share."""
-        return sum(recording.nbytes for recording in list(self.recordings.values()))
+        return 0 if self.recording is None else self.recording.nbytes
 
-    def run(self, name: Hashable, function: Callable[[], Any], scope: Scope) -> Any:
-        """Replay one of our own functions, or run and record it. The result lasts until the runner's next."""
-        recording: Recording | None = self.recordings.get(name)
-        if recording is not None and not recording.is_current():
-            recording = None
+
+class Bucket:
+    """Static buffers, with the captures that work on them. It has one user at a time."""
+
+    def __init__(self, key: Hashable, buffers: Sequence[Tensor], slabs: Slabs) -> None:
+        self.key, self.buffers, self._slabs = key, buffers, slabs
+        self.captures: dict[Hashable, Any] = {}
+        storages = (buffer.untyped_storage() for buffer in buffers)
+        self.memory = {storage.data_ptr(): storage.nbytes() for storage in storages}
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its captures. Its buffers lie in `memory`, which other buckets may share."""
+        return sum(capture.nbytes for capture in list(self.captures.values()))
+
+    def run(self, signature: Hashable, function: Callable[[], Any], scope: Scope) -> Any:
+        """Replay one of our own functions, or run and capture it. The result lasts until the next run of any bucket."""
+        capture: Capture | None = self.captures.get(signature)
+        if capture is None or capture.recording is None or not capture.recording.is_current():
+            capture = Capture()  # a problem may have gone with the kernels that it was met with
+        recording = capture.recording
+        action = capture.policy.action(has_current_capture=recording is not None)
         if scope.audit is not None:
-            return scope.audit.in_place_of(recording if recording and not recording.problem else None, function)
-        if recording is None:
-            recording = self.recordings[name] = record(function, scope, self.buffers[0].device, self._slabs)
+            return scope.audit.in_place_of(recording if action is Action.REPLAY else None, function)
+        if recording is not None and action is Action.REPLAY:
+            recording.replay(scope)
+            return recording.result
+        if action is Action.RUN:
+            result = function()
+        else:
+            recording = capture.recording = record(function, scope, self.buffers[0].device, self._slabs)
+            capture.policy.note(recording.problem)
+            self.captures[signature] = capture
             if recording.problem is None:
                 scope.count("captures")
                 return recording.result
             result, recording.result = recording.result, None
-        elif recording.problem is None:
-            recording.replay(scope)
-            return recording.result
-        else:
-            result = function()
-        scope.fall_back(f"a step cannot be captured, because {recording.problem}; it runs op by op")
+        scope.fall_back(f"a step cannot be captured, because {capture.policy.problem}; it runs op by op")
         return result
 
 
 def record(function: Callable[[], Any], scope: Scope, device: torch.device, slabs: Slabs | None = None) -> Recording:
-    """Our own functions come with `slabs`. They are trusted, and their recordings take turns."""
+    """Our own functions come with `slabs`. They are trusted, and their captures take turns."""
     return BACK_ENDS[device.type](function, scope, device, slabs)
 
 
-class Runner:
+class Buckets:
     """The buckets of one model or one function. Threads that need the same bucket at once get one each."""
 
     def __init__(self) -> None:
@@ -103,12 +123,16 @@ class Runner:
         """Drop the least recently used buckets until the rest fit, but not the last `spared` of them."""
         with self._lock:
             while len(self._idle) > spared and self.nbytes > allowance:
-                self._idle.pop(0).recordings.clear()
+                self._idle.pop(0).captures.clear()
+
+    def clear(self) -> None:
+        """Drop every bucket that is not in use."""
+        self.shrink(allowance=-1, spared=0)
 
     def anchor(self, anchor: Hashable) -> None:
-        """Say where the memory outside the buckets is. If that has changed, every recording is dropped."""
+        """Say where the memory outside the buckets is. If that has changed, every capture is dropped."""
         with self._lock:
             if anchor != self._anchor:
                 for bucket in self._buckets:
-                    bucket.recordings.clear()
+                    bucket.captures.clear()
             self._anchor = anchor

@@ -60,7 +60,7 @@ class Observer(Protocol):
 
 
 class Auditor(Protocol):
-    """`gs.verify`, judging each op call of a scope. Nothing is then recorded or replayed."""
+    """`gs.verify`, judging each op call of a scope. Nothing is then captured or replayed."""
 
     def op_call(self, op: Any, scope: "Scope", values: tuple[Any, ...], run: Callable[["Scope"], Any]) -> Any: ...
 
@@ -87,8 +87,9 @@ class Scope:
         self.mode = mode
         self.traits = MODES[mode]
         self.is_fast = self.traits.uses_kernels  # read at every op
-        outer = parent.interceptor if parent else None
-        self.interceptor: Interceptor | None = outer if outer and outer.reaches_inner_scopes else interceptor
+        if parent and parent.interceptor and parent.interceptor.reaches_inner_scopes:
+            interceptor = parent.interceptor
+        self.interceptor: Interceptor | None = interceptor
         self.strict: bool = strict or (parent is not None and parent.strict)
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
         self.quantisation: Quantisation = parent.quantisation if parent else UNQUANTISED
@@ -100,7 +101,7 @@ class Scope:
         self.is_open = True
         self.kept: dict[str, Any] = {}  # what the layers above cache until the scope closes
         self.reports: tuple[Report, ...] = (self.report, *(parent.reports if parent else ()))
-        self.tallies: tuple[defaultdict[tuple[str, str], int], ...] = (
+        self.tallies: tuple[defaultdict[tuple[str, str], int], ...] = (  # of calls, by (op, kernel)
             self.report._calls,
             *(parent.tallies if parent else ()),
         )
@@ -131,6 +132,12 @@ class Scope:
         scope = Scope(mode, self.strict, self)
         scope.interceptor = interceptor
         return _Inner(scope)
+
+    def child(self) -> "Scope":
+        """A scope just like this one, with a report of its own. It is not made current."""
+        scope = Scope(self.mode, self.strict, self)
+        scope.interceptor = self.interceptor
+        return scope
 
     @contextmanager
     def tallied_at_the_end(self) -> Iterator[None]:

@@ -10,11 +10,10 @@ import graphswitch as gs
 from graphswitch.core.core import EngineCore
 from graphswitch.core.input_batch import InputBatch, Layout
 from graphswitch.core.kv.block_pool import BlockPool
-from graphswitch.core.kv.kv_cache import KVCache
-from graphswitch.core.request import Request, Settings
+from graphswitch.core.request import KVState, Request, Settings
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.core.speculation import AcceptanceRule
-from graphswitch.core.step import forward_and_sample, sample
+from graphswitch.core.step import StepKind, forward_and_sample, sample
 from graphswitch.models import read_model
 from graphswitch.models.forward.decoder import Forward
 from graphswitch.ops import Finish
@@ -39,13 +38,15 @@ def test_each_request_ends_by_its_own_settings(model, mode):
 def test_the_whole_step_runs_on_the_meta_device_so_it_reads_nothing_on_the_host():
     for model in (tiny.llama(), tiny.gpt2()):
         decoder = tree_map_only(torch.Tensor, lambda weight: weight.to("meta"), read_model(model))
-        cache = KVCache(decoder)
-        request = Request([5, 6, 7], Settings(temperature=1, stops=((1, 2),)), blocks=cache.pool.allocate(1))
+        cache = cores.cache_for(decoder)
+        request = Request(
+            [5, 6, 7], Settings(temperature=1, stops=((1, 2),)), kv=KVState(blocks=cache.pool.allocate(1))
+        )
         request.revise()
         batch = InputBatch(Layout.of([request]), torch.device("meta"), cache).load({request: 3}, 1)
         with gs.mode("reference"), torch.no_grad(), cache.locked() as layers:
-            _, logits, scores, tokens, _ = forward_and_sample(
-                batch, cache.block_size, 4, None, Forward(decoder), layers
+            (_, logits), (scores, tokens, _) = forward_and_sample(
+                batch, StepKind(rows=1, tokens=4), cache.block_size, Forward(decoder), layers
             )
             assert sample(logits, batch, AcceptanceRule("top_p"))[2].shape == (1,)
         assert (tokens.shape, scores.shape, scores.device.type) == ((1,), (1, tiny.VOCAB), "meta")
@@ -76,7 +77,7 @@ def test_the_batch_is_updated_in_place_while_rows_join_and_leave(model, mode, mo
     for name in ("__init__", "_write_settings", "_write_state"):
         counted(name)
     with gs.mode(mode, strict=True):
-        core = cores.add(EngineCore(KVCache(decoder), SchedulerConfig(max_batch_size=6)), decoder, requests)
+        core = cores.add(EngineCore(cores.cache_for(decoder), SchedulerConfig(max_batch_size=6)), decoder, requests)
         for _ in range(steps):
             cores.step(core)
         joined, left = sum(bool(r.output) for r in requests), sum(bool(r.finish) for r in requests)
@@ -84,7 +85,9 @@ def test_the_batch_is_updated_in_place_while_rows_join_and_leave(model, mode, mo
         assert (calls["__init__"], calls["_write_settings"]) == (1, joined)
         assert calls["_write_state"] <= 2 * joined  # a row is written once more when it gets another block
         for request, twin in zip(requests[:joined], alone, strict=False):
-            assert torch.equal(torch.stack(request.logits), cores.run(decoder, [twin])[0][: len(request.logits)])
+            assert torch.equal(
+                torch.stack(request.collected.logits), cores.run(decoder, [twin])[0][: len(request.collected.logits)]
+            )
 
 
 def test_a_request_that_makes_a_shared_step_fail_ends_alone(model, monkeypatch):
@@ -98,9 +101,9 @@ def test_a_request_that_makes_a_shared_step_fail_ends_alone(model, monkeypatch):
     monkeypatch.setattr(gs.ops.embedding, "kernels", gs.ops.embedding.kernels)
     gs.ops.embedding.kernel(picky)
     with gs.Engine(model, tiny.tokenizer()) as engine:
+        streams = engine.stream_group([[5], [96], [6]], [params])
+        jobs = [stream.job for stream in streams]
         with pytest.raises(ZeroDivisionError):
-            states = engine._states_of([engine._request([id_], params, engine._open().read()) for id_ in (5, 96, 6)])
-            engine._start(states, engine._open().read())
-            states[1].job.result()
-        assert [states[0].job.result(), states[2].job.result()] == expected
+            jobs[1].result()
+        assert [jobs[0].result(), jobs[2].result()] == expected
         assert engine.stats.blocks_in_use == 0

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import graphswitch as gs
 from graphswitch.core.core import EngineCore
-from graphswitch.core.kv.kv_cache import KVCache
 from graphswitch.core.request import Request, Settings
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
@@ -21,7 +20,7 @@ SAMPLED = Settings(max_new_tokens=4, temperature=0.8, top_p=0.9, repetition_pena
 def run(model, rows, *, mode="eager", threads=1, block_size=32, chunk=512, poison=False):
     """The last row's tokens and logits."""
     decoder = read_model(model)
-    cache = KVCache(decoder, block_size)
+    cache = cores.cache_for(decoder, block_size)
     if poison:
         cache.pool.release(cache.pool.allocate(1000))
         with cache.locked() as layers:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from graphswitch.core.core import EngineCore
 from graphswitch.core.kv.kv_cache import KVCache
-from graphswitch.core.request import Request, Settings
+from graphswitch.core.request import Request, RequestOptions, Settings
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.models.loaded import load
 from graphswitch.switch.scopes import new_scope
@@ -17,11 +17,13 @@ def run(model, arrivals, blocks=256, is_fair=True):
     """`arrivals` are (step, caller, prompt length, new tokens). Returns each one's last step and output."""
     loaded = load(model, watch=False)
     core, scope = (
-        EngineCore(KVCache(loaded.decoder, 4, blocks), SchedulerConfig(4, 16)),
+        EngineCore(KVCache(loaded.spec, 4, blocks), SchedulerConfig(4, 16)),
         new_scope("eager", True, False),
     )
     requests = [
-        Request(tiny.ids(length, seed=index)[0], Settings(new), caller=caller if is_fair else 0).bind(loaded, scope)
+        Request(
+            tiny.ids(length, seed=index)[0], Settings(new), options=RequestOptions(caller=caller if is_fair else 0)
+        ).bind(loaded, scope)
         for index, (_, caller, length, new) in enumerate(arrivals)
     ]
     ends = {}

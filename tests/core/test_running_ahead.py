@@ -10,9 +10,8 @@ import transformers as hf
 
 import graphswitch as gs
 from graphswitch.core.core import EngineCore
-from graphswitch.core.kv.kv_cache import KVCache
 from graphswitch.core.model_runner import ModelRunner
-from graphswitch.core.request import Request, Settings
+from graphswitch.core.request import Request, RequestOptions, Settings
 from graphswitch.models import read_model
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.ops import Finish
@@ -41,10 +40,10 @@ def eventful(model, mode):
     decoder, prompts = read_model(model), tiny.ids(3, 6, 2, 5)
     each = [Settings(max_new_tokens=count, temperature=0.8, repetition_penalty=1.3) for count in (19, 4, 9, 4)]
     first, _, paused, late = requests = list(map(Request, prompts, each, range(4)))
-    core = EngineCore(KVCache(decoder, block_size=4))
+    core = EngineCore(cores.cache_for(decoder, block_size=4))
     with gs.mode(mode, strict=True) as scope:
         for request in requests:
-            request.bind(LoadedModel(decoder), scope).runs_ahead = True
+            request.bind(LoadedModel(decoder), scope).options.runs_ahead = True
         core.add(requests[:3])
         events = {
             5: lambda: setattr(paused, "pause_at", 0),
@@ -97,8 +96,11 @@ def test_nan_in_a_step_that_ran_ahead_ends_only_its_own_request(cuda, ahead):
     poisoned = plain[0].output[2]
     assert poisoned not in (*plain[1].tokens, *plain[0].tokens[:5])
     model.model.embed_tokens.weight.data[poisoned] = torch.nan
-    core = EngineCore(KVCache(decoder := read_model(model)))
-    requests = [Request(list(ids), Settings(max_new_tokens=6, refuses_nan=True), runs_ahead=True) for ids in prompts]
+    core = EngineCore(cores.cache_for(decoder := read_model(model)))
+    requests = [
+        Request(list(ids), Settings(max_new_tokens=6, refuses_nan=True), options=RequestOptions(runs_ahead=True))
+        for ids in prompts
+    ]
     with gs.mode("replay", strict=True) as scope:
         core.add([request.bind(LoadedModel(decoder), scope) for request in requests])
         while core.scheduler.requests:

@@ -1,7 +1,6 @@
 """The scheduler, the pools and the prefix cache, with no model. A slot holds a note of what was computed into it."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +9,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from graphswitch.core.kv.block_pool import BlockPool
-from graphswitch.core.kv.kv_cache import KVCache
+from graphswitch.core.kv.kv_cache import KVCache, Query
 from graphswitch.core.kv.state_pool import StatePool
 from graphswitch.core.kv.window_pool import WindowPool
-from graphswitch.core.request import Request, Settings
+from graphswitch.core.request import Request, RequestOptions, Settings
 from graphswitch.core.scheduler import Scheduler, SchedulerConfig
+from graphswitch.models.protocol import ModelSpec
 from graphswitch.switch.scopes import new_scope
 
 BLOCK, BLOCKS, WINDOW, PLACES, CHUNK = 2, 16, 3, 3, 6
@@ -37,7 +37,7 @@ class Cache:
 
 
 class Weights:
-    structure, weight_bytes, decoder = b"", 0, SimpleNamespace(ropes=(), stretches_from=None)
+    structure, weight_bytes, spec = b"", 0, ModelSpec(torch.device("cpu"), torch.float32, vocab=4, layers=())
     version = 0
 
     def values(self):
@@ -54,7 +54,7 @@ class Machine(RuleBasedStateMachine):
         self.slots, self.window_slots, self.state_slots = {}, {}, {}
 
     def note(self, request, length):
-        return self.weights.version, request.salt, request.tokens[:length]
+        return self.weights.version, request.options.salt, request.tokens[:length]
 
     @rule(
         opening=st.sampled_from(OPENINGS),
@@ -64,7 +64,7 @@ class Machine(RuleBasedStateMachine):
         caller=st.integers(0, 2),
     )
     def add(self, opening, length, new_tokens, salt, caller):
-        request = Request(opening[:length], Settings(new_tokens), salt=salt, caller=caller)
+        request = Request(opening[:length], Settings(new_tokens), options=RequestOptions(salt=salt, caller=caller))
         self.scheduler.prefixes.enrol([request.bind(self.weights, self.scope)], None)
         self.scheduler.add(request)
 
@@ -78,8 +78,7 @@ class Machine(RuleBasedStateMachine):
         plan = self.scheduler.schedule()
         assert bool(plan) == bool(self.scheduler.requests)
         assert sum(count for request, count in plan.items() if not request.is_decoding) <= CHUNK
-        for request, count in plan.items():
-            self.cache.prepare(request, count)
+        self.cache.prepare([Query(request.kv, count) for request, count in plan.items()])
         for request, count in plan.items():
             self.compute(request, count)
         for request in plan:
@@ -89,10 +88,10 @@ class Machine(RuleBasedStateMachine):
 
     def compute(self, request, count):
         """Read what a real step would, which must be this request's own, and write what it would."""
-        start, end, windows = request.computed, request.computed + count, self.cache.windows
+        start, end, windows = request.kv.computed, request.kv.computed + count, self.cache.windows
         assert 0 < count <= request.pending
         for at in range(end):
-            block, note = request.blocks[at // BLOCK], self.note(request, at + 1)
+            block, note = request.kv.blocks[at // BLOCK], self.note(request, at + 1)
             places = [(self.slots, block)]
             if windows is not None and at > start - WINDOW:
                 places.append((self.window_slots, windows.window_of(block)))
@@ -101,9 +100,9 @@ class Machine(RuleBasedStateMachine):
                     slots[index, at % BLOCK] = note
                 assert index >= 0 and slots[index, at % BLOCK] == note
         if self.cache.states is not None:
-            assert start == 0 or self.state_slots[request.states[start].index] == self.note(request, start)
-            self.state_slots[request.states[end].index] = self.note(request, end)
-        request.computed = end
+            assert start == 0 or self.state_slots[request.kv.states[start].index] == self.note(request, start)
+            self.state_slots[request.kv.states[end].index] = self.note(request, end)
+        request.kv.computed = end
         if not request.pending:
             request.tokens.append(1)
 
@@ -141,8 +140,8 @@ class Machine(RuleBasedStateMachine):
     def every_request_is_in_one_queue_and_every_block_is_counted(self):
         scheduler = self.scheduler
         assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(scheduler.requests))
-        assert len(scheduler.running) <= PLACES and not any(request.blocks for request in scheduler.waiting)
-        assert self.cache.pool.in_use == len({block for request in scheduler.running for block in request.blocks})
+        assert len(scheduler.running) <= PLACES and not any(request.kv.blocks for request in scheduler.waiting)
+        assert self.cache.pool.in_use == len({block for request in scheduler.running for block in request.kv.blocks})
 
     def teardown(self):
         for _ in range(1000):

@@ -16,7 +16,7 @@ from graphswitch.eager.cuda import OPS, kernel_for
 from graphswitch.graphs import cuda, runner
 from graphswitch.switch.swapped.limits import Limits
 
-SMALL_STEPS = step_sizes.StepSizes(least_rows=4, shortest_history=256, growth=8, token_step=16)
+SMALL_STEPS = step_sizes.StepSizes(min_rows=4, shortest_history=256, growth=8, token_step=16)
 """Padding to a real GPU's sizes would take the interpreter minutes."""
 
 

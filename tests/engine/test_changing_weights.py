@@ -11,7 +11,7 @@ from numpy_model import NumpyLlama
 
 import graphswitch as gs
 from graphswitch.core.core import EngineCore
-from graphswitch.engine import loader
+from graphswitch.engine import by_name
 
 [PROMPT], PARAMS = tiny.ids(40), gs.SamplingParams(12, logprobs=True)
 SMALL_STEPS = {"block_size": 4, "max_prefill_tokens": 8}
@@ -115,8 +115,8 @@ def test_files_that_change_while_they_load_are_refused(tmp_path, model, monkeypa
         return loaded
 
     model.save_pretrained(tmp_path)
-    real = loader.load_model
-    monkeypatch.setattr(loader, "load_model", load_model)
+    real = by_name.load_model
+    monkeypatch.setattr(by_name, "load_model", load_model)
     with pytest.raises(ValueError, match="its files changed meanwhile"):
         gs.Engine(tmp_path)
 

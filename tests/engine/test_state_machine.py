@@ -31,8 +31,10 @@ alone = cache(lambda prompt, params: tiny.alone(MODEL, list(prompt), params))
 
 def stepped_by_hand(**options):
     engine = gs.Engine(MODEL, tiny.tokenizer(), block_size=4, num_blocks=9, **options)
-    client = engine._backend.client
-    engine._backend.submit = lambda states, models: client.add(states, models, engine._backend.mode_config)
+    client = engine._frontend.backend.client
+    engine._frontend.backend.submit = lambda states, models: client.add(
+        states, models, engine._frontend.backend.mode_config
+    )
     return engine, client
 
 
@@ -74,7 +76,7 @@ def test_blocks_are_conserved_every_request_ends_and_each_gets_its_own_bits(mode
 
         @invariant()
         def blocks_are_conserved(self):
-            held = {block for state in self.client.states.values() for block in state.request.blocks}
+            held = {block for state in self.client.states.values() for block in state.request.kv.blocks}
             assert self.engine.stats.blocks_in_use == len(held)
             assert held <= set(range(9))
             assert self.engine.stats.running <= self.most

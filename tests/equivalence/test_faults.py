@@ -75,8 +75,8 @@ def test_the_first_wrong_layer_and_step_are_named_and_show_in_the_heat_map(monke
 
 def forget_what_moved(model, monkeypatch):
     structure = loaded.load(model, watch=False).structure
-    monkeypatch.setattr(loaded, "_digest", lambda value: structure)
-    monkeypatch.setattr(runner.Runner, "anchor", lambda self, anchor: None)
+    monkeypatch.setattr(loaded, "digest", lambda value: structure)
+    monkeypatch.setattr(runner.Buckets, "anchor", lambda self, anchor: None)
 
 
 def freeze_a_scalar(model, monkeypatch):
@@ -95,8 +95,9 @@ def keep_an_old_weight(model, monkeypatch):
 def let_a_padding_row_be_live(model, monkeypatch):
     def load(self, plan, rows):
         batch = real(self, plan, rows)
-        for name, value in {"query_lens": 1, "block_tables": 0, "lengths": 1, "computed": 0, "finish": 0}.items():
-            getattr(batch, name)[len(plan) :] = value
+        for name, value in {"query_lens": 1, "block_tables": 0, "lengths": 1, "computed": 0}.items():
+            getattr(batch.rows, name)[len(plan) :] = value
+        batch.finish[len(plan) :] = 0
         return batch
 
     real = input_batch.InputBatch.load

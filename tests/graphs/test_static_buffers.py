@@ -10,8 +10,7 @@ import torch
 
 import graphswitch as gs
 from graphswitch.core.core import EngineCore
-from graphswitch.core.kv.kv_cache import KVCache
-from graphswitch.core.request import Request, Settings
+from graphswitch.core.request import KVState, Request, Settings
 from graphswitch.graphs import runner
 from graphswitch.models import read_model
 from graphswitch.models.forward import decoder as decoder_module
@@ -33,11 +32,13 @@ def assert_as_eager(model, inputs, mode, **options):
 
 def test_padding_rows_never_touch_live_blocks(model, mode):
     decoder = read_model(model)
-    cache = KVCache(decoder, 4)
+    cache = cores.cache_for(decoder, 4)
     blocks = sorted(cache.pool.allocate(1024))
     with cache.locked() as layers:
         assert len(layers[0][0]) == len(blocks)
-    requests = [Request([5, 6], Settings(), blocks=[block]) for block in (blocks[0], blocks[500], blocks[-1])]
+    requests = [
+        Request([5, 6], Settings(), kv=KVState(blocks=[block])) for block in (blocks[0], blocks[500], blocks[-1])
+    ]
     with gs.mode(mode, strict=True) as scope:
         for tensor in (tensor for layer in layers for tensor in layer):
             tensor.fill_(7)
@@ -47,7 +48,7 @@ def test_padding_rows_never_touch_live_blocks(model, mode):
             cores.step(core)
             for old, (_, values) in zip(before, layers, strict=True):
                 changed = (old != values).any(3).any(1).nonzero().tolist()
-                assert changed == [[request.blocks[0], slot] for request in requests]
+                assert changed == [[request.kv.blocks[0], slot] for request in requests]
     assert (runner.padded_rows(len(requests)), scope.report.captures) == (4, 1)
 
 
@@ -179,7 +180,7 @@ def test_recordings_are_freed_with_the_model(mode):
     model = tiny.llama()
     tiny.generate(model, tiny.prompts(5), mode)
     (bucket,) = cores.shared(model).runner.buckets._idle
-    assert bucket.recordings
+    assert bucket.captures
     watched = [weakref.ref(bucket), *(weakref.ref(weight.untyped_storage()) for weight in model.parameters())]
     del model, bucket
     gc.collect()
@@ -189,6 +190,6 @@ def test_recordings_are_freed_with_the_model(mode):
 def test_a_recorded_step_is_one_native_call_with_inductor_s_kernels_in_it(model, mode):
     assert_as_eager(model, tiny.prompts(5), mode)
     (bucket,) = cores.shared(model).runner.buckets._idle
-    (recording,) = bucket.recordings.values()
+    (recording,) = (capture.recording for capture in bucket.captures.values())
     assert len(recording._pieces) == 1
     assert any(kernel == "inductor" for _, kernel in recording.calls) == (mode == "graph")

@@ -8,6 +8,7 @@ from graphswitch.core.kv.kv_cache import block_bytes
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
 from graphswitch.models import read_model
 from graphswitch.models.quantised.quantising import with_cache
+from graphswitch.models.spec import spec_of
 
 
 def run(model, mode="eager", **options):
@@ -67,7 +68,7 @@ def test_a_caller_s_cache_carries_on_in_a_scope_with_the_other_kind(model, first
 
 def test_a_block_takes_a_byte_an_element_and_four_a_head():
     model = tiny.llama(torch.bfloat16, head_dim=64)
-    plain, small = (block_bytes(with_cache(read_model(model), kind), 32) for kind in (None, "int8"))
+    plain, small = (block_bytes(spec_of(with_cache(read_model(model), kind)), 32) for kind in (None, "int8"))
     assert small / plain == (64 + 4) / (2 * 64)
 
 

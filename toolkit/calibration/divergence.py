@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graphswitch.engine.engine import Engine
 from graphswitch.engine.params import SamplingParams
+from graphswitch.models.loaded import LoadedModel
 from graphswitch.switch import scopes
 
 
@@ -16,7 +17,9 @@ def all_logits(engine: Engine, ids: list[int]) -> Tensor:
     hidden = engine.generate([ids], SamplingParams(1, hidden_states=True))[0].hidden_states
     assert hidden is not None
     with scopes.mode("eager"):
-        return engine._open().read().target.plain.logits(hidden[: len(ids)])
+        model = engine._open().read().target
+        assert isinstance(model, LoadedModel)  # no other model gives hidden states
+        return model.plain.logits(hidden[: len(ids)])
 
 
 def mean_divergence(original: Any, saved: Path, rows: Tensor) -> float:

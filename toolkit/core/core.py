@@ -8,16 +8,17 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.protocol import Model
 from graphswitch.ops import Reasoning
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import Scope, innermost
 
-from .kv.kv_cache import KVCache
+from .kv.kv_cache import KVCache, Query
 from .model_runner import ModelRunner
-from .prompt_scores import score_prompts
+from .prompt_logprobs import collect_prompt_logprobs
 from .request import FOREVER, Request
 from .sampler import rule_for, take_tokens, update_requests
 from .scheduler import Scheduler, SchedulerConfig
@@ -82,7 +83,7 @@ class EngineCore:
 
         self.in_turn(abort)
 
-    def rebind(self, request: Request, model: LoadedModel, scope: Scope) -> None:
+    def rebind(self, request: Request, model: Model, scope: Scope) -> None:
         """From its next token on, a paused request runs on that model or in that scope."""
         self.scheduler.prefixes.check(request.bind(model, scope))
 
@@ -90,18 +91,23 @@ class EngineCore:
         """Returns the requests that have moved on, or failed."""
         return self.in_turn(self._step)
 
-    def warm_up(self, model: LoadedModel, most_rows: int, longest: int, drafts: int = 0) -> None:
+    def logits(self, model: Model, hidden: Tensor) -> Tensor:
+        """The output layer of a built-in model. Call it in the core's turn."""
+        logits: Tensor = self.runner.run(model, lambda forward, _: forward.logits(hidden))
+        return logits
+
+    def warm_up(self, model: Model, max_rows: int, max_length: int, drafts: int = 0) -> None:
         """Size the cache, and compile and capture in the current scope's mode."""
 
         def warm_up() -> None:
             # Growth moves the cache and so drops every capture, which is why it comes first.
-            self.cache.reserve(most_rows * ceil_div(longest, self.cache.block_size), most_rows + drafts)
-            with_drafts = min(most_rows * (1 + drafts), most_rows + 2 * drafts)  # more seldom pay in a larger batch
-            most_tokens = min(self.scheduler.config.max_prefill_tokens + most_rows, most_rows * longest)
+            self.cache.reserve(max_rows * ceil_div(max_length, self.cache.block_size), max_rows + drafts)
+            with_drafts = min(max_rows * (1 + drafts), max_rows + 2 * drafts)  # more seldom pay in a larger batch
+            max_tokens = min(self.scheduler.config.max_prefill_tokens + max_rows, max_rows * max_length)
             self.runner.make_room(with_drafts)
-            self.runner.warm_up(model, most_rows, longest, self.rule if self.rule.one_step_stop else None, most_tokens)
+            self.runner.warm_up(model, max_rows, max_length, rule_for((), self.rule), max_tokens)
             if drafts:
-                self.runner.warm_up(model, with_drafts, longest, self.rule)
+                self.runner.warm_up(model, with_drafts, max_length, self.rule)
 
         self.weight_bytes = model.weight_bytes
         self.in_turn(warm_up)
@@ -132,26 +138,34 @@ class EngineCore:
         return self.cache.spare_bytes() + self.runner.buckets.nbytes
 
     def shrink(self, allowance: int) -> None:
-        """The cache may keep three quarters of the allowance. Recordings get the rest, and go if the cache moves."""
+        """The cache may keep three quarters of the allowance. Captures get the rest, and go if the cache moves."""
+
+        def shrink() -> None:
+            version = self.cache.version
+            self.cache.shrink(spare_blocks)
+            if self.cache.version is version:
+                self.runner.buckets.shrink(allowance - self.cache.spare_bytes())
+            else:
+                self.runner.buckets.clear()
+
         self._allowance = allowance
-        blocks = self.cache.allow(allowance * 3 // 4)
+        spare_blocks = self.cache.allow(allowance * 3 // 4)
         if self.idle_bytes() > allowance and self._turn_of != threading.get_ident():
-            self.in_turn(partial(self._shrink, blocks, allowance))
+            self.in_turn(shrink)
 
     def free(self) -> None:
+        def free() -> None:
+            self.cache.forget_prefixes()
+            self.cache.shrink(spare_blocks=0)
+            self.runner.buckets.clear()
+
         self.cache.unreserve()
         if self._turn_of != threading.get_ident():
-            self.in_turn(partial(self._shrink, 0, -1))
-
-    def _shrink(self, blocks: int, allowance: int) -> None:
-        version = self.cache.version
-        if allowance < 0:
-            self.cache.forget_prefixes()
-        self.cache.shrink(blocks)
-        self.runner.buckets.shrink(allowance - self.cache.spare_bytes() if self.cache.version is version else -1)
+            self.in_turn(free)
 
     def _step(self) -> list[Request]:
-        self.abort([request for request in self.scheduler.running if request.finish and not request.holds_blocks])
+        finished = [request for request in self.scheduler.running if request.finish]
+        self.abort([request for request in finished if not request.options.holds_blocks])
         try:
             plan = self.scheduler.schedule()
         except MemoryError as error:
@@ -169,32 +183,32 @@ class EngineCore:
             if not self.retries or len({request.scope for request in plan}) == 1:
                 return self._fail(list(plan), error)
             for request in plan:
-                request.runs_alone = True
+                request.scheduling.runs_alone = True
             self.scheduler.repair()
             return []
         self._is_stepping = False
         for request in plan:
-            request.runs_alone = False
+            request.scheduling.runs_alone = False
             self.scheduler.prefixes.publish(request)
         return list(plan)
 
     def _run(self, plan: dict[Request, int]) -> None:
-        lead, *others = dict.fromkeys(request.scope for request in plan)
-        innermost.set(scope := Scope(lead.mode, lead.strict, lead))
-        scope.interceptor = lead.interceptor
+        first, *others = dict.fromkeys(request.scope for request in plan)
+        scope = first.child()
         if others:
             scope.report_to(report for other in others for report in other.reports)
+        innermost.set(scope)
+        _check_lengths(plan)
         self._draft(plan)
         if self.cache.windows or self.cache.states:
-            for request, count in plan.items():
-                self.cache.prepare(request, count)
+            self.cache.prepare([Query(request.kv, count, len(request.drafts)) for request, count in plan.items()])
         captures = scope.report.captures
         rule, model = rule_for(list(plan), self.rule), next(iter(plan)).model
         output = self.runner.execute(plan, rule, rule is None and self._can_run_ahead(plan))
         if isinstance(output, TokensOnlyOutput):
             take_tokens(output)
         else:
-            score_prompts(output, lambda hidden: self.runner.run(model, lambda forward, _: forward.logits(hidden)))
+            collect_prompt_logprobs(output, partial(self.logits, model))
             update_requests(output)
         if scope.report.captures > captures and self._allowance is not None:  # a core may never be idle
             self.runner.buckets.shrink(self._allowance, spared=1)
@@ -206,42 +220,32 @@ class EngineCore:
         """
         if not self.runner.is_async_device or len(plan) < len(self.scheduler.running):
             return False
-        lead = next(iter(plan))
-        decoder = lead.model.decoder
-        if (
-            lead.scope.audit
-            or lead.scope.interceptor
-            or decoder.foreign is not None
-            or decoder.layers[0].group is not None
-        ):
+        first = next(iter(plan))
+        spec = first.model.spec
+        if first.scope.audit or first.scope.interceptor or not spec.is_built_in or spec.is_sharded:
             return False
         return (
-            all(
-                r.runs_ahead and r.is_decoding and r.keeps_only_tokens and not (r.matcher or r.speculator) for r in plan
-            )
-            and any(len(r.tokens) + 1 - r.prompt_len < r.settings.max_new_tokens for r in plan)
-            and max(len(r.tokens) for r in plan) < (decoder.most_positions or FOREVER)
-            and all(self.scheduler.reserve_drafts(r, 1) > 0 for r in plan)
+            all(map(_needs_no_host, plan))
+            and any(request.tokens_left > 1 for request in plan)
+            and max(len(request.tokens) for request in plan) < (spec.max_positions or FOREVER)
+            and all(self.scheduler.reserve_drafts(request, 1) > 0 for request in plan)
         )
 
     def _draft(self, plan: dict[Request, int]) -> None:
-        counts: dict[Speculator, dict[Request, int]] = {}
+        by_speculator: dict[Speculator, dict[Request, int]] = {}
         step_tokens = sum(plan.values())
         for request in plan:
-            if (most := request.model.decoder.most_positions) is not None and len(request.tokens) > most:
-                raise IndexError(  # a GPU's kernels cannot raise
-                    f"a row has {len(request.tokens):,} tokens but the model's context is {most:,}; ask for fewer"
-                )
-            if request.speculator is not None and request.is_decoding and request.reasoning != Reasoning.ENDING:
-                count = request.speculator.wanted(request, step_tokens)
-                count = count if most is None else min(count, most - len(request.tokens))
-                if count > 0 and (count := self.scheduler.reserve_drafts(request, count)):
-                    counts.setdefault(request.speculator, {})[request] = count
-        for speculator, wanted in counts.items():
-            for request, drafts in speculator.proposer.propose(wanted).items():
-                request.drafts = (
-                    drafts if request.matcher is None else request.matcher.allowed_of(request.output, drafts)
-                )
+            if request.speculator is None or not request.is_decoding or request.reasoning == Reasoning.ENDING:
+                continue
+            room = (request.model.spec.max_positions or FOREVER) - len(request.tokens)
+            count = min(request.speculator.wanted(request, step_tokens), room)
+            if count > 0 and (count := self.scheduler.reserve_drafts(request, count)):
+                by_speculator.setdefault(request.speculator, {})[request] = count
+        for speculator, counts in by_speculator.items():
+            for request, drafts in speculator.proposer.propose(counts).items():
+                if request.matcher is not None:
+                    drafts = request.matcher.allowed_of(request.output, drafts)
+                request.drafts = drafts
 
     def _fail(self, requests: list[Request], error: Exception) -> list[Request]:
         self._is_stepping = False
@@ -250,6 +254,20 @@ class EngineCore:
             request.error = error
         self.abort(requests)
         return requests
+
+
+def _check_lengths(requests: Iterable[Request]) -> None:
+    """It is checked here because a GPU's kernels cannot raise."""
+    for request in requests:
+        length, limit = len(request.tokens), request.model.spec.max_positions
+        if limit is not None and length > limit:
+            raise IndexError(f"a row has {length:,} tokens but the model's context is {limit:,}; ask for fewer")
+
+
+def _needs_no_host(request: Request) -> bool:
+    """Whether a request can go from one decode step to the next with no work on the host."""
+    is_plain = request.keeps_only_tokens and request.matcher is None and request.speculator is None
+    return is_plain and request.options.runs_ahead and request.is_decoding
 
 
 def _without_gradients(work: Callable[[], T]) -> T:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ class GrammarMatcher:
     def allowed_of(self, output: list[int], drafts: list[int]) -> list[int]:
         """The first drafts, as far as they keep to the grammar and do not end it."""
         self._go_to(output)
-        drafts = drafts[: next((index for index, id_ in enumerate(drafts) if id_ in self._end_ids), len(drafts))]
+        drafts = list(takewhile(lambda id_: id_ not in self._end_ids, drafts))
         return drafts[: self._matcher.validate_tokens(drafts)] if drafts else []
 
     def _go_to(self, output: list[int]) -> None:

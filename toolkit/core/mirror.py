@@ -1,8 +1,8 @@
 """Arrays on the host with their copies on a device, and transfers that the host does not wait for."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,36 +16,74 @@ from .step_sizes import is_async_device
 _WORD, _LINE = 8, 64  # bytes
 
 
+class Field(NamedTuple):
+    """One of a mirror's arrays."""
+
+    row_shape: tuple[int, ...] = ()
+    padding: float | None = 0  # what a padding row holds; None leaves the row as it is
+    dtype: torch.dtype = torch.int64
+
+
 class Mirror:
     """Named arrays in one block of memory, so that one transfer uploads every change. On the CPU there is no copy.
 
     An upload is of whole 8-byte words, so an array that the device writes to must be of int64.
+
+    Attributes:
+        host: the arrays as NumPy's. After a direct write to one, call `mark`.
+        tensors: the arrays on the device.
     """
 
-    def __init__(self, arrays: Mapping[str, tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> None:
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays.values()]
-        *starts, end = np.cumsum([0, *(round_up(size, _LINE) for size in sizes)]).tolist()
-        self._starts, self.is_async_device = dict(zip(arrays, starts, strict=True)), is_async_device(device)
+    def __init__(self, fields: Mapping[str, Field], rows: int, device: torch.device) -> None:
+        self._fields, self._is_async_device = fields, is_async_device(device)
         self._changed: list[Any] = []  # runs of words
+        self._bytes: dict[str, slice] = {}
+        end = 0
+        for name, field in fields.items():
+            size = rows * math.prod(field.row_shape) * field.dtype.itemsize
+            self._bytes[name] = slice(end, end + size)
+            end += round_up(size, _LINE)
 
-        def carved(memory: Tensor) -> dict[str, Tensor]:
-            parts = (memory.view(torch.uint8)[start : start + size] for start, size in zip(starts, sizes, strict=True))
-            kinds = zip(arrays.items(), parts, strict=True)
-            return {name: part.view(dtype).view(shape) for (name, (shape, dtype)), part in kinds}
+        def views_of(memory: Tensor) -> dict[str, Tensor]:
+            as_bytes = memory.view(torch.uint8)
+            return {
+                name: as_bytes[self._bytes[name]].view(field.dtype).view(rows, *field.row_shape)
+                for name, field in fields.items()
+            }
 
         with outside_inference_mode():
             self._words = np.zeros(end // _WORD, np.int64)
-            self._memory = (host := torch.from_numpy(self._words)).to(device, copy=self.is_async_device)
-            self.host: dict[str, Any] = {name: tensor.numpy() for name, tensor in carved(host).items()}
-            self.tensors = carved(self._memory)
+            on_host = torch.from_numpy(self._words)
+            self._memory = on_host.to(device, copy=self._is_async_device)
+            self.host: dict[str, Any] = {name: tensor.numpy() for name, tensor in views_of(on_host).items()}
+            self.tensors = views_of(self._memory)
+
+    def write(self, row: int, **values: Any) -> None:
+        for name, value in values.items():
+            self.host[name][row] = value
+            self.mark(name, row)
+
+    def write_lists(self, row: int, **lists: Sequence[float]) -> None:
+        """Each goes at the start of its array's row, and -1 after it."""
+        for name, values in lists.items():
+            array = self.host[name][row]
+            array[: len(values)] = values
+            array[len(values) :] = -1
+            self.mark(name, row)
+
+    def write_padding(self, row: int) -> None:
+        self.write(row, **{name: field.padding for name, field in self._fields.items() if field.padding is not None})
 
     def mark(self, name: str, row: int, columns: range | None = None) -> None:
-        """The host's copy of a row, or of those columns of it, has changed."""
-        if self.is_async_device and (array := self.host[name]).size:
-            begin = self._starts[name] + row * array.strides[0]
-            end = begin + (array.strides[0] if columns is None else columns.stop * array.itemsize)
-            begin += 0 if columns is None else columns.start * array.itemsize
-            self._changed.append(np.arange(begin // _WORD, ceil_div(end, _WORD)))
+        """Say that the host's copy of a row, or of those columns of it, has changed."""
+        if not self._is_async_device or not (array := self.host[name]).size:
+            return
+        row_start = self._bytes[name].start + row * array.strides[0]
+        if columns is None:
+            start, end = row_start, row_start + array.strides[0]
+        else:
+            start, end = row_start + columns.start * array.itemsize, row_start + columns.stop * array.itemsize
+        self._changed.append(np.arange(start // _WORD, ceil_div(end, _WORD)))
 
     def upload(self) -> None:
         if self._changed:

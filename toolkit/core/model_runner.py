@@ -5,62 +5,58 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
-from torch import Tensor
-
 from graphswitch.eager.cpu import capped_threads, with_team
 from graphswitch.graphs.compiler import CannotCompile
-from graphswitch.graphs.runner import BACK_ENDS, Runner, padded_rows
-from graphswitch.models.forward.decoder import Forward
-from graphswitch.models.loaded import LoadedModel
+from graphswitch.graphs.runner import BACK_ENDS, Buckets, padded_rows
+from graphswitch.models.protocol import Model
 from graphswitch.models.step import LayerCache, StepMedia
 from graphswitch.ops.runtime.scope import Scope, active_scope
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .input_batch import Batch, InputBatch, Layout
 from .kv.kv_cache import KVCache
-from .media import step_media
+from .media import Span, step_media
 from .mirror import Download
 from .request import Request
 from .speculation import AcceptanceRule
-from .step import ModelRunnerOutput, TokensOnlyOutput, brief_step, forward_and_sample
-from .step_sizes import is_async_device, step_sizes
+from .step import ModelRunnerOutput, StepKind, TokensOnlyOutput, forward_and_sample
+from .step_builder import RowBuffers, Rows
+from .step_sizes import is_async_device, next_power_of_two, step_sizes
 
 T = TypeVar("T")
-Work = Callable[[Forward, Sequence[LayerCache]], T]
+Work = Callable[[Any, Sequence[LayerCache]], T]
+"""A function of a model's forward, plain or compiled, and of the cache's layers."""
 
 
-class _Kind(NamedTuple):
-    """All that tells apart the padded steps of one batch."""
-
-    rows: int
-    tokens: int
-    rule: AcceptanceRule | None
-    is_brief: bool
-    needs_hidden: bool = False
-
-
-class _Ahead(NamedTuple):
+class _StepAhead(NamedTuple):
     """A decode step that was started before it was asked for. It refers to no request, so it keeps no model alive."""
 
     rows: dict[tuple[int, int], int]  # by a request's revision and length
-    kind: _Kind
+    kind: StepKind
     outcomes: Download
+
+
+class _Started(NamedTuple):
+    output: ModelRunnerOutput | TokensOnlyOutput
+    repeatable: StepKind | None = None  # its kind, if the device could run the next step with no help from the host
 
 
 class ModelRunner:
     """The one way from the core to a model, ours or another framework's. It has one user at a time.
 
     Attributes:
-        batch: where the last step's requests are.
-        buckets: for each padded number of rows, a view of a batch and the recordings made on it.
+        buckets: for each padded number of rows, a view of a batch and the captures made on it.
     """
 
     def __init__(self, cache: KVCache) -> None:
-        self.cache, self.buckets = cache, Runner()
+        self.cache, self.buckets = cache, Buckets()
         self.is_async_device, self._sizes = is_async_device(cache.device), step_sizes(cache.device)
-        self.batch: InputBatch | None = None
-        self._ahead: _Ahead | None = None
-        self._batches: WeakValueDictionary[Hashable, InputBatch] = WeakValueDictionary()  # buckets keep them alive
-        self._models: WeakSet[LoadedModel] = WeakSet()
+        self._ahead: _StepAhead | None = None
+        self._models: WeakSet[Model] = WeakSet()
+        # Buckets keep their buffers alive. So does the runner, for the last step of requests and of a direct call.
+        self._buffers: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._batch: InputBatch | None = None
+        self._direct_rows: RowBuffers | None = None
 
     def execute(
         self, plan: Mapping[Request, int], rule: AcceptanceRule | None, runs_ahead: bool = False
@@ -71,149 +67,168 @@ class ModelRunner:
         call that then finds some of its requests done leaves the others out.
         """
         if not self.is_async_device:
-            return self._start(plan, rule)[0]
+            return self._start(plan, rule).output
         with self.cache.locked():  # a step may still be running, and the next may come from another stream
-            output, kind = self._take_ahead(plan, rule) or self._start(plan, rule)
-            if runs_ahead and kind is not None and output.plan.keys() == plan.keys():
-                self._run_ahead(list(output.plan), kind)
+            output, repeatable = self._take_ahead(plan, rule) or self._start(plan, rule)
+            if runs_ahead and repeatable is not None and output.plan.keys() == plan.keys():
+                self._run_ahead(list(output.plan), repeatable)
         return output
 
     def make_room(self, rows: int) -> None:
-        """From now on every batch holds so many, so that a step of few rows has but one capture."""
-        least = max(self._sizes.least_rows, 1 << (rows - 1).bit_length())
-        self._sizes = self._sizes._replace(least_rows=least)
+        """From now on every batch holds so many, so that a step of few rows has only one capture."""
+        self._sizes = self._sizes._replace(min_rows=max(self._sizes.min_rows, next_power_of_two(rows)))
 
     def warm_up(
-        self, model: LoadedModel, most_rows: int, longest: int, rule: AcceptanceRule | None, most_tokens: int = 0
+        self, model: Model, max_rows: int, max_length: int, rule: AcceptanceRule | None, max_tokens: int = 0
     ) -> None:
         """Run every step that requests up to that size will need, on rows that are all padding."""
-        sizes, is_brief = self._sizes, self._is_brief((), rule)
-        lengths = sorted({sizes.history(1 << bits) for bits in range(longest.bit_length())})
-        batches = [self._batch_of(model, Layout(sizes.least_rows, length)) for length in lengths]
-        shapes = {(rows, rows) for rows in map(padded_rows, range(1, most_rows + 1))}
-        if self._pads_prompts(model) and _capturing(model) is not None:
-            shapes |= {(sizes.least_rows, sizes.padded_tokens(n + 1, sizes.least_rows)) for n in range(most_tokens)}
+        sizes, captures = self._sizes, _capturing_scope(model) is not None
+        histories = sorted({sizes.history(1 << bits) for bits in range(max_length.bit_length())})
+        batches = [self._batch_of(model, Layout(sizes.min_rows, history)) for history in histories]
+        shapes = {(rows, rows) for rows in map(padded_rows, range(1, max_rows + 1))}
+        if captures and self._pads_prompts(model):
+            prompt_tokens = {sizes.padded_tokens(tokens, sizes.min_rows) for tokens in range(1, max_tokens + 1)}
+            shapes |= {(sizes.min_rows, tokens) for tokens in prompt_tokens}
         else:  # on a GPU, a prefill has kernels of its own to build
-            self.run(model, partial(forward_and_sample, batches[0].load({}, 1), self.cache.block_size, 2, None))
+            self.run(model, self._step(batches[0].load({}, 1), StepKind(rows=1, tokens=2)))
         # The largest come first, so that the others share their outputs' memory.
         for rows, tokens in sorted(shapes, reverse=True):
             for batch in batches:
                 with self.cache.locked():
-                    self._step(model, batch, batch.load({}, rows), _Kind(rows, tokens, rule, is_brief))
-                if _capturing(model) is None:
+                    batch.load({}, rows)
+                    self._run_padded(model, batch, StepKind(rows, tokens, rule, self._is_tokens_only((), rule)))
+                if not captures:
                     return
 
-    def pads(self, model: LoadedModel) -> bool:
+    def pads(self, model: Model) -> bool:
         """Whether a decode step runs on a bucket. Where padding changes bits, `eager` pads too, to have replay's."""
-        always = BACK_ENDS[self.cache.device.type].padding_changes_bits and model.decoder.foreign is None
-        return always or _capturing(model) is not None
+        if model.spec.is_built_in and BACK_ENDS[self.cache.device.type].padding_changes_bits:
+            return True
+        return _capturing_scope(model) is not None
 
-    def run(self, model: LoadedModel, work: Work[T]) -> T:
-        """Call a function of the decoder and the cache's layers. It is called again after a failed compile."""
-        return self._in_mode(model, lambda forward, layers: _on_team(model, partial(work, forward, layers)))
+    def direct_rows(self, rows: int, longest: int) -> RowBuffers:
+        """Buffers for a step of a direct call. They are apart from the requests', which a step ahead relies on."""
+        sizes = next_power_of_two(rows), self._sizes.history(longest)
+        if (buffers := self._buffers.get(sizes)) is None:
+            buffers = self._buffers[sizes] = RowBuffers(*sizes, self.cache.device, self.cache, has_positions=True)
+        self._direct_rows = buffers
+        return buffers
 
-    def run_bucket(
-        self,
-        model: LoadedModel,
-        key: Hashable,
-        make_buffers: Callable[[], Sequence[Tensor]],
-        work: Callable[[Sequence[Tensor]], Work[T]],
-        name: Hashable = None,
-    ) -> T:
-        """As `run`, but recorded and replayed if the mode does so. `work` is given the bucket's buffers first."""
-        bucket = self.buckets.lease(key, make_buffers)
+    def run(self, model: Model, work: Work[T]) -> T:
+        """With no capture. The work is called again after a failed compile."""
+        return self._in_mode(model, partial(_op_by_op, model, work))
 
-        def recorded(forward: Forward, layers: Sequence[LayerCache]) -> Any:
-            if (scope := _capturing(model)) is None:
-                return _on_team(model, partial(step, forward, layers))
-            # Recordings hold addresses, so they go when the cache moves, or a model is no longer in use.
+    def run_bucket(self, model: Model, key: Hashable, view: Batch | Rows, name: Hashable, work: Work[T]) -> T:
+        """As `run`, but captured and replayed if the mode does so. `key` stands for the view that the work reads."""
+
+        def captured(forward: Any, layers: Sequence[LayerCache]) -> Any:
+            if (scope := _capturing_scope(model)) is None:
+                return _op_by_op(model, work, forward, layers)
+            # Captures hold addresses, so they go when the cache moves, or a model is no longer in use.
             self._models.add(model)
             self.buckets.anchor((self.cache.version, {each.structure for each in self._models}))
-            recording = model.structure, scope.mode, scope.invariant, name
-            return bucket.run(recording, partial(step, forward, layers), scope)
+            signature = model.structure, scope.mode, scope.invariant, name
+            return bucket.run(signature, partial(work, forward, layers), scope)
 
+        bucket = self.buckets.lease(key, lambda: list(tensors_in(view)))
         try:
-            step = work(bucket.buffers)
-            result: T = self._in_mode(model, recorded)
+            result: T = self._in_mode(model, captured)
             return result
         finally:
             self.buckets.release(bucket)
 
-    def _start(
-        self, plan: Mapping[Request, int], rule: AcceptanceRule | None
-    ) -> tuple[ModelRunnerOutput | TokensOnlyOutput, _Kind | None]:
-        """Run a step. Its kind comes back too, if the device could run the next one with no help from the host."""
-        requests, model = list(plan), next(iter(plan)).model
+    def _start(self, plan: Mapping[Request, int], rule: AcceptanceRule | None) -> _Started:
+        requests = list(plan)
+        model = requests[0].model
         batch = self._batch_for(model, requests)
         plan = {request: plan[request] for request in batch.arrange(requests)}
-        rows = len(plan) + sum(len(request.drafts) for request in requests)
-        tokens = rows + sum(plan.values()) - len(plan)
-        media, needs_hidden = _media_of(plan, is_decode=tokens == rows), any(r.needs_hidden for r in requests)
-        kind, is_brief = None, self._is_brief(requests, rule)
+        drafts = sum(len(request.drafts) for request in requests)
+        rows, tokens = len(plan) + drafts, sum(plan.values()) + drafts
+        needs_hidden = any(request.needs_hidden for request in requests)
+        media = _media_of(plan, is_decode=tokens == rows)
+
+        is_tokens_only = self._is_tokens_only(requests, rule)
+        padded = None
         if media is None and tokens == rows and self.pads(model):
-            kind = _Kind(rows := padded_rows(rows), rows, rule, is_brief)
+            padded = StepKind(padded_rows(rows), padded_rows(rows), rule, is_tokens_only)
         elif media is None and self._pads_prompts(model):
-            kind = _Kind(
-                rows := batch.layout.rows, self._sizes.padded_tokens(tokens, rows), rule, is_brief, needs_hidden
-            )
-        view = batch.load(plan, rows)
+            all_rows = batch.layout.rows
+            padded = StepKind(all_rows, self._sizes.padded_tokens(tokens, all_rows), rule, is_tokens_only, needs_hidden)
+
+        view = batch.load(plan, rows if padded is None else padded.rows)
         if rule is not None:
-            batch.forget_states()
-        if kind is None:
-            options: dict[str, Any] = {"media": media, "needs_hidden": needs_hidden}
-            work = partial(forward_and_sample, view, self.cache.block_size, tokens, rule, **options)
-            results: Any = self.run(model, work)
-        else:
-            results = self._step(model, batch, view, kind)
-        if kind is None or not is_brief:
-            return ModelRunnerOutput(plan, view, *results), None
-        return TokensOnlyOutput(plan, range(len(plan)), Download(results)), kind if kind.tokens == rows else None
+            batch.forget_progress()
+        if padded is None:
+            kind = StepKind(rows, tokens, rule, needs_hidden=needs_hidden)
+            return _Started(ModelRunnerOutput(plan, view, *self.run(model, self._step(view, kind, media))))
+        results = self._run_padded(model, batch, padded)
+        if not is_tokens_only:
+            return _Started(ModelRunnerOutput(plan, view, *results))
+        output = TokensOnlyOutput(plan, range(len(plan)), Download(results))
+        return _Started(output, padded if padded.tokens == padded.rows else None)
 
-    def _run_ahead(self, requests: Sequence[Request], kind: _Kind) -> None:
-        batch, model = self.batch, requests[0].model
-        if batch is not None and batch.can_go_on(requests):
-            batch.go_on(requests)
+    def _run_ahead(self, requests: Sequence[Request], kind: StepKind) -> None:
+        batch = self._batch
+        if batch is not None and batch.can_run_ahead(requests):
+            batch.load_ahead(requests)
             rows = {(request.revision, len(request.tokens) + 1): row for row, request in enumerate(requests)}
-            self._ahead = _Ahead(rows, kind, Download(self._step(model, batch, batch.view(kind.rows), kind)))
+            self._ahead = _StepAhead(rows, kind, Download(self._run_padded(requests[0].model, batch, kind)))
 
-    def _take_ahead(
-        self, plan: Mapping[Request, int], rule: AcceptanceRule | None
-    ) -> tuple[TokensOnlyOutput, _Kind | None] | None:
+    def _take_ahead(self, plan: Mapping[Request, int], rule: AcceptanceRule | None) -> _Started | None:
         """A row that nobody takes has written only past the end of its request's cache, and so does no harm."""
         ahead, self._ahead = self._ahead, None
-        if ahead is None or self.batch is None:
+        if ahead is None or self._batch is None:
             return None
-        places = {request: ahead.rows.get((request.revision, len(request.tokens))) for request in plan if rule is None}
-        done = dict(sorted(((r, row) for r, row in places.items() if row is not None), key=lambda pair: pair[1]))
-        if not (is_whole := len(done) == len(ahead.rows)):
-            self.batch.forget_states()
-        output = TokensOnlyOutput(dict.fromkeys(done, 1), list(done.values()), ahead.outcomes)
-        return (output, ahead.kind if is_whole else None) if done else None
+        by_row: dict[int, Request] = {}
+        if rule is None:
+            for request in plan:
+                if (row := ahead.rows.get((request.revision, len(request.tokens)))) is not None:
+                    by_row[row] = request
+        takes_all = len(by_row) == len(ahead.rows)
+        if not takes_all:
+            self._batch.forget_progress()
+        if not by_row:
+            return None
+        rows = sorted(by_row)
+        output = TokensOnlyOutput({by_row[row]: 1 for row in rows}, rows, ahead.outcomes)
+        return _Started(output, ahead.kind if takes_all else None)
 
-    def _step(self, model: LoadedModel, batch: InputBatch, view: Batch, kind: _Kind) -> Any:
-        sizes = view, self.cache.block_size, kind.tokens
-        work: Work[Any] = partial(forward_and_sample, *sizes, kind.rule, needs_hidden=kind.needs_hidden)
-        work = partial(brief_step, *sizes) if kind.is_brief else work
-        return self.run_bucket(model, (batch, kind.rows, kind.tokens), lambda: view, lambda _: work, kind)
+    def _step(self, view: Batch, kind: StepKind, media: StepMedia | None = None) -> Work[Any]:
+        return partial(forward_and_sample, view, kind, self.cache.block_size, media=media)
 
-    def _is_brief(self, requests: Sequence[Request], rule: AcceptanceRule | None) -> bool:
+    def _run_padded(self, model: Model, batch: InputBatch, kind: StepKind) -> Any:
+        view = batch.view(kind.rows)
+        return self.run_bucket(model, (batch, kind.rows, kind.tokens), view, kind, self._step(view, kind))
+
+    def _is_tokens_only(self, requests: Sequence[Request], rule: AcceptanceRule | None) -> bool:
         return self.is_async_device and rule is None and all(request.keeps_only_tokens for request in requests)
 
-    def _pads_prompts(self, model: LoadedModel) -> bool:
-        return bool(self._sizes.token_step) and model.decoder.foreign is None
+    def _pads_prompts(self, model: Model) -> bool:
+        return self._sizes.token_step > 0 and model.spec.is_built_in
 
-    def _batch_for(self, model: LoadedModel, requests: Sequence[Request]) -> InputBatch:
-        batch, needed = self.batch, Layout.of(requests, self._sizes)
-        is_fit = batch is not None and (
-            batch.layout == needed or (batch.layout.serves(needed) and batch.has_any(requests))
-        )
-        if batch is None or not is_fit or batch.has_axes != _has_axes(model):
-            batch = self.batch = self._batch_of(model, needed)
+    def _batch_for(self, model: Model, requests: Sequence[Request]) -> InputBatch:
+        """A larger batch than is needed is kept while some of the requests are in it."""
+        batch, needed = self._batch, Layout.of(requests, self._sizes)
+        if (
+            batch is None
+            or batch.has_positions != model.spec.has_multimodal_rope
+            or not (batch.layout == needed or (batch.layout.serves(needed) and batch.has_any(requests)))
+        ):
+            batch = self._batch = self._batch_of(model, needed)
         return batch
 
-    def _in_mode(self, model: LoadedModel, work: Work[T]) -> T:
+    def _batch_of(self, model: Model, layout: Layout) -> InputBatch:
+        has_positions = model.spec.has_multimodal_rope
+        batch: InputBatch | None = self._buffers.get((layout, has_positions))
+        if batch is None:
+            batch = self._buffers[layout, has_positions] = InputBatch(
+                layout, self.cache.device, self.cache, has_positions
+            )
+        return batch
+
+    def _in_mode(self, model: Model, work: Work[T]) -> T:
         with self.cache.locked() as layers:
-            if (scope := _capturing(model)) is None or not scope.traits.compiles:
+            if (scope := _capturing_scope(model)) is None or not scope.traits.compiles:
                 return work(model.plain, layers)
             try:
                 with capped_threads():
@@ -223,32 +238,29 @@ class ModelRunner:
             with scope.inner("replay"):
                 return work(model.plain, layers)
 
-    def _batch_of(self, model: LoadedModel, layout: Layout) -> InputBatch:
-        key = layout, _has_axes(model)
-        batch = self._batches.get(key) or InputBatch(layout, self.cache.device, self.cache, key[1])
-        return self._batches.setdefault(key, batch)
-
-
-def _has_axes(model: LoadedModel) -> bool:
-    return any(rope.axes for rope in model.decoder.ropes)
-
 
 def _media_of(plan: Mapping[Request, int], is_decode: bool) -> StepMedia | None:
     """A decode step needs only the positions, which its batch has."""
-    if not any(request.media is not None and not (is_decode and request.is_decoding) for request in plan):
+    with_media = [request for request in plan if request.media is not None]
+    if not with_media or (is_decode and all(request.is_decoding for request in with_media)):
         return None
-    return step_media([(r.media, r.computed, r.computed + count + len(r.drafts)) for r, count in plan.items()])
+    spans = [
+        Span(request.media, request.kv.computed, request.kv.computed + count + len(request.drafts))
+        for request, count in plan.items()
+    ]
+    return step_media(spans)
 
 
-def _capturing(model: LoadedModel) -> Scope | None:
+def _capturing_scope(model: Model) -> Scope | None:
+    """The current scope, if it captures this model's steps."""
     scope = active_scope()
-    return scope if scope and scope.traits.captures and model.decoder.foreign is None else None
+    return scope if scope and scope.traits.captures and model.spec.is_built_in else None
 
 
-def _on_team(model: LoadedModel, function: Callable[[], T]) -> T:
-    """The threads stand by only if nothing but our CPU kernels will want them."""
-    scope, decoder = active_scope(), model.decoder
+def _op_by_op(model: Model, work: Work[T], forward: Any, layers: Sequence[LayerCache]) -> T:
+    """The threads stand by between ops, if nothing but our CPU kernels will want them."""
+    scope, function = active_scope(), partial(work, forward, layers)
     if scope is None or not scope.traits.has_eager_bits or scope.audit or scope.interceptor:
         return function()
     with scope.tallied_at_the_end():
-        return with_team(function) if decoder.foreign is None and decoder.device.type == "cpu" else function()
+        return with_team(function) if model.spec.is_built_in and model.spec.device.type == "cpu" else function()

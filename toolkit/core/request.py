@@ -1,13 +1,13 @@
-"""One sequence being generated."""
+"""One sequence being generated: what was asked, what the scheduler owns, and what is collected."""
 
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.protocol import Model
 from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
 from graphswitch.ops.runtime.scope import Scope
@@ -57,10 +57,98 @@ class Settings:
     refuses_nan: bool = False  # otherwise greedy decoding takes NaN for the maximum, as transformers' does
 
     @cached_property
-    def widths(self) -> tuple[int, ...]:
-        """As in a batch's layout."""
-        longest_stop = max(map(len, self.stops), default=0)
-        return len(self.end_ids), len(self.stops), longest_stop, len(self.bans), len(self.ids_after_reasoning)
+    def longest_stop(self) -> int:
+        return max(map(len, self.stops), default=0)
+
+
+@dataclass
+class RequestOptions:
+    """What a request's client asks of the core, apart from how tokens are picked.
+
+    Attributes:
+        holds_blocks: it keeps its blocks after it has finished, until it is aborted.
+        is_processed: its client picks its tokens. A step leaves `unsampled` for that, and the request then waits.
+        runs_ahead: nothing changes the model between its steps, so a GPU may start one before the last is read.
+        takes_prefix: False if every position must be computed.
+        salt: only requests with the same one share prefixes. With None, it shares none.
+        caller: if it is not 0, the scheduler is fair between requests that have different ones.
+    """
+
+    holds_blocks: bool = False
+    is_processed: bool = False
+    runs_ahead: bool = False
+    takes_prefix: bool = True
+    salt: str | None = ""
+    caller: int = 0
+
+
+@dataclass
+class Collected:
+    """What steps give a request besides its tokens. A field that is None is not collected.
+
+    Attributes:
+        logits, scores: a row for each new token, before and after the penalties and filters.
+        hidden: runs of final hidden states, each with its first position.
+        prompt_logprobs: for each prompt token but the first, its log-probability, and those of the
+            `prompt_alternatives` likeliest tokens there.
+    """
+
+    logits: list[Tensor] | None = None
+    scores: list[Tensor] | None = None
+    hidden: list[tuple[int, Tensor]] | None = None
+    prompt_logprobs: list[tuple[float, dict[int, float]]] | None = None
+    prompt_alternatives: int = 0
+
+
+@dataclass(eq=False)
+class KVState:
+    """What a sequence has in the cache. A row of a direct call has one too.
+
+    Attributes:
+        computed: how many of its tokens are there.
+        states: of its recurrent layers, by the number of tokens that they have seen.
+        keeps_windows: its blocks stay whole after the sliding windows have passed them.
+        rewinds_to: its tokens may be rewritten from here on, so the states since then are kept.
+        forked_at: the number of tokens after which its forks start, so that state is kept too.
+    """
+
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+    states: dict[int, StateSlot] = field(default_factory=dict)
+    keeps_windows: bool = False
+    rewinds_to: int = FOREVER
+    forked_at: int = 0
+
+
+@dataclass
+class SchedulerState:
+    """What the scheduler notes of a request.
+
+    Attributes:
+        fork_of: an earlier request with the same prompt, whose blocks it shares.
+        chunk_ends: numbers of tokens at which a chunk ends, since other requests will want to start from there.
+        recompute_after: with more tokens than this, those that it has computed are no longer right.
+        reused: how many of its prompt's tokens the cache supplied.
+        last_step: the number of the last step that it could run in, or 0.
+        runs_alone: it was in a step that failed.
+    """
+
+    fork_of: "Request | None" = None
+    chunk_ends: set[int] = field(default_factory=set)
+    recompute_after: int = FOREVER
+    reused: int = 0
+    last_step: int = 0
+    runs_alone: bool = False
+
+
+class Checkpoint(NamedTuple):
+    """What a step changes in a request. The lists are given by their lengths."""
+
+    tokens: int
+    computed: int = 0
+    reasoning: Reasoning = Reasoning.THINKING
+    logits: int = 0
+    scores: int = 0
 
 
 @dataclass(eq=False, repr=False)
@@ -68,81 +156,50 @@ class Request:
     """The core writes to a request only while it is runnable. While it is paused, its client may.
 
     Attributes:
-        pause_at: with this many tokens it is left out of steps, and keeps its blocks.
-        holds_blocks: it keeps its blocks after it has finished, until it is aborted.
-        runs_ahead: nothing changes the model between its steps, so a GPU may start one before the last is read.
-        is_processed: its client picks its tokens. A step leaves `unsampled` for that, and then it waits.
-        logits, scores: if they are lists, they get a row for each new token.
-        hidden: if it is a list, it gets runs of final hidden states, each with its first position.
-        last_token_time: at first, when it came. With None, it counts in no report's figures.
-        error: why it has ended, if it failed.
+        tokens: the prompt, then the output.
         matcher: follows its settings' grammar.
-        salt: only requests with the same one share prefixes. With None, it shares none.
-        caller: if it is not 0, the scheduler is fair between those who have different ones.
-        prompt_scores: if it is a list, it gets the log-probability of each prompt token but the first, and those of the
-            `prompt_alternatives` likeliest there.
-        reused: how many of its prompt's tokens the cache supplied.
-        keeps_windows: its blocks stay whole after the sliding windows have passed them.
-        states: of its recurrent layers, by the number of tokens that they have seen.
-        rewinds_to: its client may `rewrite` it from here on, so the states since then are kept.
-        waypoints: numbers of tokens at which a chunk ends, since others will want to start from there.
-        forked_at: the waypoint at which its forks start.
-        recompute_after: with more tokens than this, those that it has computed are no longer right.
+        pause_at: with this many tokens it is left out of steps, and keeps its blocks.
+        last_token_time: at first, when it came. With None, it counts in no report's figures.
+        drafts: for the coming step to check.
+        scope: the requests of one call have the same one, and fail together.
+        revision: a unique number, which is replaced whenever anything but a step changes the request.
     """
 
-    tokens: list[int]  # the prompt, then the output
+    tokens: list[int]
     settings: Settings
     seed: int = 0
-    pause_at: int = FOREVER
-    holds_blocks: bool = False
-    is_processed: bool = False
-    runs_ahead: bool = False
-    takes_prefix: bool = True  # False if every position must be computed
-    logits: list[Tensor] | None = None
-    scores: list[Tensor] | None = None
-    hidden: list[tuple[int, Tensor]] | None = None
-    last_token_time: float | None = None
     media: Media | None = None
-    keeps_windows: bool = False
     matcher: GrammarMatcher | None = None
-    salt: str | None = ""
-    caller: int = 0
-    prompt_scores: list[tuple[float, dict[int, float]]] | None = None
-    prompt_alternatives: int = 0
+    options: RequestOptions = field(default_factory=RequestOptions)
+    collected: Collected = field(default_factory=Collected)
+    kv: KVState = field(default_factory=KVState)
+    scheduling: SchedulerState = field(default_factory=SchedulerState)
+    pause_at: int = FOREVER
+    last_token_time: float | None = None
 
     prompt_len: int = field(init=False)
-    computed: int = 0  # how many of the tokens are in the cache
-    reused: int = 0
-    blocks: list[int] = field(default_factory=list)
-    states: dict[int, StateSlot] = field(default_factory=dict)
-    rewinds_to: int = FOREVER
-    waypoints: set[int] = field(default_factory=set)
-    forked_at: int = 0
-    recompute_after: int = FOREVER
     finish: Finish = Finish.RUNNING
     reasoning: Reasoning = Reasoning.THINKING
-    drafts: list[int] = field(default_factory=list)  # for the coming step to check
+    drafts: list[int] = field(default_factory=list)
     unsampled: Output | None = None
     error: BaseException | None = None
 
-    model: LoadedModel = field(init=False)
-    scope: Scope = field(init=False)  # the requests of one call have the same, and fail together
-    speculator: Any = None  # a `Speculator`, whose module needs this one
-    fork_of: "Request | None" = None  # an earlier one with the same prompt, whose blocks it shares
-    revision: int = field(init=False)  # unique, and replaced whenever it changes otherwise than by a step
-    last_step: int = 0
-    runs_alone: bool = False  # it was in a step that failed
+    model: Model = field(init=False)
+    scope: Scope = field(init=False)
+    speculator: Any = None  # a `Speculator`, whose module imports this one
+    revision: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another rank binds it to its own model."""
+        """Another rank binds the request to its own model."""
         local = "model", "scope", "speculator", "matcher"
         return {name: value for name, value in vars(self).items() if name not in local}
 
-    def bind(self, model: LoadedModel, scope: Scope) -> "Request":
-        self.model, self.scope, self.revision = model, scope, next(_revisions)
+    def bind(self, model: Model, scope: Scope) -> "Request":
+        self.model, self.scope = model, scope
+        self.revise()
         return self
 
     def unbind(self) -> None:
@@ -152,30 +209,35 @@ class Request:
 
     def rewrite(self, start: int, tokens: list[int]) -> None:
         """Replace the tokens from `start` on. The blocks that hold those must not be shared."""
-        self.computed = min(self.computed, start)
+        self.kv.computed = min(self.kv.computed, start)
         self.tokens[start:] = tokens
         self.revise()
 
     def revise(self) -> None:
         self.revision = next(_revisions)
 
-    def checkpoint(self) -> tuple[Any, ...]:
-        """What a step changes."""
-        return len(self.tokens), self.computed, self.reasoning, len(self.logits or ()), len(self.scores or ())
+    def checkpoint(self) -> Checkpoint:
+        logits, scores = self.collected.logits or (), self.collected.scores or ()
+        return Checkpoint(len(self.tokens), self.kv.computed, self.reasoning, len(logits), len(scores))
 
-    def restore(self, checkpoint: tuple[Any, ...]) -> None:
-        length, self.computed, self.reasoning, logits, scores = checkpoint
-        self.rewrite(length, [])
-        del (self.logits or [])[logits:], (self.scores or [])[scores:]
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.kv.computed, self.reasoning = checkpoint.computed, checkpoint.reasoning
+        self.rewrite(checkpoint.tokens, [])
+        if self.collected.logits:
+            del self.collected.logits[checkpoint.logits :]
+        if self.collected.scores:
+            del self.collected.scores[checkpoint.scores :]
         self.finish, self.drafts, self.unsampled = Finish.RUNNING, [], None
         if self.speculator is not None:
             self.speculator.forget(self)
 
     def start_again(self) -> None:
-        """Forget all that has been computed for it. It must be in no core."""
-        self.restore((self.prompt_len, 0, Reasoning.THINKING, 0, 0))
-        del (self.hidden or [])[:], (self.prompt_scores or [])[:]
-        self.error, self.last_step = None, 0
+        """Forget all that has been computed for the request. It must be in no core."""
+        self.restore(Checkpoint(tokens=self.prompt_len))
+        for kept in (self.collected.hidden, self.collected.prompt_logprobs):
+            if kept:
+                kept.clear()
+        self.error, self.scheduling.last_step = None, 0
 
     @property
     def is_runnable(self) -> bool:
@@ -185,24 +247,32 @@ class Request:
     def step_key(self) -> tuple[object, ...]:
         """Requests share a step only if this is the same."""
         scope = self.scope
-        alone = scope if self.runs_alone else None
+        alone = scope if self.scheduling.runs_alone else None
         return self.model.structure, scope.mode, scope.strict, scope.invariant, scope.interceptor, scope.audit, alone
 
     @property
     def needs_hidden(self) -> bool:
-        return self.hidden is not None or (self.prompt_scores is not None and self.computed < self.prompt_len)
+        is_scoring_prompt = self.collected.prompt_logprobs is not None and self.kv.computed < self.prompt_len
+        return is_scoring_prompt or self.collected.hidden is not None
 
     @property
     def keeps_only_tokens(self) -> bool:
-        return not (self.is_processed or self.needs_hidden) and self.logits is None and self.scores is None
+        keeps_logits = self.collected.logits is not None or self.collected.scores is not None
+        return not (keeps_logits or self.options.is_processed or self.needs_hidden)
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        """How many of its tokens are still to be computed."""
+        return len(self.tokens) - self.kv.computed
+
+    @property
+    def tokens_left(self) -> int:
+        """How many more it may generate."""
+        return self.prompt_len + self.settings.max_new_tokens - len(self.tokens)
 
     @property
     def is_decoding(self) -> bool:
-        return self.prompt_len <= self.computed == len(self.tokens) - 1
+        return self.prompt_len <= self.kv.computed == len(self.tokens) - 1
 
     @property
     def is_reasoning(self) -> bool:

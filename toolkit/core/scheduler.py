@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from typing import NamedTuple
 
-from graphswitch.models.parts import recomputes_past
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import Scope
 
@@ -34,40 +33,41 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.prefixes = PrefixCache(cache)
         self.counts = Counter(steps=0, preemptions=0, reused_tokens=0)
-        config = config._replace(
-            max_prefill_tokens=config.max_prefill_tokens or step_sizes(cache.device).prefill_tokens
-        )
+        if not config.max_prefill_tokens:
+            config = config._replace(max_prefill_tokens=step_sizes(cache.device).prefill_tokens)
         self.config, self._cache, self._pool, self._block_size = config, cache, cache.pool, cache.block_size
         if cache.windows is not None:
             cache.windows.chunk = config.max_prefill_tokens
 
     def add(self, request: Request) -> None:
         """A request that comes with blocks is running at once, and goes on from those."""
-        if (first := request.fork_of) is not None:
-            first.forked_at = (request.prompt_len - 1) // self._block_size * self._block_size
-            first.waypoints.add(first.forked_at)
-        self._note_length(request, request.computed)
+        if (first := request.scheduling.fork_of) is not None:
+            first.kv.forked_at = (request.prompt_len - 1) // self._block_size * self._block_size
+            first.scheduling.chunk_ends.add(first.kv.forked_at)
+        self._note_length(request, request.kv.computed)
         self.requests[request] = None
-        (self.running if request.blocks else self.waiting).append(request)
+        queue = self.running if request.kv.blocks else self.waiting
+        queue.append(request)
 
     def remove(self, request: Request) -> None:
         """If the request is not here, the pool does not count it as an owner, so its blocks are not released."""
         self.prefixes.leave(request)
-        blocks, request.blocks, request.states = request.blocks, [], {}
+        blocks, request.kv.blocks, request.kv.states = request.kv.blocks, [], {}
         if request in self.requests:
             del self.requests[request]
-            (self.running if request in self.running else self.waiting).remove(request)
+            queue = self.running if request in self.running else self.waiting
+            queue.remove(request)
             self._pool.release(blocks)
 
     def repair(self) -> None:
         """After an interruption at any point, work everything out again from the requests."""
         for request in self.requests:
-            if not request.blocks:
-                request.computed = 0
+            if not request.kv.blocks:
+                request.kv.computed = 0
             request.revise()
-        self.running = [request for request in self.requests if request.blocks]
-        self.waiting = deque(request for request in self.requests if not request.blocks)
-        self._pool.recount(request.blocks for request in self.requests)
+        self.running = [request for request in self.requests if request.kv.blocks]
+        self.waiting = deque(request for request in self.requests if not request.kv.blocks)
+        self._pool.recount(request.kv.blocks for request in self.requests)
 
     def schedule(self) -> dict[Request, int]:
         """The requests in the next step, and how many tokens each computes. Raises MemoryError.
@@ -75,8 +75,9 @@ class Scheduler:
         Requests that cannot share a step, such as those in different modes, take turns.
         """
         preemptions = self.counts["preemptions"]
-        for request in [r for r in self.running if len(r.tokens) > r.recompute_after and r.is_runnable]:
-            self._requeue(request)
+        for request in list(self.running):
+            if len(request.tokens) > request.scheduling.recompute_after and request.is_runnable:
+                self._requeue(request)
         self._extend_running()
         if self.waiting and self.counts["preemptions"] == preemptions:
             self._admit()
@@ -84,17 +85,20 @@ class Scheduler:
         if not (runnable := [request for request in self.running if request.is_runnable]):
             return {}
         self.counts["steps"] += 1
-        key = min(runnable, key=lambda request: request.last_step).step_key
-        runnable = [request for request in runnable if request.step_key == key]
+        key = min(runnable, key=lambda request: request.scheduling.last_step).step_key
+        return self._plan([request for request in runnable if request.step_key == key])
+
+    def _plan(self, runnable: list[Request]) -> dict[Request, int]:
+        """A token for each decoding request, and the budget of prompt tokens for the others, oldest first."""
         shares = fairness.prefill_shares(runnable, self.config.max_prefill_tokens)
         budget, plan = self.config.max_prefill_tokens - sum(shares.values()), {}
         for request in runnable:
-            request.last_step = self.counts["steps"]
+            request.scheduling.last_step = self.counts["steps"]
             budget += shares.get(request, 0)
             if request.is_decoding:
                 plan[request] = 1
             elif budget > 0:
-                plan[request] = self._chunk_end(request, budget) - request.computed
+                plan[request] = self._chunk_end(request, budget) - request.kv.computed
                 budget -= plan[request]
         return plan
 
@@ -102,36 +106,37 @@ class Scheduler:
         """The requests of the call that needs the most blocks."""
         needs: Counter[Scope] = Counter()
         for request in self.requests:
-            needs[request.scope] += self._missing(request) + len(request.blocks)
+            needs[request.scope] += self._missing(request) + len(request.kv.blocks)
         [(scope, _)] = needs.most_common(1)
         return [request for request in self.requests if request.scope is scope]
 
     def blocks_to_start(self, request: Request) -> int:
         """The most new blocks that it needs to start. A fork shares all but its last."""
-        return 1 if request.fork_of is not None else self._missing(request)
+        return 1 if request.scheduling.fork_of is not None else self._missing(request)
 
     def reserve_drafts(self, request: Request, count: int) -> int:
         """Room for as many of these drafts as can be had without harm to another request."""
-        wanted = self._missing(request, count)
-        if wanted > 0:
-            request.blocks += self._pool.allocate(max(0, min(wanted, self._pool.available - len(self.running) + 1)))
-        return min(count, min(len(request.blocks) * self._block_size, request.recompute_after) - len(request.tokens))
+        if (wanted := self._missing(request, count)) > 0:
+            spare = self._pool.available - (len(self.running) - 1)  # each other request may need a block next
+            request.kv.blocks += self._pool.allocate(max(0, min(wanted, spare)))
+        room = min(len(request.kv.blocks) * self._block_size, request.scheduling.recompute_after)
+        return min(count, room - len(request.tokens))
 
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
-        start, end = request.computed, request.computed + min(request.pending, budget)
-        if self._cache.states is not None and request.waypoints:
+        start, end = request.kv.computed, request.kv.computed + min(request.pending, budget)
+        if self._cache.states is not None and request.scheduling.chunk_ends:
             rounded = end - end % self._block_size if end < len(request.tokens) else end
-            end = min(each for each in (end, rounded, *request.waypoints) if each > start)
-        return end if request.media is None else request.media.whole_end(end)
+            end = min(each for each in (end, rounded, *request.scheduling.chunk_ends) if each > start)
+        return end if request.media is None else request.media.chunk_end(end)
 
     def _note_length(self, request: Request, length: int) -> None:
         """For LongRoPE: what is in its blocks has been, or will be, computed for a sequence of this length."""
-        if (limit := recomputes_past(request.model.decoder)) is not None:
-            request.recompute_after = limit if length <= limit else FOREVER
+        if (limit := request.model.spec.recomputes_past) is not None:
+            request.scheduling.recompute_after = limit if length <= limit else FOREVER
             if request.prompt_len <= limit < length:
                 self.prefixes.leave(request)
-                request.fork_of = None
+                request.scheduling.fork_of = None
 
     def _extend_running(self) -> None:
         """Give each runnable request the blocks that it lacks, preempting the newest where there are too few."""
@@ -143,7 +148,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
                 continue
             if missing > 0:
-                request.blocks += self._pool.allocate(missing)
+                request.kv.blocks += self._pool.allocate(missing)
             index += 1
 
     def _admit(self) -> None:
@@ -153,7 +158,7 @@ class Scheduler:
 
     def _admit_overtakers(self) -> None:
         """Let a caller's next request pass far longer prompts, and take a place from a caller that has more."""
-        callers = {request.caller for request in self.running}
+        callers = {request.options.caller for request in self.running}
         if not any(callers):
             return
         for request in fairness.first_of_each_caller(self.waiting):
@@ -161,12 +166,12 @@ class Scheduler:
                 continue
             while not self._start(request) and (other := fairness.one_to_yield(request, self.running)):
                 self._preempt(other)
-            if not request.blocks and request.caller not in callers:  # a stream of smaller ones would starve it
-                return
+            if not request.kv.blocks and request.options.caller not in callers:
+                return  # or a stream of smaller requests would starve it
 
     def _is_behind(self) -> bool:
         """Whether the running requests have a whole step of prompt tokens to read."""
-        backlog = sum(r.pending for r in self.running if r.is_runnable and not r.is_decoding)
+        backlog = sum(request.pending for request in fairness.prefilling(self.running))
         return backlog >= self.config.max_prefill_tokens
 
     def _start(self, request: Request) -> bool:
@@ -180,39 +185,40 @@ class Scheduler:
         if self.running and self._missing(request) + len(self.running) > self._pool.available:
             self._restart(request)
             return False
-        request.blocks += self._pool.allocate(max(0, self._missing(request)))
+        request.kv.blocks += self._pool.allocate(max(0, self._missing(request)))
         self.waiting.remove(request)
         self.running.append(request)
-        request.reused = request.reused if request.last_step else request.computed
-        self.counts["reused_tokens"] += request.computed
-        request.scope.count("reused_tokens", request.computed)
+        if not request.scheduling.last_step:  # and not after a preemption
+            request.scheduling.reused = request.kv.computed
+        self.counts["reused_tokens"] += request.kv.computed
+        request.scope.count("reused_tokens", request.kv.computed)
         return True
 
     def _find_prefix(self, request: Request) -> bool:
         """False if it should wait for the request that it is a fork of."""
-        first, shared = request.fork_of, (request.prompt_len - 1) // self._block_size
-        if first is not None and first.blocks and first.computed < shared * self._block_size:
+        first, shared = request.scheduling.fork_of, (request.prompt_len - 1) // self._block_size
+        if first is not None and first.kv.blocks and first.kv.computed < shared * self._block_size:
             return False
-        if first is not None and first.blocks and self._can_fork(request, first, shared):
-            request.states = {at: slot for at, slot in first.states.items() if at == first.forked_at}
-            request.blocks = first.blocks[:shared]
-            self._pool.retain(request.blocks)
+        if first is not None and first.kv.blocks and self._can_fork(request, first, shared):
+            request.kv.states = {at: slot for at, slot in first.kv.states.items() if at == first.kv.forked_at}
+            request.kv.blocks = first.kv.blocks[:shared]
+            self._pool.retain(request.kv.blocks)
         else:
             self.prefixes.claim(request)
-        request.computed = len(request.blocks) * self._block_size
+        request.kv.computed = len(request.kv.blocks) * self._block_size
         return True
 
     def _can_fork(self, request: Request, first: Request, shared: int) -> bool:
         windows, states = self._cache.windows, self._cache.states
-        has_state = states is None or shared * self._block_size in first.states
+        has_state = states is None or shared * self._block_size in first.kv.states
         return (
             has_state
-            and first.recompute_after == request.recompute_after
-            and (not windows or windows.can_resume(first.blocks, shared))
+            and first.scheduling.recompute_after == request.scheduling.recompute_after
+            and (not windows or windows.can_resume(first.kv.blocks, shared))
         )
 
     def _missing(self, request: Request, drafts: int = 0) -> int:
-        return ceil_div(len(request.tokens) + drafts, self._block_size) - len(request.blocks)
+        return ceil_div(len(request.tokens) + drafts, self._block_size) - len(request.kv.blocks)
 
     def _preempt(self, request: Request) -> None:
         self._requeue(request)
@@ -224,6 +230,7 @@ class Scheduler:
         self.waiting.appendleft(request)
 
     def _restart(self, request: Request) -> None:
-        blocks, request.blocks, request.computed, request.states = request.blocks, [], 0, {}
+        kv, blocks = request.kv, request.kv.blocks
+        kv.blocks, kv.computed, kv.states = [], 0, {}
         request.revise()
         self._pool.release(blocks)

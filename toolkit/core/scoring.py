@@ -1,8 +1,8 @@
 """A forward pass over a padded batch that the caller has chosen: for scoring, hand-written loops and beams."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,17 +15,17 @@ from graphswitch.models.step import LayerCache, Step
 from graphswitch.ops.runtime.scope import active_scope
 
 from .core import EngineCore
+from .kv.kv_cache import Query
 from .kv.pages import Pages
-from .media import Array, Media, step_media
-from .model_runner import ModelRunner, Work
-from .request import StateSlot
+from .media import Array, Media, Span, step_media
+from .step_builder import RowBuffers, Rows, build_step
 from .step_sizes import step_sizes
 
 _LOGIT_ROWS = 512  # at a time, since they are made in float32
 _MASKED_ROWS, _MASKED_ROWS_IN_REFERENCE = 512, 8  # attention's definition pairs every token with every row's keys
 
 
-class Rows(NamedTuple):
+class DirectInputs(NamedTuple):
     """New columns [rows, columns], after those that the pages hold."""
 
     token_ids: Array  # or indices into `vectors`
@@ -36,13 +36,6 @@ class Rows(NamedTuple):
     keeps_windows: bool = False
 
 
-class _Chunk(NamedTuple):
-    picked: Array  # the flat indices of its tokens
-    fields: list[Array]  # the first seven of its step
-    owners: Array  # the batch's row for each of its own
-    is_masked: bool = False
-
-
 class Scored(NamedTuple):
     logits: Tensor  # [rows, kept columns, vocab], in the model's dtype; or the final hidden states
     hidden: list[Tensor]  # each layer's input and then the final states, if asked for
@@ -50,169 +43,181 @@ class Scored(NamedTuple):
 
 
 def score_rows(
-    core: EngineCore, model: LoadedModel, pages: Pages, rows: Rows, kept: slice | Tensor | None, all_layers: bool
-) -> Scored:
-    """Logits are made for the columns that `kept` picks. With None, the output layer does not run."""
-    count, columns = rows.mask.shape
-    if count > 1 and columns > 1 and not pages.mask.size and not any(rows.media):  # beams begin as copies of one row
-        _, firsts, copies = np.unique(np.concatenate(rows[:3], 1), axis=0, return_index=True, return_inverse=True)
-        if len(firsts) < count:
-            distinct, again = Rows._make((*(part[firsts] for part in rows[:3]), *rows[3:])), copies.ravel().tolist()
-            logits, hidden, pages = score_rows(
-                core, model, Pages.empty(pages.cache, len(firsts)), distinct, kept, all_layers
-            )
-            return Scored(logits[again], [states[again] for states in hidden], pages.selected(again))
-    pages = core.in_turn(partial(_grown, pages, rows))
-    is_whole = any(media and media.ahead is not None for media in rows.media)
-    most = max(step_sizes(model.decoder.device).prefill_tokens, count)  # other callers get a step between two chunks
-    chunks = list(_steps(pages, rows, rows.mask.size if is_whole else most))
-    is_plain = rows.mask.all() and rows.vectors is None and not any(rows.media) and not all_layers
-    if columns == 1 and is_plain and core.runner.pads(model):
-        logits = core.in_turn(partial(_replayed, core.runner, model, pages, rows, chunks[0], kept is not None))
-        return Scored(logits[:, None][:, slice(None) if kept is None else kept], [], pages)
-    return Scored(*_computed(core, model, pages, chunks, rows, kept, all_layers), pages)
-
-
-def _grown(pages: Pages, rows: Rows) -> Pages:
-    if not rows.keeps_windows:
-        pages.free_passed()
-    return pages.grown(rows.mask)
-
-
-def _steps(pages: Pages, rows: Rows, chunk: int) -> Iterator[_Chunk]:
-    """The real tokens come first, a chunk at a time.
-
-    As in stock, a masked token sees the real ones before it, and none sees it. So it is a row of its own, or, with
-    nothing to see, a padding token.
-    """
-    columns, real = rows.mask.shape[1], rows.mask.ravel()
-    tokens = rows.token_ids.ravel(), rows.positions.ravel(), pages.slots(pages.mask.shape[1] - columns).ravel()
-    width = step_sizes(pages.cache.device).history(max(pages.lengths)) // pages.cache.block_size
-    tables = np.full((len(pages.blocks), width), -1)
-    for table, blocks in zip(tables, pages.blocks, strict=True):
-        table[: len(blocks)] = blocks
-    longest = rows.positions.max(1) + 1
-
-    def step(picked: Array, query_lens: Array, seq_lens: Array, owners: Array) -> _Chunk:
-        starts = np.concatenate([[0], query_lens.cumsum()])
-        fields = [*(part[picked] for part in tokens), starts, seq_lens, tables[owners], longest[owners]]
-        return _Chunk(picked, fields, owners)
-
-    left, every = rows.mask.sum(1), real.nonzero()[0]
-    for start in range(0, len(every), chunk):
-        picked = every[start : start + chunk]
-        counts = np.bincount(picked // columns, minlength=len(left))
-        left, owners = left - counts, counts.nonzero()[0]
-        yield step(picked, counts[owners], (np.array(pages.lengths) - left)[owners], owners)
-    if not real.all():
-        seen, scope = pages.mask.cumsum(1)[:, -columns:].ravel(), active_scope()
-        masked = (~real).nonzero()[0]
-        masked = masked[np.argsort(seen[masked] == 0, kind="stable")]
-        most = _MASKED_ROWS if scope is not None and scope.is_fast else _MASKED_ROWS_IN_REFERENCE
-        for picked in np.split(masked, range(most, len(masked), most)):
-            query_lens = (seen[picked] > 0).astype(np.int64)
-            yield step(picked, query_lens, seen[picked], picked // columns)._replace(is_masked=True)
-
-
-def _prepared(pages: Pages, rows: Rows, chunk: _Chunk) -> tuple[dict[str, Array], list[StateSlot | None]]:
-    """In the step's own turn: its fields, and the rows' states as they will be once it has run."""
-    cache, fields, states = pages.cache, dict(zip(Step._fields, chunk.fields, strict=False)), list(pages.states)
-    owners = chunk.owners.tolist()
-    if (windows := cache.windows) is not None:
-        if chunk.is_masked:
-            windows.cover((fields["slot_mapping"] // cache.block_size).tolist())
-        if not chunk.is_masked:
-            for row, start, end in _spans(chunk):
-                windows.advance(pages.blocks[row], start, end, rows.keeps_windows)
-        tables = np.full_like(fields["block_tables"], -1)
-        own = {row: windows.table(pages.blocks[row]) for row in set(owners)}
-        for table, row in zip(tables, owners, strict=True):
-            table[: len(own[row])] = own[row]
-        fields |= {"window_slots": cache.window_slots(fields["slot_mapping"]), "window_tables": tables}
-    if cache.states is not None:
-        fields["state_slots"] = slots = np.full((len(owners), 2), -1)
-        for index, (row, new) in enumerate(
-            () if chunk.is_masked else zip(owners, cache.states.take(len(owners)), strict=True)
-        ):
-            slots[index], states[row] = (-1 if (old := states[row]) is None else old.index, new.index), new
-    return fields, states
-
-
-def _spans(chunk: _Chunk) -> Iterator[tuple[int, int, int]]:
-    """For each of its rows: the batch's row, and where its tokens start and end among that row's real ones."""
-    starts, ends = chunk.fields[3:5]
-    return zip(chunk.owners.tolist(), (ends - np.diff(starts)).tolist(), ends.tolist(), strict=True)
-
-
-def _computed(
     core: EngineCore,
     model: LoadedModel,
     pages: Pages,
-    chunks: Sequence[_Chunk],
-    rows: Rows,
+    inputs: DirectInputs,
     kept: slice | Tensor | None,
     all_layers: bool,
-) -> tuple[Tensor, list[Tensor]]:
-    """Run the steps with no capture, each in a turn of its own. Returns the first two fields of `Scored`."""
-    device = model.decoder.device
+) -> Scored:
+    """Logits are made for the columns that `kept` picks. With None, the output layer does not run."""
+    rows, columns = inputs.mask.shape
+    if rows > 1 and columns > 1 and not pages.mask.size and not any(inputs.media):  # beams begin as copies of one row
+        distinct, copy_of = _distinct_rows(inputs)
+        if len(distinct.mask) < rows:
+            scored = score_rows(core, model, Pages.empty(pages.cache, len(distinct.mask)), distinct, kept, all_layers)
+            hidden = [states[copy_of] for states in scored.hidden]
+            return Scored(scored.logits[copy_of], hidden, scored.pages.selected(copy_of))
 
-    def in_turn(work: Work[Any]) -> Any:
-        return core.in_turn(partial(core.runner.run, model, work))
-
-    def states(step: Step, forward: Forward, layers: Sequence[LayerCache]) -> list[Tensor]:
-        taps: list[Tensor] = []
-        final = forward.hidden(step, layers, rows.vectors, taps if all_layers else None)
-        return [*taps, final]
-
-    def run(chunk: _Chunk) -> list[Tensor]:
-        fields, after = _prepared(pages, rows, chunk)
-        given: dict[str, Any] = {
-            name: torch.from_numpy(np.ascontiguousarray(a)).to(device) for name, a in fields.items()
-        }
-        spans = [(rows.media[row], start, end) for row, start, end in _spans(chunk)] if rows.media else []
-        if not chunk.is_masked and any(media for media, _, _ in spans):
-            given["media"] = step_media(spans, fields["positions"])
-        result, pages.states = core.runner.run(model, partial(states, Step(**given))), after
-        return result
-
-    def head(x: Tensor, forward: Forward, _: object) -> Tensor:
-        return forward.logits(x)
-
-    outputs = [core.in_turn(partial(run, chunk)) for chunk in chunks]
-    order = torch.from_numpy(np.concatenate([chunk.picked for chunk in chunks]).argsort()).to(device)
-    hidden = [torch.cat(parts)[order].unflatten(0, rows.mask.shape) for parts in zip(*outputs, strict=True)]
-    if kept is None:
-        return hidden[-1], hidden if all_layers else []
-    x = hidden[-1][:, kept]
-    logits = x.new_empty(*x.shape[:2], model.decoder.vocab)
-    for part, out in zip(x.flatten(0, 1).split(_LOGIT_ROWS), logits.flatten(0, 1).split(_LOGIT_ROWS), strict=True):
-        out.copy_(in_turn(partial(head, part.contiguous())))
-    return logits, hidden if all_layers else []
+    call = core.in_turn(partial(_DirectCall, core, model, pages, inputs))
+    if columns == 1 and inputs.mask.all() and inputs.vectors is None and not any(inputs.media) and not all_layers:
+        result = core.in_turn(partial(call.decode, has_head=kept is not None))[:, None]
+        return Scored(result if kept is None else result[:, kept], [], call.finished_pages())
+    hidden = call.hidden_states(all_layers)
+    result = hidden[-1] if kept is None else call.logits(hidden[-1][:, kept])
+    return Scored(result, hidden if all_layers else [], call.finished_pages())
 
 
-def _replayed(
-    runner: ModelRunner, model: LoadedModel, pages: Pages, new: Rows, chunk: _Chunk, has_head: bool
-) -> Tensor:
-    """A decode step, from a bucket whose one buffer holds all of its tensors."""
-    (fields, after), rows, decoder = _prepared(pages, new, chunk), len(chunk.picked), model.decoder
-    if extra := padded_rows(rows) - rows:
-        fills = dict.fromkeys(("token_ids", "positions", "seq_lens", "prompt_lens"), 0) | {"query_starts": rows}
-        fields = {
-            name: np.concatenate([a, np.full((extra, *a.shape[1:]), fills.get(name, -1))]) for name, a in fields.items()
-        }
-    flat = torch.from_numpy(np.concatenate([array.ravel() for array in fields.values()]))
-
-    def logits_of(buffer: Tensor, forward: Forward, layers: Sequence[LayerCache]) -> Tensor:
-        parts = buffer.split([array.size for array in fields.values()])
-        step = Step(**{name: part.view(a.shape) for part, (name, a) in zip(parts, fields.items(), strict=True)})
-        return forward(step, layers).logits if has_head else forward.hidden(step, layers)
-
-    logits = runner.run_bucket(
-        model,
-        ("scoring", fields["block_tables"].shape),
-        lambda: [torch.empty_like(flat, device=decoder.device)],
-        lambda buffers: partial(logits_of, buffers[0].copy_(flat)),
-        has_head,
+def _distinct_rows(inputs: DirectInputs) -> tuple[DirectInputs, list[int]]:
+    """The inputs without repeated rows, and which of those each original row equals."""
+    whole_rows = np.concatenate([inputs.token_ids, inputs.positions, inputs.mask], axis=1)
+    _, firsts, copy_of = np.unique(whole_rows, axis=0, return_index=True, return_inverse=True)
+    distinct = inputs._replace(
+        token_ids=inputs.token_ids[firsts], positions=inputs.positions[firsts], mask=inputs.mask[firsts]
     )
-    pages.states = after
-    return logits[:rows].to(decoder.dtype, copy=True)
+    return distinct, copy_of.ravel().tolist()
+
+
+class _DirectCall:
+    """The steps of one call. It is made in the core's turn, and each step takes a turn, so other callers get theirs.
+
+    A token is known by its index in the flattened inputs.
+    """
+
+    def __init__(self, core: EngineCore, model: LoadedModel, pages: Pages, inputs: DirectInputs) -> None:
+        if not inputs.keeps_windows:
+            pages.free_passed()
+        self._core, self._model, self._inputs, self._cache = core, model, inputs, core.cache
+        self._pages = pages.grown(inputs.mask)
+        self._sequences = pages.kv_states(self._pages.blocks, inputs.keeps_windows)
+        self._columns = inputs.mask.shape[1]
+        self._token_ids, self._positions = inputs.token_ids.ravel(), inputs.positions.ravel()
+        self._rope_lengths = inputs.positions.max(1) + 1  # stock's RoPE scaling goes by the highest position
+
+    def finished_pages(self) -> Pages:
+        self._pages.states = [kv.states.get(kv.computed) for kv in self._sequences]
+        return self._pages
+
+    def decode(self, has_head: bool) -> Tensor:
+        """One real token in each row, which can be captured. Returns the logits, or else the hidden states."""
+        runner, model, count = self._core.runner, self._model, len(self._sequences)
+        is_padded = runner.pads(model)
+        all_rows = padded_rows(count) if is_padded else count
+        buffers = self._load({row: np.array([row]) for row in range(count)}, all_rows)
+        rows = buffers.rows(all_rows)
+
+        def work(forward: Forward, layers: Sequence[LayerCache]) -> Tensor:
+            step = self._build(rows, all_rows)
+            return forward(step, layers).logits if has_head else forward.hidden(step, layers)
+
+        if is_padded:
+            result = runner.run_bucket(model, (buffers, all_rows), rows, has_head, work)
+        else:
+            result = runner.run(model, work)
+        return result[:count].to(model.spec.dtype, copy=True)
+
+    def hidden_states(self, all_layers: bool) -> list[Tensor]:
+        """As [rows, columns, hidden]: with `all_layers` each layer's input, and then the final states."""
+
+        def run(make_step: Callable[[Array], Step], tokens: Array) -> list[Tensor]:
+            return self._core.runner.run(self._model, partial(work, make_step(tokens)))
+
+        def work(step: Step, forward: Forward, layers: Sequence[LayerCache]) -> list[Tensor]:
+            layer_inputs: list[Tensor] = []
+            final = forward.hidden(step, layers, self._inputs.vectors, layer_inputs if all_layers else None)
+            return [*layer_inputs, final]
+
+        real, masked = list(self._real_chunks()), list(self._masked_chunks())
+        outputs = [self._core.in_turn(partial(run, self._real_step, tokens)) for tokens in real]
+        outputs += [self._core.in_turn(partial(run, self._masked_step, tokens)) for tokens in masked]
+        order = self._on_device(np.concatenate(real + masked).argsort())
+        return [torch.cat(parts)[order].unflatten(0, self._inputs.mask.shape) for parts in zip(*outputs, strict=True)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = hidden.new_empty(*hidden.shape[:2], self._model.spec.vocab)
+        parts, places = hidden.flatten(0, 1).split(_LOGIT_ROWS), logits.flatten(0, 1).split(_LOGIT_ROWS)
+        for part, place in zip(parts, places, strict=True):
+            place.copy_(self._core.in_turn(partial(self._core.logits, self._model, part.contiguous())))
+        return logits
+
+    def _real_chunks(self) -> Iterator[Array]:
+        tokens = np.flatnonzero(self._inputs.mask)
+        size = max(step_sizes(self._cache.device).prefill_tokens, len(self._sequences))
+        if any(media and media.ahead is not None for media in self._inputs.media):  # an image's tokens see each other
+            size = self._inputs.mask.size
+        for start in range(0, len(tokens), size):
+            yield tokens[start : start + size]
+
+    def _masked_chunks(self) -> Iterator[Array]:
+        """Tokens that see nothing come last, since a step takes them as padding."""
+        if self._inputs.mask.all():
+            return
+        tokens, scope = np.flatnonzero(~self._inputs.mask), active_scope()
+        tokens = tokens[np.argsort(self._real_before()[tokens] == 0, kind="stable")]
+        size = _MASKED_ROWS if scope is not None and scope.is_fast else _MASKED_ROWS_IN_REFERENCE
+        for start in range(0, len(tokens), size):
+            yield tokens[start : start + size]
+
+    def _real_step(self, tokens: Array) -> Step:
+        owners, firsts = np.unique(tokens // self._columns, return_index=True)
+        by_row = dict(zip(owners.tolist(), np.split(tokens, firsts[1:]), strict=True))
+        spans = []
+        if self._inputs.media:
+            for row, own in by_row.items():
+                start = self._sequences[row].computed
+                spans.append(Span(self._inputs.media[row], start, start + len(own)))
+        step = self._build(self._load(by_row, len(by_row)).rows(len(by_row)), len(tokens))
+        positions = self._positions[tokens]
+        media = step_media(spans, positions) if any(span.media for span in spans) else None
+        return step._replace(positions=self._on_device(positions), media=media)
+
+    def _masked_step(self, tokens: Array) -> Step:
+        """As in stock, a masked token sees the real ones before it, and none sees it.
+
+        So it takes the place of the last real token before it in a copy of its row, and is written to a spare slot.
+        """
+        slots = self._pages.spare[:, -self._columns :].ravel()[tokens]
+        window_slots = None
+        if self._cache.windows is not None:
+            self._cache.windows.cover((slots // self._cache.block_size).tolist())
+            window_slots = self._on_device(self._cache.window_slots(slots))
+        count, seen = len(self._sequences), self._real_before()[tokens]
+        whole = self._load(dict.fromkeys(range(count), tokens[:0]), count).rows(count)
+        owners = self._on_device(tokens // self._columns)
+        rows = Rows(whole.history[:1].expand(len(tokens), -1), *(field[owners] for field in whole[1:]))._replace(
+            computed=self._on_device(np.maximum(seen - 1, 0)), query_lens=self._on_device(np.minimum(seen, 1))
+        )
+        return self._build(rows, len(tokens))._replace(
+            token_ids=self._on_device(self._token_ids[tokens]),
+            positions=self._on_device(self._positions[tokens]),
+            slot_mapping=self._on_device(slots),
+            window_slots=window_slots,
+        )
+
+    def _load(self, by_row: Mapping[int, Array], all_rows: int) -> RowBuffers:
+        """Write a row for each of those sequences, to compute those tokens, and then padding."""
+        self._cache.prepare([Query(self._sequences[row], len(own)) for row, own in by_row.items() if len(own)])
+        buffers = self._core.runner.direct_rows(all_rows, max(self._pages.lengths))
+        for index, (row, own) in enumerate(by_row.items()):
+            kv, length = self._sequences[row], self._rope_lengths[row]
+            buffers.write_tokens(index, kv.computed, self._token_ids[own])
+            buffers.write_query(index, kv, kv.computed, len(own))
+            buffers.write(
+                index, lengths=length, prompt_lens=length, positions=self._positions[own[0]] if len(own) else 0
+            )
+            kv.computed += len(own)
+        for index in range(len(by_row), all_rows):
+            buffers.write_padding(index)
+        buffers.upload()
+        return buffers
+
+    def _build(self, rows: Rows, tokens: int) -> Step:
+        return build_step(rows, self._model.spec, self._cache.block_size, tokens)
+
+    def _real_before(self) -> Array:
+        """For each token, how many real ones its row has up to it."""
+        counts: Array = self._pages.mask.cumsum(1)[:, -self._columns :].ravel()
+        return counts
+
+    def _on_device(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._cache.device)

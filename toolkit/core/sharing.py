@@ -1,18 +1,17 @@
 """Each borrowed model has one core. Of the threads that generate on it, one runs the steps for all."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from graphswitch.eager.cpu import release_threads
 from graphswitch.graphs import idle
-from graphswitch.models.parts import Decoder
+from graphswitch.models.protocol import ModelSpec
+from graphswitch.models.side_table import kept_for
 
 from .core import EngineCore
 from .kv.kv_cache import KVCache
@@ -29,35 +28,17 @@ class SharedCore(EngineCore):
         leader: the thread that steps. It stays the same while it can, since each thread has its own OpenMP team.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
-        super().__init__(KVCache(decoder))
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(KVCache(spec))
         self.clients: dict[CoreClient, None] = {}
         self.leader: int | None = None
         idle.register(self)
         idle.trim()
 
 
-_cores: WeakKeyDictionary[nn.Module, dict[str, SharedCore]] = WeakKeyDictionary()
-_finding = threading.RLock()
-
-
-def _forget_other_threads() -> None:
-    global _finding
-    _cores.clear()
-    _finding = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_forget_other_threads)
-
-
-def core_of(model: nn.Module, decoder: Decoder, role: str = "target") -> SharedCore:
-    """It is kept off the model, and freed with it, or when its dtype, device or shape has changed."""
-    with _finding:
-        cores = _cores.setdefault(model, {})
-        if role not in cores or not cores[role].cache.suits(decoder):
-            cores.pop(role, None)
-            cores[role] = SharedCore(decoder)
-        return cores[role]
+def core_of(model: nn.Module, spec: ModelSpec, role: str = "target") -> SharedCore:
+    """The core is freed with the model, or when the model's dtype, device or shape has changed."""
+    return kept_for(model, ("core", role), lambda: SharedCore(spec), lambda core: core.cache.suits(spec))
 
 
 class CoreClient:
@@ -69,7 +50,7 @@ class CoreClient:
         self._signals: SimpleQueue[None] = SimpleQueue()
         self._is_waiting = self._has_followed = False
         self._callback_was_fast = True  # its caller's code was quick the last time
-        self._woken = 0.0
+        self._woken = 0.0  # when its requests last paused
 
     def run_until_paused(self, ahead: int, first: Callable[[], None] | None = None) -> None:
         """Give each request that many more tokens, or until it ends or needs its logits processed.
@@ -86,7 +67,10 @@ class CoreClient:
         if self.core.leader not in (None, self._thread):
             self._signal(waiting_too=False)
         while self._is_waiting:
-            self._lead() if self._may_lead() else self._follow()
+            if self._may_lead():
+                self._lead()
+            else:
+                self._follow()
         if not self._callback_was_fast and len(self.core.clients) > 1:  # the others would wait for this caller's code
             self._resign()
         for request in self.requests:
@@ -117,12 +101,17 @@ class CoreClient:
     def _lead(self) -> None:
         self._has_followed = False
         for other in list(self.core.clients):
-            while not other._is_waiting and other._callback_was_fast and other._thread != self._thread:
-                if other not in self.core.clients or (left := other._woken + _LINGER - time.perf_counter()) <= 0:
-                    break
-                with suppress(Empty):
-                    self._signals.get(timeout=left)
+            if other._thread != self._thread:
+                self._linger_for(other)
         self.core.in_turn(self._step)
+
+    def _linger_for(self, other: "CoreClient") -> None:
+        """Give another call's callback a moment to return, if it was quick the last time."""
+        while not other._is_waiting and other._callback_was_fast and other in self.core.clients:
+            if (left := other._woken + _LINGER - time.perf_counter()) <= 0:
+                return
+            with suppress(Empty):
+                self._signals.get(timeout=left)
 
     def _step(self) -> None:
         self._release_ready()
@@ -142,13 +131,16 @@ class CoreClient:
                 self.core.leader = None
 
     def _release_ready(self) -> None:
-        """Between steps: wake the calls whose requests have all paused, or one of which has failed."""
+        """Between steps, wake each call whose requests have all paused, or one of whose requests has failed."""
         for client in list(self.core.clients):
-            requests = client.requests
-            if client._is_waiting and (not any(r.is_runnable for r in requests) or any(r.error for r in requests)):
+            if client._is_waiting and client._is_ready():
                 client._woken, client._is_waiting = time.perf_counter(), False
                 if client is not self:
                     client._signals.put(None)
+
+    def _is_ready(self) -> bool:
+        has_failed = any(request.error for request in self.requests)
+        return has_failed or not any(request.is_runnable for request in self.requests)
 
     def _signal(self, waiting_too: bool) -> None:
         """Tell the leader to look again, or every call that waits."""

@@ -43,19 +43,28 @@ class Proposer(Protocol):
     def forget(self, request: Request) -> None: ...
 
 
+class _Evidence(NamedTuple):
+    """Counts of drafts, which fade with each step."""
+
+    accepted: float = 0.0
+    judged: float = 0.0
+
+
 @dataclass
 class _AcceptanceStats:
-    prospect: Prospect | None = None
-    evidence: dict[int, tuple[float, float]] = field(default_factory=dict)  # by kind: drafts accepted, drafts judged
+    prospect: Prospect | None = None  # for the step that is running
+    evidence: dict[int, _Evidence] = field(default_factory=dict)  # by the prospect's kind
 
 
 class Speculator:
     """Drafts as many tokens as are expected to pay, which may be none. No clock is read, so runs repeat."""
 
-    def __init__(self, proposer: Proposer, device: torch.device, most: int = MAX_DRAFTS, rule: str = "target") -> None:
+    def __init__(
+        self, proposer: Proposer, device: torch.device, max_drafts: int = MAX_DRAFTS, rule: str = "target"
+    ) -> None:
         self.proposer = proposer
-        self.backs_off = rule not in ("all", "none")  # those two are for measuring
-        self._most, self._token_cost = min(most, MAX_DRAFTS), _TOKEN_COST[device.type]
+        self._backs_off = rule not in ("all", "none")  # those two are for measuring
+        self._max_drafts, self._token_cost = min(max_drafts, MAX_DRAFTS), _TOKEN_COST[device.type]
         self._stats: dict[Request, _AcceptanceStats] = {}
         self._has_drafted = False
 
@@ -63,18 +72,23 @@ class Speculator:
         """The number of drafts that gives this request the most expected tokens for the step's cost."""
         stats = self._stats.setdefault(request, _AcceptanceStats())
         prospect = stats.prospect = self.proposer.prospect(request)
-        most = min(self._most, request.prompt_len + request.settings.max_new_tokens - len(request.tokens) - 1)
-        if prospect is None or not self.backs_off:
-            return 0 if prospect is None else most
-        accepted, judged = stats.evidence.get(prospect.kind, (0, 0))
-        chance = min((accepted + _PRIOR_WEIGHT * prospect.prior) / (judged + _PRIOR_WEIGHT), 0.999)
+        if prospect is None:
+            return 0
+        most = min(self._max_drafts, request.tokens_left - 1)
+        if not self._backs_off:
+            return most
+        evidence = stats.evidence.get(prospect.kind, _Evidence())
+        chance = min((evidence.accepted + _PRIOR_WEIGHT * prospect.prior) / (evidence.judged + _PRIOR_WEIGHT), 0.999)
         # In a full batch the weights are shared already, and a draft costs nearly as much as a real token.
         cost = self.proposer.cost + self._token_cost * step_tokens / (1 + self._token_cost * (step_tokens - 1))
-        best, best_gain = int(most > 0 and prospect.first is None and not self._has_drafted), 1.0
-        for count in range(1, most + 2, 2):  # a request's rows then fill a bucket
-            gain = (1 - chance ** (min(count, most) + 1)) / (1 - chance) / (1 + _OVERHEAD + cost * count)
-            if gain > best_gain:
-                best, best_gain = min(count, most), gain
+        best, best_gain = 0, 1.0
+        if most > 0 and prospect.first is None and not self._has_drafted:  # only a draft can give it any evidence
+            best = 1
+        for padded in range(1, most + 2, 2):  # a request's rows then fill a bucket
+            count = min(padded, most)
+            expected_tokens = (1 - chance ** (count + 1)) / (1 - chance)
+            if (gain := expected_tokens / (1 + _OVERHEAD + cost * padded)) > best_gain:
+                best, best_gain = count, gain
         return best
 
     def learn(self, request: Request, accepted: int) -> None:
@@ -83,12 +97,13 @@ class Speculator:
         if stats is None or stats.prospect is None:
             return
         prospect, stats.prospect = stats.prospect, None
-        self._has_drafted |= bool(request.drafts)
-        judged = min(accepted + 1, len(request.drafts))
-        if not request.drafts and prospect.first is not None:
-            accepted, judged = prospect.first == request.tokens[-1], 1
-        earlier, fade = stats.evidence.get(prospect.kind, (0, 0)), _FADE if judged else _IDLE_FADE
-        stats.evidence[prospect.kind] = earlier[0] * fade + accepted, earlier[1] * fade + judged
+        judged = min(accepted + 1, len(request.drafts))  # drafts after a rejected one say nothing
+        if request.drafts:
+            self._has_drafted = True
+        elif prospect.first is not None:  # the draft that was not made can be judged all the same
+            accepted, judged = int(prospect.first == request.tokens[-1]), 1
+        earlier, fade = stats.evidence.get(prospect.kind, _Evidence()), _FADE if judged else _IDLE_FADE
+        stats.evidence[prospect.kind] = _Evidence(earlier.accepted * fade + accepted, earlier.judged * fade + judged)
 
     def forget(self, request: Request) -> None:
         self._stats.pop(request, None)

@@ -11,18 +11,22 @@ from graphswitch.ops.runtime.integers import round_up
 _LARGE_GPU = 36 * 2**30  # bytes
 
 
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 class StepSizes(NamedTuple):
     """Every size is a power of two.
 
     Attributes:
         prefill_tokens: the most prompt tokens in a step, by default.
-        least_rows: that a batch has room for, so that it need not move as requests join.
+        min_rows: that a batch has room for, so that it need not move as requests join.
         shortest_history, growth: a batch's history is the first, times the second as often as needed.
         token_step: the least difference between padded counts of tokens, or 0 if steps with prompts are not padded.
     """
 
     prefill_tokens: int = 512
-    least_rows: int = 64
+    min_rows: int = 64
     shortest_history: int = 128
     growth: int = 2
     token_step: int = 0
@@ -40,7 +44,7 @@ class StepSizes(NamedTuple):
         Four sizes lie between each two powers of two, and each has room for one more token in every row.
         """
         tokens = max(tokens - rows, 1)
-        step = max(self.token_step, (1 << (tokens - 1).bit_length()) // 8)
+        step = max(self.token_step, next_power_of_two(tokens) // 8)
         return round_up(tokens, step) + rows
 
 

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -43,10 +44,13 @@ def text(name: str, value: Any, longest: int) -> str:
 
 def listed(name: str, values: Any, most: int) -> tuple[Any, ...]:
     """None is an empty list."""
-    values = values.tolist() if hasattr(values, "tolist") else () if values is None else values
+    if values is None:
+        return ()
+    if hasattr(values, "tolist"):
+        values = values.tolist()
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, but is {reprlib.repr(values)}")
-    items = tuple(item for _, item in zip(range(most + 1), values, strict=False))
+    items = tuple(islice(values, most + 1))
     if len(items) > most:
         raise ValueError(f"{name} has more than the limit of {most:,} entries")
     return items

@@ -1,5 +1,6 @@
 """An engine's requests in its core, one step at a time. It has no thread or lock of its own."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from graphswitch.core.speculation import Speculator
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs import idle
 from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.protocol import Model
 from graphswitch.ops.runtime.report import Report
 from graphswitch.ops.runtime.scope import Scope, innermost
 from graphswitch.switch.scopes import new_scope
@@ -27,7 +29,7 @@ from .weight_watch import WeightsChanged, WeightWatch, settled_marks
 class Models(NamedTuple):
     """The model and its draft model, as they were when a request came."""
 
-    target: LoadedModel
+    target: Model
     drafter: LoadedModel | None = None
 
 
@@ -55,15 +57,15 @@ class EngineClient:
         self._cores: dict[str, EngineCore] = {}
         self._speculators: dict[tuple[bytes, bytes | None], Speculator] = {}  # by the models' structures
         self._mode = ModeConfig("eager")
-        self._history: tuple[int, ...] = 0, 0, 0  # the last three of `Stats`, from cores that have been replaced
+        self._earlier_counts = Counter(steps=0, preemptions=0, reused_tokens=0)  # of cores that have been dropped
 
     @property
     def stats(self) -> Stats:
-        running, in_use, history = 0, 0, self._history
+        running, in_use, counts = 0, 0, self._earlier_counts.copy()
         if (core := self._cores.get("target")) is not None:
             running, in_use = len(core.scheduler.running), core.cache.pool.in_use
-            history = tuple(map(sum, zip(history, core.scheduler.counts.values(), strict=True)))
-        return Stats(running, max(len(self.states) - running, 0), in_use, self._config.num_blocks, *history)
+            counts.update(core.scheduler.counts)
+        return Stats(running, max(len(self.states) - running, 0), in_use, self._config.num_blocks, **counts)
 
     def add(self, states: Sequence[RequestState], models: Models, mode: ModeConfig) -> None:
         self._switch(mode)
@@ -75,9 +77,10 @@ class EngineClient:
             values = models.target.values()
             for state in states:
                 state.values = values
-                state.request.bind(models.target, self._scope(state.reports)).speculator = speculator
+                state.request.bind(models.target, self._scope(state.reports))
+                state.request.speculator = speculator
                 if state.request.matcher is None:  # it has come from another rank
-                    state.request.matcher = self._grammars.new_matcher(state.request, models.target.decoder.vocab)
+                    state.request.matcher = self._grammars.new_matcher(state.request, models.target.spec.vocab)
             core.add([state.request for state in states], self._config.prefix_cache, values)
         except Exception as error:
             for state in states:
@@ -107,26 +110,32 @@ class EngineClient:
             self._pass_on(state, partial(self._take, state, core))
         return next((request.error for request in requests if request.error is not None), None)
 
-    def warm_up(self, models: Models, mode: ModeConfig, most_rows: int, longest: int, report: Report) -> None:
+    def warm_up(self, models: Models, mode: ModeConfig, max_rows: int, longest: int, report: Report) -> None:
         token = innermost.set(self._scope([report], mode))
         try:
             drafts = self._config.draft_tokens
-            self._core("target", models.target).warm_up(models.target, most_rows, longest, drafts)
+            self._core("target", models.target).warm_up(models.target, max_rows, longest, drafts)
             if models.drafter is not None:
-                self._core("draft", models.drafter).warm_up(models.drafter, most_rows, longest + drafts)
+                self._core("draft", models.drafter).warm_up(models.drafter, max_rows, longest + drafts)
         finally:
             innermost.reset(token)
 
     def abandon(self, jobs: Sequence[Job], error: BaseException) -> None:
         """After a failure at any point, fail these unfinished jobs and start again with no cache."""
-        self._history, self._cores, self._speculators = self.stats[-3:], {}, {}
-        self.states, self._by_request = {}, {}
+        self._drop_cores()
+        self.states, self._by_request, self._speculators = {}, {}, {}
         self._watch.forget()
         for job in jobs:
             self._deliver(job, error_piece(job.id, error), error)
 
     def free(self) -> None:
-        self._history, self._cores, self._reload = self.stats[-3:], {}, None
+        self._drop_cores()
+        self._reload = None
+
+    def _drop_cores(self) -> None:
+        cores, self._cores = self._cores, {}
+        if "target" in cores:
+            self._earlier_counts.update(cores["target"].scheduler.counts)
 
     def _after_a_write(self, core: EngineCore) -> list[RequestState]:
         """Requests that have given nothing yet start again on the new weights, and the rest fail. Returns both."""
@@ -141,7 +150,8 @@ class EngineClient:
         core.abort([state.request for state in again])
         try:
             assert self._reload is not None
-            marks = settled_marks((models := self._reload()).target)
+            models = self._reload()
+            marks = settled_marks(models.target)
         except Exception as error:
             for state in again:
                 self._fail(state, error)
@@ -162,22 +172,22 @@ class EngineClient:
         scope.report_to([*reports, self._report])
         return scope
 
-    def _core(self, role: str, model: LoadedModel) -> EngineCore:
+    def _core(self, role: str, model: Model) -> EngineCore:
         core, config = self._cores.get(role), self._config
-        if core is not None and core.cache.suits(model.decoder):
+        if core is not None and core.cache.suits(model.spec):
             return core
         if core is not None and core.scheduler.requests:
             raise ValueError(
                 "the model's dtype, device or shape has changed while requests are in flight; wait for them"
             )
         if role == "target":
-            self._history, self._cores = self.stats[-3:], {}
-            cache = KVCache(model.decoder, config.block_size, config.num_blocks)
+            self._drop_cores()
+            cache = KVCache(model.spec, config.block_size, config.num_blocks)
             core = EngineCore(cache, config.scheduler, config.rule, retries=config.group_idle_blocks is None)
             if config.reserves_all:
                 cache.reserve(config.num_blocks, min(config.scheduler.max_batch_size, config.num_blocks), for_good=True)
         else:
-            core = EngineCore(KVCache(model.decoder), retries=False)
+            core = EngineCore(KVCache(model.spec), retries=False)
         self._cores[role] = core
         if config.group_idle_blocks is None:
             idle.register(core)
@@ -192,9 +202,9 @@ class EngineClient:
         if config.draft_tokens and key not in self._speculators:
             proposer: PromptLookup | DraftModel = PromptLookup()
             if drafter is not None:
-                proposer = DraftModel(drafter, self._core("draft", drafter), target.decoder)
+                proposer = DraftModel(drafter, self._core("draft", drafter), target)
                 proposer.cost = config.draft_cost or proposer.cost
-            self._speculators[key] = Speculator(proposer, target.decoder.device, config.draft_tokens, config.rule.name)
+            self._speculators[key] = Speculator(proposer, target.spec.device, config.draft_tokens, config.rule.name)
         return self._speculators.get(key)
 
     def _take(self, state: RequestState, core: EngineCore) -> Piece | None:
@@ -214,16 +224,18 @@ class EngineClient:
         try:
             piece = next_piece()
             result = state.result(piece.finish_reason) if piece is not None and piece.finish_reason else None
-            if result is not None and state.request.last_step:
+            if result is not None and state.request.scheduling.last_step:
                 self._watch.check_values(state)
         except BaseException as error:  # `tokenizers` panics with one that is no Exception
             if isinstance(error, WeightsChanged):
                 self._cores["target"].scheduler.prefixes.forget()
             self._fail(state, error)
             return
-        if piece is not None and result is None:
+        if piece is None:
+            return
+        if result is None:
             self._deliver(state.job, piece, None)
-        elif piece is not None:
+        else:
             self._end(state, piece, result)
 
     def _fail(self, state: RequestState, error: BaseException) -> None:

@@ -81,7 +81,8 @@ class IncrementalDetokenizer:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.has_stopped, self._held = True, ""
             return text[: min(found)].translate(_WITHOUT_MARKS)
-        starts = range(len(text) if self._stops and not is_last else 0)
-        safe = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        safe = len(text)  # up to the first place where a stop string may be beginning
+        if self._stops and not is_last:
+            safe = next((at for at in range(safe) if any(stop.startswith(text[at:]) for stop in self._stops)), safe)
         self._held = text[safe:]
         return text[:safe].translate(_WITHOUT_MARKS)

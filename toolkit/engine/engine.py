@@ -1,6 +1,5 @@
 """`gs.Engine`: checks requests in the caller's thread, and hands them to its core."""
 
-import itertools
 import os
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -13,42 +12,30 @@ import torch
 from torch import Tensor
 
 from graphswitch.checkpoints.identity import refusing_changes
-from graphswitch.choices import checked_mode, mode_from_environment
+from graphswitch.choices import checked_mode
 from graphswitch.core.grammar_matcher import MaskBudget
 from graphswitch.core.kv.kv_cache import BLOCK_SIZE
-from graphswitch.core.request import Request
-from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.core.speculation import MAX_DRAFTS, AcceptanceRule
-from graphswitch.core.step_sizes import is_async_device
-from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.models.quantised.quantising import checked_quantisation
 from graphswitch.ops.runtime.report import Report
-from graphswitch.ops.runtime.scope import active_scope
-from graphswitch.switch import scopes
 from graphswitch.switch.warm_up import MAX_ROWS, check_sizes
+from graphswitch.switch.ways import way_in_engine
 
 from . import checks, options
-from .chat.prompt import chat_prompt
 from .chat.tools import read_tools
 from .chat.turn import ChatStream, ChatTurn, prepare_chat
-from .client import EngineClient, Models
-from .config import EngineConfig, ModeConfig
+from .client import Models
 from .delivery.job import Job, Stream
 from .delivery.logit_files import LogitFiles
 from .delivery.output_queue import OutputQueue, Producer
 from .delivery.results import Result, Stats
-from .engine_thread import EngineThread
-from .loader import ModelLoader, way_of
+from .frontend import Frontend, ModeChoice
+from .loader import ModelLoader
 from .parallel.joining import agreed, join
 from .parallel.ranks import RANK_TIMEOUT, rank_and_world_size
-from .parallel.replica import Replica
-from .parallel.router import Router
-from .parallel.worker import Worker
 from .params import SamplingParams
-from .processed import ids_in, media_in
-from .prompts import PrivateTokenizer, Prompt, as_list, encode, is_conversation, is_processor_output
-from .request_state import RequestState
-from .requests import checked_params, context_of, new_request
+from .prompts import Prompt, as_list
+from .requests import checked_params, context_of
 
 _MAX_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
 
@@ -112,51 +99,46 @@ class Engine:
     ) -> None:
         self.rank = 0 if tensor_parallel is None else rank_and_world_size()[0]
         # First, so that the reader learns of a failure to load.
-        self._producer = None if deliver_to is None or self.rank else Producer(deliver_to)
+        producer = None if deliver_to is None or self.rank else Producer(deliver_to)
         with ExitStack() as on_error:
-            if self._producer is not None:
-                on_error.callback(self._producer.close, has_ended=False)
-            self._mode = None if mode is None else checked_mode(mode)
-            self._strict, self._invariant = checks.flag("strict", strict), checks.flag("invariant", invariant)
-            self.report = Report(self._mode_config().mode)
-            most_rows = checks.integer("max_batch_size", max_batch_size, 1)
-            chunk = 0 if max_prefill_tokens is None else checks.integer("max_prefill_tokens", max_prefill_tokens, 1)
-            checks.flag("prefix_cache", prefix_cache)
-            block_size = checks.integer("block_size", block_size, 1, 4096)
-            num_blocks = None if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24)
-            drafts = checks.integer("draft_tokens", draft_tokens, 1, MAX_DRAFTS)
-            if speculate is None:
-                drafts = 0
-            rule = options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop)
-            self._quantisation = rounding = checked_quantisation(quantize, quantize_cache)
+            if producer is not None:
+                on_error.callback(producer.close, has_ended=False)
+            named_mode = None if mode is None else checked_mode(mode)
+            choice = ModeChoice(named_mode, checks.flag("strict", strict), checks.flag("invariant", invariant))
+            first_mode = choice.for_caller()
+            config = options.checked_config(
+                max_batch_size=max_batch_size,
+                max_prefill_tokens=max_prefill_tokens,
+                block_size=block_size,
+                num_blocks=num_blocks,
+                prefix_cache=prefix_cache,
+                draft_tokens=draft_tokens,
+                speculates=speculate is not None,
+                rule=options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop),
+            )
+            quantisation = checked_quantisation(quantize, quantize_cache)
             if speculate is None and verify_rule is not None:
                 raise ValueError("verify_rule needs speculate; give it, or leave it out")
             if tensor_parallel is None and rank_timeout != RANK_TIMEOUT:
                 raise ValueError("rank_timeout needs tensor_parallel; give it, or leave it out")
+
+            place, ranks_on_machine = None, 1
             if (ranks := join(tensor_parallel, rank_timeout, device)) is not None:
                 on_error.callback(ranks.close)
-                device = ranks.device
+                device, place, ranks_on_machine = ranks.device, ranks.place, ranks.neighbours
             with nullcontext() if ranks is None else ranks.together(), refusing_changes(model):
-                loader = ModelLoader(
-                    model, tokenizer, speculate, device, dtype, rounding, ranks.place if ranks else None
-                )
+                loader = ModelLoader(model, tokenizer, speculate, device, dtype, quantisation, place)
                 models = loader.read()
-                way_of(models.target, self._mode_config().invariant)
-                neighbours = ranks.neighbours if ranks else 1
-                limit = options.pool_size(models.target.decoder, block_size, num_blocks, neighbours)
-            decoder, is_capturing = models.target.decoder, self._mode_config().traits.captures
-            scheduler = SchedulerConfig(most_rows, chunk)
-            captures = is_capturing and is_async_device(decoder.device) and decoder.foreign is None
-            reserves_all = captures or num_blocks is not None
-            config = EngineConfig(scheduler, prefix_cache, block_size, limit, reserves_all, drafts, rule)
+                way_in_engine(models.target, first_mode.invariant)  # which raises if no request could run
+                config = options.fitted_config(config, models.target, first_mode, ranks_on_machine)
             if ranks is not None:
-                config = agreed(ranks, config, models, quantisation=rounding, tokenizer=loader.tokenizer is not None)
+                config = agreed(
+                    ranks, config, models, quantisation=quantisation, tokenizer=loader.tokenizer is not None
+                )
             on_error.pop_all()
-        self._loader: ModelLoader | None = loader
-        self._config, self._ranks = config, ranks
-        self._ids = itertools.count()
-        self._start_backend()
-        if captures and not self.rank:
+        self.report = Report(first_mode.mode)
+        self._frontend = Frontend(loader, config, choice, self.report, ranks, producer)
+        if self.rank == 0 and options.captures_at_start(models.target, first_mode):
             self._capture_ahead(models)
 
     @property
@@ -166,32 +148,32 @@ class Engine:
     @property
     def mode(self) -> str:
         """The mode of the next step. It may be set while requests are in flight, or to None to follow the caller."""
-        return self._backend.mode_config.mode
+        return self._frontend.backend.mode_config.mode
 
     @mode.setter
     def mode(self, name: str | None) -> None:
-        self._mode = None if name is None else checked_mode(name)
-        self._follow_caller()
+        self._frontend.choice = self._frontend.choice._replace(mode=None if name is None else checked_mode(name))
+        self._frontend.follow_caller()
 
     @property
     def stats(self) -> Stats:
-        return self._backend.stats
+        return self._frontend.backend.stats
 
     @property
     def context_length(self) -> int:
         """The most tokens in a request, prompt and output together."""
-        return context_of(self._open().read().target.decoder)
+        return context_of(self._open().read().target.spec)
 
     @property
     def problem(self) -> str | None:
         """Why a request would get no answer now, if so."""
-        return "the engine is closed" if self._loader is None else self._request_backend().problem
+        return "the engine is closed" if self._frontend.is_closed else self._frontend.request_backend().problem
 
     @property
     def lossy_rule(self) -> AcceptanceRule | None:
         """The `verify_` options and `one_step_stop`, if they can make an output differ from plain decoding's."""
-        rule = self._config.rule
-        return rule if rule.one_step_stop or (self._config.draft_tokens and rule.name != "target") else None
+        rule, speculates = self._frontend.config.rule, self._frontend.config.draft_tokens > 0
+        return rule if rule.one_step_stop or (speculates and rule.name != "target") else None
 
     def generate(
         self,
@@ -206,7 +188,7 @@ class Engine:
             params: one for all, or one for each.
             save_logits: a folder for `logits_<step>.pth`, which has a row for each prompt that got that far.
         """
-        self._request_backend()
+        self._frontend.request_backend()
         prompts = as_list(prompts)
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -214,23 +196,26 @@ class Engine:
         models, requests = self._open().read(), []
         for index, (prompt, its) in enumerate(zip(prompts, each, strict=True)):
             try:
-                requests.append(self._request(prompt, its, models))
+                requests.append(self._frontend.check(prompt, its, models))
             except (TypeError, ValueError) as error:
-                raise (type(error)(f"prompts[{index}]: {error}") if len(prompts) > 1 else error) from None
+                if len(prompts) == 1:
+                    raise error from None
+                raise type(error)(f"prompts[{index}]: {error}") from None
         with ExitStack() as stack:
             files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
-            states = self._states_of(requests)
+            states = self._frontend.new_states(requests)
             for index, state in enumerate(states):
                 state.send_logits_to(None if files is None else partial(files.add, index))
             jobs, has_started = [state.job for state in states], False
             try:
-                self._start(states, models)
+                self._frontend.start(states, models)
                 has_started = True
                 return [job.result() for job in jobs]
             finally:
                 for job in jobs:
                     job.cancel()
-                wait_for([job._future for job in jobs if has_started])
+                if has_started:
+                    wait_for([job._future for job in jobs])
 
     def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, *, on_logits: Callable[[Tensor], None] | None = None
@@ -240,11 +225,11 @@ class Engine:
         Args:
             on_logits: is called on the engine's thread with the logits [vocab] of each new token.
         """
-        self._request_backend()
+        self._frontend.request_backend()
         models = self._open().read()
-        [state] = self._states_of([self._request(prompt, params, models)])
+        [state] = self._frontend.new_states([self._frontend.check(prompt, params, models)])
         state.send_logits_to(on_logits)
-        self._start([state], models)
+        self._frontend.start([state], models)
         return state.job
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
@@ -286,10 +271,10 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> ChatTurn:
         """What `chat` would ask for, without starting it."""
-        self._request_backend()
+        self._frontend.request_backend()
         loader, offered = self._open(), read_tools(tools, tool_choice, parallel_tool_calls)
-        decoder = loader.read().target.decoder
-        return prepare_chat(loader, decoder, messages, checked_params(params), offered, chat_template_kwargs)
+        spec = loader.read().target.spec
+        return prepare_chat(loader, spec, messages, checked_params(params), offered, chat_template_kwargs)
 
     def stream_group(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, check: Callable[[], None] | None = None
@@ -305,22 +290,22 @@ class Engine:
             raise ValueError("params is empty; give at least one gs.SamplingParams")
         models, requests = self._open().read(), []
         for prompt in as_list(prompts):
-            first, first_params = self._request(prompt, params[0], models, check)
-            others = [self._request(first.tokens, each, models) for each in params[1:]]
-            for request, _ in others:
-                request.media = first.media
-            requests += [(first, first_params), *others]
-        states, budget = self._states_of(requests), MaskBudget()
+            first = self._frontend.check(prompt, params[0], models, check)
+            others = [self._frontend.check(first.request.tokens, each, models) for each in params[1:]]
+            for other in others:
+                other.request.media = first.request.media
+            requests += [first, *others]
+        states, budget = self._frontend.new_states(requests), MaskBudget()
         for request, _ in requests:
-            request.caller = 1 + states[0].job.id
-            if request.matcher is not None and self._ranks is None:  # ranks must agree, and their clocks would not
+            request.options.caller = 1 + states[0].job.id
+            if request.matcher is not None and self._frontend.ranks is None:  # ranks' clocks would not agree
                 request.matcher.budget = budget
-        self._start(states, models)
+        self._frontend.start(states, models)
         return [Stream(state.job) for state in states]
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Prompt:
         """Raise what `submit` would, without starting it. Returns the token ids, or a prompt with images as it is."""
-        request, _ = self._request(prompt, params, self._open().read())
+        request, _ = self._frontend.check(prompt, params, self._open().read())
         return array("i", request.tokens) if request.media is None else prompt
 
     def token_offsets(self, text: str) -> list[int]:
@@ -330,7 +315,7 @@ class Engine:
     def token_speller(self) -> Callable[[int], bytes]:
         """A function that gives a token's own bytes, which may be part of a character."""
         loader = self._open()
-        vocabulary = loader.grammars.vocabulary(loader.read().target.decoder.vocab, loader.end_ids)
+        vocabulary = loader.grammars.vocabulary(loader.read().target.spec.vocab, loader.end_ids)
         return lru_cache(maxsize=4096)(lambda id_: bytes(vocabulary.decode_bytes([id_])))
 
     def warm_up(self, *, max_batch_size: int | None = None, max_length: int = 2048) -> Report:
@@ -340,12 +325,14 @@ class Engine:
             max_batch_size: the most requests in a step; by default the engine's, up to 64.
             max_length: the most tokens in a request, prompt and output together.
         """
-        most_rows = min(self._config.scheduler.max_batch_size, MAX_ROWS) if max_batch_size is None else max_batch_size
-        check_sizes(most_rows, max_length)
-        backend, models = self._request_backend(), self._open().read()
-        self._follow_caller()
-        longest = min(max_length, models.target.decoder.context or max_length)
-        backend.warm_up(models, most_rows, longest, report := Report(self.mode))
+        if max_batch_size is None:
+            max_batch_size = min(self._frontend.config.scheduler.max_batch_size, MAX_ROWS)
+        check_sizes(max_batch_size, max_length)
+        backend, models = self._frontend.request_backend(), self._open().read()
+        self._frontend.follow_caller()
+        longest = min(max_length, models.target.spec.context or max_length)
+        report = Report(self.mode)
+        backend.warm_up(models, max_batch_size, longest, report)
         return report
 
     def close(self, wait: bool = False) -> None:
@@ -353,117 +340,24 @@ class Engine:
 
         On a rank other than 0, wait until rank 0 has done so. If a rank is lost first, raise ConnectionError.
         """
-        self._close(wait, has_ended=True)
+        self._frontend.close(wait, has_ended=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._close(wait=False, has_ended=kind is None)
+        self._frontend.close(wait=False, has_ended=kind is None)
 
-    def _start_backend(self) -> None:
-        send = None if self._producer is None else self._producer.send
-        self._process = os.getpid()
-        self._backend: EngineThread | Router | Worker
-        if self._ranks is None:
-            client = EngineClient(self._config, self.report, self._open().grammars, send, self._open().read)
-            self._backend = EngineThread(client, self._mode_config())
-            return
-        client = EngineClient(self._config, self.report, self._open().grammars)
-        replica = Replica(self._ranks, client, self._open().read(), self.tokenizer, self._mode_config())
-        self._backend = Worker(replica) if self.rank else Router(replica, self._config.scheduler.max_batch_size, send)
+    def _open(self) -> ModelLoader:
+        return self._frontend.loader()
 
     def _capture_ahead(self, models: Models) -> None:
         """Warm up for every length that fits the context and the cache, so that no request waits for a capture."""
-        config = self._config
-        longest = min(context_of(models.target.decoder), config.num_blocks * config.block_size) - 1
+        config = self._frontend.config
+        rows = min(config.scheduler.max_batch_size, _MAX_AHEAD)
+        length = min(context_of(models.target.spec), config.num_blocks * config.block_size) - 1
         try:
-            self._request_backend().warm_up(
-                models, min(config.scheduler.max_batch_size, _MAX_AHEAD), longest, Report(self.mode)
-            )
+            self._frontend.request_backend().warm_up(models, rows, length, Report(self.mode))
         except BaseException:
-            self._close(wait=False, has_ended=False)
+            self._frontend.close(wait=False, has_ended=False)
             raise
-
-    def _open(self) -> ModelLoader:
-        """Raises if the engine is closed. In the child of a fork, it first starts a backend of the child's own."""
-        if (loader := self._loader) is None:
-            raise RuntimeError("this engine is closed; make a new one")
-        if self._process != os.getpid():  # the child of a fork has neither the engine's thread nor its locks
-            if self._ranks is not None:
-                raise RuntimeError("an engine with tensor_parallel cannot be used in a forked process")
-            loader.encoder = PrivateTokenizer(loader.tokenizer)
-            self._start_backend()
-        return loader
-
-    def _request_backend(self) -> EngineThread | Router:
-        """Raises on a rank that takes no requests."""
-        if isinstance(self._backend, Worker):
-            raise RuntimeError(
-                f"this is rank {self.rank}, but only rank 0 takes requests; make them under `if engine.rank == 0:`"
-            )
-        return self._backend
-
-    def _close(self, wait: bool, has_ended: bool) -> None:
-        if self._loader is not None:
-            self._open()
-            if isinstance(self._backend, Worker) and not has_ended:
-                self._backend.abandon()
-            else:
-                self._backend.close(wait)
-            if isinstance(self._backend, EngineThread):
-                self._backend.client.free()
-            self._loader = None
-            if self._producer is not None:
-                self._producer.close(has_ended)
-
-    def _mode_config(self) -> ModeConfig:
-        scope = active_scope()
-        select_instruction_set()
-        mode = self._mode or (mode_from_environment() if scope is None else scope.mode)
-        mode = scope.observer.mode if scope is not None and scope.observer is not None else mode
-        strict, invariant = (False, False) if scope is None else (scope.strict, scope.invariant)
-        return ModeConfig(mode, self._strict or strict, self._invariant or invariant)
-
-    def _follow_caller(self) -> None:
-        self._backend.mode_config = self._mode_config()
-        self.report._mode = self.mode
-
-    def _request(
-        self, prompt: Any, params: Any, models: Models, check: Callable[[], None] | None = None
-    ) -> tuple[Request, SamplingParams]:
-        params = checked_params(params)
-        if params.logits_processors and self._ranks is not None:
-            raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
-        loader, decoder = self._open(), models.target.decoder
-        if is_conversation(prompt):
-            prompt = chat_prompt(loader.encoder, prompt, context_of(decoder), loader.processor).inputs
-        ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(decoder))
-        request = new_request(ids, params, loader, decoder, self._config)
-        if is_processor_output(prompt):
-            with scopes.mode(self._mode_config().mode):
-                request.media = media_in(prompt, ids, loader.towers if self._ranks is None else None, decoder, check)
-        return request, params
-
-    def _states_of(self, requests: Sequence[tuple[Request, SamplingParams]]) -> list[RequestState]:
-        scope, states = active_scope(), []
-        options.check_scope(scope, self._quantisation)
-        for request, params in requests:
-            if params.seed is None and params.temperature:
-                request.seed = int(torch.randint(2**62, (), device="cpu"))
-            if scope is not None and scope.prefix_cache is False:
-                request.salt = None
-            job, reports = Job(next(self._ids), self._request_backend().cancel), () if scope is None else scope.reports
-            states.append(RequestState(job, request, params, self.tokenizer, reports))
-        return states
-
-    def _start(self, states: Sequence[RequestState], models: Models) -> None:
-        self._follow_caller()
-        marks = models.target.marks()
-        for state in states:
-            state.marks = marks
-        way, reasons = way_of(models.target, self._mode_config().invariant)
-        self._request_backend().submit(states, models)
-        for report in (self.report, *(() if (scope := active_scope()) is None else scope.reports)):
-            report.accelerated += 1
-            report._note_way(way, reasons)

@@ -21,10 +21,12 @@ from .delivery.job import Job
 from .delivery.results import Stats
 from .request_state import RequestState
 
-MAX_STEP_SECONDS = 120.0  # seconds, after which an engine counts as stuck
+MAX_STEP_SECONDS = 120.0  # after which an engine counts as stuck
 
 
 class EngineThread:
+    """The backend of an engine that has no other ranks."""
+
     def __init__(self, client: EngineClient, mode: ModeConfig) -> None:
         self.client, self.mode_config = client, mode
         self.arrivals: list[tuple[Sequence[RequestState], Models]] = []
@@ -52,14 +54,15 @@ class EngineThread:
     def submit(self, states: Sequence[RequestState], models: Models) -> None:
         with self._lock:
             self._wake()
-            self.arrivals += [(states, models)] if states else []
+            if states:
+                self.arrivals.append((states, models))
 
-    def warm_up(self, models: Models, most_rows: int, longest: int, report: Report) -> None:
+    def warm_up(self, models: Models, max_rows: int, longest: int, report: Report) -> None:
         done: Future[None] = Future()
 
         def task() -> None:
             try:
-                self.client.warm_up(models, self.mode_config, most_rows, longest, report)
+                self.client.warm_up(models, self.mode_config, max_rows, longest, report)
                 done.set_result(None)
             except BaseException as error:
                 done.set_exception(error)
@@ -84,7 +87,8 @@ class EngineThread:
             raise RuntimeError("this engine is closed; make a new one")
         if self._thread is None or not self._thread.is_alive():
             self._last_turn = time.monotonic()
-            (thread := threading.Thread(target=self._run, name="graphswitch engine", daemon=True)).start()
+            thread = threading.Thread(target=self._run, name="graphswitch engine", daemon=True)
+            thread.start()
             self._thread = thread
 
     def _run(self) -> None:
@@ -126,7 +130,9 @@ class EngineThread:
             self.client.cancel(id_)
         for states, models in arrivals:
             self.client.add(states, models, self.mode_config)
-        for id_ in list(self.client.states) if self._drops_all else cancelled:
+        if self._drops_all:
+            cancelled = list(self.client.states)
+        for id_ in cancelled:
             self.client.cancel(id_)
         return True
 

@@ -79,7 +79,7 @@ class Grammars:
 
         end_ids = request.settings.model_end_ids
         vocabulary, (last_key, matcher) = self.vocabulary(vocab, end_ids), self._compiled
-        if (key := (vocabulary, request.salt, grammar)) != last_key:
+        if (key := (vocabulary, request.options.salt, grammar)) != last_key:
             limits = _limits_for(grammar)
             matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
             if not (trial := GrammarMatcher(matcher, vocab, end_ids)).mask_after([]).any():

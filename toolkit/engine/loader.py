@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,30 +16,27 @@ from graphswitch.checkpoints.loading import (
     chosen_dtype,
     copied_out_of_files,
     gguf_file,
-    load_model,
     load_tokenizer,
     loading,
-    method_of,
     read_config,
 )
-from graphswitch.checkpoints.shard import is_read_by_us, load_shard
 from graphswitch.graphs.identity import placement
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.models import internals
-from graphswitch.models.architectures.multimodal import Multimodal
-from graphswitch.models.foreign import FOREIGN, ForeignModel, read_foreign
+from graphswitch.models.foreign import ForeignModel
 from graphswitch.models.inspection.adapters import check_adapters, unwrapped
-from graphswitch.models.inspection.registry import DESCRIPTIONS, read_model
 from graphswitch.models.inspection.snapshot import Snapshot
-from graphswitch.models.loaded import BorrowedForeign, LoadedModel, load
+from graphswitch.models.loaded import LoadedModel, load
 from graphswitch.models.parts import Decoder, Mxfp4
-from graphswitch.models.quantised.quantising import quantised, rounding_of, with_cache
+from graphswitch.models.protocol import Model
+from graphswitch.models.quantised.quantising import quantised
 from graphswitch.models.sharding import Place
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Packed, Quantised
 from graphswitch.ops.runtime.scope import Quantisation
-from graphswitch.switch.swapped.engine_model import OwnCode, read_own_code
+from graphswitch.switch.swapped.engine_model import OwnCodeModel
+from graphswitch.switch.ways import model_for_engine
 
+from .by_name import foreign_model, open_drafter, open_model
 from .client import Models
 from .grammars import Grammars
 from .processed import towers_of
@@ -69,55 +66,50 @@ class ModelLoader:
         quantisation: Quantisation,
         place: Place | None = None,
     ) -> None:
+        _check_arguments(model, speculate, has_placement=device is not None or dtype is not None, place=place)
         self.is_borrowed = not isinstance(model, _Name)
-        if not isinstance(model, _Name | nn.Module | ForeignModel):
-            raise TypeError(
-                f"model must be a loaded model, a Hugging Face name or a folder, not {type(model).__name__}"
-            )
-        if place is not None and (self.is_borrowed or isinstance(speculate, nn.Module)):
-            raise ValueError("with tensor_parallel, each rank loads for itself; give models by name or folder")
-        if self.is_borrowed and (device is not None or dtype is not None):
-            raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
-        if not isinstance(speculate, _Name | nn.Module | None):
-            raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
-        self._given: Any = model
-        model = unwrapped(model)
-        self.model: Any = model
-        self._quantisation = Quantisation(cache=quantisation.cache)
-        self._target: LoadedModel | None = None  # these two are kept for a model that is ours
-        self._drafter: LoadedModel | None = None
-        self._own_code: tuple[Snapshot, LoadedModel] | None = None  # of a borrowed model with no built-in support
-        self._rounding = rounding_of(quantisation.weights)
-        self._towers: Any = None  # of a model that has been let go
-        if not self.is_borrowed:
-            will_copy = quantisation.weights is not None
-            self.model, decoder = _load(model, chosen_device(device), chosen_dtype(dtype), place, will_copy)
-            self._target = self._own(decoder)
-        elif isinstance(model, ForeignModel):
-            with _refusing("model"):
-                self._target = BorrowedForeign(model, with_cache(read_foreign(model), quantisation.cache))
-        origin: Any = vars(model).get("name_or_path") if self.is_borrowed else model
-        path = None if self.is_borrowed else gguf_file(model)
-        if tokenizer is None and origin:
-            # Prompts of ids need no tokenizer. A loaded model's folder may be gone, and a checkpoint's code is not run.
-            is_optional = self.is_borrowed or "auto_map" in read_config(model)
-            with suppress(ValueError) if is_optional else nullcontext():
-                tokenizer = load_tokenizer(origin)
-        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
-        self._origin, self.tokenizer = origin, _checked(getattr(self._processor, "tokenizer", tokenizer))
-        self.grammars, self.config = Grammars(self.tokenizer), getattr(self.model, "config", None)
-        self.encoder = PrivateTokenizer(self.tokenizer)
+        self._wrapper: Any = model  # PEFT's, or else the model itself
+        self.model: Any = unwrapped(model)
         self.drafter: Any = None if speculate == "ngram" else speculate
+        self.quantisation = quantisation
+        self._target: Model | None = None  # these two are kept for a model that is ours
+        self._drafter: LoadedModel | None = None
+        self._own_code: tuple[Snapshot, OwnCodeModel] | None = None  # of a borrowed model that is not built in
+        self._towers: Any = None  # of a model that has been let go
         self._token_ids: dict[str, tuple[int, ...]] = {}  # those that the model's generation config cannot give
-        if path is not None:
+        self._origin: Any = vars(self.model).get("name_or_path") if self.is_borrowed else model
+        with _refusing("model"):
+            if not self.is_borrowed:
+                self.model, self._target = open_model(
+                    model, chosen_device(device), chosen_dtype(dtype), place, quantisation
+                )
+            elif isinstance(model, ForeignModel):
+                self._target = foreign_model(model, quantisation, is_borrowed=True)
+        self.config = getattr(self.model, "config", None)
+
+        if tokenizer is None and self._origin:
+            tokenizer = self._own_tokenizer()
+        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self.tokenizer = _checked(getattr(self._processor, "tokenizer", tokenizer))
+        self.grammars, self.encoder = Grammars(self.tokenizer), PrivateTokenizer(self.tokenizer)
+        if not self.is_borrowed and (path := gguf_file(model)) is not None:
             from graphswitch.checkpoints.gguf.tokenizer import end_ids_of
 
             self._token_ids["eos_token_id"] = tuple(end_ids_of(path, self.tokenizer))
+
         if isinstance(self.drafter, _Name):
-            self._drafter = LoadedModel(self._load_drafter(self.drafter, self._read_target().decoder))
-        if quantisation.weights is not None and _own_code_of(self._read_target()) is None:
-            with _refusing("model"):
-                self._keep_only([each and quantised(each.decoder, quantisation.weights) for each in self.read()])
+            spec = self._read_target().spec
+            with _refusing("draft model"):
+                self._drafter = open_drafter(self.drafter, spec, self.tokenizer)
+        if quantisation.weights is not None:
+            self._quantise(quantisation.weights)
+
+    def _own_tokenizer(self) -> Any:
+        """Prompts of ids need no tokenizer. A loaded model's folder may be gone, and a checkpoint's code is not run."""
+        is_optional = self.is_borrowed or "auto_map" in read_config(self._origin)
+        with suppress(ValueError) if is_optional else nullcontext():
+            return load_tokenizer(self._origin)
+        return None
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -134,7 +126,7 @@ class ModelLoader:
         """A PEFT wrapper's generation config beats that of the model inside."""
         if name in self._token_ids:
             return self._token_ids[name]
-        owner = self._given if self.is_borrowed else self.model
+        owner = self._wrapper if self.is_borrowed else self.model
         ids = getattr(getattr(owner, "generation_config", None) or owner.config, name, None)
         return () if ids is None else tuple(torch.as_tensor(ids).flatten().tolist())
 
@@ -158,132 +150,70 @@ class ModelLoader:
         if drafter is None and self.drafter is not None:
             with _refusing("draft model"):
                 drafter = load(self.drafter, watch=True)
-        if drafter is not None and drafter.decoder.device != target.decoder.device:
-            raise ValueError(f"the draft model must be on the model's device, {target.decoder.device}")
+        if drafter is not None and drafter.spec.device != target.spec.device:
+            raise ValueError(f"the draft model must be on the model's device, {target.spec.device}")
         return Models(target, drafter)
 
-    def _read_target(self) -> LoadedModel:
+    def _read_target(self) -> Model:
         if self._target is not None:
             return self._target
         check_adapters(self.model)
-        if self._own_code is None or not self._own_code[0].is_back(self.model):
-            try:
-                self._own_code = None
-                return load(self.model, self._quantisation, watch=True)
-            except Unsupported as unsupported:
-                target = self._own(_with_own_code(self.model, unsupported, self._quantisation.cache), is_borrowed=True)
-                self._own_code = Snapshot(self.model, (), False), target
-        if (own := _own_code_of(self._own_code[1])) is not None:
-            own.round_weights(self._rounding)
-        return self._own_code[1]
-
-    def _own(self, decoder: Decoder, is_borrowed: bool = False) -> LoadedModel:
-        if isinstance(decoder.foreign, OwnCode):
-            decoder.foreign.round_weights(self._rounding)
+        if self._own_code is not None:
+            snapshot, own_code = self._own_code
+            if snapshot.is_back(self.model):
+                own_code.requantise()
+                return own_code
+            self._own_code = None
+        on_decoder = partial(load, self.model, Quantisation(cache=self.quantisation.cache), watch=True)
         with _refusing("model"):
-            return LoadedModel(with_cache(decoder, self._quantisation.cache), is_borrowed)
+            target = model_for_engine(on_decoder, lambda: self.model, self.quantisation, is_borrowed=True)
+        if isinstance(target, OwnCodeModel):
+            self._own_code = Snapshot(self.model, (), counts_writes=False), target
+        return target
 
-    def _keep_only(self, decoders: list[Any]) -> None:
-        """Keep these quantised decoders, with copies of their other tensors, and let go of the original models."""
-        if decoders[0].foreign is not None:
-            raise ValueError("quantize cannot be applied to a model in another framework")
-        leaves = tree_leaves(decoders, lambda x: isinstance(x, Quantised | Mxfp4 | Packed))
-        ours = [
-            weight[2:] if isinstance(weight, Packed) else weight[:2] for weight in leaves if isinstance(weight, tuple)
-        ]
-        copies: dict[object, Tensor] = {placement(tensor): tensor for tensors in ours for tensor in tensors}
-
-        def copy(tensor: Tensor) -> Tensor:  # tied weights stay one
-            if (key := placement(tensor)) not in copies:
-                copies[key] = tensor.detach().clone()
-            return copies[key]
-
-        with outside_inference_mode():
-            kept = tree_map_only(Tensor, copy, decoders)
-        self._target, self._drafter = (decoder and LoadedModel(decoder) for decoder in kept)
+    def _quantise(self, kind: str) -> None:
+        """Keep quantised decoders and let go of the original models. A model's own code quantises as it runs."""
+        target, drafter = self.read()
+        if not isinstance(target, LoadedModel):
+            return
+        with _refusing("model"):
+            decoders = [quantised(model.decoder, kind) for model in (target, drafter) if model is not None]
+        self._target, *drafters = map(LoadedModel, _with_own_tensors(decoders))
+        self._drafter = drafters[0] if drafters else None
         self._towers = self.towers if self.is_borrowed or self.towers is None else copied_out_of_files(self.towers)
         self._token_ids = {"eos_token_id": self.end_ids, "suppress_tokens": self.suppressed_ids}
-        self._given, self.model, self.drafter, self.is_borrowed = None, None, None, False
-
-    def _load_drafter(self, name: Any, target: Decoder) -> Decoder:
-        if is_read_by_us(read_config(name)):
-            with _refusing("draft model"):
-                _, drafter = load_shard(name, None, str(target.device), target.dtype)
-        else:
-            drafter = _read(load_model(name, target.dtype).to(target.device), "draft model")
-        own = None if self.tokenizer is None else load_tokenizer(name)
-        if own is not None:
-            ours = self.tokenizer.get_vocab()
-            if sum(ours.get(token) == id_ for token, id_ in own.get_vocab().items()) < 0.9 * len(own):
-                raise ValueError(f"the draft model {str(name)!r} has another vocabulary; use one of the model's family")
-        return drafter
+        self._wrapper = self.model = self.drafter = None
+        self.is_borrowed = False
 
 
-def way_of(model: LoadedModel, is_invariant: bool) -> tuple[str, list[str]]:
-    """The way that its requests run, and why not a faster one."""
-    if (own := _own_code_of(model)) is None:
-        return "decoder", []
-    if is_invariant:
-        raise ValueError(f"invariant=True needs the built-in decoder, and {own.reason}")
-    return "swapped", [f"it ran its own code on graphswitch's kernels, because {own.reason}"]
+def _check_arguments(model: Any, speculate: Any, has_placement: bool, place: Place | None) -> None:
+    is_borrowed = not isinstance(model, _Name)
+    if not isinstance(model, _Name | nn.Module | ForeignModel):
+        raise TypeError(f"model must be a loaded model, a Hugging Face name or a folder, not {type(model).__name__}")
+    if place is not None and (is_borrowed or isinstance(speculate, nn.Module)):
+        raise ValueError("with tensor_parallel, each rank loads for itself; give models by name or folder")
+    if is_borrowed and has_placement:
+        raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
+    if not isinstance(speculate, _Name | nn.Module | None):
+        raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
 
 
-def _own_code_of(model: LoadedModel) -> OwnCode | None:
-    return model.decoder.foreign if isinstance(model.decoder.foreign, OwnCode) else None
+def _with_own_tensors(decoders: list[Decoder]) -> list[Decoder]:
+    """Quantised decoders, with copies of the tensors that they still share with the original models."""
+    copies: dict[object, Tensor] = {}
+    for weight in tree_leaves(decoders, lambda part: isinstance(part, Quantised | Mxfp4 | Packed)):
+        if isinstance(weight, tuple):  # its codes and scales, or its packed form, need no copy
+            made = weight[2:] if isinstance(weight, Packed) else weight[:2]
+            copies |= {placement(tensor): tensor for tensor in made}
 
+    def copy(tensor: Tensor) -> Tensor:  # tied weights stay one
+        if (key := placement(tensor)) not in copies:
+            copies[key] = tensor.detach().clone()
+        return copies[key]
 
-def _with_own_code(model: Any, unsupported: Unsupported, quantised_cache: str | None = None) -> Decoder:
-    with _refusing("model"):
-        if quantised_cache is not None:
-            raise Unsupported(f"quantize_cache needs the built-in decoder, and {unsupported}")
-        return read_own_code(model, str(unsupported))
-
-
-def _load(
-    name: Any, device: str, dtype: torch.dtype | None, place: Place | None, will_copy: bool
-) -> tuple[Any, Decoder]:
-    """The model and its decoder. An architecture that is registered from another framework beats transformers'.
-
-    `will_copy` says that the caller keeps only copies of a decoder's weights.
-    """
-    config = read_config(name)
-    named = config.get("architectures") or []
-    is_split = place is not None and place.ranks > 1
-    if Path(name).is_dir() and (foreign := next((FOREIGN[each] for each in named if each in FOREIGN), None)):
-        if is_split:
-            raise ValueError("a model in another framework cannot be split; use tensor_parallel=1")
-        model = foreign.load(Path(name), config)
-        return model, _read(model, "model")
-    # transformers picks the class by the model's type, unless the checkpoint brings its own.
-    built = None if "auto_map" in config else internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"))
-    if named and not any(each in DESCRIPTIONS for each in (*named, built)):
-        names = " and ".join(map(str, named))
-        if is_split:
-            raise ValueError(f"{names} cannot be split over ranks, since it is not a built-in architecture")
-        if "auto_map" in config and not any(hasattr(transformers, str(each)) for each in named):
-            raise ValueError(
-                f"{names} is not a supported architecture by name, since no checkpoint's code is run; load it"
-            )
-    if is_split and any(issubclass(DESCRIPTIONS.get(each, object), Multimodal) for each in named):
-        raise ValueError("a multimodal model cannot be split over ranks yet; use tensor_parallel=1")
-    if is_split or is_read_by_us(config):
-        with _refusing("model"):
-            return load_shard(name, place if is_split else None, device, dtype)
-    try:
-        model = load_model(name, dtype, may_map=will_copy or device != "cpu").to(device)
-    except ValueError as error:
-        if (method := method_of(config)) is None:
-            raise
-        raise ValueError(f"graphswitch has no kernels for checkpoints quantised by {method}, and {error}") from error
-    try:
-        return model, read_model(model)
-    except Unsupported as unsupported:
-        return model, _with_own_code(copied_out_of_files(model), unsupported)
-
-
-def _read(model: Any, role: str) -> Decoder:
-    with _refusing(role):
-        return read_foreign(model) if isinstance(model, ForeignModel) else read_model(model)
+    with outside_inference_mode():
+        copied: list[Decoder] = tree_map_only(Tensor, copy, decoders)
+    return copied
 
 
 @contextmanager

@@ -21,6 +21,13 @@ _RANGES = {
     "frequency_penalty": (-1e6, 1e6),
     "presence_penalty": (-1e6, 1e6),
 }
+_OPTIONAL_INTEGERS = {
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "think_end_id": (0, 2**24),
+    "think_newline_id": (0, 2**24),
+}
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,8 @@ class SamplingParams:
         if not has_temperature:
             fields["temperature"] = 0.0
         for name in _FILTERS:  # None is off, as in transformers
-            fields[name] = getattr(SamplingParams, name) if fields[name] is None else fields[name]
+            if fields[name] is None:
+                fields[name] = getattr(SamplingParams, name)
         for name, (low, high) in _RANGES.items():
             fields[name] = checks.number(name, fields[name], low, high)
         fields["max_new_tokens"] = checks.integer("max_new_tokens", self.max_new_tokens, 1)
@@ -98,10 +106,11 @@ class SamplingParams:
             if not has_temperature and fields[name] != getattr(SamplingParams, name):
                 raise ValueError(f"{name} needs a temperature, since without one decoding is greedy")
         for name in ("logprobs", "prompt_logprobs"):
-            fields[name] = None if fields[name] is False else 0 if fields[name] is True else fields[name]
-        optional = {"seed": (-(2**63), 2**64 - 1)} | dict.fromkeys(("logprobs", "prompt_logprobs"), (0, MAX_LOGPROBS))
-        for name, limits in (optional | dict.fromkeys(("think_end_id", "think_newline_id"), (0, 2**24))).items():
-            fields[name] = None if fields[name] is None else checks.integer(name, fields[name], *limits)
+            if isinstance(fields[name], bool):  # True asks for no alternatives
+                fields[name] = 0 if fields[name] else None
+        for name, (low, high) in _OPTIONAL_INTEGERS.items():
+            if fields[name] is not None:
+                fields[name] = checks.integer(name, fields[name], low, high)
         for name in ("ignore_eos", "hidden_states", "skip_special_tokens"):
             checks.flag(name, fields[name])
         for name in ("stop_token_ids", "banned_token_ids", "after_think_ids"):

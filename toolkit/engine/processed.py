@@ -12,7 +12,8 @@ from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.architectures.multimodal import multimodal_description
 from graphswitch.models.inspection.registry import DESCRIPTIONS
 from graphswitch.models.inspection.shallow_copy import shallow_copy
-from graphswitch.models.parts import Decoder
+from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.protocol import Model
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.switch.decoder.images import coordinates_in, encoded, media_arguments, own_position_ids, read_media
 
@@ -35,14 +36,15 @@ def towers_of(model: Any) -> Any:
 
 
 def media_in(
-    inputs: Mapping[str, Any], ids: list[int], towers: Any, decoder: Decoder, check: Callable[[], None] | None
+    inputs: Mapping[str, Any], ids: list[int], towers: Any, model: Model, check: Callable[[], None] | None
 ) -> Media | None:
     """Runs the vision tower, in the current scope. That may take minutes, so `check` can raise between its layers."""
     given = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
-    known = [] if towers is None or decoder.foreign is not None else media_arguments(towers, is_encoded=False)
+    decoder = model.decoder if isinstance(model, LoadedModel) else None
+    known = [] if towers is None or decoder is None else media_arguments(towers, is_encoded=False)
     if unknown := sorted(given.keys() - known):
         raise ValueError(f"the engine cannot give this model the prompt's {unknown[0]}")
-    if not given:
+    if not given or decoder is None:
         return None
     has_tensors = all(isinstance(value, Tensor | list | dict) for value in given.values())
     if not has_tensors or not isinstance(inputs["input_ids"], Tensor):

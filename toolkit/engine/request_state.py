@@ -44,19 +44,16 @@ class RequestState:
     ) -> None:
         self.job, self.request, self.params, self.reports = job, request, params, reports
         self.on_logits: Callable[[Tensor], None] | None = None
-        request.logits = None if params.logprobs is None else []
-        request.hidden = [] if params.hidden_states else None
         self.marks: object = None
         self.values: bytes | None = None
         self._starts = 1
         self._sampler: Sampler | None = None
-        self._text = (
-            None
-            if tokenizer is None
-            else IncrementalDetokenizer(tokenizer, params.stop, request.tokens, params.skip_special_tokens)
-        )
+        self._text: IncrementalDetokenizer | None = None
+        if tokenizer is not None:
+            self._text = IncrementalDetokenizer(tokenizer, params.stop, request.tokens, params.skip_special_tokens)
         self._tokens: list[int] = []
         self._texts: list[str] = []
+        self._sent_tokens = self._sent_texts = 0  # how many have gone into pieces
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._hidden: list[Tensor] = []
@@ -65,7 +62,7 @@ class RequestState:
     def send_logits_to(self, on_logits: Callable[[Tensor], None] | None) -> None:
         """Before it starts."""
         if on_logits is not None:
-            self.on_logits, self.request.logits = on_logits, []
+            self.on_logits, self.request.collected.logits = on_logits, []
 
     @property
     def can_start_again(self) -> bool:
@@ -78,73 +75,73 @@ class RequestState:
 
     def process(self, rule: AcceptanceRule) -> None:
         """Pick the next token through the request's logits processors."""
-        request = self.request
+        request, device = self.request, self.request.model.spec.device
 
-        def process(logits: Tensor) -> Tensor:
-            ids, rows = torch.tensor([request.tokens + request.drafts], device=logits.device), []
-            for width, scores in enumerate(logits[:, None], len(request.tokens)):
-                for processor in self.params.logits_processors:
-                    scores = processor(ids[:, :width], scores)
-                    if not isinstance(scores, Tensor) or scores.shape != logits[:1].shape:
-                        raise ValueError(f"a logits processor must return scores of shape {list(logits[:1].shape)}")
-                rows.append(scores)
-            return torch.cat(rows)
+        def processors(input_ids: Tensor, scores: Tensor) -> Tensor:
+            shape = scores.shape
+            for processor in self.params.logits_processors:
+                scores = processor(input_ids, scores)
+                if not isinstance(scores, Tensor) or scores.shape != shape:
+                    raise ValueError(f"a logits processor must return scores of shape {list(shape)}")
+            return scores
 
         self._sampler = self._sampler or Sampler([request], rule)
-        self._sampler.sample(process)
+        self._sampler.sample(torch.tensor([request.tokens], device=device), processors)
 
     def take(self) -> Piece | None:
         """The piece that a step gave, if any."""
-        request, given, texts = self.request, len(self._tokens), len(self._texts)
-        while request.hidden:
-            position, states = request.hidden.pop(0)
+        request, collected = self.request, self.request.collected
+        while collected.hidden:
+            position, states = collected.hidden.pop(0)
             self._hidden.append(states[self._positions - position :])  # after a preemption, some come twice
             self._positions += len(self._hidden[-1])
         if request.finish == Finish.NO_VALID_TOKEN:
-            problem = request.matcher and request.matcher.problem
-            raise ValueError(f"the schema or grammar cannot be followed: {problem}") if problem else NoValidToken()
-        for token in request.tokens[request.prompt_len + given :]:
+            if request.matcher is not None and (problem := request.matcher.problem):
+                raise ValueError(f"the schema or grammar cannot be followed: {problem}")
+            raise NoValidToken
+        hides_end_token = request.matcher is not None or not self.params.skip_special_tokens
+        for token in request.tokens[request.prompt_len + len(self._tokens) :]:
             self._tokens.append(token)
-            if request.logits is not None:
-                self._note_logits(request.logits.pop(0), token)
-            is_hidden = token in request.settings.model_end_ids and (
-                request.matcher or not self.params.skip_special_tokens
-            )
-            if self._text is not None and not is_hidden:
+            if collected.logits is not None:
+                self._note_logits(collected.logits.pop(0), token)
+            if self._text is not None and not (hides_end_token and token in request.settings.model_end_ids):
                 self._texts.append(self._text.add(token))
                 if self._text.has_stopped:
-                    break
-        if request.finish or (self._text is not None and self._text.has_stopped):
-            return self.last_piece(_REASONS.get(request.finish, "stop"), given, texts)
-        return self._piece(given, texts, None) if self._tokens[given:] else None
+                    return self.last_piece("stop")
+        if request.finish:
+            return self.last_piece(_REASONS[request.finish])
+        return self._piece(reason=None) if len(self._tokens) > self._sent_tokens else None
 
-    def last_piece(self, reason: str, given: int | None = None, texts: int | None = None) -> Piece:
-        """With the tokens and texts from those places on, and what was held back."""
-        given, texts = len(self._tokens) if given is None else given, len(self._texts) if texts is None else texts
+    def last_piece(self, reason: str) -> Piece:
+        """With the text that was held back."""
         if self._text is not None:
             self._texts.append(self._text.end())
             reason = "stop" if self._text.has_stopped else reason
-        return self._piece(given, texts, reason)
+        return self._piece(reason)
 
-    def _piece(self, given: int, texts: int, reason: str | None) -> Piece:
-        piece = Piece("".join(self._texts[texts:]), self.job.id, self._tokens[given:], reason)
+    def _piece(self, reason: str | None) -> Piece:
+        new = slice(self._sent_tokens, None)
+        piece = Piece("".join(self._texts[self._sent_texts :]), self.job.id, self._tokens[new], reason)
         if self.params.logprobs is not None:
-            piece.logprobs, piece.top_logprobs = self._logprobs[given:], self._top_logprobs[given:] or None
+            piece.logprobs, piece.top_logprobs = self._logprobs[new], self._top_logprobs[new] or None
+        self._sent_tokens, self._sent_texts = len(self._tokens), len(self._texts)
         return piece
 
     def result(self, reason: str) -> Result:
-        prompt, scores = self.request.tokens[: self.request.prompt_len], self.request.prompt_scores
+        request, params = self.request, self.params
+        positions = request.prompt_len + max(len(self._tokens) - 1, 0)  # the last token is never fed to the model
+        scored = request.collected.prompt_logprobs
         return Result(
-            self._tokens,
-            "".join(self._texts),
-            reason,
-            prompt,
-            None if self.params.logprobs is None else self._logprobs,
-            self._top_logprobs if self.params.logprobs else None,
-            torch.cat(self._hidden)[: len(prompt) + max(len(self._tokens) - 1, 0)] if self._hidden else None,
-            self.request.reused,
-            None if scores is None else [own for own, _ in scores],
-            [likeliest for _, likeliest in scores or ()] if self.params.prompt_logprobs else None,
+            token_ids=self._tokens,
+            text="".join(self._texts),
+            finish_reason=reason,
+            prompt_token_ids=request.tokens[: request.prompt_len],
+            logprobs=None if params.logprobs is None else self._logprobs,
+            top_logprobs=self._top_logprobs if params.logprobs else None,
+            hidden_states=torch.cat(self._hidden)[:positions] if self._hidden else None,
+            cached_tokens=request.scheduling.reused,
+            prompt_logprobs=None if scored is None else [own for own, _ in scored],
+            prompt_top_logprobs=[likeliest for _, likeliest in scored or ()] if params.prompt_logprobs else None,
         )
 
     def _note_logits(self, logits: Tensor, token: int) -> None:

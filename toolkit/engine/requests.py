@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from graphswitch.core.request import Request
-from graphswitch.models.parts import Decoder
+from graphswitch.core.request import Collected, Request, RequestOptions
+from graphswitch.models.protocol import ModelSpec
 from graphswitch.ops.runtime.integers import ceil_div
 
 from . import checks
@@ -19,8 +19,8 @@ AS_MANY_AS_FIT = checks.LARGEST
 """As `max_new_tokens`, this is not refused for being more than the cache holds."""
 
 
-def context_of(decoder: Decoder) -> int:
-    return decoder.context or MAX_CONTEXT_LENGTH
+def context_of(spec: ModelSpec) -> int:
+    return spec.context or MAX_CONTEXT_LENGTH
 
 
 def checked_params(params: Any) -> SamplingParams:
@@ -30,16 +30,16 @@ def checked_params(params: Any) -> SamplingParams:
 
 
 def new_request(
-    ids: list[int], params: SamplingParams, loader: ModelLoader, decoder: Decoder, config: EngineConfig
+    ids: list[int], params: SamplingParams, loader: ModelLoader, spec: ModelSpec, config: EngineConfig
 ) -> Request:
     if params.stop and loader.tokenizer is None:
         raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
     is_scored = params.prompt_logprobs is not None
-    if (params.hidden_states or is_scored) and decoder.foreign is not None:
+    if (params.hidden_states or is_scored) and not spec.is_built_in:
         name = "prompt_logprobs" if is_scored else "hidden_states"
         raise ValueError(f"{name} cannot be had from a model that runs its own code")
-    checks.in_vocabulary("the prompt", ids, decoder.vocab)
-    new_tokens = min(params.max_new_tokens, context_of(decoder) - len(ids))
+    checks.in_vocabulary("the prompt", ids, spec.vocab)
+    new_tokens = min(params.max_new_tokens, context_of(spec) - len(ids))
     if params.max_new_tokens == AS_MANY_AS_FIT:
         new_tokens = min(new_tokens, max(config.num_blocks * config.block_size - len(ids), 1))
     cached = len(ids) + (0 if config.rule.one_step_stop else new_tokens - 1)
@@ -49,14 +49,25 @@ def new_request(
             f"{config.block_size}, but the cache has {config.num_blocks:,}; "
             "lower max_new_tokens or raise num_blocks"
         )
-    seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63
+    seed = 0 if params.seed is None else (params.seed + 2**63) % 2**64 - 2**63  # the same bits, as an int64
     end_ids = loader.end_ids if grammar_of(params) is None else loader.grammars.end_ids(loader.end_ids)
-    settings = settings_for(params, new_tokens, decoder.vocab, end_ids, loader.suppressed_ids)
-    request = Request(ids, settings, seed, takes_prefix=not (params.hidden_states or is_scored), salt=params.cache_salt)
-    request.matcher, request.is_processed = (
-        loader.grammars.new_matcher(request, decoder.vocab),
-        bool(params.logits_processors),
+    request = Request(
+        ids,
+        settings_for(params, new_tokens, spec.vocab, end_ids, loader.suppressed_ids),
+        seed,
+        options=RequestOptions(
+            is_processed=bool(params.logits_processors),
+            runs_ahead=True,
+            takes_prefix=not (params.hidden_states or is_scored),
+            salt=params.cache_salt,
+        ),
+        collected=Collected(
+            logits=None if params.logprobs is None else [],
+            hidden=[] if params.hidden_states else None,
+            prompt_logprobs=[] if is_scored else None,
+            prompt_alternatives=params.prompt_logprobs or 0,
+        ),
     )
-    request.prompt_scores, request.prompt_alternatives = [] if is_scored else None, params.prompt_logprobs or 0
-    request.last_token_time, request.runs_ahead = time.perf_counter(), True
+    request.matcher = loader.grammars.new_matcher(request, spec.vocab)
+    request.last_token_time = time.perf_counter()
     return request

@@ -21,14 +21,15 @@ def settings_for(
     checks.in_vocabulary("logit_bias", biases := dict(params.logit_bias), vocab)
     think_end, newline = (-1 if id_ is None else id_ for id_ in (params.think_end_id, params.think_newline_id))
     checks.in_vocabulary("think_end_id or think_newline_id", (think_end, newline), vocab)
-    own_ends, end_ids = tuple(end_ids), (*(() if params.ignore_eos else end_ids), *params.stop_token_ids)
-    bans = dict.fromkeys(end_ids if params.min_new_tokens else (), params.min_new_tokens)
-    bans |= dict.fromkeys((*params.banned_token_ids, *(id_ for id_ in suppressed_ids if id_ < vocab)), FOREVER)
+    all_end_ids = tuple(params.stop_token_ids) if params.ignore_eos else (*end_ids, *params.stop_token_ids)
+    bans = dict.fromkeys(all_end_ids, params.min_new_tokens) if params.min_new_tokens else {}
+    bans |= dict.fromkeys(params.banned_token_ids, FOREVER)
+    bans |= {id_: FOREVER for id_ in suppressed_ids if id_ < vocab}
     if all(id_ in bans for id_ in params.after_think_ids or range(vocab)):
         raise ValueError("banned_token_ids and min_new_tokens leave no token to pick")
     return Settings(
         max_new_tokens=max_new_tokens,
-        temperature=params.temperature and max(params.temperature, _MIN_TEMPERATURE),
+        temperature=max(params.temperature, _MIN_TEMPERATURE) if params.temperature else 0.0,
         top_k=params.top_k,
         top_p=params.top_p,
         min_p=params.min_p,
@@ -36,12 +37,12 @@ def settings_for(
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         bans=tuple(bans.items()),
-        end_ids=end_ids,
+        end_ids=all_end_ids,
         stops=tuple(map(tuple, params.stop_sequences)),
         reasoning_ids=(think_end, newline),
         ids_after_reasoning=tuple(params.after_think_ids),
         biases=tuple(biases.items()),
         grammar=grammar_of(params),
-        model_end_ids=own_ends,
+        model_end_ids=tuple(end_ids),
         refuses_nan=True,
     )

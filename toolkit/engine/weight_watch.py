@@ -2,7 +2,7 @@
 
 import time
 
-from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.protocol import Model
 
 from .request_state import RequestState
 
@@ -23,8 +23,8 @@ class WeightWatch:
     """
 
     def __init__(self) -> None:
-        self._marks: dict[LoadedModel, object] = {}
-        self._values: dict[LoadedModel, bytes | None] = {}
+        self._marks: dict[Model, object] = {}
+        self._values: dict[Model, bytes | None] = {}
 
     def forget(self) -> None:
         self._marks, self._values = {}, {}
@@ -49,7 +49,7 @@ class WeightWatch:
             self.forget()
 
 
-def settled_marks(model: LoadedModel) -> object:
+def settled_marks(model: Model) -> object:
     """Wait for the writer to finish, since a checkpoint is loaded one weight at a time."""
     deadline, marks = time.monotonic() + _MAX_WAIT, model.marks()
     while time.monotonic() < deadline:

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 from graphswitch.core.core import EngineCore
 from graphswitch.core.kv.pages import Pages
 from graphswitch.core.request import Request
-from graphswitch.models.parts import recomputes_past
 from graphswitch.ops import Finish
 from graphswitch.ops.runtime.scope import FallbackError, FallbackWarning, is_invariant
 from graphswitch.switch import scopes
@@ -92,11 +91,11 @@ class Run:
             self._cores.add(call.core)
             call.core.in_turn(call.core.cache.forget_prefixes)
         decoder = call.model.decoder
-        sizes = len(decoder.final_norm.weight), decoder.stretches_from, recomputes_past(decoder)
+        sizes = decoder.hidden_size, call.model.spec.rope_scales_from, call.model.spec.recomputes_past
         rows = [Row(call.module, *sizes, request, is_plain) for request in requests]
         for index, row in enumerate(rows):
             row.prompt = Prompt(call.input_ids, call.mask, call.arguments, index) if row.request.media else None
-            row.request.logits, row.request.scores = [], []
+            row.request.collected.logits, row.request.collected.scores = [], []
         fed = None if self._leader is None else self._leader.rows[len(self.rows) : len(self.rows) + len(rows)]
         if fed is not None and list(map(_prompt, fed)) != list(map(_prompt, rows)):
             raise Unrepeatable(self.mode)
@@ -131,22 +130,27 @@ class _Generation(NamedTuple):
         """The requests are paused, with their new tokens."""
         for index, row in enumerate(self.rows):
             request, fed = row.request, None if self.fed is None else self.fed[index].request
-            assert request.logits is not None and request.scores is not None
+            assert request.collected.logits is not None and request.collected.scores is not None
             before = len(row.logits)
             # The call takes from the front of these lists whatever it returns.
-            logits_at, scores_at = (len(kept) - len(request.output) for kept in (request.logits, request.scores))
+            logits_at, scores_at = (
+                len(kept) - len(request.output) for kept in (request.collected.logits, request.collected.scores)
+            )
             while (step := len(row.logits)) < len(request.output):
                 place = request.prompt_len + step
                 row.picks += request.tokens[place : place + 1] * (not finished[index])
-                row.logits.append(request.logits[logits_at + step].cpu())
-                row.scores.append(request.scores[scores_at + step].cpu())
+                row.logits.append(request.collected.logits[logits_at + step].cpu())
+                row.scores.append(request.collected.scores[scores_at + step].cpu())
                 if fed is None or (place >= len(fed.tokens) and step > before):  # a criterion has yet to see those
                     continue
                 if place >= len(fed.tokens):
                     raise Unrepeatable(self.run.mode)
                 if request.tokens[place] != fed.tokens[place]:
                     request.rewrite(place, fed.tokens[place : place + 1])
-                    del request.logits[logits_at + step + 1 :], request.scores[scores_at + step + 1 :]
+                    del (
+                        request.collected.logits[logits_at + step + 1 :],
+                        request.collected.scores[scores_at + step + 1 :],
+                    )
                     request.finish = fed.finish if place + 1 == len(fed.tokens) else Finish.RUNNING
         if self.run.audit is not None:
             self.run.audit.step += 1
@@ -159,7 +163,7 @@ class _Generation(NamedTuple):
             raise Unrepeatable(self.run.mode)
         cache = self.call.core.cache
         for row in self.rows:
-            pages = Pages(cache, np.ones((1, row.request.computed), bool), [row.request.blocks])
+            pages = Pages(cache, np.ones((1, row.request.kv.computed), bool), [row.request.kv.blocks])
             row.cached = by_layer([pages.read(i, slice(None)) if x.heads else [] for i, x in enumerate(cache.shapes)])
 
 

@@ -1,5 +1,7 @@
 """Models written in another framework, which the engine drives on its own buffers."""
 
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -7,12 +9,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from graphswitch.ops import Dense
+from graphswitch.choices import DTYPES
 from graphswitch.ops.packing import locate_tokens
 from graphswitch.ops.runtime.dlpack import as_tensor
 
-from .parts import CacheShape, Decoder, Embedding, Head, Linear, Norm
-from .step import LayerCache, Step
+from .parts import CacheShape, LayerShape
+from .protocol import ModelSpec
+from .step import LayerCache, Output, Step
+from .weights import digest
 
 FOREIGN: "dict[str, type[ForeignModel]]" = {}
 
@@ -75,43 +79,93 @@ class ForeignModel:
         raise NotImplementedError
 
 
-def opaque_decoder(
-    forward: Any, no_table: Tensor, cache: CacheShape, context: int | None, weights: Sequence[Tensor] = ()
-) -> Decoder:
-    """A model that computes its own steps. `no_table` is [vocab, 0], and gives the vocabulary, dtype and device."""
-    return Decoder(
-        embedding=Embedding(no_table),
-        layers=(),
-        final_norm=Norm(no_table, 0),
-        head=Head(Linear(tuple(map(Dense, weights)))),
-        cache=cache,
-        context=context,
-        foreign=forward,
-    )
+class OpaqueModel(ABC):
+    """The `Model` for code that computes its own steps on our cache. It gives logits and no hidden states."""
+
+    def __init__(self, spec: ModelSpec, weight_bytes: int = 0) -> None:
+        self.spec = spec
+        self.structure = os.urandom(16)  # nothing is known of it, so it shares nothing with another
+        self.weight_bytes = self.bytes_per_step = weight_bytes
+
+    @property
+    def plain(self) -> Self:
+        return self
+
+    @property
+    def compiled(self) -> Self:
+        return self
+
+    def __call__(self, step: Step, cache: Sequence[LayerCache], needs_hidden: bool = True) -> Output:
+        logits = self.logits(step, cache)
+        return Output(hidden=logits.new_empty(len(step.token_ids), 0), logits=logits)
+
+    @abstractmethod
+    def logits(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
+        """Of each row's last token, in float32."""
+
+    @abstractmethod
+    def values(self) -> bytes | None: ...
+
+    @abstractmethod
+    def marks(self) -> object: ...
 
 
-def read_foreign(model: ForeignModel) -> Decoder:
-    sizes = {name: getattr(model, name, None) for name in ("layers", "vocab_size", "kv_heads")}
-    for name, size in (sizes | {"head_dim or latent_dim": model.latent_dim or model.head_dim}).items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{type(model).__name__} must set {name} to a positive integer, not {size!r}")
-    if model.dtype not in ("float32", "float16", "bfloat16"):
-        raise ValueError(
-            f"{type(model).__name__}.dtype must be 'float32', 'float16' or 'bfloat16', not {model.dtype!r}"
+def uniform_layers(shape: CacheShape) -> tuple[LayerShape, ...]:
+    """Layers that all keep every token."""
+    return (LayerShape("blocks", shape._replace(layers=1)),) * shape.layers
+
+
+class LoadedForeign(OpaqueModel):
+    """Only a foreign model knows its weights. If it is borrowed, its `weights_version` stands for them."""
+
+    def __init__(self, model: ForeignModel, is_borrowed: bool) -> None:
+        super().__init__(_checked_spec(model))
+        self._model, self._is_borrowed = model, is_borrowed
+
+    def logits(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
+        convert = type(self._model).from_dlpack
+        foreign_step = ForeignStep(
+            token_ids=convert(step.token_ids),
+            positions=convert(step.positions),
+            slot_mapping=convert(step.slot_mapping),
+            query_starts=convert(step.query_starts),
+            query_lens=convert(step.query_starts.diff()),
+            seq_lens=convert(step.seq_lens),
+            block_tables=convert(step.block_tables),
+            mask=lambda: convert(dense_mask(step)),
         )
+        returned = self._model.forward(foreign_step, [tuple(map(convert, layer)) for layer in cache])
+        logits, expected = as_tensor(returned, "what forward returns"), [len(step.seq_lens), self.spec.vocab]
+        if list(logits.shape) != expected:
+            raise ValueError(f"forward must return logits of shape {expected}, not {list(logits.shape)}")
+        return logits.float()
 
-    def forward(step: Step, cache: Sequence[LayerCache]) -> tuple[Tensor, Tensor]:
-        cross = type(model).from_dlpack
-        arrays = map(cross, (*step[:4], step.query_starts.diff(), step.seq_lens, step.block_tables))
-        given = ForeignStep._make((*arrays, lambda: cross(dense_mask(step))))
-        logits = as_tensor(model.forward(given, [tuple(map(cross, layer)) for layer in cache]), "what forward returns")
-        if list(logits.shape) != (shape := [len(step.seq_lens), model.vocab_size]):
-            raise ValueError(f"forward must return logits of shape {shape}, not {list(logits.shape)}")
-        return nothing.new_empty(len(step.token_ids), 0), logits.float()
+    def values(self) -> bytes | None:
+        if not self._is_borrowed:
+            return b""
+        version = self._model.weights_version
+        return None if version is None else digest(version)
 
-    nothing = torch.empty(model.vocab_size, 0, dtype=getattr(torch, model.dtype), device=model.device)
-    shape = CacheShape(model.layers, model.kv_heads, model.latent_dim or model.head_dim, model.latent_dim)
-    return opaque_decoder(forward, nothing, shape, model.context)
+    def marks(self) -> object:
+        return self._model.weights_version if self._is_borrowed else None
+
+
+def _checked_spec(model: ForeignModel) -> ModelSpec:
+    name, head_dim = type(model).__name__, model.latent_dim or model.head_dim
+    sizes = {field: getattr(model, field, None) for field in ("layers", "vocab_size", "kv_heads")}
+    sizes["head_dim or latent_dim"] = head_dim
+    for field, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must set {field} to a positive integer, not {size!r}")
+    if model.dtype not in DTYPES:
+        raise ValueError(f"{name}.dtype must be 'float32', 'float16' or 'bfloat16', not {model.dtype!r}")
+    return ModelSpec(
+        device=torch.empty(0, device=model.device).device,  # which turns "cuda" into the current GPU
+        dtype=getattr(torch, model.dtype),
+        vocab=model.vocab_size,
+        layers=uniform_layers(CacheShape(model.layers, model.kv_heads, head_dim, model.latent_dim)),
+        context=model.context,
+    )
 
 
 def dense_mask(step: Step) -> Tensor:

@@ -1,7 +1,6 @@
 """What a description is made of: references to a model's weights, and the few numbers that say how to use them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +8,8 @@ from torch import Tensor
 from graphswitch.ops import Affine, Dense, LowRank, Quantised
 
 Weights = tuple[Any, ...]  # all Packed, or else Dense, Quantised or Affine; of stacks, all are Dense or none is
+Entry = tuple[tuple[int, ...], torch.dtype]  # a cache tensor's shape for one block or one state, and its dtype
+Group = Literal["blocks", "windows", "states"]
 
 
 class Linear(NamedTuple):
@@ -248,7 +249,7 @@ class CacheShape(NamedTuple):
     latent: int = 0  # if so, a layer has one cache, of this many dims and then the rotary key's
     is_quantised: bool = False  # if so, a layer has 8-bit keys and values, and then their scales
 
-    def of_block(self, size: int, dtype: torch.dtype) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    def of_block(self, size: int, dtype: torch.dtype) -> list[Entry]:
         """The shape and dtype of each of a layer's tensors."""
         if self.latent:
             return [((size, self.head_dim), dtype)]
@@ -256,6 +257,18 @@ class CacheShape(NamedTuple):
         if self.is_quantised:
             return [*((shape, torch.int8) for shape in shapes), ((self.kv_heads, 2, size), torch.float32)]
         return [(shape, dtype) for shape in shapes]
+
+
+class LayerShape(NamedTuple):
+    """What a layer keeps between steps. A group's layers are allocated together. With none, it reads another's."""
+
+    group: Group | None
+    heads: CacheShape | None = None
+    window: int = 0
+    states: tuple[Entry, ...] = ()
+
+    def entries(self, block_size: int, dtype: torch.dtype) -> list[Entry]:
+        return list(self.states) if self.heads is None else self.heads.of_block(block_size, dtype)
 
 
 class Decoder(NamedTuple):
@@ -266,7 +279,6 @@ class Decoder(NamedTuple):
     cache: CacheShape
     ropes: tuple[Rope, ...] = ()
     context: int | None = None  # the most tokens that the model is meant for
-    foreign: Callable[..., Any] | None = None  # another framework's forward pass, in place of all the weights
     per_layer: PerLayerEmbedding | None = None
 
     @property
@@ -281,29 +293,14 @@ class Decoder(NamedTuple):
     def vocab(self) -> int:
         if self.embedding.share is not None:
             return self.embedding.share.bounds[-1]
-        return len(table) if isinstance(table := self.embedding.table, Tensor) else table.outputs
+        table = self.embedding.table
+        return len(table) if isinstance(table, Tensor) else table.outputs
 
     @property
-    def most_positions(self) -> int | None:
-        """The length past which it cannot run at all."""
-        return None if self.embedding.position_table is None else len(self.embedding.position_table)
-
-    @property
-    def stretches_from(self) -> int | None:
-        """The length past which RoPE scaling makes a prompt's keys depend on the prompt's length."""
-        changes = (rope.stretch or rope.long for rope in self.ropes)
-        return min((change.trained for change in changes if change), default=None)
+    def hidden_size(self) -> int:
+        return len(self.final_norm.weight)
 
 
 def windows_of(decoder: Decoder) -> list[int]:
     """Each layer's sliding window, or 0 for none."""
     return [getattr(layer.attention, "window", 0) for layer in decoder.layers]
-
-
-def is_recurrent(decoder: Decoder) -> bool:
-    return any(isinstance(layer.attention, ShortConv | DeltaNet) for layer in decoder.layers)
-
-
-def recomputes_past(decoder: Decoder) -> int | None:
-    """The length at which a growing sequence is computed again, as in Phi-3's LongRoPE."""
-    return next((rope.long.trained for rope in decoder.ropes if rope.long and rope.long.recomputes), None)

@@ -12,10 +12,11 @@ from torch import nn
 from graphswitch.models.internals import PreTrainedModel
 from graphswitch.ops.runtime.scope import active_scope
 
+from .calls import switching_scope
 from .scopes import Options, checked_options, opened
 from .suspendable import Suspendable
 from .swaps import swap
-from .ways import call_method, call_model, switching_scope
+from .ways import ModelCall, call_method, call_model
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,7 +53,7 @@ def inference(
 
 
 def decorate(options: Options, target: F, swapped: str | None = None) -> F:
-    """`swapped` names a module whose twins are in force within each call's scope."""
+    """`swapped` names a module for `gs.swap` within each call's scope."""
     if isinstance(target, staticmethod | classmethod):
         return cast(F, type(target)(decorate(options, target.__func__, swapped)))
     if not callable(target):
@@ -64,8 +65,10 @@ def decorate(options: Options, target: F, swapped: str | None = None) -> F:
         wrap = _generator
     elif inspect.iscoroutinefunction(body):
         wrap = _coroutine
+    elif inspect.isasyncgenfunction(body):
+        wrap = _async_generator
     else:
-        wrap = _async_generator if inspect.isasyncgenfunction(body) else _function
+        wrap = _function
     return cast(F, wraps(target)(wrap(target, options, swapped)))
 
 
@@ -93,7 +96,8 @@ class _ModelInMode:
         @wraps(value)
         def method(*args: Any, **kwargs: Any) -> Any:
             is_own = name.startswith("generate") or not hasattr(PreTrainedModel, name)
-            result = (self._in_scope(partial(_call_method, model, value)) if is_own else value)(*args, **kwargs)
+            function = self._in_scope(partial(_call_method, model, value)) if is_own else value
+            result = function(*args, **kwargs)
             return self if result is model else result  # as `to` and `eval` give
 
         return method
@@ -111,7 +115,7 @@ class _ModelInMode:
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(module, PreTrainedModel) or (scope := switching_scope()) is None:
         return module(*args, **kwargs)
-    return call_model(scope, type(module).__call__, module, args, kwargs)
+    return call_model(scope, ModelCall(type(module).__call__, module, args, kwargs))
 
 
 def _call_method(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +135,9 @@ def _function(target: Callable[..., Any], options: Options, swapped: str | None)
             return _generator(lambda: result, later, swapped)()
         if inspect.iscoroutine(result):
             return _coroutine(lambda: result, later, swapped)()
-        return _async_generator(lambda: result, later, swapped)() if inspect.isasyncgen(result) else result
+        if inspect.isasyncgen(result):
+            return _async_generator(lambda: result, later, swapped)()
+        return result
 
     return call
 

@@ -7,7 +7,7 @@ from .scopes import open_scopes
 
 
 def free_memory() -> None:
-    """Give back all that is kept between calls: prefixes, spare cache blocks, recordings and quantised copies.
+    """Give back all that is kept between calls: prefixes, spare cache blocks, captures and quantised copies.
 
     Calls in flight go on, caches that callers hold stay valid, and an engine keeps the `num_blocks` that it was given.
     """

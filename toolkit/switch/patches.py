@@ -8,7 +8,6 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache, partial, wraps
 from types import FunctionType
 from typing import Any
@@ -19,17 +18,16 @@ from torch._dynamo import OptimizedModule
 
 from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.internals import GenerationMixin, PreTrainedModel, import_utils, incompatibility, reason_for
-from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope
 
 from . import swaps
+from .calls import as_one_call, is_running, on_stock, switching_scope
 from .decoder.assisted import prepare_assisted
 from .decoder.call import SKIPPED_METHODS, Call, prepare
-from .decoder.generate import generate_rows
 from .stand_ins import Place, StandIns
 from .threads import Continue, ScopeCarrier, noting_the_scope, starting_scope
 from .traced.recorded import is_tracing
-from .ways import as_one_call, call_method, call_model, is_running, on_stock, switching_scope, unswapped
+from .ways import ModelCall, call_decoding_loop, call_method, call_model
 
 Method = Callable[..., Any]
 
@@ -47,9 +45,9 @@ class Patches:
     def __init__(self, continued: Continue) -> None:
         self._makers: dict[Place, Callable[[Method], Method]] = {
             (GenerationMixin, "generate"): lambda stock: stock,
-            (GenerationMixin, "_sample"): partial(_accelerated, prepare),
-            (GenerationMixin, "_beam_search"): _stock_loop,
-            (GenerationMixin, "_assisted_decoding"): partial(_accelerated, prepare_assisted),
+            (GenerationMixin, "_sample"): partial(_decoding_loop, prepare),
+            (GenerationMixin, "_beam_search"): _as_one_call,
+            (GenerationMixin, "_assisted_decoding"): partial(_decoding_loop, prepare_assisted),
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (GenerationMixin, "_prepare_encoder_decoder_kwargs_for_generation"): _encoding,
             (GenerationMixin, "_prepare_text_encoder_decoder_kwargs_for_generation"): _encoding,
@@ -100,8 +98,9 @@ class Patches:
 def _change_in_the_loop() -> str | None:
     """Our loop stands in for private methods. If those have changed, we do not know what `generate` now does."""
     changed = [name for name in _LOOP_METHODS if not hasattr(GenerationMixin, name)]
-    if not changed and is_library_code(sample := GenerationMixin._sample):
-        changed = ["_sample"] * (_arguments_of(sample) != _arguments_of(prepare))
+    sample = None if changed else GenerationMixin._sample
+    if sample and is_library_code(sample) and _arguments_of(sample) != _arguments_of(prepare):
+        changed.append("_sample")
     changed += _unused_loop_attributes()
     return reason_for(changed[0]) if changed else None
 
@@ -146,21 +145,14 @@ def _compiled_call(stock: Method) -> Method:
     return call
 
 
-def _accelerated(read: Callable[..., Call], stock: Method) -> Method:
-    """Our loop runs in place of one of transformers' decoding methods, if `read` accepts its arguments."""
+def _decoding_loop(read: Callable[..., Call], stock: Method) -> Method:
+    """For one of transformers' decoding methods, whose arguments `read` takes."""
 
     @wraps(stock)
     def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
         if (scope := switching_scope()) is None:
             return stock(model, *args, **kwargs)
-        call = None
-        with suppress(Unsupported):
-            call = read(model, *args, **kwargs) if is_library_code(stock) else None
-        if call is None:
-            return as_one_call(scope, partial(stock, model, *args, **kwargs))
-        scope.count("accelerated")
-        scope.count_way("decoder")
-        return unswapped(partial(generate_rows, call, scope, partial(as_one_call, scope, is_counted=False)))
+        return call_decoding_loop(scope, read, ModelCall(stock, model, args, kwargs))
 
     return sample
 
@@ -180,10 +172,18 @@ def _on_stock(reason: str, stock: Method) -> Method:
     return _in_a_scope(lambda scope, _, run: on_stock(scope, reason, run), stock)
 
 
-# transformers' own loop runs, and each of its model calls picks its way. An encoder's call is not counted on its own.
-_stock_loop = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run))
-_encoding = partial(_in_a_scope, lambda scope, _, run: as_one_call(scope, run, is_counted=False))
-_encoding_images = partial(_in_a_scope, partial(call_method, is_counted=False))
+def _as_one_call(stock: Method) -> Method:
+    """transformers' own loop runs, and each of its model calls picks its way."""
+    return _in_a_scope(lambda scope, _, run: as_one_call(scope, run), stock)
+
+
+def _encoding(stock: Method) -> Method:
+    """An encoder's call is a part of `generate`, and is not counted on its own."""
+    return _in_a_scope(lambda scope, _, run: as_one_call(scope, run, is_counted=False), stock)
+
+
+def _encoding_images(stock: Method) -> Method:
+    return _in_a_scope(partial(call_method, is_counted=False), stock)
 
 
 def _or_tracing(stock: Method) -> Method:
@@ -201,7 +201,7 @@ def _direct_call(stock: Method) -> Method:
         if torch.compiler.is_dynamo_compiling():
             return stock(model, *args, **kwargs)
         if (scope := switching_scope()) is not None:
-            return call_model(scope, stock, model, args, kwargs)
+            return call_model(scope, ModelCall(stock, model, args, kwargs))
         if (starter := starting_scope()) is not None:
             starter.fall_back(_ANOTHER_THREAD, may_raise=isinstance(model, GenerationMixin))
         return stock(model, *args, **kwargs)
@@ -218,7 +218,9 @@ def _forward(stock: Method) -> Method:
         if torch.compiler.is_dynamo_compiling() or is_running(model) or type(model).forward is not forward:
             return stock(model, *args, **kwargs)
         scope = switching_scope() if isinstance(model, PreTrainedModel) else None
-        return stock(model, *args, **kwargs) if scope is None else call_model(scope, stock, model, args, kwargs)
+        if scope is None:
+            return stock(model, *args, **kwargs)
+        return call_model(scope, ModelCall(stock, model, args, kwargs))
 
     forward.stands_for = stock  # type: ignore[attr-defined]
     return forward

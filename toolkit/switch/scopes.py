@@ -45,17 +45,23 @@ def new_scope(name: str, strict: bool, invariant: bool, parent: Scope | None = N
     return Scope(name, strict, parent, COMPILED_DEFINITIONS if MODES[name].compiles else None, invariant)
 
 
+def mode_within(parent: Scope | None, named: str | None) -> str:
+    """`gs.verify`'s mode beats a named one, which beats the parent's, which beats the environment's."""
+    if parent is not None and parent.observer is not None:
+        return parent.observer.mode
+    return named or (mode_from_environment() if parent is None else parent.mode)
+
+
 def scope_for(options: Options, parent: Scope | None) -> Scope:
-    """A named mode beats the parent's, which beats the environment. Nothing is patched until `open_scope`."""
+    """Nothing is patched until `open_scope`."""
     if rounding_of(options.quantize) or options.quantize_cache:
         refuse_in_verify(parent)
-    name = parent.observer.mode if parent and parent.observer else options.mode
-    name = name or (parent.mode if parent else mode_from_environment())
-    scope = new_scope(name, options.strict, options.invariant, parent)
+    scope = new_scope(mode_within(parent, options.mode), options.strict, options.invariant, parent)
     scope.quantisation = Quantisation(
         options.quantize or scope.quantize, options.quantize_cache or scope.quantize_cache
     )
-    scope.prefix_cache = scope.prefix_cache if options.prefix_cache is None else options.prefix_cache
+    if options.prefix_cache is not None:
+        scope.prefix_cache = options.prefix_cache
     return scope
 
 

@@ -106,15 +106,14 @@ class _Dispatchers:
 
 
 def _twinned(module: ModuleType, prefix: str) -> list[str]:
+    """The names of the module's functions that have a twin."""
+
+    def is_function(name: str) -> bool:
+        value = getattr(module, name)
+        return callable(value) and not isinstance(value, type)
+
     names = set(dir(module))
-    return [
-        name
-        for name in names
-        if prefix + name in names
-        and all(
-            callable(f) and not isinstance(f, type) for f in (getattr(module, name), getattr(module, prefix + name))
-        )
-    ]
+    return [name for name in names if prefix + name in names and is_function(name) and is_function(prefix + name)]
 
 
 def _dispatcher(module: ModuleType, name: str) -> Function:
@@ -124,9 +123,8 @@ def _dispatcher(module: ModuleType, name: str) -> Function:
     @wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         scope = None if torch.compiler.is_dynamo_compiling() else active_scope()
-        if (
-            scope is None or not scope.traits.runs_op_by_op or dispatch in _running.get()
-        ):  # a twin may call its original
+        is_in_its_twin = scope is not None and dispatch in _running.get()  # a twin may call its original
+        if scope is None or not scope.traits.runs_op_by_op or is_in_its_twin:
             return original(*args, **kwargs)
         for each in reversed([*_everywhere, *(block for block in in_force.get() if block in _in_blocks)]):
             twin = each._prefix + name

@@ -31,7 +31,7 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
             except Unsupported as unsupported:
                 scope.fall_back(f"only the built-in decoder can be warmed up, and {unsupported}")
             else:
-                core_of(model, loaded.decoder).warm_up(loaded, max_batch_size, max_length)
+                core_of(model, loaded.spec).warm_up(loaded, max_batch_size, max_length)
     return scope.report
 
 

@@ -9,7 +9,7 @@ import transformers as hf
 import graphswitch as gs
 from graphswitch.core.kv import prefix_cache
 from graphswitch.core.model_runner import ModelRunner
-from graphswitch.models import loaded
+from graphswitch.models import weights
 
 
 def run(model, rows, mode="eager", scope_options=(), **options):
@@ -89,8 +89,8 @@ def test_going_on_from_a_cropped_cache_leaves_the_prefix_whole(model):
 
 
 def test_a_large_model_s_checksum_is_taken_only_for_a_long_prompt_or_one_that_recurs(model, monkeypatch):
-    taken, checksums = [], loaded.checksums
-    monkeypatch.setattr(loaded, "checksums", lambda weights: taken.append(None) or checksums(weights))
+    taken, checksums = [], weights.checksums
+    monkeypatch.setattr(weights, "checksums", lambda tensors: taken.append(None) or checksums(tensors))
     monkeypatch.setattr(prefix_cache, "_TINY_MODEL", 0)
     short, long, shortest = tiny.ids(70, 400, 20)
     calls = [shortest, shortest, short, short, short, long, long]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.core.media import Array
-from graphswitch.core.request import StateSlot
+from graphswitch.core.request import KVState, StateSlot
 from graphswitch.graphs import idle
 from graphswitch.ops.runtime.integers import ceil_div
 
@@ -41,7 +41,7 @@ class Pages:
         self.blocks = [row[: ceil_div(n, cache.block_size)] for row, n in zip(blocks, self.lengths, strict=True)]
         held = [block for row in self.blocks for block in row]
         held += set((self.spare[self.spare >= 0] // cache.block_size).tolist())
-        if len(held) > cache.pool.soft_limit:
+        if len(held) > cache.pool.soft_limit:  # more than may stay idle
             weakref.finalize(self, _give_back, weakref.ref(cache), len(held)).atexit = False
         cache.pool.hold(held, self)  # last, since the newest callback is the first to be called
         self._derived: weakref.WeakValueDictionary[Hashable, Pages] = weakref.WeakValueDictionary()
@@ -54,18 +54,27 @@ class Pages:
     def of_tensors(cls, cache: KVCache, mask: Array, layers: Sequence[Sequence[Tensor]]) -> "Pages":
         """From each layer's [rows, heads, columns, dims], or its states. A sliding layer may lack the first columns."""
         pages, shaped = cls.empty(cache, len(mask)).grown(mask), list(zip(cache.shapes, layers, strict=False))
-        slots, states = pages.slots(), [] if cache.states is None else cache.states.take(len(mask))
+        slots = pages.slots()
+        states = [] if cache.states is None else cache.states.take(len(mask))
         if cache.windows is not None:
             columns = max(parts[0].shape[2] for shape, parts in shaped if shape.group == "windows")
-            cache.windows.cover((slots[:, -columns - 2 * cache.block_size :] // cache.block_size).ravel().tolist())
-        for index, (shape, parts) in enumerate(shaped):
+            seen_slots = slots[:, -columns - 2 * cache.block_size :]  # attention may read a little before its window
+            cache.windows.cover((seen_slots // cache.block_size).ravel().tolist())
+        for layer, (shape, parts) in enumerate(shaped):
             if shape.group == "states":
-                cache.write_states(index, states, parts)
+                cache.write_states(layer, states, parts)
             elif shape.group is not None:
                 whole = [torch.nn.functional.pad(part, (0, 0, mask.shape[1] - part.shape[2], 0)) for part in parts]
-                cache.write(index, slots, [part.transpose(1, 2) for part in whole])
+                cache.write(layer, slots, [part.transpose(1, 2) for part in whole])
         pages.states[: len(states)] = states
         return pages
+
+    def kv_states(self, blocks: Sequence[Sequence[int]], keeps_windows: bool) -> list[KVState]:
+        """For each row, a sequence that goes on from here in those blocks."""
+        return [
+            KVState(length, list(own), {} if state is None else {length: state}, keeps_windows)
+            for length, own, state in zip(self.lengths, blocks, self.states, strict=True)
+        ]
 
     def read(self, layer: int, columns: slice) -> list[Tensor]:
         """Copies, as [rows, heads, columns, dims]."""
@@ -75,14 +84,14 @@ class Pages:
         """Free what has left the sliding windows, unless another has it too. Call it before going on from here."""
         if (windows := self.cache.windows) is not None:
             rows = zip(self.blocks, self.lengths, strict=True)
-            windows.let_go(block for blocks, length in rows for block in windows.passed(blocks, length, length + 1))
+            passed = [windows.passed(blocks, length, length + 1) for blocks, length in rows]
+            windows.free_passed(block for blocks in passed for block in blocks)
 
-    def slots(self, first: int = 0) -> Array:
-        """The cache slot of each column from `first` on, as [rows, columns]."""
-        size, slots = self.cache.block_size, self.spare[:, first:].copy()
-        for row, (blocks, length, real) in enumerate(zip(self.blocks, self.lengths, self.mask[:, first:], strict=True)):
-            places = np.arange(length - real.sum(), length)
-            slots[row, real] = np.array(blocks, np.int64)[places // size] * size + places % size
+    def slots(self) -> Array:
+        """The cache slot of each column, as [rows, columns]."""
+        slots = self.spare.copy()
+        for row, (blocks, length) in enumerate(zip(self.blocks, self.lengths, strict=True)):
+            slots[row, self.mask[row]] = self._first_slots(blocks, length)
         return slots
 
     def selected(self, rows: Sequence[int]) -> "Pages":
@@ -96,22 +105,24 @@ class Pages:
 
     def grown(self, more: Array) -> "Pages":
         """With further columns, whose slots and states the caller is to write. `more` is their mask."""
-        pool, size, counts = self.cache.pool, self.cache.block_size, more.sum(1).tolist()
-        blocks, extra = self.writable(counts), pool.allocate(ceil_div(more.size - sum(counts), size))
+        pool, counts = self.cache.pool, more.sum(1).tolist()
+        masked = more.size - sum(counts)
+        blocks, spare_blocks = self.writable(counts), pool.allocate(ceil_div(masked, self.cache.block_size))
         try:
-            spare, places = np.full(more.shape, -1), np.arange(more.size - sum(counts))
-            spare[~more] = np.array(extra, np.int64)[places // size] * size + places % size
+            spare = np.full(more.shape, -1)
+            spare[~more] = self._first_slots(spare_blocks, masked)
             mask, spare = np.concatenate([self.mask, more], 1), np.concatenate([self.spare, spare], 1)
             return Pages(self.cache, mask, blocks, spare, self.states).marked(counts)
-        finally:
-            pool.release([*extra, *(block for row in blocks for block in row)])
+        finally:  # the new pages hold them now
+            pool.release([*spare_blocks, *(block for row in blocks for block in row)])
 
     def writable(self, counts: Sequence[int]) -> list[list[int]]:
         """Each row's blocks, with room for that many more tokens. The caller owns them, and may append to them."""
         pool, size = self.cache.pool, self.cache.block_size
         rows, copies = [list(row) for row in self.blocks], []
         for row, length, count in zip(rows, self.lengths, counts, strict=True):
-            shared = row.pop() if count and length % size and not pool.claim_tail(row[-1], length % size) else None
+            appends_to_last = count > 0 and length % size > 0
+            shared = row.pop() if appends_to_last and not pool.claim_tail(row[-1], length % size) else None
             pool.retain(row)
             row += pool.allocate(ceil_div(length + count, size) - len(row))
             if shared is not None:
@@ -126,6 +137,11 @@ class Pages:
             if count and length % self.cache.block_size:
                 self.cache.pool.mark_tail(blocks[-1], length % self.cache.block_size)
         return self
+
+    def _first_slots(self, blocks: Sequence[int], count: int) -> Array:
+        size, places = self.cache.block_size, np.arange(count)
+        slots: Array = np.array(blocks, np.int64)[places // size] * size + places % size
+        return slots
 
     def _once(self, key: Hashable, make: Callable[[], "Pages"]) -> "Pages":
         """Each layer of a cache asks in turn, and all must get the same."""

@@ -19,52 +19,52 @@ _REMEMBERED = 256  # beginnings of short prompts
 
 @dataclass
 class _Chain:
-    """A request's keys. The first is no block's, and stands for the weights and the arithmetic."""
+    """A request's keys. The first is no block's, and stands for the weights and the numerics."""
 
-    arithmetic: object
+    numerics: object
     keys: list[bytes]
     marks: object  # the model's, when its values were read
     published: int = 0
-    junctions: set[int] = field(default_factory=set)  # numbers of blocks after which another request parts from it
-    passing: bytes | None = None  # the key of its last checkpoint, if the next is to replace that
+    branch_points: set[int] = field(default_factory=set)  # numbers of blocks after which another request differs
+    replaceable: bytes | None = None  # the key of its last checkpoint, if the next is to replace that
 
 
 class PrefixCache:
     """A request can start only where the sliding windows and the recurrent states are known too.
 
-    Those are kept at the ends of its prompt and of its answer, and wherever a later request is known to part from it.
+    Those are kept at the ends of its prompt and of its answer, and wherever a later request is known to branch off.
     """
 
     def __init__(self, cache: KVCache) -> None:
         self._cache, self._pool, self._block_size = cache, cache.pool, cache.block_size
         self._chains: dict[Request, _Chain] = {}
         self._beginnings: deque[int] = deque(maxlen=_REMEMBERED)
-        self._last_read = b"", b""  # a structure, and its values
+        self._last_structure = self._last_values = b""
 
     def enrol(self, requests: Sequence[Request], values: bytes | None) -> None:
         """Let requests for one model take and leave prefixes, if that may be worth a checksum of the weights."""
         model = requests[0].model
-        is_worth_it = any([self._may_recur(request) for request in requests])  # noqa: C419 - it notes each
-        if not (is_worth_it or values is not None or model.weight_bytes < _TINY_MODEL) or not has_only_our_kernels():
+        may_recur = [self._may_recur(request) for request in requests]  # a list, since each call notes its request
+        is_cheap = values is not None or model.weight_bytes < _TINY_MODEL
+        if not (any(may_recur) or is_cheap) or not has_only_our_kernels():
             return
-        marks, (last_structure, last_values) = model.marks(), self._last_read
+        marks = model.marks()
         if values is None and (values := model.values()) is None:
             return
-        if last_structure == model.structure and last_values != values:
+        if self._last_structure == model.structure and self._last_values != values:
             self.forget()
-        self._last_read = model.structure, values
-        for request in (request for request in requests if request.salt is not None):
-            arithmetic, stretches_from = _arithmetic(request), model.decoder.stretches_from
-            is_long = stretches_from is not None and request.prompt_len > stretches_from
-            # Under dynamic RoPE a long prompt's keys depend on its length, and under LongRoPE on its being long.
-            rope_scaling = is_long and (request.prompt_len if any(rope.stretch for rope in model.decoder.ropes) else 1)
-            previous = next(reversed(self._chains), None)
-            self._chains[request] = _Chain(
-                arithmetic, [_key(repr((arithmetic, values, rope_scaling, request.salt)).encode())], marks
-            )
-            request.waypoints.add((request.prompt_len - 1) // self._block_size * self._block_size)
-            if previous is not None and (self._cache.windows or self._cache.states):
-                self._mark_junction(previous, self._shared_blocks(previous, request))
+        self._last_structure, self._last_values = model.structure, values
+        for request in requests:
+            if request.options.salt is not None:
+                self._start_chain(request, values, marks)
+
+    def _start_chain(self, request: Request, values: bytes, marks: object) -> None:
+        previous, numerics = next(reversed(self._chains), None), _numerics(request)
+        root = _key(repr((numerics, values, _rope_scaling(request), request.options.salt)).encode())
+        self._chains[request] = _Chain(numerics, [root], marks)
+        request.scheduling.chunk_ends.add((request.prompt_len - 1) // self._block_size * self._block_size)
+        if previous is not None and (self._cache.windows or self._cache.states):
+            self._mark_branch(previous, self._shared_blocks(previous, request))
 
     def forget(self) -> None:
         """The weights have been written to, so any block may hold a mixture of two models' keys and values."""
@@ -77,72 +77,77 @@ class PrefixCache:
 
     def check(self, request: Request) -> None:
         """Make the request leave if its model or scope has been replaced by one that gives other bits."""
-        if (chain := self._chains.get(request)) is not None and chain.arithmetic != _arithmetic(request):
+        if (chain := self._chains.get(request)) is not None and chain.numerics != _numerics(request):
             self.leave(request)
 
     def claim(self, request: Request) -> None:
         """Give a request with no blocks those that are known. Its last token is always left to compute."""
         self.check(request)
         if (chain := self._chains.get(request)) is not None:
-            full_blocks = (len(request.tokens) - 1) // self._block_size if request.takes_prefix else 0
+            full_blocks = (len(request.tokens) - 1) // self._block_size if request.options.takes_prefix else 0
             for index in range(full_blocks):
                 if (block := self._pool.claim(self._key(chain, request, index))) is None:
                     break
-                request.blocks.append(block)
-            self._resume(request, chain.keys[1 : 1 + len(request.blocks)])
-            chain.published = len(request.blocks)
+                request.kv.blocks.append(block)
+            self._resume(request, chain.keys[1 : 1 + len(request.kv.blocks)])
+            chain.published = len(request.kv.blocks)
 
     def _resume(self, request: Request, keys: list[bytes]) -> None:
-        """Cut its blocks, which have these keys, back to the last that it can go on from."""
-        windows, states, count = self._cache.windows, self._cache.states, len(keys)
-        while count and not (
-            (states is None or keys[count - 1] in states.checkpoints)
-            and (windows is None or windows.can_resume(request.blocks, count))
-        ):
+        """Cut the request's blocks, which have these keys, back to the last that it can go on from."""
+        windows, states = self._cache.windows, self._cache.states
+
+        def can_resume(count: int) -> bool:
+            has_state = states is None or keys[count - 1] in states.checkpoints
+            return has_state and (windows is None or windows.can_resume(request.kv.blocks, count))
+
+        count = len(keys)
+        while count and not can_resume(count):
             count -= 1
         if count < len(keys):
-            self._mark_junction(request, len(keys))
+            self._mark_branch(request, len(keys))
         if count and states is not None:
             states.checkpoints.move_to_end(keys[count - 1])
-            request.states = {count * self._block_size: states.checkpoints[keys[count - 1]]}
-        request.blocks, unusable = request.blocks[:count], request.blocks[count:]
+            request.kv.states = {count * self._block_size: states.checkpoints[keys[count - 1]]}
+        request.kv.blocks, unusable = request.kv.blocks[:count], request.kv.blocks[count:]
         self._pool.release(unusable)
 
     def publish(self, request: Request) -> None:
         """Offer the blocks that are now written in full."""
-        chain, full = self._chains.get(request), request.computed // self._block_size
+        chain, full = self._chains.get(request), request.kv.computed // self._block_size
         if chain is not None and chain.published < full:
-            if chain.arithmetic != _arithmetic(request):
+            if chain.numerics != _numerics(request):
                 return self.leave(request)
             if chain.marks != request.model.marks():
                 return self.forget()
             for index in range(chain.published, full):
-                self._pool.publish(request.blocks[index], self._key(chain, request, index))
+                self._pool.publish(request.kv.blocks[index], self._key(chain, request, index))
                 self._keep_state(chain, request, index + 1)
-                if self._cache.windows is not None and index + 1 in chain.junctions:
+                if self._cache.windows is not None and index + 1 in chain.branch_points:
                     self._cache.windows.pin(chain.keys[1 : index + 2])
             chain.published = full
 
     def _keep_state(self, chain: _Chain, request: Request, blocks: int) -> None:
         """Keep the recurrent state after that many blocks as a checkpoint, in place of the request's last one.
 
-        One at a waypoint is never replaced. Nor is the one before it, which a prompt that ends otherwise may use.
+        One at any of its `chunk_ends` stays. So does the one before that, which a prompt that ends otherwise may use.
         """
         states, at, key = self._cache.states, blocks * self._block_size, chain.keys[blocks]
-        if states is not None and at in request.states and key not in states.checkpoints:
-            states.checkpoints[key] = request.states[at]
-            if chain.passing is not None and at not in request.waypoints:
-                states.checkpoints.pop(chain.passing, None)
-            chain.passing = None if at in request.waypoints else key
+        if states is not None and at in request.kv.states and key not in states.checkpoints:
+            states.checkpoints[key] = request.kv.states[at]
+            if chain.replaceable is not None and at not in request.scheduling.chunk_ends:
+                states.checkpoints.pop(chain.replaceable, None)
+            chain.replaceable = None if at in request.scheduling.chunk_ends else key
 
     def _shared_blocks(self, earlier: Request, later: Request) -> int:
         most = min(earlier.prompt_len, later.prompt_len - 1) // self._block_size
-        keys = ({self._key(self._chains[each], each, index) for each in (earlier, later)} for index in range(most))
-        return next((index for index, pair in enumerate(keys) if len(pair) > 1), most)
+        for index in range(most):
+            if self._key(self._chains[earlier], earlier, index) != self._key(self._chains[later], later, index):
+                return index
+        return most
 
-    def _mark_junction(self, request: Request, blocks: int) -> None:
-        self._chains[request].junctions.add(blocks)
-        request.waypoints.add(blocks * self._block_size)
+    def _mark_branch(self, request: Request, blocks: int) -> None:
+        self._chains[request].branch_points.add(blocks)
+        request.scheduling.chunk_ends.add(blocks * self._block_size)
 
     def _may_recur(self, request: Request) -> bool:
         """Whether its prompt is long, or begins as a recent one did."""
@@ -162,11 +167,19 @@ class PrefixCache:
         return keys[index + 1]
 
 
-def _arithmetic(request: Request) -> object:
+def _numerics(request: Request) -> object:
     """All that a block's bits depend on, but for the tokens and the weights' values."""
-    scope, kernels = request.scope, has_only_our_kernels() and linear.kernels[0].name
+    scope, kernels = request.scope, linear.kernels[0].name if has_only_our_kernels() else None
     mode = "eager" if scope.traits.has_eager_bits else scope.mode
     return request.model.structure, mode, scope.invariant, kernels
+
+
+def _rope_scaling(request: Request) -> int:
+    """Under dynamic RoPE a long prompt's keys depend on its length, and under LongRoPE only on its being long."""
+    spec = request.model.spec
+    if spec.rope_scales_from is None or request.prompt_len <= spec.rope_scales_from:
+        return 0
+    return request.prompt_len if spec.has_dynamic_rope else 1
 
 
 def _key(data: bytes) -> bytes:

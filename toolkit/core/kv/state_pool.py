@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from graphswitch.core.request import StateSlot
 
-_LEAST = 4
+_MIN_CAPACITY = 4
 
 
 class StatePool:
@@ -34,14 +34,16 @@ class StatePool:
 
     def take(self, count: int) -> list[StateSlot]:
         """Raises MemoryError."""
-        while (missing := count - len(free := self._free())) > 0:
+        while len(free := self._free()) < count:
+            missing = count - len(free)
             may_grow = self.capacity < self.soft_limit and not self.is_sized
             if self.checkpoints and not may_grow:
                 self.checkpoints.popitem(last=False)
                 continue
             capacity = self.capacity
+            ample = max(capacity * 5 // 4, min(2 * capacity, self.soft_limit), _MIN_CAPACITY)
             try:
-                self.grow_to(max(capacity + missing, capacity * 5 // 4, min(2 * capacity, self.soft_limit), _LEAST))
+                self.grow_to(max(capacity + missing, ample))
             except MemoryError:
                 self.checkpoints.clear()
                 self.grow_to(capacity + count - len(self._free()))

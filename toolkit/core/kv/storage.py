@@ -12,7 +12,7 @@ from torch import Tensor
 from graphswitch.eager.cpu.cgroups import memory_limit
 from graphswitch.graphs.cuda import Turns
 from graphswitch.graphs.memory import mmap_empty
-from graphswitch.models.forward.layer_shapes import Group, LayerShape
+from graphswitch.models.parts import Group, LayerShape
 from graphswitch.models.step import LayerCache
 
 
@@ -38,7 +38,8 @@ class Storage:
             for shape in shapes
         ]
         self._entry_bytes = {
-            group: sum(math.prod(t.shape[1:]) * t.itemsize for t in self._tensors(group)) for group in set(self._groups)
+            group: sum(math.prod(tensor.shape[1:]) * tensor.itemsize for tensor in self._tensors(group))
+            for group in set(self._groups)
         }
         self._counts: dict[Group, int] = {}
 
@@ -58,7 +59,8 @@ class Storage:
         """From the first of each pair to the second."""
         with self.locked():
             if pairs and (tensors := self._tensors(group)):
-                sources, targets = ([t[pair[side]] for pair in pairs for t in tensors] for side in range(2))
+                sources = [tensor[source] for source, _ in pairs for tensor in tensors]
+                targets = [tensor[target] for _, target in pairs for tensor in tensors]
                 torch._foreach_copy_(targets, sources)
 
     def resize(self, group: Group, count: int, occupied: int) -> None:

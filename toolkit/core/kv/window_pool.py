@@ -24,15 +24,15 @@ class WindowPool(BlockPool):
     def __init__(
         self,
         resize: Callable[[int], None],
-        least: int,
+        min_capacity: int,
         limit: int,
         resize_windows: Callable[[int, int], None],
         window: int,
         block_size: int,
     ) -> None:
-        super().__init__(resize, least, limit)
+        super().__init__(resize, min_capacity, limit)
         self.chunk = self.changes = self.window_capacity = 0
-        self._resize_windows, self._window, self._size = resize_windows, window, block_size
+        self._resize_windows, self._window, self._block_size = resize_windows, window, block_size
         self._window_of: dict[int, int] = {}
         self._free_windows: list[int] = []  # a heap
         self._pinned: set[bytes] = set()
@@ -40,13 +40,13 @@ class WindowPool(BlockPool):
     @property
     def span(self) -> int:
         """The window blocks that a sequence keeps."""
-        return ceil_div(self._window + self.chunk, self._size)
+        return ceil_div(self._window + self.chunk, self._block_size)
 
     @property
     def windows_in_use(self) -> int:
         with self._lock:
-            self._settle()
-            return sum(self._owners[block] > 0 for block in self._window_of.copy() if block < self.capacity)
+            self._release_dead()
+            return sum(self._ref_counts[block] > 0 for block in self._window_of.copy() if block < self.capacity)
 
     def window_of(self, block: int) -> int:
         return self._window_of.get(block, -1)
@@ -58,20 +58,22 @@ class WindowPool(BlockPool):
 
     def advance(self, blocks: Sequence[int], start: int, end: int, keeps_all: bool) -> None:
         """Make ready for a sequence to compute its tokens from `start` to `end`. Raises MemoryError."""
-        written = blocks[start // self._size : ceil_div(end, self._size)]
+        written = blocks[start // self._block_size : ceil_div(end, self._block_size)]
         if not all(block in self._window_of for block in written):
             if not keeps_all:
-                self.let_go(self.passed(blocks, start, end))
+                self.free_passed(self.passed(blocks, start, end))
             self.cover(written)
 
     def passed(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:
-        return blocks[: max(min(self._first_seen(start), ceil_div(end, self._size) - self.span), 0)]
+        """The blocks that those tokens do not see, and that are outside the span which the sequence keeps."""
+        first_kept = min(self._first_seen(start), ceil_div(end, self._block_size) - self.span)
+        return blocks[: max(first_kept, 0)]
 
-    def let_go(self, passed: Iterable[int]) -> None:
-        """Free the window blocks of those that all their owners have passed, each of whom names them once."""
-        self._settle()
+    def free_passed(self, passed: Iterable[int]) -> None:
+        """Free the window block of each block that all of its owners have passed. Each owner lists it once."""
+        self._release_dead()
         for block, owners in Counter(block for block in passed if block in self._window_of).items():
-            if self._owners[block] <= owners and self._keys.get(block) not in self._pinned:
+            if self._ref_counts[block] <= owners and self._keys.get(block) not in self._pinned:
                 self._drop(block)
 
     def cover(self, blocks: Iterable[int]) -> None:
@@ -80,13 +82,16 @@ class WindowPool(BlockPool):
         if len(missing) > len(self._free_windows):
             self._sweep()
         if self.is_sized:
-            for block in list(self._kept):
+            for block in list(self._evictable):
                 if len(missing) > len(self._free_windows):
                     self._drop(block)
         if (short := len(missing) - len(self._free_windows)) > 0:
-            held = self.window_capacity
-            ample = min(max(2 * held, self.least), self.span) if held < self.span else held + max(held // 2, self.span)
-            self.grow_windows_to(max(held + short, min(ample, self.capacity)))
+            capacity = self.window_capacity
+            if capacity < self.span:
+                ample = min(max(2 * capacity, self.min_capacity), self.span)
+            else:
+                ample = capacity + max(capacity // 2, self.span)
+            self.grow_windows_to(max(capacity + short, min(ample, self.capacity)))
         for block in missing:
             self.changes += 1
             self._window_of[block] = heapq.heappop(self._free_windows)
@@ -111,11 +116,12 @@ class WindowPool(BlockPool):
 
     def can_resume(self, blocks: Sequence[int], count: int) -> bool:
         """Whether a sequence can go on after the first `count` of these full blocks."""
-        return all(block in self._window_of for block in blocks[max(self._first_seen(count * self._size), 0) : count])
+        first = max(self._first_seen(count * self._block_size), 0)
+        return all(block in self._window_of for block in blocks[first:count])
 
     def pin(self, keys: Sequence[bytes]) -> None:
         """Requests part after the blocks with these keys, so the window that ends there stays as long as they do."""
-        self._pinned.update(keys[max(self._first_seen(len(keys) * self._size), 0) :])
+        self._pinned.update(keys[max(self._first_seen(len(keys) * self._block_size), 0) :])
 
     def allocate(self, count: int) -> list[int]:
         blocks = super().allocate(count)
@@ -124,11 +130,12 @@ class WindowPool(BlockPool):
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
-        """It takes the key from a block that has lost its window block."""
+        """The block takes the key from an older one that has lost its window block."""
         with self._lock:
             if (old := self._by_key.get(key)) is not None and old not in self._window_of and block in self._window_of:
                 del self._by_key[self._keys.pop(old)]
-                if self._kept.pop(old, False) is None:
+                if old in self._evictable:
+                    del self._evictable[old]
                     heapq.heappush(self._free, old)
             super().publish(block, key)
 
@@ -148,7 +155,7 @@ class WindowPool(BlockPool):
 
     def _first_seen(self, position: int) -> int:
         """The first block that a token needs. The full block before its own is among those, for `table`."""
-        return min((position - self._window + 1) // self._size, position // self._size - 1)
+        return min((position - self._window + 1) // self._block_size, position // self._block_size - 1)
 
     def _drop(self, block: int) -> None:
         if block in self._window_of:
@@ -156,10 +163,11 @@ class WindowPool(BlockPool):
             heapq.heappush(self._free_windows, self._window_of.pop(block))
 
     def _sweep(self) -> None:
-        self._settle()
+        """Free the window blocks of blocks that have neither an owner nor a key."""
+        self._release_dead()
         self._pinned &= self._by_key.keys()
         for block in list(self._window_of):
-            if block >= self.capacity or not (self._owners[block] or block in self._keys):
+            if block >= self.capacity or not (self._ref_counts[block] or block in self._keys):
                 self._drop(block)
 
     def _list_free(self) -> None:

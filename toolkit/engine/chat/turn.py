@@ -12,7 +12,7 @@ from graphswitch.engine.params import SamplingParams
 from graphswitch.engine.processed import ids_in
 from graphswitch.engine.prompts import is_processor_output
 from graphswitch.engine.requests import context_of
-from graphswitch.models.parts import Decoder
+from graphswitch.models.protocol import ModelSpec
 
 from .prompt import chat_prompt
 from .replies import Reply, ReplyReader
@@ -74,15 +74,15 @@ class ChatTurn(NamedTuple):
 
 
 def prepare_chat(
-    loader: ModelLoader, decoder: Decoder, messages: Any, params: SamplingParams, tools: Tools, variables: Any
+    loader: ModelLoader, spec: ModelSpec, messages: Any, params: SamplingParams, tools: Tools, variables: Any
 ) -> ChatTurn:
     """`variables` go to the template."""
-    prompt = chat_prompt(loader.encoder, messages, context_of(decoder), loader.processor, tools.offered, variables)
+    prompt = chat_prompt(loader.encoder, messages, context_of(spec), loader.processor, tools.offered, variables)
     ids = ids_in(prompt.inputs) if is_processor_output(prompt.inputs) else prompt.inputs
     parse = partial(new_parser, loader.tokenizer, loader.tokenizer.decode(ids[-_PROMPT_END:]), tools)
     response = response_template(loader.tokenizer, loader.config, prompt.template, prompt.has_own_tools)
     if grammar_of(params) is not None or tools.is_required or tools.is_strict:
-        vocabulary = loader.grammars.vocabulary(decoder.vocab, loader.end_ids)
+        vocabulary = loader.grammars.vocabulary(spec.vocab, loader.end_ids)
         params, response = constrained(params, tools, response, parse(response), vocabulary)
     elif tools.callable and "tool_calls" not in response["fields"]:
         raise ValueError("tool_choice cannot be auto, since this model's way to call tools is unknown; use required")

@@ -27,19 +27,28 @@ def join(degree: Any, timeout: Any, device: str | torch.device | None) -> Ranks 
 
 def agreed(ranks: Ranks, config: EngineConfig, models: Models, **options: object) -> EngineConfig:
     """The config that every rank follows. Raises ValueError, on all, if they were not started alike."""
-    decoder, drafter = models.target.decoder, models.drafter and models.drafter.decoder
-    facts = config.scheduler._asdict() | {"prefix_cache": config.prefix_cache} | options
-    facts |= {"block_size": config.block_size, "draft_tokens": config.draft_tokens, "verification": config.rule}
-    facts |= {"num_blocks": config.num_blocks if config.reserves_all else None}
-    facts |= {"dtype": decoder.dtype, "layers": decoder.cache.layers, "a vocabulary of": decoder.vocab}
-    ranks.require_same(facts | {"a draft model": drafter is not None})
+    spec = models.target.spec
+    facts = {
+        **config.scheduler._asdict(),
+        "prefix_cache": config.prefix_cache,
+        **options,
+        "block_size": config.block_size,
+        "draft_tokens": config.draft_tokens,
+        "verification": config.rule,
+        "num_blocks": config.num_blocks if config.reserves_all else None,
+        "dtype": spec.dtype,
+        "layers": len(spec.layers),
+        "a vocabulary of": spec.vocab,
+        "a draft model": models.drafter is not None,
+    }
+    ranks.require_same(facts)
     # Each rank of a group routes and samples for itself, so they need the same bits.
     if ranks.device.type == "cuda":
         ranks.require_same({"the GPU": torch.cuda.get_device_name()}, True, "a group needs GPUs of one kind")
     else:
         ranks.require_same({"the instruction set": select_instruction_set()}, True, "set GRAPHSWITCH_CPU_ISA alike")
-    idle_blocks = idle.limit() * 3 // 4 // block_bytes(decoder, config.block_size)
-    own = config.num_blocks, idle_blocks, drafter and relative_cost(drafter, decoder)
-    pools, idle_pools, costs = zip(*ranks.gather(own), strict=True)
+    idle_blocks = idle.limit() * 3 // 4 // block_bytes(spec, config.block_size)
+    cost = None if models.drafter is None else relative_cost(models.drafter, models.target)
+    pools, idle_pools, costs = zip(*ranks.gather((config.num_blocks, idle_blocks, cost)), strict=True)
     group_idle_blocks = min(idle_pools) if ranks.degree > 1 else None
     return config._replace(num_blocks=min(pools), draft_cost=costs[0], group_idle_blocks=group_idle_blocks)

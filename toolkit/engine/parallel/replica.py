@@ -47,7 +47,7 @@ class Stop(NamedTuple):
 
 
 class WarmUp(NamedTuple):
-    most_rows: int
+    max_rows: int
     longest: int
 
 
@@ -107,7 +107,7 @@ class Replica:
         self._stop = self._stop or Stop(problem)
 
     def free(self) -> None:
-        """Recordings hold the group's collectives, so they go first."""
+        """Captures hold the group's collectives, so they go first."""
         self.client.free()
         del self._models
         self.ranks.close()
@@ -117,12 +117,15 @@ class Replica:
         try:
             if self.ranks.device.type == "cuda":
                 torch.cuda.set_device(self.ranks.device)
-            self._follow() if tell is None else self._lead(tell)
+            if tell is None:
+                self._follow()
+            else:
+                self._lead(tell)
         except RankFailure as error:
             self._stop = Stop(str(error))
         except BaseException as error:
             self._stop = Stop(f"rank {self.ranks.rank} has failed ({type(error).__name__}: {error})")
-        self.problem = self._stop and self._stop.problem
+        self.problem = None if self._stop is None else self._stop.problem
         if tell is not None:
             with suppress(RankFailure):
                 tell(ReplicaOutput([], [], self.client.stats, self._stop))
@@ -175,7 +178,8 @@ class Replica:
         if self.ranks.rank:  # whose clock may be another machine's
             order.request.last_token_time = time.perf_counter()
         if self.ranks.place.rank:
-            return RequestState(job, order.request, SamplingParams(), None)
+            order.request.collected.logits = order.request.collected.hidden = None  # only the leader reports them
+            return RequestState(job, order.request, SamplingParams(), tokenizer=None)
         state = RequestState(job, order.request, order.params, self._tokenizer, self.reports.pop(order.id, ()))
         state.send_logits_to(partial(self._keep_logits, order.id) if order.wants_logits else None)
         return state
@@ -184,6 +188,7 @@ class Replica:
         self._logits.append((id_, logits.to("cpu", copy=True)))
 
     def _state(self) -> int:
+        """A hash of every request's progress, which must be the same on each rank of the group."""
         states = self.client.states.items()
         return hash(tuple((id_, len(each.request.tokens), each.request.tokens[-1]) for id_, each in states))
 
@@ -194,7 +199,7 @@ class Replica:
     def _step(self) -> None:
         """In a group, a step that fails or starts again on one rank leaves the others in the middle of theirs."""
         while self._to_warm_up:
-            report = (self.reports.pop(WARM_UP_ID, None) or (Report(self.mode_config.mode),))[0]
+            [report] = self.reports.pop(WARM_UP_ID, [Report(self.mode_config.mode)])
             self.client.warm_up(self._models, self._step_mode(), *self._to_warm_up.pop(0), report)
             self._warm_ups += 1
         if self.client.states and self._stop is None:

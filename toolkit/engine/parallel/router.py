@@ -38,9 +38,9 @@ class Router:
     A group is given no more than it can run at once, so that the rest go to whichever has room first.
     """
 
-    def __init__(self, replica: Replica, most_each: int, send: Callable[[Piece], None] | None) -> None:
+    def __init__(self, replica: Replica, max_each: int, send: Callable[[Piece], None] | None) -> None:
         self.mode_config = self._sent_mode = replica.mode_config
-        self._replica, self._ranks, self._most_each, self._send = replica, replica.ranks, most_each, send
+        self._replica, self._ranks, self._max_each, self._send = replica, replica.ranks, max_each, send
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()  # the garbage collector may add to it
         self._states: dict[int, RequestState] = {}
         self._backlog: OrderedDict[int, RequestState] = OrderedDict()
@@ -78,13 +78,13 @@ class Router:
             self._states |= {state.job.id: state for state in states}
             self._post(self._backlog.update, [(state.job.id, state) for state in states])
 
-    def warm_up(self, models: Models, most_rows: int, longest: int, report: Report) -> None:
+    def warm_up(self, models: Models, max_rows: int, longest: int, report: Report) -> None:
         """Returns once every group has warmed up."""
         with self._lock:
             self._check_open()
             wanted = self._warm_ups = self._warm_ups + 1
             self._replica.reports[WARM_UP_ID] = (report,)
-            self._post(self._order_all, WarmUp(most_rows, longest))
+            self._post(self._order_all, WarmUp(max_rows, longest))
         while any(group.warm_ups < wanted for group in self._groups):
             self._thread.join(0.02)
             self._check_open()
@@ -140,7 +140,7 @@ class Router:
         self._order_all()
         while self._backlog:
             group = min(self._groups, key=lambda group: len(group.requests))
-            if len(group.requests) >= self._most_each:
+            if len(group.requests) >= self._max_each:
                 break
             id_, state = self._backlog.popitem(last=False)
             if group is self._groups[0]:

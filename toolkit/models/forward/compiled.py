@@ -25,15 +25,18 @@ class CompiledForward(Forward):
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder)
-        self._found: dict[Hashable, tuple[Compiled, Any]] = {}  # with the weights, so that their id stays theirs
+        self._parts: dict[Hashable, Compiled] = {}
+        self._kept_alive: list[Any] = []  # the weights whose ids are in those keys
 
     def run(self, part: Callable[..., Any], weights: Any, *args: Any) -> Any:
-        key, (label, dims) = (part, id(weights), args[-1] is None), _PARTS[part]
-        if key not in self._found:
-            self._found[key] = specialised(part, label, (weights, *args), dims), weights
+        key = part, id(weights), args[-1] is None  # only a part's last argument is sometimes left out
+        if key not in self._parts:
+            label, open_dims = _PARTS[part]
+            self._kept_alive.append(weights)
+            self._parts[key] = specialised(part, label, (weights, *args), open_dims)
         if (scope := active_scope()) is not None and scope.audit is not None:
-            return scope.audit.compiled_part(scope, self._found[key][0], part, (weights, *args))
-        return self._found[key][0](weights, *args)
+            return scope.audit.compiled_part(scope, self._parts[key], part, (weights, *args))
+        return self._parts[key](weights, *args)
 
 
 def _step_dims(step: Step) -> Dims:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.models.parts import Decoder, Head, Layer, Norm
+from graphswitch.models.parts import Decoder, Head, Layer, Norm, PerLayerInput
+from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
 from graphswitch.ops import collectives
 
 from .embedding import DTYPE_NAMES, embed, embed_per_layer
 from .feed_forward import feed_forward
-from .layer_shapes import layer_shapes
 from .mixers import mix_tokens
 from .projections import normalise, project
 
@@ -29,30 +29,38 @@ def decoder_layer(
     own_input: Tensor | None,
 ) -> Tensor:
     """From one layer's normalised input [tokens, hidden] to the next one's. Adds to residual in place."""
-    _, attention, mlp_norm, mlp, _, after_attention, after_mlp, residual_scale, group, third, scalar = layer
-    is_partial = group is not None  # and then it stays in float32 until it is summed
-    x = project(mix_tokens(x, attention, cache, step, angles), attention.out, is_partial)
-    if group is not None:
-        x = collectives.sum_over_ranks(x, group)
-    if after_attention is not None:
-        x = normalise(x, after_attention)
-    x = feed_forward(normalise(x, mlp_norm, residual, residual_scale), residual, mlp, is_partial)
-    if group is not None:
-        x = collectives.sum_over_ranks(x, group)
-    if after_mlp is not None:
-        x = normalise(x, after_mlp)
-    if third is not None and own_input is not None:
-        gates = project(ops.update_residual(residual, DTYPE_NAMES[own_input.dtype], x), third.gate)
-        x = project(ops.apply_gate(own_input[:, None], gates[:, None], third.activation), third.out)
-        x = normalise(x, third.norm, None, third.scale)
-    if scalar is not None:
-        return normalise(ops.update_residual(residual, "float32", x, scalar.value), next_norm)
-    return normalise(x, next_norm, residual, residual_scale)
+    is_partial = layer.group is not None  # a rank's part of a sum stays in float32 until it is summed
+    x = project(mix_tokens(x, layer.attention, cache, step, angles), layer.attention.out, is_partial)
+    if layer.group is not None:
+        x = collectives.sum_over_ranks(x, layer.group)
+    if layer.after_attention is not None:
+        x = normalise(x, layer.after_attention)
+
+    x = normalise(x, layer.mlp_norm, residual, layer.residual_scale)
+    x = feed_forward(x, residual, layer.mlp, is_partial)
+    if layer.group is not None:
+        x = collectives.sum_over_ranks(x, layer.group)
+    if layer.after_mlp is not None:
+        x = normalise(x, layer.after_mlp)
+
+    if layer.own_input is not None and own_input is not None:
+        x = _gated_own_input(layer.own_input, x, residual, own_input)
+    if layer.scalar is not None:
+        return normalise(ops.update_residual(residual, "float32", x, layer.scalar.value), next_norm)
+    return normalise(x, next_norm, residual, layer.residual_scale)
+
+
+def _gated_own_input(part: PerLayerInput, x: Tensor, residual: Tensor, own_input: Tensor) -> Tensor:
+    gates = project(ops.update_residual(residual, DTYPE_NAMES[own_input.dtype], x), part.gate)
+    x = project(ops.apply_gate(own_input[:, None], gates[:, None], part.activation), part.out)
+    return normalise(x, part.norm, scale=part.scale)
 
 
 def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
     """The logits of each row's last token or, without `query_starts`, of every token."""
-    logits = project(x if query_starts is None else ops.last_tokens(x, query_starts), head.linear, True)
+    if query_starts is not None:
+        x = ops.last_tokens(x, query_starts)
+    logits = project(x, head.linear, float32=True)
     if head.share is not None:
         logits = collectives.join_over_ranks(logits, head.share.bounds, head.share.group)
     return logits if head.scale == 1 and head.cap is None else ops.rescale(logits, head.scale, head.cap)
@@ -62,31 +70,29 @@ class Forward:
     """Runs steps through a decoder, filling the cache. A subclass may replace its parts by compiled ones."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, shapes = decoder, layer_shapes(decoder)
+        self.decoder, self.spec = decoder, spec_of(decoder)
         sources = [getattr(layer.attention, "source", None) for layer in decoder.layers]
-        self._caches = [index if source is None else source for index, source in enumerate(sources)]
-        self._is_windowed = [shapes[index].group == "windows" for index in self._caches]
-        self._cached_layers = max(self._caches, default=0) + 1  # those after these leave nothing for later tokens
+        self._cache_of = [index if source is None else source for index, source in enumerate(sources)]
+        self._is_windowed = [self.spec.layers[index].group == "windows" for index in self._cache_of]
+        self._cached_layers = max(self._cache_of, default=0) + 1  # later layers leave nothing for later tokens
         self._norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
 
     def __call__(self, step: Step, cache: Sequence[LayerCache], needs_hidden: bool = True) -> Output:
         """Without `needs_hidden`, the hidden states may be only those of each row's last token."""
-        if self.decoder.foreign is not None:
-            return Output(*self.decoder.foreign(step, cache))
-        is_narrowed = not needs_hidden and self._cached_layers < len(self._caches)
-        is_narrowed = is_narrowed and len(step.token_ids) > len(step.seq_lens)
-        x = self.hidden(step, cache, narrows=is_narrowed)
-        return Output(x, self.logits(x, None if is_narrowed else step.query_starts))
+        has_prompts = len(step.token_ids) > len(step.seq_lens)
+        narrows = has_prompts and not needs_hidden and self._cached_layers < len(self.decoder.layers)
+        hidden = self.hidden(step, cache, narrows=narrows)
+        return Output(hidden, self.logits(hidden, None if narrows else step.query_starts))
 
     def hidden(
         self,
         step: Step,
         cache: Sequence[LayerCache],
         vectors: Tensor | None = None,
-        taps: list[Tensor] | None = None,
+        layer_inputs: list[Tensor] | None = None,
         narrows: bool = False,
     ) -> Tensor:
-        """The final hidden states. With `vectors`, token ids index those. `taps` gets each layer's input.
+        """The final hidden states. With `vectors`, token ids index those. `layer_inputs` gets each layer's input.
 
         If it `narrows`, the layers that only read other layers' caches run on each row's last token alone.
         """
@@ -94,18 +100,28 @@ class Forward:
         run = self.run if media is None else _uncompiled
         if vectors is not None:
             embedding = embedding._replace(table=vectors, scale=embedding.scale if embedding.scales_given else 1.0)
-        steps = _by_group(step)
-        x, residual, *angles = run(embed, embedding, decoder.ropes, self._norms[0], steps[0])
-        own = None if decoder.per_layer is None else embed_per_layer(decoder.per_layer, residual, steps[0])
-        for index, (layer, next_norm) in enumerate(zip(decoder.layers, self._norms[1:], strict=True)):
-            if taps is not None:
-                taps.append(residual.to(decoder.dtype, copy=True))
+        full_step, window_step = _by_group(step)
+        x, residual, *angles = run(embed, embedding, decoder.ropes, self._norms[0], full_step)
+        own_inputs = None if decoder.per_layer is None else embed_per_layer(decoder.per_layer, residual, full_step)
+        for index, layer in enumerate(decoder.layers):
+            if layer_inputs is not None:
+                layer_inputs.append(residual.to(decoder.dtype, copy=True))
             if narrows and index == self._cached_layers:
                 x, residual, *angles = (_last_tokens(each, step) for each in (x, residual, *angles))
-                own, steps = None if own is None else _last_tokens(own, step), _by_group(_of_last_tokens(step))
-            inputs = None if layer.rope is None else angles[layer.rope], None if own is None else own[:, index]
-            places = cache[self._caches[index]], steps[self._is_windowed[index]]
-            x = run(decoder_layer, layer, next_norm, x, residual, *places, *inputs)
+                own_inputs = None if own_inputs is None else _last_tokens(own_inputs, step)
+                full_step, window_step = _by_group(_of_last_tokens(step))
+            next_norm = self._norms[index + 1]
+            x = run(
+                decoder_layer,
+                layer,
+                next_norm,
+                x,
+                residual,
+                cache[self._cache_of[index]],
+                window_step if self._is_windowed[index] else full_step,
+                None if layer.rope is None else angles[layer.rope],
+                None if own_inputs is None else own_inputs[:, index],
+            )
             if media is not None and index + 1 < media.vectors.shape[1]:
                 residual[media.places] += media.vectors[:, index + 1]
                 x = normalise(residual, next_norm)

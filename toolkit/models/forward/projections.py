@@ -8,7 +8,7 @@ from graphswitch.ops.lossless import packed_linear
 
 
 def is_dense(weights: Weights) -> bool:
-    for weight in weights:  # noqa: SIM110 - every product asks, and a generator is slower
+    for weight in weights:  # noqa: SIM110 - every matmul asks, and a generator is slower
         if type(weight) is not ops.Dense:
             return False
     return True
@@ -18,8 +18,10 @@ def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
     weights, adapters = linear
     if is_dense(weights):
         y = ops.linear(x, weights, float32)
+    elif type(weights[0]) is ops.Packed:
+        y = packed_linear(x, weights, float32)
     else:
-        y = (packed_linear if type(weights[0]) is ops.Packed else ops.quantised_linear)(x, weights, float32)
+        y = ops.quantised_linear(x, weights, float32)
     if adapters:
         ops.add_low_rank(y, x, adapters)
     return y

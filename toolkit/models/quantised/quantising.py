@@ -41,9 +41,8 @@ def refuse_in_verify(scope: Scope | None) -> None:
 
 
 def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
-    if kind is not None and (decoder.cache.latent or decoder.foreign is not None):
-        what = "a latent cache" if decoder.cache.latent else "a model that runs its own code"
-        raise Unsupported(f"quantize_cache cannot be applied to {what}; leave it out")
+    if kind is not None and decoder.cache.latent:
+        raise Unsupported("quantize_cache cannot be applied to a latent cache; leave it out")
     return decoder if kind is None else decoder._replace(cache=decoder.cache._replace(is_quantised=True))
 
 

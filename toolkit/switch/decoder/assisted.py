@@ -27,7 +27,7 @@ def prepare_assisted(
 ) -> Call:
     """Takes the arguments of `GenerationMixin._assisted_decoding`."""
     call = prepare(model, *args, **kwargs)
-    config, device = call.config, call.model.decoder.device
+    config, device = call.config, call.model.spec.device
     asked = {name: getattr(config, name, None) for name in _OTHER_KINDS} | {"assistant_tokenizer": assistant_tokenizer}
     for name, value in asked.items():
         if value is not None and value is not False:
@@ -47,5 +47,5 @@ def prepare_assisted(
         drafter = load(assistant_model, current_quantisation(), watch=False, afresh=True)
     except Unsupported as unsupported:
         raise Unsupported(f"in the assistant model, {unsupported}") from None
-    proposer = DraftModel(drafter, core_of(assistant_model, drafter.decoder, "draft"), call.model.decoder)
+    proposer = DraftModel(drafter, core_of(assistant_model, drafter.spec, "draft"), call.model)
     return replace(call, speculator=Speculator(proposer, device, config.num_assistant_tokens or MAX_DRAFTS))

@@ -3,7 +3,6 @@
 import sys
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -11,9 +10,8 @@ from torch import nn
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.architectures.multimodal import Multimodal
 from graphswitch.models.inspection.registry import DESCRIPTIONS
+from graphswitch.models.side_table import kept_for
 from graphswitch.models.unsupported import Unsupported
-
-_wholes: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 def is_described_body(model: Any) -> bool:
@@ -27,17 +25,23 @@ def with_head(body: Any) -> Any:
 
     Its body shares all attributes with the real one, and does not keep that alive.
     """
-    weight, whole = getattr(body.get_input_embeddings(), "weight", None), _wholes.get(body)
+    weight = getattr(body.get_input_embeddings(), "weight", None)
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         raise Unsupported("its embedding is not a plain one")
-    if whole is None or whole.config is not body.config or type(whole.base_model) is not type(body):
+
+    def make() -> Any:
         whole, mirror = object.__new__(_class_with_head(body)), object.__new__(type(body))
         mirror.__dict__ = vars(body)
         nn.Module.__init__(whole)
         whole.config, whole.training = body.config, False
         setattr(whole, whole.base_model_prefix, mirror)
         whole.lm_head = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
-        _wholes[body] = whole
+        return whole
+
+    def is_valid(whole: Any) -> bool:
+        return whole.config is body.config and type(whole.base_model) is type(body)
+
+    whole = kept_for(body, "with head", make, is_valid)
     if (whole.lm_head.weight.dtype, whole.lm_head.weight.device) != (weight.dtype, weight.device):
         with outside_inference_mode():
             whole.lm_head.weight = nn.Parameter(torch.zeros_like(weight[:0]), requires_grad=False)

@@ -20,11 +20,12 @@ from graphswitch.models.internals import (
     StoppingCriteriaList,
 )
 from graphswitch.models.loaded import LoadedModel, load
-from graphswitch.models.parts import Decoder, windows_of
+from graphswitch.models.parts import windows_of
+from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope, active_scope, current_quantisation
 
-from .checks import asks_for_something, check_padding, check_tokens, check_torch_state
+from .checks import asks_for_something, check_padding, check_tokens, check_torch_state, has_padding_after_a_token
 from .images import coordinates_in, media_arguments, read_media
 from .paged_cache import CACHE_NAMES, check_cache
 
@@ -65,9 +66,9 @@ class Call:
     @property
     def returns_cache(self) -> bool:
         """Whether the caller gets a cache back: in the result, or by our updating the one that it passed."""
-        return self.cache is not None and bool(
-            self.config.return_dict_in_generate or vars(self.cache).get("_is_user_defined")
-        )
+        if self.cache is None:
+            return False
+        return bool(self.config.return_dict_in_generate or vars(self.cache).get("_is_user_defined"))
 
     @property
     def pads_finished_rows(self) -> bool:
@@ -98,32 +99,59 @@ def prepare(
     loaded = load(model, current_quantisation(), watch=runs_user_code, afresh=True)
     decoder = loaded.decoder
     check_torch_state()
-    for name in SKIPPED_METHODS:
-        if not is_library_code(getattr(model, name)) and (
-            name in vars(model) or not description_of(model).keeps_no_cache
-        ):
-            raise Unsupported(f"the model's {name} has been replaced by other code")
-    asked = {name: getattr(generation_config, name) for name in ("output_attentions", "output_hidden_states")}
-    understood = *_HARMLESS, *media_arguments(model, is_encoded=True)
-    for name, value in (model_kwargs | asked | {"synced_gpus": synced_gpus}).items():
-        if name not in understood and asks_for_something(name, value):
-            raise Unsupported(f"generate's argument {name} is not supported")
-    _check_prompt(input_ids, decoder)
+    _check_skipped_methods(model)
+    outputs = {name: getattr(generation_config, name) for name in ("output_attentions", "output_hidden_states")}
+    _check_arguments(model, model_kwargs | outputs | {"synced_gpus": synced_gpus})
+    _check_prompt(input_ids, loaded.spec)
+
     cache_name = next((name for name in CACHE_NAMES if model_kwargs.get(name) is not None), None)
     cache = None if cache_name is None else model_kwargs[cache_name]
-    past = 0 if cache is None else check_cache(cache, decoder, len(input_ids))
-    coordinates = coordinates_in(position_ids := model_kwargs.get("position_ids"), decoder, input_ids.shape)
+    past = 0 if cache is None else check_cache(cache, loaded, len(input_ids))
+    position_ids = model_kwargs.get("position_ids")
+    coordinates = coordinates_in(position_ids, decoder, input_ids.shape)
     mask = _read_mask(input_ids, model_kwargs.get("attention_mask"), position_ids if coordinates is None else None)
+    is_real = mask.cpu().numpy()
     if past >= input_ids.shape[1] or (past and not _covers_the_cache(model_kwargs, generation_config, input_ids)):
         raise Unsupported("input_ids does not begin with the cached tokens")
-    if any(windows_of(decoder)) and (mask[:, :-1] > mask[:, 1:]).any():
+    if any(windows_of(decoder)) and has_padding_after_a_token(is_real):
         raise Unsupported("a sliding window counts padding")
     if coordinates is not None and (coordinates[..., -1] != coordinates[0, :, -1]).any():
         raise Unsupported("a prompt ends within an image")
-    check_padding(decoder, real := mask.cpu().numpy(), past)
-    media = read_media(model, decoder, input_ids[:, past:].cpu().numpy(), real, coordinates, model_kwargs)
-    prepared = logits_processor, stopping_criteria, generation_config, streamer, cache_name, cache, media, model_kwargs
-    return Call(model, loaded, core_of(model, decoder), began, runs_user_code, input_ids, mask, *prepared)
+    check_padding(decoder, is_real, past)
+    media = read_media(model, decoder, input_ids[:, past:].cpu().numpy(), is_real, coordinates, model_kwargs)
+    return Call(
+        module=model,
+        model=loaded,
+        core=core_of(model, loaded.spec),
+        began=began,
+        runs_user_code=runs_user_code,
+        input_ids=input_ids,
+        mask=mask,
+        processors=logits_processor,
+        criteria=stopping_criteria,
+        config=generation_config,
+        streamer=streamer,
+        cache_name=cache_name,
+        cache=cache,
+        media=media,
+        arguments=model_kwargs,
+    )
+
+
+def _check_skipped_methods(model: nn.Module) -> None:
+    """A model whose code predates transformers' caches has such methods in its class, and its description knows."""
+    for name in SKIPPED_METHODS:
+        if is_library_code(getattr(model, name)):
+            continue
+        if name in vars(model) or not description_of(model).keeps_no_cache:
+            raise Unsupported(f"the model's {name} has been replaced by other code")
+
+
+def _check_arguments(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+    understood = *_HARMLESS, *media_arguments(model, is_encoded=True)
+    for name, value in arguments.items():
+        if name not in understood and asks_for_something(name, value):
+            raise Unsupported(f"generate's argument {name} is not supported")
 
 
 def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
@@ -133,7 +161,7 @@ def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
     except Unsupported as unsupported:
         scope.count_way(None, [f"it went on with its own code, because {unsupported}"])
         return None
-    return model if model is call.model or call.core.cache.suits(model.decoder) else None
+    return model if model is call.model or call.core.cache.suits(model.spec) else None
 
 
 def _leaves_the_model_alone(helper: object) -> bool:
@@ -147,15 +175,15 @@ def _is_function(value: object) -> bool:
     return callable(value) and not isinstance(value, PreTrainedTokenizerBase)
 
 
-def _check_prompt(input_ids: Tensor, decoder: Decoder) -> None:
+def _check_prompt(input_ids: Tensor, spec: ModelSpec) -> None:
     if input_ids.numel() == 0:
         raise InvalidPrompt(f"the prompt is empty (input_ids has shape {list(input_ids.shape)}); give it a token")
     if input_ids.ndim != 2 or input_ids.dtype not in (torch.int64, torch.int32):
         found = f"{input_ids.dtype} of shape {list(input_ids.shape)}"
         raise InvalidPrompt(f"input_ids must be integers of shape [rows, tokens], but is {found}")
-    if input_ids.device != decoder.device:
-        raise Unsupported(f"input_ids is on {input_ids.device}, but the model is on {decoder.device}; move it there")
-    check_tokens(int(input_ids.min()), int(input_ids.max()), decoder.vocab)
+    if input_ids.device != spec.device:
+        raise Unsupported(f"input_ids is on {input_ids.device}, but the model is on {spec.device}; move it there")
+    check_tokens(int(input_ids.min()), int(input_ids.max()), spec.vocab)
 
 
 def _covers_the_cache(model_kwargs: dict[str, Any], config: GenerationConfig, input_ids: Tensor) -> bool:
@@ -164,16 +192,16 @@ def _covers_the_cache(model_kwargs: dict[str, Any], config: GenerationConfig, in
 
 
 def _read_mask(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
-    mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask == 1
-    if attention_mask is not None and (
-        mask.shape != input_ids.shape or mask.device != input_ids.device or not (mask | (attention_mask == 0)).all()
-    ):
-        raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
+    mask = torch.ones_like(input_ids, dtype=torch.bool)
+    if attention_mask is not None:
+        mask = attention_mask == 1
+        is_like_the_ids = mask.shape == input_ids.shape and mask.device == input_ids.device
+        if not is_like_the_ids or not (mask | (attention_mask == 0)).all():
+            raise Unsupported("attention_mask must be zeros and ones in the shape of input_ids, and on its device")
     if not mask[:, -1].all():
         raise Unsupported("a row ends in padding; set the tokenizer's padding_side to 'left'")
-    if position_ids is not None and (
-        position_ids.shape not in (mask.shape, (1, mask.shape[1]))
-        or (mask & (position_ids != mask.cumsum(1) - 1)).any()
-    ):
-        raise Unsupported("custom position_ids are not supported")
+    if position_ids is not None:
+        fits = position_ids.shape in (mask.shape, (1, mask.shape[1]))
+        if not fits or (mask & (position_ids != mask.cumsum(1) - 1)).any():
+            raise Unsupported("custom position_ids are not supported")
     return mask

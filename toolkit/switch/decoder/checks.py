@@ -4,7 +4,7 @@ import torch
 from torch.autograd import forward_ad
 
 from graphswitch.core.media import Array
-from graphswitch.models.parts import Decoder, DeltaNet, ShortConv, is_recurrent
+from graphswitch.models.parts import Decoder, DeltaNet, ShortConv
 from graphswitch.models.unsupported import Unsupported
 
 
@@ -30,14 +30,20 @@ def check_tokens(lowest: int, highest: int, vocab: int) -> None:
         )
 
 
+def has_padding_after_a_token(mask: Array) -> bool:
+    return bool((mask[:, :-1] > mask[:, 1:]).any())
+
+
 def check_padding(decoder: Decoder, mask: Array, past: int) -> None:
     """Stock's recurrent layers take padding as zeros, which changes nothing only while the state is zeros too."""
-    if mask.all() or not is_recurrent(decoder):
+    if mask.all():
         return
-    if (mask[:, :-1] > mask[:, 1:]).any() or (mask.shape[1] == past + 1 and not mask[:, -1].all()):
+    mixers = [layer.attention for layer in decoder.layers if isinstance(layer.attention, ShortConv | DeltaNet)]
+    if not mixers:
+        return
+    if has_padding_after_a_token(mask) or (mask.shape[1] == past + 1 and not mask[:, -1].all()):
         raise Unsupported("a row has padding after a token, which recurrent layers count; pad on the left")
-    mixers = (layer.attention for layer in decoder.layers)
-    if any(w.bias is not None for a in mixers if isinstance(a, ShortConv | DeltaNet) for w in a.into.weights):
+    if any(weight.bias is not None for mixer in mixers for weight in mixer.into.weights):
         raise Unsupported("its recurrent layers have biases, and so count padding; give rows of one length")
 
 

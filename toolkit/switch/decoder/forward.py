@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphswitch.core.media import Array
-from graphswitch.core.scoring import Rows, score_rows
+from graphswitch.core.media import Array, Media
+from graphswitch.core.scoring import DirectInputs, score_rows
 from graphswitch.core.sharing import core_of
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode
@@ -25,7 +25,7 @@ from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import active_scope
 
 from .body import with_head
-from .checks import asks_for_something, check_padding, check_tokens, check_torch_state
+from .checks import asks_for_something, check_padding, check_tokens, check_torch_state, has_padding_after_a_token
 from .images import ENCODED, coordinates_in, encoded, media_arguments, own_position_ids, read_media
 from .paged_cache import CACHE_NAMES, attach, check_cache, keeps_windows, pages_in
 
@@ -34,65 +34,137 @@ _BODY_OUTPUTS = ("MoeModelOutputWithPast", "BaseModelOutputWithPastAndCrossAtten
 _FOR_THE_LOSS = ("labels", "num_items_in_batch", "shift_labels", "ignore_index")
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")  # stock ignores the last
 _OPTIONS = ("use_cache", "return_dict", "output_hidden_states", "logits_to_keep")
+_FROM_THE_CONFIG = ("use_cache", "output_hidden_states", "output_attentions", "output_router_logits")
 _HONOURED = frozenset((*CACHE_NAMES, *_FOR_THE_LOSS, *_INPUTS, *_OPTIONS))
+
+
+@dataclasses.dataclass
+class _DirectCall:
+    """One call that we can run. `model` is `whole`, or else its body, which gives hidden states in place of logits."""
+
+    model: Any
+    whole: Any
+    loaded: LoadedModel
+    inputs: DirectInputs
+    past_mask: Array
+    cache: Any
+    given: dict[str, Any]
+
+    def run(self) -> Any:
+        try:
+            return self._output(*self._score())
+        finally:
+            idle.trim()
+
+    def _score(self) -> tuple[Tensor, list[Tensor]]:
+        core, kept = core_of(self.whole, self.loaded.spec), self.given.get("logits_to_keep", 0)
+        core.weight_bytes = self.loaded.weight_bytes
+        if self.model is not self.whole:
+            kept = None
+        elif not isinstance(kept, Tensor | slice):
+            kept = slice(-kept, None)
+        all_layers = bool(self.given.get("output_hidden_states"))
+        with outside_inference_mode(), torch.no_grad():  # one compile then serves every caller
+            pages = core.in_turn(lambda: pages_in(self.cache, core.cache, self.past_mask))
+            result, hidden, pages = score_rows(core, self.loaded, pages, self.inputs, kept, all_layers)
+        if self.cache is not None:
+            attach(self.cache, pages)
+        if (scope := active_scope()) is not None and scope.observer is not None:
+            scope.observer.returned_from("model", torch.from_numpy(self.inputs.token_ids), result)
+        return result, hidden
+
+    def _output(self, result: Tensor, hidden: list[Tensor]) -> Any:
+        model, given, has_head = self.model, self.given, self.model is self.whole
+        output_class, cache_name = _output_type(model.__class__, has_head)
+        fields = {"logits" if has_head else "last_hidden_state": result, cache_name: self.cache}
+        if hidden:
+            fields["hidden_states"] = tuple(hidden)
+        if has_head and "labels" in given:
+            options = {name: given[name] for name in _FOR_THE_LOSS if name in given}
+            vocab = model.config.get_text_config().vocab_size
+            fields["loss"] = model.loss_function(logits=result, vocab_size=vocab, **options)
+        for modality, encoder_output in (given.get(ENCODED) or {}).items():
+            fields[f"{modality}_outputs"] = encoder_output
+        output = output_class(**fields)
+        return output.to_tuple() if given.get("return_dict") is False else output
 
 
 def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     """Returns a function that runs the call. Raises Unsupported before anything has been changed."""
     check_torch_state()
-    goes_on = any(getattr(kwargs.get(name), "get_seq_length", int)() for name in CACHE_NAMES)
+    is_next_step = any(_holds_tokens(kwargs.get(name)) for name in CACHE_NAMES)
     whole: Any = model if isinstance(model, GenerationMixin) else with_head(model)
-    loaded, config = _loaded(whole, afresh=not goes_on), model.config
-    decoder, names = loaded.decoder, parameters_of(model.__class__)
-    if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
-        raise Unsupported("the call's arguments do not fit the model's forward")
-    defaults = ("use_cache", "return_dict", "output_hidden_states", "output_attentions", "output_router_logits")
-    given: dict[str, Any] = {
-        name: getattr(config, name, None) or getattr(config.get_text_config(), name, None) for name in defaults
-    }
-    given["return_dict"], of_media = config.return_dict, media_arguments(whole, is_encoded=False)
-    given |= {name: value for name, value in (*zip(names, args, strict=False), *kwargs.items()) if value is not None}
-    for name, value in given.items():
-        if (name not in _HONOURED and name not in of_media and asks_for_something(name, value)) or (
-            name == "output_hidden_states" and not isinstance(value, bool | None)
-        ):
-            raise Unsupported(f"the argument {name} is not supported")
-    cache = next((given[name] for name in CACHE_NAMES if name in given), None)
-    if cache is None and given["use_cache"]:
-        if description_of(whole).keeps_no_cache and not type(model).__module__.startswith("graphswitch."):
-            raise Unsupported("this model's code has a cache of its own kind; pass use_cache=False, or use generate")
-        cache = DynamicCache(config=config)
+    loaded = _loaded(whole, afresh=not is_next_step)
+    decoder, media_names = loaded.decoder, media_arguments(whole, is_encoded=False)
+    given = _checked_arguments(model, args, kwargs, media_names)
+    cache = _cache(model, whole, given)
     token_ids, vectors = _tokens(decoder, given.get("input_ids"), given.get("inputs_embeds"))
-    past = 0 if cache is None else check_cache(cache, decoder, len(token_ids))
+    past = 0 if cache is None else check_cache(cache, loaded, len(token_ids))
     mask = _mask(decoder, given.get("attention_mask"), (len(token_ids), past + token_ids.shape[1]))
     check_padding(decoder, mask, past)
-    if vectors is not None and (of_media or decoder.per_layer is not None):
+    if vectors is not None and (media_names or decoder.per_layer is not None):
         raise Unsupported("this model needs input_ids, not inputs_embeds")
-    if of_media and "position_ids" not in given:
+
+    if media_names and "position_ids" not in given:
         given["position_ids"] = own_position_ids(model, given["input_ids"], given)
     position_ids: Any = given.get("position_ids")
     is_bare = cache is None and "attention_mask" not in given
     coordinates = coordinates_in(position_ids, decoder, token_ids.shape)
-    if coordinates is not None:  # the first of four kinds is the only one that can show packed sequences
-        position_ids, is_bare = position_ids[0], is_bare and len(position_ids) == 4
-    positions, media = _positions(decoder, position_ids, mask, past, is_bare), []
-    if coordinates is not None:
-        positions, coordinates = coordinates[0], None if (coordinates == coordinates[0]).all() else coordinates
-    if of_media or coordinates is not None:
-        given = {"use_cache": None, "return_dict": None, "output_hidden_states": None} | encoded(whole, given)
+    if coordinates is None:
+        positions = _positions(decoder, position_ids, mask, past, is_bare)
+    else:  # the first of four kinds is the only one that can show packed sequences
+        _positions(decoder, position_ids[0], mask, past, is_bare and len(position_ids) == 4)
+        positions = coordinates[0]
+        if (coordinates == positions).all():
+            coordinates = None
+
+    media: list[Media | None] = []
+    if media_names or coordinates is not None:
+        given = encoded(whole, given)
         media = read_media(whole, decoder, token_ids, mask, coordinates, given)
-    if given["output_hidden_states"] and any(each and each.vectors.shape[1] > 1 for each in media):
+    if given.get("output_hidden_states") and any(each and each.vectors.shape[1] > 1 for each in media):
         raise Unsupported("output_hidden_states is not supported with this model's images")
     keeps_all = cache is not None and keeps_windows(cache, decoder)
-    rows = Rows(token_ids, positions, mask[:, past:], vectors, media, keeps_all)
+    inputs = DirectInputs(token_ids, positions, mask[:, past:], vectors, media, keeps_all)
+    return _DirectCall(model, whole, loaded, inputs, mask[:, :past], cache, given).run
 
-    def run() -> Any:
-        try:
-            return _run(model, whole, loaded, rows, mask[:, :past], cache, given)
-        finally:
-            idle.trim()
 
-    return run
+def named_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """None if they do not fit the model's `forward`."""
+    names = _parameters_of(model.__class__)[: len(args)]
+    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
+        return None
+    return dict(zip(names, args, strict=True)) | kwargs
+
+
+def _holds_tokens(cache: Any) -> bool:
+    return hasattr(cache, "get_seq_length") and bool(cache.get_seq_length())
+
+
+def _checked_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], more: list[str]) -> dict[str, Any]:
+    """The arguments that are not None, over the config's defaults. `more` names those of images."""
+    if (named := named_arguments(model, args, kwargs)) is None:
+        raise Unsupported("the call's arguments do not fit the model's forward")
+    config, text_config = model.config, model.config.get_text_config()
+    given = {name: getattr(config, name, None) or getattr(text_config, name, None) for name in _FROM_THE_CONFIG}
+    given["return_dict"] = config.return_dict
+    given |= {name: value for name, value in named.items() if value is not None}
+    for name, value in given.items():
+        is_unknown = name not in _HONOURED and name not in more and asks_for_something(name, value)
+        picks_layers = name == "output_hidden_states" and not isinstance(value, bool | None)
+        if is_unknown or picks_layers:
+            raise Unsupported(f"the argument {name} is not supported")
+    return given
+
+
+def _cache(model: Any, whole: Any, given: dict[str, Any]) -> Any:
+    """The caller's cache, or a new one if stock would make one, or None."""
+    cache = next((given[name] for name in CACHE_NAMES if name in given), None)
+    if cache is not None or not given["use_cache"]:
+        return cache
+    if description_of(whole).keeps_no_cache and not type(model).__module__.startswith("graphswitch."):
+        raise Unsupported("this model's code has a cache of its own kind; pass use_cache=False, or use generate")
+    return DynamicCache(config=model.config)
 
 
 def _loaded(model: Any, afresh: bool) -> LoadedModel:
@@ -109,39 +181,14 @@ def _loaded(model: Any, afresh: bool) -> LoadedModel:
     return loaded
 
 
-def _run(
-    model: Any, whole: Any, loaded: LoadedModel, rows: Rows, past: Array, cache: Any, given: dict[str, Any]
-) -> Any:
-    """`model` is `whole`, or else its body, which gives hidden states in place of logits."""
-    kept, core = given.get("logits_to_keep", 0), core_of(whole, loaded.decoder)
-    core.weight_bytes = loaded.weight_bytes
-    with outside_inference_mode(), torch.no_grad():  # one compile then serves every caller
-        pages = core.in_turn(lambda: pages_in(cache, core.cache, past))
-        columns = None if model is not whole else kept if isinstance(kept, Tensor | slice) else slice(-kept, None)
-        result, hidden, pages = score_rows(core, loaded, pages, rows, columns, bool(given["output_hidden_states"]))
-    if cache is not None:
-        attach(cache, pages)
-    if (scope := active_scope()) is not None and scope.observer is not None:
-        scope.observer.returned_from("model", torch.from_numpy(rows.token_ids), result)
-    fields = {"logits" if model is whole else "last_hidden_state": result, "hidden_states": tuple(hidden) or None}
-    if "labels" in given and model is whole:
-        options = {name: given[name] for name in _FOR_THE_LOSS if name in given}
-        fields["loss"] = model.loss_function(
-            logits=result, vocab_size=model.config.get_text_config().vocab_size, **options
-        )
-    fields |= {f"{modality}_outputs": output for modality, output in (given.get(ENCODED) or {}).items()}
-    kind, cache_name = _output_type(model.__class__, model is whole)
-    output = kind(**fields, **{cache_name: cache})
-    return output.to_tuple() if given["return_dict"] is False else output
-
-
 def _tokens(decoder: Decoder, input_ids: Any, vectors: Any) -> tuple[Array, Tensor | None]:
     """The ids [rows, tokens]. With `inputs_embeds` they are indices into its flattened rows, which come second."""
-    tensor, dtypes = (vectors, [decoder.dtype]) if input_ids is None else (input_ids, [torch.int64, torch.int32])
+    tensor = input_ids if vectors is None else vectors
     if (input_ids is None) == (vectors is None) or type(tensor) not in (Tensor, torch.nn.Parameter):
         raise Unsupported("give either input_ids or inputs_embeds, as a plain tensor")
-    last = () if vectors is None else decoder.final_norm.weight.shape
-    if tensor.ndim < 2 or tensor.shape[2:] != last or not tensor.numel() or tensor.dtype not in dtypes:
+    token_shape = () if vectors is None else (decoder.hidden_size,)
+    dtypes = [torch.int64, torch.int32] if vectors is None else [decoder.dtype]
+    if tensor.ndim < 2 or tensor.shape[2:] != token_shape or not tensor.numel() or tensor.dtype not in dtypes:
         raise Unsupported("give input_ids as integers [rows, tokens], or inputs_embeds in the model's dtype and width")
     if tensor.device != decoder.device:
         raise Unsupported(f"the input is on {tensor.device}, but the model is on {decoder.device}; move it there")
@@ -158,7 +205,7 @@ def _mask(decoder: Decoder, given: Any, shape: tuple[int, int]) -> Array:
     if not isinstance(given, Tensor) or given.shape != shape:
         raise Unsupported("attention_mask must be [rows, cached and new tokens]; other shapes are not supported")
     mask: Array = given.bool().cpu().numpy().copy()
-    if (mask[:, :-1] > mask[:, 1:]).any() and any(0 < window < shape[1] for window in windows_of(decoder)):
+    if has_padding_after_a_token(mask) and any(0 < window < shape[1] for window in windows_of(decoder)):
         raise Unsupported("a row has padding after a token, and is longer than the sliding window; pad on the left")
     return mask
 
@@ -181,7 +228,7 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
 
 
 @remembered
-def parameters_of(model_class: Any) -> list[str]:
+def _parameters_of(model_class: Any) -> list[str]:
     """The names of the parameters of `forward` that can be given by position."""
     parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
     return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]

@@ -1,16 +1,16 @@
 """Runs a `generate` call on the model's core, and gives back what stock transformers would."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from graphswitch.core.kv.pages import Pages
-from graphswitch.core.request import FOREVER, NoValidToken, Request, Settings
+from graphswitch.core.request import FOREVER, Collected, KVState, NoValidToken, Request, RequestOptions, Settings
 from graphswitch.core.sampler import Sampler
 from graphswitch.core.sharing import CoreClient
 from graphswitch.graphs import idle
@@ -56,12 +56,12 @@ class _Generation:
 
     def __init__(self, call: Call, scope: Scope, uncounted: Uncounted) -> None:
         self.uncounted = uncounted
-        self.call, config, most = call, call.config, call.model.decoder.most_positions
-        self.scope = Scope(scope.mode, scope.strict, scope)  # its own, since a call's requests fail together
-        self.scope.interceptor = scope.interceptor
+        self.call, config = call, call.config
+        self.scope = scope.child()  # its own, since a call's requests fail together
         settings, self.processors = translate_processors(call)
         stopping, self.has_own_criteria = with_stopping(settings, call)
-        is_past_context = most is not None and call.input_ids.shape[1] + stopping.max_new_tokens - 1 > most
+        limit = call.model.spec.max_positions
+        is_past_context = limit is not None and call.input_ids.shape[1] + stopping.max_new_tokens - 1 > limit
         self.keeps_all_rows = bool(
             self.processors or config.return_dict_in_generate or call.returns_cache or is_past_context
         )
@@ -93,44 +93,54 @@ class _Generation:
                 return self._result()
             if call.runs_user_code and self.next_logits is None:
                 self._follow_changes()
-            self.client.run_until_paused(1) if self.next_logits is None else self.next_logits()
+            if self.next_logits is None:
+                self.client.run_until_paused(1)
+            else:
+                self.next_logits()
 
     def _requests(self, settings: Settings) -> list[Request]:
         call, rows = self.call, len(self.call.input_ids)
         # One draw from torch's CPU generator for each row, so that torch.manual_seed decides the output on any device.
         seeds = torch.randint(2**62, (rows,), device="cpu").tolist() if call.config.do_sample else [0] * rows
-        requests: list[Request] = []
-        firsts: dict[object, Request] = {}
-        is_read = self.scope.observer is not None or (
-            call.returns_cache and keeps_windows(call.cache, call.model.decoder)
+        options = RequestOptions(
+            holds_blocks=self.keeps_all_rows or call.runs_user_code,
+            is_processed=bool(self.processors),
+            runs_ahead=not call.runs_user_code,
         )
+        returns_windows = call.returns_cache and keeps_windows(call.cache, call.model.decoder)
+        requests: list[Request] = []
+        first_with_prompt: dict[object, Request] = {}
         for ids, mask, seed, media in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, strict=True):
             request = Request(
-                ids[mask].tolist(), settings, seed, last_token_time=call.began, speculator=call.speculator
+                ids[mask].tolist(),
+                settings,
+                seed,
+                media,
+                options=replace(options),
+                collected=Collected(None if self.logits is None else [], None if self.scores is None else []),
+                kv=KVState(keeps_windows=returns_windows or self.scope.observer is not None),
+                last_token_time=call.began,
+                speculator=call.speculator,
             )
-            request.media, request.keeps_windows, request.runs_ahead = media, is_read, not call.runs_user_code
-            request.holds_blocks, request.is_processed = (
-                self.keeps_all_rows or call.runs_user_code,
-                bool(self.processors),
-            )
-            request.logits, request.scores = (None if kept is None else [] for kept in (self.logits, self.scores))
-            prompt = tuple(request.tokens), media and rows > 1 and media.key(0, request.prompt_len)
-            if (first := firsts.setdefault(prompt, request)) is not request:
-                request.fork_of = first
+            images = media.key(0, request.prompt_len) if media and rows > 1 else None
+            first = first_with_prompt.setdefault((tuple(request.tokens), images), request)
+            if first is not request:
+                request.scheduling.fork_of = first
             requests.append(request.bind(call.model, self.scope))
         return requests
 
     def _start(self) -> None:
         """In the core's turn. Each request starts after what the caller's cache holds, or else after a known prefix."""
         call, core = self.call, self.call.core
-        if past := 0 if call.cache is None else int(call.cache.get_seq_length()):
+        past = 0 if call.cache is None else int(call.cache.get_seq_length())
+        if past:
             pages = pages_in(call.cache, core.cache, call.mask[:, :past].cpu().numpy())
-            if not self.requests[0].keeps_windows:
+            keeps_all = self.requests[0].kv.keeps_windows
+            if not keeps_all:
                 pages.free_passed()
-            starts = pages.writable([1] * len(self.requests)), pages.lengths, pages.states
-            for request, blocks, length, state in zip(self.requests, *starts, strict=True):
-                request.blocks, request.computed, request.fork_of = blocks, length, None
-                request.states = {} if state is None else {length: state}
+            blocks = pages.writable([1] * len(self.requests))
+            for request, kv in zip(self.requests, pages.kv_states(blocks, keeps_all), strict=True):
+                request.kv, request.scheduling.fork_of = kv, None
         core.cache.pool.make_room(sum(map(core.scheduler.blocks_to_start, self.requests)))  # or fail at once
         core.add(self.requests, prefix_cache=not past and _reuses_prefixes(self.scope, core.cache.device))
 
@@ -138,14 +148,16 @@ class _Generation:
         """Turn the requests' new tokens into columns, as far as the criteria let them go."""
         call, width = self.call, len(self.columns)
         if self.requests[0].unsampled is not None:
-            self.sampler.sample(self._process)
+            self.sampler.sample(self._sequences(), self.processors)
         if self.watcher is not None:
             self.watcher.stepped(self.finished)
         self._add_column()
         while not all(self.finished) and self._has_next_column():
             self._add_column()
         if call.streamer is not None:
-            new = self.columns[-1] if call.speculator is None else [[token for (token,) in self.columns[width:]]]
+            new: Any = self.columns[-1]
+            if call.speculator is not None:  # stock's assisted loop streams [1, tokens]
+                new = [[column[0] for column in self.columns[width:]]]
             call.streamer.put(torch.from_numpy(np.array(new, np.int64)))
 
     def _has_next_column(self) -> bool:
@@ -166,29 +178,22 @@ class _Generation:
                 request.rewrite(place, column[-1:])
                 request.finish, request.last_token_time = Finish.RUNNING, None
         if self.scores is not None:
-            self.scores += (torch.stack([request.scores.pop(0) for request in self.requests if request.scores]),)
+            self.scores += (_pop_firsts(request.collected.scores for request in self.requests),)
         if self.logits is not None:
-            self.logits += (torch.stack([request.logits.pop(0) for request in self.requests if request.logits]),)
+            self.logits += (_pop_firsts(request.collected.logits for request in self.requests),)
         self.columns.append(column)
         if self.keeps_all_rows or self.has_own_criteria:
             ended = call.criteria(self._sequences(), self.scores).bool().tolist()
         self.finished = [before or now for before, now in zip(self.finished, ended, strict=True)]
         if self.has_own_criteria and not self.keeps_all_rows and call.pads_finished_rows:
-            for request in compress(self.requests, self.finished):
-                request.finish = request.finish or Finish.STOP_SEQUENCE
+            for request, is_finished in zip(self.requests, self.finished, strict=True):
+                if is_finished and not request.finish:
+                    request.finish = Finish.STOP_SEQUENCE
 
     def _sequences(self) -> Any:
         if new := self.columns[self.sequences.shape[1] - self.call.input_ids.shape[1] :]:
             self.sequences = torch.cat([self.sequences, torch.tensor(new, device=self.sequences.device).T], dim=1)
         return self.sequences
-
-    def _process(self, logits: Any) -> Any:
-        sequences, drafts = self._sequences(), self.requests[0].drafts
-        if not drafts:
-            return self.processors(sequences, logits)
-        drafted: Any = torch.cat([sequences, sequences.new_tensor([drafts])], dim=1)
-        places = enumerate(logits[:, None], sequences.shape[1])
-        return torch.cat([self.processors(drafted[:, :width], row) for width, row in places])
 
     def _follow_changes(self) -> None:
         """The caller's code has run. Whatever it has done to the model acts from the next token, as on stock."""
@@ -202,47 +207,47 @@ class _Generation:
 
     def _go_on_by_direct_calls(self) -> None:
         """Each step's logits now come from `model(...)`, which finds its own way. The sampler stays ours."""
-        call, module = self.call, self.call.module
-        cache = None if description_of(module).keeps_no_cache else call.cache
-        if cache is None and not description_of(module).keeps_no_cache:
-            cache = DynamicCache(config=module.config)
-        pages = self._pages()
-        if cache is not None:
+        call, module, pages = self.call, self.call.module, self._pages()
+        cache = None
+        if not description_of(module).keeps_no_cache:
+            cache = DynamicCache(config=module.config) if call.cache is None else call.cache
             attach(cache, pages)
         self.client.close()
-        self.keeps_all_rows, self.watcher, mask = True, None, torch.from_numpy(pages.mask).to(call.mask.device)
+        self.keeps_all_rows, self.watcher = True, None
         for row, request in enumerate(self.requests):
             request.rewrite(request.prompt_len, [column[row] for column in self.columns])
             request.settings = replace(request.settings, end_ids=(), max_new_tokens=FOREVER)
-            request.finish, request.speculator, request.is_processed = Finish.RUNNING, None, True
-            for kept in (request.logits, request.scores):
-                del (kept or [])[:]
-
-        lasts = ((r.media, r.prompt_len - 1) for r in self.requests)
-        shifts = torch.tensor(
-            [[media.coordinates_of(at, at + 1)[0, 0] - at if media else 0] for media, at in lasts], device=mask.device
-        )
+            request.finish, request.speculator, request.options.is_processed = Finish.RUNNING, None, True
+            for kept in (request.collected.logits, request.collected.scores):
+                if kept:
+                    kept.clear()
+        mask = torch.from_numpy(pages.mask).to(call.mask.device)
+        shifts = torch.tensor([[_position_shift(request)] for request in self.requests], device=mask.device)
 
         def next_logits() -> None:
             nonlocal mask
             mask = torch.cat([mask, mask.new_ones(len(mask), 1)], dim=1)
-            new = slice(None) if cache is None else slice(-1, None)
+            ids = self._sequences()
             options = {"attention_mask": mask.long(), "use_cache": cache is not None, "return_dict": True}
             if cache is not None:
-                options |= {cache_argument(module): cache, "position_ids": mask.cumsum(1)[:, new] - 1 + shifts}
-            output = self.uncounted(partial(module, self._sequences()[:, new], **options))
+                ids = ids[:, -1:]
+                options |= {cache_argument(module): cache, "position_ids": mask.sum(1, keepdim=True) - 1 + shifts}
+            output = self.uncounted(partial(module, ids, **options))
             for request, logits in zip(self.requests, output.logits, strict=True):
-                request.computed, request.unsampled = len(request.tokens) - 1, Output(logits[-1:], logits[-1:].float())
+                request.kv.computed = len(request.tokens) - 1
+                request.unsampled = Output(hidden=logits[-1:], logits=logits[-1:].float())  # nothing reads `hidden`
 
         self.next_logits = next_logits
 
     def _pages(self) -> Pages:
         """The keys and values of all but the last column, as far as each row has them."""
-        counts = [min(r.computed - r.prompt_len, len(self.columns) - 1) for r in self.requests]
-        mask = np.concatenate([self.call.mask.cpu().numpy(), np.arange(len(self.columns) - 1) < np.c_[counts]], axis=1)
-        blocks, core = [request.blocks for request in self.requests], self.call.core
-        states = [r.states.get(r.prompt_len + count) for r, count in zip(self.requests, counts, strict=True)]
-        return core.in_turn(lambda: Pages(core.cache, mask, blocks, None, states).marked([1] * len(blocks)))
+        requests, core, width = self.requests, self.call.core, len(self.columns) - 1
+        lengths = [min(request.kv.computed, request.prompt_len + width) for request in requests]
+        generated = np.array([length - request.prompt_len for request, length in zip(requests, lengths, strict=True)])
+        mask = np.concatenate([self.call.mask.cpu().numpy(), np.arange(width) < generated[:, None]], axis=1)
+        blocks = [request.kv.blocks for request in requests]
+        states = [request.kv.states.get(length) for request, length in zip(requests, lengths, strict=True)]
+        return core.in_turn(lambda: Pages(core.cache, mask, blocks, states=states).marked([1] * len(requests)))
 
     def _result(self) -> Any:
         call, sequences = self.call, self._sequences()
@@ -265,6 +270,16 @@ def _reuses_prefixes(scope: Scope, device: torch.device) -> bool:
     """By default, wherever the bits are then those of a cold call."""
     keeps_bits = scope.is_fast and (device.type == "cpu" or scope.invariant)
     return keeps_bits if scope.prefix_cache is None else scope.prefix_cache
+
+
+def _position_shift(request: Request) -> int:
+    """By how much the positions of its output differ from their indices, as they do after an image."""
+    last = request.prompt_len - 1
+    return 0 if request.media is None else request.media.position_of(last) - last
+
+
+def _pop_firsts(queues: Iterable[list[Tensor] | None]) -> Tensor:
+    return torch.stack([queue.pop(0) for queue in queues if queue])
 
 
 def _token(request: Request, place: int) -> int:

@@ -54,8 +54,8 @@ def coordinates_in(position_ids: Any, decoder: Decoder, shape: tuple[int, ...]) 
     """Multimodal RoPE's positions [3, rows, columns], or None. Of four kinds, the first is only for the mask."""
     if not isinstance(position_ids, Tensor) or position_ids.ndim != 3 or not any(rope.axes for rope in decoder.ropes):
         return None
-    (kinds, rows, columns), is_whole = position_ids.shape, not position_ids.is_floating_point()
-    if not is_whole or kinds not in (1, 3, 4) or rows not in (1, shape[0]) or columns != shape[1]:
+    kinds, rows, columns = position_ids.shape
+    if position_ids.is_floating_point() or kinds not in (1, 3, 4) or rows not in (1, shape[0]) or columns != shape[1]:
         raise Unsupported("position_ids must be integers in the shape of the input")
     return np.broadcast_to(position_ids[-3:].cpu().numpy().astype(np.int64), (3, *shape))
 
@@ -73,17 +73,20 @@ def read_media(
         coordinates = np.pad(coordinates, ((0, 0), (0, 0), (mask.shape[1] - coordinates.shape[2], 0)))
     rows: list[Media | None] = []
     for row, real in enumerate(mask):
-        places, ahead = (order[row, real] >= 0).nonzero()[0], _ahead(whole[row])[real]
-        own = None if coordinates is None else coordinates[:, row, real]
-        own = None if own is None or (own == np.arange(real.sum())).all() else own
-        media = Media(places, vectors[order[row, real][places]], own, ahead if ahead.any() else None)
-        rows.append(media if len(places) or own is not None or ahead.any() else None)
+        places, ahead = np.flatnonzero(order[row, real] >= 0), _ahead(whole[row])[real]
+        media = Media(places, vectors[order[row, real][places]])
+        if coordinates is not None and (coordinates[:, row, real] != np.arange(real.sum())).any():
+            media.coordinates = coordinates[:, row, real]
+        if ahead.any():
+            media.ahead = ahead
+        is_text = not len(places) and media.coordinates is None and media.ahead is None
+        rows.append(None if is_text else media)
     return rows
 
 
 def _image_tokens(model: Any, decoder: Decoder, ids: Array, outputs: Any) -> tuple[Array, Tensor]:
     """Each token's number among the vectors, or -1, and the vectors [count, 1 + layers, hidden]."""
-    order, (hidden,) = np.full(ids.shape, -1), decoder.final_norm.weight.shape
+    order, hidden = np.full(ids.shape, -1), decoder.hidden_size
     parts: list[Tensor] = []
     if not isinstance(outputs, dict) or outputs.keys() - {"image", "video"}:
         raise Unsupported(f"{ENCODED} must be a dict of images and videos")
@@ -100,9 +103,11 @@ def _image_tokens(model: Any, decoder: Decoder, ids: Array, outputs: Any) -> tup
 
 
 def _seen_whole(model: Any, decoder: Decoder, arguments: Mapping[str, Any], shape: tuple[int, ...]) -> Array:
+    """Which tokens belong to an image whose tokens see each other both ways."""
     description = multimodal_description(model)
     types = None if description is None else arguments.get(description.token_types)
-    if description is None or types is None or not any(getattr(x.attention, "sees_ahead", 0) for x in decoder.layers):
+    sees_ahead = any(getattr(layer.attention, "sees_ahead", False) for layer in decoder.layers)
+    if description is None or types is None or not sees_ahead:
         return np.zeros(shape, bool)
     whole = np.isin(types.cpu().numpy(), description.whole_types)
     if whole.any() and whole.shape != shape:

@@ -16,10 +16,11 @@ from torch import Tensor
 from graphswitch.core.kv.kv_cache import KVCache
 from graphswitch.core.kv.pages import Pages
 from graphswitch.core.media import Array
-from graphswitch.models.forward.layer_shapes import LayerShape, layer_shapes
 from graphswitch.models.inspection.reading import refuses_unknown_attributes
 from graphswitch.models.internals import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
-from graphswitch.models.parts import Decoder, windows_of
+from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.parts import Decoder, LayerShape, windows_of
+from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.unsupported import Unsupported
 
 CACHE_NAMES = ("cache", "past_key_values")  # the argument's name in newer and older transformers
@@ -110,28 +111,30 @@ def make_unpaged(cache: Any) -> None:
 
 
 @refuses_unknown_attributes
-def check_cache(cache: Any, decoder: Decoder, rows: int) -> int:
+def check_cache(cache: Any, model: LoadedModel, rows: int) -> int:
     """Returns how many columns the cache holds. Raises Unsupported unless we can go on from it."""
-    layers, shapes = getattr(cache, "layers", ()), layer_shapes(decoder)
+    layers, shapes = getattr(cache, "layers", ()), model.spec.layers
     is_default = all(_is_for(layer, shape) for layer, shape in zip(layers, shapes, strict=False))
     if type(cache) is not DynamicCache or cache.offloading or not is_default:
         raise Unsupported("only the default cache, a DynamicCache, is supported; leave cache_implementation unset")
     may_grow = cache.layer_class_to_replicate is DynamicLayer and all(shape.group != "states" for shape in shapes)
-    if len(layers) not in (len(shapes), _kept_layers(shapes)) and (layers or not may_grow):
+    will_grow = may_grow and not layers
+    if len(layers) not in (len(shapes), _kept_layers(shapes)) and not will_grow:
         raise Unsupported(f"the cache has {len(layers)} layers, but the model has {len(shapes)}")
     width, checked = int(cache.get_seq_length()), None
-    for layer, shape, window in zip(layers, shapes, windows_of(decoder), strict=False):
+    for layer, shape, window in zip(layers, shapes, windows_of(model.decoder), strict=False):
         if getattr(layer, "is_sliding", False) and layer.sliding_window != window:
             raise Unsupported("only the default cache is supported, whose sliding_window is the model's own")
         if shape.group == "states" and layer.record_past:
             raise Unsupported("the cache records its recurrent layers' past")
-        if shape.group is None or ((pages := vars(layer).get("_pages")) is not None and pages is checked):
+        pages = vars(layer).get("_pages")
+        if shape.group is None or (pages is not None and pages is checked):
             continue
         if pages is not None:
             checked = pages
-            fits = len(pages.mask) == rows and pages.cache.can_be_read_by(decoder)
+            fits = len(pages.mask) == rows and pages.cache.can_be_read_by(model.spec)
         else:
-            fits = not width or _fits(_tensors_of(layer), shape, decoder, rows)
+            fits = not width or _fits(_tensors_of(layer), shape, model.spec, rows)
         is_counted = hasattr(layer, "get_seq_length")  # a recurrent layer is not, in older transformers
         if not fits or (is_counted and layer.get_seq_length() != width):
             raise Unsupported("the cache's rows, lengths, dtype or device do not match the call; make a new one")
@@ -189,18 +192,21 @@ def _tensors_of(layer: Any) -> list[Tensor]:
     """A recurrent layer's are laid out as our states."""
     if isinstance(layer, LinearAttentionLayer):
         inputs, state = layer.conv_states[0], layer.recurrent_states[0]
-        return [] if inputs is None else [inputs.mT, *([] if state is None else [state])]
+        if inputs is None:
+            return []
+        return [inputs.mT] if state is None else [inputs.mT, state]
     return [tensor for tensor in (layer.keys, layer.values) if tensor is not None]
 
 
-def _fits(tensors: Sequence[Tensor], shape: LayerShape, decoder: Decoder, rows: int) -> bool:
+def _fits(tensors: Sequence[Tensor], shape: LayerShape, spec: ModelSpec, rows: int) -> bool:
     if shape.heads is None:
-        found, expected = [(t.shape[1:], t.dtype) for t in tensors], list(shape.states)
-    else:
-        _, heads, dims, latent, _ = shape.heads
-        found = [(t.shape[1::2], t.dtype) for t in tensors]
-        expected = [((heads, size), decoder.dtype) for size in (latent or dims, dims - latent)]
-    return found == expected and all((len(t), t.device) == (rows, decoder.device) for t in tensors)
+        found, expected = [(tensor.shape[1:], tensor.dtype) for tensor in tensors], list(shape.states)
+    else:  # each tensor is [rows, heads, columns, dims]
+        dims, latent = shape.heads.head_dim, shape.heads.latent
+        found = [(tensor.shape[1::2], tensor.dtype) for tensor in tensors]
+        widths = (latent, dims - latent) if latent else (dims, dims)
+        expected = [((shape.heads.kv_heads, width), spec.dtype) for width in widths]
+    return found == expected and all(len(tensor) == rows and tensor.device == spec.device for tensor in tensors)
 
 
 def _hold(layer: Any, pages: Pages, index: int) -> None:

@@ -30,7 +30,7 @@ def refuse_nan(ids: Tensor, scores: Tensor) -> Tensor:
 def translate_processors(call: Call) -> tuple[Settings, LogitsProcessorList]:
     """Our ops take the penalties at the front of the list and the warpers at its end. Returns the rest too."""
     rest = [processor for processor in call.processors if processor is not refuse_nan]
-    settings = Settings(temperature=float(bool(call.config.do_sample)), refuses_nan=refuse_nan in call.processors)
+    settings = Settings(temperature=1.0 if call.config.do_sample else 0.0, refuses_nan=refuse_nan in call.processors)
     while rest and (extended := _with_penalty(settings, rest[0], call.mask)) is not None:
         settings, rest = extended, rest[1:]
     if call.config.do_sample:
@@ -69,10 +69,7 @@ def _with_penalty(settings: Settings, processor: Any, mask: Tensor) -> Settings 
     if type(processor) is internals.MinLengthLogitsProcessor:
         ids, until = processor.eos_token_id, processor.min_length - width
     elif type(processor) is internals.MinNewTokensLengthLogitsProcessor:
-        ids, until = (
-            processor.eos_token_id,
-            processor.prompt_length_to_skip + processor.min_new_tokens - width,
-        )
+        ids, until = processor.eos_token_id, processor.prompt_length_to_skip + processor.min_new_tokens - width
     elif type(processor) is internals.SuppressTokensLogitsProcessor:
         ids, until = processor.suppress_tokens, FOREVER
     else:

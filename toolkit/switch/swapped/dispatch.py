@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _C: Any = torch._C
 # torch gives these two keys above autograd no job. The second is for ops that are ours only in some dtypes, since a
-# call that merely passes through Python costs more than a small product.
+# call that merely passes through Python costs more than a small matmul.
 _KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 _KEY, _SECOND_KEY = map(_C._dispatch_key_parse, _KEY_NAMES)
 _KEYS, _BELOW = _C.DispatchKeySet(_KEY).add(_SECOND_KEY), _C._dispatch_keyset_full_after(_SECOND_KEY)
@@ -36,7 +36,7 @@ class _Shortcut(NamedTuple):
 
     innermost: Scope | None
     tallies: Any
-    most_tokens: dict[torch.dtype, int]
+    max_tokens: dict[torch.dtype, int]
     call: tuple[str, str]
     run: Callable[..., Any]
 
@@ -86,6 +86,10 @@ def with_swap(swap: Swap | None, run: Callable[[], T]) -> T:
         _current.swap, _current.shortcut = before
 
 
+def unswapped(run: Callable[[], T]) -> T:
+    return run() if _current.swap is None else with_swap(None, run)
+
+
 @cache
 def _libraries() -> tuple[Any, Any]:
     """The kernels stay registered for as long as these live."""
@@ -132,8 +136,8 @@ def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
         shortcut = _current.shortcut
         if shortcut is None or innermost.get() is not shortcut.innermost or is_grad_enabled() or is_autocasting():
             return general(keys, x, matrix, bias)
-        _, tallies, most, call, run = shortcut
-        if not x.is_cpu or x.is_nested or not (tokens := most.get(x.dtype)):
+        _, tallies, max_tokens, call, run = shortcut  # one unpacking is quicker than four lookups
+        if not x.is_cpu or x.is_nested or not (tokens := max_tokens.get(x.dtype)):
             return general(keys, x, matrix, bias)
         if (rank := x.ndim) > 1 and x.numel() > tokens * x.shape[-1]:
             with excluding(_KEYS):
@@ -149,9 +153,10 @@ def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
 
 def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
     scope = active_scope()
-    if swap is None or swap.rounded or scope is None or not scope.is_fast or scope.audit or not has_only_our_kernels():
+    if swap is None or swap.copies or scope is None or not scope.is_fast or scope.audit or not has_only_our_kernels():
         return None
     if scope.interceptor not in (None, COMPILED_DEFINITIONS):
         return None
-    most, (name, run) = {dtype: sizes.tokens for dtype, sizes in swap.limits.on_cpu.items()}, torch_linear()
-    return _Shortcut(innermost.get(), scope.tallies, most, ("linear", name), run)
+    max_tokens = {dtype: sizes.tokens for dtype, sizes in swap.limits.on_cpu.items()}
+    kernel_name, run = torch_linear()
+    return _Shortcut(innermost.get(), scope.tallies, max_tokens, ("linear", kernel_name), run)

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,129 +10,150 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.core.step_builder import Rows, build_step
+from graphswitch.eager.cpu import identities
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.models.foreign import opaque_decoder
+from graphswitch.models.foreign import OpaqueModel, uniform_layers
 from graphswitch.models.inspection.reading import check_kernels_exist, check_untouched, walk
 from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.internals import PreTrainedConfig
-from graphswitch.models.parts import CacheShape, Decoder
+from graphswitch.models.parts import CacheShape
+from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.unsupported import Unsupported
+from graphswitch.models.weights import WatchedWeights
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.tolerance import is_close, model_error
 
 from .dispatch import as_own_code, with_swap
 from .heavy_ops import swap_for
 from .paged import NAME, AttentionContext, NoCache, attention_context, register
-from .rounding import RoundedWeights
+from .quantised_weights import QuantisedCopies
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp", "dummy"}
 _PROBES, _PROBE_BLOCK = (5, 3), 8  # the lengths of two rows
-_numbers = itertools.count()
 
 
-class OwnCode:
-    """A shallow copy of the model, whose attention is ours. It is the `foreign` of a decoder.
+class OwnCodeModel(OpaqueModel):
+    """Raises Unsupported unless packed steps through the paged cache give the module's own logits.
 
     Attributes:
-        reason: why the model is not on the built-in decoder.
+        refusal: why the module is not on the built-in decoder.
     """
 
-    def __init__(self, model: Any, reason: str) -> None:
+    def __init__(self, module: Any, refusal: str, quantize: str | None, is_borrowed: bool) -> None:
+        _check_kind(module)
+        self.refusal, self._quantize, self._paged = refusal, quantize, _PagedCopy(module)
+        try:
+            spec = _probe(module, self._paged)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            said = cause if isinstance(error, Unsupported) else f"{type(error).__name__}: {cause}"
+            raise Unsupported(f"{type(module).__name__} does not run on packed tokens, since {said}") from None
+        self._parameters = [*module.parameters(), *module.buffers()] if is_borrowed else []
+        with outside_inference_mode():
+            tensors = [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
+        self._weights = WatchedWeights(tensors, is_borrowed)
+        super().__init__(spec, self._weights.nbytes)
+        self.requantise()
+
+    def requantise(self) -> None:
+        """Have each weight quantised when it is next used, from the values that it has then."""
+        self._paged.copies = None if self._quantize is None else QuantisedCopies(self._paged.module, self._quantize)
+
+    def logits(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
+        return self._paged.logits(step, cache)
+
+    def values(self) -> bytes:
+        return self._weights.values()
+
+    def marks(self) -> object:
+        """The module reads its parameters and not their detached views, so one that has moved is a change too."""
+        return self._weights.marks(), identities([], [], self._parameters)
+
+
+class _PagedCopy:
+    """A shallow copy of a module, whose attention is ours."""
+
+    def __init__(self, module: Any) -> None:
         register()
-        self.reason, self._number, self._model_copy = reason, next(_numbers), shallow_copy(model)
-        self._rounded: RoundedWeights | None = None
-        self._takes_ours = bool(model._supports_sdpa)  # without SDPA, its attention does more than ours
-        parameters = inspect.signature(model.forward).parameters
+        self.module = shallow_copy(module)
+        self.copies: QuantisedCopies | None = None
+        self._takes_ours = bool(module._supports_sdpa)  # without SDPA, its attention does more than ours
+        parameters = inspect.signature(module.forward).parameters
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._picks_logits = "logits_to_keep" in parameters
         owners: list[Any] = [
-            each for each in walk(self._model_copy) if isinstance(vars(each).get("config"), PreTrainedConfig)
+            each for each in walk(self.module) if isinstance(vars(each).get("config"), PreTrainedConfig)
         ]
         for owner, config in zip(owners, copy.deepcopy([each.config for each in owners]), strict=True):
             owner.config, config._attn_implementation = config, NAME
 
-    def round_weights(self, kind: str | None) -> None:
-        """Each weight is rounded when it is next used, from the values that it has then."""
-        self._rounded = None if kind is None else RoundedWeights(self._model_copy, kind)
+    def logits(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
+        return self.run(AttentionContext(step, cache, self._takes_ours))
 
-    def __call__(self, step: Step, cache: Sequence[LayerCache]) -> tuple[Tensor, Tensor]:
-        logits = self.logits(AttentionContext(step, cache, self._takes_ours))
-        return logits.new_empty(len(step.token_ids), 0), logits
-
-    def logits(self, state: AttentionContext) -> Tensor:
-        ids, lasts = state.step.token_ids[None], (state.step.query_starts[1:] - 1).clamp(min=0)
-        arguments = {"position_ids": state.step.positions[None], "attention_mask": torch.ones_like(ids)}
+    def run(self, context: AttentionContext) -> Tensor:
+        step = context.step
+        ids, lasts = step.token_ids[None], (step.query_starts[1:] - 1).clamp(min=0)
+        arguments = {"input_ids": ids, "position_ids": step.positions[None], "attention_mask": torch.ones_like(ids)}
         options = {self._cache_name: NoCache(), "use_cache": True, "return_dict": True}
-        options |= {"logits_to_keep": lasts} if self._picks_logits else {}
-        scope, token = active_scope(), attention_context.set(state)
+        if self._picks_logits:
+            options["logits_to_keep"] = lasts
+        scope, token = active_scope(), attention_context.set(context)
         try:
-            swap = None if scope is None else swap_for(self._model_copy, scope, self._rounded)
-            forward = partial(self._model_copy, input_ids=ids, **arguments, **options)
+            swap = None if scope is None else swap_for(self.module, scope, self.copies)
+            forward = partial(self.module, **arguments, **options)
             with outside_inference_mode(), torch.no_grad():
                 logits: Tensor = with_swap(swap, partial(as_own_code, forward)).logits[0]
         finally:
             attention_context.reset(token)
         return (logits if self._picks_logits else logits[lasts]).float()
 
-    def __repr__(self) -> str:
-        """It is part of the key of cached prefixes, so it must be unique to this instance."""
-        return f"OwnCode({self._number})"
 
-
-def read_own_code(model: Any, reason: str) -> Decoder:
-    """Raises Unsupported unless packed steps through the paged cache give the model's own logits."""
-    if not hasattr(model, "generate") or getattr(getattr(model, "config", None), "is_encoder_decoder", True):
-        raise Unsupported(f"{type(model).__name__} is not one of transformers' decoders")
-    check_untouched(model)
-    check_kernels_exist(model.dtype, model.device)
-    name, config = type(model).__name__, model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+def _check_kind(module: Any) -> None:
+    name = type(module).__name__
+    if not hasattr(module, "generate") or getattr(getattr(module, "config", None), "is_encoder_decoder", True):
+        raise Unsupported(f"{name} is not one of transformers' decoders")
+    check_untouched(module)
+    check_kernels_exist(module.dtype, module.device)
+    layer_types = getattr(module.config.get_text_config(), "layer_types", None) or ()
+    if others := set(layer_types) - _ATTENTION_LAYERS:
         raise Unsupported(f"{name} has a state besides attention, in its {min(others)} layers")
-    own = OwnCode(model, reason)
-    try:
-        shape, vocab = _probe(model, own)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        said = cause if isinstance(error, Unsupported) else f"{type(error).__name__}: {cause}"
-        raise Unsupported(f"{name} does not run on packed tokens, since {said}") from None
-    nothing = torch.empty(vocab, 0, dtype=model.dtype, device=model.device)
-    return opaque_decoder(own, nothing, shape, _context(config), [*model.parameters(), *model.buffers()])
 
 
-def _probe(model: Any, own: OwnCode) -> tuple[CacheShape, int]:
-    """Run two packed prompts and one decode step, and compare with stock. Returns the cache's shape and the vocab."""
-    size = len(model.get_input_embeddings().weight)
-    rows = [(torch.arange(length, device=model.device) * 7 + 11 * length) % size for length in _PROBES]
+def _probe(module: Any, paged: _PagedCopy) -> ModelSpec:
+    """Run two packed prompts and one decode step, and compare with stock."""
+    device, dtype, embedded = module.device, module.dtype, len(module.get_input_embeddings().weight)
+    lengths = torch.tensor(_PROBES, device=device)
+    nothing, places = torch.zeros_like(lengths), torch.arange(max(_PROBES), device=device)
+    history = (places * 7 + 11 * lengths[:, None]) % embedded
+    spec = ModelSpec(device, dtype, vocab=0, layers=(), context=_context(module.config.get_text_config()))
+
+    def step(computed: Tensor, query_lens: Tensor) -> Step:
+        """Row i has block i."""
+        tables, unused = torch.arange(len(_PROBES), device=device)[:, None], lengths.new_empty(len(_PROBES), 0)
+        rows = Rows(history, lengths, lengths, computed, query_lens, tables, unused, unused, unused)
+        return build_step(rows, spec, _PROBE_BLOCK, int(query_lens.sum()))
+
     with _in_mode("eager"):
-        vocab = own.logits(found := AttentionContext(_step(rows, [(0, 2), (0, 1)]), None, True)).shape[1]
-        if not found.sizes:
+        measuring = AttentionContext(step(nothing, lengths.new_tensor([2, 1])), cache=None, takes_ours=True)
+        vocab = paged.run(measuring).shape[1]
+        if not measuring.sizes:
             raise Unsupported("it does not use transformers' attention interface")
-        shape = CacheShape(len(found.sizes), 1, max(found.sizes))
-        tensors = shape.of_block(_PROBE_BLOCK, model.dtype)
-        zeros = model.get_input_embeddings().weight.new_zeros
-        cache = [tuple(zeros(len(rows), *each, dtype=dtype) for each, dtype in tensors) for _ in found.sizes]
-        own(_step(rows, [(0, length - 1) for length in _PROBES]), cache)
-        _, ours = own(_step(rows, [(length - 1, length) for length in _PROBES]), cache)
+        shape = CacheShape(layers=len(measuring.sizes), kv_heads=1, head_dim=max(measuring.sizes))
+        sizes = [(len(_PROBES), *size) for size, _ in shape.of_block(_PROBE_BLOCK, dtype)]
+        cache = [tuple(torch.zeros(size, dtype=dtype, device=device) for size in sizes) for _ in range(shape.layers)]
+        paged.logits(step(nothing, lengths - 1), cache)
+        ours = paged.logits(step(lengths - 1, torch.ones_like(lengths)), cache)
     with _in_mode("stock"), outside_inference_mode(), torch.no_grad():
-        model_copy, places = shallow_copy(model), torch.arange(max(_PROBES), device=model.device)[None]
-        stock = [
-            model_copy(input_ids=row[None], position_ids=places[:, : len(row)], return_dict=True).logits for row in rows
+        stock = partial(shallow_copy(module), return_dict=True)
+        expected = [
+            stock(input_ids=row[None, :length], position_ids=places[None, :length]).logits[0, -1]
+            for row, length in zip(history, _PROBES, strict=True)
         ]
-    if not is_close(ours, torch.stack([logits[0, -1] for logits in stock]).float(), model_error([model.dtype])):
+    if not is_close(ours, torch.stack(expected).float(), model_error([dtype])):
         raise Unsupported("its logits are then not its own")
-    return shape, vocab
-
-
-def _step(rows: Sequence[Tensor], spans: Sequence[tuple[int, int]]) -> Step:
-    """Row i has block i."""
-    owners = [row for row, (start, end) in enumerate(spans) for _ in range(start, end)]
-    positions, ends = [place for span in spans for place in range(*span)], [end for _, end in spans]
-    slots = [row * _PROBE_BLOCK + place for row, place in zip(owners, positions, strict=True)]
-    starts = [0, *itertools.accumulate(end - start for start, end in spans)]
-    ids = torch.cat([row[start:end] for row, (start, end) in zip(rows, spans, strict=True)])
-    fields: Any = map(ids.new_tensor, (positions, slots, starts, ends, [[i] for i in range(len(rows))], ends))
-    return Step(ids, *fields)
+    return spec._replace(vocab=vocab, layers=uniform_layers(shape))
 
 
 @contextmanager

@@ -2,53 +2,51 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 import graphswitch.ops as ops
+from graphswitch.models.side_table import kept_for
 from graphswitch.ops import Dense
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.shapes import FLOATS
 
 from .limits import Limits, limits_in
-from .rounding import RoundedWeights
+from .quantised_weights import QuantisedCopies
 
 _PLAIN = (Tensor, nn.Parameter)
-_MIN_DEPTH = 16  # of a product of two activations; less is an outer product or the like
-_has_stacks: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_MIN_DEPTH = 16  # of a matmul of two activations; less is an outer product or the like
 
 
 class Swap(NamedTuple):
     limits: Limits
-    rounded: RoundedWeights | None
+    copies: QuantisedCopies | None
     takes_bmm_and_conv: bool
     takes_any: bool = True  # if not, torch's ops do not even pass through Python
 
 
-def swap_for(model: nn.Module, scope: Scope, rounded: RoundedWeights | None) -> Swap:
+def swap_for(model: nn.Module, scope: Scope, copies: QuantisedCopies | None) -> Swap:
     limits, weight = limits_in(scope), next(model.parameters(), None)
-    if rounded is not None or weight is None or weight.dtype not in FLOATS or torch._C._is_any_autocast_enabled():
-        return Swap(limits, rounded, True)
+    if copies is not None or weight is None or weight.dtype not in FLOATS or torch._C._is_any_autocast_enabled():
+        return Swap(limits, copies, True)
     sizes = limits.of(weight)
     return Swap(limits, None, sizes.takes_bmm_and_conv, any(sizes) or _may_have_experts(model))
 
 
 def _may_have_experts(model: nn.Module) -> bool:
-    if model not in _has_stacks:
-        _has_stacks[model] = any(weight.ndim == 3 for weight in model.parameters())
-    return _has_stacks[model]
+    return kept_for(model, "has stacks", lambda: any(weight.ndim == 3 for weight in model.parameters()))
 
 
 def _are_alike(x: Tensor, *others: Tensor | None) -> bool:
     """Whether they are plain tensors that the kernels take, of one dtype and device."""
     dtype, device = x.dtype, x.device
-    for t in (x, *others):
-        if t is not None and not (
-            type(t) in _PLAIN and t.dtype is dtype and t.device == device and t.layout is torch.strided
-        ):
+    for tensor in (x, *others):
+        if tensor is None:
+            continue
+        is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
+        if not is_plain or tensor.dtype is not dtype or tensor.device != device:
             return False
     return dtype in FLOATS and device.type in ("cpu", "cuda") and not x.is_nested
 
@@ -59,7 +57,7 @@ def linear(swap: Swap, x: Tensor, matrix: Tensor, bias: Tensor | None = None) ->
     (*rows, depth), (outputs, inputs), size = x.shape, matrix.shape, x.numel()
     if depth != inputs or not (size and outputs) or (bias is not None and bias.shape != (outputs,)):
         return None
-    if swap.rounded is not None and (copy := swap.rounded.of(matrix)) is not None:
+    if swap.copies is not None and (copy := swap.copies.of(matrix)) is not None:
         return ops.quantised_linear(x.reshape(-1, depth), (copy._replace(bias=bias),)).view(*rows, outputs)
     if size // depth > swap.limits.of(x).tokens:
         return None
@@ -102,7 +100,7 @@ def grouped_mm(
 
 
 def _routed(swap: Swap, x: Tensor, matrices: Tensor, experts: Tensor | None, pays: bool) -> Tensor | None:
-    if swap.rounded is not None and (copy := swap.rounded.of(matrices)) is not None:
+    if swap.copies is not None and (copy := swap.copies.of(matrices)) is not None:
         return ops.quantised_routed_linear(x, (copy,), experts)
     return ops.routed_linear(x, (Dense(matrices),), experts) if pays else None
 
@@ -124,7 +122,9 @@ def attention(
     (rows, heads, queries, dims), (key_rows, kv_heads, length, key_dims) = q.shape, keys.shape
     if (key_rows, key_dims) != (rows, dims) or values.shape[:3] != (rows, kv_heads, length):
         return None
-    if not (q.numel() and values.numel()) or (heads % kv_heads if enable_gqa else heads != kv_heads):
+    if not (q.numel() and values.numel()):
+        return None
+    if heads != kv_heads and not (enable_gqa and heads % kv_heads == 0):
         return None
     if queries > swap.limits.of(q).queries:
         return None
@@ -152,7 +152,8 @@ def convolution(
     if not (_are_alike(x, weight, bias) and x.ndim == weight.ndim and x.shape[1] == weight.shape[1] * groups):
         return None
     sizes = weight.shape[2:]
-    stride, padding = ([*each] * (len(sizes) // len(each)) for each in (stride, padding))
+    stride = list(stride) * len(sizes) if len(stride) == 1 else list(stride)  # one number stands for every dim
+    padding = list(padding) * len(sizes) if len(padding) == 1 else list(padding)
     fits = len(stride) == len(padding) == len(sizes) and min(padding) >= 0 and min(stride) > 0 and x.numel()
     if not fits or groups != 1 or set(dilation) != {1} or not swap.limits.of(x).takes_bmm_and_conv:
         return None

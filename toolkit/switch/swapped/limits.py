@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
 
 _ALL = Sizes(_ANY, _ANY, True)
 _FLOAT32 = Sizes(96, _ANY, False)
-# Where torch has products for the dtype that we lack or do not beat, we win only while memory is the limit.
+# Where torch has matmuls for the dtype that we lack or do not beat, we win only while memory is the limit.
 _UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
 _AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
 _AMX_OR_ARM_FLAGS = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
@@ -55,6 +55,10 @@ def _limits(isa: str | None) -> Limits:
     has = torch.cpu.get_capabilities().get
     on_cpu = {torch.float32: _UP_TO_8 if isa in ("portable", "neon_dot") else _FLOAT32}
     for dtype in _AVX512_FLAGS:
-        is_outmatched = isa == "portable" or any(map(has, _AMX_OR_ARM_FLAGS[dtype]))
-        on_cpu[dtype] = _UP_TO_8 if is_outmatched else _UP_TO_32 if any(map(has, _AVX512_FLAGS[dtype])) else _ALL
+        if isa == "portable" or any(map(has, _AMX_OR_ARM_FLAGS[dtype])):
+            on_cpu[dtype] = _UP_TO_8
+        elif any(map(has, _AVX512_FLAGS[dtype])):
+            on_cpu[dtype] = _UP_TO_32
+        else:
+            on_cpu[dtype] = _ALL
     return Limits(on_cpu, Sizes(0, 0, False), 8)  # on CUDA, torch's experts may read their sizes on the host

@@ -44,8 +44,12 @@ class _Mask(NamedTuple):
     is_known: bool = True
 
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        first = queries - self.window + 1 if self.window else queries - queries % self.chunk if self.chunk else 0
-        return (keys <= queries) & (keys >= first)
+        is_earlier = keys <= queries
+        if self.window:
+            return is_earlier & (keys > queries - self.window)
+        if self.chunk:
+            return is_earlier & (keys >= queries - queries % self.chunk)
+        return is_earlier
 
 
 class NoCache(Cache):
@@ -83,10 +87,8 @@ def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, d
     if mask_function is causal_mask_function:
         return _Mask()
     if local_size:
-        keys, zero = (
-            torch.arange(3 * local_size + 2, device=device),
-            torch.zeros(1, 1, dtype=torch.int64, device=device),
-        )
+        keys = torch.arange(3 * local_size + 2, device=device)
+        zero = keys.new_zeros(1, 1)  # the row and the head
         queries = keys[[0, local_size - 1, local_size, 2 * local_size + 1], None]
         shown = mask_function(zero, zero, queries, keys)
         for mask in (_Mask(window=local_size), _Mask(chunk=local_size)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from graphswitch.models.internals import Cache
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.tolerance import is_close, model_error, same_values
 from graphswitch.switch.swapped.dispatch import current_swap
+from graphswitch.switch.swapped.quantised_weights import QuantisedCopies
 
 from .state import State, make_plain, make_static, with_tensors
 from .static_buffers import StaticBuffers
@@ -36,9 +38,9 @@ class TracedStep:
         read: for each tensor among the arguments, whether the step reads it.
     """
 
-    def __init__(self, model: Any, call: Call, step: Step, slot: StaticBuffers, scope: Scope) -> None:
+    def __init__(self, model: Any, call: Call, step: Step, static: StaticBuffers, scope: Scope) -> None:
         model_copy, first = shallow_copy(model), len(step.tensors)
-        before, buffers = Snapshot(model_copy, (), False), slot.buffers
+        before, buffers = Snapshot(model_copy, (), counts_writes=False), static.tensors
         cache = with_tensors(step.cache, iter(buffers[first:]))
         layers = State(cache).layers
         make_static(layers, buffers[-1])
@@ -50,7 +52,7 @@ class TracedStep:
             self._leaves = [_source_of(leaf, cache, buffers[:first], tensors) for leaf in leaves]
             return tensors
 
-        rounded = (swap := current_swap()) and swap.rounded
+        copies = _current_copies()
         token = is_tracing.set(True)
         try:
             self.trace = trace(run, buffers, scope)
@@ -64,16 +66,16 @@ class TracedStep:
         self.checked: set[tuple[int, ...]] = set()
         self._weights = [value.kept for value in self.trace.outside if value.kept is not None]
         self._places = identities([], [], self._weights)
-        self._copies = [(matrix, rounded.of(matrix)) for matrix in list(rounded.used.values())] if rounded else []
+        self._copies = [(matrix, copies.of(matrix)) for matrix in list(copies.used.values())] if copies else []
 
     def is_current(self) -> bool:
-        rounded = (swap := current_swap()) and swap.rounded
-        is_rounded_alike = all(rounded and _codes(rounded.of(matrix)) is _codes(c) for matrix, c in self._copies)
-        return is_rounded_alike and identities([], [], self._weights) == self._places
+        copies = _current_copies()
+        has_same_copies = all(copies and _codes(copies.of(matrix)) is _codes(copy) for matrix, copy in self._copies)
+        return has_same_copies and identities([], [], self._weights) == self._places
 
-    def play(self, slot: StaticBuffers, scope: Scope) -> Sequence[Tensor]:
+    def play(self, static: StaticBuffers, scope: Scope) -> Sequence[Tensor]:
         held = [weight.untyped_storage() for weight in self._weights]  # noqa: F841 - whatever becomes of the model
-        outputs: Sequence[Tensor] = slot.player.play(scope)
+        outputs: Sequence[Tensor] = static.player.play(scope)
         return outputs
 
     def replaced(self, outputs: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -81,37 +83,42 @@ class TracedStep:
 
     def result(self, step: Step, outputs: Sequence[Tensor]) -> Any:
         def leaf(kind: str, value: Any) -> Any:
-            if kind != "output":
-                return step.cache if kind == "cache" else step.tensors[value] if kind == "argument" else value
+            if kind == "plain":
+                return value
+            if kind == "cache":
+                return step.cache
+            if kind == "argument":
+                return step.tensors[value]
             output = outputs[value]
-            return (output[: step.rows] if output.shape[:1] == step.bucket[:1] else output).clone()
+            has_rows = output.ndim > 0 and len(output) == step.bucket.rows
+            return (output[: step.rows] if has_rows else output).clone()
 
         return tree_unflatten([leaf(*each) for each in self._leaves], self._structure)
 
-    def check(self, model: Any, call: Call, step: Step, slot: StaticBuffers, scope: Scope) -> None:
+    def check(self, model: Any, call: Call, step: Step, static: StaticBuffers, scope: Scope) -> None:
         """Padding must change no bit, and the results must be those of the model's own code, within rounding."""
         state, runs = step.state, []
         pairs = zip(state.places, state.tensors, strict=True)
         cache = with_tensors(step.cache, (t if place.kind != "fixed" else t.clone() for place, t in pairs))
         expected = _tensors(call(model, step.given(cache)))
         after = State(cache)
-        if after.skeleton != state.skeleton or after.length != state.length + bool(state.length):
-            raise NotStatic("a real step changes its cache in another way than the recording")
+        next_length = state.length + 1 if state.length else 0  # a cache of states alone has no length
+        if after.skeleton != state.skeleton or after.length != next_length:
+            raise NotStatic("a real step changes its cache in another way than the capture")
         expected += [
             t[:, :, -1:] if p.kind == "growing" else t for p, t in zip(after.places, after.tensors, strict=True)
         ]
         for padding in (_NONZERO_PADDING, 0):
-            slot.load_arguments(step, self.read)
-            slot.load_state(step, padding)
-            outputs = self.play(slot, scope)
-            runs.append(_tensors(self.result(step, outputs)) + slot.newest(step, self.replaced(outputs)))
+            static.load_arguments(step, self.read)
+            static.load_state(step, padding)
+            outputs = self.play(static, scope)
+            runs.append(_tensors(self.result(step, outputs)) + static.newest(step, self.replaced(outputs)))
         if not all(map(same_values, *runs)):
             raise NotStatic("it lets padding into its result")
         allowed = model_error({t.dtype for t in (*expected, *self._weights) if t.is_floating_point()})
-        if len(runs[1]) != len(expected) or not all(
-            is_close(*pair, allowed) for pair in zip(runs[1], expected, strict=True)
-        ):
-            raise NotStatic("a recording of it did not give a real step's result")
+        replayed = runs[-1]
+        if len(replayed) != len(expected) or not all(map(is_close, replayed, expected, repeat(allowed))):
+            raise NotStatic("a capture of it did not give a real step's result")
         self.checked.add(step.neighbourhood)
 
 
@@ -128,8 +135,10 @@ def _replaced_in(after: State, before: State, buffers: Sequence[Tensor]) -> tupl
 
 def _source_of(leaf: Any, cache: Cache, arguments: Sequence[Tensor], outputs: list[Tensor]) -> tuple[str, Any]:
     """Where a part of the result comes from. A new tensor joins the outputs."""
-    if leaf is cache or isinstance(leaf, PLAIN):
-        return ("cache", None) if leaf is cache else ("plain", leaf)
+    if leaf is cache:
+        return "cache", None
+    if isinstance(leaf, PLAIN):
+        return "plain", leaf
     if not isinstance(leaf, Tensor):
         raise NotStatic(f"it returns a {type(leaf).__name__}")
     if given := [index for index, argument in enumerate(arguments) if argument is leaf]:
@@ -140,6 +149,11 @@ def _source_of(leaf: Any, cache: Cache, arguments: Sequence[Tensor], outputs: li
 
 def _tensors(result: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+
+
+def _current_copies() -> QuantisedCopies | None:
+    swap = current_swap()
+    return None if swap is None else swap.copies
 
 
 def _codes(copy: Any) -> Any:

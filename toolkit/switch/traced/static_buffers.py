@@ -26,7 +26,7 @@ class StaticBuffers:
     """The fixed buffers on which a traced step runs. One cache and one thread use them at a time.
 
     Attributes:
-        buffers: the arguments' tensors, then the cache's, and last the number of tokens so far.
+        tensors: the arguments' tensors, then the cache's, and last the number of tokens so far.
         player: what runs the step on them.
         thread: the last to use it.
     """
@@ -35,7 +35,7 @@ class StaticBuffers:
 
     def __init__(self, step: Step, on_vacancy: Callable[[], None]) -> None:
         device, self._paddings = step.tensors[0].device, step.paddings
-        self.buffers = [_buffer(padding, device) for padding in (*step.paddings, Padding((), torch.int64, None, None))]
+        self.tensors = [_buffer(padding, device) for padding in (*step.paddings, Padding((), torch.int64, None, None))]
         self.thread, self._on_vacancy = threading.current_thread(), on_vacancy
         self._first = len(step.tensors)
         self._owner: Callable[[], Any] = lambda: None
@@ -47,7 +47,7 @@ class StaticBuffers:
 
     @property
     def nbytes(self) -> int:
-        return int(sum(buffer.nbytes for buffer in self.buffers) + self.player.nbytes)
+        return int(sum(buffer.nbytes for buffer in self.tensors) + self.player.nbytes)
 
     @property
     def owner(self) -> Any:
@@ -65,32 +65,32 @@ class StaticBuffers:
 
     def load_arguments(self, step: Step, read: Sequence[bool]) -> None:
         """A padding row repeats the first, so that its indices are valid."""
-        for tensor, buffer, padding, is_read in zip(step.tensors, self.buffers, self._paddings, read, strict=False):
+        for tensor, buffer, padding, is_read in zip(step.tensors, self.tensors, self._paddings, read, strict=False):
             if is_read and tensor.shape == buffer.shape:
                 buffer.copy_(tensor)
             elif is_read:
                 _corner(buffer.zero_(), tensor).copy_(tensor)
                 if (dim := padding.rows) is not None:
                     buffer.narrow(dim, step.rows, buffer.shape[dim] - step.rows).copy_(buffer.narrow(dim, 0, 1))
-        self.buffers[-1].fill_(step.state.length)
+        self.tensors[-1].fill_(step.state.length)
 
     def load_state(self, step: Step, padding: float = 0) -> None:
         """Copy the cache in, and fill the rest with `padding`. Beam search reloads at each step, and skips the fill."""
         state, is_cleared = step.state, not padding and self._extent == _extent(step)
-        for place, tensor, buffer in zip(state.places, state.tensors, self.buffers[self._first :], strict=False):
+        for place, tensor, buffer in zip(state.places, state.tensors, self.tensors[self._first :], strict=False):
             if tensor.shape != buffer.shape and not is_cleared:
                 buffer.fill_(padding if buffer.is_floating_point() else 0)
             _part(buffer, place, tensor, state.length).copy_(tensor)
         self._extent = None
 
     def load_replaced(self, step: Step) -> None:
-        for handed, tensor, buffer in zip(self._handed, step.state.tensors, self.buffers[self._first :], strict=False):
+        for handed, tensor, buffer in zip(self._handed, step.state.tensors, self.tensors[self._first :], strict=False):
             if handed is None:
                 _corner(buffer, tensor).copy_(tensor)
 
     def newest(self, step: Step, replaced: dict[int, Tensor]) -> list[Tensor]:
         """Copies of what the step has left in the cache: its own keys and values, and all of the other tensors."""
-        parts = enumerate(zip(step.state.places, step.state.tensors, self.buffers[self._first :], strict=False))
+        parts = enumerate(zip(step.state.places, step.state.tensors, self.tensors[self._first :], strict=False))
         return [
             buffer[: step.rows].narrow(2, step.state.length, 1).clone()
             if place.kind == "growing"
@@ -118,14 +118,14 @@ class StaticBuffers:
 
     def _move_in(self, step: Step) -> None:
         def on_death(_: object) -> None:
-            if (slot := itself()) is not None and slot.owner is None:
-                slot._places, slot._aliases, slot._handed = [], [], []
-                slot._on_vacancy()
+            if (alive := itself()) is not None and alive.owner is None:
+                alive._places, alive._aliases, alive._handed = [], [], []
+                alive._on_vacancy()
 
         itself, state = weakref.ref(self), step.state
         self._owner, self._places = weakref.ref(step.cache, on_death), state.places
         with outside_inference_mode():  # the cache may go on outside it
-            aliases = [from_dlpack(buffer) for buffer in self.buffers[self._first : -1]]
+            aliases = [from_dlpack(buffer) for buffer in self.tensors[self._first : -1]]
         self._lent.update(alias.untyped_storage() for alias in aliases)
         self._aliases = [
             alias[: step.rows] if place.kind == "growing" else _corner(alias, tensor)

@@ -28,6 +28,12 @@ class Padding(NamedTuple):
     tokens: int | None  # the dim of the tokens, if it has one
 
 
+class Sizes(NamedTuple):
+    rows: int
+    length: int  # of the cache's own tokens, or 0 if it has only states
+    source: int  # the length of the encoder's output, or 0 if that is not padded
+
+
 def continued_cache(arguments: dict[str, Any]) -> Cache | None:
     """The cache among a call's arguments, if it already holds something."""
     cache = next((value for value in arguments.values() if isinstance(value, Cache)), None)
@@ -72,32 +78,36 @@ class Step:
             arguments = arguments | {"attention_mask": ones}
         if arguments.get("labels") is not None:
             raise NotStatic("it is given labels")
-        context = getattr(config.get_text_config(), "max_position_embeddings", None) if length else None
-        room = _room(length + 1, _MIN_LENGTH) if length else 0
-        room = context if isinstance(context, int) and length + 1 < context < room else room
-        self.bucket = padded_rows(rows), room, _room(source, _MIN_SOURCE) if source else 0
-        sizes = zip((length, source), self.bucket[1:], strict=True)
+        self.bucket = Sizes(
+            rows=padded_rows(rows),
+            length=_padded_length(length + 1, config) if length else 0,
+            source=_room(source, _MIN_SOURCE) if source else 0,
+        )
         past_window = sum(length >= vars(layer).get("sliding_window", length + 1) for layer in self.state.layers)
-        self.neighbourhood = rows, past_window, *(size * _CHECKS_IN_A_BUCKET // (most or 1) for size, most in sizes)
+        self.neighbourhood = rows, past_window, _part(length, self.bucket.length), _part(source, self.bucket.source)
 
-        named, self._structure = tree_flatten_with_path(dict(sorted(arguments.items())))
-        self._leaves = [self._shortened(path[0].key, leaf) for path, leaf in named]  # type: ignore[attr-defined]
-        self.tensors = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        self.paddings = [
-            self._of_argument(path[0].key, leaf)  # type: ignore[attr-defined]
-            for (path, _), leaf in zip(named, self._leaves, strict=True)
-            if isinstance(leaf, Tensor)
-        ]
+        paths_and_leaves, self._structure = tree_flatten_with_path(dict(sorted(arguments.items())))
+        self._leaves: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.paddings: list[Padding] = []
+        for path, leaf in paths_and_leaves:
+            if isinstance(leaf, Tensor):
+                name = path[0].key  # type: ignore[attr-defined]
+                leaf = self._shortened(name, leaf)
+                self.tensors.append(leaf)
+                self.paddings.append(self._of_argument(name, leaf))
+            elif leaf is not cache and not isinstance(leaf, PLAIN):
+                raise NotStatic(f"it is given a {type(leaf).__name__}")
+            self._leaves.append(leaf)
         self.paddings += map(self._of_state, self.state.places, self.state.tensors)
-        if other := [x for x in self._leaves if not isinstance(x, (Tensor, *PLAIN)) and x is not cache]:
-            raise NotStatic(f"it is given a {type(other[0]).__name__}")
         plain = describe([leaf is cache or leaf for leaf in self._leaves if not isinstance(leaf, Tensor)], id)
         self.signature: Hashable = self._structure, plain, self.state.skeleton, tuple(map(_unpadded, self.paddings))
 
     def arguments(self, tensors: list[Tensor], cache: Cache) -> dict[str, Any]:
         """The same arguments, with other tensors and another cache."""
         others = iter(tensors)
-        leaves = [cache if x is self.cache else next(others) if isinstance(x, Tensor) else x for x in self._leaves]
+        leaves = [next(others) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        leaves = [cache if leaf is self.cache else leaf for leaf in leaves]
         arguments: dict[str, Any] = tree_unflatten(leaves, self._structure)
         return arguments
 
@@ -116,23 +126,36 @@ class Step:
     def _of_argument(self, name: str, tensor: Tensor) -> Padding:
         rows = 1 if name.endswith("position_ids") and tensor.ndim == 3 else 0
         if self.state.length and self._is_own_mask(name, tensor) and tensor.shape[1] == self.state.length + 1:
-            return self._padding(tensor, rows, 1, self.bucket[1])
+            return self._padding(tensor, rows, 1, self.bucket.length)
         if self._source and name in ("attention_mask", "encoder_outputs") and tensor.shape[1:2] == (self._source,):
-            return self._padding(tensor, rows, 1, self.bucket[2])
+            return self._padding(tensor, rows, 1, self.bucket.source)
         return self._padding(tensor, rows)
 
     def _of_state(self, place: Any, tensor: Tensor) -> Padding:
-        if place.kind == "growing" or (place.kind == "source" and self._source and tensor.ndim == 4):
-            return self._padding(tensor, 0, 2, self.bucket[1 if place.kind == "growing" else 2])
+        if place.kind == "growing":
+            return self._padding(tensor, 0, 2, self.bucket.length)
+        if place.kind == "source" and self._source and tensor.ndim == 4:
+            return self._padding(tensor, 0, 2, self.bucket.source)
         return self._padding(tensor, 0)
 
     def _padding(self, tensor: Tensor, rows: int, tokens: int | None = None, room: int = 0) -> Padding:
         shape = list(tensor.shape)
         if has_rows := len(shape) > rows and shape[rows] == self.rows:
-            shape[rows] = self.bucket[0]
+            shape[rows] = self.bucket.rows
         if tokens is not None:
             shape[tokens] = room
         return Padding(tuple(shape), tensor.dtype, rows if has_rows else None, tokens)
+
+
+def _padded_length(length: int, config: Any) -> int:
+    """It is not past the model's context while the tokens are not."""
+    room, context = _room(length, _MIN_LENGTH), getattr(config.get_text_config(), "max_position_embeddings", None)
+    return context if isinstance(context, int) and length < context < room else room
+
+
+def _part(size: int, padded: int) -> int:
+    """The number of the part of its bucket that a size falls in."""
+    return size * _CHECKS_IN_A_BUCKET // padded if padded else 0
 
 
 def _room(length: int, least: int) -> int:
@@ -142,7 +165,7 @@ def _room(length: int, least: int) -> int:
 
 def _unpadded(padding: Padding) -> Hashable:
     shape = list(padding.shape)
-    for dim in padding[2:]:
+    for dim in (padding.rows, padding.tokens):
         if dim is not None:
             shape[dim] = -1
     return *shape, padding.dtype

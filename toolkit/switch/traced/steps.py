@@ -1,24 +1,25 @@
 """The traced steps of each model: when one is made, used again, or given up."""
 
 import itertools
-import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.graphs.policy import Action, Backoff, CapturePolicy
 from graphswitch.graphs.traces.player import Player
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.inspection.reading import check_untouched, walk
 from graphswitch.models.inspection.snapshot import Snapshot
 from graphswitch.models.internals import Cache
+from graphswitch.models.side_table import kept_for
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import FallbackError, Scope
 from graphswitch.switch.swapped.dispatch import with_swap
@@ -28,30 +29,36 @@ from .static_buffers import StaticBuffers
 from .step import Step
 
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.")
-_MAX_SIGNATURES, _MAX_TRACES, _MAX_SLOTS, _MAX_VERSIONS = 12, 64, 8, 3
-_MAX_WASTED, _WORTHWHILE = 6, 16  # versions in a row of a model, each of which ran fewer than so many steps
-_PATIENCE = 128  # steps for which such a model must then stay the same
+_MAX_SIGNATURES, _MAX_TRACES, _MAX_BUFFERS, _MAX_VERSIONS = 12, 64, 8, 3
+_signature_numbers = itertools.count()
 
 
-class _Refusal(NamedTuple):
-    problem: str
-    tries_left: int
+class _Parked(NamedTuple):
+    """Buffers that no step is running on. A caller's cache may still live in them."""
 
-    @property
-    def is_final(self) -> bool:
-        return not self.tries_left
+    traced: TracedStep
+    mode: str
+    buffers: StaticBuffers
 
 
 class _Version:
     """All that is kept of a model as it was at one time. Its tables go by signature and bucket."""
 
-    def __init__(self, model: Any) -> None:
-        self.snapshot, self.problem = Snapshot(model, (), False), _problem_with(model)
-        self.signatures: dict[Hashable, int] = {}
+    def __init__(self, model: Any, steps_to_wait: int) -> None:
+        self.snapshot, self.problem = Snapshot(model, (), counts_writes=False), _problem_with(model)
         self.traces: dict[Hashable, TracedStep] = {}  # the least recently used first
-        self.refusals: dict[Hashable, _Refusal] = {}
-        self.slots: list[tuple[TracedStep, str, StaticBuffers]] = []  # those not in use, with their modes
-        self.steps = 0
+        self.policies: defaultdict[Hashable, CapturePolicy] = defaultdict(CapturePolicy)
+        self.parked: list[_Parked] = []
+        self.steps, self.steps_to_wait = 0, steps_to_wait
+        self._signatures: dict[Hashable, int] = {}
+
+    def number_of(self, signature: Hashable) -> int:
+        """A signature is slow to hash, so the tables are keyed by a number for it."""
+        if (number := self._signatures.get(signature)) is None:
+            if len(self._signatures) >= _MAX_SIGNATURES:
+                raise NotStatic(f"its arguments have had more than {_MAX_SIGNATURES} forms")
+            number = self._signatures.setdefault(signature, next(_signature_numbers))
+        return number
 
     def keep(self, key: Hashable, traced: TracedStep) -> None:
         if len(self.traces) >= _MAX_TRACES:
@@ -62,154 +69,161 @@ class _Version:
 
 
 class _Steps:
-    """The traced steps of one model. A slot counts towards the idle limit unless a caller's cache is in it."""
+    """The traced steps of one model. Their buffers count towards the idle limit unless a caller's cache is in them."""
 
     def __init__(self, model: Any) -> None:
         self.weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        self._versions: list[_Version] = []
-        self._wasted, self.allowance = 0, idle.limit()
+        self.allowance = idle.limit()
+        self._versions: list[_Version] = []  # the most recently used first
+        self._backoff = Backoff()
         self._lock = threading.RLock()
         idle.register(self)
 
     def idle_bytes(self) -> int:
-        return sum(slot.nbytes for _, (*_, slot) in self._vacant())
+        return sum(parked.buffers.nbytes for _, parked in self._vacant())
 
     def shrink(self, allowance: int) -> None:
         self.allowance, excess = allowance, self.idle_bytes() - allowance
-        for version, entry in self._vacant():
+        for version, parked in self._vacant():
             if excess > 0:
-                excess -= entry[2].nbytes
-                with suppress(ValueError):
-                    version.slots.remove(entry)
+                excess -= parked.buffers.nbytes
+                with suppress(ValueError):  # another thread may have taken them
+                    version.parked.remove(parked)
 
     def free(self) -> None:
-        self._versions, self._wasted = [], 0
+        self._versions, self._backoff = [], Backoff()
 
     def run(self, model: Any, call: Call, arguments: dict[str, Any], cache: Cache, rows: int, scope: Scope) -> Any:
         version = self._version(model)
         step = Step(model, arguments, cache, rows)
-        key = self._signature(version, (step.signature, scope.quantize)), step.bucket
-        if (refusal := version.refusals.get(key)) is not None and refusal.is_final:
-            raise NotStatic(refusal.problem)
-        traced = version.traces.get(key)
-        traced = traced if traced is not None and traced.is_current() else None
-        slot = None if traced is None else self._lease(version, traced, step, scope.mode)
-        if traced is None or slot is None or step.neighbourhood not in traced.checked:
-            try:
-                traced, slot = self._prepare(model, call, step, traced, slot, scope)
-            except FallbackError:
-                raise
-            except (NotStatic, Exception) as error:
-                version.refusals[key] = refusal = _refusal(error, refusal)
-                raise NotStatic(refusal.problem) from None
-        version.keep(key, traced)
+        traced, buffers = self._ready(version, model, call, step, scope)
 
         def replay() -> Any:
-            slot.load_arguments(step, traced.read)
-            slot.load_replaced(step) if slot.holds(step) else slot.load_state(step)
-            outputs = traced.play(slot, scope)
+            buffers.load_arguments(step, traced.read)
+            if buffers.holds(step):
+                buffers.load_replaced(step)
+            else:
+                buffers.load_state(step)
+            outputs = traced.play(buffers, scope)
             result = traced.result(step, outputs)
-            slot.advance(step, traced.replaced(outputs))
+            buffers.advance(step, traced.replaced(outputs))
             return result
 
         result = with_swap(None, replay)
-        version.slots.append((traced, scope.mode, slot))
+        version.parked.append(_Parked(traced, scope.mode, buffers))
         version.steps += 1
-        if slot.player.problem is not None:
-            scope.fall_back(f"a step cannot be compiled, because {slot.player.problem}; it runs as in replay")
+        if buffers.player.problem is not None:
+            scope.fall_back(f"a step cannot be compiled, because {buffers.player.problem}; it runs as in replay")
         return result
 
-    def _prepare(
-        self, model: Any, call: Call, step: Step, traced: TracedStep | None, slot: StaticBuffers | None, scope: Scope
+    def _ready(
+        self, version: _Version, model: Any, call: Call, step: Step, scope: Scope
     ) -> tuple[TracedStep, StaticBuffers]:
-        """Trace, record and check, as far as that is still to be done. None of it counts in the report."""
-        is_new = slot is None or not _is_vacated(slot, step)
+        """The step's trace, and buffers that are the caller's until it parks them. Raises NotStatic."""
+        key = version.number_of((step.signature, scope.quantize)), step.bucket
+        policy, traced, buffers = version.policies[key], version.traces.get(key), None
+        if traced is not None and not traced.is_current():
+            traced = None
+        if traced is not None and policy.problem is None:
+            buffers = self._lease(version, traced, step, scope.mode)
+        is_checked = traced is not None and step.neighbourhood in traced.checked
+        action = policy.action(has_current_capture=is_checked and buffers is not None)
+        if action is Action.RUN:
+            raise NotStatic(policy.problem)
+        if action is Action.CAPTURE:
+            try:
+                traced, buffers = self._capture(model, call, step, traced, buffers, scope)
+            except FallbackError:
+                raise
+            except NotStatic as refusal:
+                policy.note(str(refusal))
+                raise NotStatic(str(refusal)) from None
+            except Exception as error:
+                cause = str(error).strip().partition("\n")[0]
+                problem = f"it does not run on a cache of fixed size ({type(error).__name__}: {cause})"
+                policy.note(problem, may_pass=True)
+                raise NotStatic(problem) from None
+            policy.note(problem=None)
+        assert traced is not None and buffers is not None
+        version.keep(key, traced)
+        return traced, buffers
+
+    def _capture(
+        self, model: Any, call: Call, step: Step, traced: TracedStep | None, buffers: StaticBuffers | None, scope: Scope
+    ) -> tuple[TracedStep, StaticBuffers]:
+        """Trace, capture and check, as far as that is still to be done. None of its ops count in the report."""
+        is_new = buffers is None or not _is_vacated(buffers, step)
         with outside_inference_mode(), torch.no_grad(), scope.inner(scope.mode, scope.interceptor) as inner:
             inner.tallies, inner.audit = (), None
-            if slot is None or is_new:
-                slot = StaticBuffers(step, _shrinking(self))
-                slot.load_arguments(step, [True] * len(step.tensors))
-                slot.load_state(step)
-                traced = traced or TracedStep(model, call, step, slot, inner)
-                slot.load_state(step)
+            if buffers is None or is_new:
+                buffers = StaticBuffers(step, _shrinking(self))
+                buffers.load_arguments(step, [True] * len(step.tensors))
+                buffers.load_state(step)
+                traced = traced or TracedStep(model, call, step, buffers, inner)
+                buffers.load_state(step)  # tracing has run the step on them
                 label = f"a step of {type(model).__name__}"
-                slot.player = with_swap(None, partial(Player, traced.trace, slot.buffers, inner, label))
+                buffers.player = with_swap(None, partial(Player, traced.trace, buffers.tensors, inner, label))
             assert traced is not None
             if is_new or step.neighbourhood not in traced.checked:
-                traced.check(model, call, step, slot, inner)
-        scope.count("captures", is_new)
-        return traced, slot
+                traced.check(model, call, step, buffers, inner)
+        if is_new:
+            scope.count("captures")
+        return traced, buffers
 
     def _lease(self, version: _Version, traced: TracedStep, step: Step, mode: str) -> StaticBuffers | None:
-        """Take the slot that the cache is in, or else a vacant one, or else one that no other live thread is using."""
+        """Take the buffers that the cache is in, or else vacant ones, or else ones that no other live thread uses."""
+
+        def preference(parked: _Parked) -> tuple[bool, bool]:
+            return parked.buffers.owner is not step.cache, parked.buffers.owner is not None
+
         with self._lock:
-            entries = [entry for entry in list(version.slots) if entry[:2] == (traced, mode)]
-            here, is_full = threading.current_thread(), len(entries) >= _MAX_SLOTS
-            for entry in sorted(entries, key=lambda e: (e[2].owner is not step.cache, e[2].owner is not None)):
-                slot = entry[2]
-                is_taken = slot.owner not in (None, step.cache) and slot.thread is not here and slot.thread.is_alive()
-                if is_full or not is_taken:
-                    with suppress(ValueError):
-                        version.slots.remove(entry)
-                        if slot.player.is_current() and (slot.holds(step) or _is_vacated(slot, step)):
-                            return slot
+            candidates = [parked for parked in list(version.parked) if parked.traced is traced and parked.mode == mode]
+            for parked in sorted(candidates, key=preference):
+                buffers = parked.buffers
+                is_another_threads = buffers.thread is not threading.current_thread() and buffers.thread.is_alive()
+                is_taken = is_another_threads and buffers.owner not in (None, step.cache)
+                if is_taken and len(candidates) < _MAX_BUFFERS:
+                    continue
+                with suppress(ValueError):  # the idle limit may have taken them
+                    version.parked.remove(parked)
+                    if buffers.player.is_current() and (buffers.holds(step) or _is_vacated(buffers, step)):
+                        return buffers
         return None
 
     def _version(self, model: Any) -> _Version:
         version = next((each for each in self._versions if each.snapshot.matches(model)), None)
         version = version or next((each for each in self._versions if each.snapshot.is_back(model)), None)
         if version is None:
-            if self._versions and self._versions[0].problem is None:
-                self._wasted = self._wasted + 1 if self._versions[0].steps < _WORTHWHILE else 0
-            version = _Version(model)
-            version.steps = -_PATIENCE if self._wasted > _MAX_WASTED else 0
+            last = self._versions[0] if self._versions else None
+            version = _Version(model, self._backoff.steps_to_wait(last.steps if last and not last.problem else None))
         self._versions = [version, *(each for each in self._versions if each is not version)][:_MAX_VERSIONS]
         if version.problem is not None:
             raise NotStatic(version.problem)
-        if version.steps < 0:
-            version.steps += 1
+        if version.steps_to_wait > 0:
+            version.steps_to_wait -= 1
             raise NotStatic("the model keeps changing between its steps")
         return version
 
-    def _signature(self, version: _Version, signature: Hashable) -> int:
-        if (number := version.signatures.get(signature)) is None:
-            if len(version.signatures) >= _MAX_SIGNATURES:
-                raise NotStatic(f"its arguments have had more than {_MAX_SIGNATURES} forms")
-            number = version.signatures.setdefault(signature, next(_numbers))
-        return number
-
-    def _vacant(self) -> list[tuple[_Version, tuple[TracedStep, str, StaticBuffers]]]:
-        return [(v, entry) for v in self._versions[::-1] for entry in list(v.slots) if entry[2].owner is None]
-
-
-_numbers = itertools.count()
-_steps: WeakKeyDictionary[Any, _Steps] = WeakKeyDictionary()
-os.register_at_fork(after_in_child=_steps.clear)
+    def _vacant(self) -> list[tuple[_Version, _Parked]]:
+        """The least recently used first."""
+        every = ((version, parked) for version in self._versions[::-1] for parked in list(version.parked))
+        return [(version, parked) for version, parked in every if parked.buffers.owner is None]
 
 
 def run_traced(model: Any, call: Call, arguments: dict[str, Any], cache: Cache, rows: int, scope: Scope) -> Any:
     """Raises NotStatic before anything has been changed."""
     if torch._C._is_any_autocast_enabled():
         raise NotStatic("autocast is enabled")
-    steps = _steps.get(model) or _steps.setdefault(model, _Steps(model))
-    return steps.run(model, call, arguments, cache, rows, scope)
+    return kept_for(model, "traced steps", partial(_Steps, model)).run(model, call, arguments, cache, rows, scope)
 
 
-def _is_vacated(slot: StaticBuffers, step: Step) -> bool:
+def _is_vacated(buffers: StaticBuffers, step: Step) -> bool:
     """The step's own cache may be the one that has to move out, and it must not keep the old views alive."""
     step.state.tensors = []
     try:
-        return slot.vacate()
+        return buffers.vacate()
     finally:
         step.state.tensors = [holder[name] for holder, name, _ in step.state.places]
-
-
-def _refusal(error: BaseException, earlier: _Refusal | None) -> _Refusal:
-    """An error may be the fault of one call's tokens, so a few more calls get a try."""
-    if isinstance(error, NotStatic):
-        return _Refusal(str(error), 0)
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return _Refusal(f"it does not run on a cache of fixed size ({cause})", earlier.tries_left - 1 if earlier else 2)
 
 
 def _shrinking(steps: _Steps) -> Callable[[], None]:

@@ -10,7 +10,7 @@ from graphswitch.models.quantised.quantising import BITS, current_copy
 from graphswitch.ops import Quantised
 
 
-class RoundedWeights:
+class QuantisedCopies:
     """As in the built-in decoder, the output layer gets 8 bits, and routers and adapters are kept.
 
     Each weight's bytes are checked when it is first used, and from then on only its count of writes.
