@@ -170,6 +170,8 @@ def test_the_commands_take_a_folder(tmp_path):
     answer = CliRunner().invoke(app, ["generate", "hello", "--raw", *options])
     assert answer.stdout == gs.Engine(tmp_path).generate("hello", gs.SamplingParams(4))[0].text + "\n"
     assert "context" not in answer.stderr
+    on_stock = CliRunner().invoke(app, ["generate", "hello", "--raw", *options[:-1], "stock"])
+    assert on_stock.stdout == answer.stdout
     assert "identical bits" in CliRunner().invoke(app, ["verify", *options]).stdout
 
 

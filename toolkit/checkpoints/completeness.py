@@ -12,7 +12,7 @@ from .files import SIDE_FILES, WEIGHTS_FILE, optional_file
 _SPARE = (
     r"inv_freq$|position_ids$|_float_tensor$|coder\.version$",  # buffers that are computed now, and once were saved
     r"(attn|attention)\.(bias|masked_bias|causal_mask)$",  # causal masks
-    r"(^|\.)mtp[._]",  # layers that predict further tokens
+    r"(^|\.)mtp[._]",  # multi-token prediction (MTP) layers
     r"^v_head\.",  # the value head that TRL adds for training
     r"\.(k|v|kv)_scale$",  # for a cache in FP8
 )
@@ -29,19 +29,20 @@ def check_keys(missing: Collection[str], extra: Collection[str]) -> None:
 
 
 def without_spare(keys: Iterable[str], model: Any, config: dict[str, Any]) -> list[str]:
-    """Those of a checkpoint's unused tensors that could have changed the model's text."""
+    """Of the keys of a checkpoint's unused tensors, the ones that could have changed the model's text."""
     patterns = [*_SPARE, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
     if any(re.search(_TOWERS, name) for name in config if name.endswith("_config")):  # images are then refused
         patterns.append(_TOWERS)
-    text = config.get("text_config") or config
-    if (further := text.get("num_nextn_predict_layers")) and (layers := text.get("num_hidden_layers")):
-        patterns += [rf"layers\.{index}\." for index in range(layers, layers + min(further, layers))]
+    text_config = config.get("text_config") or config
+    layers, mtp_layers = text_config.get("num_hidden_layers"), text_config.get("num_nextn_predict_layers")
+    if layers and mtp_layers:
+        patterns += [rf"layers\.{index}\." for index in range(layers, layers + min(mtp_layers, layers))]
     buffers, spare = dict(model.named_buffers()), re.compile("|".join(patterns))
     return [key for key in keys if key not in buffers and not spare.search(key)]
 
 
 def check_files(name: str | os.PathLike[str]) -> None:
-    """transformers takes a damaged generation config for none, and passes over weights that it does not look for."""
+    """transformers silently ignores a damaged generation config, and weight files that it does not look for."""
     folder = Path(name)
     if not folder.is_dir():
         if (file := optional_file(name, "generation_config.json")) is not None:

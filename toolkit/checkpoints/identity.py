@@ -21,7 +21,7 @@ _SETTINGS = (
     "chat_template.jinja",
     "adapter_config.json",
 )
-_FIRST_FOUND = (
+_ALTERNATIVES = (
     ("model.safetensors", "pytorch_model.bin"),
     ("adapter_model.safetensors", "adapter_model.bin"),
     ("tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -29,7 +29,7 @@ _FIRST_FOUND = (
 
 
 def model_digest(name: str | os.PathLike[str]) -> str:
-    """Of the contents of a loaded model's files, so a copy of it in another place has the same."""
+    """A hash of the contents of a loaded model's files. A copy of the model in another place has the same hash."""
     whole = xxh3_128()
     for path in _files(name):
         with path.open("rb") as file:
@@ -40,13 +40,13 @@ def model_digest(name: str | os.PathLike[str]) -> str:
 @contextmanager
 def refusing_changes(name: object) -> Iterator[None]:
     """Raise if a folder or file is written to while the block loads it, since that could mix two checkpoints."""
-    before = _stamps(name)
+    before = _sizes_and_times(name)
     yield
-    if _stamps(name) != before:
+    if _sizes_and_times(name) != before:
         raise ValueError(f"cannot load the model {str(name)!r} (its files changed meanwhile); try again")
 
 
-def _stamps(name: object) -> list[tuple[int, int]]:
+def _sizes_and_times(name: object) -> list[tuple[int, int]]:
     if not isinstance(name, str | os.PathLike) or not (path := Path(name)).exists():
         return []
     files = [file for pattern in ("*.safetensors", "*.bin", *_SETTINGS) for file in sorted(path.glob(pattern))]
@@ -56,13 +56,18 @@ def _stamps(name: object) -> list[tuple[int, int]]:
 def _files(name: str | os.PathLike[str]) -> list[Path]:
     if (path := gguf_file(name)) is not None:
         return [path]
-    base = base_of(name)[0]
-    folders = [_folder(base, "config.json"), *([] if base == name else [_folder(name, "adapter_config.json")])]
+    base, _ = base_of(name)
+    folders = [_folder(base, "config.json")]
+    if base != name:
+        folders.append(_folder(name, "adapter_config.json"))
     files = []
     for folder in folders:
         files += [folder / file for file in _SETTINGS if (folder / file).is_file()]
-        for choices in _FIRST_FOUND:
-            files += next(filter(None, (weight_files(folder, file) for file in choices)), [])
+        for alternatives in _ALTERNATIVES:
+            for file in alternatives:
+                if found := weight_files(folder, file):
+                    files += found
+                    break
     return files
 
 

@@ -53,7 +53,8 @@ def chosen_device(name: str | torch.device | None) -> str:
     """By default, the GPU if there is one and our kernels run on it."""
     if name is None:
         return "cuda" if torch.cuda.is_available() and _is_usable(problem_with(torch.device("cuda"))) else "cpu"
-    known = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    known = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    known += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if str(name) not in known:
         raise ValueError(f"there is no device {str(name)!r} here; use one of {', '.join(known)}")
     return str(name)
@@ -76,9 +77,9 @@ def gguf_file(name: str | os.PathLike[str]) -> Path | None:
     """The GGUF file that a path or OWNER/REPO/FILE.gguf names, downloaded if need be. None for any other name."""
     if not str(name).lower().endswith(".gguf") or Path(name).is_dir():
         return None
-    *repository, file = str(name).split("/", 2)
     if Path(name).is_file():
         return Path(name)
+    *repository, file = str(name).split("/", 2)
     if len(repository) < 2 or str(name).startswith((".", "/", "~")) or Path(repository[0]).is_dir():
         raise ValueError("there is no such file")
     return Path(internals.cached_file("/".join(repository), file) or "")
@@ -125,43 +126,58 @@ def locate(name: str | os.PathLike[str]) -> Location:
 
 
 def locate_generator(name: str | os.PathLike[str]) -> Location:
-    """As `locate`, but raises ValueError unless its files are sound and it generates text."""
-    found = locate(name)
-    if method_of(found.config) == "gguf":
-        return found
+    """As `locate`, but raises ValueError unless the checkpoint's files are sound and the model generates text."""
+    location = locate(name)
+    if method_of(location.config) == "gguf":
+        return location
     with loading(name):
-        task = other_task(found.base, found.config)
-        for folder in {found.base, name}:
+        task = other_task(location.base, location.config)
+        for folder in {location.base, name}:
             check_files(folder)
     if task is not None:
         raise ValueError(f"{name} does not generate text from text: it is {task}")
-    return found
+    return location
 
 
-def load_model(name: str | os.PathLike[str], dtype: torch.dtype | None = None, may_map: bool = False) -> Any:
-    """Raises ValueError unless all of it can be read. No code from the checkpoint is run.
+def load_model(
+    name: str | os.PathLike[str],
+    dtype: torch.dtype | None = None,
+    may_map: bool = False,
+    telechat: type[TeleChat2ForCausalLM] = TeleChat2ForCausalLM,
+) -> Any:
+    """Raises ValueError unless the whole checkpoint can be read. No code from the checkpoint is run.
 
-    With `may_map`, its weights may still be mapped from their files, so the caller must copy any that it keeps.
+    Args:
+        may_map: the weights may stay mapped from their files, so the caller must copy any that it keeps.
+        telechat: the class for a TeleChat2 checkpoint. To call such a model, give a subclass that has a `forward`.
     """
     base, has_adapter, config = locate_generator(name)
     if method_of(config) == "gguf":
         raise ValueError(f"{name} is a GGUF file, which only the engine, generate, chat and serve can open")
-    with loading(name), _without_adapter(base) if has_adapter and base == name else nullcontext(base) as weights:
-        kind: Any = TeleChat2ForCausalLM if is_telechat(config) else auto_class(config)
-        options = {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    is_adapter_beside_weights = has_adapter and base == name
+    with loading(name), _without_adapter(base) if is_adapter_beside_weights else nullcontext(base) as source:
+        model_class: Any = telechat if is_telechat(config) else auto_class(config)
         with without_load_report():
-            model, found = kind.from_pretrained(weights, dtype=dtype or "auto", **options, **attention_for(config))
-        check_keys(found["missing_keys"], without_spare(found["unexpected_keys"], model, config))
-        for key, stored, expected in found["mismatched_keys"]:
+            model, loading_info = model_class.from_pretrained(
+                source,
+                dtype=dtype or "auto",
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **attention_for(config),
+            )
+        check_keys(loading_info["missing_keys"], without_spare(loading_info["unexpected_keys"], model, config))
+        for key, stored, expected in loading_info["mismatched_keys"]:
             raise ValueError(f"{key} has the shape {list(stored)}, but its config gives {list(expected)}")
-        if method_of(config) is None and weight_files(weights):
-            _check_floating(open_tensors(weights))
+        if method_of(config) is None and weight_files(source):
+            _check_floating(open_tensors(source))
         if has_adapter:
-            found = model.load_adapter(str(name))
-            check_keys(getattr(found, "missing_keys", ()), getattr(found, "unexpected_keys", ()))
+            adapter_info = model.load_adapter(str(name))
+            check_keys(getattr(adapter_info, "missing_keys", ()), getattr(adapter_info, "unexpected_keys", ()))
             check_adapters(model)
             read_generation_config(model, name)
-        return model.eval() if may_map else copied_out_of_files(model.eval())
+        model.eval()
+        return model if may_map else copied_out_of_files(model)
 
 
 def copied_out_of_files(model: Any) -> Any:
@@ -180,13 +196,13 @@ def copied_out_of_files(model: Any) -> Any:
 
 
 def read_generation_config(model: Any, name: str | os.PathLike[str]) -> None:
-    """If there is none, the model keeps the one that it has."""
+    """If the checkpoint has no generation config, the model keeps its own."""
     if optional_file(name, "generation_config.json") is not None:
         model.generation_config = GenerationConfig.from_pretrained(name)
 
 
 def _check_floating(tensors: Mapping[str, Stored]) -> None:
-    """transformers would take bare codes for values."""
+    """transformers would cast quantised integers to floats, without their scales."""
     for key, stored in tensors.items():
         if key.endswith(".weight") and stored.dtype in (torch.int8, torch.uint8, torch.int32):
             raise ValueError(f"{key} is stored as {stored.dtype}, which its config does not explain")
@@ -213,14 +229,17 @@ def attention_for(config: dict[str, Any]) -> dict[str, str]:
 
 
 def auto_class(config: dict[str, Any]) -> Any:
-    """A causal model, unless the checkpoint is of an encoder and a decoder, or takes images that we can give it."""
-    kind = config.get("model_type")
-    if config.get("is_encoder_decoder") and kind in internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+    """The class for a causal model, unless the checkpoint is an encoder-decoder, or takes images that we support."""
+    model_type = config.get("model_type")
+    if config.get("is_encoder_decoder") and model_type in internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
         return AutoModelForSeq2SeqLM
-    is_multimodal = kind in internals.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    is_causal = kind in internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    sees = any(issubclass(DESCRIPTIONS.get(name, object), Multimodal) for name in config.get("architectures") or ())
-    return AutoModelForImageTextToText if is_multimodal and (sees or not is_causal) else AutoModelForCausalLM
+    is_multimodal = model_type in internals.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_causal = model_type in internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    architectures = config.get("architectures") or ()
+    supports_images = any(issubclass(DESCRIPTIONS.get(name, object), Multimodal) for name in architectures)
+    if is_multimodal and (supports_images or not is_causal):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 @contextmanager
@@ -239,6 +258,7 @@ def is_telechat(config: dict[str, Any]) -> bool:
 
 @contextmanager
 def loading(name: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn any error in the block into a ValueError of one line that names the model."""
     try:
         yield
     except Exception as error:  # the hub client, the parsers and safetensors each have errors of their own
@@ -252,7 +272,8 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Any:
     with loading(name):
         has_none = gguf_file(name) is None and not any(optional_file(name, file) for file in TOKENIZER_FILES)
     if has_none:
-        return None if (base := base_of(name)[0]) == name else load_tokenizer(base)
+        base, _ = base_of(name)
+        return None if base == name else load_tokenizer(base)
     try:
         if (path := gguf_file(name)) is not None:
             from .gguf.tokenizer import load_gguf_tokenizer

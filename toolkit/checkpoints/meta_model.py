@@ -20,41 +20,43 @@ from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 _UNSET = -128  # in a buffer of integers
 
 
-def meta_model(config: Any, kind: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
+def meta_model(config: Any, auto_class: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> Any:
     dtype, settings = dtype or config.dtype or checkpoint.dtype, config.to_dict()
     if checkpoint.stored and getattr(config.get_text_config(), "num_hidden_layers", 0) > len(checkpoint.stored):
         raise ValueError("its config has more layers than it has tensors")
     with holding_ctrl_c(), torch.device("meta"):
         if isinstance(config, TeleChat2Config):
-            model = TeleChat2ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
+            model = TeleChat2ForCausalLM._from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
         else:
-            model = kind.from_config(config, dtype=dtype, trust_remote_code=False, **attention_for(settings)).eval()
-    is_coded = any(isinstance(each, CodedMatrix) for each in checkpoint.stored.values())
-    if is_coded and any(is_stock(module, "Conv1D") for module in model.modules()):
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **attention_for(settings))
+        model.eval()
+    is_quantised = any(isinstance(stored, CodedMatrix) for stored in checkpoint.stored.values())
+    if is_quantised and any(is_stock(module, "Conv1D") for module in model.modules()):
         raise ValueError("quantised Conv1D layers are not supported")
     if method_of(settings) == "mxfp4":
         for layer in model.model.layers:
             _pack_experts(layer.mlp.experts)
-    weights, stored = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
+    weights, tiles = model.state_dict(keep_vars=True), checkpoint.tiles_for(model)
     for target, source in model.all_tied_weights_keys.items():
-        if target in stored and source in stored:  # transformers ties those only if they are equal
+        if target in tiles and source in tiles:  # transformers ties two stored weights only if they are equal
             _replace(model, target, nn.Parameter(torch.empty_like(weights[target])))
-    for pattern, kept in model._get_dtype_plan(dtype).items():
-        for key in filter(re.compile(pattern).search, weights):
-            weights[key].data = weights[key].to(kept)
+    for pattern, own_dtype in model._get_dtype_plan(dtype).items():
+        for key, weight in weights.items():
+            if re.search(pattern, key):
+                weight.data = weight.to(own_dtype)
     _compute_buffers(model, {key for key, _ in model.named_buffers() if key not in weights})
     checkpoint.adjust(model)
     return model
 
 
 def _pack_experts(experts: nn.Module) -> None:
-    """Give them the tensors of an MXFP4 checkpoint in place of their matrices."""
+    """Give the experts the tensors of an MXFP4 checkpoint in place of their matrices: 32 weights in 16 bytes."""
     for name in ("gate_up_proj", "down_proj"):
         count, inputs, outputs = getattr(experts, name).shape
         delattr(experts, name)
-        for part, last in (("blocks", (16,)), ("scales", ())):
-            packed = torch.empty(count, outputs, inputs // 32, *last, dtype=torch.uint8, device="meta")
-            experts.register_buffer(f"{name}_{part}", packed)
+        shape = count, outputs, inputs // 32
+        experts.register_buffer(f"{name}_blocks", torch.empty(*shape, 16, dtype=torch.uint8, device="meta"))
+        experts.register_buffer(f"{name}_scales", torch.empty(shape, dtype=torch.uint8, device="meta"))
 
 
 def add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
@@ -73,15 +75,23 @@ def add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
 
 def _compute_buffers(model: Any, keys: set[str]) -> None:
     """Fill the buffers that no checkpoint holds, such as RoPE's frequencies, as `from_pretrained` does."""
-    for key, buffer in zip(keys, map(model.get_buffer, keys), strict=True):
-        _replace(model, key, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else _UNSET, device="cpu"))
+    for key in keys:
+        buffer = model.get_buffer(key)
+        unset = torch.nan if buffer.is_floating_point() else _UNSET
+        _replace(model, key, torch.full_like(buffer, unset, device="cpu"))
     for owner in {key.rpartition(".")[0] for key in keys}:
-        holders = (model.get_submodule(owner.rsplit(".", depth)[0]) for depth in range(owner.count(".") + 1))
-        nearest = next((each for each in holders if hasattr(each, "_init_weights")), model)
-        nearest._init_weights(model.get_submodule(owner))
-    buffers = zip(keys, map(model.get_buffer, keys), strict=True)
-    if unknown := sorted(key for key, buffer in buffers if (buffer.isnan() | (buffer == _UNSET)).any()):
-        raise ValueError(f"transformers gives no value to its buffer {unknown[0]}")
+        _nearest_initialiser(model, owner)._init_weights(model.get_submodule(owner))
+    for key in sorted(keys):
+        buffer = model.get_buffer(key)
+        if (buffer.isnan() | (buffer == _UNSET)).any():
+            raise ValueError(f"transformers gives no value to its buffer {key}")
+
+
+def _nearest_initialiser(model: Any, path: str) -> Any:
+    """The module at that path, or its closest ancestor, that has `_init_weights`."""
+    while path and not hasattr(model.get_submodule(path), "_init_weights"):
+        path = path.rpartition(".")[0]
+    return model.get_submodule(path)
 
 
 def _replace(model: nn.Module, key: str, tensor: Tensor) -> None:
@@ -91,9 +101,11 @@ def _replace(model: nn.Module, key: str, tensor: Tensor) -> None:
 
 def fill_towers(model: Any, read: Reader) -> None:
     """Read a multimodal model's towers into it. They run their own code, so they need real weights."""
-    if (description := multimodal_description(model)) is not None:
-        tensors = model.model.state_dict(keep_vars=True) | dict(model.model.named_buffers())
-        for key, empty in tensors.items():
-            if not (empty.is_meta and key.startswith(f"{description.inner}.")):
-                values = read(empty)
-                _replace(model.model, key, nn.Parameter(values) if isinstance(empty, nn.Parameter) else values)
+    if (description := multimodal_description(model)) is None:
+        return
+    tensors = model.model.state_dict(keep_vars=True) | dict(model.model.named_buffers())
+    for key, tensor in tensors.items():
+        if tensor.is_meta and key.startswith(f"{description.inner}."):  # a weight of the language model
+            continue
+        values = read(tensor)
+        _replace(model.model, key, nn.Parameter(values) if isinstance(tensor, nn.Parameter) else values)

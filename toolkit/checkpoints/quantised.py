@@ -20,35 +20,43 @@ from .files import optional_file
 from .stored import Stored
 
 METHODS = "compressed-tensors", "gptq", "awq"
-_TRANSPOSED_PARTS = "qweight", "qzeros", "scales", "g_idx"
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each of a word's eight outputs
+_GPTQ_AND_AWQ_PARTS = "qweight", "qzeros", "scales", "g_idx"
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 
 
 class GptqMatrix(GroupedMatrix):
-    """A word of codes holds several inputs of one output, and a word of zero points those of several outputs."""
+    """An int32 word of `qweight` packs several inputs of one output. A word of `qzeros` packs several outputs."""
 
     _OUTPUTS_IN_WORDS = False
 
     def __init__(self, name: str, parts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        self.name, self._parts, self.bits, self._config = name, parts, config["bits"], config
-        if len(stored := parts["qweight"].shape) != 2 or not all(stored):
+        self.name, self.bits = name, config["bits"]
+        self._parts, self._config = parts, config
+        packed_shape = parts["qweight"].shape
+        if len(packed_shape) != 2 or 0 in packed_shape:
             raise ValueError(f"{name} is quantised, but is no matrix")
-        each = 32 // self.bits
-        self.shape = (stored[1] * each, stored[0]) if self._OUTPUTS_IN_WORDS else (stored[1], stored[0] * each)
-        self.group = group if (group := config.get("group_size", 128)) > 0 else self.shape[1]
-        self.expect("qweight", parts["qweight"], stored, torch.int32)
-        self.expect("scales", parts.get("scales"), (self.groups, self.shape[0]), *FLOATS)
-        self.expect("qzeros", parts.get("qzeros"), (self.groups, ceil_div(self.shape[0], each)), torch.int32)
+        pack_factor = 32 // self.bits
+        inputs, outputs = packed_shape
+        if self._OUTPUTS_IN_WORDS:
+            outputs *= pack_factor
+        else:
+            inputs *= pack_factor
+        self.shape = outputs, inputs
+        group_size = config.get("group_size", 128)
+        self.group = group_size if group_size > 0 else inputs
+        self.expect("qweight", parts["qweight"], packed_shape, torch.int32)
+        self.expect("scales", parts.get("scales"), (self.groups, outputs), *FLOATS)
+        self.expect("qzeros", parts.get("qzeros"), (self.groups, ceil_div(outputs, pack_factor)), torch.int32)
         if "g_idx" in parts or config.get("desc_act"):
             self.group_of = parts.get("g_idx")
-            self.expect("g_idx", self.group_of, self.shape[1:], torch.int32, torch.int64)
+            self.expect("g_idx", self.group_of, (inputs,), torch.int32, torch.int64)
         self._words: Tensor | None = None
 
     def words(self, start: int, stop: int) -> Tensor | None:
-        return self._columns(stop)[:, start:stop].T
+        return self._qweight(stop)[:, start:stop].T
 
-    def _columns(self, stop: int) -> Tensor:
-        """Its rows are the file's columns, so the whole is read, and held until the last of them."""
+    def _qweight(self, stop: int) -> Tensor:
+        """The matrix's rows are the file's columns, so all of `qweight` is read, and held until the last row."""
         words: Tensor = self._parts["qweight"][:] if self._words is None else self._words
         self._words = words if stop < self.shape[0] else None
         return words
@@ -58,19 +66,22 @@ class GptqMatrix(GroupedMatrix):
         return scales
 
     def zero_points(self) -> Tensor:
-        """The first version of the format stores each less one, with borrows from its neighbour in the word.
+        """GPTQ v1 stores each zero point minus one, subtracted over the whole word, so a field may have borrowed.
 
         A symmetric layer's are all the middle code, and tools store that in either version without saying which.
         """
-        stored, middle = unpacked(self._parts["qzeros"][:], self.bits).T[: self.shape[0]], 2 ** (self.bits - 1)
-        if self._config.get("sym", True) and any((stored == each).all() for each in (middle - 1, middle)):
+        words, outputs, middle = self._parts["qzeros"][:], self.shape[0], 2 ** (self.bits - 1)
+        stored = unpacked(words, self.bits).T[:outputs]
+        if self._config.get("sym", True) and ((stored == middle - 1).all() or (stored == middle).all()):
             return torch.full_like(stored, middle)
-        ones = 0 if _format_of(self._config) == "gptq_v2" else (2**32 - 1) // (2**self.bits - 1)
-        return unpacked(self._parts["qzeros"][:] + ones, self.bits).T[: self.shape[0]]
+        if _format_of(self._config) == "gptq_v2":
+            return stored
+        one_in_each_field = (2**32 - 1) // (2**self.bits - 1)
+        return unpacked(words + one_in_each_field, self.bits).T[:outputs]
 
 
 class AwqMatrix(GptqMatrix):
-    """A word of codes, too, holds several outputs: the even ones, and then the odd."""
+    """A word of `qweight` or `qzeros` packs several outputs: the even ones, and then the odd."""
 
     _OUTPUTS_IN_WORDS = True
 
@@ -78,27 +89,28 @@ class AwqMatrix(GptqMatrix):
         return None
 
     def codes(self, start: int, stop: int) -> Tensor:
-        return self._rows_of(self._columns(stop), start, stop)
+        return self._rows_of(self._qweight(stop), start, stop)
 
     def _rows_of(self, words: Tensor, start: int, stop: int) -> Tensor:
-        each = 32 // self.bits
-        codes: Tensor = unpacked(words[:, start // each : ceil_div(stop, each)], self.bits).unflatten(1, (-1, each))
-        return codes.permute(1, 2, 0)[:, _AWQ_PLACES].flatten(0, 1)[start % each :][: stop - start]
+        pack_factor = 32 // self.bits
+        covering = words[:, start // pack_factor : ceil_div(stop, pack_factor)]
+        codes: Tensor = unpacked(covering, self.bits).unflatten(1, (-1, pack_factor))  # [inputs, words, pack_factor]
+        rows = codes.permute(1, 2, 0)[:, _AWQ_ORDER].flatten(0, 1)
+        return rows[start % pack_factor :][: stop - start]
 
     def zero_points(self) -> Tensor:
         return self._rows_of(self._parts["qzeros"][:], 0, self.shape[0])
 
 
 def with_matrices(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:
-    """Each quantised layer's tensors become one, under its weight's name. Raises ValueError for what we lack."""
-    read, names = _reader_for(config)
+    """Each quantised layer's tensors become one, under its weight's name. Raises ValueError for unsupported schemes."""
+    new_matrix, part_names = _reader_for(config)
     stored = dict(tensors)
-    for layer, _, part in (key.rpartition(".") for key in tensors):
-        if part in ("qweight", "weight_packed") or (
-            part == "weight" and tensors[f"{layer}.weight"].dtype == torch.int8
-        ):
-            parts = {name: stored.pop(f"{layer}.{name}") for name in names if f"{layer}.{name}" in stored}
-            stored[f"{layer}.weight"] = read(layer, parts)
+    for key, tensor in tensors.items():
+        layer, _, part = key.rpartition(".")
+        if part in ("qweight", "weight_packed") or (part == "weight" and tensor.dtype == torch.int8):
+            parts = {name: stored.pop(f"{layer}.{name}") for name in part_names if f"{layer}.{name}" in stored}
+            stored[f"{layer}.weight"] = new_matrix(layer, parts)
         elif part == "weight" and f"{layer}.weight_scale" in tensors:
             raise ValueError(f"{layer} has scales, but its weight is not stored in integers")
     return stored
@@ -115,23 +127,26 @@ def with_side_file(name: str | os.PathLike[str], config: Mapping[str, Any]) -> d
 
 
 def _reader_for(config: Mapping[str, Any]) -> tuple[Callable[[str, Mapping[str, Any]], CodedMatrix], Sequence[str]]:
+    """A function that makes a matrix of a layer's name and tensors, and the names of those tensors."""
     if (method := config.get("quant_method")) == "compressed-tensors":
         for name in ("kv_cache_scheme", "transform_config", "sparsity_config"):
             if config.get(name) and config[name].get("format") != "dense":
                 raise ValueError(f"compressed-tensors with a {name} is not supported")
         return partial(CompressedMatrix, schemes=checked_schemes(config["config_groups"].values())), PARTS
-    layouts, widths = (("gptq", "gptq_v2"), (4, 8)) if method == "gptq" else (("gemm",), (4,))
+    layouts = ["gptq", "gptq_v2"] if method == "gptq" else ["gemm"]
+    widths = [4, 8] if method == "gptq" else [4]
     if _format_of(config) not in layouts or config.get("bits") not in widths:
         kind = f"{str(method).upper()} with {config.get('bits')} bits in the format {_format_of(config)}"
         raise ValueError(f"{kind} is not supported; {' or '.join(map(str, widths))} bits in {' or '.join(layouts)} are")
     for name in ("dynamic", "rotation", "adapter"):
         if config.get(name):
             raise ValueError(f"{str(method).upper()} with the setting {name} is not supported")
-    return partial(GptqMatrix if method == "gptq" else AwqMatrix, config=config), _TRANSPOSED_PARTS
+    return partial(GptqMatrix if method == "gptq" else AwqMatrix, config=config), _GPTQ_AND_AWQ_PARTS
 
 
 def _format_of(config: Mapping[str, Any]) -> str:
     if config.get("quant_method") == "awq":
         return str(config.get("version") or config.get("format") or "gemm").lower()
-    given = config.get("checkpoint_format") or config.get("format")
-    return "marlin" if config.get("is_marlin_format") else str(given or "gptq").lower()
+    if config.get("is_marlin_format"):
+        return "marlin"
+    return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()

@@ -22,6 +22,10 @@ class Tile(NamedTuple):
     start: tuple[int, ...]
     shape: tuple[int, ...]  # with the weight's number of dims
 
+    @property
+    def stop(self) -> tuple[int, ...]:
+        return tuple(start + size for start, size in zip(self.start, self.shape, strict=True))
+
 
 class Checkpoint:
     """Stored tensors, by their keys."""
@@ -31,12 +35,12 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the first floating tensor."""
+        """The dtype of the first floating tensor."""
         plain = (each.dtype for each in self.stored.values() if not isinstance(each, CodedMatrix))
         return next(filter(_is_floating, plain), torch.float32)
 
     def adjust(self, model: Any) -> None:
-        """Change what its config cannot say, in a model whose weights have no values yet."""
+        """Apply the settings that a config cannot express, to a model whose weights have no values yet."""
 
     def tiles_for(self, model: Any) -> dict[str, list[Tile]]:
         """The stored tensors that make up each of the model's weights, by transformers' own renaming rules."""
@@ -58,9 +62,8 @@ class Checkpoint:
 
     def read(self, key: str, box: Sequence[slice]) -> Tensor:
         stored = self.stored[key]
-        if not _is_floating(stored.dtype) and not (
-            stored.dtype == torch.uint8 and key.endswith(("_blocks", "_scales"))
-        ):
+        is_mxfp4 = stored.dtype == torch.uint8 and key.endswith(("_blocks", "_scales"))
+        if not _is_floating(stored.dtype) and not is_mxfp4:
             kind = str(stored.dtype).removeprefix("torch.")
             raise ValueError(f"{key} is stored as {kind}, which its config does not explain")
         return stored[tuple(box[-len(stored.shape) :])]
@@ -92,8 +95,10 @@ class Reader:
 
     def coded_rows(self, view: Tensor) -> list[list[Rows]] | None:
         """The quantised rows that a view stands for, as `coded.Find` describes them."""
-        shape, tiles = self._sources.get(view.untyped_storage(), (None, [])) if view.is_meta else (None, [])
-        parts: defaultdict[int, list[Rows]] = defaultdict(list)
+        if not view.is_meta or view.untyped_storage() not in self._sources:
+            return None
+        shape, tiles = self._sources[view.untyped_storage()]
+        parts: defaultdict[int, list[Rows]] = defaultdict(list)  # the experts' gates, and their ups, by first row
         for tile in sorted(tiles, key=lambda tile: tile.start):
             if not isinstance(matrix := self._checkpoint.stored[tile.key], CodedMatrix):
                 return None
@@ -103,26 +108,31 @@ class Reader:
         return list(parts.values()) if view.shape == shape and view.is_contiguous() else None
 
     def _values(self, view: Tensor) -> Tensor:
+        """Read the box of the weight that the view covers, from each tile that overlaps the box."""
         shape, tiles = self._sources[view.untyped_storage()]
-        offset = int(view.storage_offset())
-        reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-        first, last = _index(offset, shape), _index(offset + reach, shape)
-        sizes = [end - start + 1 for start, end in zip(first, last, strict=True)]
-        if math.prod(sizes) != view.numel():  # it has gaps, as some rows of each head do
+        first_offset = int(view.storage_offset())
+        extent = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        box_start = _unravel(first_offset, shape)
+        box_stop = [index + 1 for index in _unravel(first_offset + extent, shape)]
+        sizes = [stop - start for start, stop in zip(box_start, box_stop, strict=True)]
+        if math.prod(sizes) != view.numel():  # the view has gaps, as some rows of each head do
             return torch.stack([self._values(part) for part in view.unbind()])
         box = torch.empty(sizes, dtype=view.dtype, device=self._device)
         for tile in tiles:
-            lows = list(map(max, first, tile.start))
-            ends = [min(end + 1, start + size) for end, start, size in zip(last, tile.start, tile.shape, strict=True)]
-            if all(low < end for low, end in zip(lows, ends, strict=True)):
-                here, there = (
-                    tuple(slice(low - at, end - at) for low, end, at in zip(lows, ends, origin, strict=True))
-                    for origin in (first, tile.start)
-                )
-                box[here] = self._checkpoint.read(tile.key, there)
+            starts, stops = list(map(max, box_start, tile.start)), list(map(min, box_stop, tile.stop))
+            if all(start < stop for start, stop in zip(starts, stops, strict=True)):
+                values = self._checkpoint.read(tile.key, _slices(starts, stops, origin=tile.start))
+                box[_slices(starts, stops, origin=box_start)] = values
         # The view may be transposed: each of its strides is a step along one of the weight's dims.
-        steps = (zip(_index(stride, shape), box.stride(), strict=True) for stride in view.stride())
-        return box.as_strided(view.shape, [sum(count * stride for count, stride in step) for step in steps])
+        strides = []
+        for view_stride in view.stride():
+            steps = _unravel(view_stride, shape)
+            strides.append(sum(count * stride for count, stride in zip(steps, box.stride(), strict=True)))
+        return box.as_strided(view.shape, strides)
+
+
+def _slices(starts: Sequence[int], stops: Sequence[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start - at, stop - at) for start, stop, at in zip(starts, stops, origin, strict=True))
 
 
 def _is_floating(dtype: Any) -> bool:
@@ -135,16 +145,17 @@ def _expert_tile(key: str, shape: tuple[int, ...], converter: Any, pattern: str)
     numbers = re.findall(r"\.(\d+)\.", key)
     if not numbers or len(shape) != 2 or steps != [("MergeModulelist", 0), ("Concatenate", 1)][: len(steps)]:
         raise ValueError(f"transformers converts {key} while loading, so it cannot be read in parts")
-    return Tile(key, (int(numbers[-1]), converter.source_patterns.index(pattern) * shape[0], 0), (1, *shape))
+    expert, first_row = int(numbers[-1]), converter.source_patterns.index(pattern) * shape[0]
+    return Tile(key, start=(expert, first_row, 0), shape=(1, *shape))
 
 
 def _check_cover(name: str, shape: torch.Size, tiles: Sequence[Tile]) -> None:
-    ends = tuple(map(max, zip(*(map(sum, zip(tile.start, tile.shape, strict=True)) for tile in tiles), strict=True)))
-    if ends != shape or sum(math.prod(tile.shape) for tile in tiles) != shape.numel():
+    stops_by_dim = zip(*(tile.stop for tile in tiles), strict=True)
+    if tuple(map(max, stops_by_dim)) != shape or sum(math.prod(tile.shape) for tile in tiles) != shape.numel():
         raise ValueError(f"what it has for {name} does not make the shape that its config gives, {list(shape)}")
 
 
-def _index(offset: int, shape: Sequence[int]) -> list[int]:
+def _unravel(offset: int, shape: Sequence[int]) -> list[int]:
     """The index of the element at that offset in a contiguous tensor."""
     index = []
     for size in reversed(shape[1:]):

@@ -39,13 +39,14 @@ def load_shard(
     base, has_adapter, settings = locate_generator(name)
     with outside_inference_mode(), torch.no_grad():
         with loading(name):
-            checkpoint, config = _opened(base, settings, place is not None)
+            checkpoint, config = _open_checkpoint(base, settings, is_split=place is not None)
             model = meta_model(config, auto_class(settings), dtype, checkpoint)
             if gguf_file(base) is None:
                 for folder in dict.fromkeys((base, name)):
                     read_generation_config(model, folder)
             read = Reader(checkpoint, model, torch.device(device))
-            check_keys(read.missing, _unused(checkpoint, model, without_spare(read.unexpected, model, settings)))
+            unused = without_spare(read.unexpected, model, settings)
+            check_keys(read.missing, _without_harmless(checkpoint, model, unused))
             if has_adapter:
                 add_adapter(model, name)
         views = described(model) if place is None else sharded(described(model), place)
@@ -57,8 +58,8 @@ def load_shard(
     return model, decoder
 
 
-def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkpoint, Any]:
-    """The checkpoint and its config. That no longer says that it is quantised, unless its experts are MXFP4."""
+def _open_checkpoint(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkpoint, Any]:
+    """The checkpoint and its config. The config loses its `quantization_config`, except for MXFP4 experts."""
     method, path = method_of(settings), gguf_file(name)
     tensors = {} if path else open_tensors(name, is_mapped=method not in METHODS)
     if is_split and method not in (None, "mxfp4"):
@@ -68,16 +69,18 @@ def _opened(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkp
     if path is not None:
         from .gguf.checkpoint import GgufCheckpoint
 
-        return (opened := GgufCheckpoint(path)), AutoConfig.for_model(**opened.config)
-    kind: Any = TeleChat2Config if is_telechat(settings) else AutoConfig
-    config = kind.from_pretrained(name, trust_remote_code=False)
+        checkpoint = GgufCheckpoint(path)
+        return checkpoint, AutoConfig.for_model(**checkpoint.config)
+    config_class: Any = TeleChat2Config if is_telechat(settings) else AutoConfig
+    config = config_class.from_pretrained(name, trust_remote_code=False)
     if method not in METHODS:
         return Checkpoint(tensors), config
     del config.quantization_config
-    return Checkpoint(with_matrices(tensors, with_side_file(name, settings["quantization_config"]))), config
+    quantization_config = with_side_file(name, settings["quantization_config"])
+    return Checkpoint(with_matrices(tensors, quantization_config)), config
 
 
-def _unused(checkpoint: Checkpoint, model: Any, keys: list[str]) -> list[str]:
+def _without_harmless(checkpoint: Checkpoint, model: Any, keys: list[str]) -> list[str]:
     """GPTQ's tools write a bias of zeros for a layer that has none, and a tied table's scales are stored twice."""
     tied = {f"{name}_scale" for name in model.all_tied_weights_keys}
     zeros = {

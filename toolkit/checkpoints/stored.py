@@ -12,12 +12,20 @@ from torch import Tensor
 
 from .files import weight_files
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_DTYPES |= {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 class Stored(Protocol):
-    """Indexed by slices, it reads those values."""
+    """A tensor in a file. Indexing by slices reads those values."""
 
     shape: tuple[int, ...]
     dtype: Any  # torch's, or else the file's name for it
@@ -49,8 +57,9 @@ class _Unmapped(_Slice):
         if not self.shape or not all(self.shape):
             return super().__getitem__(box)
         rows, *rest = box if isinstance(box, tuple) else (box,)
-        (start, stop, _), size = rows.indices(self.shape[0]), math.prod(self.shape[1:]) * self.dtype.itemsize
-        values = read_bytes(self._path, self._offset + start * size, (stop - start) * size)
+        start, stop, _ = rows.indices(self.shape[0])
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        values = read_bytes(self._path, self._offset + start * row_bytes, (stop - start) * row_bytes)
         return values.view(self.dtype).view(-1, *self.shape[1:])[(slice(None), *rest)]
 
 
@@ -68,12 +77,13 @@ def open_tensors(name: str | os.PathLike[str], is_mapped: bool = True) -> dict[s
     if not (paths := weight_files(name)):
         raise ValueError("only safetensors can be read in parts, and it has none; save it again with save_pretrained")
     for path in paths:
-        checked: Any = safe_open(path, "pt", backend="mmap" if is_mapped else "pread")
-        length = int(read_bytes(path, 0, 8).view(torch.int64))
-        for key, entry in json.loads(read_bytes(path, 8, length).numpy().tobytes()).items():
+        file: Any = safe_open(path, "pt", backend="mmap" if is_mapped else "pread")
+        header_bytes = int(read_bytes(path, 0, 8).view(torch.int64))
+        header = json.loads(read_bytes(path, 8, header_bytes).numpy().tobytes())
+        for key, entry in header.items():
             if key in tensors:
                 raise ValueError(f"{key} is in two of its files")
             if key != "__metadata__":
-                stored, offset = checked.get_slice(key), 8 + length + entry["data_offsets"][0]
+                stored, offset = file.get_slice(key), 8 + header_bytes + entry["data_offsets"][0]
                 tensors[key] = _Slice(stored) if is_mapped else _Unmapped(stored, path, offset)
     return tensors

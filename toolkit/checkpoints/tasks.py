@@ -30,26 +30,30 @@ def sentence_task(name: str | os.PathLike[str]) -> str | None:
 
 
 def other_task(name: str | os.PathLike[str], config: dict[str, Any]) -> str | None:
-    """Says what kind of model it is, unless it continues or answers text."""
-    kind, named = config.get("model_type"), [str(each) for each in config.get("architectures") or ()]
-    if config.get("is_encoder_decoder") and kind not in internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
-        return f"a {kind} model, whose encoder needs speech or pictures"
-    if not named or any(each in DESCRIPTIONS or _generates(each) or not hasattr(transformers, each) for each in named):
+    """What kind of model the checkpoint is, for an error message. None if it continues or answers text."""
+    model_type, is_encoder_decoder = config.get("model_type"), config.get("is_encoder_decoder")
+    architectures = [str(each) for each in config.get("architectures") or ()]
+    if is_encoder_decoder and model_type not in internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return f"a {model_type} model, whose encoder needs speech or pictures"
+    if not architectures or any(map(_may_generate, architectures)):
         return None
-    if head := re.search(r"(?<=For)[A-Z]\w+", named[0]):
+    architecture = architectures[0]
+    if head := re.search(r"(?<=For)[A-Z]\w+", architecture):
         task = _TASKS.get(head[0]) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", head[0]).lower()
-        return f"a {named[0]}, made for {task}"
+        return f"a {architecture}, made for {task}"
     if (purpose := sentence_task(name)) is not None:
-        return f"a {named[0]}, made for {purpose}"
+        return f"a {architecture}, made for {purpose}"
     # A decoder that was saved without its output layer still has one, if that is tied to its embedding.
-    is_decoder = kind in internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder")
-    is_encoder = kind in internals.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
-    if is_decoder and not is_encoder and "Encoder" not in named[0]:
+    is_decoder = model_type in internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_encoder_decoder
+    is_encoder = model_type in internals.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_encoder_decoder
+    if is_decoder and not is_encoder and "Encoder" not in architecture:
         return None
-    return f"a {named[0]}, which is an encoder"
+    return f"a {architecture}, which is an encoder"
 
 
-def _generates(architecture: str) -> bool:
+def _may_generate(architecture: str) -> bool:
+    if architecture in DESCRIPTIONS or not hasattr(transformers, architecture):
+        return True
     tables = (
         internals.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         internals.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,

@@ -1,15 +1,12 @@
-"""Holds a TeleChat2 checkpoint's weights, so that it loads without running its code. It computes nothing itself."""
+"""Holds a TeleChat2 checkpoint's weights, so that it loads without running its code. The model has no `forward`."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.architectures.telechat2 import settings_of
-from graphswitch.switch.decoder.forward import prepare_forward
-from graphswitch.switch.scopes import mode
 
 
 class TeleChat2Config(PreTrainedConfig):
@@ -26,7 +23,7 @@ class TeleChat2ForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         settings, hidden = settings_of(config), config.hidden_size
-        self.transformer = _group(
+        self.transformer = _module(
             word_embeddings=nn.Embedding(config.vocab_size, hidden),
             word_embeddings_layernorm=_norm(hidden) if settings.get("embed_layernorm") else None,
             h=nn.ModuleList(_block(settings) for _ in range(config.n_layer)),
@@ -38,36 +35,24 @@ class TeleChat2ForCausalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> Any:
         return self.transformer.word_embeddings
 
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Any = None,
-        inputs_embeds: Tensor | None = None,
-        logits_to_keep: int = 0,
-        **kwargs: Any,
-    ) -> Any:
-        """Outside a fast scope, the ops' definitions stand in for stock code."""
-        with mode("reference"), outside_inference_mode(), torch.no_grad():
-            arguments = input_ids, attention_mask, position_ids, cache, inputs_embeds, logits_to_keep
-            return prepare_forward(self, arguments, kwargs)()
 
-
-def _group(**members: nn.Module | nn.Parameter | None) -> Any:
-    group = nn.Module()
+def _module(**members: nn.Module | nn.Parameter | None) -> Any:
+    module = nn.Module()
     for name, member in members.items():
-        setattr(group, name, member)
-    return group
+        setattr(module, name, member)
+    return module
 
 
 def _norm(hidden: int) -> Any:
-    return _group(weight=nn.Parameter(torch.ones(hidden)))
+    return _module(weight=nn.Parameter(torch.ones(hidden)))
 
 
 def _mlp(hidden: int, inner: int) -> Any:
-    gate, up = (nn.Linear(hidden, inner, bias=False) for _ in range(2))
-    return _group(gate_proj=gate, up_proj=up, down_proj=nn.Linear(inner, hidden))
+    return _module(
+        gate_proj=nn.Linear(hidden, inner, bias=False),
+        up_proj=nn.Linear(hidden, inner, bias=False),
+        down_proj=nn.Linear(inner, hidden),
+    )
 
 
 def _block(settings: dict[str, Any]) -> Any:
@@ -76,7 +61,7 @@ def _block(settings: dict[str, Any]) -> Any:
     query, key_value = nn.Linear(hidden, hidden, bias=False), nn.Linear(hidden, kv_width, bias=False)
     if experts > 1:
         inner = settings.get("moe_intermediate_size") or settings["ffn_hidden_size"]
-        mlp = _group(
+        mlp = _module(
             router=nn.Linear(hidden, experts, bias=False),
             topk_bias=nn.Parameter(torch.zeros(experts)) if settings.get("balance_via_topk_bias") else None,
             local_experts=nn.ModuleList(_mlp(hidden, inner) for _ in range(experts)),
@@ -84,9 +69,9 @@ def _block(settings: dict[str, Any]) -> Any:
         )
     else:
         mlp = _mlp(hidden, settings["ffn_hidden_size"])
-    return _group(
+    return _module(
         input_layernorm=_norm(hidden),
-        self_attention=_group(query=query, key_value=key_value, dense=nn.Linear(hidden, hidden)),
+        self_attention=_module(query=query, key_value=key_value, dense=nn.Linear(hidden, hidden)),
         post_attention_layernorm=_norm(hidden),
         mlp=mlp,
     )

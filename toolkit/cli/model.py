@@ -14,9 +14,11 @@ from graphswitch.engine.chat.prompt import chat_prompt
 from graphswitch.engine.prompts import MAX_CONTEXT_LENGTH
 from graphswitch.models.inspection.registry import described
 from graphswitch.models.unsupported import Unsupported
+from graphswitch.switch.telechat2 import TeleChat2ForCausalLM
 
 
 def quiet_unless_watched() -> None:
+    """Hide transformers' progress bars unless standard error is a terminal."""
     if not os.isatty(2):
         logging.disable_progress_bar()
 
@@ -31,7 +33,7 @@ def recommend_replay(mode: str | None, device: str | None) -> None:
 def load_network(name: str, device: str | None, dtype: str | None) -> Any:
     quiet_unless_watched()
     device = chosen_device(device)
-    return load_model(name, chosen_dtype(dtype)).to(device)
+    return load_model(name, chosen_dtype(dtype), telechat=TeleChat2ForCausalLM).to(device)
 
 
 def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
@@ -55,9 +57,9 @@ def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None =
         return prompt
     if not isinstance(prompt[0], dict):
         raise ValueError("--system needs a model with a chat template, and a prompt that is not token ids")
-    return (
-        prompt if prompt[0].get("role") in ("system", "developer") else [{"role": "system", "content": system}, *prompt]
-    )
+    if prompt[0].get("role") in ("system", "developer"):
+        return prompt
+    return [{"role": "system", "content": system}, *prompt]
 
 
 def encode(tokenizer: Any, text: str, context: int, raw: bool = False, system: str | None = None) -> list[int]:

@@ -39,6 +39,7 @@ from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Packed, Quantised
 from graphswitch.ops.runtime.scope import Quantisation
 from graphswitch.switch.swapped.engine_model import OwnCode, read_own_code
+from graphswitch.switch.telechat2 import TeleChat2ForCausalLM
 
 from .client import Models
 from .grammars import Grammars
@@ -270,7 +271,7 @@ def _load(
         with _refusing("model"):
             return load_shard(name, place if is_split else None, device, dtype)
     try:
-        model = load_model(name, dtype, may_map=will_copy or device != "cpu").to(device)
+        model = load_model(name, dtype, may_map=will_copy or device != "cpu", telechat=TeleChat2ForCausalLM).to(device)
     except ValueError as error:
         if (method := method_of(config)) is None:
             raise

@@ -1,5 +1,6 @@
 """A GGUF file's tensors under transformers' names, with what llama.cpp's converter did to them undone."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,11 +14,11 @@ from torch import Tensor
 from graphswitch.checkpoints.reader import Checkpoint, Tile
 
 from .configs import config_of
-from .file import TensorInfo, opened, read_header
+from .file import FloatTensor, TensorInfo, open_tensor, read_header
 
-_PAIRS_ADJACENT = "llama", "smollm3", "granite", "granitemoe"  # whose RoPE turns neighbouring rows against each other
+_INTERLEAVED_ROPE = "llama", "smollm3", "granite", "granitemoe"  # a pair that turns together is two adjacent rows
 _NORMS_PLUS_ONE = "gemma2", "gemma3", "qwen35", "qwen35moe"
-_OWN_NAMES = {  # those that the package's map lacks, by the end of transformers' name
+_EXTRA_NAMES = {  # the names that the gguf package's map lacks, by the end of transformers' name
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
@@ -26,7 +27,7 @@ _OWN_NAMES = {  # those that the package's map lacks, by the end of transformers
     "dt_bias": "ssm_dt.bias",
     "layer_scalar": "layer_output_scale.weight",
 }
-_JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _IN_THE_CONFIG = re.compile(r"rope_f\w+\.weight")
 
 
@@ -35,101 +36,132 @@ class GgufCheckpoint(Checkpoint):
         super().__init__({})
         metadata, tensors = read_header(path)
         self._tensors = dict(tensors)
-        self._architecture, self.config = metadata.get("general.architecture"), config_of(metadata, self._tensors)
-        self._blocks = metadata[f"{self._architecture}.block_count"]
+        self._architecture = metadata.get("general.architecture")
+        self.config = config_of(metadata, self._tensors)
+        self._block_count = metadata[f"{self._architecture}.block_count"]
         self._tiles: dict[str, list[Tile]] = {}
-        for name in list(self._tensors):
-            if (pair := _JOINED.get(name.rpartition(".")[0].rpartition(".")[2])) is not None:
-                self._split(self._tensors.pop(name), pair)
+        for name in tensors:
+            module = name.rpartition(".")[0].rpartition(".")[2]
+            if module in _FUSED:
+                self._split_fused(self._tensors.pop(name), *_FUSED[module])
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its 16-bit matrices; or else the smallest that holds its norms, biases and routers exactly."""
-        floats = [opened(info) for info in self._tensors.values() if info.kind.endswith(("F32", "F16"))]
-        if narrow := [each for each in floats if each.dtype != torch.float32]:
-            widest: torch.dtype = max(narrow, key=lambda each: torch.Size(each.shape).numel()).dtype
-            return widest
+        """The dtype of its largest 16-bit tensor; or else the smallest that holds its float32 tensors exactly."""
+        floats = [FloatTensor(info) for info in self._tensors.values() if info.is_float]
+        if halves := [tensor for tensor in floats if tensor.dtype != torch.float32]:
+            dtype: torch.dtype = max(halves, key=lambda tensor: math.prod(tensor.shape)).dtype
+            return dtype
         if len(floats) == len(self._tensors):
             return torch.float32
-        kept = [name for name in self._tensors if not name.endswith("ssm_a") and not _IN_THE_CONFIG.fullmatch(name)]
-        stored = (opened(self._tensors[name], self._change(name)) for name in kept if self._tensors[name].kind == "F32")
-        fitting = [torch.bfloat16, torch.float16]
-        for values in (each[(slice(None),)] for each in stored):
-            fitting = [dtype for dtype in fitting if (values.to(dtype) == values).all()]
-        return next(iter(fitting), torch.float32)
+        exact = [torch.bfloat16, torch.float16]
+        for name, info in self._tensors.items():
+            if info.is_float and not name.endswith("ssm_a") and not _IN_THE_CONFIG.fullmatch(name):
+                values = FloatTensor(info, self._transform_for(name))[:]
+                exact = [dtype for dtype in exact if (values.to(dtype) == values).all()]
+        return exact[0] if exact else torch.float32
 
     def adjust(self, model: Any) -> None:
         """Llama 3's RoPE comes as a divisor for each pair, and a delta net's rates as exponentials."""
         if self._architecture != "gemma4" and (divisors := self._tensors.get("rope_freqs.weight")) is not None:
-            model.model.rotary_emb.inv_freq /= opened(divisors)[(slice(None),)]
+            model.model.rotary_emb.inv_freq /= FloatTensor(divisors)[:]
         for name, weight in model.named_parameters():
-            weight.data = weight.float() if name.endswith("A_log") else weight.data
+            if name.endswith("A_log"):
+                weight.data = weight.float()
 
     def tiles_for(self, model: Any) -> dict[str, list[Tile]]:
-        if not self._tiles:
-            kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
-            names, used = gguf.get_tensor_name_map(kind, self.config["num_hidden_layers"]), set[str]()
-            for name, weight in model.state_dict().items():
-                if sources := self._sources(name, names):
-                    self._tiles[name], used = self._tiles_of(sources, weight.shape), used | {*sources}
-            if extra := [name for name in self._tensors.keys() - used if not self._is_spare(name)]:
-                raise ValueError(f"its tensor {min(extra)} is not understood")
+        if self._tiles:
+            return self._tiles
+        architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self._architecture)
+        name_map = gguf.get_tensor_name_map(architecture, self.config["num_hidden_layers"])
+        unused = set(self._tensors)
+        for name, weight in model.state_dict().items():
+            if sources := self._sources_of(name, name_map):
+                self._tiles[name] = self._tiles_of(sources, weight.shape)
+                unused -= set(sources)
+        if unknown := [name for name in unused if not self._is_spare(name)]:
+            raise ValueError(f"its tensor {min(unknown)} is not understood")
         return self._tiles
 
-    def _split(self, info: TensorInfo, pair: tuple[str, str]) -> None:
-        layer, heads = info.name.rsplit(".", 2)[0], self.config["linear_num_value_heads"]
-        last = heads * (self.config["linear_value_head_dim"] if pair[1] == "attn_gate" else 1)
-        if (first := info.shape[0] - last) < 1:
+    def _split_fused(self, info: TensorInfo, first: str, second: str) -> None:
+        """The second part of a delta net's fused projection has a row for each value head, or each value channel."""
+        second_rows = self.config["linear_num_value_heads"]
+        if second == "attn_gate":
+            second_rows *= self.config["linear_value_head_dim"]
+        first_rows = info.shape[0] - second_rows
+        if first_rows < 1:
             raise ValueError(f"{info.name} has too few rows")
-        for part, start, rows in zip(pair, (0, first), (first, last), strict=True):
+        layer = info.name.rsplit(".", 2)[0]
+        for part, start, rows in ((first, 0, first_rows), (second, first_rows, second_rows)):
             name, offset = f"{layer}.{part}.weight", info.offset + start * info.row_bytes
             self._tensors[name] = replace(info, name=name, shape=(rows, *info.shape[1:]), offset=offset)
 
-    def _sources(self, name: str, names: Any) -> list[str]:
-        own = next((own for end, own in _OWN_NAMES.items() if name.endswith(f".{end}")), None)
-        key = names.get_name(name, (".weight", ".bias")) if own is None else f"blk.{name.split('.')[2]}.{own}"
-        apart = [str(key).replace("gate_up", part) for part in ("gate", "up")]
-        return [key] if key in self._tensors else apart if {*apart} <= self._tensors.keys() else []
+    def _sources_of(self, name: str, name_map: Any) -> list[str]:
+        """The file's tensors for one of transformers' weights: one, a gate and an up that lie apart, or none."""
+        extra = next((gguf_name for end, gguf_name in _EXTRA_NAMES.items() if name.endswith(f".{end}")), None)
+        if extra is None:
+            key = name_map.get_name(name, (".weight", ".bias"))
+        else:
+            layer = name.split(".")[2]
+            key = f"blk.{layer}.{extra}"
+        if key in self._tensors:
+            return [key]
+        gate_and_up = [str(key).replace("gate_up", part) for part in ("gate", "up")]
+        return gate_and_up if all(part in self._tensors for part in gate_and_up) else []
 
     def _tiles_of(self, sources: list[str], shape: torch.Size) -> list[Tile]:
-        """Each expert of a stack is a tile of its own. Other tensors may lack dims of one."""
+        """Each expert of a stack is a tile of its own. Other tensors may be stored without their dims of size one."""
         tiles = []
         for part, key in enumerate(sources):
             info = self._tensors[key]
             if len(info.shape) < 3:
-                fits = [size for size in shape if size != 1] == [size for size in info.shape if size != 1]
-                info = replace(info, shape=tuple(shape)) if fits and info.kind.endswith(("F32", "F16")) else info
-                self.stored[key] = opened(self._reordered(info), self._change(key))
-                tiles.append(Tile(key, (0,) * len(info.shape), info.shape))
+                if info.is_float and _squeezed(shape) == _squeezed(info.shape):
+                    info = replace(info, shape=tuple(shape))
+                self.stored[key] = open_tensor(self._reordered(info), self._transform_for(key))
+                tiles.append(Tile(key, start=(0,) * len(info.shape), shape=info.shape))
                 continue
             for expert in range(info.shape[0]):
-                one = replace(info, shape=info.shape[1:], offset=info.offset + expert * info.row_bytes)
-                self.stored[f"{key}[{expert}]"] = opened(one)
-                tiles.append(Tile(f"{key}[{expert}]", (expert, part * one.shape[0], 0), (1, *one.shape)))
+                matrix = replace(info, shape=info.shape[1:], offset=info.offset + expert * info.row_bytes)
+                expert_key = f"{key}[{expert}]"
+                self.stored[expert_key] = open_tensor(matrix)
+                tiles.append(Tile(expert_key, start=(expert, part * matrix.shape[0], 0), shape=(1, *matrix.shape)))
         return tiles
 
     def _is_spare(self, name: str) -> bool:
-        """It goes into the config, predicts further tokens, or makes keys or values that its layer shares."""
-        layers, block = self.config["num_hidden_layers"], re.match(r"blk\.(\d+)\.(attn_[kv])?", name)
-        first_spare = layers - (self.config.get("num_kv_shared_layers", 0) if block and block[2] else 0)
-        return bool(_IN_THE_CONFIG.fullmatch(name) or (block and first_spare <= int(block[1]) < self._blocks))
+        """Whether a tensor goes into the config, is of an MTP layer, or makes keys or values that its layer shares."""
+        if _IN_THE_CONFIG.fullmatch(name):
+            return True
+        if (block := re.match(r"blk\.(?P<layer>\d+)\.(?P<kv>attn_[kv])?", name)) is None:
+            return False
+        first_spare = self.config["num_hidden_layers"]
+        if block["kv"]:
+            first_spare -= self.config.get("num_kv_shared_layers", 0)
+        return bool(first_spare <= int(block["layer"]) < self._block_count)
 
-    def _change(self, name: str) -> Callable[[Tensor], Tensor] | None:
+    def _transform_for(self, name: str) -> Callable[[Tensor], Tensor] | None:
+        """The function that undoes the converter's change to a tensor's values."""
         if name.endswith("ssm_a"):
             return lambda rates: (-rates).log()
-        has_one_added = self._architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and "ssm_" not in name
-        return (lambda weight: weight - 1) if has_one_added else None
+        if self._architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and "ssm_" not in name:
+            return lambda weight: weight - 1
+        return None
 
     def _reordered(self, info: TensorInfo) -> TensorInfo:
-        part, config = info.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2], self.config
-        if self._architecture in _PAIRS_ADJACENT and part in ("attn_q", "attn_k"):
+        """With the permutation that undoes the converter's, if it made one."""
+        module, config = info.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2], self.config
+        if self._architecture in _INTERLEAVED_ROPE and module in ("attn_q", "attn_k"):
             return replace(info, rows=torch.arange(info.shape[0]).view(-1, config["head_dim"] // 2, 2).mT.flatten())
-        keys, heads = config.get("linear_num_key_heads", 0), config.get("linear_num_value_heads", 0)
-        if keys == heads or not (part.startswith("ssm_") or part in ("attn_qkv", "attn_gate")) or part == "ssm_norm":
+        key_heads, value_heads = config.get("linear_num_key_heads", 0), config.get("linear_num_value_heads", 0)
+        has_value_heads = module in ("attn_qkv", "attn_gate") or (module.startswith("ssm_") and module != "ssm_norm")
+        if key_heads == value_heads or not has_value_heads:
             return info
-        # A delta net's value heads are stored in turns of its key heads, and those come first among its channels.
-        count = info.shape[part == "ssm_out"]
-        first = 2 * keys * config["linear_key_head_dim"] if part in ("attn_qkv", "ssm_conv1d") else 0
-        values = torch.arange(first, count).view(heads // keys, keys, -1).transpose(0, 1).flatten()
-        index = torch.cat([torch.arange(first), values])
-        return replace(info, columns=index) if part == "ssm_out" else replace(info, rows=index)
+        # The file has one value head of each key head, then the next of each. Queries and keys come before the values.
+        channels = info.shape[1] if module == "ssm_out" else info.shape[0]
+        first_value = 2 * key_heads * config["linear_key_head_dim"] if module in ("attn_qkv", "ssm_conv1d") else 0
+        values = torch.arange(first_value, channels).view(value_heads // key_heads, key_heads, -1)
+        order = torch.cat([torch.arange(first_value), values.transpose(0, 1).flatten()])
+        return replace(info, columns=order) if module == "ssm_out" else replace(info, rows=order)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -20,16 +20,26 @@ from graphswitch.ops.runtime.integers import round_up
 from .blocks import READERS
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_CUT = "the file is cut short, or is damaged"
+_TRUNCATED = "the file is cut short, or is damaged"
 _FOR_THE_TOKENIZER = ".scores", ".token_type"
-_SCALARS = {
-    gguf.GGUFValueType[name]: code
-    for name, code in zip(
-        ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL"),
-        "BbHhIiQqfd?",
-        strict=True,
-    )
+_STRUCT_CODES = {
+    gguf.GGUFValueType.UINT8: "B",
+    gguf.GGUFValueType.INT8: "b",
+    gguf.GGUFValueType.UINT16: "H",
+    gguf.GGUFValueType.INT16: "h",
+    gguf.GGUFValueType.UINT32: "I",
+    gguf.GGUFValueType.INT32: "i",
+    gguf.GGUFValueType.UINT64: "Q",
+    gguf.GGUFValueType.INT64: "q",
+    gguf.GGUFValueType.FLOAT32: "f",
+    gguf.GGUFValueType.FLOAT64: "d",
+    gguf.GGUFValueType.BOOL: "?",
 }
+
+
+def _block_sizes(kind: str) -> tuple[int, int]:
+    """The weights and the bytes in one block of a ggml type."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
 
 
 class _Cursor:
@@ -56,10 +66,10 @@ class _Cursor:
         """None for a list of strings, since the tokenizer reads those itself."""
         kind = gguf.GGUFValueType(self.number("I"))
         if kind != gguf.GGUFValueType.ARRAY:
-            return self.string() if kind == gguf.GGUFValueType.STRING else self.number(_SCALARS[kind])
+            return self.string() if kind == gguf.GGUFValueType.STRING else self.number(_STRUCT_CODES[kind])
         kind, count = gguf.GGUFValueType(self.number("I")), self.number("Q")
-        if kind in _SCALARS:
-            return self.numbers(_SCALARS[kind], count)
+        if kind in _STRUCT_CODES:
+            return self.numbers(_STRUCT_CODES[kind], count)
         if kind != gguf.GGUFValueType.STRING:
             raise ValueError("its metadata has a list of lists, which is not supported")
         for _ in range(count):
@@ -67,19 +77,20 @@ class _Cursor:
         return None
 
     def _skip(self, size: int) -> int:
-        """Returns where it was."""
+        """Returns the position before the skip."""
         if self.at + size > len(self._data):
-            raise ValueError(_CUT)
+            raise ValueError(_TRUNCATED)
         self.at += size
         return self.at - size
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """Where a tensor's rows lie, and what makes them transformers'.
+    """Where a tensor's rows lie, and how to put them in transformers' order.
 
     Attributes:
-        rows, columns: the stored index of each of transformers'.
+        kind: the name of its ggml type.
+        rows, columns: for each row or column in transformers' order, its index in the file.
     """
 
     path: Path
@@ -91,9 +102,13 @@ class TensorInfo:
     columns: Tensor | None = None
 
     @property
+    def is_float(self) -> bool:
+        return self.kind in _FLOATS
+
+    @property
     def row_bytes(self) -> int:
-        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
-        return math.prod(self.shape[1:]) // weights * size
+        block_weights, block_bytes = _block_sizes(self.kind)
+        return math.prod(self.shape[1:]) // block_weights * block_bytes
 
     def read(self, start: int, stop: int) -> Tensor:
         """uint8 [rows, bytes]. The file is not mapped, since its pages would count as memory beside their copy."""
@@ -109,38 +124,43 @@ class Header(NamedTuple):
     tensors: Mapping[str, TensorInfo]
 
 
-class Floats:
-    def __init__(self, info: TensorInfo, change: Callable[[Tensor], Tensor] | None = None) -> None:
-        self._info, self._change, self.shape = info, change, info.shape
+class FloatTensor:
+    def __init__(self, info: TensorInfo, transform: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._info, self._transform, self.shape = info, transform, info.shape
         self.dtype: Any = _FLOATS[info.kind]
 
-    def __getitem__(self, box: tuple[slice, ...]) -> Tensor:
-        values = self._info.read(*box[0].indices(self.shape[0])[:2]).view(self.dtype).view(-1, *self.shape[1:])
-        values = values if self._info.columns is None else values[:, self._info.columns]
-        return (values if self._change is None else self._change(values.float()))[(slice(None), *box[1:])]
+    def __getitem__(self, box: slice | tuple[slice, ...]) -> Tensor:
+        rows, *rest = box if isinstance(box, tuple) else (box,)
+        start, stop, _ = rows.indices(self.shape[0])
+        values = self._info.read(start, stop).view(self.dtype).view(-1, *self.shape[1:])
+        if self._info.columns is not None:
+            values = values[:, self._info.columns]
+        if self._transform is not None:
+            values = self._transform(values.float())
+        return values[(slice(None), *rest)]
 
 
-class Blocks(CodedMatrix):
+class BlockMatrix(CodedMatrix):
     def __init__(self, info: TensorInfo) -> None:
         self._info, self.name, self.shape = info, info.name, info.shape
         self._order = None if info.columns is None else info.columns.argsort()
 
     def rows(self, start: int, stop: int) -> Codes:
-        size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self._info.kind]][1]
-        codes = READERS[self._info.kind](self._info.read(start, stop).unflatten(1, (-1, size)))
+        _, block_bytes = _block_sizes(self._info.kind)
+        codes = READERS[self._info.kind](self._info.read(start, stop).unflatten(1, (-1, block_bytes)))
         return codes if self._order is None else codes.in_order(self._order)
 
 
 def read_header(path: Path) -> Header:
-    """Raises ValueError for a type that we lack. Opening a model asks several times, so the result is cached."""
+    """Raises ValueError for an unsupported type. Opening a model asks several times, so the result is cached."""
     stat = path.stat()
     return _parsed_header(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 @lru_cache(4)
-def _parsed_header(path: Path, *version: int) -> Header:
+def _parsed_header(path: Path, *cache_key: int) -> Header:
     if not (size := path.stat().st_size):
-        raise ValueError(_CUT)
+        raise ValueError(_TRUNCATED)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         metadata, tensors = _read_header(_Cursor(data), path)
     if metadata.get("split.count", 1) > 1:
@@ -150,12 +170,12 @@ def _parsed_header(path: Path, *version: int) -> Header:
             f"its type {' and '.join(lacking)} is not supported; these are: {', '.join([*_FLOATS, *READERS])}"
         )
     end = 0
-    for info in sorted(tensors.values(), key=lambda each: each.offset):  # so it cannot claim more than it holds
+    for info in sorted(tensors.values(), key=lambda each: each.offset):  # a file may not claim more than it holds
         if info.offset < end or not math.prod(info.shape) or (info.kind in READERS and len(info.shape) < 2):
             raise ValueError(f"{info.name} is empty, is no matrix, or lies over another tensor")
         end = info.offset + info.shape[0] * info.row_bytes
     if end > size:
-        raise ValueError(_CUT)
+        raise ValueError(_TRUNCATED)
     return Header(metadata, tensors)
 
 
@@ -171,7 +191,7 @@ def _read_header(cursor: _Cursor, path: Path) -> Header:
     for _ in range(tensor_count):
         name, sizes = cursor.string(), cursor.numbers("Q", cursor.number("I"))
         kind, offset = gguf.GGMLQuantizationType(cursor.number("I")).name, cursor.number("Q")
-        if not sizes or sizes[0] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]:
+        if not sizes or sizes[0] % _block_sizes(kind)[0]:
             raise ValueError(f"the rows of {name} are not whole blocks of {kind}")
         infos[name] = TensorInfo(path, name, kind, tuple(reversed(sizes)), offset)
     if (len(fields), len(infos)) != (field_count, tensor_count):
@@ -185,5 +205,5 @@ def _read_header(cursor: _Cursor, path: Path) -> Header:
     )
 
 
-def opened(info: TensorInfo, change: Callable[[Tensor], Tensor] | None = None) -> Floats | Blocks:
-    return Floats(info, change) if info.kind in _FLOATS else Blocks(info)
+def open_tensor(info: TensorInfo, transform: Callable[[Tensor], Tensor] | None = None) -> FloatTensor | BlockMatrix:
+    return FloatTensor(info, transform) if info.is_float else BlockMatrix(info)
