@@ -78,7 +78,9 @@ class Phi3(Mistral):
     def attention(self, module: Any, index: int) -> Attention:
         if module.num_key_value_heads != self.config.num_key_value_heads:
             raise Unsupported(f"layer {index} does not have the config's number of KV heads")
-        return Attention(linears(module.qkv_proj), linears(module.o_proj), module.scaling, self.window(index))
+        return Attention(
+            qkv=linears(module.qkv_proj), out=linears(module.o_proj), scale=module.scaling, window=self.window(index)
+        )
 
     def _recomputes_past(self, trained: int) -> bool:
         if self.config.original_max_position_embeddings != trained:

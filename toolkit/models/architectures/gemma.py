@@ -31,9 +31,9 @@ class _Gemma(Qwen2):
     settings = "hidden_activation query_pre_attn_scalar final_logit_softcapping"
 
     def embedding(self) -> Embedding:
-        return self._scaled(self.body.embed_tokens)
+        return self._scaled_embedding(self.body.embed_tokens)
 
-    def _scaled(self, module: Any) -> Embedding:
+    def _scaled_embedding(self, module: Any) -> Embedding:
         self.part(module, "ScaledWordEmbedding")
         return Embedding(table_of(module, type(module)), float(module.embed_scale), scales_given=False)
 
@@ -85,41 +85,54 @@ class Gemma4(Gemma3):
     num_kv_shared_layers enable_moe_block use_double_wide_mlp num_experts top_k_experts moe_intermediate_size"""
 
     def decoder(self) -> Decoder:
-        self._stores: dict[str, int] = {}  # for each kind of layer, the last that has offered its keys and values
+        self._kv_sources: dict[str, int] = {}  # for each layer type, the latest layer whose keys and values are shared
         decoder, body = super().decoder(), self.body
         if any((layer.own_input is None) == bool(body.hidden_size_per_layer_input) for layer in decoder.layers):
             raise Unsupported("only some of its layers have inputs of their own")
         if not body.hidden_size_per_layer_input:
             return decoder
-        projection = linears(body.per_layer_model_projection), float(body.per_layer_model_projection_scale)
-        table, norm = self._scaled(body.embed_tokens_per_layer), self.norm(body.per_layer_projection_norm)
-        return decoder._replace(per_layer=PerLayerEmbedding(table, *projection, norm))
+        per_layer = PerLayerEmbedding(
+            embedding=self._scaled_embedding(body.embed_tokens_per_layer),
+            projection=linears(body.per_layer_model_projection),
+            scale=float(body.per_layer_model_projection_scale),
+            norm=self.norm(body.per_layer_projection_norm),
+        )
+        return decoder._replace(per_layer=per_layer)
 
     def cache_shape(self, blocks: list[Any]) -> CacheShape:
-        return CacheShape(len(blocks), 1, 1)  # each layer has its own sizes
+        return CacheShape(len(blocks), kv_heads=1, head_dim=1)  # each layer has its own sizes
 
     def attention(self, module: Any, index: int) -> Attention:
         if module.layer_type != self.config.layer_types[index]:
             raise Unsupported(f"layer {index} is not of the config's type")
-        common = linears(module.o_proj), module.scaling, self.window(index)
+        out, scale, window = linears(module.o_proj), module.scaling, self.window(index)
         if module.is_kv_shared_layer:
-            if (source := self._stores.get(module.layer_type)) is None or module.store_full_length_kv:
+            if (source := self._kv_sources.get(module.layer_type)) is None or module.store_full_length_kv:
                 raise Unsupported(f"layer {index} takes its keys and values from another model")
-            return Attention(linears(module.q_proj), *common, self.norm(module.q_norm), source=source)
+            return Attention(linears(module.q_proj), out, scale, window, q_norm=self.norm(module.q_norm), source=source)
         if module.store_full_length_kv:
-            self._stores[module.layer_type] = index
+            self._kv_sources[module.layer_type] = index
         qkv = linears(module.q_proj, module.k_proj, module.k_proj if module.v_proj is None else module.v_proj)
-        sizes = len(qkv.weights[1].matrix) // module.head_dim, module.head_dim
-        return Attention(qkv, *common, *self.head_norms(module), value_eps=self._unscaled(module.v_norm), sizes=sizes)
+        kv_heads = len(qkv.weights[1].matrix) // module.head_dim
+        q_norm, k_norm = self.head_norms(module)
+        value_eps = self._eps_of_weightless(module.v_norm)
+        return Attention(
+            qkv, out, scale, window, q_norm, k_norm, value_eps=value_eps, sizes=(kv_heads, module.head_dim)
+        )
 
     def layer(self, block: Any, index: int) -> Layer:
         layer = super().layer(block, index)._replace(scalar=Scalar(block.layer_scalar))
         if block.hidden_size_per_layer_input:
-            gate = linears(block.per_layer_input_gate), activation_of(block.act_fn)
-            out = linears(block.per_layer_projection), float(self.body.per_layer_input_scale)
-            if out[0].weights[0].bias is not None:
+            own_input = PerLayerInput(
+                gate=linears(block.per_layer_input_gate),
+                activation=activation_of(block.act_fn),
+                out=linears(block.per_layer_projection),
+                scale=float(self.body.per_layer_input_scale),
+                norm=self.norm(block.post_per_layer_input_norm),
+            )
+            if own_input.out.weights[0].bias is not None:
                 raise Unsupported("a bias on per_layer_projection is not supported")
-            layer = layer._replace(own_input=PerLayerInput(*gate, *out, self.norm(block.post_per_layer_input_norm)))
+            layer = layer._replace(own_input=own_input)
         return layer._replace(mlp=self._with_experts(block)) if block.enable_moe_block else layer
 
     def _with_experts(self, block: Any) -> MlpAndMixture:
@@ -129,13 +142,13 @@ class Gemma4(Gemma3):
             raise Unsupported("a router takes no adapter or bias")
         mixture = mixture_of(self, Router(Dense(weight.matrix), self.config.top_k_experts), block.experts)
         return MlpAndMixture(
-            self.gated_mlp(block.mlp),
-            self.norm(block.post_feedforward_layernorm_1),
-            Norm(gate.scale, self._unscaled(gate.norm)),
-            float(gate.scalar_root_size),
-            self.norm(block.pre_feedforward_layernorm_2),
-            mixture._replace(reweighing=Reweighing(0.0, scales=gate.per_expert_scale)),
-            self.norm(block.post_feedforward_layernorm_2),
+            mlp=self.gated_mlp(block.mlp),
+            after_mlp=self.norm(block.post_feedforward_layernorm_1),
+            router_norm=Norm(gate.scale, self._eps_of_weightless(gate.norm)),
+            router_scale=float(gate.scalar_root_size),
+            mixture_norm=self.norm(block.pre_feedforward_layernorm_2),
+            mixture=mixture._replace(reweighing=Reweighing(floor=0.0, scales=gate.per_expert_scale)),
+            after_mixture=self.norm(block.post_feedforward_layernorm_2),
         )
 
     def norm(self, module: Any) -> Norm:
@@ -143,7 +156,7 @@ class Gemma4(Gemma3):
             raise Unsupported("a norm has had its weight turned off")
         return Norm(module.weight, _epsilon(module))
 
-    def _unscaled(self, module: Any) -> float:
+    def _eps_of_weightless(self, module: Any) -> float:
         """The epsilon of a norm with no weight."""
         if self.part(module, "RMSNorm").with_scale:
             raise Unsupported("a norm has been given a weight")
@@ -151,5 +164,5 @@ class Gemma4(Gemma3):
 
 
 def _epsilon(norm: Any) -> float:
-    """Older transformers has the shorter name."""
+    """The attribute's name depends on the version of transformers."""
     return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)

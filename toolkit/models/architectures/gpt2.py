@@ -31,7 +31,7 @@ class Gpt2(Description):
 def _layer(block: Any, index: int) -> Layer:
     attention, mlp = attention_of(expect(block.attn, "GPT2Attention"), index), expect(block.mlp, "GPT2MLP")
     heads, hidden = attention.config.n_head, attention.config.n_embd
-    if (attention.num_heads, attention.split_size, attention.head_dim * heads) != (heads, hidden, hidden):
+    if attention.num_heads != heads or attention.split_size != hidden or attention.head_dim * heads != hidden:
         raise Unsupported(f"layer {index} does not have the config's number of heads")
     for dropout in (attention.attn_dropout, attention.resid_dropout, mlp.dropout):
         expect(dropout, "Dropout")

@@ -27,7 +27,8 @@ from .dense import Qwen3
 from .mixtures import EXPERT_SETTINGS, Qwen3Moe, mixture_of
 
 
-def _taps(module: Any, index: int, conv: Any) -> Tensor:
+def _conv_weight(module: Any, index: int, conv: Any) -> Tensor:
+    """[channels, taps], of a depthwise convolution."""
     if module.layer_idx != index:
         raise Unsupported(f"layer {index} has layer_idx {module.layer_idx}; renumber the layers")
     if expect(conv, "Conv1d").weight.shape[1:] != (1, conv.kernel_size[0]):
@@ -47,16 +48,19 @@ class Qwen35(Qwen3Moe):
             raise Unsupported(f"layer {index} is not of the config's type")
         if block.block_type != "linear_attention":
             return super().layer(block, index)
-        net = self._delta_net(self.part(block.linear_attn, "GatedDeltaNet"), index)
         return Layer(
-            self.norm(block.input_layernorm), net, self.norm(block.post_attention_layernorm), self.mlp(block), None
+            attention_norm=self.norm(block.input_layernorm),
+            attention=self._delta_net(self.part(block.linear_attn, "GatedDeltaNet"), index),
+            mlp_norm=self.norm(block.post_attention_layernorm),
+            mlp=self.mlp(block),
+            rope=None,
         )
 
     def _delta_net(self, module: Any, index: int) -> DeltaNet:
         norm = self.part(module.norm, "RMSNormGated")
         if not {module.activation, getattr(norm, "activation", "silu")} <= {"silu", "swish"}:
             raise Unsupported("a delta net's activations must be SiLU")
-        weight = _taps(module, index, module.conv1d)
+        weight = _conv_weight(module, index, module.conv1d)
         if module.conv1d.bias is not None or module.head_v_dim != len(norm.weight):
             raise Unsupported(f"layer {index} does not have the config's sizes")
         rule = DeltaRule(module.A_log, module.dt_bias, norm.weight, norm.variance_epsilon)
@@ -81,13 +85,17 @@ class Qwen3Next(Qwen35):
 
     def _projections(self, module: Any) -> Linear:
         """Its weights hold q, k, v and z for each key head in turn, and likewise b and a."""
-        keys, each = module.num_k_heads, module.num_v_heads // module.num_k_heads
-        spans, start = [], 0
-        for sizes in ([module.head_k_dim] * 2 + [each * module.head_v_dim] * 2, [each] * 2):
-            for part, size in enumerate(sizes):
-                firsts = (start + head * sum(sizes) + sum(sizes[:part]) for head in range(keys))
-                spans += [range(first, first + size) for first in firsts]
-            start += keys * sum(sizes)
+        key_heads, values_per_key = module.num_k_heads, module.num_v_heads // module.num_k_heads
+        key_rows, value_rows = module.head_k_dim, values_per_key * module.head_v_dim
+        qkvz_rows, ba_rows = [key_rows, key_rows, value_rows, value_rows], [values_per_key, values_per_key]
+        spans, weight_start = [], 0
+        for part_rows in (qkvz_rows, ba_rows):
+            head_rows = sum(part_rows)
+            for part, rows in enumerate(part_rows):
+                for head in range(key_heads):
+                    start = weight_start + head * head_rows + sum(part_rows[:part])
+                    spans.append(range(start, start + rows))
+            weight_start += key_heads * head_rows
         return by_outputs(linears(module.in_proj_qkvz, module.in_proj_ba), *spans)
 
 
@@ -106,14 +114,14 @@ class Lfm2(Qwen3):
     def layer(self, block: Any, index: int) -> Layer:
         if self.config.layer_types[index] != ("full_attention" if block.is_attention_layer else "conv"):
             raise Unsupported(f"layer {index} is not of the config's type")
-        rest = self.norm(block.ffn_norm), self.mlp(block)
+        first_norm, mlp_norm, mlp = self.norm(block.operator_norm), self.norm(block.ffn_norm), self.mlp(block)
         if block.is_attention_layer:
             module = attention_of(self.part(block.self_attn, "Attention"), index)
-            return Layer(self.norm(block.operator_norm), self._plain_attention(module, index, "out_proj"), *rest)
+            return Layer(first_norm, self._plain_attention(module, index, out="out_proj"), mlp_norm, mlp)
         module = self.part(block.conv, "ShortConv")
-        weight = _taps(module, index, module.conv)
+        weight = _conv_weight(module, index, module.conv)
         conv = ShortConv(linears(module.in_proj), linears(module.out_proj), weight, module.conv.bias)
-        return Layer(self.norm(block.operator_norm), conv, *rest, None)
+        return Layer(first_norm, conv, mlp_norm, mlp, rope=None)
 
     def window(self, index: int) -> int:
         return 0
@@ -122,10 +130,21 @@ class Lfm2(Qwen3):
         return self._head_norms(attention.q_layernorm, attention.k_layernorm)
 
     def mlp(self, block: Any) -> Mlp | Mixture:
-        if not hasattr(module := block.feed_forward, "experts"):
-            return Mlp(linears(self.part(module, "MLP").w1, module.w3), linears(module.w2), "silu")
+        module = block.feed_forward
+        if not hasattr(module, "experts"):
+            self.part(module, "MLP")
+            return Mlp(linears(module.w1, module.w3), linears(module.w2), "silu")
         gate = self.part(self.part(module, "SparseMoeBlock").gate, "TopKRouter")
-        bias, scale = module.expert_bias if gate.use_expert_bias else None, float(gate.routed_scaling_factor)
-        router = Router(Dense(gate.weight), gate.top_k, "sigmoid", False, 1.0 if gate.norm_topk_prob else scale, bias)
+        scale = float(gate.routed_scaling_factor)
+        router = Router(
+            weight=Dense(gate.weight),
+            top_k=gate.top_k,
+            scoring="sigmoid",
+            normalise=False,
+            scale=1.0 if gate.norm_topk_prob else scale,
+            bias=module.expert_bias if gate.use_expert_bias else None,
+        )
         mixture = mixture_of(self, router, module.experts)
-        return mixture._replace(reweighing=Reweighing(1e-6, scale)) if gate.norm_topk_prob else mixture
+        if gate.norm_topk_prob:
+            return mixture._replace(reweighing=Reweighing(floor=1e-6, scale=scale))
+        return mixture

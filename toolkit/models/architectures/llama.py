@@ -41,25 +41,35 @@ class LlamaLike(Description):
     def __init__(self, model: Any, body: Any = None) -> None:
         """`body` is the language model inside a multimodal one."""
         super().__init__(model)
-        kind = type(model if body is None else body)
-        self._home, self._prefix = sys.modules[kind.__module__], re.sub("ForCausalLM$|(Text)?Model$", "", kind.__name__)
+        model_class = type(model if body is None else body)
+        self._modeling_module = sys.modules[model_class.__module__]
+        self._class_prefix = re.sub("ForCausalLM$|(Text)?Model$", "", model_class.__name__)
         self.body = self.part(model.model if body is None else body, self.body_name)
-        self.config = self.config if body is None else body.config
+        if body is not None:
+            self.config = body.config
         self._context = self.config.max_position_embeddings
 
     def part(self, module: Any, name: str) -> Any:
         """The module, if it is of the model's own class of that name: "MLP" for Llama means `LlamaMLP`."""
-        if self._home.__name__.startswith("transformers."):
-            return expect(module, self._prefix + "Text" * hasattr(self._home, f"{self._prefix}Text{name}") + name)
-        kind = getattr(self._home, self._prefix + name, None)
-        return module if kind is None else expect(module, kind)
+        class_name, text_class_name = f"{self._class_prefix}{name}", f"{self._class_prefix}Text{name}"
+        if self._modeling_module.__name__.startswith("transformers."):
+            return expect(module, text_class_name if hasattr(self._modeling_module, text_class_name) else class_name)
+        users_class = getattr(self._modeling_module, class_name, None)
+        return module if users_class is None else expect(module, users_class)
 
     def decoder(self) -> Decoder:
         blocks = list(self.body.layers)[: self.config.num_hidden_layers]
         layers = tuple(self.layer(self.part(block, "DecoderLayer"), index) for index, block in enumerate(blocks))
-        ropes, shape = self.ropes(self.part(self._rotary(), "RotaryEmbedding")), self.cache_shape(blocks)
-        final = self.norm(getattr(self.body, self._final_norm))
-        return Decoder(self.embedding(), layers, final, self.head(), shape, ropes, self._context)
+        ropes = self.ropes(self.part(self._rotary(), "RotaryEmbedding"))  # RoPE scaling may lengthen `_context`
+        return Decoder(
+            cache=self.cache_shape(blocks),
+            final_norm=self.norm(getattr(self.body, self._final_norm)),
+            embedding=self.embedding(),
+            layers=layers,
+            head=self.head(),
+            ropes=ropes,
+            context=self._context,
+        )
 
     def _rotary(self) -> Any:
         return self.body.rotary_emb
@@ -93,17 +103,27 @@ class LlamaLike(Description):
             trained = parameters["original_max_position_embeddings"]
             long = LongRope(long_frequencies(rotary, prefix, trained), trained, self._recomputes_past(trained))
             return Rope(inv_freq, scale, long=long)
-        scaling = DynamicScaling(kind, float(parameters["rope_theta"]), trained, float(parameters["factor"]), trained)
+        scaling = DynamicScaling(
+            rule=kind,
+            base=float(parameters["rope_theta"]),
+            trained=trained,
+            factor=float(parameters["factor"]),
+            unit=trained,
+        )
         self._context = int(trained * max(scaling.factor, 1))
-        return Rope(inv_freq, scale, scaling)
+        return Rope(inv_freq, scale, stretch=scaling)
 
     def _recomputes_past(self, trained: int) -> bool:
+        """Whether, with LongRoPE, a sequence that outgrows the trained length is computed again."""
         return False
 
     def layer(self, block: Any, index: int) -> Layer:
         attention = self.attention(attention_of(self.part(block.self_attn, "Attention"), index), index)
         return Layer(
-            self.norm(block.input_layernorm), attention, self.norm(block.post_attention_layernorm), self.mlp(block)
+            attention_norm=self.norm(block.input_layernorm),
+            attention=attention,
+            mlp_norm=self.norm(block.post_attention_layernorm),
+            mlp=self.mlp(block),
         )
 
     def attention(self, module: Any, index: int) -> Attention | LatentAttention:
@@ -113,8 +133,14 @@ class LlamaLike(Description):
         qkv = linears(module.q_proj, module.k_proj, module.v_proj)
         if len(qkv.weights[1].matrix) != self.config.num_key_value_heads * module.head_dim:
             raise Unsupported(f"layer {index} does not have the config's number of KV heads")
+        q_norm, k_norm = self.head_norms(module)
         return Attention(
-            qkv, linears(getattr(module, out)), module.scaling, self.window(index), *self.head_norms(module)
+            qkv=qkv,
+            out=linears(getattr(module, out)),
+            scale=module.scaling,
+            window=self.window(index),
+            q_norm=q_norm,
+            k_norm=k_norm,
         )
 
     def window(self, index: int) -> int:

@@ -18,8 +18,8 @@ EXPERT_SETTINGS = "num_local_experts num_experts_per_tok output_router_logits ro
 _PLAIN_KERNELS = (None, "eager", "auto", "batched_mm", "grouped_mm")
 
 
-def _check_experts(reader: LlamaLike, experts: Any, **flags: bool) -> None:
-    reader.part(experts, "Experts")
+def _check_experts(description: LlamaLike, experts: Any, **flags: bool) -> None:
+    description.part(experts, "Experts")
     for name, value in ({"has_gate": True, "has_bias": False, "is_transposed": False} | flags).items():
         if getattr(experts, name, value) != value:
             raise Unsupported(f"its experts' {name} has been changed")
@@ -29,15 +29,20 @@ def _check_experts(reader: LlamaLike, experts: Any, **flags: bool) -> None:
         raise Unsupported("experts that are split over ranks, or patched, are not supported")
 
 
-def mixture_of(reader: LlamaLike, router: Router, experts: Any, shared: Mlp | None = None) -> Mixture:
-    _check_experts(reader, experts)
+def mixture_of(description: LlamaLike, router: Router, experts: Any, shared: Mlp | None = None) -> Mixture:
+    _check_experts(description, experts)
     activation = "silu" if experts.act_fn is functional.silu else activation_of(experts.act_fn)
     return Mixture(router, (Dense(experts.gate_up_proj),), (Dense(experts.down_proj),), activation, shared)
 
 
-def _top_k_mixture(reader: LlamaLike, gate: Any, experts: Any, normalise: bool = True) -> Mixture:
-    reader.part(gate, "TopKRouter")
-    return mixture_of(reader, Router(Dense(gate.weight), gate.top_k, normalise=normalise), experts)
+def _top_k_mixture(description: LlamaLike, gate: Any, experts: Any, normalise: bool = True) -> Mixture:
+    description.part(gate, "TopKRouter")
+    return mixture_of(description, Router(Dense(gate.weight), gate.top_k, normalise=normalise), experts)
+
+
+def _is_empty(mlp: Mlp) -> bool:
+    """With no shared experts, transformers makes an MLP of width 0."""
+    return len(mlp.up.weights[0].matrix) == 0
 
 
 @register("GraniteMoeForCausalLM")
@@ -79,7 +84,7 @@ class Qwen3Moe(Qwen3):
         if not hasattr(module, "shared_expert"):
             return mixture
         shared = self.gated_mlp(module.shared_expert)
-        if not len(shared.up.weights[0].matrix):
+        if _is_empty(shared):
             return mixture
         return mixture._replace(shared=shared, shared_gate=linears(module.shared_expert_gate))
 
@@ -93,24 +98,27 @@ class DeepseekV3(LlamaLike):
 
     def cache_shape(self, blocks: list[Any]) -> CacheShape:
         rank = self.config.kv_lora_rank
-        return CacheShape(len(blocks), 1, rank + self.config.qk_rope_head_dim, rank)
+        return CacheShape(len(blocks), kv_heads=1, head_dim=rank + self.config.qk_rope_head_dim, latent=rank)
 
     def attention(self, module: Any, index: int) -> LatentAttention:
-        ((expansion, bias),), adapters = linears(module.kv_b_proj)
-        if adapters or bias is not None or module.num_key_value_groups != 1:
+        (kv_b,), adapters = linears(module.kv_b_proj)
+        if adapters or kv_b.bias is not None or module.num_key_value_groups != 1:
             raise Unsupported("latent attention takes no adapter or bias on kv_b_proj, and no grouped KV heads")
-        plain, sizes = module.qk_nope_head_dim, (self.config.kv_lora_rank, self.config.qk_rope_head_dim)
-        is_whole = len(expansion) == module.num_heads * (plain + module.v_head_dim)
-        if not is_whole or (module.kv_lora_rank, module.qk_rope_head_dim) != sizes:
+        nope_dim = module.qk_nope_head_dim
+        if (
+            len(kv_b.matrix) != module.num_heads * (nope_dim + module.v_head_dim)
+            or module.kv_lora_rank != self.config.kv_lora_rank
+            or module.qk_rope_head_dim != self.config.qk_rope_head_dim
+        ):
             raise Unsupported(f"layer {index} does not have the config's sizes")
-        by_head = expansion.unflatten(0, (module.num_heads, -1))
+        by_head = kv_b.matrix.unflatten(0, (module.num_heads, -1))  # [heads, key dims + value dims, rank]
         return LatentAttention(
             q_down=None if module.q_lora_rank is None else (linears(module.q_a_proj), self.norm(module.q_a_layernorm)),
             q=linears(module.q_proj if module.q_lora_rank is None else module.q_b_proj),
             kv=linears(module.kv_a_proj_with_mqa),
             kv_norm=self.norm(module.kv_a_layernorm),
-            into_latent=Dense(by_head[:, :plain].mT),
-            out_of_latent=Dense(by_head[:, plain:]),
+            into_latent=Dense(by_head[:, :nope_dim].mT),
+            out_of_latent=Dense(by_head[:, nope_dim:]),
             out=linears(module.o_proj),
             scale=module.scaling,
             interleaved=bool(self.config.rope_interleave),
@@ -120,12 +128,20 @@ class DeepseekV3(LlamaLike):
         if not hasattr(block.mlp, "experts"):
             return super().mlp(block)
         gate = self.part(self.part(block.mlp, "MoE").gate, "TopkRouter")
-        weighting = bool(gate.norm_topk_prob), float(gate.routed_scaling_factor), gate.e_score_correction_bias
-        router = Router(Dense(gate.weight), gate.top_k, "sigmoid", *weighting, gate.num_group, gate.topk_group)
+        router = Router(
+            weight=Dense(gate.weight),
+            top_k=gate.top_k,
+            scoring="sigmoid",
+            normalise=bool(gate.norm_topk_prob),
+            scale=float(gate.routed_scaling_factor),
+            bias=gate.e_score_correction_bias,
+            groups=gate.num_group,
+            kept_groups=gate.topk_group,
+        )
         if gate.top_k * gate.num_group > gate.topk_group * len(gate.weight):
             raise Unsupported("the router picks more experts than its kept groups have")
         shared = self.gated_mlp(block.mlp.shared_experts)
-        return mixture_of(self, router, block.mlp.experts, shared if len(shared.up.weights[0].matrix) else None)
+        return mixture_of(self, router, block.mlp.experts, None if _is_empty(shared) else shared)
 
 
 @register("GptOssForCausalLM")
@@ -140,9 +156,13 @@ class GptOss(Qwen2):
         module = self.part(block.mlp, "MLP")
         gate, experts = self.part(module.router, "TopKRouter"), module.experts
         _check_experts(self, experts, has_bias=True, is_transposed=True)
-        up, down = ((self._stack(experts, name),) for name in ("gate_up_proj", "down_proj"))
-        router = Router(Dense(gate.weight, gate.bias), gate.top_k)
-        return Mixture(router, up, down, "silu", clamp=(float(experts.alpha), float(experts.limit)))
+        return Mixture(
+            router=Router(Dense(gate.weight, gate.bias), gate.top_k),
+            up=(self._stack(experts, "gate_up_proj"),),
+            down=(self._stack(experts, "down_proj"),),
+            activation="silu",
+            clamp=(float(experts.alpha), float(experts.limit)),
+        )
 
     def _stack(self, experts: Any, name: str) -> Dense | Mxfp4:
         bias = getattr(experts, f"{name}_bias")

@@ -32,7 +32,8 @@ class Multimodal(Description):
     def decoder(self) -> Decoder:
         outer = expect(self.model.model, type(self.model).__name__.replace("ForConditionalGeneration", "Model"))
         body = getattr(outer, self.inner)
-        if (reader := self.readers.get(name := type(body).__name__)) is None or not is_stock(body, name):
+        name = type(body).__name__
+        if (reader := self.readers.get(name)) is None or not is_stock(body, name):
             raise Unsupported(f"its language model, a {name}, is not a built-in architecture")
         if body.config is not self.config.get_text_config():
             raise Unsupported("its language model has another config than its text_config")
@@ -46,13 +47,13 @@ def multimodal_description(model: Any) -> type[Multimodal] | None:
     return description if issubclass(description, Multimodal) else None
 
 
-def _seeing_ahead(decoder: Decoder, everywhere: bool) -> Decoder:
-    """Let an image's tokens see each other both ways: in every layer, or only in those with a window."""
-    layers = [
-        layer._replace(attention=a._replace(sees_ahead=everywhere or a.window > 0))
-        for layer in decoder.layers
-        if isinstance(a := layer.attention, Attention)
-    ]
+def _with_bidirectional_images(decoder: Decoder, in_all_layers: bool) -> Decoder:
+    """Let an image's tokens see each other both ways: in every layer, or only in the sliding-window layers."""
+    layers = []
+    for layer in decoder.layers:
+        assert isinstance(layer.attention, Attention)
+        attention = layer.attention._replace(sees_ahead=in_all_layers or layer.attention.window > 0)
+        layers.append(layer._replace(attention=attention))
     return decoder._replace(layers=tuple(layers))
 
 
@@ -72,8 +73,8 @@ class Gemma3WithImages(Multimodal):
     token_types, whole_types = "token_type_ids", (1,)
 
     def decoder(self) -> Decoder:
-        decoder = _seeing_ahead(super().decoder(), everywhere=True)
-        return decoder._replace(head=decoder.head._replace(cap=None))  # which this class's own code leaves out
+        decoder = _with_bidirectional_images(super().decoder(), in_all_layers=True)
+        return decoder._replace(head=decoder.head._replace(cap=None))  # transformers' class applies no cap
 
 
 @register("Gemma4ForConditionalGeneration")
@@ -84,13 +85,16 @@ class Gemma4WithImages(Multimodal):
     whole_types = 1, 2
 
     def decoder(self) -> Decoder:
-        decoder, config, text = super().decoder(), self.config, self.config.get_text_config()
-        marks = config.image_token_id, config.video_token_id, config.audio_token_id
-        replaced = tuple((id_, text.pad_token_id) for id_ in marks if id_ is not None)
+        decoder, text_config = super().decoder(), self.config.get_text_config()
+        placeholders = self.config.image_token_id, self.config.video_token_id, self.config.audio_token_id
+        replaced = tuple((id_, text_config.pad_token_id) for id_ in placeholders if id_ is not None)
         decoder = decoder._replace(embedding=decoder.embedding._replace(replaced=replaced))
-        if (own := decoder.per_layer) is not None:
-            decoder = decoder._replace(per_layer=own._replace(embedding=own.embedding._replace(replaced=replaced)))
-        return _seeing_ahead(decoder, everywhere=False) if text.use_bidirectional_attention == "vision" else decoder
+        if decoder.per_layer is not None:
+            embedding = decoder.per_layer.embedding._replace(replaced=replaced)
+            decoder = decoder._replace(per_layer=decoder.per_layer._replace(embedding=embedding))
+        if text_config.use_bidirectional_attention == "vision":
+            return _with_bidirectional_images(decoder, in_all_layers=False)
+        return decoder
 
 
 class _Qwen2Text(Qwen2):
@@ -104,11 +108,21 @@ class _Qwen3Text(Qwen3Moe):
         return 0
 
 
-@register(*(f"Qwen{name}ForConditionalGeneration" for name in ("2VL", "2_5_VL", "3VL", "3VLMoe", "3_5", "3_5Moe")))
+@register(
+    "Qwen2VLForConditionalGeneration",
+    "Qwen2_5_VLForConditionalGeneration",
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+)
 class QwenWithImages(Multimodal):
     summary = "Qwen-VL and Qwen3.5, with images and video in multimodal RoPE"
     readers: ClassVar = {
-        **dict.fromkeys(("Qwen2VLTextModel", "Qwen2_5_VLTextModel"), _Qwen2Text),
-        **dict.fromkeys(("Qwen3VLTextModel", "Qwen3VLMoeTextModel"), _Qwen3Text),
-        **dict.fromkeys(("Qwen3_5TextModel", "Qwen3_5MoeTextModel"), Qwen35),
+        "Qwen2VLTextModel": _Qwen2Text,
+        "Qwen2_5_VLTextModel": _Qwen2Text,
+        "Qwen3VLTextModel": _Qwen3Text,
+        "Qwen3VLMoeTextModel": _Qwen3Text,
+        "Qwen3_5TextModel": Qwen35,
+        "Qwen3_5MoeTextModel": Qwen35,
     }

@@ -16,10 +16,9 @@ def axes_of(rotary: Any) -> tuple[int, ...]:
     if not hasattr(rotary, "mrope_section"):
         return ()
     pairs = len(rotary.inv_freq)
+    probe = torch.arange(3, device="cpu").view(3, 1, 1, 1).repeat(1, 1, 1, pairs)  # each angle is its axis's number
     try:
-        axes = rotary.recomposition_frequencies(
-            torch.arange(3, device="cpu")[:, None, None, None].repeat(1, 1, 1, pairs)
-        )
+        axes = rotary.recomposition_frequencies(probe)
     except (AttributeError, RuntimeError):
         raise Unsupported("its multimodal RoPE is not understood") from None
     return tuple(axes.flatten()[:pairs].tolist())
@@ -36,6 +35,6 @@ def long_frequencies(rotary: Any, prefix: str, trained: int) -> Tensor:
 
 @lru_cache(64)
 def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Recordings and prefixes know a tensor by its address, so that must be the same at each reading."""
+    """Cached, because captures and the prefix cache know a tensor by its address."""
     with outside_inference_mode():
         return torch.tensor(values, dtype=dtype, device=device)

@@ -50,7 +50,9 @@ def settings_of(config: Any) -> dict[str, Any]:
         if value and name not in _KNOWN and (name, value) != ("hidden_act", "silu"):
             raise Unsupported(f"the config sets {name} to {value!r}, which is not understood")
     needed = ["n_layer", "n_head", "ffn_hidden_size", "layer_norm_epsilon", "training_seqlen"]
-    for name in needed + ["num_experts_chosen"] * (settings["expert_num"] > 1):
+    if settings["expert_num"] > 1:
+        needed.append("num_experts_chosen")
+    for name in needed:
         if not settings.get(name):
             raise Unsupported(f"the config does not give {name}")
     return {"num_key_value_heads": settings["n_head"]} | settings
@@ -84,21 +86,28 @@ class TeleChat2(Description):
 
     def _rope(self, attention: Any, head_dim: int, device: torch.device) -> Rope:
         """MindFormers measures the multiplier's length by `base_seqlen`, the model's own code by the trained one."""
-        base = float(getattr(getattr(attention, "rotary_emb", None), "base", self._settings.get("rope_theta", 1e4)))
+        rotary = getattr(attention, "rotary_emb", None)
+        base = float(getattr(rotary, "base", self._settings.get("rope_theta", 1e4)))
         trained = self._settings["training_seqlen"]
-        first = self._settings.get("base_seqlen") or trained
-        unit = first if type(self.model).__module__.startswith("graphswitch.") else trained
-        return Rope(
-            _frequencies(base, head_dim, device), 1.0, DynamicScaling("doubling", base, trained, first / trained, unit)
+        base_length = self._settings.get("base_seqlen") or trained
+        is_from_folder = type(self.model).__module__.startswith("graphswitch.")
+        scaling = DynamicScaling(
+            rule="doubling",
+            base=base,
+            trained=trained,
+            factor=base_length / trained,
+            unit=base_length if is_from_folder else trained,
         )
+        return Rope(_frequencies(base, head_dim, device), stretch=scaling)
 
     def _layer(self, block: Any, head_dim: int) -> Layer:
-        own = block.self_attention
+        module = block.self_attention
+        qkv = linears(module.query, module.key_value)
         return Layer(
-            self._norm(block.input_layernorm),
-            Attention(linears(own.query, own.key_value), linears(own.dense), head_dim**-0.5, alternating=True),
-            self._norm(block.post_attention_layernorm),
-            self._mixture(block.mlp) if self._settings["expert_num"] > 1 else _mlp(block.mlp),
+            attention_norm=self._norm(block.input_layernorm),
+            attention=Attention(qkv, linears(module.dense), scale=head_dim**-0.5, alternating=True),
+            mlp_norm=self._norm(block.post_attention_layernorm),
+            mlp=self._mixture(block.mlp) if self._settings["expert_num"] > 1 else _mlp(block.mlp),
         )
 
     def _mixture(self, module: Any) -> Mixture:
@@ -109,18 +118,18 @@ class TeleChat2(Description):
         # The model's own code always normalises. MindFormers either normalises or scales.
         normalise = settings.get("norm_topk_prob", True) and (top_k > 1 or "expert_chosen" in settings)
         router = Router(
-            gate.weights[0],
-            top_k,
-            "sigmoid" if settings.get("use_gating_sigmoid") else "softmax",
-            normalise,
-            1.0 if normalise else float(settings.get("routed_scaling_factor", 1)),
-            module.topk_bias if settings.get("balance_via_topk_bias") else None,
+            weight=gate.weights[0],
+            top_k=top_k,
+            scoring="sigmoid" if settings.get("use_gating_sigmoid") else "softmax",
+            normalise=normalise,
+            scale=1.0 if normalise else float(settings.get("routed_scaling_factor", 1)),
+            bias=module.topk_bias if settings.get("balance_via_topk_bias") else None,
         )
-        up = tuple(_stacked(expert.up.weights[part]) for part in range(2) for expert in experts)
-        down = tuple(_stacked(expert.down.weights[0]) for expert in experts)
-        return Mixture(
-            router, up, down, "silu", _mlp(module.shared_experts) if settings.get("shared_expert_num") else None, 2
-        )
+        gates = tuple(_stacked(expert.up.weights[0]) for expert in experts)
+        ups = tuple(_stacked(expert.up.weights[1]) for expert in experts)
+        downs = tuple(_stacked(expert.down.weights[0]) for expert in experts)
+        shared = _mlp(module.shared_experts) if settings.get("shared_expert_num") else None
+        return Mixture(router, up=gates + ups, down=downs, activation="silu", shared=shared, parts=2)
 
     def _norm(self, module: Any) -> Norm:
         if getattr(module, "bias", None) is not None or isinstance(module, torch.nn.LayerNorm):
@@ -138,6 +147,6 @@ def _stacked(weight: Dense) -> Dense:
 
 @cache
 def _frequencies(base: float, head_dim: int, device: torch.device) -> Tensor:
-    """Kept, so that their address stays the same and captured steps stay valid."""
+    """Cached, so that the tensor's address stays the same and captured steps stay valid."""
     with outside_inference_mode():
         return (1 / base ** (torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim)).to(device)
