@@ -17,7 +17,7 @@ from graphswitch import ops
 from graphswitch.calibration import folder as folder_module
 from graphswitch.calibration import text
 from graphswitch.calibration.divergence import all_logits
-from graphswitch.calibration.rounding import Hessian, rounded
+from graphswitch.calibration.gptq import Hessian, quantise_matrix
 from graphswitch.cli import app
 
 [IDS] = tiny.ids(24)
@@ -49,13 +49,13 @@ def test_feedback_cuts_the_error_of_a_layers_outputs_and_its_scales_are_exact_in
     generator = torch.Generator().manual_seed(0)
     matrix, mixing = torch.randn(40, 160, generator=generator) * 1e-3, torch.randn(160, 160, generator=generator)
     seen, unseen = (torch.randn(2, 20_000, 160, generator=generator) * torch.logspace(0, -2, 160)) @ mixing
-    nearest, fed = rounded(matrix, 4), rounded(matrix, 4, Hessian.of(seen))
+    nearest, fed = quantise_matrix(matrix, 4), quantise_matrix(matrix, 4, Hessian.of(seen))
     errors = [(unseen @ (each.values() - matrix).T).square().mean() for each in (nearest, fed)]
     assert errors[1] < 0.3 * errors[0]
     assert torch.equal(fed.scales.half().bfloat16(), fed.scales)
     assert (fed.codes.min(), fed.codes.max()) == (-8, 7)
-    assert not rounded(matrix * 0, 4, Hessian.of(seen * 0)).values().any()
-    amended, exact = rounded(matrix, 4, Hessian.of(seen * 0.9, seen)), unseen @ matrix.T
+    assert not quantise_matrix(matrix * 0, 4, Hessian.of(seen * 0)).values().any()
+    amended, exact = quantise_matrix(matrix, 4, Hessian.of(seen * 0.9, seen)), unseen @ matrix.T
     assert (0.9 * unseen @ amended.values().T - exact).norm() < 0.8 * (0.9 * unseen @ fed.values().T - exact).norm()
 
 

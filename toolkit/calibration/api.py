@@ -1,6 +1,7 @@
 """`gs.quantize`."""
 
 import os
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from graphswitch.switch import scopes
 
 from . import destination, folder, text
 from .divergence import mean_divergence
+from .gptq import quantise_matrix
 from .layers import Calibration, chosen_weights
-from .rounding import Rounded, rounded
 
 
 class Quantized(NamedTuple):
@@ -65,20 +66,21 @@ def quantize(
         raise ValueError(f"the calibration text has over {text.MAX_CHARACTERS:,} characters; give a part of it")
     path = Path(output).expanduser().resolve()
     destination.check_output(path, Path(model), checks.flag("overwrite", overwrite))
-    no_outer_scope = scopes.opened(scopes.Options("stock"), None)  # whose `quantize` would round the original
+    no_outer_scope = scopes.opened(scopes.Options("stock"), None)  # its `quantize` would change the original
     with (
         no_outer_scope,
         outside_inference_mode(),
         torch.no_grad(),
-        destination.staging(path, Path(model), overwrite) as partial,
+        destination.staging(path, Path(model), overwrite) as staged,
     ):
         original, tokenizer = _load(model), load_tokenizer(model)
-        held_out = _write(partial, original, tokenizer, bits, calibration, checks.flag("progress", progress))
+        held_out = _write(staged, original, tokenizer, bits, calibration, checks.flag("progress", progress))
         if multimodal_description(original) is not None:
-            transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False).save_pretrained(partial)
-        divergence = mean_divergence(original, partial, held_out)
-        size = sum(file.stat().st_size for file in partial.glob("*.safetensors"))
-    return Quantized(path, size, sum(w.nbytes for w in original.parameters()), divergence, held_out[:, 1:].numel())
+            transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False).save_pretrained(staged)
+        divergence = mean_divergence(original, staged, held_out)
+        size = sum(file.stat().st_size for file in staged.glob("*.safetensors"))
+    original_size = sum(weight.nbytes for weight in original.parameters())
+    return Quantized(path, size, original_size, divergence, tokens=held_out[:, 1:].numel())
 
 
 def _load(name: str | os.PathLike[str]) -> Any:
@@ -90,28 +92,28 @@ def _load(name: str | os.PathLike[str]) -> Any:
     return load_model(name)
 
 
-def _write(to: Path, model: Any, tokenizer: Any, bits: int, given: str | None, progress: bool) -> Tensor:
-    """Returns rows of text that it has not calibrated on."""
+def _write(to: Path, model: Any, tokenizer: Any, bits: int, calibration: str | None, progress: bool) -> Tensor:
+    """Quantise the model into the folder `to`. Returns the held-out rows of token ids."""
     try:
         decoder = read_model(model)
     except Unsupported as unsupported:
         raise ValueError(
             f"only a model that runs on the built-in decoder can be quantised, and {unsupported}"
         ) from None
-    in_layers, others = chosen_weights(model, decoder)
-    _check_storable(model, in_layers)
+    layer_names, table_names = chosen_weights(model, decoder)
+    _check_storable(model, layer_names)
     length = min(text.LENGTH, decoder.context or text.LENGTH)
-    if given is None:
+    if calibration is None:
         with Engine(model, tokenizer, mode="replay", prefix_cache=False) as engine:
             rows, held_out = text.split(text.sampled_rows(engine, decoder.vocab, length, progress))
     else:
-        rows, held_out = text.split(text.rows_of(given, tokenizer, length))
-    layers, tables = Calibration(model, in_layers, bits).run(rows, progress), dict[Tensor, Rounded]()
-    for weight in dict.fromkeys(map(model.get_parameter, others)):
-        tables[weight] = rounded(weight, 8)
+        rows, held_out = text.split(text.rows_of(calibration, tokenizer, length))
+    layers = Calibration(model, layer_names, bits).run(rows, progress)
+    quantise_table = cache(partial(quantise_matrix, bits=8))  # tied weights are quantised once
+    tables = {name: quantise_table(model.get_parameter(name)) for name in table_names}
     if tokenizer is not None:
         tokenizer.save_pretrained(to)
-    folder.save(to, model, layers, {name: tables[model.get_parameter(name)] for name in others})
+    folder.save(to, model, layers, tables)
     return held_out
 
 

@@ -19,7 +19,7 @@ def check_output(output: Path, model: Path, overwrite: bool) -> None:
         return
     if not output.is_dir():
         raise ValueError(f"{output} is a file; name a folder")
-    if all(path.match(".*.partial") for path in output.iterdir()):  # which killed runs have left
+    if all(path.match(".*.partial") for path in output.iterdir()):  # left by runs that were killed
         return
     if model.exists() and model.resolve().is_relative_to(output):
         raise ValueError(f"{output} holds the original model; name another folder")
@@ -33,7 +33,7 @@ def check_output(output: Path, model: Path, overwrite: bool) -> None:
 def staging(output: Path, model: Path, overwrite: bool) -> Iterator[Path]:
     """A hidden folder to write into. If the block succeeds, its files become the output's.
 
-    It lies inside an output that exists, and so is as private as that.
+    If the output exists, the hidden folder lies inside it, and so is just as private.
     """
     staged = (output if output.exists() else output.parent) / f".{output.name}.{secrets.token_hex(4)}.partial"
     staged.mkdir(parents=True)

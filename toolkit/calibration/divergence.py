@@ -21,6 +21,10 @@ def all_logits(engine: Engine, ids: list[int]) -> Tensor:
 
 def mean_divergence(original: Any, saved: Path, rows: Tensor) -> float:
     """The KL divergence of the saved model from the original, in nats a token."""
+    divergences = []
     with Engine(original, mode="eager") as before, Engine(saved, mode="eager", device="cpu") as after:
-        pairs = ([all_logits(engine, ids[:-1]).log_softmax(1) for engine in (before, after)] for ids in rows.tolist())
-        return float(torch.stack([(p.exp() * (p - q)).sum(1).mean() for p, q in pairs]).mean())
+        for ids in rows.tolist():
+            log_p = all_logits(before, ids[:-1]).log_softmax(1)
+            log_q = all_logits(after, ids[:-1]).log_softmax(1)
+            divergences.append((log_p.exp() * (log_p - log_q)).sum(1).mean())
+    return float(torch.stack(divergences).mean())

@@ -15,7 +15,7 @@ from graphswitch.checkpoints.files import WEIGHTS_FILE
 from graphswitch.models import internals
 from graphswitch.ops.affine import GROUP
 
-from .rounding import Rounded
+from .gptq import QuantisedMatrix
 
 
 def by_stored_key(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -24,42 +24,58 @@ def by_stored_key(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return stored
 
 
-def save(folder: Path, model: Any, layers: Mapping[str, Rounded], tables: Mapping[str, Rounded]) -> None:
-    """Tables are plain bytes and are not packed, since transformers can only tie and initialise a `weight`."""
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in layers and name not in tables}
-    for owner in (name.removesuffix(".weight") for name in tables):  # compressed-tensors expects all of its buffers
-        state |= dict(model.get_submodule(owner).named_buffers(owner))
-    tied = model.all_tied_weights_keys
-    tensors = by_stored_key(model, {name: tensor for name, tensor in state.items() if name not in tied})
-    for key, codes in by_stored_key(model, {name: each.codes for name, each in layers.items()}).items():
-        tensors |= {f"{key}_packed": _packed(codes, _bits(layers)), f"{key}_shape": torch.tensor(codes.shape)}
-    tensors |= by_stored_key(model, {name: each.codes for name, each in tables.items() if name not in tied})
-    for key, scales in by_stored_key(model, {name: each.scales for name, each in {**layers, **tables}.items()}).items():
-        # Older transformers squeezes the scales of an expert that has one group.
-        tensors[f"{key}_scale"] = scales.to(model.dtype, copy=True).reshape(len(scales), -1)
+def save(
+    folder: Path, model: Any, layers: Mapping[str, QuantisedMatrix], tables: Mapping[str, QuantisedMatrix]
+) -> None:
+    """`tables` are the embeddings and the output layer."""
+    tensors = {key: tensor.contiguous() for key, tensor in _stored_tensors(model, layers, tables).items()}
     try:
-        save_file({key: each.contiguous() for key, each in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
+        save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(f"cannot write the weights ({error})") from None
     (folder / WEIGHTS_FILE).chmod(folder.stat().st_mode & 0o666)
     model.generation_config.to_json_file(folder / "generation_config.json")
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.quantization_config = _description(model, layers, tables)
-    config.save_pretrained(folder)  # last, since nothing opens a folder without it
+    config.quantization_config = _quantization_config(model, layers, tables)
+    config.save_pretrained(folder)  # last, since nothing opens a folder without a config
 
 
-def _bits(weights: Mapping[str, Rounded]) -> int:
+def _stored_tensors(
+    model: Any, layers: Mapping[str, QuantisedMatrix], tables: Mapping[str, QuantisedMatrix]
+) -> dict[str, Tensor]:
+    """Tables are plain bytes and are not packed, since transformers can only tie and initialise a `weight`."""
+    quantised, tied = {**layers, **tables}, model.all_tied_weights_keys
+    plain = {name: tensor for name, tensor in model.state_dict().items() if name not in quantised}
+    for name in tables:  # compressed-tensors expects all of a quantised module's buffers
+        path = name.removesuffix(".weight")
+        plain |= dict(model.get_submodule(path).named_buffers(path))
+    tensors = by_stored_key(model, {name: tensor for name, tensor in plain.items() if name not in tied})
+    for key, codes in by_stored_key(model, {name: layer.codes for name, layer in layers.items()}).items():
+        tensors[f"{key}_packed"] = _packed(codes, _bits(layers))
+        tensors[f"{key}_shape"] = torch.tensor(codes.shape)
+    tensors |= by_stored_key(model, {name: table.codes for name, table in tables.items() if name not in tied})
+    for key, scales in by_stored_key(model, {name: weight.scales for name, weight in quantised.items()}).items():
+        # Older transformers squeezes the scales of an expert that has one group.
+        tensors[f"{key}_scale"] = scales.to(model.dtype, copy=True).reshape(len(scales), -1)
+    return tensors
+
+
+def _bits(weights: Mapping[str, QuantisedMatrix]) -> int:
     return next(iter(weights.values())).bits
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
-    stored: Tensor = codes.contiguous().view(torch.uint8) + 2 ** (bits - 1)
-    return (stored if bits == 8 else stored[:, 0::2] | stored[:, 1::2] << 4).view(torch.int32)
+    unsigned: Tensor = codes.contiguous().view(torch.uint8) + 2 ** (bits - 1)
+    if bits == 4:
+        unsigned = unsigned[:, 0::2] | (unsigned[:, 1::2] << 4)
+    return unsigned.view(torch.int32)
 
 
-def _description(model: Any, layers: Mapping[str, Rounded], tables: Mapping[str, Rounded]) -> dict[str, Any]:
-    def group(targets: list[str], weights: Mapping[str, Rounded], layout: str) -> dict[str, Any]:
+def _quantization_config(
+    model: Any, layers: Mapping[str, QuantisedMatrix], tables: Mapping[str, QuantisedMatrix]
+) -> dict[str, Any]:
+    def group(targets: list[str], weights: Mapping[str, QuantisedMatrix], layout: str) -> dict[str, Any]:
         scheme = {
             "num_bits": _bits(weights),
             "type": "int",
@@ -70,12 +86,13 @@ def _description(model: Any, layers: Mapping[str, Rounded], tables: Mapping[str,
         return {"targets": targets, "weights": scheme, "format": layout}
 
     def pattern_for(name: str) -> str:
-        """In a checkpoint, a stack of experts is so many linear layers."""
+        """A regex for this weight's module in any layer. In a checkpoint, each expert is a module of its own."""
         owner, _, last = re.escape(name).rpartition(r"\.")
         in_any_layer = re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", owner)
         return in_any_layer if last == "weight" else in_any_layer + r"\.\d+\.\w+"
 
-    pattern, owners = "|".join(dict.fromkeys(map(pattern_for, layers))), {name.rpartition(".")[0] for name in layers}
+    pattern = "|".join(dict.fromkeys(map(pattern_for, layers)))
+    owners = {name.rpartition(".")[0] for name in layers}
     groups = {"layers": group([f"re:({pattern})$"], layers, "pack-quantized")}
     if tables:
         groups["tables"] = group([name.removesuffix(".weight") for name in tables], tables, "naive-quantized")

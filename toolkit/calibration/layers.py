@@ -1,7 +1,7 @@
-"""Rounds a model in one pass of the calibration text, each layer as the text reaches it.
+"""Quantises a model in one pass of the calibration text, each layer as the text reaches it.
 
-The batch has the text twice. Its first half goes through the original weights, and its second through the rounded ones.
-So a layer is fitted to give the original's outputs from the inputs that it will really get.
+The batch has the text twice. Its first half goes through the original weights, and its second through the quantised
+ones. So a layer is fitted to give the original's outputs from the inputs that it will really get.
 """
 
 from collections.abc import Iterator
@@ -17,85 +17,107 @@ from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.parts import Decoder, Embedding, Linear, Mixture
 from graphswitch.ops.affine import GROUP
 
-from .rounding import Hessian, Rounded, rounded
+from .gptq import Hessian, QuantisedMatrix, quantise_matrix
 
-_PRIOR_TOKENS = 64  # how much the inputs of all experts count for in each one's, which may have had none of its own
+_PRIOR_TOKENS = 64  # the weight of all experts' inputs in one expert's Hessian, since an expert may get no token
 
 
 def chosen_weights(model: nn.Module, decoder: Decoder) -> tuple[list[str], list[str]]:
     """The names of the layers' matrices, and of the embeddings and the output layer. Each must have whole groups."""
 
     def names(part: Any) -> list[str]:
-        memory = {tensor.untyped_storage() for tensor in _matrices_in(part)}
-        weights = model.named_parameters(remove_duplicate=False)
-        return [name for name, w in weights if w.untyped_storage() in memory and w.shape[-1] % GROUP == 0]
+        storages = {tensor.untyped_storage() for tensor in _matrices_in(part)}
+        return [
+            name
+            for name, weight in model.named_parameters(remove_duplicate=False)
+            if weight.untyped_storage() in storages and weight.shape[-1] % GROUP == 0
+        ]
 
     return names(decoder.layers), names(decoder._replace(layers=()))
 
 
 def _matrices_in(part: Any) -> Iterator[Tensor]:
     if isinstance(part, Embedding):
-        yield from [part.table] if isinstance(part.table, Tensor) else []
-    elif isinstance(part, tuple):
-        weights = part.weights if isinstance(part, Linear) else part.up + part.down if isinstance(part, Mixture) else ()
-        yield from (weight.matrix for weight in weights)
-        yield from (matrix for each in part for matrix in _matrices_in(each))
+        if isinstance(part.table, Tensor):
+            yield part.table
+        return
+    if isinstance(part, Linear):
+        yield from (weight.matrix for weight in part.weights)
+    elif isinstance(part, Mixture):
+        yield from (weight.matrix for weight in part.up + part.down)
+    if isinstance(part, tuple):
+        for field in part:
+            yield from _matrices_in(field)
 
 
 class Calibration:
-    """It works on a shallow copy, so the model stays as it is."""
+    """Replaces the layers' `forward` in a shallow copy, so the model stays as it is."""
 
     def __init__(self, model: Any, names: list[str], bits: int) -> None:
         self._model_copy, self._names, self._bits = shallow_copy(model), names, bits
-        self._done: dict[str, Rounded] = {}
-        self._last: tuple[Tensor, Hessian] | None = None  # queries, keys and values have one input, as gate and up do
-        for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
-            module = self._model_copy.get_submodule(owner)
-            module.forward = partial(self._linear if isinstance(module, nn.Linear) else self._experts, owner, module)
+        self._quantised: dict[str, QuantisedMatrix] = {}
+        # Queries, keys and values have one input, and so one Hessian, as gate and up do.
+        self._last_input: Tensor | None = None
+        self._last_hessian: Hessian | None = None
+        for path in dict.fromkeys(name.rpartition(".")[0] for name in names):
+            module = self._model_copy.get_submodule(path)
+            module.forward = partial(self._linear if isinstance(module, nn.Linear) else self._experts, path, module)
 
-    def run(self, ids: Tensor, shows_progress: bool) -> dict[str, Rounded]:
-        with tqdm(total=len(self._names), desc="Rounding", unit="matrix", disable=not shows_progress) as self._bar:
+    def run(self, ids: Tensor, shows_progress: bool) -> dict[str, QuantisedMatrix]:
+        self._bar = tqdm(total=len(self._names), desc="Rounding", unit="matrix", disable=not shows_progress)
+        with self._bar:
             self._model_copy(input_ids=ids.repeat(2, 1), use_cache=False, logits_to_keep=1)
-        for name in (name for name in self._names if name not in self._done):  # its own code took another way to it
-            self._done[name] = rounded(self._model_copy.get_parameter(name), self._bits)
-        return self._done
+        for name in self._names:
+            if name not in self._quantised:  # the model's code has used the weight without calling its module
+                self._quantised[name] = quantise_matrix(self._model_copy.get_parameter(name), self._bits)
+        return self._quantised
 
-    def _linear(self, owner: str, module: Any, x: Tensor) -> Tensor:
-        name, (exact, lossy) = f"{owner}.weight", x.float().flatten(0, -2).chunk(2)
-        if name not in self._done:
-            if self._last is None or self._last[0] is not x:
-                self._last = x, Hessian.of(lossy, exact)
-            self._done[name] = rounded(module.weight, self._bits, self._last[1])
+    def _linear(self, path: str, module: Any, x: Tensor) -> Tensor:
+        name = f"{path}.weight"
+        exact, lossy = x.float().flatten(0, -2).chunk(2)
+        if name not in self._quantised:
+            if x is not self._last_input:
+                self._last_input, self._last_hessian = x, Hessian.of(lossy, exact)
+            self._quantised[name] = quantise_matrix(module.weight, self._bits, self._last_hessian)
             self._bar.update()
-        bias, weights = None if module.bias is None else module.bias.float(), (module.weight, self._done[name].values())
-        halves = (functional.linear(half, w.float(), bias) for half, w in zip((exact, lossy), weights, strict=True))
-        return torch.cat([half.to(x.dtype) for half in halves]).view(*x.shape[:-1], -1)
+        bias = None if module.bias is None else module.bias.float()
+        exact_out = functional.linear(exact, module.weight.float(), bias).to(x.dtype)
+        lossy_out = functional.linear(lossy, self._quantised[name].values(), bias).to(x.dtype)
+        return torch.cat([exact_out, lossy_out]).view(*x.shape[:-1], -1)
 
-    def _experts(self, owner: str, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """The two halves may choose different experts, so nothing that is lost is made up for here."""
-        halves = zip((False, True), x.chunk(2), chosen.chunk(2), weights.chunk(2), strict=True)
-        return torch.cat([self._routed(owner, module, *half) for half in halves])
+    def _experts(self, path: str, module: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """The two halves may choose different experts, so experts do not compensate for earlier layers' error."""
+        exact, lossy = zip(x.chunk(2), chosen.chunk(2), weights.chunk(2), strict=True)
+        return torch.cat(
+            [self._routed(path, module, *exact, is_lossy=False), self._routed(path, module, *lossy, is_lossy=True)]
+        )
 
-    def _routed(self, owner: str, module: Any, is_lossy: bool, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def _routed(self, path: str, module: Any, x: Tensor, chosen: Tensor, weights: Tensor, is_lossy: bool) -> Tensor:
         routes = [torch.where(chosen == expert) for expert in range(len(module.down_proj))]
-        inner = self._stack(f"{owner}.gate_up_proj", is_lossy, [x[tokens].float() for tokens, _ in routes])
-        outputs = self._stack(f"{owner}.down_proj", is_lossy, list(map(module._apply_gate, inner)))
+        inner = self._stack(f"{path}.gate_up_proj", [x[tokens].float() for tokens, _ in routes], is_lossy)
+        outputs = self._stack(f"{path}.down_proj", list(map(module._apply_gate, inner)), is_lossy)
         total = torch.zeros(x.shape)
         for (tokens, choices), output in zip(routes, outputs, strict=True):
             total.index_add_(0, tokens, output * weights[tokens, choices, None])
         return total.to(x.dtype)
 
-    def _stack(self, name: str, is_lossy: bool, inputs: list[Tensor]) -> list[Tensor]:
+    def _stack(self, name: str, inputs: list[Tensor], is_lossy: bool) -> list[Tensor]:
         """Each expert's outputs for its own inputs."""
-        stack, every = self._model_copy.get_parameter(name), torch.cat(inputs)
+        stack = self._model_copy.get_parameter(name)
         if not is_lossy or name not in self._names:
             return [x @ matrix.float().T for x, matrix in zip(inputs, stack, strict=True)]
-        prior = every.T @ every * (_PRIOR_TOKENS / len(every))
+        all_inputs = torch.cat(inputs)
+        prior = all_inputs.T @ all_inputs * (_PRIOR_TOKENS / len(all_inputs))
         if name.endswith("down_proj"):  # each expert's inner dims have meanings of their own
             prior = prior.diagonal().mean() * torch.eye(len(prior))
-        each = [rounded(w, self._bits, Hessian.of(x, prior=prior)) for x, w in zip(inputs, stack, strict=True)]
-        self._done[name] = Rounded(
-            torch.stack([r.codes for r in each]), torch.stack([r.scales for r in each]), self._bits
+        experts = [
+            quantise_matrix(matrix, self._bits, Hessian.of(x, prior=prior))
+            for x, matrix in zip(inputs, stack, strict=True)
+        ]
+        self._quantised[name] = QuantisedMatrix(
+            codes=torch.stack([expert.codes for expert in experts]),
+            scales=torch.stack([expert.scales for expert in experts]),
+            bits=self._bits,
         )
         self._bar.update()
-        return [x @ own.values().T for x, own in zip(inputs, each, strict=True)]
+        return [x @ expert.values().T for x, expert in zip(inputs, experts, strict=True)]
