@@ -1,4 +1,4 @@
-"""A conversation's images, as 8-bit RGB. One that is given as a URL and one of Pillow's are read alike."""
+"""A conversation's images, as 8-bit RGB. Data URLs and Pillow's images are read alike."""
 
 import binascii
 import io
@@ -20,7 +20,7 @@ def check_url(where: str, url: str) -> None:
 
 def decode_images(sources: Sequence[Any]) -> list[Any]:
     """The sizes are read from the headers and checked before any pixel is decoded."""
-    with _reading():
+    with _refusing_bad_images():
         images = [_opened(source) if isinstance(source, str) else source for source in sources]
     if sum(image.width * image.height for image in images) > MAX_PIXELS_TOGETHER:
         raise ValueError(f"a conversation's images may have at most {MAX_PIXELS_TOGETHER:,} pixels together")
@@ -31,14 +31,14 @@ def decode_images(sources: Sequence[Any]) -> list[Any]:
     if any(image.mode == "F" or (image.mode == "I" and image.format != "PNG") for image in images):
         raise ValueError("an image has 32 bits a pixel, whose range is unknown; convert it to 8 or 16 bits")
     decoded = []
-    with _reading():
+    with _refusing_bad_images():
         while images:  # each original is freed as soon as it is converted
             decoded.append(_as_rgb(images.pop(0)))
     return decoded
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _refusing_bad_images() -> Iterator[None]:
     from PIL import Image
 
     try:
@@ -70,10 +70,10 @@ def _as_rgb(image: Any) -> Any:
 
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale
-        deep = np.asarray(image)
-        grey = (deep >> 8).astype(np.uint8)
+        sixteen_bit = np.asarray(image)
+        grey = (sixteen_bit >> 8).astype(np.uint8)
         if "transparency" in image.info:
-            grey[deep == image.info["transparency"]] = 255
+            grey[sixteen_bit == image.info["transparency"]] = 255
         image = Image.fromarray(grey)
     if not image.has_transparency_data:
         return image.convert("RGB")

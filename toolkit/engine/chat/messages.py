@@ -12,13 +12,13 @@ from .images import MAX_IMAGES, check_url
 
 MAX_MESSAGES = 8192
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_CARRIED = ("name", "tool_call_id", "reasoning_content")
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
 
 Message = dict[str, Any]
 
 
 def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
-    """Each content becomes a list of parts, in which an image only holds its place. They come second, undecoded."""
+    """The messages, and their undecoded images. Each content becomes a list of parts, with a placeholder per image."""
     images: list[Any] = []
     if not (messages := checks.listed("messages", messages, MAX_MESSAGES)):
         raise ValueError("messages is empty; give at least one")
@@ -30,35 +30,43 @@ def as_text(message: Message) -> Message:
 
 
 def _message(where: str, message: Any, images: list[Any]) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or role not in _ROLES:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or role not in _ROLES:
         raise ValueError(f"{where} needs a role, which is one of {', '.join(_ROLES)}")
     given = {name: value for name, value in message.items() if value is not None and (value != [] or name == "content")}
-    if unknown := sorted(given.keys() - {"role", "content", "tool_calls", *_CARRIED}):
+    if unknown := sorted(given.keys() - {"role", "content", "tool_calls", *_TEXT_FIELDS}):
         raise ValueError(f"{where}.{unknown[0][:64]} is not supported")
     if "content" not in given and role != "assistant":
         raise ValueError(f"{where} has no content")
     content = given.get("content", "")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    listed = checks.listed(f"{where}.content", parts, MAX_MESSAGES)
-    read = {"role": _ROLES[role], "content": _joined([_part(f"{where}.content", part, images) for part in listed])}
-    read |= {name: checks.text(f"{where}.{name}", given[name], checks.LARGEST) for name in _CARRIED if name in given}
-    calls = checks.listed(f"{where}.tool_calls", given.get("tool_calls"), MAX_MESSAGES)
-    return read | ({"tool_calls": [_call(where, call) for call in calls]} if calls else {})
+    parts = checks.listed(f"{where}.content", [_text(content)] if isinstance(content, str) else content, MAX_MESSAGES)
+    result: Message = {
+        "role": _ROLES[role],
+        "content": _joined([_part(f"{where}.content", part, images) for part in parts]),
+    }
+    for name in _TEXT_FIELDS:
+        if name in given:
+            result[name] = checks.text(f"{where}.{name}", given[name], checks.LARGEST)
+    if calls := checks.listed(f"{where}.tool_calls", given.get("tool_calls"), MAX_MESSAGES):
+        result["tool_calls"] = [_call(where, call) for call in calls]
+    return result
 
 
 def _joined(parts: Sequence[Message]) -> list[Message]:
     """Neighbouring texts become lines of one, so that every template reads them alike."""
     joined: list[Message] = []
     for kind, run in groupby(parts, lambda part: part["type"]):
-        alike = list(run)
-        joined += [_text("\n".join(part["text"] for part in alike))] if kind == "text" else alike
+        if kind == "text":
+            joined.append(_text("\n".join(part["text"] for part in run)))
+        else:
+            joined += run
     return joined
 
 
 def _part(where: str, part: Any, images: list[Any]) -> Message:
     match part:
         case {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": text}
+            return _text(text)
         case {"type": "image_url", "image_url": {"url": str(), "detail": "low"}}:
             raise ValueError(f"{where}: an image's detail cannot be low; send a smaller image")
         case {"type": "image_url" | "image"} if len(images) == MAX_IMAGES:
@@ -90,7 +98,7 @@ def _call(where: str, call: Any) -> Message:
 
 
 def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """For a template that knows no tools. It is the form that Hermes and Qwen were trained on."""
+    """Tools, calls and results as plain text in the Hermes format, for a template that knows no tools."""
     result = []
     for message in messages:
         parts, role = list(message["content"]), message["role"]
@@ -102,10 +110,10 @@ def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Mapping[str
     if not tools:
         return result
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    form = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
-    own = result.pop(0)["content"] if result[0]["role"] == "system" else []
-    told = _text(f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n{form}")
-    return [{"role": "system", "content": _joined([*own, told])}, *result]
+    example = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
+    instructions = f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n{example}"
+    system_parts = result.pop(0)["content"] if result[0]["role"] == "system" else []
+    return [{"role": "system", "content": _joined([*system_parts, _text(instructions)])}, *result]
 
 
 def _text(text: str) -> Message:

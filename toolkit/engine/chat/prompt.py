@@ -11,7 +11,7 @@ from graphswitch.engine.prompts import PrivateTokenizer, check_text
 from .images import decode_images
 from .messages import Message, as_text, read_messages, with_tools_in_words
 
-_MAX_VALUES = 2**28
+_MAX_PIXEL_VALUES = 2**28
 _PROBE = re.compile(r"probe\d+ofchat")
 
 
@@ -54,13 +54,13 @@ def chat_prompt(
     template = _template(tokenizer, processor, tools)
     variables = _checked_variables(tokenizer, template, {} if variables is None else variables)
 
-    def render(own: Any, form: _Form, messages: Sequence[Message], tools: Sequence[Any], **options: Any) -> Any:
+    def render(tokenizer: Any, form: _Form, messages: Sequence[Message], tools: Sequence[Any], **options: Any) -> Any:
         if not form.has_own_tools and (tools or any(map(_is_about_tools, messages))):
             messages, tools = with_tools_in_words(messages, tools), ()
         given = list(messages if form.has_parts else map(as_text, messages))
         options |= {"chat_template": template, "add_generation_prompt": True, "tools": list(tools) or None}
         try:
-            return own.apply_chat_template(given, **options, **variables)
+            return tokenizer.apply_chat_template(given, **options, **variables)
         except MemoryError:
             raise
         except Exception as error:  # a template may raise anything
@@ -76,15 +76,15 @@ def chat_prompt(
     _refuse_control_tokens(tokenizer, [messages, tools, variables], can_escape, bool(images))
     if processor is not None:
         process = partial(processor, add_special_tokens=False, return_tensors="pt")
-        images, alone = decode_images(images), as_string(form, [{"role": "user", "content": [{"type": "image"}]}], ())
+        images = decode_images(images)
+        one_image_text = as_string(form, [{"role": "user", "content": [{"type": "image"}]}], ())
         if len(images) > 1:
-            _check_images_fit(
-                (process(text=[alone], images=[[image]]) for image in images), encoder.count(alone), context
-            )
+            each_alone = (process(text=[one_image_text], images=[[image]]) for image in images)
+            _check_images_fit(each_alone, encoder.count(one_image_text), context)
         return ChatPrompt(process(text=[text], images=[images]), template, form.has_own_tools)
     options = {"sanitize_control_tokens": True} if can_escape else {}
-    with encoder.borrowed(text) as own:
-        ids = render(own, form, messages, tools, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
+    with encoder.borrowed(text) as borrowed:
+        ids = render(borrowed, form, messages, tools, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
     return ChatPrompt(ids, template, form.has_own_tools)
 
 
@@ -98,27 +98,29 @@ def _check_images_fit(each_alone: Iterable[Any], tokens_around: int, context: in
             raise ValueError(
                 f"the images have over {tokens:,} tokens but the model's context is {context:,}; send fewer"
             )
-        if values > _MAX_VALUES:
-            raise ValueError(f"the model's processor makes over {_MAX_VALUES:,} values of these images; send fewer")
+        if values > _MAX_PIXEL_VALUES:
+            raise ValueError(
+                f"the model's processor makes over {_MAX_PIXEL_VALUES:,} values of these images; send fewer"
+            )
 
 
 def _template(tokenizer: Any, processor: Any, tools: Sequence[Any]) -> str:
-    if own := getattr(processor, "chat_template", None):
-        return str(own)
+    if template := getattr(processor, "chat_template", None):
+        return str(template)
     if tokenizer.chat_template is None:
         raise ValueError("the tokenizer has no chat template; give the prompt as text")
     return str(tokenizer.get_chat_template(tools=list(tools) or None))
 
 
 def _checked_variables(tokenizer: Any, template: str, given: Any) -> dict[str, Any]:
-    """None may be named as an argument of `apply_chat_template`, through which a caller could swap the template."""
+    """No variable may have the name of an argument of `apply_chat_template`, or a caller could swap the template."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise TypeError("chat_template_kwargs must map names to values")
     taken = {*_arguments_of(type(tokenizer).apply_chat_template), "messages", "conversations"}
     if reserved := sorted(given.keys() & taken):
         raise ValueError(f"chat_template_kwargs may not set {reserved[0]}")
     unused = given.keys() - set(re.findall(r"\w+", template)) if given else set()
-    if given.get("enable_thinking") is False and "think" not in template.lower():  # which holds already
+    if given.get("enable_thinking") is False and "think" not in template.lower():  # the model never thinks
         unused.discard("enable_thinking")
     if unused:
         raise ValueError(f"{min(unused)[:64]} is not supported by this model's chat template; leave it out")
@@ -145,7 +147,8 @@ def _form_that_keeps_all(
     markers: dict[str, str] = {}
 
     def marker(what: str) -> str:
-        markers[name := f"probe{len(markers)}ofchat"] = what
+        name = f"probe{len(markers)}ofchat"
+        markers[name] = what
         return name
 
     def renamed(entry: Mapping[str, Any], what: str) -> Message:
@@ -164,20 +167,27 @@ def _form_that_keeps_all(
     tool_probes = [renamed(tool, "the tools") for tool in tools]
 
     problems = []
-    for has_own_tools in (True, False) if "tools" in template else (False,):
-        for has_parts in (True,) if has_images else (False, True):
-            try:
-                text = render(form := _Form(has_own_tools, has_parts), probes, tool_probes)
-            except ValueError as error:
-                problems.append(str(error))
-                continue
-            kept = set(_PROBE.findall(text))
-            if not (lost := [what for name, what in markers.items() if name not in kept]):
-                if not has_parts or "'type': 'text'" not in text:  # or else it has printed the list
-                    return form
-                lost = ["a content's parts"]
-            problems.append(f"the chat template has no place for {lost[0]}")
+    for form in _candidate_forms(template, has_images):
+        try:
+            text = render(form, probes, tool_probes)
+        except ValueError as error:
+            problems.append(str(error))
+            continue
+        kept = set(_PROBE.findall(text))
+        lost = [what for name, what in markers.items() if name not in kept]
+        if form.has_parts and "'type': 'text'" in text:  # the template has printed the list itself
+            lost.append("a content's parts")
+        if not lost:
+            return form
+        problems.append(f"the chat template has no place for {lost[0]}")
     raise ValueError(problems[0])
+
+
+def _candidate_forms(template: str, has_images: bool) -> list[_Form]:
+    """The best is first."""
+    own_tools = [True, False] if "tools" in template else [False]
+    parts = [True] if has_images else [False, True]
+    return [_Form(has_own_tools, has_parts) for has_own_tools in own_tools for has_parts in parts]
 
 
 def _can_escape_control_tokens(tokenizer: Any) -> bool:
@@ -199,7 +209,7 @@ def _refuse_control_tokens(tokenizer: Any, given: Any, can_escape: bool, has_ima
 
 
 def _strings_in(value: Any) -> Iterator[tuple[str, bool]]:
-    """Each comes with whether it is a key."""
+    """Each string in nested dicts and lists, and whether it is a key."""
     if isinstance(value, str):
         yield value, False
     elif isinstance(value, Mapping):

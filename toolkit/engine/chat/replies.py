@@ -45,8 +45,8 @@ class ReplyReader:
 
     def __init__(self, parser: Any, tools: Tools) -> None:
         self.whole, self._parser, self._tools = Reply(), parser, tools
-        self._unread = ""  # of a call
-        self._trims = False  # the white space between the reasoning and the answer
+        self._call_text = ""  # the text of a tool call that has not ended yet
+        self._strips_leading_space = False  # after reasoning or a call, until the answer begins
 
     def read(self, piece: Piece) -> Reply:
         part, is_last = Reply(piece=piece), piece.finish_reason is not None
@@ -54,48 +54,58 @@ class ReplyReader:
             self._add_text(part, piece.text)
         else:
             self._parse(part, piece.text, is_last)
-        if is_last and self._unread and not (self._tools.is_required and self._add_call(part, self._unread)):
-            part.content += self._unread
-        whole = self.whole
-        whole.content, whole.reasoning = whole.content + part.content, whole.reasoning + part.reasoning
-        has_called = piece.finish_reason == "stop" and whole.tool_calls
-        part.finish_reason = whole.finish_reason = "tool_calls" if has_called else piece.finish_reason
+        if is_last and self._call_text:
+            is_call = self._tools.is_required and self._add_call(part, self._call_text)
+            if not is_call:
+                part.content += self._call_text
+        self.whole.content += part.content
+        self.whole.reasoning += part.reasoning
+        has_called = piece.finish_reason == "stop" and self.whole.tool_calls
+        part.finish_reason = self.whole.finish_reason = "tool_calls" if has_called else piece.finish_reason
         return part
 
     def _parse(self, part: Reply, text: str, is_last: bool) -> None:
         try:
-            self._follow(part, self._parser.feed(text))
+            self._add_events(part, self._parser.feed(text))
             text = ""
-            self._follow(part, self._parser.finalize()[1] if is_last else ())
-        except (ValueError, TypeError, KeyError, RecursionError, SyntaxError):  # its parsers each have their own
-            part.content += self._unread + text
-            self._parser, self._unread = None, ""
+            if is_last:
+                _, events = self._parser.finalize()
+                self._add_events(part, events)
+        except (ValueError, TypeError, KeyError, RecursionError, SyntaxError):  # each format raises its own
+            part.content += self._call_text + text
+            self._parser, self._call_text = None, ""
 
-    def _follow(self, part: Reply, events: Iterable[Mapping[str, Any]]) -> None:
+    def _add_events(self, part: Reply, events: Iterable[Mapping[str, Any]]) -> None:
         for event in events:
             name, text = event["field"], event.get("text", "")
             if name in REASONING_FIELDS:
                 part.reasoning += text if self.whole.reasoning or part.reasoning else text.lstrip()
-                self._trims = True
+                self._strips_leading_space = True
             elif name != "tool_calls":
                 self._add_text(part, text)
             elif event["type"] != "region_close":
-                self._unread += text
+                self._call_text += text
             else:
                 calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                is_read = all([self._add_call(part, call) for call in calls])  # noqa: C419 - each is added
-                part.content, self._unread, self._trims = part.content + self._unread * (not is_read), "", True
+                are_valid = [self._add_call(part, call) for call in calls]
+                if not all(are_valid):
+                    part.content += self._call_text
+                self._call_text, self._strips_leading_space = "", True
 
     def _add_text(self, part: Reply, text: str) -> None:
-        text = text.lstrip() if self._trims else text
-        self._trims = self._trims and not text
+        if self._strips_leading_space:
+            text = text.lstrip()
+            self._strips_leading_space = not text
         if not self._tools.is_required:
             part.content += text
             return
-        *lines, self._unread = (self._unread + text).split("\n")
-        part.content += "".join(line for line in lines if not self._add_call(part, line))
+        *lines, self._call_text = (self._call_text + text).split("\n")
+        for line in lines:
+            if not self._add_call(part, line):
+                part.content += line
 
     def _add_call(self, part: Reply, call: Any) -> bool:
+        """Returns whether `call`, a dict or its JSON, is a valid call."""
         try:
             call = json.loads(call) if isinstance(call, str) else call
         except (ValueError, RecursionError):
@@ -107,11 +117,11 @@ class ReplyReader:
             case _:
                 return False
         if self._tools.is_parallel or not self.whole.tool_calls:
-            made = {
+            tool_call = {
                 "id": f"call_{secrets.token_hex(12)}",
                 "type": "function",
                 "function": {"name": name, "arguments": arguments},
             }
-            part.tool_calls.append(made)
-            self.whole.tool_calls.append(made)
+            part.tool_calls.append(tool_call)
+            self.whole.tool_calls.append(tool_call)
         return True

@@ -15,8 +15,8 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 
 class Tools(NamedTuple):
-    offered: list[Mapping[str, Any]]  # which the prompt lists
-    callable: list[Mapping[str, Any]]  # the functions of those that may be called
+    offered: list[Mapping[str, Any]]  # the tools that the prompt lists
+    callable: list[Mapping[str, Any]]  # the functions that tool_choice allows
     is_required: bool
     is_parallel: bool
 
@@ -43,13 +43,13 @@ def read_tools(tools: Any, choice: Any, is_parallel: Any) -> Tools:
         raise ValueError("tools has two functions of one name")
     match choice:
         case "auto":
-            return Tools(offered, list(functions.values()), False, is_parallel)
+            return Tools(offered, list(functions.values()), is_required=False, is_parallel=is_parallel)
         case "none":
-            return Tools(offered, [], False, is_parallel)
+            return Tools(offered, [], is_required=False, is_parallel=is_parallel)
         case "required" if functions:
-            return Tools(offered, list(functions.values()), True, is_parallel)
+            return Tools(offered, list(functions.values()), is_required=True, is_parallel=is_parallel)
         case {"type": "function", "function": {"name": str(name)}} if name in functions:
-            return Tools(offered, [functions[name]], True, False)
+            return Tools(offered, [functions[name]], is_required=True, is_parallel=False)
     raise ValueError("tool_choice must be auto, none, required with some tools, or a function that is among the tools")
 
 
@@ -72,6 +72,8 @@ def literal_rule(text: str, vocabulary: Any) -> str:
 
 
 def text_until(name: str, end: str, vocabulary: Any) -> str:
-    """A Lark rule of that name, for any text up to the first `end`, and that."""
-    rule = literal_rule(end, vocabulary)
-    return f"{name}{'' if '<[' in rule else '[lazy]'}: {ANY_TEXT} {rule}"
+    """A Lark rule of that name, for any text up to and including the first `end`."""
+    end_rule = literal_rule(end, vocabulary)
+    if "<[" in end_rule:  # text stops at a special token by itself
+        return f"{name}: {ANY_TEXT} {end_rule}"
+    return f"{name}[lazy]: {ANY_TEXT} {end_rule}"

@@ -19,7 +19,7 @@ from .replies import Reply, ReplyReader
 from .response_template import constrained, new_parser, response_template
 from .tools import Tools
 
-_PROMPT_END = 256  # tokens, among which the template has begun the assistant's turn
+_PROMPT_END_TOKENS = 256  # the template begins the assistant's turn within these
 
 
 class ChatStream:
@@ -79,13 +79,13 @@ def prepare_chat(
     """`variables` go to the template."""
     prompt = chat_prompt(loader.encoder, messages, context_of(decoder), loader.processor, tools.offered, variables)
     ids = ids_in(prompt.inputs) if is_processor_output(prompt.inputs) else prompt.inputs
-    parse = partial(new_parser, loader.tokenizer, loader.tokenizer.decode(ids[-_PROMPT_END:]), tools)
+    parser_for = partial(new_parser, loader.tokenizer, loader.tokenizer.decode(ids[-_PROMPT_END_TOKENS:]), tools)
     response = response_template(loader.tokenizer, loader.config, prompt.template, prompt.has_own_tools)
     if grammar_of(params) is not None or tools.is_required or tools.is_strict:
         vocabulary = loader.grammars.vocabulary(decoder.vocab, loader.end_ids)
-        params, response = constrained(params, tools, response, parse(response), vocabulary)
+        params, response = constrained(params, tools, response, parser_for(response), vocabulary)
     elif tools.callable and "tool_calls" not in response["fields"]:
         raise ValueError("tool_choice cannot be auto, since this model's way to call tools is unknown; use required")
-    has_parser = parse(response) is not None
-    params = replace(params, skip_special_tokens=params.skip_special_tokens and not has_parser)
-    return ChatTurn(prompt.inputs, len(ids), params, lambda: ReplyReader(parse(response), tools))
+    if parser_for(response) is not None:  # the marks that a parser looks for may be special tokens
+        params = replace(params, skip_special_tokens=False)
+    return ChatTurn(prompt.inputs, len(ids), params, lambda: ReplyReader(parser_for(response), tools))

@@ -26,7 +26,7 @@ class Job:
         self._future: Future[Result] = Future()
         self._future.set_running_or_notify_cancel()
         self._pieces: list[Piece] = []
-        self._next: Future[None] | None = None  # made only for a reader that waits
+        self._next_arrival: Future[None] | None = None  # made only for a reader that waits
         self._lock = threading.Lock()
 
     def result(self, timeout: float | None = None) -> Result:
@@ -43,11 +43,11 @@ class Job:
         return self._future.done()
 
     def add_done_callback(self, callback: "Callable[[Job], None]") -> None:
-        """It is called on the engine's thread, or at once if the job has ended, and must not block."""
+        """The callback runs on the engine's thread, or at once if the job has ended, and must not block."""
         self._future.add_done_callback(lambda _: callback(self))
 
     def cancel(self) -> None:
-        """End it before the next step. Its result holds what there is, with the reason "cancelled"."""
+        """End the request before the next step. Its result holds what there is, with the reason "cancelled"."""
         if not self.done():
             self._cancel(self.id)
 
@@ -66,19 +66,19 @@ class Job:
                 self._future.set_exception(outcome)
             elif outcome is not None:
                 self._future.set_result(outcome)
-            waiting, self._next = self._next, None
+            waiting, self._next_arrival = self._next_arrival, None
         if waiting is not None:
             waiting.set_result(None)
 
     def _arrival(self, index: int) -> Future[None] | None:
-        """What to wait for until that piece or the end has come, if neither has."""
+        """A future for the next delivery. None if the piece of that index, or the end, has come already."""
         with self._lock:
             if index < len(self._pieces) or self.done():
                 return None
-            if self._next is None:
-                self._next = Future()
-                self._next.set_running_or_notify_cancel()
-            return self._next
+            if self._next_arrival is None:
+                self._next_arrival = Future()
+                self._next_arrival.set_running_or_notify_cancel()
+            return self._next_arrival
 
 
 class Stream:
@@ -140,7 +140,7 @@ class Stream:
         if not self._cancel.alive:
             raise end
         if self._index == len(self.job._pieces):
-            self.job.result()
+            self.job.result()  # raises the request's error, if it failed
             raise end
         self._index += 1
         return self.job._pieces[self._index - 1]

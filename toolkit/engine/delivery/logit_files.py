@@ -36,7 +36,7 @@ class LogitFiles:
 
     def close(self) -> None:
         with self._spool:
-            if self._failure is not None:  # with some rows missing, the others would pass for those
+            if self._failure is not None:  # with rows missing, later rows would be taken for the wrong prompts'
                 raise OSError(self._failure.errno, f"cannot save logits in {self._folder}: {self._failure.strerror}")
             rows = [offsets for _, offsets in sorted(self._offsets.items())]
             for step in range(max(map(len, rows), default=0)):

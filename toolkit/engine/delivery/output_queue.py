@@ -34,10 +34,11 @@ class OutputQueue:
         folder = tempfile.mkdtemp(prefix="graphswitch-", dir=None if is_short else "/tmp")
         self.address = str(Path(folder, "queue"))
         self._pieces: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
-        sockets = [_tracked(socket.socket(socket.AF_UNIX))]
+        listener = _tracked(socket.socket(socket.AF_UNIX))
+        sockets = [listener]  # the reading thread adds its connection
         self._close = weakref.finalize(self, _shut, sockets, folder, os.getpid())
-        sockets[0].bind(self.address)
-        sockets[0].listen()
+        listener.bind(self.address)
+        listener.listen()
         threading.Thread(target=_receive, args=(sockets, self._pieces), name="graphswitch queue", daemon=True).start()
 
     def get(self, timeout: float | None = None) -> Piece:
@@ -92,7 +93,7 @@ class Producer:
         fields = piece.text, piece.request_id, piece.token_ids, piece.finish_reason, piece.error
         if not self._write(json.dumps(fields).encode() + b"\n"):
             with suppress(RuntimeWarning):  # if warnings are errors: the requests are not to blame
-                warnings.warn("the queue's reader has gone; results stay in this process", RuntimeWarning, 1)
+                warnings.warn("the queue's reader has gone; results stay in this process", RuntimeWarning, stacklevel=1)
 
     def close(self, has_ended: bool) -> None:
         if has_ended:
@@ -100,7 +101,7 @@ class Producer:
         self._socket.close()
 
     def _write(self, data: bytes) -> bool:
-        """False the first time that it fails."""
+        """Returns False for the first write that fails. Later writes are dropped."""
         try:
             if self._socket.fileno() >= 0:
                 self._socket.sendall(data)
@@ -114,8 +115,9 @@ def _receive(sockets: list[socket.socket], pieces: "queue.SimpleQueue[Piece | Ex
     """Always reads, so that an engine never waits for a slow reader."""
     end: Exception = ConnectionError("the engine's process died, or ended without closing the engine")
     with suppress(OSError, ValueError, TypeError):
-        sockets.append(_tracked(sockets[0].accept()[0]))
-        with sockets[1].makefile("rb") as lines:
+        connection, _ = sockets[0].accept()
+        sockets.append(_tracked(connection))
+        with connection.makefile("rb") as lines:
             for line in lines:
                 if line == _END:
                     end = EOFError("the engine has been closed")
