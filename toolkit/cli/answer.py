@@ -21,6 +21,7 @@ from graphswitch.switch import scopes
 from graphswitch.switch.decoder.translate import refuse_nan
 
 from .model import as_chat, context_of, encode, load, load_network
+from .speed import print_speed
 from .terminal import write
 
 _TOKEN_SETTINGS = (
@@ -55,15 +56,15 @@ def _from_engine(
     with engine:
         if engine.tokenizer is None:
             raise ValueError(f"{model} has no tokenizer; save one there")
-        start, arrivals, context = time.perf_counter(), [], engine.context_length
+        start, token_times, context = time.perf_counter(), [], engine.context_length
         with engine.stream(as_chat(engine.tokenizer, prompt, raw, system), params) as stream:
             for piece in stream:
-                arrivals += [time.perf_counter()] * len(piece.token_ids)
+                token_times += [time.perf_counter()] * len(piece.token_ids)
                 write(piece)
         write("\n")
-    length = len(stream.job.result().prompt_token_ids)
-    print_speed(engine.mode, length, start, arrivals, engine.report.acceptance_rate)
-    _note_full_context(length + len(arrivals), context)
+    prompt_tokens = len(stream.job.result().prompt_token_ids)
+    print_speed(engine.mode, prompt_tokens, start, token_times, engine.report.acceptance_rate)
+    _note_full_context(prompt_tokens + len(token_times), context)
 
 
 def _from_generate(
@@ -81,28 +82,29 @@ def _from_generate(
 ) -> None:
     with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache) as scope:
         network, tokenizer = load(model, device, dtype)
-        network.generation_config = _only_tokens(network.generation_config)
+        network.generation_config = _only_special_tokens(network.generation_config)
         context = context_of(network)
         ids = torch.tensor([encode(tokenizer, prompt, context, raw, system)], device=network.device)
-        length, options = ids.shape[1], _generate_options(params)
+        prompt_tokens = ids.shape[1]
+        options = _generate_options(params)
         if speculate == "ngram":
             options["prompt_lookup_num_tokens"] = MAX_DRAFTS
         elif speculate is not None:
             options["assistant_model"] = load_network(speculate, device, dtype)
-        continued = ids[0, : 0 if network.config.is_encoder_decoder else None]
-        printer, options["logits_processor"] = _Printer(tokenizer, params.stop, continued), [refuse_nan]
+        continued_ids = [] if network.config.is_encoder_decoder else ids[0].tolist()
+        printer = _Printer(tokenizer, params.stop, continued_ids)
         if params.stop:
             options["stopping_criteria"] = [lambda ids, scores: torch.tensor([printer.has_stopped], device=ids.device)]
         if params.seed is not None:
             torch.manual_seed(params.seed)
-        options["max_new_tokens"] = min(params.max_new_tokens, context - length)
+        options["max_new_tokens"] = min(params.max_new_tokens, context - prompt_tokens)
         network.generate(ids, attention_mask=torch.ones_like(ids), **options, streamer=printer)
     ran_in = scope.mode if scope.report.accelerated else "stock"
-    print_speed(ran_in, length, printer.start, printer.arrivals, scope.report.acceptance_rate)
-    _note_full_context(length + len(printer.arrivals), context)
+    print_speed(ran_in, prompt_tokens, printer.start, printer.token_times, scope.report.acceptance_rate)
+    _note_full_context(prompt_tokens + len(printer.token_times), context)
 
 
-def _only_tokens(config: GenerationConfig) -> GenerationConfig:
+def _only_special_tokens(config: GenerationConfig) -> GenerationConfig:
     """As in the engine, a checkpoint says which tokens are special, and the flags say how to decode."""
     settings = config.to_diff_dict()
     return GenerationConfig(**{name: settings[name] for name in _TOKEN_SETTINGS if name in settings})
@@ -113,29 +115,23 @@ def _note_full_context(tokens: int, context: int) -> None:
         typer.echo(f"stopped at the model's context of {context:,} tokens", err=True)
 
 
-def print_speed(
-    mode: str, prompt_tokens: int, start: float, arrivals: list[float], accepted: float | None, reused: int = 0
-) -> None:
-    first, last, count = arrivals[0], arrivals[-1], len(arrivals)
-    rate = f" at {(count - 1) / (last - first):.1f} tokens/s" if last > first else ""
-    prompt = f"{prompt_tokens:,} prompt tokens"
-    if reused:
-        prompt += f" ({reused:,} reused)"
-    speed = f"{mode}: {prompt} in {first - start:.2f} s, {count:,} new tokens{rate}"
-    typer.echo(speed + ("" if accepted is None else f", {accepted:.0%} of drafts accepted"), err=True)
-
-
 def _generate_options(params: SamplingParams) -> dict[str, Any]:
-    warpers = ("temperature", "top_k", "top_p", "min_p") if params.temperature else ()
-    return {"do_sample": bool(warpers)} | {name: getattr(params, name) for name in ("repetition_penalty", *warpers)}
+    options: dict[str, Any] = {
+        "do_sample": bool(params.temperature),
+        "repetition_penalty": params.repetition_penalty,
+        "logits_processor": [refuse_nan],
+    }
+    if params.temperature:
+        options.update(temperature=params.temperature, top_k=params.top_k, top_p=params.top_p, min_p=params.min_p)
+    return options
 
 
 class _Printer:
     """A streamer that writes each token as soon as its text is certain, and notes when it came."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], prompt: Tensor) -> None:
-        self.arrivals: list[float] = []
-        self._text = IncrementalDetokenizer(tokenizer, stops, prompt.tolist())
+    def __init__(self, tokenizer: Any, stops: Sequence[str], prompt: list[int]) -> None:
+        self.token_times: list[float] = []
+        self._text = IncrementalDetokenizer(tokenizer, stops, prompt)
         self.start = time.perf_counter()
         self._has_prompt = False
 
@@ -144,12 +140,13 @@ class _Printer:
         return self._text.has_stopped
 
     def put(self, tokens: Tensor) -> None:
-        if self._has_prompt:
-            for token in tokens.flatten().tolist():
-                if not self.has_stopped:
-                    self.arrivals.append(time.perf_counter())
-                    write(self._text.add(token))
-        self._has_prompt = True
+        if not self._has_prompt:  # `generate` first gives a streamer the prompt
+            self._has_prompt = True
+            return
+        for token in tokens.flatten().tolist():
+            if not self.has_stopped:
+                self.token_times.append(time.perf_counter())
+                write(self._text.add(token))
 
     def end(self) -> None:
         write(self._text.end(), "\n")

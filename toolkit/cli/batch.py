@@ -25,6 +25,7 @@ from .files.input_file import Line
 from .files.output_file import OutputFile, Record
 from .files.text_file import blaming
 from .model import as_chat
+from .speed import drafts_accepted
 
 _MIN_IN_FLIGHT = 256
 
@@ -43,56 +44,60 @@ def run_file(
     logits = nullcontext() if save_logits is None else closing(LogitFiles(save_logits))
     with logits as files, Engine(model, **options) as engine:
         results.set_model(fingerprints.of_model(model_digest(model), options, engine.lossy_rule))
-        left = {index: line for index, line in enumerate(lines) if index not in results.done}
-        for index, line in left.items():
+        pending = {index: line for index, line in enumerate(lines) if index not in results.done}
+        for index, line in pending.items():
             with blaming(source, line.number):
                 prompt = as_chat(engine.tokenizer, line.prompt, raw, system)
-                left[index] = line._replace(prompt=engine.prepare(prompt, line.params))
-        in_flight = max(_MIN_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
-        outcomes = _as_finished(engine, left, in_flight, files)
+                pending[index] = line._replace(prompt=engine.prepare(prompt, line.params))
+        max_in_flight = max(_MIN_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
+        outcomes = _as_finished(engine, pending, max_in_flight, files)
         start, tokens, failures = time.perf_counter(), 0, 0
         with tqdm(total=len(lines), initial=len(results.done), unit="prompt", mininterval=0.5) as bar:
             for index, outcome in outcomes:
                 record = lines[index].labels | _record(outcome)
                 results.add(index, record)
-                tokens, failures = tokens + len(record["token_ids"]), failures + ("error" in record)
+                tokens += len(record["token_ids"])
+                if "error" in record:
+                    failures += 1
                 bar.update()
         results.finish()
-    rate, accepted = tokens / (time.perf_counter() - start), engine.report.acceptance_rate
-    summary = f"{engine.mode}: {len(left):,} prompts, {tokens:,} new tokens at {rate:,.1f} tokens/s"
-    typer.echo(summary + ("" if accepted is None else f", {accepted:.0%} of drafts accepted"), err=True)
+    rate = tokens / (time.perf_counter() - start)
+    summary = f"{engine.mode}: {len(pending):,} prompts, {tokens:,} new tokens at {rate:,.1f} tokens/s"
+    typer.echo(summary + drafts_accepted(engine.report.acceptance_rate), err=True)
     if failures:
         typer.echo(f"{failures:,} failed, and their results say why; --resume tries them again", err=True)
-    return int(failures > 0)
+    return 1 if failures else 0
 
 
 def _as_finished(
-    engine: Engine, lines: dict[int, Line], most: int, files: LogitFiles | None
+    engine: Engine, lines: dict[int, Line], max_in_flight: int, files: LogitFiles | None
 ) -> Iterator[tuple[int, Result | BaseException]]:
-    coming = iter(lines.items())
+    """Each line's index and outcome, in the order in which they finish."""
+    unsubmitted = iter(lines.items())
     running: dict[Job, int] = {}
-    ended: SimpleQueue[Job] = SimpleQueue()
+    finished: SimpleQueue[Job] = SimpleQueue()
     release_threads()
-    lost: RankFailure | None = None  # raised last, so that every result which came is kept
+    rank_failure: RankFailure | None = None  # raised last, so that every result which came is kept
     while True:
+        free_places = max_in_flight - len(running) if rank_failure is None else 0
         try:
-            for index, line in islice(coming, 0 if lost else most - len(running)):
-                job = engine.submit(
-                    line.prompt, line.params, on_logits=None if files is None else partial(files.add, index)
-                )
+            for index, line in islice(unsubmitted, free_places):
+                on_logits = None if files is None else partial(files.add, index)
+                job = engine.submit(line.prompt, line.params, on_logits=on_logits)
                 running[job] = index
-                job.add_done_callback(ended.put)
+                job.add_done_callback(finished.put)
         except RankFailure as error:
-            lost = error
+            rank_failure = error
         if not running:
             break
-        index = running.pop(job := ended.get())
-        if isinstance(outcome := job.exception() or job.result(), RankFailure):
-            lost = outcome
+        job = finished.get()
+        index, outcome = running.pop(job), job.exception() or job.result()
+        if isinstance(outcome, RankFailure):
+            rank_failure = outcome
         else:
             yield index, outcome
-    if lost is not None:
-        raise lost
+    if rank_failure is not None:
+        raise rank_failure
 
 
 def _record(outcome: Result | BaseException) -> Record:

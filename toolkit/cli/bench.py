@@ -10,7 +10,7 @@ from graphswitch.choices import checked_mode
 from .options import DEFAULT_MODEL, Device, Dtype, Model, check_options
 from .terminal import refusing
 
-_MAX_ROWS = 1024
+_MAX_BATCH_SIZE = 1024
 
 
 def bench(
@@ -31,8 +31,8 @@ def bench(
     with refusing(ValueError, OSError):
         modes = list(dict.fromkeys(map(checked_mode, mode or ("stock", "eager", "replay", "graph"))))
         sizes = list(dict.fromkeys(batch_size or [1]))
-        if not all(1 <= size <= _MAX_ROWS for size in sizes):
-            raise ValueError(f"--batch-size must be from 1 to {_MAX_ROWS:,}")
+        if not all(1 <= size <= _MAX_BATCH_SIZE for size in sizes):
+            raise ValueError(f"--batch-size must be from 1 to {_MAX_BATCH_SIZE:,}")
         if overwrite and table is None:
             raise ValueError("--overwrite needs --csv")
         if table is not None and not overwrite and table.is_file() and table.stat().st_size:

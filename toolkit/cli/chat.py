@@ -24,6 +24,7 @@ from .options import (
     engine_options,
     mode_or_replay,
 )
+from .speed import print_speed
 from .terminal import refusing, write
 
 if TYPE_CHECKING:
@@ -101,17 +102,16 @@ def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingP
 
 
 def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams) -> dict[str, Any]:
-    """Stream the answer, and return it as a message. After Ctrl-C, that holds what had come."""
-    from .answer import print_speed
-
-    start, arrivals = time.perf_counter(), []
+    """Stream the answer, and return it as a message. After Ctrl-C, the message has the text so far."""
+    start, token_times = time.perf_counter(), []
     with engine.chat(messages, params) as stream, suppress(KeyboardInterrupt):
         for part in stream:
-            arrivals += [time.perf_counter()] * len(part.piece.token_ids if part.piece is not None else ())
+            if part.piece is not None:
+                token_times += [time.perf_counter()] * len(part.piece.token_ids)
             typer.secho(part.reasoning, dim=True, nl=False, err=True)
             write(part.content)
     write("\n")
-    if arrivals:
+    if token_times:
         result = stream.job.result()
-        print_speed(engine.mode, len(result.prompt_token_ids), start, arrivals, None, result.cached_tokens)
+        print_speed(engine.mode, len(result.prompt_token_ids), start, token_times, cached_tokens=result.cached_tokens)
     return stream.reply().message

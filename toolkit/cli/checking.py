@@ -13,6 +13,8 @@ from graphswitch.ops.runtime.registry import REGISTRY
 from .model import context_of, encode
 from .terminal import write
 
+_BATCH_SIZE = 3  # these rows go into a bucket of four, so that its padding is checked too
+
 
 def check_model(
     model: Any, tokenizer: Any, prompts: list[str], new_tokens: int, modes: list[str], folder: Path | None
@@ -25,34 +27,42 @@ def check_model(
             f"a prompt has {longest:,} tokens and asks for {new_tokens:,} more, but the model's context is {context:,}"
         )
 
-    def padded(tensors: list[torch.Tensor]) -> torch.Tensor:
+    def left_padded(tensors: list[torch.Tensor]) -> torch.Tensor:
         return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side="left").to(model.device)
 
     def generate() -> None:
-        for start in range(0, len(rows), 3):  # three rows fill a bucket of four, so that padding is checked too
-            batch = rows[start : start + 3]
-            mask = padded([torch.ones_like(row) for row in batch])
+        for start in range(0, len(rows), _BATCH_SIZE):
+            batch = rows[start : start + _BATCH_SIZE]
+            mask = left_padded([torch.ones_like(row) for row in batch])
             model.generate(
-                padded(batch), attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, pad_token_id=0
+                left_padded(batch), attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, pad_token_id=0
             )
 
     return verify_function(generate, modes=modes, tokenizer=tokenizer, folder=folder)
 
 
 def check_ops(compiled: bool, as_json: bool) -> bool:
+    failures: dict[str, str | None] = {}
+    for op in list(REGISTRY.values()):
+        if op.describe_inputs is None:
+            continue
+        failures[op.name] = failure = _failure_of(op, compiled)
+        if not as_json:
+            write(f"{op.name}: FAILED: {failure}" if failure else f"{op.name}: ok", "\n")
+    ok = not any(failures.values())
+    if as_json:
+        write(json.dumps({"format": FORMAT, "ok": ok, "ops": failures}), "\n")
+    else:
+        write("OK" if ok else "FAILED", "\n")
+    return ok
+
+
+def _failure_of(op: Any, compiled: bool) -> str | None:
     from graphswitch.testing import check_op  # which needs Hypothesis
 
-    failures: dict[str, str | None] = {}
-    for op in [op for op in REGISTRY.values() if op.describe_inputs is not None]:
-        try:
-            check_op(op, examples=30, compiled=compiled)
-        except AssertionError as error:
-            failures[op.name] = "\n".join(
-                [str(error), *(note for note in getattr(error, "__notes__", ()) if op.name in note)]
-            )
-        if not as_json:
-            write(f"{op.name}: {'FAILED: ' + failure if (failure := failures.get(op.name)) else 'ok'}", "\n")
-        failures.setdefault(op.name, None)
-    ok = not any(failures.values())
-    write(json.dumps({"format": FORMAT, "ok": ok, "ops": failures}) if as_json else "OK" if ok else "FAILED", "\n")
-    return ok
+    try:
+        check_op(op, examples=30, compiled=compiled)
+    except AssertionError as error:
+        notes = [note for note in getattr(error, "__notes__", ()) if op.name in note]
+        return "\n".join([str(error), *notes])
+    return None

@@ -41,7 +41,7 @@ def doctor() -> None:
         typer.echo(f"{name}: {value}")
     table = Table("op", "CPU kernel", "CUDA kernel", box=box.MARKDOWN, show_edge=False)
     for op in REGISTRY.values():
-        firsts = (first_kernel(op, torch.device(device)) for device in ("cpu", "cuda"))
-        table.add_row(op.name, *(kernel.name if kernel else DEFINITION for kernel in firsts))
+        kernels = (first_kernel(op, torch.device(device)) for device in ("cpu", "cuda"))
+        table.add_row(op.name, *(kernel.name if kernel else DEFINITION for kernel in kernels))
     typer.echo()
     Console(markup=False).print(table)

@@ -29,7 +29,7 @@ def given_values(context: typer.Context, names: Iterable[str]) -> dict[str, Any]
 
 
 def refuse_flags(context: typer.Context, names: Iterable[str], why: str) -> None:
-    """Raises ValueError if any of these parameters was given. `why` goes on from the flag's name."""
+    """Raises ValueError if any of these parameters was given. The message is the flag's name and then `why`."""
     given = given_values(context, names)
     for parameter in context.command.params:
         if parameter.name in given:
@@ -37,6 +37,6 @@ def refuse_flags(context: typer.Context, names: Iterable[str], why: str) -> None
 
 
 def note_unused_seed(seed: int | None, is_sampled: bool) -> None:
-    """It is not refused, since a greedy answer repeats as a seed promises."""
+    """A seed without sampling is not refused, since a greedy answer repeats, as a seed promises."""
     if seed is not None and not is_sampled:
         typer.echo("decoding is greedy, so every --seed gives this answer; give a --temperature to sample", err=True)

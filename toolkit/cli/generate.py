@@ -15,7 +15,7 @@ from graphswitch.engine.params import MAX_GRAMMAR_LENGTH, SamplingParams
 
 from .files.fingerprints import Fingerprints
 from .files.input_file import InputOptions, read_requests
-from .files.output_file import OutputFile
+from .files.output_file import IfExists, OutputFile
 from .files.template import Template
 from .files.text_file import STANDARD_INPUT
 from .flags import given_values, note_unused_seed, refuse_flags
@@ -25,6 +25,7 @@ from .options import (
     Device,
     Dtype,
     Encoding,
+    Mode,
     Model,
     Quantize,
     QuantizeCache,
@@ -36,8 +37,8 @@ from .options import (
 )
 from .terminal import refusing
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
-_FOR_FILES = (
+_SAMPLING_FLAGS = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
+_FILE_FLAGS = (
     "output",
     "resume",
     "overwrite",
@@ -50,11 +51,11 @@ _FOR_FILES = (
 )
 
 
-def _sampling(text: str) -> Any:
+def _sampling_option(text: str) -> Any:
     return Option(help=text, rich_help_panel="Sampling")
 
 
-def _files(text: str, *names: str) -> Any:
+def _file_option(text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel="With --input")
 
 
@@ -64,7 +65,7 @@ def generate(
         str | None, typer.Argument(help="A chat model takes it as the user's message; others continue it.")
     ] = None,
     model: Model = DEFAULT_MODEL,
-    mode: Annotated[str | None, Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
+    mode: Mode = None,
     device: Device = None,
     dtype: Dtype = None,
     quantize: Quantize = None,
@@ -74,58 +75,57 @@ def generate(
     max_new_tokens: Annotated[
         int, Option(min=1, help="The most tokens to generate.", rich_help_panel="Sampling")
     ] = 256,
-    temperature: Annotated[float, _sampling("0 is greedy.")] = 0.0,
-    top_k: Annotated[int, _sampling("Needs a temperature; 0 is off.")] = 0,
-    top_p: Annotated[float, _sampling("Needs a temperature; 1 is off.")] = 1.0,
-    min_p: Annotated[float, _sampling("Needs a temperature; 0 is off.")] = 0.0,
-    repetition_penalty: Annotated[float, _sampling("1 is off.")] = 1.0,
-    seed: Annotated[int | None, _sampling("For a file's first prompt; each later one gets the next.")] = None,
-    stop: Annotated[list[str] | None, _sampling("End before this text; may be repeated.")] = None,
+    temperature: Annotated[float, _sampling_option("0 is greedy.")] = 0.0,
+    top_k: Annotated[int, _sampling_option("Needs a temperature; 0 is off.")] = 0,
+    top_p: Annotated[float, _sampling_option("Needs a temperature; 1 is off.")] = 1.0,
+    min_p: Annotated[float, _sampling_option("Needs a temperature; 0 is off.")] = 0.0,
+    repetition_penalty: Annotated[float, _sampling_option("1 is off.")] = 1.0,
+    seed: Annotated[int | None, _sampling_option("For a file's first prompt; each later one gets the next.")] = None,
+    stop: Annotated[list[str] | None, _sampling_option("End before this text; may be repeated.")] = None,
     source: Annotated[
-        Path | None, _files("A prompt on each line, JSON Lines, CSV or TSV; - is standard input.", "--input")
+        Path | None, _file_option("A prompt on each line, JSON Lines, CSV or TSV; - is standard input.", "--input")
     ] = None,
-    output: Annotated[Path | None, _files("For the results, as JSON Lines; by default standard output.")] = None,
-    resume: Annotated[bool, _files("Keep the results that the output has, and do the rest.", "--resume")] = False,
-    overwrite: Annotated[bool, _files("Replace an output that exists.", "--overwrite")] = False,
-    max_batch_size: Annotated[int | None, _files("The most prompts in a step.")] = None,
-    max_prefill_tokens: Annotated[int | None, _files("The most prompt tokens in a step.")] = None,
-    num_blocks: Annotated[int | None, _files("The size of the cache, in blocks of 32 tokens.")] = None,
-    save_logits: Annotated[Path | None, _files("A folder for each step's logits.")] = None,
+    output: Annotated[Path | None, _file_option("For the results, as JSON Lines; by default standard output.")] = None,
+    resume: Annotated[bool, _file_option("Keep the results that the output has, and do the rest.", "--resume")] = False,
+    overwrite: Annotated[bool, _file_option("Replace an output that exists.", "--overwrite")] = False,
+    max_batch_size: Annotated[int | None, _file_option("The most prompts in a step.")] = None,
+    max_prefill_tokens: Annotated[int | None, _file_option("The most prompt tokens in a step.")] = None,
+    num_blocks: Annotated[int | None, _file_option("The size of the cache, in blocks of 32 tokens.")] = None,
+    save_logits: Annotated[Path | None, _file_option("A folder for each step's logits.")] = None,
     tensor_parallel: TensorParallel = None,
     rank_timeout: RankTimeout = None,
     system: System = None,
     template: Annotated[str | None, Option(help="Text around each prompt, in which {text} stands for it.")] = None,
     column: Column = None,
     encoding: Encoding = None,
-    schema: Annotated[str | None, _sampling("A JSON schema that each answer keeps to, or a file of one.")] = None,
+    schema: Annotated[
+        str | None, _sampling_option("A JSON schema that each answer keeps to, or a file of one.")
+    ] = None,
 ) -> None:
     """Stream a model's answer to one prompt, or run a file of prompts."""
     advice = f"; finished results are kept, so add --resume to carry on with {output}"
     with refusing(ValueError, TypeError, IndexError, OSError), ExitStack() as stack:
-        flags = given_values(context, _SAMPLING) | {"json_schema": _schema(schema)}
+        flags = given_values(context, _SAMPLING_FLAGS) | {"json_schema": _schema(schema)}
         # With a file, its lines may give the temperature that the other flags need.
-        params = SamplingParams(**(flags if source is None else {"temperature": temperature, **flags}))
+        defaults: dict[str, Any] = {} if source is None else {"temperature": temperature}
+        params = SamplingParams(**(defaults | flags))
         flags["json_schema"] = params.json_schema
         limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens, "num_blocks": num_blocks}
         limits = {name: value for name, value in limits.items() if value is not None}
         if (prompt is None) == (source is None):
             raise ValueError("give either a prompt or --input FILE")
         if source is None:
-            refuse_flags(context, _FOR_FILES, "is for a file of prompts; use --input FILE, or leave it out")
-        if overwrite and output is None:
-            raise ValueError("--overwrite needs --output")
-        if (resume and overwrite) or (resume and output is None):
-            raise ValueError("--resume needs --output, and cannot go with --overwrite")
-        if save_logits is not None and resume:
-            raise ValueError("--save-logits cannot go with --resume, since the files hold all prompts' logits together")
+            refuse_flags(context, _FILE_FLAGS, "is for a file of prompts; use --input FILE, or leave it out")
+        if_exists = _if_output_exists(output, resume, overwrite, save_logits)
         if raw and system is not None:
             raise ValueError("--system cannot go with --raw; put the text in --template")
         options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
         input_options = InputOptions(encoding, column, None if template is None else Template(template), system)
         if prompt is not None:
-            _check(prompt, template, system)
+            _check_prompt(prompt, template, system)
             note_unused_seed(seed, params.temperature > 0)
-            prompt = prompt if input_options.template is None else input_options.template.around(prompt, {})
+            if input_options.template is not None:
+                prompt = input_options.template.around(prompt, {})
         elif source is not None and is_first_rank():
             lines = read_requests(source, flags, input_options)
             note_unused_seed(seed, any(line.params.temperature for line in lines))
@@ -139,19 +139,18 @@ def generate(
                 "quantize_cache": quantize_cache,
             }
             settings |= {name: value for name, value in asdict(params).items() if name != "logits_processors"}
-            keep = "resume" if resume else "overwrite" if overwrite else None
-            results = stack.enter_context(OutputFile(output, keep, lines, settings, Fingerprints(raw, system)))
+            results = stack.enter_context(OutputFile(output, if_exists, lines, settings, Fingerprints(raw, system)))
 
         from graphswitch.core.request import NoValidToken
 
         from .answer import answer
         from .batch import run_file
         from .model import quiet_unless_watched, recommend_replay
-        from .ranks import ending_with_a_rank, parallel_options, run_worker
+        from .ranks import parallel_options, reporting_rank_failure, run_worker
 
         quiet_unless_watched()
         stack.enter_context(refusing(NoValidToken))
-        stack.enter_context(ending_with_a_rank(advice if output and not save_logits else ""))
+        stack.enter_context(reporting_rank_failure(advice if output and not save_logits else ""))
         options |= limits | parallel_options(tensor_parallel, rank_timeout)
         if not is_first_rank():
             return run_worker(model, options)
@@ -159,6 +158,18 @@ def generate(
         if source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
         answer(prompt or "", params, raw, system, model, options)
+
+
+def _if_output_exists(output: Path | None, resume: bool, overwrite: bool, save_logits: Path | None) -> IfExists:
+    if overwrite and output is None:
+        raise ValueError("--overwrite needs --output")
+    if not resume:
+        return "overwrite" if overwrite else "refuse"
+    if overwrite or output is None:
+        raise ValueError("--resume needs --output, and cannot go with --overwrite")
+    if save_logits is not None:
+        raise ValueError("--save-logits cannot go with --resume, since the files hold all prompts' logits together")
+    return "resume"
 
 
 def _path_of(source: Path) -> Path:
@@ -179,8 +190,9 @@ def _schema(given: str | None) -> Any:
         ) from None
 
 
-def _check(prompt: str, *others: str | None) -> None:
+def _check_prompt(prompt: str, *others: str | None) -> None:
     if not prompt.strip():
         raise ValueError("the prompt is empty; give some text")
+    # Python turns an argument's undecodable bytes into lone surrogates.
     if any("\ud800" <= character <= "\udfff" for text in (prompt, *others) for character in text or ""):
         raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()}; convert it first")

@@ -25,6 +25,7 @@ Quantize = Annotated[
     str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights. lossless: on a packed one.")
 ]
 QuantizeCache = Annotated[str | None, typer.Option(help="int8: keep keys and values in 8 bits.")]
+Mode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")]
 FastMode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or replay.")]
 Speculate = Annotated[str | None, typer.Option(help="ngram for prompt lookup, or a smaller model's name.")]
 System = Annotated[str | None, typer.Option(help="A system message, for a chat model.")]
@@ -71,12 +72,18 @@ def engine_options(
     """These flags, checked, as arguments of `gs.Engine`."""
     check_options(mode, dtype, quantize, quantize_cache)
     check_not_stock(mode, quantize, quantize_cache)
-    rounding = {"quantize": quantize, "quantize_cache": quantize_cache}
-    return {"mode": mode, "device": device, "dtype": dtype, "speculate": speculate} | rounding
+    return {
+        "mode": mode,
+        "device": device,
+        "dtype": dtype,
+        "speculate": speculate,
+        "quantize": quantize,
+        "quantize_cache": quantize_cache,
+    }
 
 
 def mode_or_replay(mode: str | None) -> str:
-    """For a command that lives long enough for recording to pay."""
+    """For a command that lives long enough for capturing to pay."""
     if mode is not None:
         return checked_mode(mode)
     return mode_from_environment() if is_mode_in_environment() else "replay"

@@ -36,10 +36,10 @@ def quantize(
 
         quiet_unless_watched()
         try:
-            made = api.quantize(model, output, bits=bits, calibration=text, overwrite=overwrite)
+            result = api.quantize(model, output, bits=bits, calibration=text, overwrite=overwrite)
         except FileExistsError:
             raise ValueError(f"{output} exists; name another folder, or add --overwrite") from None
-    typer.echo(f"{made.path}: {made.size / 1e6:,.1f} MB, from {made.original_size / 1e6:,.1f} MB")
+    typer.echo(f"{result.path}: {result.size / 1e6:,.1f} MB, from {result.original_size / 1e6:,.1f} MB")
     typer.echo(
-        f"KL divergence from the original: {made.divergence:.4f}, on {made.tokens:,} tokens kept out of calibration"
+        f"KL divergence from the original: {result.divergence:.4f}, on {result.tokens:,} tokens kept out of calibration"
     )

@@ -20,7 +20,10 @@ def parallel_options(degree: int | None, timeout: float | None) -> dict[str, Any
         if timeout is not None:
             raise ValueError("--rank-timeout is for several ranks, which torchrun starts; leave it out")
         return {}
-    return {"tensor_parallel": degree or 1} | ({} if timeout is None else {"rank_timeout": timeout})
+    options: dict[str, Any] = {"tensor_parallel": degree or 1}
+    if timeout is not None:
+        options["rank_timeout"] = timeout
+    return options
 
 
 def run_worker(model: str, options: dict[str, Any]) -> None:
@@ -29,7 +32,7 @@ def run_worker(model: str, options: dict[str, Any]) -> None:
 
 
 @contextmanager
-def ending_with_a_rank(advice: str) -> Iterator[None]:
+def reporting_rank_failure(advice: str) -> Iterator[None]:
     """Turn the loss of a rank into one message and exit status 1. torchrun's SIGTERM may be the first sign of it."""
 
     def terminated(*_: object) -> None:
@@ -37,16 +40,16 @@ def ending_with_a_rank(advice: str) -> Iterator[None]:
         raise RankFailure("torchrun has ended the job, as it does when a rank dies")
 
     rank, world = rank_and_world_size()
-    listens = rank == 0 and world > 1 and threading.current_thread() is threading.main_thread()
-    earlier = signal.signal(signal.SIGTERM, terminated) if listens else None
+    handles_sigterm = rank == 0 and world > 1 and threading.current_thread() is threading.main_thread()
+    handler_to_restore = signal.signal(signal.SIGTERM, terminated) if handles_sigterm else None
     try:
         yield
     except RankFailure as error:
-        if listens:
-            earlier = None
+        if handles_sigterm:
+            handler_to_restore = None
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         typer.echo(f"graphswitch, rank {rank}: {error}{'' if rank else advice}", err=True)
         raise typer.Exit(1) from None
     finally:
-        if earlier is not None:
-            signal.signal(signal.SIGTERM, earlier)
+        if handler_to_restore is not None:
+            signal.signal(signal.SIGTERM, handler_to_restore)

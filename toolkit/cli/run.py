@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Quantize, QuantizeCache, check_not_stock, check_options
+from .options import Mode, Quantize, QuantizeCache, check_not_stock, check_options
 from .terminal import refusing
 
 CONTEXT = {"allow_extra_args": True, "allow_interspersed_args": False}
@@ -22,7 +22,7 @@ _FOR_CHILDREN = Path(__file__).with_name("children")
 def run(
     context: typer.Context,
     script: Annotated[str, typer.Argument(help="A Python file, or a module. What follows it are its own arguments.")],
-    mode: Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")] = None,
+    mode: Mode = None,
     quantize: Quantize = None,
     quantize_cache: QuantizeCache = None,
     strict: Annotated[bool, typer.Option("--strict", help="Raise an error in place of a fallback.")] = False,
@@ -31,7 +31,7 @@ def run(
     """Run a script with its threads and children in a mode, and print the report to standard error at the end."""
     search = [str(Path.cwd() if is_module else Path(script).resolve().parent), *sys.path]
     with refusing(ValueError):
-        check_options(mode, None, quantize, quantize_cache)
+        check_options(mode, quantize=quantize, quantize_cache=quantize_cache)
         check_not_stock(mode, quantize, quantize_cache)
         if is_module and not _is_importable(script.partition(".")[0], search):
             raise ValueError(f"there is no module {script!r}; install it, or name another")
@@ -42,9 +42,10 @@ def run(
         scope = scopes.enable(mode, strict=strict, quantize=quantize, quantize_cache=quantize_cache)
     options = {"name": scope.mode, "strict": strict, "quantize": quantize, "quantize_cache": quantize_cache}
     paths = os.pathsep.join(filter(None, (str(_FOR_CHILDREN), os.environ.get("PYTHONPATH"))))
-    environment = {name: os.environ.get(name) for name in ("PYTHONPATH", "_GRAPHSWITCH_RUN")}
+    old_environment = {name: os.environ.get(name) for name in ("PYTHONPATH", "_GRAPHSWITCH_RUN")}
     os.environ |= {"PYTHONPATH": paths, "_GRAPHSWITCH_RUN": json.dumps(options)}
-    argv, path, process, earlier = sys.argv, sys.path, os.getpid(), set(threading.enumerate())
+    old_argv, old_path, old_threads = sys.argv, sys.path, set(threading.enumerate())
+    parent = os.getpid()
     sys.argv, sys.path = [script, *context.args], search
     try:
         if is_module:
@@ -52,21 +53,33 @@ def run(
         else:
             runpy.run_path(script, run_name="__main__")
     except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        _print_script_traceback(error)
         raise typer.Exit(1) from None
     finally:
-        if os.getpid() == process:
-            if any(not thread.daemon for thread in set(threading.enumerate()) - earlier):
+        if os.getpid() == parent:  # a child that the script has forked comes here too
+            if any(not thread.daemon for thread in set(threading.enumerate()) - old_threads):
                 # As Python does at its end: idle thread pools are told to stop, and the script's threads may finish.
                 threading._shutdown()  # type: ignore[attr-defined]
-            sys.argv, sys.path = argv, path
-            for name, value in environment.items():
-                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            sys.argv, sys.path = old_argv, old_path
+            _restore_environment(old_environment)
             scopes.disable()
             typer.echo(scope.report, err=True)
+
+
+def _print_script_traceback(error: Exception) -> None:
+    """Without the frames of this module and of runpy."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+
+
+def _restore_environment(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _is_importable(package: str, search: list[str]) -> bool:

@@ -29,7 +29,7 @@ from .options import (
 from .terminal import refusing
 
 
-def _engine(text: str, *names: str, **limits: Any) -> Any:
+def _engine_option(text: str, *names: str, **limits: Any) -> Any:
     return Option(*names, help=text, rich_help_panel="The engine", **limits)
 
 
@@ -50,14 +50,16 @@ def serve(
     quantize: Quantize = None,
     quantize_cache: QuantizeCache = None,
     speculate: Speculate = None,
-    draft_tokens: Annotated[int | None, _engine("The most drafts for a sequence in a step.", min=1)] = None,
-    max_batch_size: Annotated[int | None, _engine("The most sequences in a step.", min=1)] = None,
-    max_prefill_tokens: Annotated[int | None, _engine("The most prompt tokens in a step.", min=1)] = None,
-    block_size: Annotated[int | None, _engine("The tokens in a block of the cache.", min=1)] = None,
-    num_blocks: Annotated[int | None, _engine("The size of the cache, in blocks.", min=1)] = None,
-    no_prefix_cache: Annotated[bool, _engine("Reuse nothing between requests.", "--no-prefix-cache")] = False,
-    invariant: Annotated[bool, _engine("Demand the same bits in any batch, on a GPU too.", "--invariant")] = False,
-    strict: Annotated[bool, _engine("Fail a request that would fall back.", "--strict")] = False,
+    draft_tokens: Annotated[int | None, _engine_option("The most drafts for a sequence in a step.", min=1)] = None,
+    max_batch_size: Annotated[int | None, _engine_option("The most sequences in a step.", min=1)] = None,
+    max_prefill_tokens: Annotated[int | None, _engine_option("The most prompt tokens in a step.", min=1)] = None,
+    block_size: Annotated[int | None, _engine_option("The tokens in a block of the cache.", min=1)] = None,
+    num_blocks: Annotated[int | None, _engine_option("The size of the cache, in blocks.", min=1)] = None,
+    no_prefix_cache: Annotated[bool, _engine_option("Reuse nothing between requests.", "--no-prefix-cache")] = False,
+    invariant: Annotated[
+        bool, _engine_option("Demand the same bits in any batch, on a GPU too.", "--invariant")
+    ] = False,
+    strict: Annotated[bool, _engine_option("Fail a request that would fall back.", "--strict")] = False,
     tensor_parallel: TensorParallel = None,
     rank_timeout: RankTimeout = None,
 ) -> None:
@@ -69,12 +71,19 @@ def serve(
             raise ValueError("--draft-tokens needs --speculate")
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
             raise ValueError("the server needs more packages; pip install 'graphswitch[serve]'")
-        options |= {"max_batch_size": max_batch_size, "max_prefill_tokens": max_prefill_tokens}
-        options |= {"block_size": block_size, "num_blocks": num_blocks, "draft_tokens": draft_tokens}
-        options |= {"invariant": invariant, "strict": strict}
+        options |= {
+            "max_batch_size": max_batch_size,
+            "max_prefill_tokens": max_prefill_tokens,
+            "block_size": block_size,
+            "num_blocks": num_blocks,
+            "draft_tokens": draft_tokens,
+            "invariant": invariant,
+            "strict": strict,
+        }
         options = {name: value for name, value in options.items() if value}
-        options |= {"prefix_cache": False} if no_prefix_cache else {}
-        listener = _bound(host, port, may_be_public=bool(keys) or no_api_key) if is_first_rank() else None
+        if no_prefix_cache:
+            options["prefix_cache"] = False
+        listener = _bind(host, port, may_be_public=bool(keys) or no_api_key) if is_first_rank() else None
 
         from graphswitch.core.request import NoValidToken
         from graphswitch.server.run import ServerConfig, run_server
@@ -84,7 +93,7 @@ def serve(
 
         quiet_unless_watched()
         options |= ranks.parallel_options(tensor_parallel, rank_timeout)
-        with refusing(NoValidToken), ranks.ending_with_a_rank(""):
+        with refusing(NoValidToken), ranks.reporting_rank_failure(advice=""):
             if listener is not None:
                 config = ServerConfig(name or model, keys, max_sequences, shutdown_timeout)
                 return run_server(listener, model, options, config)
@@ -97,7 +106,9 @@ def serve(
 def _keys(given: list[str] | None, is_waived: bool) -> list[str]:
     """The variable has a key on each line, since a key may hold any other character."""
     variable = os.environ.get("GRAPHSWITCH_API_KEY")
-    keys = [key.strip() for key in given or ([] if variable is None else re.split(r"[\r\n]+", variable.strip()))]
+    if not given and variable is not None:
+        given = re.split(r"[\r\n]+", variable.strip())
+    keys = [key.strip() for key in given or ()]
     if not all(keys):
         raise ValueError("the API key is empty; give one, or leave it out")
     if keys and is_waived:
@@ -105,8 +116,8 @@ def _keys(given: list[str] | None, is_waived: bool) -> list[str]:
     return keys
 
 
-def _bound(host: str, port: int, may_be_public: bool) -> socket.socket:
-    """Before the model is loaded, so that a port in use is found at once. It does not listen yet."""
+def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
+    """Bound before the model is loaded, so that a port in use is found at once. The socket does not listen yet."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not may_be_public and not ipaddress.ip_address(address[0]).is_loopback:

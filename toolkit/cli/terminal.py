@@ -18,7 +18,7 @@ def refusing(*errors: type[Exception]) -> Iterator[None]:
     """Turn these errors into one message on standard error and exit status 2, with no traceback."""
     try:
         yield
-    except BrokenPipeError:  # the reader has had enough, and typer ends quietly
+    except BrokenPipeError:  # the reader has closed the pipe, and typer then exits quietly
         raise
     except errors as error:
         typer.echo(f"graphswitch: {error}", err=True)

@@ -21,7 +21,7 @@ from graphswitch.switch import scopes
 from .model import context_of
 from .terminal import refusing
 
-_LISTS = ("prefill_token_times", "decode_token_times")
+_CSV_ONLY = ("prefill_token_times", "decode_token_times")
 
 
 def time_modes(
@@ -38,13 +38,14 @@ def time_modes(
         if input_len + output_len > (context := context_of(network)):
             raise ValueError(f"--input-len and --output-len add up to more than the model's context of {context:,}")
         file = None if table is None else files.enter_context(table.open("a", newline="", encoding="utf-8"))
-        runs: dict[tuple[int, str], list[list[float]]] = {case: [] for case in product(sizes, modes)}
-        for _, (size, name) in tqdm(list(product(range(rounds + 1), runs)), unit="run", leave=False, disable=None):
-            runs[size, name].append(_arrivals(network, name, size, input_len, output_len))
-        rows = [
-            _row(sorted(times[1:], key=max)[(rounds - 1) // 2], size, input_len) | {"mode": name}
-            for (size, name), times in runs.items()
-        ]
+        cases = list(product(sizes, modes))
+        runs: dict[tuple[int, str], list[list[float]]] = {case: [] for case in cases}
+        for size, mode in tqdm(cases * (1 + rounds), unit="run", leave=False, disable=None):
+            runs[size, mode].append(_time_tokens(network, mode, size, input_len, output_len))
+        rows = []
+        for (size, mode), (_warm_up, *timed) in runs.items():
+            median = sorted(timed, key=max)[(rounds - 1) // 2]  # by the time of the last token
+            rows.append(_row(median, size, input_len) | {"mode": mode})
         _print(rows)
         if file is not None:
             if overwrite and file.seekable() and file.tell():
@@ -55,6 +56,8 @@ def time_modes(
 
 
 class _Clock:
+    """A streamer that notes the time of the start, and of each token."""
+
     def __init__(self) -> None:
         self.times = [time.perf_counter()]
 
@@ -62,10 +65,10 @@ class _Clock:
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
-        del self.times[1]  # the prompt's
+        del self.times[1]  # `generate` first gives a streamer the prompt
 
 
-def _arrivals(model: Any, mode: str, rows: int, input_len: int, output_len: int) -> list[float]:
+def _time_tokens(model: Any, mode: str, rows: int, input_len: int, output_len: int) -> list[float]:
     """The seconds from the call to each token."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(len(model.get_input_embeddings().weight), (rows, input_len), generator=generator)
@@ -78,24 +81,24 @@ def _arrivals(model: Any, mode: str, rows: int, input_len: int, output_len: int)
     return [at - clock.times[0] for at in clock.times[1:]]
 
 
-def _row(arrivals: list[float], rows: int, input_len: int) -> dict[str, Any]:
-    steps = [later - earlier for earlier, later in pairwise(arrivals)]
+def _row(token_times: list[float], rows: int, input_len: int) -> dict[str, Any]:
+    steps = [later - earlier for earlier, later in pairwise(token_times)]
     return {
         "batch_size": rows,
         "input_seq_len": input_len,
-        "output_seq_len": len(arrivals),
-        "e2e_time(ms)": round(1000 * arrivals[-1], 2),
-        "prefill_time(ms)": round(1000 * arrivals[0], 2),
+        "output_seq_len": len(token_times),
+        "e2e_time(ms)": round(1000 * token_times[-1], 2),
+        "prefill_time(ms)": round(1000 * token_times[0], 2),
         "decoder_token_time(ms)": round(1000 * mean(steps), 3),
         "prefill_count": 1,
-        "prefill_token_times": f"{arrivals[0]:.6f}",
+        "prefill_token_times": f"{token_times[0]:.6f}",
         "decode_token_times": ",".join(f"{step:.6f}" for step in steps),
         "max_generate_batch_size": rows,
     }
 
 
 def _print(rows: list[dict[str, Any]]) -> None:
-    names = ["mode", *(name for name in rows[0] if name not in (*_LISTS, "mode"))]
+    names = ["mode", *(name for name in rows[0] if name not in (*_CSV_ONLY, "mode"))]
     table = Table(*names, "decode tokens/s", box=box.MARKDOWN, show_edge=False)
     for row in rows:
         rate = 1000 * row["batch_size"] / row["decoder_token_time(ms)"]

@@ -12,7 +12,7 @@ from .flags import refuse_flags
 from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, check_options
 from .terminal import refusing, write
 
-_BUILT_IN = [
+_DEFAULT_PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that returns the n-th Fibonacci number, and explain how long it takes to run.",
     "Translate into English: ¿Dónde está la estación?",
@@ -40,7 +40,8 @@ def verify(
 ) -> None:
     """Check that the modes agree. The exit status is 1 if one diverged or only fell back."""
     with refusing(ValueError, IndexError, ModuleNotFoundError):
-        if ops + (logits is not None) + (model is not None or prompts is not None) > 1:
+        subjects = [ops, logits is not None, model is not None or prompts is not None]
+        if subjects.count(True) > 1:
             raise ValueError("give only one of --ops, --logits, and --model with --prompts")
         if prompts is None:
             refuse_flags(context, ("column", "encoding"), "is for a --prompts file; give one, or leave it out")
@@ -53,7 +54,7 @@ def verify(
                 context, ("mode", "max_new_tokens", "device", "folder"), "does not apply to --logits; leave it out"
             )
         modes = [checked_mode(name) for name in mode or ("eager", "replay", "graph")]
-        texts = _BUILT_IN if prompts is None else read_prompts(prompts, encoding, column)
+        texts = _DEFAULT_PROMPTS if prompts is None else read_prompts(prompts, encoding, column)
         check_options(dtype=dtype)
         from graphswitch.checkpoints.loading import chosen_dtype
         from graphswitch.equivalence.saved_logits import compare_logits
@@ -62,7 +63,8 @@ def verify(
         from .model import load
 
         if ops:
-            raise typer.Exit(0 if check_ops(any(MODES[name].compiles for name in modes), as_json) else 1)
+            compiled = any(MODES[name].compiles for name in modes)
+            raise typer.Exit(0 if check_ops(compiled, as_json) else 1)
         if logits is not None:
             result = compare_logits(*logits, chosen_dtype(dtype))
         else:

@@ -1,7 +1,7 @@
 """Puts a child of `graphswitch run` in its mode. Python runs this at its start, since the folder is on PYTHONPATH.
 
 The mode begins when the child imports transformers or graphswitch, so other children start as quickly as before.
-They may be of any Python, so this needs nothing but the standard library.
+A child may run any version of Python, so this needs nothing but the standard library.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from typing import Any
 
 
 class _Trigger:
+    """An import hook that fires once: it loads transformers or graphswitch as usual, and then enables the mode."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in ("transformers", "graphswitch"):
             return None

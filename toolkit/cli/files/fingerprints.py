@@ -3,14 +3,12 @@
 A fingerprint is a digest of each of the three, joined by hyphens. It is stored, so how it is made must never change.
 """
 
-import json
-from hashlib import blake2b
 from typing import Any
 
 from graphswitch.choices import PACKED
 from graphswitch.engine.params import SamplingParams
 
-from .input_file import Line
+from .input_file import Line, digest_of
 
 _DEFAULTS = vars(SamplingParams())
 
@@ -20,21 +18,17 @@ class Fingerprints:
         self._raw, self._system = raw, system
 
     def of_prompt(self, line: Line) -> str:
-        return _digest([line.prompt, self._raw and isinstance(line.prompt, str), self._system], 8)
+        return digest_of([line.prompt, self._raw and isinstance(line.prompt, str), self._system], size=8)
 
     def of_settings(self, line: Line) -> str:
         """Defaults are left out, so that a later version may add settings."""
         given = {name: value for name, value in vars(line.params).items() if value != _DEFAULTS[name]}
         if not line.params.temperature:
             given.pop("seed", None)
-        return _digest(given, 4)
+        return digest_of(given, size=4)
 
 
 def of_model(files_digest: str, options: dict[str, Any], lossy_rule: Any) -> str:
     """Options that change only the last bits, such as the mode and the number of ranks, are left out."""
     weights = None if options["quantize"] == PACKED else options["quantize"]
-    return _digest([files_digest, options["dtype"], weights, options["quantize_cache"], lossy_rule], 4)
-
-
-def _digest(value: Any, size: int) -> str:
-    return blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=size).hexdigest()
+    return digest_of([files_digest, options["dtype"], weights, options["quantize_cache"], lossy_rule], size=4)

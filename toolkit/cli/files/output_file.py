@@ -3,7 +3,7 @@
 Each result goes first to a journal beside the output, so that one which finishes before its turn survives a kill. The
 journal starts with {"format": 1, "settings": {...}}, then has [index, digest of the input line, result] on each line.
 It is removed when the output is whole. Until its first result, a run that is to overwrite an output changes nothing,
-and only leaves a mark, so that resuming that run does not take the old results for its own.
+and only leaves a marker file, so that resuming that run does not take the old results for its own.
 
 A stored result is kept only if its fingerprint is this run's, or, where it has none, if a journal vouches for it.
 """
@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 from graphswitch.engine.params import SamplingParams
 
@@ -27,9 +27,10 @@ from .input_file import Line
 
 FORMAT = 1
 Record = dict[str, Any]
+IfExists = Literal["refuse", "resume", "overwrite"]
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # as Python's splitlines sees them
-_OPENING = b'{"format": 1, "settings": {'
-_MARK = re.compile(rb"[0-9a-f\0]{0,128}")
+_JOURNAL_START = b'{"format": 1, "settings": {'
+_MARKER = re.compile(rb"[0-9a-f\0]{0,128}")
 _OPEN_FILE = re.compile(r"/dev/std\w+|/(dev|proc/\w+)/fd/\d+")
 _START_AFRESH = "use another --output, or --overwrite"
 
@@ -42,24 +43,29 @@ class OutputFile:
     """
 
     def __init__(
-        self, path: Path | None, keep: str | None, lines: Sequence[Line], settings: Record, fingerprints: Fingerprints
+        self,
+        path: Path | None,
+        if_exists: IfExists,
+        lines: Sequence[Line],
+        settings: Record,
+        fingerprints: Fingerprints,
     ) -> None:
         self._lines, self._header = lines, {"format": FORMAT, "settings": json.loads(json.dumps(settings))}
         self._files, self._fingerprints, self._model = ExitStack(), fingerprints, ""
         self._stored_models: dict[str, str] = {}  # each model's part of a fingerprint, and the first place that has it
-        self._early: dict[int, Record] = {}
+        self._unwritten: dict[int, Record] = {}  # results that wait for an earlier line's
         self._written = self._written_bytes = 0
         self._journal: IO[bytes] | None = None
         self._journal_path: Path | None = None
-        self._made: Path | None = None
-        self._mark: Path | None = None
+        self._created_path: Path | None = None
+        self._marker_path: Path | None = None
         self._has_begun = self._has_errors = False
         self._output: IO[bytes] = sys.stdout.buffer
         if path is not None:
             with self._files as files:
-                self._open(path, keep)
+                self._open(path, if_exists)
                 self._files = files.pop_all()
-        self.done = {*range(self._written), *self._early}
+        self.done = {*range(self._written), *self._unwritten}
 
     def set_model(self, model: str) -> None:
         """Give the model's part of the fingerprints, which is known only once it is loaded."""
@@ -75,15 +81,16 @@ class OutputFile:
         line = self._lines[index]
         parts = self._fingerprints.of_prompt(line), self._fingerprints.of_settings(line), self._model
         record = record | {"fingerprint": "-".join(parts)}
-        self._has_errors |= "error" in record
+        if "error" in record:
+            self._has_errors = True
         if self._journal is not None:
-            _append(self._journal, [index, self._lines[index].digest, record])
-        self._early[index] = record
-        self._write_in_turn()
+            _append(self._journal, [index, line.digest, record])
+        self._unwritten[index] = record
+        self._write_in_order()
 
     def finish(self) -> None:
         self._begin()
-        self._write_in_turn()
+        self._write_in_order()
         if self._journal_path is not None and not self._has_errors:
             self._journal_path.unlink()
 
@@ -93,19 +100,20 @@ class OutputFile:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         is_interrupted = kind is not None and not issubclass(kind, Exception)
         if not self._has_begun:
-            for path in (self._made, None if is_interrupted else self._mark):
-                if path is not None:
-                    path.unlink(missing_ok=True)
+            if self._created_path is not None:
+                self._created_path.unlink(missing_ok=True)
+            if self._marker_path is not None and not is_interrupted:
+                self._marker_path.unlink(missing_ok=True)
         self._files.close()
 
-    def _open(self, path: Path, keep: str | None) -> None:
-        self._made = None if path.exists() else path
+    def _open(self, path: Path, if_exists: IfExists) -> None:
+        self._created_path = None if path.exists() else path
         try:
             self._output = self._files.enter_context(path.open("ab"))
         except OSError as error:
             raise ValueError(f"cannot write {path}: {error.strerror}") from None
         if not path.is_file() or _OPEN_FILE.fullmatch(str(path.absolute())):
-            if keep == "resume":
+            if if_exists == "resume":
                 raise ValueError(f"--resume needs a file to read, and {path} is a stream")
             return
         with suppress(OSError):  # some file systems have no locks
@@ -114,28 +122,30 @@ class OutputFile:
             except BlockingIOError:
                 raise ValueError(f"another run is writing {path}; wait for it, or use another --output") from None
         journal = self._journal_path = path.with_name(path.name + ".partial")
-        mark = path.with_name(path.name + ".overwrite")
-        for beside, is_ours in ((journal, _begins_a_journal), (mark, _MARK.fullmatch)):
+        marker = path.with_name(path.name + ".overwrite")
+        for beside, is_ours in ((journal, _begins_a_journal), (marker, _MARKER.fullmatch)):
             if os.path.lexists(beside) and not (beside.is_file() and is_ours(_start_of(beside))):
                 raise ValueError(
                     f"{beside} is in the way, and this version did not write it; move it, or use another --output"
                 )
-        if keep is None and (path.stat().st_size or journal.exists()):
+        has_results = path.stat().st_size > 0 or journal.exists()
+        if if_exists == "refuse" and has_results:
             raise ValueError(f"{path} has results already; add --resume to carry on, or --overwrite to replace them")
-        run = blake2b(json.dumps([self._header, *(line.digest for line in self._lines)]).encode()).hexdigest().encode()
-        if keep == "overwrite" and (path.stat().st_size or journal.exists()):
-            mark.touch(0o600)
-            mark.write_bytes(run)
-            self._mark = mark
-        elif keep == "resume" and not (mark.exists() and mark.read_bytes() == run):
+        this_run = json.dumps([self._header, *(line.digest for line in self._lines)])
+        run_digest = blake2b(this_run.encode()).hexdigest().encode()
+        if if_exists == "overwrite" and has_results:
+            marker.touch(0o600)
+            marker.write_bytes(run_digest)
+            self._marker_path = marker
+        elif if_exists == "resume" and not (marker.exists() and marker.read_bytes() == run_digest):
             self._read_output(path, self._read_journal(journal) if journal.exists() else None)
-            self._early = {index: record for index, record in self._early.items() if index >= self._written}
+            self._unwritten = {index: record for index, record in self._unwritten.items() if index >= self._written}
 
     def _read_output(self, path: Path, vouched: set[int] | None) -> None:
         """A line that a kill cut short is done again, and so is one that failed. With no journal, `vouched` is None."""
         with path.open("rb") as file:
             for index, text in enumerate(file):
-                record = _record(text)
+                record = _json_or_none(text)
                 is_torn = b"\0" in text or (not text.endswith(b"\n") and record is None)  # a crash may leave zeros
                 if is_torn and text.startswith((b"{", b"\0")) and (index or vouched is not None):
                     break
@@ -151,7 +161,7 @@ class OutputFile:
                 if index == self._written and text.endswith(b"\n"):
                     self._written, self._written_bytes = index + 1, self._written_bytes + len(text)
                 else:
-                    self._early[index] = record
+                    self._unwritten[index] = record
 
     def _check_belongs(self, index: int, record: Record, where: str, is_vouched_for: bool) -> None:
         line, parts = self._lines[index], str(record.get("fingerprint")).split("-")
@@ -162,20 +172,22 @@ class OutputFile:
                 f"{where} has no fingerprint and no journal, so there is no telling whether it belongs to this input; "
                 f"{_START_AFRESH}"
             )
-        if parts[0] != self._fingerprints.of_prompt(line):
+        prompt, settings, model = parts
+        if prompt != self._fingerprints.of_prompt(line):
             raise ValueError(f"{where} is for another prompt than line {line.number} of the input; {_START_AFRESH}")
-        if parts[1] != self._fingerprints.of_settings(line):
+        if settings != self._fingerprints.of_settings(line):
             raise ValueError(f"{where} was made with other sampling settings; restore them, or {_START_AFRESH}")
-        self._stored_models.setdefault(parts[2], where)
+        self._stored_models.setdefault(model, where)
 
     def _read_journal(self, journal: Path) -> set[int]:
-        """Returns the indices that it vouches for. If a crash has taken its settings, those are none."""
+        """Returns the indices that the journal vouches for: none, if a crash has destroyed its header."""
         vouched = set()
         with journal.open("rb") as file:
-            if (header := _record(file.readline())) is not None:
+            if (header := _json_or_none(file.readline())) is not None:
                 self._check_settings(header["settings"])
             file.seek(0)
-            for entry in (_record(text.rpartition(b"\0")[2]) for text in file):
+            for text in file:
+                entry = _json_or_none(text.rpartition(b"\0")[2])  # a crash may leave zeros before a whole entry
                 if not (isinstance(entry, list) and len(entry) == 3) or "error" in (entry[2] or ()):
                     continue
                 index, digest, record = entry
@@ -186,7 +198,7 @@ class OutputFile:
                     vouched.add(index)
                 if record is not None:
                     self._check_belongs(index, record, f"result {index + 1} in {journal}", header is not None)
-                    self._early[index] = record
+                    self._unwritten[index] = record
         return vouched
 
     def _check_settings(self, stored: Record) -> None:
@@ -197,14 +209,15 @@ class OutputFile:
                 raise ValueError(f"the run began with {name} {then!r}, not {now!r}; restore it, or {_START_AFRESH}")
 
     def _begin(self) -> None:
+        """Before the first result: write a fresh journal, and cut the output back to the results that are kept."""
         if not self._has_begun and (journal := self._journal_path) is not None:
             # Only its owner may read a file that mkstemp makes.
             descriptor, fresh = tempfile.mkstemp(".new", f"{journal.name}.", journal.parent)
             self._journal = self._files.enter_context(os.fdopen(descriptor, "wb"))
             self._files.callback(Path(fresh).unlink, missing_ok=True)
             _append(self._journal, self._header)
-            for index in sorted(self.done):  # for those in the output, the digest is enough
-                _append(self._journal, [index, self._lines[index].digest, self._early.get(index)])
+            for index in sorted(self.done):  # for a result that is in the output, the digest is enough
+                _append(self._journal, [index, self._lines[index].digest, self._unwritten.get(index)])
             if not self.done:  # an earlier run's output must never stand beside this journal
                 self._output.truncate(0)
             Path(fresh).replace(journal)
@@ -212,9 +225,9 @@ class OutputFile:
             journal.with_suffix(".overwrite").unlink(missing_ok=True)
         self._has_begun = True
 
-    def _write_in_turn(self) -> None:
-        while self._written in self._early:
-            _append(self._output, self._early.pop(self._written))
+    def _write_in_order(self) -> None:
+        while self._written in self._unwritten:
+            _append(self._output, self._unwritten.pop(self._written))
             self._written += 1
 
 
@@ -224,12 +237,12 @@ def _start_of(path: Path) -> bytes:
 
 
 def _begins_a_journal(start: bytes) -> bool:
-    """A crash may have cut it short, or left zeros."""
-    return _OPENING.startswith(start.partition(b"\0")[0].rstrip(b"\n")[: len(_OPENING)])
+    """A crash may have cut the journal short, or left zeros."""
+    return _JOURNAL_START.startswith(start.partition(b"\0")[0].rstrip(b"\n")[: len(_JOURNAL_START)])
 
 
 def _has_labels(record: Record, labels: Record) -> bool:
-    """They are compared as text, since NaN is not equal to itself."""
+    """Labels are also compared as text, since NaN is not equal to itself."""
     return all(
         record.get(name) == labels.get(name) or json.dumps(record.get(name)) == json.dumps(labels.get(name))
         for name in ("id", *labels)
@@ -241,6 +254,6 @@ def _append(file: IO[bytes], value: Any) -> None:
     file.flush()
 
 
-def _record(text: bytes) -> Any:
+def _json_or_none(text: bytes) -> Any:
     with suppress(ValueError):
         return json.loads(text)

@@ -22,17 +22,17 @@ class Row(NamedTuple):
     @property
     def width(self) -> int:
         """Up to its last cell that is not empty."""
-        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+        return 1 + max(index for index, cell in enumerate(self.cells) if cell.strip())
 
 
 class Header(NamedTuple):
     separator: str
     row: Row
-    place: int  # of the prompts' column
+    column_index: int  # of the prompts' column
 
 
 class Entry(NamedTuple):
-    """A prompt as it is written, with its row's other cells. Those that a short row lacks are None."""
+    """A prompt as it is written, with its row's other cells. A cell that a short row lacks is None."""
 
     number: int
     text: str
@@ -40,16 +40,16 @@ class Entry(NamedTuple):
 
 
 class BadTable(ValueError):
-    """The message goes on from the file's name."""
+    """The message is to follow the file's name."""
 
 
 def read_table(text: str, column: str | None) -> Iterator[Entry]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    tops = {separator: _top(text, separator) for separator in _SEPARATORS}
+    top_rows = {separator: _top_rows(text, separator) for separator in _SEPARATORS}
     wanted = "prompt" if column is None else column
-    if (header := _header(tops, wanted.strip().casefold())) is not None:
+    if (header := _find_header(top_rows, wanted.strip().casefold())) is not None:
         return _entries(text, header)
-    if not (widest := max(tops.values(), key=_usual_width)):
+    if not (widest := max(top_rows.values(), key=_usual_width)):
         return iter(())
     names = next((row.cells for row in widest if len(row.cells) == _usual_width(widest)), widest[0].cells)
     raise BadTable(
@@ -59,8 +59,9 @@ def read_table(text: str, column: str | None) -> Iterator[Entry]:
 
 
 def _rows(text: str, separator: str, skips_spaces: bool = True) -> Iterator[Row]:
-    """Those that are not blank."""
-    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=skips_spaces, strict=True), 1
+    """The rows that are not blank."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=skips_spaces, strict=True)
+    number = 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -70,7 +71,7 @@ def _rows(text: str, separator: str, skips_spaces: bool = True) -> Iterator[Row]
         raise BadTable(f", line {number}: its quotes do not pair up ({error}); double any inside a cell") from None
 
 
-def _top(text: str, separator: str) -> list[Row]:
+def _top_rows(text: str, separator: str) -> list[Row]:
     rows: list[Row] = []
     with suppress(BadTable):
         rows += islice(_rows(text[:_TOP_CHARACTERS], separator), _TOP_ROWS)
@@ -78,30 +79,30 @@ def _top(text: str, separator: str) -> list[Row]:
 
 
 def _usual_width(rows: list[Row]) -> int:
-    """That of the last row, if most rows have it."""
+    """The last row's number of cells, if most rows have that many. Otherwise 0."""
     widths = [len(row.cells) for row in rows]
     return widths[-1] if len(widths) > 1 and widths.count(widths[-1]) > max(1, len(widths) / 2) else 0
 
 
-def _header(tops: dict[str, list[Row]], name: str) -> Header | None:
+def _find_header(top_rows: dict[str, list[Row]], name: str) -> Header | None:
     found = [
-        Header(separator, row, place)
-        for separator, rows in tops.items()
+        Header(separator, row, column_index)
+        for separator, rows in top_rows.items()
         for row in rows
-        for place, cell in enumerate(row.cells)
+        for column_index, cell in enumerate(row.cells)
         if cell.strip().casefold() == name
     ]
     if not found:
         return None
     first = min(found, key=lambda header: (header.row.number, -len(header.row.cells)))
     for other in found:
-        if other.row == first.row and other.place != first.place:
+        if other.row == first.row and other.column_index != first.column_index:
             raise BadTable(f", line {first.row.number}: two columns are named {name!r}; rename one")
         if first.row.width == 1 and other.row.width > 1:
             raise BadTable(
                 f": line {first.row.number} and line {other.row.number} could each be the header; change one"
             )
-    if (above := _rival_above(tops, first)) is not None:
+    if (above := _rival_above(top_rows, first)) is not None:
         raise BadTable(
             f": line {first.row.number} has the cell {name!r}, but line {above.number} could be the header; "
             "name one of its columns with --column, or remove the lines above the header"
@@ -109,10 +110,10 @@ def _header(tops: dict[str, list[Row]], name: str) -> Header | None:
     return first._replace(separator=_NO_SEPARATOR) if len(first.row.cells) == 1 else first
 
 
-def _rival_above(tops: dict[str, list[Row]], header: Header) -> Row | None:
-    """A row above the header that is no mere title. The supposed header may then be data, with rows lost above it."""
+def _rival_above(top_rows: dict[str, list[Row]], header: Header) -> Row | None:
+    """A row above the header that is not a title. The supposed header may then be data, with rows lost above it."""
     number = header.row.number
-    for separator, rows in tops.items():
+    for separator, rows in top_rows.items():
         own = next((row for row in rows if row.number == number), None)
         above = [row for row in rows if row.number < number and not row.cells[0].lower().startswith("sep=")]
         if own is None or not above:
@@ -144,9 +145,11 @@ def _entries(text: str, header: Header) -> Iterator[Entry]:
             )
         if is_padded_before:
             cells = [cell.rstrip(" ") for cell in cells]
-        filled: list[str | None] = [*cells[: len(names)], *[None] * (len(names) - len(cells))]
-        others = (
-            (i, name, cell) for i, (name, cell) in enumerate(zip(names, filled, strict=True)) if i != header.place
-        )
-        named = {name or f"column {i + 1}": cell for i, name, cell in others if name or (cell or "").strip()}
-        yield Entry(number, filled[header.place] or "", named)
+        prompt, others = "", {}
+        for index, name in enumerate(names):
+            cell = cells[index] if index < len(cells) else None
+            if index == header.column_index:
+                prompt = cell or ""
+            elif name or (cell or "").strip():
+                others[name or f"column {index + 1}"] = cell
+        yield Entry(number, prompt, others)

@@ -11,7 +11,7 @@ _LIKE_A_NAME = re.compile(r"""\s*[^\W\d][^"':,;=\n]*""")  # and not like JSON, c
 class Template:
     """`{text}` stands for the prompt, `{name}` for another column's cell, and `{{name}}` for `{name}` itself.
 
-    Braces around anything that is not like a name are themselves.
+    Braces around anything that is not like a name stay as they are.
     """
 
     def __init__(self, text: str) -> None:

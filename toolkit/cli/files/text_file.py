@@ -5,12 +5,11 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import islice
 from pathlib import Path
 
 STANDARD_INPUT = Path("-")
-_CHUNK = 2**20
-_MARKS = (
+_CHUNK_BYTES = 2**20
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # which begins as UTF-16's does
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -23,16 +22,17 @@ def name_of(path: Path) -> str:
 
 @contextmanager
 def blaming(path: Path, number: int) -> Iterator[None]:
+    """Put the file's name and the line's number before the message of an error in the block."""
     try:
         yield
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name_of(path)}, line {number}: {error}") from None
 
 
-def read_text(path: Path, encoding: str | None, most_bytes: int, content: str = "the prompts") -> str:
+def read_text(path: Path, encoding: str | None, max_bytes: int, content: str = "the prompts") -> str:
     """With "\\n" for every line end. Without an encoding, it is UTF-8 or what its byte-order mark says."""
-    data, name = _read(path, most_bytes, content), name_of(path)
-    marked = next((codec for marks, codec in _MARKS if data.startswith(marks)), None)
+    data, name = _read(path, max_bytes, content), name_of(path)
+    marked = next((codec for marks, codec in _BYTE_ORDER_MARKS if data.startswith(marks)), None)
     codec = encoding or marked or "utf-8"
     try:
         if marked and not codecs.lookup(codec).name.startswith(marked):
@@ -42,22 +42,31 @@ def read_text(path: Path, encoding: str | None, most_bytes: int, content: str = 
         raise ValueError(f"unknown encoding {encoding!r}; use one such as utf-8, cp1251 or shift_jis") from None
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding if marked else codec, "replace")
-        line = io.StringIO(before, None).read().count("\n") + 1
+        line = _with_unix_newlines(before).count("\n") + 1
         raise ValueError(
             f"{name}, line {line:,} is not {codec}; correct it, or name the file's --encoding, such as cp1252"
         ) from None
     if "\0" in text:
         raise ValueError(f"{name} is not a text file; save it as UTF-8, or name its --encoding")
-    return io.StringIO(text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n"), None).read()
+    text = text.removeprefix("\ufeff").removesuffix("\x1a")  # the byte-order mark, and DOS's end of file
+    return _with_unix_newlines(text.replace("\r\r\n", "\n"))
 
 
-def _read(path: Path, most_bytes: int, content: str) -> bytes:
+def _with_unix_newlines(text: str) -> str:
+    return io.StringIO(text, newline=None).read()
+
+
+def _read(path: Path, max_bytes: int, content: str) -> bytes:
+    too_large = ValueError(f"{name_of(path)} is over the limit of {max_bytes:,} bytes; give only a part of {content}")
+    data = bytearray()
     try:
         with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
-            is_large = path != STANDARD_INPUT and path.stat().st_size > most_bytes
-            data = b"".join(islice(iter(lambda: file.read(_CHUNK), b""), 0 if is_large else most_bytes // _CHUNK + 1))
+            if path != STANDARD_INPUT and path.stat().st_size > max_bytes:
+                raise too_large
+            while chunk := file.read(_CHUNK_BYTES):  # a pipe has no size
+                data += chunk
+                if len(data) > max_bytes:
+                    raise too_large
     except OSError as error:
         raise ValueError(f"cannot read {content} in {name_of(path)}: {error.strerror}") from None
-    if is_large or len(data) > most_bytes:
-        raise ValueError(f"{name_of(path)} is over the limit of {most_bytes:,} bytes; give only a part of {content}")
-    return data
+    return bytes(data)
