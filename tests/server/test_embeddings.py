@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from server.hosting import NAME, eventually, hosted
+from transformers import BertModel, PreTrainedModel
 
 from graphswitch.server.embeddings import Embedder, is_embedding_model
 
@@ -69,6 +70,14 @@ def test_a_reranker_and_a_model_that_is_not_whole_are_refused(tmp_path):
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match="it lacks"):
         Embedder(str(folder), "replay", "cpu", None, None)
+
+
+def test_the_model_is_loaded_once_and_transformers_is_left_as_it_was(monkeypatch):
+    made, post_init, stock = [], BertModel.post_init, vars(PreTrainedModel)["from_pretrained"]
+    monkeypatch.setattr(BertModel, "post_init", lambda model: made.append(model) or post_init(model))
+    Embedder(MINI, "replay", "cpu", None, None)
+    assert len(made) == 1
+    assert vars(PreTrainedModel)["from_pretrained"] is stock
 
 
 def test_a_long_request_takes_turns_with_others_and_ends_when_its_client_leaves(monkeypatch):

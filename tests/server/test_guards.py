@@ -113,7 +113,7 @@ def test_a_large_body_is_refused_before_it_is_read_and_a_slow_one_in_time(server
     with raw(server, {}, limits.MAX_BODY_BYTES + 1) as client:
         assert b" 413 " in client.recv(99)
     assert refusal(server.http.post(CHAT, content=iter([b" " * 2**20] * 17)))[0] == 413
-    monkeypatch.setattr(limits, "PATIENCE", 0.1)
+    monkeypatch.setattr(limits, "TIMEOUT", 0.1)
     with raw(server, {}, 99) as client:
         assert b" 408 " in client.recv(99)
 
@@ -149,7 +149,7 @@ def test_a_full_server_refuses_and_a_client_that_leaves_frees_its_place(server, 
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(server, monkeypatch):
-    monkeypatch.setattr(limits, "PATIENCE", 1)
+    monkeypatch.setattr(limits, "TIMEOUT", 1)
     with raw(server, ENDLESS | {"max_tokens": 40_000, "stream": True, "logprobs": True, "top_logprobs": 20}):
         eventually(lambda: server.engine.stats.running)
         assert server.http.post(CHAT, json=GOOD).status_code == 200
@@ -250,7 +250,7 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 
 @pytest.mark.parametrize("sent", [b"", HEALTH, HEALTH + b"\r\n" + HEALTH], ids=["nothing", "half", "half a second"])
 def test_a_connection_whose_headers_do_not_come_is_closed(server, monkeypatch, sent):
-    monkeypatch.setattr(limits, "PATIENCE", 0.2)
+    monkeypatch.setattr(limits, "TIMEOUT", 0.2)
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(sent)
         assert is_closed(connection)
@@ -260,7 +260,7 @@ def test_endless_headers_are_refused_and_a_slow_answer_is_not_cut_off(server, mo
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(HEALTH + b"Cookie: " + b"a" * 2**16)
         assert b"over the limit of 65,536 bytes" in connection.recv(999)
-    monkeypatch.setattr(limits, "PATIENCE", 0.2)
+    monkeypatch.setattr(limits, "TIMEOUT", 0.2)
     execute = model_runner.ModelRunner.execute
     monkeypatch.setattr(model_runner.ModelRunner, "execute", lambda *args: time.sleep(0.5) or execute(*args))
     assert server.http.post(CHAT, json=GOOD).status_code == 200

@@ -1,4 +1,4 @@
-"""Who may use the server: no page in a browser, and if there are keys, only those who have one."""
+"""Who may use the server: never a page in a browser, and if there are API keys, only a client that has one."""
 
 import ipaddress
 import secrets
@@ -42,7 +42,8 @@ class Access:
         if not self._keys and self._is_local and not is_loopback(_hostname(headers.get("host", "localhost"))):
             raise ApiError(403, "the Host header does not name this machine; behind a proxy, set an API key")
         if not self._keys or scope["path"] == "/health":
-            return f"address {(scope.get('client') or [''])[0]}"
+            address, _port = scope.get("client") or ("", 0)
+            return f"address {address}"
         scheme, _, given = headers.get("authorization", "").partition(" ")
         for number, key in enumerate(self._keys):
             if scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key):

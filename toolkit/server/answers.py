@@ -14,13 +14,13 @@ from . import bodies, limits
 from .choices import Choice, Json
 from .errors import ApiError, as_api_error, stopped
 from .metrics import Metrics
-from .reading import until_gone
+from .reading import until_disconnected
 
-_EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_EVENT_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Answer(Response):
-    """`choices` has `body.n` for each prompt in turn. `ended` is called once, however it ends."""
+    """`choices` has `body.n` for each prompt in turn. `on_end` is called once, however the answer ends."""
 
     def __init__(
         self,
@@ -28,24 +28,26 @@ class Answer(Response):
         choices: Sequence[Choice],
         metrics: Metrics,
         began: float,
-        ended: Callable[[], object],
+        on_end: Callable[[], object],
     ) -> None:
         super().__init__()
-        self._request, self._choices, self._metrics, self._began, self._ended = body, choices, metrics, began, ended
+        self._request, self._choices = body, choices
+        self._metrics, self._began, self._on_end = metrics, began, on_end
         kind, prefix = "text_completion", "cmpl"
         if isinstance(body, bodies.ChatBody):
             kind, prefix = "chat.completion.chunk" if body.stream else "chat.completion", "chatcmpl"
         id_ = f"{prefix}-{secrets.token_hex(12)}"
-        self._head: Json = {"id": id_, "object": kind, "created": int(time.time()), "model": body.model}
+        self._envelope: Json = {"id": id_, "object": kind, "created": int(time.time()), "model": body.model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Its place is given up before the last bytes go, so that the client's next request finds it free."""
+        """`on_end` is called before the last bytes go, so that the client's next request finds its place free."""
         is_stream = self._request.stream
         work = asyncio.create_task(self._stream(send) if is_stream else self._whole())
-        watch = asyncio.create_task(until_gone(receive))
+        watch = asyncio.create_task(until_disconnected(receive))
         last: bytes | ApiError | None = None
         try:
-            if work in (await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED))[0]:
+            done, _ = await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            if work in done:
                 last = work.result()
         except TimeoutError:  # the client has stopped reading
             pass
@@ -58,7 +60,7 @@ class Answer(Response):
             watch.cancel()
             for choice in self._choices:
                 choice.job.cancel()
-            self._ended()
+            self._on_end()
         if last is None:
             return
         if not is_stream:
@@ -70,25 +72,26 @@ class Answer(Response):
             await _write(send, b"[DONE]", is_last=True)
 
     async def _whole(self) -> bytes:
-        """In another thread, and each choice is made only as it is written, since an answer may be large."""
+        """An answer may be large, so another thread serialises it, and makes each choice only as it is written."""
         for choice in self._choices:
             await choice.job
         choices = ({"index": index} | choice.whole() for index, choice in enumerate(self._choices))
-        return await asyncio.to_thread(to_json, self._head | {"choices": choices, "usage": self._usage()})
+        return await asyncio.to_thread(to_json, self._envelope | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, send: Send) -> bytes:
         """Returns the event with the usage, if that was asked for."""
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
         has_usage = self._request.stream_options.include_usage
-        head = self._head | ({"usage": None} if has_usage else {})
+        envelope = self._envelope | ({"usage": None} if has_usage else {})
 
         async def relay(index: int, choice: Choice) -> None:
-            is_first = not index
+            is_first = index == 0
             async for chunk in choice.chunks():
                 if is_first:
                     self._metrics.first_token.observe(time.perf_counter() - self._began)
-                is_first, chunk["index"] = False, index
-                await _write(send, to_json(head | {"choices": [chunk]}))
+                    is_first = False
+                chunk["index"] = index
+                await _write(send, to_json(envelope | {"choices": [chunk]}))
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -97,17 +100,22 @@ class Answer(Response):
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         usage = self._usage()  # the metrics count the tokens whether or not the client asks for them
-        return to_json(head | {"choices": [], "usage": usage}) if has_usage else b""
+        return to_json(envelope | {"choices": [], "usage": usage}) if has_usage else b""
 
     def _usage(self) -> Json:
-        firsts = [choice.job.result() for choice in self._choices[:: self._request.n]]
-        prompt, cached = sum(len(each.prompt_token_ids) for each in firsts), sum(each.cached_tokens for each in firsts)
+        one_per_prompt = [choice.job.result() for choice in self._choices[:: self._request.n]]
+        prompt = sum(len(result.prompt_token_ids) for result in one_per_prompt)
+        cached = sum(result.cached_tokens for result in one_per_prompt)
         new = sum(choice.new_tokens() for choice in self._choices)
         self._metrics.count_tokens(prompt, cached, new)
-        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
 
 
 async def _write(send: Send, data: bytes, is_last: bool = False) -> None:
-    async with asyncio.timeout(limits.PATIENCE):
+    async with asyncio.timeout(limits.TIMEOUT):
         await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not is_last})

@@ -20,13 +20,13 @@ from .choices import Choice
 from .embeddings import Embedder
 from .errors import ApiError, as_api_error, stopped
 from .limits import MAX_SEQUENCES
-from .metrics import Counting, Metrics
-from .reading import BodyReader, check_connected, until_gone
+from .metrics import Metrics, ResponseCounter
+from .reading import BodyReader, check_connected, until_disconnected
 from .starting import Client, start_chat, start_completion
 
 
-def new_app(model: Engine | Embedder, name: str, keys: Sequence[str], is_local: bool, most_in_flight: int) -> FastAPI:
-    routes = _Routes(model, name, most_in_flight)
+def new_app(model: Engine | Embedder, name: str, keys: Sequence[str], is_local: bool, max_sequences: int) -> FastAPI:
+    routes = _Routes(model, name, max_sequences)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_api_route("/health", routes.health)
     app.add_api_route("/metrics", lambda: Response(routes.metrics.text(), media_type="text/plain; version=0.0.4"))
@@ -38,7 +38,7 @@ def new_app(model: Engine | Embedder, name: str, keys: Sequence[str], is_local: 
     app.add_exception_handler(ApiError, lambda _, error: as_api_error(error).response())
     app.add_exception_handler(HTTPException, _no_route)
     app.add_middleware(Access, keys=keys, is_local=is_local)
-    app.add_middleware(Counting, metrics=routes.metrics)
+    app.add_middleware(ResponseCounter, metrics=routes.metrics)
     return app
 
 
@@ -47,12 +47,14 @@ def _no_route(request: Request, error: Any) -> Response:
 
 
 class _Routes:
-    """Its counts belong to the event loop. Whatever may take long runs in another thread."""
+    """Only the event loop touches the count of sequences in flight. Slow work runs in another thread."""
 
-    def __init__(self, model: Engine | Embedder, name: str, most_in_flight: int) -> None:
+    def __init__(self, model: Engine | Embedder, name: str, max_sequences: int) -> None:
         self.metrics = Metrics(model if isinstance(model, Engine) else None)
-        self._model, self._name, self._most, self._created = model, name, most_in_flight, int(time.time())
-        self._in_flight, self._bodies, self._image_turn = 0, BodyReader(), asyncio.Lock()
+        self._model, self._name, self._created = model, name, int(time.time())
+        self._in_flight, self._max_sequences = 0, max_sequences
+        self._bodies = BodyReader()
+        self._image_lock = asyncio.Lock()
 
     def card(self, name: str) -> dict[str, Any]:
         if name != self._name:
@@ -73,65 +75,71 @@ class _Routes:
         return await self._generate(request, CompletionBody, start_completion)
 
     async def embed(self, request: Request) -> Response:
-        taken = 0
+        reserved = 0
         try:
             async with self._bodies.reading(request, EmbeddingBody) as body:
                 self.card(body.model)
                 if not isinstance(self._model, Embedder):
                     raise ApiError(400, f"{self._name} is not an embedding model", "model")
-                taken = self._take(1)
+                reserved = self._reserve(1)
             answer, tokens = await self._model.answer(body, partial(check_connected, request))
         except asyncio.CancelledError:
             raise stopped() from None
         except Exception as error:
             raise as_api_error(error) from None
         finally:
-            self._take(-taken)
-        self.metrics.count_tokens(tokens, 0, 0)
+            self._release(reserved)
+        self.metrics.count_tokens(prompt=tokens, cached=0, new=0)
         return Response(answer, media_type="application/json")
 
     async def _generate(
-        self, request: Request, kind: Any, start: Callable[[Engine, Any, Client], Sequence[Choice]]
+        self, request: Request, body_class: Any, start: Callable[[Engine, Any, Client], Sequence[Choice]]
     ) -> Response:
-        began, taken = time.perf_counter(), 0
+        began, reserved = time.perf_counter(), 0
         try:
-            async with self._bodies.reading(request, kind) as body:
+            async with self._bodies.reading(request, body_class) as body:
                 self.card(body.model)
                 if not isinstance(self._model, Engine):
                     raise ApiError(400, f"{self._name} only makes embeddings", "model")
-                taken = self._take(self._sequences_in(body))
+                reserved = self._reserve(self._sequences_in(body))
                 begin = partial(start, self._model, body)
                 has_images = isinstance(body, ChatBody) and body.has_images
                 if not has_images:
                     choices = await _while_connected(request, begin)
             if has_images:
-                async with self._image_turn:  # a small file may decode to hundreds of megabytes
+                async with self._image_lock:  # a small file may decode to hundreds of megabytes
                     await check_connected(request)
                     choices = await _while_connected(request, begin)
         except (Exception, asyncio.CancelledError) as error:
-            self._take(-taken)
+            self._release(reserved)
             raise (as_api_error(error) if isinstance(error, Exception) else stopped()) from None
-        return Answer(body, choices, self.metrics, began, partial(self._take, -taken))
+        return Answer(body, choices, self.metrics, began, on_end=partial(self._release, reserved))
 
     def _sequences_in(self, body: ChatBody | CompletionBody) -> int:
-        most = min(MAX_SEQUENCES, self._most)
-        count = body.n * (len(each_of("prompt", body.prompt, most)) if isinstance(body, CompletionBody) else 1)
-        if count > most:
-            raise ApiError(400, f"n times the number of prompts is {count:,}, but the limit is {most}", "n")
+        limit = min(MAX_SEQUENCES, self._max_sequences)
+        prompts = len(each_of("prompt", body.prompt, limit)) if isinstance(body, CompletionBody) else 1
+        count = body.n * prompts
+        if count > limit:
+            raise ApiError(400, f"n times the number of prompts is {count:,}, but the limit is {limit}", "n")
         return count
 
-    def _take(self, count: int) -> int:
-        if count > 0 and self._in_flight + count > self._most:
+    def _reserve(self, count: int) -> int:
+        if self._in_flight + count > self._max_sequences:
             raise ApiError(
-                503, f"the server is at its limit of {self._most:,} sequences; try again soon", code="overloaded"
+                503,
+                f"the server is at its limit of {self._max_sequences:,} sequences; try again soon",
+                code="overloaded",
             )
         self._in_flight += count
         return count
 
+    def _release(self, count: int) -> None:
+        self._in_flight -= count
+
 
 async def _while_connected(request: Request, begin: Callable[[Client], Sequence[Choice]]) -> Sequence[Choice]:
     """Start a request in another thread, which gives up if the client leaves or the server stops."""
-    client, watch = Client(request.state.client), asyncio.create_task(until_gone(request.receive))
+    client, watch = Client(request.state.client), asyncio.create_task(until_disconnected(request.receive))
     watch.add_done_callback(lambda _: setattr(client, "has_left", True))
     try:
         return await run_in_threadpool(begin, client)

@@ -14,6 +14,18 @@ from .limits import MAX_SEQUENCES
 T = TypeVar("T")
 _List = Annotated[list[T], Field(fail_fast=True)]  # or else each bad entry would get an error of its own
 Texts = str | _List[str] | _List[int] | _List[_List[int]]
+_NAMED_AS_IN_THE_ENGINE = {
+    "temperature",
+    "top_p",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "ignore_eos",
+    "stop",
+    "seed",
+}
 
 
 class _Fields(BaseModel):
@@ -29,7 +41,7 @@ class _Schema(_Fields):
     name: str = ""
     description: str | None = None
     body: Annotated[dict[str, Any], Field(alias="schema")] = {}
-    strict: bool | None = None  # it always is
+    strict: bool | None = None  # the schema is enforced either way
 
 
 class _ResponseFormat(_Fields):
@@ -37,7 +49,7 @@ class _ResponseFormat(_Fields):
     json_schema: _Schema | None = None
 
 
-class _Structure(_Fields):
+class _StructuredOutputs(_Fields):
     """As vLLM takes it."""
 
     schema_: Annotated[dict[str, Any] | str | None, Field(alias="json")] = None
@@ -69,29 +81,31 @@ class Sampling(_Fields):
     min_tokens: Annotated[int, Field(ge=0)] = 0
     ignore_eos: bool = False
     cache_salt: str = ""
-    structured_outputs: _Structure = _Structure()
+    structured_outputs: _StructuredOutputs = _StructuredOutputs()
 
-    def params(self, client: str, most: int, **more: Any) -> SamplingParams:
-        """Requests share prefixes only if they have the same client, and say the same of whom they are for."""
+    def params(self, client: str, max_new_tokens: int, **more: Any) -> SamplingParams:
+        """Requests share cached prefixes only if they have the same client, user, cache key and salt."""
         audience = client, self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt
-        shared = (
-            "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty logit_bias ignore_eos stop"
-        )
-        given = {name: getattr(self, name) for name in shared.split()} | more | self._format()
-        given |= {"top_k": max(self.top_k, 0), "min_new_tokens": self.min_tokens}
+        same_names = self.model_dump(include=_NAMED_AS_IN_THE_ENGINE)
         return SamplingParams(
-            most, seed=self.seed, cache_salt=sha256(json.dumps(audience).encode()).hexdigest(), **given
+            max_new_tokens,
+            min_new_tokens=self.min_tokens,
+            top_k=max(self.top_k, 0),
+            cache_salt=sha256(json.dumps(audience).encode()).hexdigest(),
+            **same_names,
+            **self._output_constraint(),
+            **more,
         )
 
-    def _format(self) -> dict[str, Any]:
-        form, own = self.response_format, self.structured_outputs
+    def _output_constraint(self) -> dict[str, Any]:
+        form, vllm = self.response_format, self.structured_outputs
         if (form.type == "json_schema") != (form.json_schema is not None):
             raise ApiError(
                 400, "response_format needs json_schema with that type, and with no other", "response_format"
             )
         if form.type == "text":
-            return {"json_schema": own.schema_, "regex": own.regex, "choices": own.choice, "grammar": own.grammar}
-        if own != _Structure():
+            return {"json_schema": vllm.schema_, "regex": vllm.regex, "choices": vllm.choice, "grammar": vllm.grammar}
+        if vllm != _StructuredOutputs():
             raise ApiError(400, "structured_outputs cannot go with response_format", "structured_outputs")
         return {"json_schema": {"type": "object"} if form.json_schema is None else form.json_schema.body}
 
@@ -136,9 +150,9 @@ class EmbeddingBody(_Fields):
     user: str = ""
 
 
-def each_of(name: str, texts: Texts, most: int) -> list[Any]:
+def each_of(name: str, texts: Texts, limit: int) -> list[Any]:
     """One text, or one list of ids, counts as a list of one."""
     items: list[Any] = [texts] if isinstance(texts, str) or (texts and isinstance(texts[0], int)) else list(texts)
-    if not 0 < len(items) <= most:
-        raise ApiError(400, f"{name} must have from 1 to {most:,} entries, but has {len(items):,}", name)
+    if not 0 < len(items) <= limit:
+        raise ApiError(400, f"{name} must have from 1 to {limit:,} entries, but has {len(items):,}", name)
     return items

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 from graphswitch.engine.chat.turn import ChatStream
 from graphswitch.engine.delivery.job import Job, Stream
+from graphswitch.engine.delivery.results import Piece, Result
 
 from .bodies import CompletionBody
-from .scores import Spell, TextOffsets, for_chat, for_completion, scored
+from .scores import TextOffsets, TokenBytes, for_chat, for_completion, scored
 
 Json = dict[str, Any]
 
@@ -25,22 +26,24 @@ class Choice(Protocol):
 
 
 class ChatChoice:
-    """With no `spell`, it has no log-probabilities."""
+    """`token_bytes` is None unless log-probabilities were asked for."""
 
-    def __init__(self, stream: ChatStream, spell: Spell | None) -> None:
-        self.job, self._stream, self._spell = stream.job, stream, spell
+    def __init__(self, stream: ChatStream, token_bytes: TokenBytes | None) -> None:
+        self.job, self._stream, self._token_bytes = stream.job, stream, token_bytes
 
     async def chunks(self) -> AsyncIterator[Json]:
         delta: Json = {"role": "assistant", "content": ""}
         calls = 0
         async for part in self._stream:
-            texts, piece = {"content": part.content, "reasoning_content": part.reasoning}, part.piece
-            delta |= {name: text for name, text in texts.items() if text}
+            if part.content:
+                delta["content"] = part.content
+            if part.reasoning:
+                delta["reasoning_content"] = part.reasoning
             if part.tool_calls:
                 delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(part.tool_calls, calls)]
                 calls += len(part.tool_calls)
-            if delta or part.finish_reason or self._spell:
-                yield {"delta": delta, "logprobs": self._logprobs(piece), "finish_reason": part.finish_reason}
+            if delta or part.finish_reason or self._token_bytes:
+                yield {"delta": delta, "logprobs": self._logprobs(part.piece), "finish_reason": part.finish_reason}
             delta = {}
 
     def whole(self) -> Json:
@@ -51,8 +54,10 @@ class ChatChoice:
     def new_tokens(self) -> int:
         return len(self.job.result().token_ids)
 
-    def _logprobs(self, of: Any) -> Json | None:
-        return for_chat(scored(of.token_ids, of.logprobs, of.top_logprobs), self._spell) if self._spell else None
+    def _logprobs(self, output: Piece | Result | None) -> Json | None:
+        if self._token_bytes is None or output is None:
+            return None
+        return for_chat(scored(output.token_ids, output.logprobs, output.top_logprobs), self._token_bytes)
 
 
 class TextPrompt(NamedTuple):
@@ -67,20 +72,26 @@ class TextPrompt(NamedTuple):
 class TextChoice:
     """The engine makes at least one token, which is dropped if the request asked for none."""
 
-    def __init__(self, stream: Stream, body: CompletionBody, prompt: TextPrompt, spell: Spell | None) -> None:
-        self.job, self._stream, self._body, self._prompt, self._spell = stream.job, stream, body, prompt, spell
+    def __init__(
+        self, stream: Stream, body: CompletionBody, prompt: TextPrompt, token_bytes: TokenBytes | None
+    ) -> None:
+        self.job, self._stream = stream.job, stream
+        self._body, self._prompt, self._token_bytes = body, prompt, token_bytes
 
     async def chunks(self) -> AsyncIterator[Json]:
-        if not self._body.max_tokens or (self._body.echo and self._spell):  # the prompt's scores come with the result
+        scores_prompt = self._body.echo and self._token_bytes is not None  # those scores come only with the result
+        if not self._body.max_tokens or scores_prompt:
             await self.job
             yield await asyncio.to_thread(self.whole)
             return
-        text, logprobs, offsets = self._prompt.echoed, None, self._spell and self._offsets(self._spell)
+        text, logprobs = self._prompt.echoed, None
+        offsets = None if self._token_bytes is None else self._offsets(self._token_bytes)
         async for piece in self._stream:
-            if self._spell and offsets:
+            if self._token_bytes and offsets:
                 tokens = scored(piece.token_ids, piece.logprobs, piece.top_logprobs)
-                logprobs = for_completion(tokens, self._spell, offsets.of(piece.token_ids))
-            if (text := text + piece) or piece.finish_reason or logprobs:
+                logprobs = for_completion(tokens, self._token_bytes, offsets.of(piece.token_ids))
+            text += piece
+            if text or piece.finish_reason or logprobs:
                 yield {"text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
             text = ""
 
@@ -88,17 +99,18 @@ class TextChoice:
         result, logprobs = self.job.result(), None
         if not self._body.max_tokens:
             result = replace(result, token_ids=[], text="", finish_reason="length", logprobs=[], top_logprobs=[])
-        if self._spell:
+        if self._token_bytes:
             tokens = scored(result.token_ids, result.logprobs, result.top_logprobs)
             if result.prompt_logprobs is not None:
-                own, likeliest = [None, *result.prompt_logprobs], [None, *(result.prompt_top_logprobs or ())]
-                tokens = scored(result.prompt_token_ids, own, likeliest) + tokens
-            offsets = self._prompt.offsets + self._offsets(self._spell).of(result.token_ids)
-            logprobs = for_completion(tokens, self._spell, offsets)
+                prompt_logprobs = [None, *result.prompt_logprobs]  # the first token has none
+                prompt_top_logprobs = [None, *(result.prompt_top_logprobs or ())]
+                tokens = scored(result.prompt_token_ids, prompt_logprobs, prompt_top_logprobs) + tokens
+            offsets = self._prompt.offsets + self._offsets(self._token_bytes).of(result.token_ids)
+            logprobs = for_completion(tokens, self._token_bytes, offsets)
         return {"text": self._prompt.echoed + result.text, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
     def new_tokens(self) -> int:
         return len(self.job.result().token_ids) if self._body.max_tokens else 0
 
-    def _offsets(self, spell: Spell) -> TextOffsets:
-        return TextOffsets(self._prompt.tokenizer, spell, self._prompt.ids, len(self._prompt.echoed))
+    def _offsets(self, token_bytes: TokenBytes) -> TextOffsets:
+        return TextOffsets(self._prompt.tokenizer, token_bytes, self._prompt.ids, len(self._prompt.echoed))

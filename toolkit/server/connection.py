@@ -1,4 +1,4 @@
-"""A connection that cannot be held open for nothing. uvicorn's waits for headers, and for a reader, without end."""
+"""A connection that is dropped when idle. uvicorn's own waits without end for headers, and for a client to read."""
 
 import asyncio
 
@@ -42,11 +42,13 @@ class Connection(HttpToolsProtocol):
     def _start_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self.loop.call_later(limits.PATIENCE, self._drop_if_idle, self.transport.get_write_buffer_size())
+        self._timer = self.loop.call_later(limits.TIMEOUT, self._drop_if_idle, self.transport.get_write_buffer_size())
 
     def _drop_if_idle(self, unsent_before: int) -> None:
         is_answering = self.cycle is not None and not self.cycle.response_complete and not self.transport.is_closing()
-        if is_answering or 0 < self.transport.get_write_buffer_size() != unsent_before:
+        unsent = self.transport.get_write_buffer_size()
+        is_being_read = unsent > 0 and unsent != unsent_before
+        if is_answering or is_being_read:
             self._start_timer()
         else:
             self.transport.abort()

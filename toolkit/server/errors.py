@@ -42,6 +42,5 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(400, str(error), code="context_length_exceeded" if "model's context" in str(error) else None)
     where = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("uvicorn.error").error("a request has failed with %s\n%s", type(error).__name__, where)
-    return ApiError(
-        503 if isinstance(error, MemoryError | ConnectionError) else 500, f"{type(error).__name__}: {error}"
-    )
+    status = 503 if isinstance(error, MemoryError | ConnectionError) else 500
+    return ApiError(status, f"{type(error).__name__}: {error}")

@@ -2,7 +2,7 @@
 
 from .errors import ApiError
 
-PATIENCE = 30.0  # seconds for headers or a body to arrive, and for a client to take more of its answer
+TIMEOUT = 30.0  # seconds for headers or a body to arrive, and for a client to take more of its answer
 MAX_HEADER_BYTES = 2**16
 MAX_BODY_BYTES = 2**24
 MAX_PENDING_BYTES = 2**28  # of all the bodies that are arriving or waiting to be read

@@ -1,7 +1,6 @@
 """What `/metrics` says, in Prometheus's format."""
 
 from functools import partial
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -24,8 +23,9 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.responses = Counter("graphswitch_responses", "By route and status", ["route", "status"], registry=registry)
         self._tokens = Counter("graphswitch_tokens", "Of finished requests, by kind", ["kind"], registry=registry)
-        name, text = "graphswitch_time_to_first_token_seconds", "Of streams"
-        self.first_token = Histogram(name, text, buckets=_SECONDS, registry=registry)
+        self.first_token = Histogram(
+            "graphswitch_time_to_first_token_seconds", "Of streams", buckets=_SECONDS, registry=registry
+        )
         if engine is not None:
             for field, meaning in _GAUGES.items():
                 Gauge(f"graphswitch_{field}", meaning, registry=registry).set_function(partial(_stat, engine, field))
@@ -38,7 +38,7 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-class Counting:
+class ResponseCounter:
     """A path that is no route's counts as "other", so that clients cannot make labels."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -53,5 +53,5 @@ class Counting:
         await self._app(scope, receive, counted)
 
 
-def _stat(engine: Any, field: str) -> float:
+def _stat(engine: Engine, field: str) -> float:
     return float(getattr(engine.stats, field))

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from codecs import BOM_UTF8
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from .errors import ApiError, client_left
 
 B = TypeVar("B", bound=BaseModel)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_SMALL_BODY = 2**16  # bytes, which are parsed sooner than another thread could be asked to
+_SMALL_BODY = 2**16  # bytes; parsing so few is quicker than handing them to another thread
 
 
 class BodyReader:
@@ -24,20 +25,20 @@ class BodyReader:
 
     def __init__(self) -> None:
         self._pending_bytes = 0
-        self._large_turns = asyncio.Semaphore(2)
+        self._large_bodies = asyncio.Semaphore(2)
 
     @asynccontextmanager
-    async def reading(self, request: Request, kind: type[B]) -> AsyncIterator[B]:
-        """Two blocks with large bodies run at a time. So their memory is bounded, and threads are left for others."""
+    async def reading(self, request: Request, body_class: type[B]) -> AsyncIterator[B]:
+        """Yields the parsed body. At most two blocks have a large one at a time, which bounds memory and threads."""
         data = bytearray()
         try:
             await self._receive(request, data)
             if len(data) < _SMALL_BODY:
-                yield parsed(bytes(data), kind)
+                yield parsed(bytes(data), body_class)
                 return
-            async with self._large_turns:
+            async with self._large_bodies:
                 await check_connected(request)
-                yield await asyncio.to_thread(parsed, bytes(data), kind)
+                yield await asyncio.to_thread(parsed, bytes(data), body_class)
         finally:
             self._pending_bytes -= len(data)
 
@@ -46,7 +47,7 @@ class BodyReader:
         if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
             raise too_large
         try:
-            async with asyncio.timeout(limits.PATIENCE):
+            async with asyncio.timeout(limits.TIMEOUT):
                 async for chunk in request.stream():
                     if (size := len(data) + len(chunk)) > limits.MAX_BODY_BYTES:
                         raise too_large
@@ -57,7 +58,7 @@ class BodyReader:
                     data += chunk
                     self._pending_bytes += len(chunk)
         except (TimeoutError, ClientDisconnect):
-            raise ApiError(408, f"the body did not arrive within {limits.PATIENCE:g} seconds") from None
+            raise ApiError(408, f"the body did not arrive within {limits.TIMEOUT:g} seconds") from None
 
 
 async def check_connected(request: Request) -> None:
@@ -65,31 +66,25 @@ async def check_connected(request: Request) -> None:
         raise client_left()
 
 
-async def until_gone(receive: Receive) -> None:
+async def until_disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-def parsed(body: bytes, kind: type[B]) -> B:
+def parsed(body: bytes, body_class: type[B]) -> B:
     """A field that is null counts as left out."""
     _check_counts(body)
     try:
-        value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        value = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(
             400, f"the body is not valid JSON, or nests more than {limits.MAX_NESTING} deep ({error})"
         ) from None
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
-    level: list[Any] = [value]
-    for _ in range(limits.MAX_NESTING):
-        level = [
-            x for each in level for x in (each.values() if type(each) is dict else each) if type(x) in (dict, list)
-        ]
-    if level:
-        raise ApiError(400, f"the body nests more than {limits.MAX_NESTING} deep")
+    _check_nesting(value)
     try:
-        return kind.model_validate({name: field for name, field in value.items() if field is not None})
+        return body_class.model_validate({name: field for name, field in value.items() if field is not None})
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
         name = ".".join(str(step)[:64] for step in first["loc"] if step not in ("str", "list[str]"))
@@ -98,8 +93,19 @@ def parsed(body: bytes, kind: type[B]) -> B:
         raise ApiError(400, f"{name}: {first['msg']}", name) from None
 
 
+def _check_nesting(body: dict[str, Any]) -> None:
+    containers: list[Any] = [body]  # the objects and lists at one depth
+    for _ in range(limits.MAX_NESTING):
+        parents, containers = containers, []
+        for parent in parents:
+            children = parent.values() if type(parent) is dict else parent
+            containers += [child for child in children if type(child) in (dict, list)]
+    if containers:
+        raise ApiError(400, f"the body nests more than {limits.MAX_NESTING} deep")
+
+
 def _check_counts(body: bytes) -> None:
-    """Counts the punctuation outside its strings, which bounds what parsing would allocate."""
+    """Counts the punctuation outside the body's strings, which bounds what parsing would allocate."""
     if len(body) <= limits.MAX_FIELDS:
         return
     bare, strings = _STRING.subn(b"", body, count=2 * limits.MAX_FIELDS)

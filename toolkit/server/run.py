@@ -24,7 +24,7 @@ _FOR_EMBEDDING = ("mode", "device", "dtype", "quantize")
 class ServerConfig(NamedTuple):
     name: str
     keys: list[str]
-    most_in_flight: int
+    max_sequences: int
     shutdown_timeout: int
 
 
@@ -32,23 +32,30 @@ def run_server(listener: socket.socket, model: str, options: dict[str, Any], con
     """`options` are arguments of `gs.Engine`: the mode, and those that the user gave."""
     host, port = listener.getsockname()[:2]
     with ExitStack() as stack:
-        loaded = (
-            _embedder(model, options) if is_embedding_model(model) else stack.enter_context(Engine(model, **options))
-        )
-        if isinstance(loaded, Engine):
+        loaded: Engine | Embedder
+        if is_embedding_model(model):
+            loaded = _embedder(model, options)
+        else:
+            loaded = stack.enter_context(Engine(model, **options))
             if loaded.tokenizer is None:
                 raise ValueError(f"{model} has no tokenizer; save one there")
             loaded.generate([[0, 0]], SamplingParams(2))  # which tunes the kernels, and in `graph` compiles
-        app = new_app(loaded, config.name, config.keys, is_loopback(host), config.most_in_flight)
-        settings: dict[str, Any] = {"log_level": "warning", "access_log": False, "server_header": False, "ws": "none"}
-        server = uvicorn.Server(
-            uvicorn.Config(app, http=Connection, timeout_graceful_shutdown=config.shutdown_timeout, **settings)
+        app = new_app(loaded, config.name, config.keys, is_loopback(host), config.max_sequences)
+        uvicorn_config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=config.shutdown_timeout,
         )
+        server = uvicorn.Server(uvicorn_config)
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn passes each on once it has finished
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()  # a full collection over torch and transformers would stall every stream
         listener.listen()
-        address = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        address = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
         print(f"graphswitch: serving {config.name} in {options['mode']} at {address}", file=sys.stderr, flush=True)
         server.run([listener])
 
@@ -59,4 +66,4 @@ def _embedder(model: str, options: dict[str, Any]) -> Embedder:
         raise ValueError(f"--{flag} does not apply to an embedding model; leave it out")
     if find_spec("sentence_transformers") is None:
         raise ValueError("an embedding model needs more packages; pip install 'graphswitch[embeddings]'")
-    return Embedder(model, options["mode"], *(options.get(name) for name in _FOR_EMBEDDING[1:]))
+    return Embedder(model, options["mode"], options.get("device"), options.get("dtype"), options.get("quantize"))
