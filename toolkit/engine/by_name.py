@@ -18,6 +18,7 @@ from graphswitch.models.quantised.quantising import with_cache
 from graphswitch.models.sharding import Place
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Quantisation
+from graphswitch.switch.telechat2 import TeleChat2ForCausalLM
 from graphswitch.switch.ways import model_for_engine
 
 _MIN_SHARED_VOCABULARY = 0.9
@@ -44,7 +45,7 @@ def open_model(
         return module, LoadedModel(with_cache(decoder, quantisation.cache))
     is_copied = quantisation.weights is not None or device != "cpu"  # so the files may be mapped meanwhile
     try:
-        module = load_model(name, dtype, may_map=is_copied).to(device)
+        module = load_model(name, dtype, may_map=is_copied, telechat=TeleChat2ForCausalLM).to(device)
     except ValueError as error:
         if (method := method_of(config)) is None:
             raise
