@@ -12,7 +12,7 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
-from graphswitch.ops import Affine, Dense, LowRank, Packed, Quantised, collectives
+from graphswitch.ops import Dense, LowRank, Packed, Quantised, collectives
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.lossless import packed_linear
 from graphswitch.ops.runtime.registry import Op
@@ -48,22 +48,20 @@ def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def _as_affine(weight: Dense | Quantised | Affine) -> tuple[Any, ...]:
-    """The fields of any weight, as if it were of the kind that has the most."""
-    if isinstance(weight, Dense):
-        return weight.matrix, None, 0, weight.bias, None, 0, None
-    return weight if isinstance(weight, Affine) else (*weight, None, 0, None)
+def _as_quantised(weight: Dense | Quantised) -> Quantised | tuple[Any, ...]:
+    """`quantised_linear` takes both kinds in one list. A Dense goes as the codes of a Quantised with no scales."""
+    return (weight.matrix, None, 0, weight.bias, None, 0, None) if isinstance(weight, Dense) else weight
 
 
-def _narrowest(*fields: Any) -> Dense | Quantised | Affine:
-    w = Affine(*fields)
-    return w if w.span else Quantised(*fields[:4]) if w.outputs else Dense(w.codes, w.bias)
+def _from_quantised_fields(*fields: Any) -> Dense | Quantised:
+    weight = Quantised(*fields)
+    return Dense(weight.codes, weight.bias) if weight.scales is None else weight
 
 
 def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `_opaque`, for an op that takes a list of named tuples. A schema has none, so each field goes as a list."""
     names, width = list(op.signature.parameters), len(kind._fields)
-    make, widen = (_narrowest, _as_affine) if kind is Affine else (kind, lambda item: item)
+    make, widen = (_from_quantised_fields, _as_quantised) if kind is Quantised else (kind, lambda item: item)
     at = names.index("adapters" if kind is LowRank else "weights")
     defaults = {name: each.default for name, each in op.signature.parameters.items()}
 
@@ -90,13 +88,13 @@ _QUANTISED += ", Tensor?[] steps, SymInt[] spans, Tensor?[] orders"
 _PACKED = f"{_DENSE}, Tensor[] words, Tensor[] lowest, Tensor[] patches"
 
 
-def _outputs(weights: Sequence[Dense | Packed | Quantised | Affine]) -> int:
+def _outputs(weights: Sequence[Dense | Packed | Quantised]) -> int:
     return sum(w.matrix.shape[-2] if isinstance(w, Dense | Packed) else w.outputs for w in weights)
 
 
 @_with_weights(ops.linear, Dense, f"({_DENSE}, bool float32) -> Tensor")
 @_with_weights(packed_linear, Packed, f"({_PACKED}, bool float32) -> Tensor")
-@_with_weights(ops.quantised_linear, Affine, f"({_QUANTISED}, bool float32) -> Tensor")
+@_with_weights(ops.quantised_linear, Quantised, f"({_QUANTISED}, bool float32) -> Tensor")
 def _(x: Tensor, weights: Any, float32: bool) -> Tensor:
     return x.new_empty(x.shape[0], _outputs(weights), dtype=torch.float32 if float32 else x.dtype)
 
@@ -107,7 +105,7 @@ def _(x: Tensor, weights: Any, kind: str) -> Tensor:
 
 
 @_with_weights(ops.routed_linear, Dense, f"({_DENSE}, Tensor? experts, int parts) -> Tensor")
-@_with_weights(ops.quantised_routed_linear, Affine, f"({_QUANTISED}, Tensor? experts, int parts) -> Tensor")
+@_with_weights(ops.quantised_routed_linear, Quantised, f"({_QUANTISED}, Tensor? experts, int parts) -> Tensor")
 def _(x: Tensor, weights: Any, experts: Tensor | None, parts: int) -> Tensor:
     return x.new_empty(*(x if experts is None else experts).shape[:2], _outputs(weights[:: len(weights) // parts]))
 
@@ -125,7 +123,6 @@ def _(token_ids: Tensor, table: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.quantised_embedding)
-@_opaque(ops.affine_embedding)
 def _(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, *_: Any) -> Tensor:
     return scales.new_empty(token_ids.shape[0], hidden, dtype=torch.float32)
 
@@ -148,8 +145,6 @@ def _(qkv: Tensor, slot_mapping: Tensor, key_cache: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.paged_attention)
-@_opaque(ops.quantised_attention)
-@_opaque(ops.extended_attention)
 def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1] * value_cache.shape[3])
 

@@ -4,13 +4,10 @@ from .activations import activation, gated_activation
 from .activations import apply_gate as apply_gate
 from .activations import clamped_swiglu as clamped_swiglu
 from .adapters import LowRank, add_low_rank
-from .affine import Affine as Affine
-from .affine import affine_embedding as affine_embedding
 from .attention import paged_attention
 from .dense_attention import dense_attention
 from .experts import combine_experts, routed_linear
 from .experts import reweigh_experts as reweigh_experts
-from .extended_attention import extended_attention as extended_attention
 from .latent import latent_cache_write, rope_join
 from .long_rope import long_rope_angles as long_rope_angles
 from .lookup import embedding
@@ -23,7 +20,7 @@ from .norms import unit_heads as unit_heads
 from .packing import last_tokens, pack_tokens
 from .penalties import apply_penalties
 from .quantised import Quantised, quantised_embedding, quantised_linear, quantised_routed_linear
-from .quantised_cache import quantised_attention, quantised_cache_write
+from .quantised_cache import quantised_cache_write
 from .quantiser import quantise
 from .recurrent import causal_conv as causal_conv
 from .recurrent import gated_delta as gated_delta
@@ -59,7 +56,6 @@ __all__ = [
     "pack_tokens",
     "paged_attention",
     "quantise",
-    "quantised_attention",
     "quantised_cache_write",
     "quantised_embedding",
     "quantised_linear",

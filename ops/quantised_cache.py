@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import ATTENTION_SHAPES, attention_terms, check_attention, draw_attention, paged_attention
 from .rope import check_cache, store
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
 
-CODED_SHAPES = {
+QUANTISED_CACHE_SHAPES = {
     "key_cache": "int8[blocks, kv_heads, head_dim, block_size]",
     "value_cache": "int8[blocks, kv_heads, block_size, head_dim]",
     "scales": "float32[blocks, kv_heads, 2, block_size]",  # the keys', then the values'
@@ -30,9 +29,9 @@ def rounded_heads(heads: Tensor) -> tuple[Tensor, Tensor]:
         "keys": "T[tokens, kv_heads, head_dim]",
         "values": "T[tokens, kv_heads, head_dim]",
         "slot_mapping": "int64[tokens]",
-        **CODED_SHAPES,
+        **QUANTISED_CACHE_SHAPES,
     },
-    mutates=list(CODED_SHAPES),
+    mutates=list(QUANTISED_CACHE_SHAPES),
     exact=True,
 )
 def quantised_cache_write(
@@ -45,43 +44,18 @@ def quantised_cache_write(
     store(scales.permute(0, 3, 1, 2), slot_mapping, torch.cat([key_scales, value_scales], dim=2))
 
 
-@op(shapes=ATTENTION_SHAPES | CODED_SHAPES)
-def quantised_attention(
-    q: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    scales: Tensor,
-    block_tables: Tensor,
-    query_starts: Tensor,
-    seq_lens: Tensor,
-    scale: float,
-    window: int = 0,
-) -> Tensor:
-    """As `paged_attention`, on each code times its scale. The queries are not rounded."""
-    keys, values = scaled_cache(key_cache, value_cache, scales)
-    return paged_attention.definition(q, keys, values, block_tables, query_starts, seq_lens, scale, window)
-
-
-def scaled_cache(key_cache: Tensor, value_cache: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    return key_cache * scales[:, :, 0, None, :], value_cache * scales[:, :, 1, :, None]
-
-
 @quantised_cache_write.check
 def _check_write(keys: Tensor, values: Tensor, slots: Tensor, key_cache: Tensor, *_: Any) -> None:
     check_cache(key_cache)
     check_range("slot_mapping", slots, -1, key_cache.shape[0] * key_cache.shape[3])
 
 
-@quantised_attention.check
-def _check_attention(q: Tensor, key_cache: Tensor, value_cache: Tensor, scales: Tensor, *rest: Any) -> None:
-    check_attention(q, key_cache, value_cache, *rest)
-
-
-def drawn_cache(draw: Draw, keys: Tensor, values: Tensor) -> dict[str, Tensor]:
-    """Where these hold NaN, so do the scales."""
-    (key_codes, key_scales), (value_codes, value_scales) = rounded_heads(keys.mT), rounded_heads(values)
-    cache = key_codes.mT, value_codes, torch.cat([key_scales, value_scales], dim=3).mT
-    return {name: draw.place(part, dense=True) for name, part in zip(CODED_SHAPES, cache, strict=True)}
+def draw_quantised_cache(draw: Draw, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The key codes, value codes and scales of a plain cache. Where that holds NaN, so do the scales."""
+    key_codes, key_scales = rounded_heads(keys.mT)
+    value_codes, value_scales = rounded_heads(values)
+    scales = torch.cat([key_scales, value_scales], dim=3).mT
+    return draw.place(key_codes.mT, dense=True), draw.place(value_codes, dense=True), draw.place(scales, dense=True)
 
 
 @quantised_cache_write.inputs
@@ -90,18 +64,10 @@ def _write_inputs(draw: Draw) -> dict[str, Any]:
     head_dim = draw.choice([2, 6, 40, 64, 80, 256])
     slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
     held = draw.floats(blocks, kv_heads, block_size, head_dim)
-    return {
+    arguments = {
         "keys": draw.floats(len(slots), kv_heads, head_dim),
         "values": draw.floats(len(slots), kv_heads, head_dim, scale=draw.choice([1, 0, 300])),
         "slot_mapping": draw.place(slots.masked_fill(draw.integers(len(slots), low=0, end=4) == 0, -1)),
-        **drawn_cache(draw, held.mT, held),
     }
-
-
-@quantised_attention.inputs
-def _attention_inputs(draw: Draw) -> dict[str, Any]:
-    arguments = draw_attention(draw, is_latent=False)
-    return arguments | drawn_cache(draw, arguments["key_cache"], arguments["value_cache"])
-
-
-quantised_attention.terms = attention_terms
+    key_cache, value_cache, scales = draw_quantised_cache(draw, held.mT, held)
+    return arguments | {"key_cache": key_cache, "value_cache": value_cache, "scales": scales}

@@ -1,4 +1,4 @@
-"""Puts a checkpoint's codes into the tiles of `Quantised` and `Affine`."""
+"""Puts a checkpoint's codes into the tiles of `Quantised`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .affine import GROUP, MIDDLES, TILE
+from .quantised import GROUP, MIDDLES, TILE
 from .runtime.draw import Draw
 from .runtime.integers import ceil_div
 from .runtime.registry import op

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
 
-from graphswitch.ops.quantised import QuantisedWeight, matrices_of
+from graphswitch.ops.quantised import Quantised, matrices_of
 
 
 def _words(codes, bits, places=None):
@@ -179,13 +179,13 @@ def decoder_of(engine):
 def coded_weights(engine):
     return [
         leaf
-        for leaf in tree_leaves(decoder_of(engine), lambda x: isinstance(x, QuantisedWeight))
-        if isinstance(leaf, QuantisedWeight)
+        for leaf in tree_leaves(decoder_of(engine), lambda x: isinstance(x, Quantised))
+        if isinstance(leaf, Quantised)
     ]
 
 
 def values_of(weight, inputs):
-    values, order = matrices_of(weight)[..., :inputs], getattr(weight, "order", None)
+    values, order = matrices_of(weight)[..., :inputs], weight.order
     return values if order is None else values[..., order.argsort()]
 
 

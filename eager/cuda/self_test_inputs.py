@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops import Dense
-from graphswitch.ops.quantised import TILE, QuantisedWeight
+from graphswitch.ops.quantised import TILE, Quantised
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.registry import Arguments, Op, Values
 
@@ -21,10 +21,7 @@ _TOKENS, _ROWS = (2, 3, 17, 65), 2  # one count for each of the ways that a laun
 _CONTEXT = 140  # past the end of attention's first span
 _JUDGED = TILE  # outputs of each matrix, and rows of each table
 _TABLES = {"table": _JUDGED, "position_table": _JUDGED, "codes": 1, "scales": 1, "steps": 1}
-# Of `extended_attention`, whose cache may be of either kind.
-_UNDECLARED = dict.fromkeys(("key_cache", "value_cache", "scales"), "blocks")
-_UNDECLARED |= {"block_tables": "rows", "seq_lens": "rows", "query_starts": "starts"}
-_POSITIVE = {"scales": 1 / 127, "weights": 1.0}
+_POSITIVE = {"scales": 1 / 127, "cache_scales": 1 / 127, "weights": 1.0}
 
 
 def binary_of(op: Op[..., Any], values: Values) -> Hashable:
@@ -76,7 +73,7 @@ def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Call
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), part), take
 
 
-def _first_outputs(w: Dense | QuantisedWeight) -> Dense | QuantisedWeight:
+def _first_outputs(w: Dense | Quantised) -> Dense | Quantised:
     if isinstance(w, Dense):
         return Dense(w.matrix[..., :_JUDGED, :], None if w.bias is None else w.bias[..., :_JUDGED])
     tiled = {name: tensor for name in ("codes", "scales", "steps") if (tensor := getattr(w, name, None)) is not None}
@@ -87,7 +84,7 @@ def _first_outputs(w: Dense | QuantisedWeight) -> Dense | QuantisedWeight:
 
 def _first_dim(op: Op[..., Any], name: str) -> object:
     declared = op.types.get(name)
-    return declared.dims[0] if declared is not None and declared.dims else _UNDECLARED.get(name)
+    return declared.dims[0] if declared is not None and declared.dims else None
 
 
 def _varies(op: Op[..., Any], name: str) -> bool:

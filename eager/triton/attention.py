@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphswitch.ops.runtime.scope import is_invariant
 
-from .tiles import capped, cdiv, dot, next_power_of_2, program, row_of, run_of
+from .tiles import capped, cdiv, contiguous, dot, next_power_of_2, program, row_of, run_of
 
 _SPAN = 128  # a span has a whole number of these
 _MAX_SPANS = 32
@@ -207,10 +207,25 @@ def _merge(
     tl.store(out + query * HEAD_DIM + dim, total / tl.where(used > 0, mass, 1.0), dim < HEAD_DIM)
 
 
-def variant(q: Tensor, key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, *rest: object) -> tuple[bool, ...]:
-    """Whether it goes by spans, has a window, and has a tail. Spans round differently, so `invariant=True` has none."""
+def variant(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int,
+    *_: object,
+) -> tuple[bool, bool, bool]:
+    """Whether the call goes by spans, has a window, and has keys that need a tail tile."""
+    return _goes_by_spans(q, key_cache, block_tables), bool(window), q.shape[2] > _dims(value_cache.shape[3])
+
+
+def _goes_by_spans(q: Tensor, key_cache: Tensor, block_tables: Tensor) -> bool:
+    """Spans round differently from tiles, so `invariant=True` never uses them."""
     is_decode = len(q) <= len(block_tables) and len(q) * key_cache.shape[1] <= _FULL_GPU
-    return is_decode and not is_invariant(), bool(rest[-1]), q.shape[2] > _dims(value_cache.shape[3])
+    return is_decode and not is_invariant()
 
 
 def paged_attention(
@@ -222,26 +237,27 @@ def paged_attention(
     seq_lens: Tensor,
     scale: float,
     window: int,
-    scales: Tensor | None = None,
-    cap: float | None = None,
-    sinks: Tensor | None = None,
-    ahead: Tensor | None = None,
+    cap: float | None,
+    sinks: Tensor | None,
+    ahead: Tensor | None,
+    cache_scales: Tensor | None,
 ) -> Tensor:
     (tokens, heads, head_dim), (rows, width) = q.shape, block_tables.shape
     blocks, kv_heads, block_size, value_dim = value_cache.shape
     if 0 in (tokens, heads, width):
         return q.new_zeros(tokens, heads * value_dim)
-    by_spans, _, has_tail = variant(q, key_cache, value_cache, block_tables, window)
     group, dims = heads // kv_heads, _dims(value_dim)
+    tail = _dims(head_dim - dims) if head_dim > dims else 0
     starts, seq_lens = query_starts.contiguous(), seq_lens.contiguous()
+    sinks, ahead, scales = contiguous(sinks), contiguous(ahead), contiguous(cache_scales)
     inputs = (
         q, q.stride(), key_cache, key_cache.stride(), value_cache, value_cache.stride(), scales,
         block_tables.contiguous(), starts, seq_lens, scale * math.log2(math.e), window or None,
         cap and cap * math.log2(math.e),
     )  # fmt: skip
-    sizes = heads, group, head_dim, value_dim, block_size, dims, _dims(head_dim - dims) * has_tail
+    sizes = heads, group, head_dim, value_dim, block_size, dims, tail
     options = {"num_stages": 2 if dims <= 256 else 1, "maxnreg": 255}  # left to itself, the assembler may spill
-    if not by_spans or ahead is not None:
+    if ahead is not None or not _goes_by_spans(q, key_cache, block_tables):
         queries, keys, warps = _tile(dims, q)
         out = q.new_zeros(tokens, heads * value_dim)  # no tile covers the padding tokens
         _by_tiles[tokens * group // queries + rows, kv_heads](

@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.ops import Dense
-from graphswitch.ops.quantised import GROUP, QuantisedWeight
+from graphswitch.ops.quantised import GROUP, TILE, Quantised
 
 from . import quantised_gemv
-from .affine import coded_parts, codes_at, factor_at
 from .experts import COLUMNS, PLACES, places_of, routes
 from .matmul import own_product
+from .quantised_layout import coded_parts, codes_at, factor_at
 from .splitting import FEW_TOKENS, PROGRAMS, Split
 from .tiles import byte_codes, cdiv, dot, program, run_of, widened
 
@@ -34,7 +34,7 @@ def _multiply(
 ) -> tl.tensor:  # fmt: skip
     """The sum over so many groups, from the `first`. `rows` point to the starts of rows [places, 1].
 
-    A span of 0 means a `Quantised` weight.
+    A span of 0 means the symmetric form.
     """
     GROUPS: tl.constexpr = (INPUTS + 31) // 32
     total = tl.zeros((rows.shape[0], output.shape[1]), tl.float32)
@@ -143,9 +143,7 @@ def _dense(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor:
     return out
 
 
-def quantised_routed_linear(
-    x: Tensor, weights: Sequence[QuantisedWeight], experts: Tensor | None, parts: int
-) -> Tensor:
+def quantised_routed_linear(x: Tensor, weights: Sequence[Quantised], experts: Tensor | None, parts: int) -> Tensor:
     out, launches = routes(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
     for weight, (grid, *arguments) in zip(weights, launches, strict=True):
         if out.numel():
@@ -159,21 +157,32 @@ def quantised_routed_linear(
 
 @triton.jit
 def _look_up(
-    out: tl.tensor, token_ids: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor,
-    HIDDEN: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
+    out: tl.tensor, token_ids: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, rows: tl.tensor,
+    HIDDEN: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A token id out of range gives NaN."""
     GROUPS: tl.constexpr = (HIDDEN + 31) // 32
     row, k = tl.load(token_ids + program(0)), run_of(program(1), RUN)
     inside = (k < HIDDEN) & (row >= 0) & (row < rows)
-    scale = tl.load(scales + (row // 16 * GROUPS + k // 32) * 16 + row % 16, inside, float("nan")).to(tl.float32)
-    weights = (codes_at(codes, row, k, inside, GROUPS, BITS) - 2 ** (BITS - 1)) * scale
-    tl.store(out + program(0) * HIDDEN + k, weights, k < HIDDEN)
+    q = codes_at(codes, row, k, inside, GROUPS, BITS)
+    if SPAN == 0 or BITS > 5:
+        q -= 2 ** (BITS - 1)
+    if SPAN == 0:
+        weights = q * widened(scales + (row // 16 * GROUPS + k // 32) * 16 + row % 16, inside)
+    elif BITS == 6:
+        weights = q * factor_at(scales, steps, row, k // 32, k // 16 % 2, inside, GROUPS, SPAN)
+    else:
+        weights = q * factor_at(scales, steps, row, k // 32, 0, inside, GROUPS, SPAN)
+        weights -= factor_at(scales, steps, row, k // 32, 1, inside, GROUPS, SPAN)
+    tl.store(out + program(0) * HIDDEN + k, tl.where(inside, weights, float("nan")), k < HIDDEN)
 
 
-def quantised_embedding(token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int) -> Tensor:
+def quantised_embedding(
+    token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, steps: Tensor | None, span: int
+) -> Tensor:
     out = scales.new_empty(len(token_ids), hidden, dtype=torch.float32)
     if len(out):
         _look_up[len(out), cdiv(hidden, _RUN)](
-            out, token_ids.contiguous(), codes, scales, 16 * len(codes), hidden, codes.shape[2], _RUN
+            out, token_ids.contiguous(), codes, scales, steps, TILE * len(codes), hidden, codes.shape[2], span, _RUN
         )
     return out

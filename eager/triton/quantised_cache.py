@@ -1,12 +1,9 @@
-"""A program rounds one token's key and value for one head. Attention is the plain cache's kernel."""
-
-from typing import Any
+"""A program quantises one token's key and value for one head."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import attention
 from .tiles import byte_codes, next_power_of_2, program, run_of, warps_for, widened
 
 
@@ -43,15 +40,3 @@ def quantised_cache_write(
             value_cache, value_cache.stride(), scales, scales.stride(), blocks, head_dim, block_size, dims,
             num_warps=warps_for(dims),
         )  # fmt: skip
-
-
-def quantised_attention(q: Tensor, key_cache: Tensor, value_cache: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-    tables, starts, seq_lens, scale, window = rest
-    return attention.paged_attention(
-        q, key_cache, value_cache, tables, starts, seq_lens, scale, window, scales.contiguous()
-    )
-
-
-def variant(*values: Any) -> tuple[bool, ...]:
-    is_write = values[1].is_floating_point()
-    return () if is_write else attention.variant(*values[:3], *values[4:])

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphswitch.ops.quantised import GROUP, QuantisedWeight
+from graphswitch.ops.quantised import GROUP, Quantised
 
-from .affine import coded_parts, factor_at
+from .quantised_layout import coded_parts, factor_at
 from .splitting import Split
 from .tiles import byte_codes, cdiv, program, run_of, widened
 
@@ -59,7 +59,7 @@ def _multiply_quads(
     scales: tl.tensor, steps: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr,
     GROUPS: tl.constexpr, UNROLLED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum over so many groups, from the `first`. A span of 0 means a `Quantised` weight."""
+    """The sum over so many groups, from the `first`. A span of 0 means the symmetric form."""
     IS_CENTRED: tl.constexpr = SPAN == 0 or BITS > 5
     total = tl.zeros(output.shape, tl.float32)
     for index in tl.range(STEPS, loop_unroll_factor=UNROLLED):
@@ -107,12 +107,12 @@ def _by_quads(
             tl.store(out + (part * tokens + token) * WIDTH + STARTS[i] + column, share, inside)
 
 
-def suits(x: Tensor, weights: Sequence[QuantisedWeight]) -> bool:
-    is_plain = all(w.codes.data_ptr() % 4 == 0 and getattr(w, "order", None) is None for w in weights)
+def suits(x: Tensor, weights: Sequence[Quantised]) -> bool:
+    is_plain = all(w.codes.data_ptr() % 4 == 0 and w.order is None for w in weights)
     return 0 < len(x) <= _MAX_TOKENS and is_plain
 
 
-def product(out: Tensor, x: Tensor, weights: Sequence[QuantisedWeight], split: Split, columns: int) -> None:
+def product(out: Tensor, x: Tensor, weights: Sequence[Quantised], split: Split, columns: int) -> None:
     (tokens, inputs), groups = x.shape, cdiv(x.shape[1], GROUP)
     quads = x.new_empty(tokens, groups, GROUP, dtype=torch.int8)
     factors = x.new_empty(tokens, 2, groups, dtype=torch.float32)

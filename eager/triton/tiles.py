@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 
 @triton.jit
@@ -54,6 +55,10 @@ def row_of(index: tl.tensor, starts: tl.tensor, rows: tl.tensor, GROUP: tl.const
             first = first * GROUP // TILE + later
         row += tl.sum(((later < rows) & (first <= index)).to(tl.int64))
     return row
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def cdiv(size: int, step: int) -> int:

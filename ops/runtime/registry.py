@@ -86,7 +86,8 @@ class Op(Generic[P, R]):
         self._shortcut: tuple[object, Any, tuple[str, str]] = None, None, ("", "")
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
-        self.terms: Callable[[Arguments], int] | None = None  # in place of `sums_over`, if no one dim gives them
+        # The length of a call's longest sum, where no one dim gives it. A result of None makes that call exact.
+        self.terms: Callable[[Arguments], int | None] | None = None
         self.term_size: Callable[[Arguments], float] = lambda arguments: 1.0  # where they may dwarf the result
         self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
         self.fuses: tuple[Op[..., Any], ...] = ()  # whose work it does, as long as they have only our kernels

@@ -1,8 +1,8 @@
 """Declared shapes and dtypes of an op's tensors, and the errors for arguments that break them.
 
-A declaration reads `dtype[dim, dim]`. The dtype is a torch name (`int64`), `float` for any floating
-type, or a capital letter for a floating type that several arguments share. A dim is a number or a name;
-dims of one name must be equal.
+A declaration reads `dtype[dim, dim]`. The dtype is a torch name (`int64`), `float` for any floating type, a capital
+letter for a floating type that several arguments share, or `any` if the op's own check decides. A dim is a number or a
+name; dims of one name must be equal.
 """
 
 import re
@@ -26,9 +26,13 @@ class TensorType:
     @classmethod
     def parse(cls, declaration: str) -> "TensorType":
         match = re.fullmatch(r"(\w+)\[([\w, ]*)\]", declaration)
-        if not match or not (_is_floating(match[1]) or isinstance(getattr(torch, match[1], None), torch.dtype)):
+        if not match or not _is_dtype(match[1]):
             raise ValueError(f"cannot read the shape {declaration!r}; write it like 'float[tokens, hidden]'")
         return cls(match[1], tuple(re.findall(r"\w+", match[2])))
+
+
+def _is_dtype(name: str) -> bool:
+    return name == "any" or _is_floating(name) or isinstance(getattr(torch, name, None), torch.dtype)
 
 
 def _is_floating(dtype: str) -> bool:
@@ -62,6 +66,8 @@ def _wrong_shape(name: str, declared: TensorType, tensor: Tensor) -> str:
 
 
 def _check_dtype(name: str, tensor: Tensor, declared: str, shared: dict[str, tuple[torch.dtype, str]]) -> None:
+    if declared == "any":
+        return
     if not _is_floating(declared):
         if tensor.dtype != getattr(torch, declared):
             raise TypeError(f"{name} must have dtype torch.{declared}, but has {tensor.dtype}")

@@ -13,7 +13,6 @@ from sweeps import mostly_long
 from typer.testing import CliRunner
 
 import graphswitch as gs
-from graphswitch import ops
 from graphswitch.calibration import folder as folder_module
 from graphswitch.calibration import text
 from graphswitch.calibration.divergence import all_logits
@@ -75,7 +74,7 @@ def test_transformers_the_engine_and_the_decorator_all_open_the_folder_and_agree
     assert not any(found.values())
     with gs.Engine(result.path, mode="replay", strict=True) as engine, torch.no_grad():
         assert engine.tokenizer.chat_template == tiny.tokenizer().chat_template
-        assert {type(weight) for weight in coded_weights(engine)} == {ops.Quantised}
+        assert {weight.is_affine for weight in coded_weights(engine)} == {False}
         logits = all_logits(engine, IDS)
         with gs.mode("replay", strict=True) as scope:
             decorated = loaded(torch.tensor([IDS])).logits[0]

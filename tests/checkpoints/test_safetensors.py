@@ -19,17 +19,17 @@ WIDE = {"hidden_size": 128, "intermediate_size": 320}
 CT = "compressed-tensors"
 [IDS] = tiny.ids(24)
 FORMATS = {
-    "compressed-tensors, as ours": (CT, {}, ops.Quantised),
-    "compressed-tensors, groups of 128": (CT, {"group": 128, "scales": torch.bfloat16}, ops.Quantised),
-    "compressed-tensors, zero points": (CT, {"group": 64, "symmetric": False}, ops.Affine),
-    "compressed-tensors, 8 bits by channel": (CT, {"bits": 8, "group": -1, "scales": torch.float32}, ops.Affine),
-    "compressed-tensors, 8 bits with zero points": (CT, {"bits": 8, "symmetric": False}, ops.Affine),
-    "compressed-tensors, in activation order": (CT, {"shuffled": True}, ops.Affine),
-    "GPTQ": ("gptq", {"group": 128}, ops.Quantised),
-    "GPTQ, zero points in activation order": ("gptq", {"group": 128, "symmetric": False, "shuffled": True}, ops.Affine),
-    "GPTQ, 8 bits": ("gptq", {"bits": 8, "group": -1, "symmetric": False}, ops.Affine),
-    "GPTQ's second version": ("gptq_v2", {"symmetric": False}, ops.Affine),
-    "AWQ": ("awq", {"group": 128, "symmetric": False}, ops.Affine),
+    "compressed-tensors, as ours": (CT, {}, "symmetric"),
+    "compressed-tensors, groups of 128": (CT, {"group": 128, "scales": torch.bfloat16}, "symmetric"),
+    "compressed-tensors, zero points": (CT, {"group": 64, "symmetric": False}, "affine"),
+    "compressed-tensors, 8 bits by channel": (CT, {"bits": 8, "group": -1, "scales": torch.float32}, "affine"),
+    "compressed-tensors, 8 bits with zero points": (CT, {"bits": 8, "symmetric": False}, "affine"),
+    "compressed-tensors, in activation order": (CT, {"shuffled": True}, "affine"),
+    "GPTQ": ("gptq", {"group": 128}, "symmetric"),
+    "GPTQ, zero points in activation order": ("gptq", {"group": 128, "symmetric": False, "shuffled": True}, "affine"),
+    "GPTQ, 8 bits": ("gptq", {"bits": 8, "group": -1, "symmetric": False}, "affine"),
+    "GPTQ's second version": ("gptq_v2", {"symmetric": False}, "affine"),
+    "AWQ": ("awq", {"group": 128, "symmetric": False}, "affine"),
 }
 
 
@@ -40,7 +40,7 @@ def test_every_weight_has_the_files_value_and_the_kernels_give_a_requests_own_bi
     with gs.Engine(tmp_path / "model", mode="replay", strict=True, max_prefill_tokens=17) as engine:
         matrices = [weight for key, weight in widened.named_parameters() if key.endswith("proj.weight")]
         for weight, expected in zip(coded_weights(engine), matrices, strict=True):
-            assert type(weight) is layout
+            assert weight.is_affine == (layout == "affine")
             torch.testing.assert_close(values_of(weight, expected.shape[1])[0], expected, rtol=0, atol=1e-7)
         assert distance(all_logits(engine, IDS), widened(torch.tensor([IDS])).logits[0].detach()) < 0.05
         prompts, params = tiny.ids(5, 30, 1), gs.SamplingParams(4, logprobs=3, cache_salt="together")

@@ -92,7 +92,7 @@ def build_triton(dtype):
         call(ops.rope_cache_write, qkv, ids, *cache, angles)
         call(ops.rope_cache_write, qkv, ids, *cache, angles, True, floats(HEAD_DIM), floats(HEAD_DIM))
         codes = *(part.to(torch.int8) for part in cache), floats(4096, KV_HEADS, 2, 32).float()
-        call(ops.quantised_attention, floats(tokens, HEADS, HEAD_DIM), *codes, *where, 0.1)
+        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *codes[:2], *where, 0.1, cache_scales=codes[2])
         if HEAD_DIM != 128:
             continue
         call(ops.rope_heads, qkv, KV_HEADS, HEAD_DIM, angles)
@@ -109,9 +109,9 @@ def build_triton(dtype):
         for bits in (4, 5, 6, 8) if dtype == torch.bfloat16 else ():
             codes_, scales = floats(256, 128, bits, 64, dtype=torch.uint8), floats(256, 16, 2, 16).half()
             steps, order = floats(256, 128, 2, 16, dtype=torch.int8), integers(HIDDEN) if bits == 8 else None
-            call(ops.quantised_linear, x, [ops.Affine(codes_, scales, 4096, None, steps, 8, order)])
-            call(ops.quantised_routed_linear, x[:, None], [ops.Affine(codes_, scales, 512, None, steps, 8)], chosen)
-            call(ops.affine_embedding, ids, codes_, scales, HIDDEN, steps, 8)
+            call(ops.quantised_linear, x, [ops.Quantised(codes_, scales, 4096, None, steps, 8, order)])
+            call(ops.quantised_routed_linear, x[:, None], [ops.Quantised(codes_, scales, 512, None, steps, 8)], chosen)
+            call(ops.quantised_embedding, ids, codes_, scales, HIDDEN, steps, 8)
         call(ops.combine_experts, floats(tokens, 2, HIDDEN), chosen.float(), x)
         if dtype != torch.float32:  # DeepSeek-V3's shapes
             latent = floats(4096, 1, 32, 576)
@@ -124,8 +124,8 @@ def build_triton(dtype):
         call(ops.causal_conv, floats(tokens, 6144), floats(2048, 3), floats(8, 3, 2048), *slots, floats(2048), True)
         states, gates = floats(8, 32, 128, 128).float(), floats(tokens, 32 * 130)
         call(ops.gated_delta, floats(tokens, 8192), gates, states, *slots, own, own, floats(128), 1e-6)
-        call(ops.extended_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1, 128, 50.0, floats(HEADS))
-        call(ops.extended_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1, 128, ahead=ids)
+        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1, 128, 50.0, floats(HEADS))
+        call(ops.paged_attention, floats(tokens, HEADS, HEAD_DIM), *cache, *where, 0.1, 128, ahead=ids)
         blocks = floats(32, 5760, HIDDEN // 32, 16, dtype=torch.uint8)
         call(ops.mxfp4_routed_linear, x[:, None], blocks, blocks[..., 0].contiguous(), floats(32, 5760), chosen)
         call(ops.clamped_swiglu, floats(tokens, 5760), 1.702, 7.0)

@@ -30,7 +30,7 @@ def logits(model, mode="eager", **options):
 def test_the_scales_beat_rounding_to_the_largest_weight(bits):
     matrix = torch.randn(50, 90, generator=torch.Generator().manual_seed(0))
     matrix[7] = 0
-    codes, scales, _, _ = gs.ops.quantise(gs.ops.Dense(matrix), bits)
+    codes, scales, *_ = gs.ops.quantise(gs.ops.Dense(matrix), bits)
     restored = gs.ops.quantised_embedding(torch.arange(50), codes, scales, 90)
     groups = torch.nn.functional.pad(matrix, (0, 6)).view(50, 3, 32)
     step = groups.abs().amax(2, keepdim=True).clamp(min=1e-9) / (2 ** (bits - 1) - 1)

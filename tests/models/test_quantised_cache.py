@@ -50,7 +50,8 @@ def test_bits_do_not_depend_on_batch_chunks_blocks_prefixes_preemption_drafts_or
     with forced_threads(3):
         assert engine.generate(rows, params) == expected
     assert engine.stats.preemptions and engine.stats.reused_tokens
-    assert list(engine.report.kernels["quantised_attention"]) == [f"cpu/{isa}"]
+    for name in ("quantised_cache_write", "paged_attention"):
+        assert list(engine.report.kernels[name]) == [f"cpu/{isa}"]
 
 
 @pytest.mark.parametrize("first", [None, "int8"])
@@ -77,7 +78,8 @@ def test_a_key_that_is_not_finite_spoils_the_result_and_is_not_rounded_away():
     for bad in (torch.nan, torch.inf):
         with gs.mode("eager", strict=True):
             gs.ops.quantised_cache_write(ones.index_fill(2, one, bad), ones, zero, *cache)
-            assert gs.ops.quantised_attention(ones, *cache, zero[None], torch.arange(2), one, 1.0).isnan().all()
+            out = gs.ops.paged_attention(ones, *cache[:2], zero[None], torch.arange(2), one, 1.0, cache_scales=cache[2])
+        assert out.isnan().all()
 
 
 def test_an_unknown_kind_and_a_latent_cache_are_refused(model):

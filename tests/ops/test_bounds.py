@@ -14,7 +14,8 @@ def attention(keys, values):
     _, _, head_dim, length = keys.shape
     arguments = {"q": torch.ones(1, 1, head_dim), "key_cache": keys, "value_cache": values}
     arguments |= {"block_tables": torch.tensor([[0]]), "query_starts": torch.tensor([0, 1])}
-    return arguments | {"seq_lens": torch.tensor([length]), "scale": 0.4, "window": 0}
+    arguments |= {"seq_lens": torch.tensor([length]), "scale": 0.4, "window": 0}
+    return arguments | dict.fromkeys(("cap", "sinks", "ahead", "cache_scales"))
 
 
 def judged(arguments, output):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphswitch.checkpoints.files import WEIGHTS_FILE
 from graphswitch.models import internals
-from graphswitch.ops.affine import GROUP
+from graphswitch.ops.quantised import GROUP
 
 from .rounding import Rounded
 

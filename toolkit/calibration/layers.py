@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.models.parts import Decoder, Embedding, Linear, Mixture
-from graphswitch.ops.affine import GROUP
+from graphswitch.ops.quantised import GROUP
 
 from .rounding import Hessian, Rounded, rounded
 

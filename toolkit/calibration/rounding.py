@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops.affine import GROUP
+from graphswitch.ops.quantised import GROUP
 from graphswitch.ops.quantiser import fitted_scales
 
 # As if so many more tokens had come, with inputs of the mean energy and no pattern. It keeps chance from being fitted.

@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphswitch as gs
 
-with torch.serialization.safe_globals([gs.ops.Affine, gs.ops.Dense, gs.ops.LowRank, gs.ops.Packed, gs.ops.Quantised]):
+with torch.serialization.safe_globals([gs.ops.Dense, gs.ops.LowRank, gs.ops.Packed, gs.ops.Quantised]):
     case = torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)
 print(case["summary"])
 for folder, module in case["modules"]:  # those that define the op and register its kernel

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops import Affine, Dense, LowRank, Quantised
+from graphswitch.ops import Dense, LowRank, Quantised
 
-Weights = tuple[Any, ...]  # all Packed, or else Dense, Quantised or Affine; of stacks, all are Dense or none is
+Weights = tuple[Any, ...]  # all Packed, or else Dense or Quantised; of stacks, all are Dense or none is
 
 
 class Linear(NamedTuple):
@@ -216,7 +216,7 @@ class VocabShard(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    table: Tensor | Quantised | Affine
+    table: Tensor | Quantised
     scale: float = 1.0
     position_table: Tensor | None = None
     norm: Norm | None = None

@@ -303,9 +303,7 @@ void merge_spans(const Plan& p, const Worker& worker) {
   }
 }
 
-enum class Kind { plain, quantised, extended };
-
-void plan_attention(Call& call, Kind kind) {
+KERNEL(paged_attention) {
   Plan p{};
   p.q = call.input(floating, {any, any, any});
   int64_t tokens = p.q.shape[0], heads = p.q.shape[1];
@@ -314,21 +312,21 @@ void plan_attention(Call& call, Kind kind) {
   int64_t kv_heads = p.keys.shape[1];
   p.block_size = p.keys.shape[3];
   const bool is_quantised = p.keys.dtype == Dtype::i8;
-  accept(is_quantised ? kind != Kind::plain : kind != Kind::quantised && p.keys.dtype == p.q.dtype);
+  accept(is_quantised || p.keys.dtype == p.q.dtype);
   p.values = call.input(p.keys.dtype, {p.keys.shape[0], kv_heads, p.block_size, is_quantised ? p.head_dim : any});
-  auto read_scales = [&] { p.scales = call.optional(Dtype::f32, {p.keys.shape[0], kv_heads, 2, p.block_size}); };
-  if (kind == Kind::quantised) read_scales();
   p.value_dim = p.values.shape[3];
   p.tables = call.input(Dtype::i64, {any, any});
   int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
   p.starts = call.input(Dtype::i64, {rows + 1});
   p.seq_lens = call.input(Dtype::i64, {rows});
   p.scale = call.number() * std::numbers::log2e, p.window = call.integer();
-  if (kind == Kind::extended) {
-    if (!call.skip_none()) accept((p.cap = call.number() * std::numbers::log2e) > 0);
-    p.sinks = call.optional(floating, {heads}), p.ahead = call.optional(Dtype::i64, {tokens});
-    read_scales();
+  if (!call.skip_none()) {
+    p.cap = call.number() * std::numbers::log2e;
+    accept(p.cap > 0);
   }
+  p.sinks = call.optional(floating, {heads});
+  p.ahead = call.optional(Dtype::i64, {tokens});
+  p.scales = call.optional(Dtype::f32, {p.keys.shape[0], kv_heads, 2, p.block_size});
   accept(bool(p.scales) == is_quantised);
   accept(p.window >= 0 && p.window < int64_t(1) << 31 && p.value_dim > 0 && p.value_dim <= p.head_dim);
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
@@ -363,10 +361,6 @@ void plan_attention(Call& call, Kind kind) {
   if (shares_spans)
     call.launch(tokens * heads * p.max_spans * p.stride, [p](const Worker& worker) { merge_spans(p, worker); });
 }
-
-KERNEL(paged_attention) { plan_attention(call, Kind::plain); }
-KERNEL(quantised_attention) { plan_attention(call, Kind::quantised); }
-KERNEL(extended_attention) { plan_attention(call, Kind::extended); }
 
 }  // namespace
 }  // namespace gs

@@ -10,7 +10,7 @@ struct Weight {
   int64_t outputs;
   Tensor scales = {};  // if it is quantised
   Tensor steps = {}, order = {};
-  int64_t span = 0;  // if it is Affine
+  int64_t span = 0;  // 0 unless it is quantised in the affine form
 
   bool is_mxfp4() const { return scales && scales.dtype == Dtype::u8; }
   int64_t bits() const { return matrix.shape[2]; }

@@ -1,4 +1,4 @@
-// The write. `quantised_attention` is in attention.cpp.
+// The write into an 8-bit cache. attention.cpp reads it.
 #include "simd/bytes.h"
 #include "runtime/call.h"
 

@@ -19,6 +19,7 @@ inline void accept(bool condition) {
 
 using Shape = std::initializer_list<int64_t>;
 constexpr int64_t any = -1;
+constexpr Shape any_rank = {};
 constexpr std::optional<Dtype> floating;
 
 class Call {

@@ -53,7 +53,8 @@ inline Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape
   accept(view_tensor(object, view));
   auto found = Dtype(std::find(std::begin(kCodes), std::end(kCodes), view.dtype) - kCodes);
   accept(!dtype ? found < Dtype::i64 : *dtype == Dtype::whichever ? found < *dtype : found == *dtype);
-  accept(view.device.device_type == kCpu && view.ndim == int(shape.size()));
+  accept(view.device.device_type == kCpu);
+  accept(shape.size() ? view.ndim == int(shape.size()) : view.ndim >= 1 && view.ndim <= Tensor::kMaxRank);
   accept(view.data || std::find(view.shape, view.shape + view.ndim, 0) != view.shape + view.ndim);
   for (int dim = 0; int64_t size : shape) accept(view.shape[dim++] == size || size == any);
   // Real negated views are the imaginary parts of conjugates, so their elements are never adjacent.

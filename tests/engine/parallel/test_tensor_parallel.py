@@ -116,7 +116,7 @@ def test_on_three_ranks_a_requests_bits_depend_on_neither_batch_nor_chunks_nor_d
         assert len(batched[0].top_logprobs[0]) == 127
         assert batched == one_by_one == speculated
         assert drafted > 0
-        assert ("quantised_attention" in kernels) == bool(cache)
+        assert ("quantised_cache_write" in kernels) == bool(cache)
 
 
 @pytest.mark.parametrize("name", ["sum_over_ranks", "take_from_owners", "join_over_ranks"])

@@ -39,9 +39,7 @@ def _look_up(embedding: Embedding, width: int, step: Step) -> Tensor:
         ids = ops.replace_token(ids, old, new)
     rows = ids if share is None else collectives.own_rows(ids, share.start, share.end)
     if isinstance(table, ops.Quantised):
-        x = ops.quantised_embedding(rows, table.codes, table.scales, width)
-    elif isinstance(table, ops.Affine):
-        x = ops.affine_embedding(rows, table.codes, table.scales, width, table.steps, table.span)
+        x = ops.quantised_embedding(rows, table.codes, table.scales, width, table.steps, table.span)
     else:
         x = ops.embedding(rows, table, None if position_table is None else step.positions, position_table)
     if share is not None:

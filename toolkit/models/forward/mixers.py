@@ -40,14 +40,9 @@ def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tenso
         q = normalise(q.flatten(0, 1), a.q_norm).view(q.shape)
         q = ops.rope_join(q[..., :0], q, angles)
     q = q[:, 0::2] if a.is_gated else q  # the gates have been turned as if they were queries, to no effect
-    context = step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window
     ahead = step.media.ahead if step.media is not None and a.sees_ahead else None
-    if a.cap is not None or a.sinks is not None or ahead is not None:
-        x = ops.extended_attention(q, keys, values, *context, a.cap, a.sinks, ahead, *scales)
-    elif scales:
-        x = ops.quantised_attention(q, keys, values, scales[0], *context)
-    else:
-        x = ops.paged_attention(q, keys, values, *context)
+    batch = step.block_tables, step.query_starts, step.seq_lens
+    x = ops.paged_attention(q, keys, values, *batch, a.scale, a.window, a.cap, a.sinks, ahead, *scales)
     if not a.is_gated:
         return x
     return ops.apply_gate(x.view(q.shape), _by_head(qkv, q.shape[2])[:, 1 : 2 * q.shape[1] : 2], "sigmoid")

@@ -15,7 +15,7 @@ from graphswitch.models.parts import Decoder, DeltaRule, Linear, Mxfp4, Rope, Ro
 from graphswitch.models.quantised.compressed_tensors import is_compressed, is_its_wrapper, weight_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Dense, LowRank
-from graphswitch.ops.quantised import QuantisedWeight
+from graphswitch.ops.quantised import Quantised
 from graphswitch.ops.runtime.shapes import FLOATS
 
 from .provenance import (
@@ -209,7 +209,7 @@ def check_weights(decoder: Decoder) -> None:
 
     def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
         for part in parts:
-            if isinstance(part, QuantisedWeight):
+            if isinstance(part, Quantised):
                 check((part.codes, part.bias), (torch.uint8, dtype))
             elif isinstance(part, tuple):
                 own = FLOATS if isinstance(part, Rope | LowRank | DeltaRule | Scalar) else dtypes

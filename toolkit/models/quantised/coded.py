@@ -10,9 +10,8 @@ from torch.nn import functional
 
 from graphswitch.graphs.memory import mmap_empty, release_heap
 from graphswitch.models.parts import Decoder, Embedding, Linear, Mixture, Weights
-from graphswitch.ops import Affine, Dense, Quantised
-from graphswitch.ops.affine import GROUP, MIDDLES, TILE
-from graphswitch.ops.quantised import QuantisedWeight, matrices_of
+from graphswitch.ops import Dense, Quantised
+from graphswitch.ops.quantised import GROUP, MIDDLES, TILE, matrices_of
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.tiling import tile_codes
 
@@ -21,7 +20,7 @@ _TILED = "codes", "scales", "steps"
 
 
 class Codes(NamedTuple):
-    """Some rows of a quantised matrix. The fields are as in `Affine` or, if the span is 0, in `Quantised`."""
+    """Some rows of a quantised matrix. The fields are as in `Quantised`, but not yet in tiles."""
 
     codes: Tensor  # uint8 [rows, inputs], or half as wide if they are `in_pairs`, as for `tile_codes`
     bits: int
@@ -70,7 +69,7 @@ class Rows(NamedTuple):
         return cls(matrix, start, start + view.shape[-2]) if is_whole and view.is_contiguous() else None
 
 
-def tiled(rows: Rows, device: torch.device | None = None) -> QuantisedWeight:
+def tiled(rows: Rows, device: torch.device | None = None) -> Quantised:
     (matrix, start, stop), whole = rows, dict[str, Tensor]()
     step, groups = max(_CHUNK // matrix.shape[1] // TILE, 1) * TILE, ceil_div(matrix.shape[1], GROUP)
 
@@ -93,9 +92,8 @@ def tiled(rows: Rows, device: torch.device | None = None) -> QuantisedWeight:
         raise ValueError(f"a scale of {matrix.name} is inf or nan")
     release_heap()
     tensors: Any = {name: tensor.to(device) for name, tensor in whole.items()}
-    if not c.span:
-        return Quantised(**tensors, outputs=stop - start)
-    return Affine(**tensors, outputs=stop - start, span=c.span, order=None if c.order is None else c.order.to(device))
+    order = None if c.order is None else c.order.to(device)
+    return Quantised(**tensors, outputs=stop - start, span=c.span, order=order)
 
 
 def _across(part: Tensor) -> Tensor:
@@ -110,11 +108,11 @@ Find = Callable[[Tensor], list[list[Rows]] | None]
 
 
 def with_coded(
-    decoder: Decoder, find: Find, tile: Callable[[Rows], QuantisedWeight], fill: Callable[[Tensor], Tensor]
+    decoder: Decoder, find: Find, tile: Callable[[Rows], Quantised], fill: Callable[[Tensor], Tensor]
 ) -> Decoder:
     """The decoder with its quantised weights tiled. `fill` gives every other tensor, and any that no op takes tiled."""
 
-    def weight(dense: Dense) -> Dense | QuantisedWeight:
+    def weight(dense: Dense) -> Dense | Quantised:
         bias = None if dense.bias is None else fill(dense.bias)
         found = find(dense.matrix)
         return Dense(fill(dense.matrix), bias) if found is None else tile(found[0][0])._replace(bias=bias)
@@ -169,4 +167,4 @@ def _stacked(lists: Sequence[Sequence[Any]]) -> Weights:
 
 def is_coded(part: Any) -> bool:
     """Whether any weight in a part of a decoder is quantised."""
-    return isinstance(part, QuantisedWeight) or (isinstance(part, tuple) and any(map(is_coded, part)))
+    return isinstance(part, Quantised) or (isinstance(part, tuple) and any(map(is_coded, part)))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphswitch.ops.affine import GROUP, MIDDLES
+from graphswitch.ops.quantised import GROUP, MIDDLES
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .coded import CodedMatrix, Codes
