@@ -1,6 +1,6 @@
 """The collectives' kernels. Importing this registers them.
 
-NCCL's run on the current stream, so a CUDA graph holds them. gloo's have no launch list, so they are breaks.
+NCCL's collectives run on the current stream, so a CUDA graph holds them. gloo's cannot be captured, so they are breaks.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from graphswitch.ops import collectives
-from graphswitch.ops.collectives import ALONE, GROUPS, gathered
+from graphswitch.ops.collectives import ALONE, GROUPS, all_gather
 from graphswitch.ops.runtime.registry import Kernel
 
 
@@ -31,14 +31,15 @@ def waiting_for(group: Any, peer: int) -> Iterator[None]:
         raise RankFailure(f"rank {distributed.get_global_rank(group, peer)} {what}") from error
 
 
-def _exchanged(x: Tensor, group: int) -> Sequence[Tensor]:
-    """As `gathered`, from each rank straight to each: one hop, on the calling thread, and a lost rank is known."""
+def _gather_by_sends(x: Tensor, group: int) -> Sequence[Tensor]:
+    """As `all_gather`, by point-to-point sends. That is one hop, on the calling thread, and names a lost rank."""
     if group == ALONE:
-        return gathered(x, group)
+        return all_gather(x, group)
     ranks, x = GROUPS[group], x.contiguous()
-    parts, transfers = [x if peer == ranks.rank() else torch.empty_like(x) for peer in range(ranks.size())], []
+    parts = [x if peer == ranks.rank() else torch.empty_like(x) for peer in range(ranks.size())]
+    transfers = []
     for peer, part in enumerate(parts):
-        if part is not x:
+        if peer != ranks.rank():
             with waiting_for(ranks, peer):
                 transfers += [(peer, ranks.recv([part], peer, 0)), (peer, ranks.send([x], peer, 0))]
     for peer, transfer in transfers:
@@ -47,18 +48,18 @@ def _exchanged(x: Tensor, group: int) -> Sequence[Tensor]:
     return parts
 
 
-def _on(device: str, function: Any, x: Tensor, *others: Any) -> Any:
+def _if_on_device(device: str, function: Any, x: Tensor, *others: Any) -> Any:
     return function(x, *others) if x.device.type == device else NotImplemented
 
 
 def _register() -> None:
     for op, combine in (
-        (collectives.sum_over_ranks, collectives.summed),
-        (collectives.take_from_owners, collectives.taken),
-        (collectives.join_over_ranks, collectives.joined),
+        (collectives.sum_over_ranks, collectives.sum_gathered),
+        (collectives.take_from_owners, collectives.take_gathered),
+        (collectives.join_over_ranks, collectives.join_gathered),
     ):
-        for device, library, gather in (("cpu", "gloo", _exchanged), ("cuda", "nccl", gathered)):
-            run = partial(_on, device, partial(combine, gather))
+        for device, library, gather in (("cpu", "gloo", _gather_by_sends), ("cuda", "nccl", all_gather)):
+            run = partial(_if_on_device, device, partial(combine, gather))
             op.kernels += (Kernel(f"{device}/{library}", device, run, native=True),)
 
 

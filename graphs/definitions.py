@@ -25,12 +25,12 @@ class _CompiledDefinitions:
             return scope.audit.op_call(op, scope, values, partial(self, op, values=values))
         op.validate(values)
         with torch.no_grad():
-            plain = list(_plain(op, values))
+            arguments = list(_normalised(op, values))
             if op.is_built_in:
-                compiled = specialised(op.traced_definition, op.name, plain, partial(_token_dims, op))
+                compiled = specialised(op.traced_definition, op.name, arguments, partial(_token_dims, op))
             else:
-                compiled = _variants(op).suiting(plain)
-            result = run_or_fall_back(compiled, scope, f"the op {op.name}", plain, {}, lambda: op(*values))
+                compiled = _variants(op).suiting(arguments)
+            result = run_or_fall_back(compiled, scope, f"the op {op.name}", arguments, {}, lambda: op(*values))
         return result
 
 
@@ -40,6 +40,7 @@ COMPILED_DEFINITIONS = _CompiledDefinitions()
 def run_or_fall_back(
     compiled: Compiled, scope: Scope, what: str, args: Any, kwargs: dict[str, Any], directly: Callable[[], Any]
 ) -> Any:
+    """Run the compiled function or, if it cannot be compiled, call `directly` and report the fallback."""
     try:
         with capped_threads():
             return compiled(*args, **kwargs)
@@ -55,19 +56,20 @@ def run_or_fall_back(
     return result
 
 
-def _plain(op: Op[..., Any], values: Values) -> Iterator[Any]:
-    """What is only read is made contiguous and apart from what is written, so that one compile serves all cases."""
+def _normalised(op: Op[..., Any], values: Values) -> Iterator[Any]:
+    """Inputs are made contiguous, and copied if they alias an output, so that one compile serves all layouts."""
     mutated = op.mutated(values)
     for name, value in zip(op.signature.parameters, values, strict=True):
         if not isinstance(value, Tensor):
             yield value
         elif name in op.mutates:
-            yield _restrided(value)
+            yield _with_standard_strides(value)
         else:
-            yield _restrided((value.clone() if aliases(value, mutated) else value).contiguous())
+            unaliased = value.clone() if aliases(value, mutated) else value
+            yield _with_standard_strides(unaliased.contiguous())
 
 
-def _restrided(tensor: Tensor) -> Tensor:
+def _with_standard_strides(tensor: Tensor) -> Tensor:
     """A dim of size one may have any stride, which would be compiled in."""
     return tensor.detach().view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor.detach()
 
@@ -78,6 +80,7 @@ def _variants(op: Op[..., Any]) -> Variants:
 
 
 def _token_dims(op: Op[..., Any], *values: Any) -> Iterator[tuple[Tensor, int]]:
+    """Each tensor that has a dim named "tokens", with that dim, which is compiled as dynamic."""
     for name, value in zip(op.signature.parameters, values, strict=True):
         if value is not None and name in op.types and "tokens" in op.types[name].dims:
             yield value, op.types[name].dims.index("tokens")

@@ -24,13 +24,17 @@ _library = torch.library.Library("graphswitch", "DEF")
 
 
 def _define(op: Op[..., Any], call: Callable[..., Any], schema: str, result_like: Callable[..., Any]) -> Any:
+    """Register `call` as torch.ops.graphswitch.NAME, with `result_like` as its fake implementation."""
+
     def run(*args: Any) -> Any:
         result = call(*args)
         if not op.kernels[0].native:  # generated code reads a result unchecked, and a user's kernel may return anything
             with unguarded():
                 if describe(result, form) != describe(result_like(*args), form):
                     raise RuntimeError(f"a kernel of {op.name} returned another shape or dtype than its definition")
-        return result.contiguous() if isinstance(result, Tensor) else result and tuple(map(Tensor.contiguous, result))
+        if result is None:
+            return None
+        return result.contiguous() if isinstance(result, Tensor) else tuple(map(Tensor.contiguous, result))
 
     _library.define(op.name + schema)
     _library.impl(op.name, run, "CompositeExplicitAutograd")
@@ -48,33 +52,39 @@ def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def _as_quantised(weight: Dense | Quantised) -> Quantised | tuple[Any, ...]:
-    """`quantised_linear` takes both kinds in one list. A Dense goes as the codes of a Quantised with no scales."""
-    return (weight.matrix, None, 0, weight.bias, None, 0, None) if isinstance(weight, Dense) else weight
+def _fields_of(item: tuple[Any, ...], kind: Any) -> tuple[Any, ...]:
+    """`quantised_linear` may have a Dense among its weights. That goes as the codes of a Quantised with no scales."""
+    if kind is Quantised and isinstance(item, Dense):
+        return item.matrix, None, 0, item.bias, None, 0, None
+    return item
 
 
-def _from_quantised_fields(*fields: Any) -> Dense | Quantised:
-    weight = Quantised(*fields)
-    return Dense(weight.codes, weight.bias) if weight.scales is None else weight
+def _from_fields(fields: tuple[Any, ...], kind: Any) -> Any:
+    item = kind(*fields)
+    return Dense(item.codes, item.bias) if kind is Quantised and item.scales is None else item
 
 
 def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `_opaque`, for an op that takes a list of named tuples. A schema has none, so each field goes as a list."""
-    names, width = list(op.signature.parameters), len(kind._fields)
-    make, widen = (_from_quantised_fields, _as_quantised) if kind is Quantised else (kind, lambda item: item)
-    at = names.index("adapters" if kind is LowRank else "weights")
-    defaults = {name: each.default for name, each in op.signature.parameters.items()}
+    names, field_count = list(op.signature.parameters), len(kind._fields)
+    index = names.index("adapters" if kind is LowRank else "weights")
+    defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
 
-    def gathered(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *flat: function(*flat[:at], list(map(make, *flat[at : at + width])), *flat[at + width :])
+    def taking_lists(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*flat: Any) -> Any:
+            before, lists, after = flat[:index], flat[index : index + field_count], flat[index + field_count :]
+            return function(*before, [_from_fields(fields, kind) for fields in zip(*lists, strict=True)], *after)
+
+        return call
 
     def register(result_like: Callable[..., Any]) -> Callable[..., Any]:
-        operator = _define(op, gathered(op), schema, gathered(result_like))
+        operator = _define(op, taking_lists(op), schema, taking_lists(result_like))
 
         def opaque(*args: Any, **kwargs: Any) -> Any:
             values = [*args, *(kwargs.get(name, defaults[name]) for name in names[len(args) :])]
-            fields = [[widen(item)[field] for item in values[at]] for field in range(width)]
-            return operator(*values[:at], *fields, *values[at + 1 :])
+            items = [_fields_of(item, kind) for item in values[index]]
+            lists = [[item[field] for item in items] for field in range(field_count)]
+            return operator(*values[:index], *lists, *values[index + 1 :])
 
         op.opaque = opaque
         return result_like
@@ -107,7 +117,9 @@ def _(x: Tensor, weights: Any, kind: str) -> Tensor:
 @_with_weights(ops.routed_linear, Dense, f"({_DENSE}, Tensor? experts, int parts) -> Tensor")
 @_with_weights(ops.quantised_routed_linear, Quantised, f"({_QUANTISED}, Tensor? experts, int parts) -> Tensor")
 def _(x: Tensor, weights: Any, experts: Tensor | None, parts: int) -> Tensor:
-    return x.new_empty(*(x if experts is None else experts).shape[:2], _outputs(weights[:: len(weights) // parts]))
+    tokens, choices = (x if experts is None else experts).shape[:2]
+    first_of_each_part = weights[:: len(weights) // parts]
+    return x.new_empty(tokens, choices, _outputs(first_of_each_part))
 
 
 @_with_weights(

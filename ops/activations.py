@@ -41,7 +41,7 @@ def apply_gate(x: Tensor, gates: Tensor, kind: str) -> Tensor:
 
 @op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")
 def clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:
-    """gpt-oss's g * sigmoid(alpha * g) * (u + 1), where x is g and u by turns. Rounds once.
+    """gpt-oss's g * sigmoid(alpha * g) * (u + 1), where x is g and u interleaved. Rounds once.
 
     g is first clamped to at most `limit`, and u to within `limit` of zero.
     """
@@ -49,14 +49,20 @@ def clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:
     return (gate * torch.sigmoid(gate * alpha) * (up + 1)).to(x.dtype)
 
 
-def _gated_term_size(factors: tuple[Tensor, Tensor], kind: str) -> float:
+def _gated_term_size(gate: Tensor, up: Tensor, kind: str) -> float:
     """A GELU is the sum x/2 + x/2 * erf(x/√2). Its terms cancel where x is negative, and `up` scales their error."""
-    gate, up = factors
-    return float((gate.float() * up / 2).nan_to_num(0, 0, 0).abs().max()) if "gelu" in kind and up.numel() else 1.0
+    if "gelu" not in kind or not up.numel():
+        return 1.0
+    return float((gate.float() * up / 2).nan_to_num(0, 0, 0).abs().max())
 
 
-gated_activation.term_size = lambda given: _gated_term_size(given["x"].tensor_split(2, dim=1), given["kind"])
-apply_gate.term_size = lambda given: _gated_term_size((given["gates"], given["x"]), given["kind"])
+def _halves_term_size(given: dict[str, Any]) -> float:
+    gate, up = given["x"].tensor_split(2, dim=1)
+    return _gated_term_size(gate, up, given["kind"])
+
+
+gated_activation.term_size = _halves_term_size
+apply_gate.term_size = lambda given: _gated_term_size(given["gates"], given["x"], given["kind"])
 
 
 @activation.check
@@ -97,4 +103,4 @@ def _gate_inputs(draw: Draw) -> dict[str, Any]:
 
 @clamped_swiglu.inputs
 def _swiglu_inputs(draw: Draw) -> dict[str, Any]:
-    return {"x": _inputs(draw, 2)["x"], "alpha": draw.choice([1.702, 1.0]), "limit": draw.choice([7.0, 0.5])}
+    return {"x": _inputs(draw, halves=2)["x"], "alpha": draw.choice([1.702, 1.0]), "limit": draw.choice([7.0, 0.5])}

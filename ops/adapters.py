@@ -51,17 +51,18 @@ def _check(y: Tensor, x: Tensor, adapters: Sequence[LowRank]) -> None:
 
 @add_low_rank.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
-    tokens, inputs, end, adapters = draw.size(0, draw.choice([3, 30])), draw.size(16, 200), 0, []
+    tokens, inputs = draw.size(0, draw.choice([3, 30])), draw.size(16, 200)
+    adapters, end = [], 0
     for _ in range(draw.size(1, 3)):
         rank, outputs, dtype = draw.choice([1, 8, 13]), draw.size(1, 70), draw.choice([torch.float32, draw.dtype])
         down, up = draw.floats(rank, inputs, dtype=dtype, scale=inputs**-0.5), draw.floats(outputs, rank, dtype=dtype)
-        adapters.append(LowRank(down, up, draw.choice([1.0, 0.25]), end + draw.size(0, 2)))
+        adapters.append(LowRank(down, up, scale=draw.choice([1.0, 0.25]), column=end + draw.size(0, 2)))
         end = adapters[-1].column + outputs
     return {"y": draw.floats(tokens, end + draw.size(0, 2)), "x": draw.floats(tokens, inputs), "adapters": adapters}
 
 
 def _terms(arguments: dict[str, Any]) -> int:
-    """Those of both products, for every adapter, since their outputs may overlap."""
+    """The terms of both matmuls, for every adapter, since adapters' outputs may overlap."""
     return int(arguments["x"].shape[1] + sum(len(adapter.down) for adapter in arguments["adapters"]))
 
 

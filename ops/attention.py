@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .packing import check_query_starts, locate_tokens
+from .packing import check_query_starts, locate_tokens, query_starts_of
+from .paged_cache import check_cache
 from .quantised_cache import QUANTISED_CACHE_SHAPES, draw_quantised_cache
-from .rope import check_cache
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
@@ -128,9 +128,7 @@ def _check(
         raise ValueError(f"cap must be positive, or None, but is {cap!r}")
     blocks, _, _, block_size = key_cache.shape
     tokens, (rows, width) = len(q), block_tables.shape
-    if len(query_starts) != rows + 1:
-        raise ValueError(f"query_starts must have rows + 1 = {rows + 1} entries, but has {len(query_starts)}")
-    check_query_starts(query_starts, tokens)
+    check_query_starts(query_starts, tokens, rows)
     if not q.is_cpu:
         return
     check_range("seq_lens", seq_lens, 0, width * block_size + 1)
@@ -173,7 +171,7 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     value_dim = head_dim * 2 // 3 if cache_kind == "latent" else head_dim
     longest = draw.choice([1, 5, 40]) if group < 32 else 2
     query_lens = torch.tensor([draw.size(0, longest) for _ in range(rows)])
-    query_starts = torch.cat([query_lens.new_zeros(1), query_lens.cumsum(0)])
+    query_starts = query_starts_of(query_lens)
     seq_lens = query_lens + torch.tensor([draw.choice([0, 9, 120, 270]) + draw.size(0, 9) for _ in range(rows)])
     tokens, heads = int(query_lens.sum()) + draw.size(0, 2), kv_heads * group
     width = int(seq_lens.max()) // block_size + draw.size(1, 2)

@@ -15,14 +15,15 @@ from torch.nn import functional
 from .runtime.draw import Draw
 from .runtime.registry import op
 
-ALONE = 0
+ALONE = 0  # the group of one rank, which needs no torch.distributed
 GROUPS: dict[int, Any] = {ALONE: None}
 """torch's process groups, by the numbers that ops take. Compiled code can hold a number."""
 
 Gather = Callable[[Tensor, int], Sequence[Tensor]]
+"""An all-gather. The kernels differ from the definitions only in the one that they pass."""
 
 
-def gathered(x: Tensor, group: int) -> Sequence[Tensor]:
+def all_gather(x: Tensor, group: int) -> Sequence[Tensor]:
     """Each rank's x, in rank order, as new tensors."""
     if group == ALONE:
         return [x.clone(memory_format=torch.contiguous_format)]
@@ -31,19 +32,19 @@ def gathered(x: Tensor, group: int) -> Sequence[Tensor]:
     return parts
 
 
-def summed(gather: Gather, x: Tensor, group: int) -> Tensor:
+def sum_gathered(gather: Gather, x: Tensor, group: int) -> Tensor:
     first, *others = gather(x, group)
     return sum(others, first)
 
 
-def taken(gather: Gather, x: Tensor, token_ids: Tensor, bounds: Sequence[int], group: int) -> Tensor:
+def take_gathered(gather: Gather, x: Tensor, token_ids: Tensor, bounds: Sequence[int], group: int) -> Tensor:
     rows, *others = gather(x, group)
     for first_id, theirs in zip(bounds[1:-1], others, strict=True):
         rows = theirs.where(token_ids[:, None] >= first_id, rows)
     return rows
 
 
-def joined(gather: Gather, x: Tensor, bounds: Sequence[int], group: int) -> Tensor:
+def join_gathered(gather: Gather, x: Tensor, bounds: Sequence[int], group: int) -> Tensor:
     widths = [end - start for start, end in pairwise(bounds)]
     parts = gather(functional.pad(x, (0, max(widths) - x.shape[1])), group)
     return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
@@ -52,19 +53,19 @@ def joined(gather: Gather, x: Tensor, bounds: Sequence[int], group: int) -> Tens
 @op(shapes={"x": "float32[tokens, hidden]"}, exact=True, invariant_over="tokens")
 def sum_over_ranks(x: Tensor, group: int) -> Tensor:
     """Every rank's x, added in rank order."""
-    return summed(gathered, x, group)
+    return sum_gathered(all_gather, x, group)
 
 
 @op(shapes={"x": "float32[tokens, hidden]", "token_ids": "int64[tokens]"}, exact=True, invariant_over="tokens")
 def take_from_owners(x: Tensor, token_ids: Tensor, bounds: Sequence[int], group: int) -> Tensor:
-    """Each token's row of x, from the rank that has its id: rank r has those from bounds[r] to bounds[r + 1]."""
-    return taken(gathered, x, token_ids, bounds, group)
+    """Each token's row of x, from the rank that has its id: rank r has the ids from bounds[r] to bounds[r + 1]."""
+    return take_gathered(all_gather, x, token_ids, bounds, group)
 
 
 @op(shapes={"x": "float32[tokens, width]"}, exact=True, invariant_over="tokens")
 def join_over_ranks(x: Tensor, bounds: Sequence[int], group: int) -> Tensor:
     """Every rank's x side by side: rank r gives the columns from bounds[r] to bounds[r + 1]."""
-    return joined(gathered, x, bounds, group)
+    return join_gathered(all_gather, x, bounds, group)
 
 
 @op(shapes={"token_ids": "int64[tokens]"}, exact=True, invariant_over="tokens")

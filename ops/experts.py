@@ -1,7 +1,7 @@
-"""Linear layers of which each token uses a few, and the sum of what they give."""
+"""A mixture of experts: the linear layers of each token's experts, and the weighted sum of their results."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from .matmul import Dense, check_dense
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
+
+T = TypeVar("T")
 
 ROUTED_SHAPES = {"x": "float[tokens, copies, inputs]", "experts": "int64[tokens, choices]"}
 
@@ -22,51 +24,63 @@ def routed_linear(x: Tensor, weights: Sequence[Dense], experts: Tensor | None = 
     [experts, outputs], and the stacks follow each other. The list may hold several `parts` of equal length, such as
     gate and up, whose results lie side by side. Without `experts`, row i takes expert i: a matrix for each head.
     """
-    stacks = [
-        torch.einsum("tci,eoi->teco", x.float(), matrix.float()) + (0 if bias is None else bias.float()[:, None])
-        for matrix, bias in weights
-    ]
-    return chosen(stacks, experts, parts).to(x.dtype)
+    stacks = []
+    for w in weights:
+        bias = 0 if w.bias is None else w.bias.float()[:, None]
+        stacks.append(torch.einsum("tci,eoi->teco", x.float(), w.matrix.float()) + bias)
+    return select_experts(stacks, experts, parts).to(x.dtype)
 
 
-def chosen(stacks: Sequence[Tensor], experts: Tensor | None, parts: int) -> Tensor:
-    """From every expert's results [tokens, experts, copies, outputs], stack by stack."""
-    size = len(stacks) // parts
-    every = torch.cat([torch.cat(list(stacks[at : at + size]), dim=1) for at in range(0, len(stacks), size)], dim=3)
-    tokens, _, copies, outputs = every.shape
-    index = torch.arange(copies, device=every.device).expand(tokens, copies) if experts is None else experts
-    return every.expand(-1, -1, index.shape[1], -1).gather(1, index[:, None, :, None].expand(-1, -1, -1, outputs))[:, 0]
+def _split_into_parts(items: Sequence[T], parts: int) -> list[list[T]]:
+    size = len(items) // parts
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def select_experts(stacks: Sequence[Tensor], experts: Tensor | None, parts: int) -> Tensor:
+    """Pick the chosen experts from each stack's results for all experts [tokens, experts, copies, outputs]."""
+    results = torch.cat([torch.cat(part, dim=1) for part in _split_into_parts(stacks, parts)], dim=3)
+    tokens, _, copies, outputs = results.shape
+    if experts is None:
+        experts = torch.arange(copies, device=results.device).expand(tokens, copies)
+    by_choice = results.expand(-1, -1, experts.shape[1], -1)  # [tokens, experts, choices, outputs]
+    return by_choice.gather(1, experts[:, None, :, None].expand(-1, -1, -1, outputs))[:, 0]
 
 
 def check_routes(x: Tensor, stacks: Sequence[tuple[int, ...]], experts: Tensor | None, parts: int) -> None:
     """Each stack is given as its (experts, outputs)."""
     if type(parts) is not int or parts < 1 or len(stacks) % parts:
         raise ValueError(f"{len(stacks)} weights do not make {parts!r} equal parts")
-    runs = [stacks[at : at + len(stacks) // parts] for at in range(0, len(stacks), len(stacks) // parts)]
-    counts = {sum(count for count, _ in run) for run in runs}
-    if len(counts) > 1 or 0 in counts or any(len({outputs for _, outputs in run}) > 1 for run in runs):
+    by_part = _split_into_parts(stacks, parts)
+    expert_counts = {sum(count for count, _ in part) for part in by_part}
+    has_mixed_outputs = any(len({outputs for _, outputs in part}) > 1 for part in by_part)
+    if len(expert_counts) > 1 or 0 in expert_counts or has_mixed_outputs:
         raise ValueError("each part needs the same number of experts, and a part's stacks the same outputs")
-    if experts is None and counts != {x.shape[1]}:
-        raise ValueError(f"without experts, x needs a row for each of the {counts.pop()} matrices, not {x.shape[1]}")
-    if experts is not None:
-        if x.shape[1] not in (1, experts.shape[1]):
-            raise ValueError(f"x must have 1 row for each token, or {experts.shape[1]}, but has {x.shape[1]}")
-        check_range("experts", experts, 0, counts.pop())
+    (count,) = expert_counts
+    copies = x.shape[1]
+    if experts is None:
+        if copies != count:
+            raise ValueError(f"without experts, x needs a row for each of the {count} matrices, not {copies}")
+        return
+    if copies not in (1, experts.shape[1]):
+        raise ValueError(f"x must have 1 row for each token, or {experts.shape[1]}, but has {copies}")
+    check_range("experts", experts, 0, count)
 
 
 @routed_linear.check
 def _check(x: Tensor, weights: Sequence[Dense], experts: Tensor | None, parts: int) -> None:
-    check_dense(x, weights, "T[tokens, copies, inputs]", "T[experts, outputs, inputs]", "T[experts, outputs]")
+    shapes = {"x": "T[tokens, copies, inputs]", "matrix": "T[experts, outputs, inputs]", "bias": "T[experts, outputs]"}
+    check_dense(x, weights, shapes)
     check_routes(x, [weight.matrix.shape[:2] for weight in weights], experts, parts)
 
 
 def draw_routes(draw: Draw, inputs: int) -> tuple[dict[str, Any], list[tuple[int, int]]]:
-    """The arguments but for the weights, and the (experts, outputs) of each of those."""
+    """All the arguments except the weights, and the (experts, outputs) that each weight must have."""
     tokens, parts = draw.size(0, draw.choice([3, 12, 90])), draw.size(1, 2)
     counts = [draw.size(1, 3) for _ in range(draw.size(1, 2))]
     experts = draw.integers(tokens, draw.size(1, 3), low=0, end=sum(counts)) if draw.size(0, 3) < 3 else None
     copies = sum(counts) if experts is None else draw.choice([1, experts.shape[1]])
-    stacks = [(count, outputs) for outputs in [draw.size(1, 70) for _ in range(parts)] for count in counts]
+    widths = [draw.size(1, 70) for _ in range(parts)]
+    stacks = [(count, outputs) for outputs in widths for count in counts]
     return {"x": draw.floats(tokens, copies, inputs), "experts": experts, "parts": parts}, stacks
 
 

@@ -15,7 +15,7 @@ from .runtime.registry import op
 @op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
 def gated_linear(x: Tensor, weights: Sequence[Dense], kind: str) -> Tensor:
     """`gated_activation` of `linear`, whose two weights are gate and up. Rounds once."""
-    return gated_activation.definition(linear.definition(x, weights, True), kind).to(x.dtype)
+    return gated_activation.definition(linear.definition(x, weights, float32=True), kind).to(x.dtype)
 
 
 gated_linear.fuses = linear, gated_activation
@@ -23,12 +23,13 @@ gated_linear.fuses = linear, gated_activation
 
 def can_fuse(x: Tensor) -> bool:
     """Whether the device has the fused kernel, and using it would skip no user's kernel for either part."""
-    return gated_linear.kernels[0].device == x.device.type and all(op.kernels[0].native for op in gated_linear.fuses)
+    has_kernel = gated_linear.kernels[0].device == x.device.type
+    return has_kernel and all(op.kernels[0].native for op in gated_linear.fuses)
 
 
 def _term_size(given: dict[str, Any]) -> float:
     """Each factor's error is scaled by the other, and by at most 1.13, the steepest slope of an activation."""
-    factors = linear.definition(given["x"], given["weights"], True).nan_to_num(0, 0, 0)
+    factors = linear.definition(given["x"], given["weights"], float32=True).nan_to_num(0, 0, 0)
     return 2.13 * max(float(factors.abs().max()), 1.0) ** 2 if factors.numel() else 1.0
 
 

@@ -1,11 +1,12 @@
-"""What multi-head latent attention adds: heads of which only a part turns, and one cache in place of two."""
+"""What multi-head latent attention adds: heads of which only a part is rotated, and one cache in place of two."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .rope import check_cache, rotate, store
+from .paged_cache import check_cache, draw_slot_mapping, write_slots
+from .rope import rotate
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
@@ -23,7 +24,7 @@ def rope_join(plain: Tensor, turning: Tensor, angles: Tensor, interleaved: bool 
     """Each head's plain part, then its rotated part. However that is paired, it comes out as split halves."""
     x = turning.float()
     halves = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1) if interleaved else x
-    return torch.cat([plain, rotate(halves, angles, False).to(plain.dtype)], dim=-1)
+    return torch.cat([plain, rotate(halves, angles, interleaved=False).to(plain.dtype)], dim=-1)
 
 
 @rope_join.check
@@ -50,7 +51,7 @@ def _join_inputs(draw: Draw) -> dict[str, Any]:
 )
 def latent_cache_write(entries: Tensor, slot_mapping: Tensor, cache: Tensor) -> None:
     """Copy each token's latent and rotary key into its slot. Slots are distinct, and -1 stores nothing."""
-    store(cache[:, :, None], slot_mapping, entries[:, None])
+    write_slots(cache[:, :, None], slot_mapping, entries[:, None])
 
 
 @latent_cache_write.check
@@ -62,9 +63,9 @@ def _check_write(entries: Tensor, slots: Tensor, cache: Tensor) -> None:
 @latent_cache_write.inputs
 def _write_inputs(draw: Draw) -> dict[str, Any]:
     blocks, block_size, width = draw.size(1, 4), draw.choice([1, 4, 5, 32]), draw.choice([1, 6, 40, 576])
-    slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
+    slots = draw_slot_mapping(draw, blocks * block_size)
     return {
         "entries": draw.floats(len(slots), width),
-        "slot_mapping": draw.place(slots.masked_fill(draw.integers(len(slots), low=0, end=4) == 0, -1)),
+        "slot_mapping": slots,
         "cache": draw.place(draw.floats(blocks, block_size, width), dense=True),
     }

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .packing import check_query_starts, locate_tokens
+from .packing import check_query_starts, locate_tokens, query_starts_of
 from .runtime.draw import Draw
 from .runtime.registry import op
 
@@ -31,19 +31,17 @@ def long_rope_angles(
 
 @long_rope_angles.check
 def _check(positions: Tensor, starts: Tensor, lengths: Tensor, *_: Any) -> None:
-    if len(starts) != len(lengths) + 1:
-        raise ValueError("query_starts must have one entry more than lengths")
-    check_query_starts(starts, len(positions))
+    check_query_starts(starts, len(positions), rows=len(lengths))
 
 
 @long_rope_angles.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
-    ends, pairs = draw.integers(draw.size(1, 4), low=0, end=4).cumsum(0), draw.size(1, 40)
+    query_lens, pairs = draw.integers(draw.size(1, 4), low=0, end=4), draw.size(1, 40)
     trained = draw.choice([4, 4096])
     return {
-        "positions": draw.integers(int(ends[-1]) + draw.size(0, 2), low=0, end=2 * trained),
-        "query_starts": draw.place(torch.cat([ends.new_zeros(1), ends])),
-        "lengths": draw.integers(len(ends), low=0, end=2 * trained),
+        "positions": draw.integers(int(query_lens.sum()) + draw.size(0, 2), low=0, end=2 * trained),
+        "query_starts": draw.place(query_starts_of(query_lens)),
+        "lengths": draw.integers(len(query_lens), low=0, end=2 * trained),
         "short": draw.floats(pairs),
         "long": draw.floats(pairs),
         "trained": trained,

@@ -1,4 +1,4 @@
-"""bfloat16 weights in 12 bits each, for a product of one token. Nearly all of a matrix's exponents lie among 16."""
+"""bfloat16 weights in 12 bits each, for a matmul of one token. Nearly all of a matrix's exponents lie among 16."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from .runtime.draw import Draw
 from .runtime.integers import ceil_div
 from .runtime.registry import op
 
-ROWS, COLUMNS = 8, 32  # of a tile; what the inputs must divide by
-_WEIGHTS_FOR_A_PATCH = 512  # with more patches than this allows, decoding would be no faster
+ROWS = 8  # of a tile
+COLUMNS = 32  # the number of inputs must be a multiple of this
+_WEIGHTS_PER_PATCH = 512  # with more patches than this allows, decoding would be no faster
 _NO_PATCH = torch.iinfo(torch.int64).max
 _CHUNK = 2**17  # weights that are packed together, in the CPU's cache
 
@@ -46,32 +47,46 @@ def pack(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     if matrix.dtype != torch.bfloat16 or not matrix.is_cpu or matrix.stride(1) != 1 or inputs % COLUMNS:
         return None
     bits, tiles = matrix.detach().view(torch.int16), ceil_div(outputs, ROWS)
-    exponents = bits[:: 1 + matrix.numel() // _CHUNK] >> 7 & 255
-    lowest = int(exponents.flatten().bincount(minlength=256).unfold(0, 16, 1).sum(1).argmax())
+    lowest = _lowest_exponent(bits)
     words = matrix.new_empty(3, tiles, inputs, dtype=torch.int32)
-    patches = matrix.new_full((words[0].numel() * ROWS // _WEIGHTS_FOR_A_PATCH + 1,), _NO_PATCH, dtype=torch.int64)
-    count, step = 0, max(1, _CHUNK // (ROWS * inputs))
-    for first in range(0, tiles, step):
-        rows = bits[first * ROWS : (first + step) * ROWS]
+    max_patches = tiles * ROWS * inputs // _WEIGHTS_PER_PATCH + 1
+    patches = matrix.new_full((max_patches,), _NO_PATCH, dtype=torch.int64)
+    patch_count, chunk_tiles = 0, max(1, _CHUNK // (ROWS * inputs))
+    for first in range(0, tiles, chunk_tiles):
+        rows = bits[first * ROWS : (first + chunk_tiles) * ROWS]
         rows = functional.pad(rows, (0, 0, 0, -len(rows) % ROWS), value=lowest << 7).view(-1, ROWS, inputs)
-        offsets = (rows & 0x7FFF) - (lowest << 7)
+        offsets = (rows & 0x7FFF) - (lowest << 7)  # within the 16 exponents, these fit 11 bits
         tile, row, column = (offsets >> 11).nonzero().unbind(1)
-        if (count := count + len(tile)) > len(patches):
+        if patch_count + len(tile) > max_patches:
             return None
         places = ((first + tile) * inputs + column) * ROWS + row
-        patches[count - len(tile) : count] = (places << 16 | rows[tile, row, column].long() & 0xFFFF).sort().values
-        a, b, c, d = (rows & -0x8000 | offsets & 0x7FF).view(-1, 2, 4, inputs).unbind(2)
-        spread = (d & 0xF) << 11, (d & 0xF0) << 7, (d & 0x700) << 3 | d >> 1 & 0x4000
-        for plane, own, fourth in zip(words, (a, b, c), spread, strict=True):
-            low, high = (own | fourth).int().unbind(1)
-            plane[first : first + step] = low & 0xFFFF | high << 16
+        found = (places << 16) | (rows[tile, row, column].long() & 0xFFFF)
+        patches[patch_count : patch_count + len(found)] = found.sort().values
+        patch_count += len(found)
+        _write_words(words[:, first : first + chunk_tiles], codes=(rows & -0x8000) | (offsets & 0x7FF))
     return words, patches.new_tensor([lowest]), patches
+
+
+def _lowest_exponent(bits: Tensor) -> int:
+    """The first of the 16 consecutive exponents that cover the most weights, judged by a sample of the rows."""
+    exponents = (bits[:: 1 + bits.numel() // _CHUNK] >> 7) & 255
+    counts = exponents.flatten().bincount(minlength=256)
+    return int(counts.unfold(0, 16, 1).sum(1).argmax())
+
+
+def _write_words(words: Tensor, codes: Tensor) -> None:
+    """Lay int16 codes [tiles, 8, inputs] out in words [3, tiles, inputs], as `Packed` describes."""
+    *first_three, fourth = codes.view(len(codes), 2, 4, -1).unbind(2)  # each is [tiles, half of a word, inputs]
+    fourth_in_pieces = (fourth & 0xF) << 11, (fourth & 0xF0) << 7, ((fourth & 0x700) << 3) | ((fourth >> 1) & 0x4000)
+    for plane, code, piece in zip(words, first_three, fourth_in_pieces, strict=True):
+        low, high = (code | piece).int().unbind(1)
+        plane.copy_((low & 0xFFFF) | (high << 16))
 
 
 @op(shapes={"x": "bfloat16[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
 def packed_linear(x: Tensor, weights: Sequence[Packed], float32: bool = False) -> Tensor:
     """`linear`, with the same bits. For one token, its kernels read the packed copies and not the matrices."""
-    result: Tensor = linear.definition(x, [Dense(*weight[:2]) for weight in weights], float32)
+    result: Tensor = linear.definition(x, [Dense(w.matrix, w.bias) for w in weights], float32)
     return result
 
 
@@ -82,7 +97,7 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         outputs = draw.size(1, 40)
         values = draw.floats(outputs, inputs, dtype=torch.bfloat16, scale=inputs**-0.5)
         matrix = values.where(values.abs() > 2**-12, 2**-12).contiguous()
-        if matrix.numel() >= _WEIGHTS_FOR_A_PATCH * ROWS:
+        if matrix.numel() >= _WEIGHTS_PER_PATCH * ROWS:
             matrix[draw.size(0, outputs - 1), draw.size(0, inputs - 1)] = draw.choice([0, -1e-9])
         copy = pack(matrix)
         assert copy is not None

@@ -1,6 +1,6 @@
-"""Linear layers, on weights where they lie."""
+"""Linear layers, on weights that are read in place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,17 +33,17 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Tensor
 
 @linear.check
 def _check(x: Tensor, weights: Sequence[Dense], float32: bool) -> None:
-    check_dense(x, weights, "T[tokens, inputs]", "T[outputs, inputs]", "T[outputs]")
+    check_dense(x, weights, {"x": "T[tokens, inputs]", "matrix": "T[outputs, inputs]", "bias": "T[outputs]"})
 
 
-def check_dense(x: Tensor, weights: Sequence[Dense], *shapes: str) -> None:
-    """The shapes are those of x, a matrix and a bias."""
-    every = dict(zip(("x", "matrix", "bias"), map(TensorType.parse, shapes), strict=True))
+def check_dense(x: Tensor, weights: Sequence[Dense], shapes: Mapping[str, str]) -> None:
+    """`shapes` declares "x", and each weight's "matrix" and "bias"."""
     if not isinstance(weights, list | tuple) or not weights or not all(isinstance(w, Dense) for w in weights):
         raise TypeError("weights must be a list of one or more gs.ops.Dense(matrix, bias)")
+    with_bias = {name: TensorType.parse(shape) for name, shape in shapes.items()}
+    without_bias = {name: with_bias[name] for name in ("x", "matrix")}
     for matrix, bias in weights:
-        types = {name: declared for name, declared in every.items() if name != "bias" or bias is not None}
-        bind_dims(types, {"x": x, "matrix": matrix, "bias": bias})
+        bind_dims(without_bias if bias is None else with_bias, {"x": x, "matrix": matrix, "bias": bias})
 
 
 @linear.inputs

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .runtime.draw import Draw
+from .runtime.integers import ceil_div
 from .runtime.registry import op
 from .runtime.shapes import check_range
 
@@ -17,7 +18,14 @@ def locate_tokens(query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Te
     return row, index - query_starts[row], index < query_starts[-1]
 
 
-def check_query_starts(query_starts: Tensor, tokens: int) -> None:
+def query_starts_of(query_lens: Tensor) -> Tensor:
+    """The cumulative lengths [rows + 1], from 0."""
+    return torch.cat([query_lens.new_zeros(1), query_lens.cumsum(0)])
+
+
+def check_query_starts(query_starts: Tensor, tokens: int, rows: int | None = None) -> None:
+    if rows is not None and len(query_starts) != rows + 1:
+        raise ValueError(f"query_starts must have rows + 1 = {rows + 1} entries, but has {len(query_starts)}")
     if len(query_starts) < 2:
         raise ValueError("query_starts needs at least one row, and so two entries")
     if not query_starts.is_cpu:
@@ -42,9 +50,9 @@ def pack_tokens(
     """Lay the next `query_lens` tokens of each row, those after its first `computed`, end to end.
 
     Returns token_ids, positions and slot_mapping, each [tokens]; the cumulative lengths query_starts
-    [rows + 1]; and seq_lens [rows]. Places past the last row hold token 0, position 0 and slot -1.
+    [rows + 1]; and seq_lens [rows]. Padding tokens have token 0, position 0 and slot -1.
     """
-    query_starts = torch.cat([query_lens.new_zeros(1), query_lens.cumsum(0)])
+    query_starts = query_starts_of(query_lens)
     row, offset, real = locate_tokens(query_starts, tokens)
     positions = torch.where(real, computed[row] + offset, 0)
     token_ids = torch.where(real, history[row, positions], 0)
@@ -62,10 +70,10 @@ def _check_pack(
         raise ValueError("history and block_tables need at least one row and one column")
     if not history.is_cpu:
         return
-    room = min(history.shape[1], block_tables.shape[1] * block_size)
-    check_range("computed", computed, 0, room + 1)
-    check_range("query_lens", query_lens, 0, room + 1)
-    check_range("computed + query_lens", computed + query_lens, 0, room + 1)
+    capacity = min(history.shape[1], block_tables.shape[1] * block_size)
+    check_range("computed", computed, 0, capacity + 1)
+    check_range("query_lens", query_lens, 0, capacity + 1)
+    check_range("computed + query_lens", computed + query_lens, 0, capacity + 1)
     check_range("the sum of query_lens", query_lens.sum(), 0, tokens + 1)
 
 
@@ -77,7 +85,7 @@ def _pack_inputs(draw: Draw) -> dict[str, Any]:
         "history": draw.integers(rows, 2 * half, low=0, end=2**40),
         "computed": draw.integers(rows, low=0, end=half + 1),
         "query_lens": query_lens,
-        "block_tables": draw.integers(rows, -(-2 * half // block_size), low=0, end=2**33),
+        "block_tables": draw.integers(rows, ceil_div(2 * half, block_size), low=0, end=2**33),
         "block_size": block_size,
         "tokens": int(query_lens.sum()) + draw.size(0, 3),
     }
@@ -97,8 +105,8 @@ def _check_last(x: Tensor, query_starts: Tensor) -> None:
 
 @last_tokens.inputs
 def _last_inputs(draw: Draw) -> dict[str, Any]:
-    ends = draw.integers(draw.size(1, 6), low=0, end=5).cumsum(0)
+    query_lens = draw.integers(draw.size(1, 6), low=0, end=5)
     return {
-        "x": draw.floats(int(ends[-1]) + draw.size(0, 2), draw.size(1, 70)),
-        "query_starts": draw.place(torch.cat([ends.new_zeros(1), ends])),
+        "x": draw.floats(int(query_lens.sum()) + draw.size(0, 2), draw.size(1, 70)),
+        "query_starts": draw.place(query_starts_of(query_lens)),
     }

@@ -1,11 +1,11 @@
-"""Changes to the logits that depend on what a row has already said."""
+"""Changes to the logits that depend on a row's tokens so far."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .runtime.draw import Draw
+from .runtime.draw import Draw, draw_per_row
 from .runtime.registry import op
 from .runtime.shapes import check_range
 
@@ -42,13 +42,13 @@ def apply_penalties(
 
     A token in the prompt or the output gets x * repetition if x < 0, else x / repetition. One that is
     `count` times in the output then gets x - count * frequency - presence. A banned id gets -inf while the
-    output is shorter than its `banned_until`: the minimum length for an end token, or a huge number for good.
+    output is shorter than its `banned_until`: the minimum length for an end token, or a huge number to ban it always.
     A row that lists `allowed_ids` gets -inf for all others. Ids outside the vocabulary, such as -1, are padding.
     """
     position = torch.arange(history.shape[1], device=history.device)
-    said = position < lengths[:, None]
-    seen = _count(logits, history, said) > 0
-    count = _count(logits, history, said & (position >= prompt_lens[:, None]))
+    in_history = position < lengths[:, None]
+    seen = _count(logits, history, in_history) > 0
+    count = _count(logits, history, in_history & (position >= prompt_lens[:, None]))
     x = logits.float()
     x = torch.where(seen, torch.where(x < 0, x * repetition[:, None], x / repetition[:, None]), x)
     x = torch.where(count > 0, x - count * frequency[:, None] - presence[:, None], x)
@@ -79,18 +79,14 @@ def _check(logits: Tensor, history: Tensor, lengths: Tensor, *_: Any) -> None:
 @apply_penalties.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
     rows, vocab, length, bans = draw.size(0, 5), draw.size(1, 60), draw.size(1, 30), draw.size(0, 3)
-
-    def setting(*options: float) -> Tensor:
-        return draw.place(torch.tensor([draw.choice(options) for _ in range(rows)], dtype=torch.float32))
-
     return {
         "logits": draw.floats(rows, vocab, scale=3),
         "history": draw.integers(rows, length, low=-1, end=vocab + 1),
         "lengths": draw.integers(rows, low=0, end=length + 1),
         "prompt_lens": draw.integers(rows, low=0, end=length + 1),
-        "repetition": setting(1, 1.3, 0.7),
-        "frequency": setting(0, 0.3, -0.5),
-        "presence": setting(0, 0.25, -1.1),
+        "repetition": draw_per_row(draw, rows, [1, 1.3, 0.7]),
+        "frequency": draw_per_row(draw, rows, [0, 0.3, -0.5]),
+        "presence": draw_per_row(draw, rows, [0, 0.25, -1.1]),
         "banned_ids": draw.integers(rows, bans, low=-1, end=vocab + 1),
         "banned_until": draw.integers(rows, bans, low=0, end=length),
         "allowed_ids": draw.integers(rows, draw.size(0, 3), low=-vocab, end=vocab + 1) if draw.flag() else None,

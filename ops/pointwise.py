@@ -1,4 +1,4 @@
-"""torch's functions of single elements, as one op that a traced step can replay natively. It is not public."""
+"""torch's elementwise functions, as one op that a traced step can replay natively. It is not public."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from .runtime.shapes import FLOATS
 
 DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool)
 
-Functions = dict[str, tuple[int, Callable[..., Tensor]]]  # with the number of inputs
+Functions = dict[str, tuple[int, Callable[..., Tensor]]]  # by name: the number of inputs, and the function
 _ON_BOTH: Functions = {
     "copy": (1, torch.clone),
     "where": (3, lambda condition, a, b: a.where(condition != 0, b)),
@@ -40,7 +40,7 @@ ON_INTEGERS: Functions = {
 def map_elements(out: Tensor, kind: str, a: Tensor, b: Tensor | None = None, c: Tensor | None = None) -> None:
     """Write a function of tensors that have out's four dims. It works in float32 if any is floating, else in int64.
 
-    "index" takes indices, the least that is allowed and the size, and counts a negative one from the end.
+    "index" takes indices, the lowest that is allowed and the size, and counts a negative one from the end.
     """
     inputs = [tensor for tensor in (a, b, c) if tensor is not None]
     has_floats = any(tensor.is_floating_point() for tensor in (out, *inputs))
@@ -56,8 +56,10 @@ def _check(out: Tensor, kind: str, *given: Any) -> None:
         raise ValueError(f"there is no function {kind!r} of {len(inputs)} such tensors")
     if any(tensor.shape != out.shape or tensor.ndim != 4 or tensor.dtype not in DTYPES for tensor in (out, *inputs)):
         raise ValueError("the tensors must have the same four dims, and be floats, integers or booleans")
-    if kind == "index" and ((inputs[0] < inputs[1]) | (inputs[0] >= inputs[2])).any():
-        raise IndexError("an index is out of range")
+    if kind == "index":
+        index, low, end = inputs
+        if ((index < low) | (index >= end)).any():
+            raise IndexError("an index is out of range")
 
 
 @map_elements.inputs

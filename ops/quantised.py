@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .experts import ROUTED_SHAPES, check_routes, chosen, draw_routes
+from .experts import ROUTED_SHAPES, check_routes, draw_routes, select_experts
 from .matmul import Dense, linear
 from .runtime.draw import Draw
 from .runtime.integers import ceil_div
@@ -132,7 +132,7 @@ def quantised_routed_linear(
     for w in weights:
         bias = 0 if w.bias is None else w.bias.float().reshape(-1, 1, w.outputs)
         stacks.append(torch.einsum("tci,eoi->teco", _quantised_input(x, w), matrices_of(w)) + bias)
-    return chosen(stacks, experts, parts).to(x.dtype)
+    return select_experts(stacks, experts, parts).to(x.dtype)
 
 
 @op(shapes={"token_ids": "int64[tokens]", "codes": _CODES, "steps": _STEPS}, invariant_over="tokens")

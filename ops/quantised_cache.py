@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rope import check_cache, store
+from .paged_cache import check_cache, draw_slot_mapping, write_slots
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
@@ -38,10 +38,11 @@ def quantised_cache_write(
     keys: Tensor, values: Tensor, slot_mapping: Tensor, key_cache: Tensor, value_cache: Tensor, scales: Tensor
 ) -> None:
     """Round each head to 8 bits, by its largest element, into its slot. Slots are distinct, and -1 stores nothing."""
-    (key_codes, key_scales), (value_codes, value_scales) = rounded_heads(keys), rounded_heads(values)
-    store(key_cache.permute(0, 3, 1, 2), slot_mapping, key_codes)
-    store(value_cache.permute(0, 2, 1, 3), slot_mapping, value_codes)
-    store(scales.permute(0, 3, 1, 2), slot_mapping, torch.cat([key_scales, value_scales], dim=2))
+    key_codes, key_scales = rounded_heads(keys)
+    value_codes, value_scales = rounded_heads(values)
+    write_slots(key_cache.permute(0, 3, 1, 2), slot_mapping, key_codes)
+    write_slots(value_cache.permute(0, 2, 1, 3), slot_mapping, value_codes)
+    write_slots(scales.permute(0, 3, 1, 2), slot_mapping, torch.cat([key_scales, value_scales], dim=2))
 
 
 @quantised_cache_write.check
@@ -51,7 +52,7 @@ def _check_write(keys: Tensor, values: Tensor, slots: Tensor, key_cache: Tensor,
 
 
 def draw_quantised_cache(draw: Draw, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The key codes, value codes and scales of a plain cache. Where that holds NaN, so do the scales."""
+    """The key codes, value codes and scales of a plain cache. Where the plain one holds NaN, so do the scales."""
     key_codes, key_scales = rounded_heads(keys.mT)
     value_codes, value_scales = rounded_heads(values)
     scales = torch.cat([key_scales, value_scales], dim=3).mT
@@ -62,12 +63,12 @@ def draw_quantised_cache(draw: Draw, keys: Tensor, values: Tensor) -> tuple[Tens
 def _write_inputs(draw: Draw) -> dict[str, Any]:
     blocks, kv_heads, block_size = draw.size(1, 4), draw.size(1, 3), draw.choice([1, 4, 5, 32])
     head_dim = draw.choice([2, 6, 40, 64, 80, 256])
-    slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
+    slots = draw_slot_mapping(draw, blocks * block_size)
     held = draw.floats(blocks, kv_heads, block_size, head_dim)
     arguments = {
         "keys": draw.floats(len(slots), kv_heads, head_dim),
         "values": draw.floats(len(slots), kv_heads, head_dim, scale=draw.choice([1, 0, 300])),
-        "slot_mapping": draw.place(slots.masked_fill(draw.integers(len(slots), low=0, end=4) == 0, -1)),
+        "slot_mapping": slots,
     }
     key_cache, value_cache, scales = draw_quantised_cache(draw, held.mT, held)
     return arguments | {"key_cache": key_cache, "value_cache": value_cache, "scales": scales}

@@ -1,4 +1,4 @@
-"""Rounds a weight to 8 or 4 bits, with no calibration data."""
+"""Quantises a weight to 8 or 4 bits, with no calibration data."""
 
 from collections.abc import Callable
 
@@ -12,30 +12,30 @@ from .runtime.integers import ceil_div
 
 # The codes that a group's largest weight is tried at, below the middle one. The lowest code is one further out than
 # the highest, so the largest weight goes on that side, whatever its sign.
-_REACHES = {8: (128, 127.25, 126.5, 125.75, 125, 124.25), 4: (8, 8.4, 8.8, 7.6, 7.2, 6.9)}
-_CHUNK = 2**18  # weights at a time, which stay in the CPU's caches
+_PEAK_CODES = {8: (128, 127.25, 126.5, 125.75, 125, 124.25), 4: (8, 8.4, 8.8, 7.6, 7.2, 6.9)}
+_CPU_CHUNK = 2**18  # weights at a time, which stay in the CPU's caches
+_GPU_CHUNK = 2**26
 
 
 @torch.no_grad()
 def quantise(weight: Dense, bits: int) -> Quantised:
     """A copy of a matrix, or of a stack. Each group of 32 gets the scale, of a few, with the least weighted error."""
-    if bits not in _REACHES:
+    if bits not in _PEAK_CODES:
         raise ValueError(f"bits must be 8 or 4, but is {bits!r}")
     if not isinstance(weight, Dense) or weight.matrix.ndim not in (2, 3) or not weight.matrix.numel():
         raise TypeError("quantise takes a gs.ops.Dense whose matrix is [outputs, inputs], or a stack of those")
     stack = weight.matrix if weight.matrix.ndim == 3 else weight.matrix[None]
-    outputs, inputs = stack.shape[1:]
-    shape = len(stack), ceil_div(outputs, TILE), ceil_div(inputs, GROUP)
-    codes, scales = (
-        stack.new_empty(*shape, bits, 64, dtype=torch.uint8),
-        stack.new_empty(*shape, TILE, dtype=torch.half),
-    )
-    step = max(1, _CHUNK * (1 if stack.is_cpu else 256) // (TILE * inputs))
+    matrices, outputs, inputs = stack.shape
+    tiles, groups = ceil_div(outputs, TILE), ceil_div(inputs, GROUP)
+    codes = stack.new_empty(matrices, tiles, groups, bits, 64, dtype=torch.uint8)
+    scales = stack.new_empty(matrices, tiles, groups, TILE, dtype=torch.half)
+    chunk_tiles = max(1, (_CPU_CHUNK if stack.is_cpu else _GPU_CHUNK) // (TILE * inputs))
     for index, matrix in enumerate(stack):
-        for tile in range(0, shape[1], step):
-            rows = matrix[tile * TILE : (tile + step) * TILE].float()
-            rows = functional.pad(rows, (0, -inputs % GROUP, 0, -len(rows) % TILE)).reshape(-1, TILE, shape[2], GROUP)
-            codes[index, tile : tile + step], scales[index, tile : tile + step] = _packed(rows, bits)
+        for first in range(0, tiles, chunk_tiles):
+            end = first + chunk_tiles
+            rows = matrix[first * TILE : end * TILE].float()
+            rows = functional.pad(rows, (0, -inputs % GROUP, 0, -len(rows) % TILE)).reshape(-1, TILE, groups, GROUP)
+            codes[index, first:end], scales[index, first:end] = _quantise_tiles(rows, bits)
     if not scales.isfinite().all():
         raise ValueError("a weight is inf, nan or too large to quantise")
     bias = None if weight.bias is None else weight.bias.flatten().clone()
@@ -50,26 +50,31 @@ def fitted_scales(
         importance = groups.abs() + groups.square().mean(-1, keepdim=True).sqrt()
     importance = importance / importance.amax(-1, keepdim=True).clamp(min=1e-30)
 
-    def total(values: Tensor) -> Tensor:
+    def weighted_sum(values: Tensor) -> Tensor:
         return values.mul_(importance).sum(-1, keepdim=True)
 
     lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    peak = highest.where(highest > -lowest, lowest)
-    best, least = peak, torch.full_like(peak, torch.inf)
-    for reach in _REACHES[bits]:
-        codes = _codes(groups, peak / -reach, bits)
-        fitted = stored(total(codes * groups) / total(codes * codes).clamp(min=1e-30)).float()
-        error = total(codes.mul_(fitted).sub_(groups).square_())
-        best, least = fitted.where(error < least, best), error.minimum(least)
-    return best
+    peak = highest.where(highest > -lowest, lowest)  # the weight of the largest magnitude, with its sign
+    best_scale, best_error = peak, torch.full_like(peak, torch.inf)
+    for peak_code in _PEAK_CODES[bits]:
+        codes = _signed_codes(groups, peak / -peak_code, bits)
+        least_squares = weighted_sum(codes * groups) / weighted_sum(codes * codes).clamp(min=1e-30)
+        scale = stored(least_squares).float()
+        error = weighted_sum(codes.mul_(scale).sub_(groups).square_())
+        best_scale = scale.where(error < best_error, best_scale)
+        best_error = error.minimum(best_error)
+    return best_scale
 
 
-def _codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
+def _signed_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
     return (groups / scales.where(scales != 0, 1)).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _packed(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """From [tiles, 16, groups, 32]."""
-    codes = _codes(groups, best := fitted_scales(groups, bits), bits) + 2 ** (bits - 1)
-    quads = codes.to(torch.uint8).unflatten(3, (8, 4)).permute(0, 2, 3, 1, 4).flatten(3)
-    return quads if bits == 8 else quads[:, :, :4] | quads[:, :, 4:] << 4, best[..., 0].transpose(1, 2)
+def _quantise_tiles(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """The codes and scales of weights [tiles, 16, groups, 32], in the layout of `Quantised`."""
+    scales = fitted_scales(groups, bits)
+    codes = _signed_codes(groups, scales, bits) + 2 ** (bits - 1)
+    quads = codes.to(torch.uint8).unflatten(3, (8, 4)).permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, groups, 8, 64]
+    if bits == 4:
+        quads = quads[:, :, :4] | (quads[:, :, 4:] << 4)
+    return quads, scales[..., 0].transpose(1, 2)

@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from .norms import unit_rms
+from .paged_cache import CACHE_SHAPES, check_cache, draw_slot_mapping, write_slots
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
 
-CACHE_SHAPES = {
-    "key_cache": "T[blocks, kv_heads, head_dim, block_size]",
-    "value_cache": "T[blocks, kv_heads, block_size, head_dim]",
-}
-"""Keys are transposed within a block, so that both of attention's products read whole vectors."""
 _HEAD_DIMS = 2, 6, 40, 64, 80, 96, 256  # that tests draw
 
 
@@ -58,14 +54,19 @@ def rope_heads(
     """The rotated queries, the rotated keys and the values, each as [tokens, heads, head_dim].
 
     qkv is the query, key and value heads side by side, or with `alternating` the queries and then k0, v0, k1, v1.
-    With the weights `q_norm` or `k_norm`, plus their offset, those heads are RMS-normalised first. `angles` turn the
-    first 2 * pairs dims of a head, paired as split halves or as neighbours. Rounds once.
+    With the weights `q_norm` or `k_norm`, plus their offset, those heads are RMS-normalised first. `angles` rotate
+    the first 2 * pairs dims of a head, paired as split halves or as neighbours. Rounds once.
     """
     heads: Tensor = qkv.unflatten(1, (qkv.shape[1] // head_dim, head_dim))
     q, kv = heads[:, : -2 * kv_heads].float(), heads[:, -2 * kv_heads :]
-    k, v = (kv[:, 0::2].float(), kv[:, 1::2]) if alternating else (kv[:, :kv_heads].float(), kv[:, kv_heads:])
-    q = q if q_norm is None else unit_rms(q, eps) * (q_norm.float() + norm_offset)
-    k = k if k_norm is None else unit_rms(k, eps) * (k_norm.float() + norm_offset)
+    if alternating:
+        k, v = kv[:, 0::2].float(), kv[:, 1::2]
+    else:
+        k, v = kv[:, :kv_heads].float(), kv[:, kv_heads:]
+    if q_norm is not None:
+        q = unit_rms(q, eps) * (q_norm.float() + norm_offset)
+    if k_norm is not None:
+        k = unit_rms(k, eps) * (k_norm.float() + norm_offset)
     if angles is not None:
         q, k = rotate(q, angles, interleaved), rotate(k, angles, interleaved)
     return q.to(qkv.dtype, copy=True), k.to(qkv.dtype, copy=True), v.clone()
@@ -96,39 +97,33 @@ def rope_cache_write(
     _, kv_heads, head_dim, _ = key_cache.shape
     options = angles, interleaved, q_norm, k_norm, eps, norm_offset, alternating
     q, k, v = rope_heads.definition(qkv, kv_heads, head_dim, *options)
-    store(key_cache.permute(0, 3, 1, 2), slot_mapping, k)
-    store(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
+    write_slots(key_cache.permute(0, 3, 1, 2), slot_mapping, k)
+    write_slots(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
     return q
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """Apply RoPE to the first 2 * pairs dims of x [tokens, heads, head_dim]."""
     cos, sin, pairs = angles[:, None, 0], angles[:, None, 1], angles.shape[2]
-    turning, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
-    a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else (turning[..., :pairs], turning[..., pairs:])
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2)
-    return torch.cat([turned.flatten(-2), rest], dim=-1)
-
-
-def store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
-    """Write heads [tokens, kv_heads, head_dim] into cache [blocks, block_size, kv_heads, head_dim].
-
-    Leaving out the tokens of slot -1 would take a host read. Instead they repeat the write of the highest
-    slot or, when no token has one, put back what slot 0 holds.
-    """
-    slots, heads = torch.cat([slots, slots.new_zeros(1)]), torch.cat([heads, cache[:1, 0]])
-    index = torch.arange(slots.shape[0], device=slots.device)
-    source = torch.where((slots >= 0) & (index < slots.shape[0] - 1), index, slots.argmax())
-    cache[slots[source] // cache.shape[1], slots[source] % cache.shape[1]] = heads[source]
-
-
-def check_cache(key_cache: Tensor) -> None:
-    if 0 in key_cache.shape:
-        raise ValueError(f"the cache may have no empty dim, but is {list(key_cache.shape)}")
+    rotary, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    if interleaved:
+        a, b = rotary[..., 0::2], rotary[..., 1::2]
+    else:
+        a, b = rotary[..., :pairs], rotary[..., pairs:]
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2)
+    return torch.cat([rotated.flatten(-2), rest], dim=-1)
 
 
 @rope_heads.check
 def _check_heads(
-    qkv: Tensor, kv_heads: int, head_dim: int, angles: Tensor | None, interleaved: bool, *rest: Any
+    qkv: Tensor,
+    kv_heads: int,
+    head_dim: int,
+    angles: Tensor | None,
+    interleaved: bool,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    *_: Any,
 ) -> None:
     if not all(type(size) is int and size > 0 for size in (kv_heads, head_dim)):
         raise ValueError(f"kv_heads and head_dim must be positive integers, but are {kv_heads!r} and {head_dim!r}")
@@ -139,7 +134,7 @@ def _check_heads(
         )
     if angles is not None and 2 * angles.shape[2] > head_dim:
         raise ValueError(f"angles has {angles.shape[2]} pairs, but a head of size {head_dim} holds fewer")
-    if any(norm is not None and len(norm) != head_dim for norm in rest[:2]):
+    if any(norm is not None and len(norm) != head_dim for norm in (q_norm, k_norm)):
         raise ValueError(f"q_norm and k_norm must have a weight for each of a head's {head_dim} dims")
 
 
@@ -175,10 +170,9 @@ def _head_inputs(draw: Draw) -> dict[str, Any]:
 def _write_inputs(draw: Draw) -> dict[str, Any]:
     blocks, kv_heads, block_size = draw.size(1, 4), draw.size(1, 3), draw.choice([1, 4, 5, 32])
     head_dim = draw.choice(_HEAD_DIMS)
-    slots = draw.permutation(blocks * block_size)[: draw.size(0, 12)]
-    padding = draw.integers(len(slots), low=0, end=4) < draw.choice([0, 1, 4])
+    slots = draw_slot_mapping(draw, blocks * block_size)
     return _draw_heads(draw, len(slots), kv_heads, head_dim) | {
-        "slot_mapping": draw.place(slots.masked_fill(padding, -1)),
+        "slot_mapping": slots,
         "key_cache": draw.place(draw.floats(blocks, kv_heads, head_dim, block_size), dense=True),
         "value_cache": draw.place(draw.floats(blocks, kv_heads, block_size, head_dim), dense=True),
     }

@@ -25,41 +25,53 @@ def route_experts(
 ) -> tuple[Tensor, Tensor]:
     """Each token's experts [tokens, top_k], best first, and their float32 weights.
 
-    Experts are chosen by score plus bias, ties by number. With groups, as in DeepSeek's `noaux_tc`, a group counts as
+    Experts are chosen by score plus bias, ties by index. With groups, as in DeepSeek's `noaux_tc`, a group counts as
     the sum of its best two, and only the best groups' experts can be chosen. The weights are the scores without the
     bias, normalised to a sum of 1 if asked, times `scale`. Scores are worked out in float64 and rounded once.
     """
     scores = _scores(logits, scoring)
-    choice = _ordered(scores if bias is None else scores + bias.float())
+    choice = _nan_last(scores if bias is None else scores + bias.float())
     if groups > 1:
         grouped = choice.unflatten(1, (groups, logits.shape[1] // groups))
-        order = _ordered(grouped.topk(2).values.sum(2)).argsort(descending=True, stable=True)
-        choice = grouped.masked_fill(order.argsort()[..., None] >= kept_groups, -torch.inf).flatten(1)
+        group_scores = _nan_last(grouped.topk(2).values.sum(2))
+        choice = grouped.masked_fill(_ranks(group_scores)[..., None] >= kept_groups, -torch.inf).flatten(1)
     experts = choice.argsort(descending=True, stable=True)[:, :top_k].clone()
     weights = scores.gather(1, experts).double()
-    return experts, (weights / (weights.sum(1, keepdim=True) + 1e-20 if normalise else 1) * scale).float()
+    if normalise:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return experts, (weights * scale).float()
 
 
 @op(shapes={"logits": "float[tokens, experts]"})
 def expert_load(logits: Tensor, top_k: int, scoring: str = "softmax") -> tuple[Tensor, Tensor]:
     """For a load-balancing loss: how many tokens would choose each expert with no bias, and the sum of its scores."""
     scores = _scores(logits, scoring)
-    ranks = _ordered(scores).argsort(descending=True, stable=True).argsort()
-    return (ranks < top_k).sum(0), scores.sum(0)
+    return (_ranks(_nan_last(scores)) < top_k).sum(0), scores.sum(0)
 
 
 def _scores(logits: Tensor, scoring: str) -> Tensor:
     return (logits.double().softmax(1) if scoring == "softmax" else logits.double().sigmoid()).float()
 
 
-def _ordered(values: Tensor) -> Tensor:
+def _nan_last(values: Tensor) -> Tensor:
     return values.masked_fill(values.isnan(), -torch.inf)
 
 
+def _ranks(values: Tensor) -> Tensor:
+    """Each value's place in its row, with 0 for the largest. Ties go by index."""
+    return values.argsort(descending=True, stable=True).argsort()
+
+
 @route_experts.check
+def _check_routing(
+    logits: Tensor, top_k: int, scoring: str, normalise: bool, scale: float, bias: Any, groups: int, kept_groups: int
+) -> None:
+    _check(logits, top_k, scoring, groups, kept_groups)
+
+
 @expert_load.check
-def _check(logits: Tensor, top_k: int, scoring: str, *rest: Any) -> None:
-    experts, (groups, kept) = logits.shape[1], rest[-2:] or (1, 1)
+def _check(logits: Tensor, top_k: int, scoring: str, groups: int = 1, kept: int = 1) -> None:
+    experts = logits.shape[1]
     if scoring not in SCORINGS:
         raise ValueError(f"scoring must be one of {', '.join(SCORINGS)}, but is {scoring!r}")
     if not 1 <= experts <= MAX_EXPERTS:
@@ -70,12 +82,12 @@ def _check(logits: Tensor, top_k: int, scoring: str, *rest: Any) -> None:
         raise ValueError(f"top_k must be from 1 to {experts // groups * kept}, but is {top_k}")
 
 
-def _load_inputs(draw: Draw, experts: int | None = None, most: int | None = None) -> dict[str, Any]:
+def _load_inputs(draw: Draw, experts: int | None = None, max_top_k: int | None = None) -> dict[str, Any]:
     experts = experts or draw.size(1, 70)
     logits = draw.floats(draw.size(0, 9), experts, scale=draw.choice([1.0, 30.0]))
     return {
         "logits": draw.place(logits.round()) if draw.flag() else logits,
-        "top_k": draw.size(1, min(most or experts, 9)),
+        "top_k": draw.size(1, min(max_top_k or experts, 9)),
         "scoring": draw.choice(SCORINGS),
     }
 
@@ -87,7 +99,7 @@ expert_load.inputs(_load_inputs)
 def _route_inputs(draw: Draw) -> dict[str, Any]:
     groups, size = draw.choice([1, 2, 8]), draw.size(2, 33)
     kept = draw.size(1, groups)
-    return _load_inputs(draw, groups * size, kept * size) | {
+    return _load_inputs(draw, experts=groups * size, max_top_k=kept * size) | {
         "normalise": draw.flag(),
         "scale": draw.choice([1.0, 2.5]),
         "bias": draw.place(draw.floats(groups * size) - draw.choice([0, 3])) if draw.flag() else None,

@@ -1,5 +1,6 @@
 """torch's sums and indexing, as ops that a traced step can replay natively. They are not public."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,7 +15,12 @@ from .runtime.shapes import check_range
 @op(shapes={"out": "float[a, b, c, kept]", "x": "float[a, b, c, width]"}, mutates=["out"], sums_over="width")
 def reduce_rows(out: Tensor, kind: str, x: Tensor) -> None:
     """Write the "sum", "mean" or "softmax" along x's last dim. Works in float32; rounds once."""
-    out.copy_(x.float().softmax(-1) if kind == "softmax" else getattr(x.float(), kind)(-1, keepdim=True))
+    if kind == "softmax":
+        out.copy_(x.float().softmax(-1))
+    elif kind == "mean":
+        out.copy_(x.float().mean(-1, keepdim=True))
+    else:
+        out.copy_(x.float().sum(-1, keepdim=True))
 
 
 @reduce_rows.check
@@ -25,7 +31,7 @@ def _check_kind(out: Tensor, kind: str, x: Tensor) -> None:
 
 @reduce_rows.inputs
 def _reduce_inputs(draw: Draw) -> dict[str, Any]:
-    kind, x = draw.choice(["sum", "mean", "softmax"]), draw.floats(*_some_rows(draw), draw.size(1, 300))
+    kind, x = draw.choice(["sum", "mean", "softmax"]), draw.floats(*_draw_outer_dims(draw), draw.size(1, 300))
     out = draw.floats(*x.shape[:3], x.shape[3] if kind == "softmax" else 1, dtype=draw.choice([x.dtype, torch.float32]))
     return {"out": out, "kind": kind, "x": x}
 
@@ -52,16 +58,19 @@ def _check_rows(rows: Tensor, table: Tensor, indices: Tensor) -> None:
 put_rows.check(lambda table, indices, values: _check_rows(values, table, indices))
 
 
-def _some_rows(draw: Draw) -> tuple[int, int, int]:
+def _draw_outer_dims(draw: Draw) -> tuple[int, int, int]:
     return draw.size(1, 2), draw.size(1, 3), draw.size(0, 3)
 
 
-def _draw_rows(draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
-    shape, width, dtype = _some_rows(draw), draw.size(1, 40), draw.choice(DTYPES)
-    indices = draw.permutation(20)[: shape[0] * shape[1] * shape[2]].view(shape)
-    rows, table = (draw.floats(*sizes, width, scale=4).to(dtype) for sizes in (shape, [20]))
-    return rows, table, draw.place(indices)
+def _draw_indexing(draw: Draw, name_of_rows: str) -> dict[str, Any]:
+    shape, width, dtype = _draw_outer_dims(draw), draw.size(1, 40), draw.choice(DTYPES)
+    indices = draw.permutation(20)[: math.prod(shape)].view(shape)
+    return {
+        name_of_rows: draw.floats(*shape, width, scale=4).to(dtype),
+        "table": draw.floats(20, width, scale=4).to(dtype),
+        "indices": draw.place(indices),
+    }
 
 
-take_rows.inputs(lambda draw: dict(zip(("out", "table", "indices"), _draw_rows(draw), strict=True)))
-put_rows.inputs(lambda draw: dict(zip(("values", "table", "indices"), _draw_rows(draw), strict=True)))
+take_rows.inputs(lambda draw: _draw_indexing(draw, "out"))
+put_rows.inputs(lambda draw: _draw_indexing(draw, "values"))

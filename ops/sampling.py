@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .penalties import check_vocabulary
-from .runtime.draw import Draw
+from .runtime.draw import Draw, draw_per_row
 from .runtime.registry import op
 
 _LOW_32 = 0xFFFFFFFF
@@ -36,12 +36,12 @@ def filter_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Ten
     scores = logits.float() / temperature[:, None].where(sampled, 1)
     ranked = scores.sort(descending=True).values
     best, vocab = ranked[:, :1], scores.shape[1]
-    kth = ranked.gather(1, torch.where(top_k > 0, top_k.clamp(max=vocab), vocab)[:, None] - 1)
-    probability = ranked.where(ranked >= kth, -torch.inf).double().softmax(-1)
-    inside = (probability.cumsum(-1) - probability < top_p[:, None]) | (top_p[:, None] >= 1)
-    nucleus_edge = ranked.gather(1, (inside.sum(1, keepdim=True) - 1).clamp(min=0))
-    unlikely = (scores - best).double().exp() < min_p[:, None].clamp(max=1)
-    dropped = (scores < kth) | (scores < nucleus_edge) | unlikely
+    top_k_edge = ranked.gather(1, torch.where(top_k > 0, top_k.clamp(max=vocab), vocab)[:, None] - 1)
+    probability = ranked.where(ranked >= top_k_edge, -torch.inf).double().softmax(-1)
+    in_nucleus = (probability.cumsum(-1) - probability < top_p[:, None]) | (top_p[:, None] >= 1)
+    top_p_edge = ranked.gather(1, (in_nucleus.sum(1, keepdim=True) - 1).clamp(min=0))
+    below_min_p = (scores - best).double().exp() < min_p[:, None].clamp(max=1)
+    dropped = (scores < top_k_edge) | (scores < top_p_edge) | below_min_p
     return scores.masked_fill(dropped & sampled & best.isfinite(), -torch.inf)
 
 
@@ -109,19 +109,15 @@ def _draw_logits(draw: Draw) -> Tensor:
     return draw.place(logits.masked_fill(draw.integers(rows, vocab, low=0, end=rarity + 1) == 0, special))
 
 
-def _draw_setting(draw: Draw, rows: int, *options: float, dtype: torch.dtype = torch.float32) -> Tensor:
-    return draw.place(torch.tensor([draw.choice(options) for _ in range(rows)], dtype=dtype))
-
-
 @filter_logits.inputs
 def _filter_inputs(draw: Draw) -> dict[str, Any]:
     logits = _draw_logits(draw)
     return {
         "logits": logits,
-        "temperature": _draw_setting(draw, len(logits), 1, 0.7, 2.5, 1e-8, 0),
-        "top_k": _draw_setting(draw, len(logits), 0, 1, 3, 50, 1000, 10**6, dtype=torch.int64),
-        "top_p": _draw_setting(draw, len(logits), 0.95, 1, 0.5, 0.1, 1e-9, 0),
-        "min_p": _draw_setting(draw, len(logits), 0, 0, 0.01, 0.3, 1),
+        "temperature": draw_per_row(draw, len(logits), [1, 0.7, 2.5, 1e-8, 0]),
+        "top_k": draw_per_row(draw, len(logits), [0, 1, 3, 50, 1000, 10**6], dtype=torch.int64),
+        "top_p": draw_per_row(draw, len(logits), [0.95, 1, 0.5, 0.1, 1e-9, 0]),
+        "min_p": draw_per_row(draw, len(logits), [0, 0, 0.01, 0.3, 1]),
     }
 
 
@@ -130,7 +126,7 @@ def _sample_inputs(draw: Draw) -> dict[str, Any]:
     scores = _draw_logits(draw)
     return {
         "scores": scores,
-        "temperature": _draw_setting(draw, len(scores), 1, 0),
+        "temperature": draw_per_row(draw, len(scores), [1, 0]),
         "seeds": draw.integers(len(scores), low=-(2**62), end=2**62),
         "positions": draw.integers(len(scores), low=0, end=10_000),
     }

@@ -61,16 +61,20 @@ def update_state(
     history.copy_(torch.where(emits[:, None] & (position == lengths[:, None]), tokens[:, None], history))
     lengths += emits
 
+    # The end of each row's output, as long as the longest stop sequence, with -1 where the output is shorter.
     recent = lengths[:, None] - torch.arange(stops.shape[2], 0, -1, device=history.device)
     tail = history.gather(1, recent.clamp(0, history.shape[1] - 1))
     tail = tail.where(recent >= prompt_lens[:, None].clamp(min=0), -1)
-    stopped = (((stops == tail[:, None]) | (stops < 0)).all(2) & (stops >= 0).any(2)).any(1)
+    matches = ((stops == tail[:, None]) | (stops < 0)).all(2)
+    is_real_stop = (stops >= 0).any(2)
+    stopped = (matches & is_real_stop).any(1)
     flag = torch.where(lengths >= max_lengths, int(Finish.LENGTH), int(Finish.RUNNING))
     flag = flag.masked_fill(stopped, int(Finish.STOP_SEQUENCE))
     flag = flag.masked_fill((end_ids == tokens[:, None]).any(1), int(Finish.END_TOKEN))
     flag = flag.masked_fill(tokens < 0, int(Finish.NO_VALID_TOKEN))
     finish.copy_(flag.where(emits, finish))
-    query_lens.copy_(torch.where(live, (lengths - computed) * (finish == Finish.RUNNING), query_lens))
+    next_query_lens = (lengths - computed) * (finish == Finish.RUNNING)
+    query_lens.copy_(next_query_lens.where(live, query_lens))
 
 
 @update_state.check

@@ -28,12 +28,14 @@ def steer_logits(logits: Tensor, masks: Tensor, bias_ids: Tensor, biases: Tensor
     the vocabulary are padding.
     """
     vocab = logits.shape[1]
-    places = bias_ids.where((bias_ids >= 0) & (bias_ids < vocab), vocab)
-    x = torch.cat([logits, logits[:, :1]], dim=1).scatter_add(1, places, biases)[:, :vocab]
+    # Padding ids go to an extra column, which is then dropped.
+    columns = bias_ids.where((bias_ids >= 0) & (bias_ids < vocab), vocab)
+    x = torch.cat([logits, logits[:, :1]], dim=1).scatter_add(1, columns, biases)[:, :vocab]
     if not masks.shape[1]:
         return x.clone()
     token = torch.arange(vocab, device=logits.device)
-    return x.masked_fill(masks[:, token // 8] >> token % 8 & 1 == 0, -torch.inf)
+    bits = (masks[:, token // 8] >> (token % 8)) & 1
+    return x.masked_fill(bits == 0, -torch.inf)
 
 
 @steer_logits.check

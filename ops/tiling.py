@@ -16,24 +16,28 @@ from .runtime.registry import op
 def tile_codes(rows: Tensor, tiles: Tensor, in_pairs: bool = False) -> None:
     """Each row has whole groups of codes, a byte each or, `in_pairs`, two of 4 bits with the first in the low half."""
     codes = torch.stack([rows & 15, rows >> 4], -1).flatten(1) if in_pairs else rows
-    (count, groups, bits, _), width = tiles.shape, tiles.shape[2] - 4
+    count, groups, bits, _ = tiles.shape
     codes = functional.pad(codes, (0, 0, 0, count * TILE - len(codes))).reshape(count, TILE, groups, 8, 4)
-    quads = codes.permute(0, 2, 3, 1, 4).flatten(3)
+    quads = codes.permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, groups, 8, 64]
     if bits == 8:
         tiles.copy_(quads)
         return
-    tiles[:, :, :4] = quads[:, :, :4] & 15 | quads[:, :, 4:] << 4
+    tiles[:, :, :4] = (quads[:, :, :4] & 15) | (quads[:, :, 4:] << 4)
+    if bits == 4:
+        return
     tiles[:, :, 4:] = 0
-    if width:
-        for quad in range(8):
-            tiles[:, :, 4 + quad * width // 8] |= (quads[:, :, quad] >> 4 & 2**width - 1) << quad * width % 8
+    top_bits = bits - 4
+    for quad in range(8):
+        row, shift = divmod(quad * top_bits, 8)
+        tiles[:, :, 4 + row] |= ((quads[:, :, quad] >> 4) & (2**top_bits - 1)) << shift
 
 
 @tile_codes.check
 def _check(rows: Tensor, tiles: Tensor, in_pairs: bool) -> None:
     count, groups, bits, _ = tiles.shape
-    fits = (count, groups * GROUP) == (ceil_div(len(rows), TILE), rows.shape[1] * (1 + in_pairs))
-    if not fits or bits not in ((4,) if in_pairs else MIDDLES) or not (rows.is_contiguous() and tiles.is_contiguous()):
+    codes_per_byte, allowed_bits = (2, (4,)) if in_pairs else (1, tuple(MIDDLES))
+    fits = count == ceil_div(len(rows), TILE) and groups * GROUP == rows.shape[1] * codes_per_byte
+    if not (fits and bits in allowed_bits and rows.is_contiguous() and tiles.is_contiguous()):
         raise ValueError(f"contiguous rows {list(rows.shape)} must fill contiguous tiles {list(tiles.shape)}")
 
 
@@ -41,6 +45,6 @@ def _check(rows: Tensor, tiles: Tensor, in_pairs: bool) -> None:
 def _inputs(draw: Draw) -> dict[str, Any]:
     outputs, groups, bits = draw.size(1, 40), draw.size(1, 5), draw.choice(list(MIDDLES))
     in_pairs = bits == 4 and draw.flag()
-    rows = draw.integers(outputs, groups * GROUP // (1 + in_pairs), low=0, end=256).to(torch.uint8)
+    rows = draw.integers(outputs, groups * GROUP // (2 if in_pairs else 1), low=0, end=256).to(torch.uint8)
     tiles = torch.full((ceil_div(outputs, TILE), groups, bits, 64), 7, dtype=torch.uint8)
     return {"rows": draw.place(rows, dense=True), "tiles": draw.place(tiles, dense=True), "in_pairs": in_pairs}

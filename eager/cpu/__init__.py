@@ -21,18 +21,19 @@ from .tuning import Tuning, best_tuning, cache_file
 
 T = TypeVar("T")
 ISA_VARIABLE = "GRAPHSWITCH_CPU_ISA"
-_WORTH_TUNING = 64 * 2**20  # bytes of weights; less stays in the CPU's caches
+_MIN_BYTES_TO_TUNE = 64 * 2**20  # bytes of weights; fewer stay in the CPU's caches
 
 _RUNNABLE: list[str] = importlib.import_module("._portable", __name__).instruction_sets()
 INSTRUCTION_SETS = [isa for isa in _RUNNABLE if find_spec(f"._{isa}", __name__)]
-"""Those that this CPU can run and this build has, fastest first."""
+"""The instruction sets that this CPU can run and this build has, fastest first."""
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]
 (OPENMP_RUNTIME,) = {module.share_openmp(torch._C.__file__) for module in _MODULES.values()}
 """The file of torch's OpenMP, whose threads the kernels use. A torch without one leaves them a single thread."""
 
-_OPS = [(vars(ops) | vars(lossless) | vars(pointwise) | vars(rows) | vars(tiling))[name] for name in _NATIVE.ops]
+_BY_NAME = vars(ops) | vars(lossless) | vars(pointwise) | vars(rows) | vars(tiling)
+_OPS = [_BY_NAME[name] for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]
 _tunings: dict[str, Tuning] = {}
 
@@ -45,12 +46,16 @@ def select_instruction_set() -> str:
         raise ValueError(f"{ISA_VARIABLE} is {isa!r}, but this CPU can run only {', '.join(INSTRUCTION_SETS)}")
     if isa != _selected:
         for op in _OPS:
-            # Users' kernels stay ahead.
-            op.kernels = tuple(
-                sorted(op.kernels, key=lambda kernel: kernel.native and 1 + (kernel.name != f"cpu/{isa}"))
-            )
+            op.kernels = tuple(sorted(op.kernels, key=lambda kernel: _priority(kernel, isa)))
         _selected = isa
     return isa
+
+
+def _priority(kernel: Kernel, isa: str) -> int:
+    """Users' kernels come first, then the selected instruction set's, and then the rest."""
+    if not kernel.native:
+        return 0
+    return 1 if kernel.name == f"cpu/{isa}" else 2
 
 
 def tune() -> Tuning:
@@ -62,7 +67,7 @@ def tune() -> Tuning:
 
 
 def tune_for(weights: Iterable[Tensor]) -> None:
-    if _selected not in _tunings and sum(weight.nbytes for weight in weights if weight.is_cpu) >= _WORTH_TUNING:
+    if _selected not in _tunings and sum(weight.nbytes for weight in weights if weight.is_cpu) >= _MIN_BYTES_TO_TUNE:
         tune()
 
 
@@ -75,18 +80,18 @@ def has_only_our_kernels() -> bool:
 
 
 def torch_linear() -> tuple[str, Callable[[int, int, Tensor, Tensor, Tensor | None], Tensor]]:
-    """The name of `linear`'s kernel, and a form of it that takes torch's own arguments. See product.h."""
+    """The name of `linear`'s kernel, and a form of it that takes torch's own arguments. See matmul.h."""
     return f"cpu/{_selected}", _MODULES[_selected].torch_linear
 
 
 def identities(containers: list[Any], objects: list[Any], tensors: list[Tensor]) -> bytes:
-    """Bytes that change with the items of some dicts and lists, other objects' classes, or tensors' places."""
+    """Bytes that change with the items of some dicts and lists, other objects' classes, or tensors' addresses."""
     found: bytes = _NATIVE.identities(containers, objects, tensors)
     return found
 
 
 def checksums(tensors: list[Tensor]) -> list[int]:
-    """Of each tensor's memory, from its first element to its last. They are the same with any instruction set."""
+    """A checksum of each tensor's memory, from its first element to its last. Every instruction set gives the same."""
     found: list[int] = _MODULES[_selected].checksums(tensors)
     return found
 

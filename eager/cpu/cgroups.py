@@ -11,7 +11,7 @@ _ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cpu_quota(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int | None:
-    """In whole CPUs, or None. Threads beyond it would spend it on spinning while they wait for each other."""
+    """In whole CPUs, or None. More threads would spend the quota on spinning while they wait for each other."""
     cpus = []
     for group in _groups("cpu", root, membership):
         words = _read(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us").split()
@@ -28,16 +28,17 @@ def memory_limit(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int | No
 
 
 def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
-    """The folders of this process's group and of those above it. A container may see only the topmost."""
+    """The folders of this process's group and of its ancestors. A container may see only the topmost."""
     for line in _read(membership).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # v2 has one tree, and names no controller
-            tree, group = root / controller if controllers else root, Path(name.lstrip("/"))
+            tree = root / controller if controllers else root
+            group = Path(name.lstrip("/"))
             yield from (tree / each for each in (group, *group.parents))
 
 
 def _read(*files: Path) -> str:
-    """The text of those that exist. Outside Linux, none does."""
+    """The joined text of the files that exist. Outside Linux, none does."""
     text = ""
     for file in files:
         with suppress(OSError):

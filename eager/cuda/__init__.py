@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import graphswitch.ops as ops
-from graphswitch.eager import cpu as cpu  # its kernels come first, since they are the quicker to decline
+from graphswitch.eager import cpu as cpu  # the CPU's kernels come first, since they are the quicker to decline
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.outcomes import step_outcomes
 from graphswitch.ops.runtime.registry import Kernel, Op
@@ -16,7 +16,7 @@ OPS = [*(op for op in vars(ops).values() if isinstance(op, Op)), gated_linear, s
 
 
 def kernel_for(op: Op[..., Any], device: str = "cuda") -> Kernel | None:
-    """It is the function of the op's name, in whichever library's folder has a file with the op's stem."""
+    """An op's launcher is the function of its name, in the file of its stem under triton/ or cupy/."""
     stem = op.definition.__module__.rpartition(".")[2]
     for library in LIBRARIES:
         if (Path(__file__).parents[1] / library / f"{stem}.py").exists():

@@ -1,10 +1,10 @@
-"""What stands between an op and its CUDA kernel: the arguments are validated, and the kernel is tried once."""
+"""Wraps a CUDA kernel: the arguments are validated, and each binary passes a self-test before its first use."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,9 +21,15 @@ from .self_test_inputs import binary_of, calls_like, judged_part
 from .shortage import is_shortage, summary, with_room
 
 _MAX_CALLS = 4096  # kinds of call that are remembered
+_DURING_CAPTURE = "it cannot be tried during a capture"
 
-Trial = tuple[Arguments, Arguments, Callable[[Tensor], Tensor]]
-"""A call on the device, the one on the CPU that judges it, and what of its output the second gives."""
+
+class _Trial(NamedTuple):
+    """One self-test."""
+
+    on_device: Arguments  # for the kernel
+    on_cpu: Arguments  # for the definition, which may be given only a part of the weights
+    judged: Callable[[Tensor], Tensor]  # takes from the kernel's output the part that the definition computes
 
 
 class CheckedKernel:
@@ -34,7 +40,7 @@ class CheckedKernel:
 
     def __init__(self, op: Op[..., Any], library: str, stem: str, device: str) -> None:
         self._op, self._library, self._stem, self._device = op, library, stem, device
-        self._calls: dict[Hashable, str] = {}  # the problem with each kind of call, or "" for none
+        self._problems: dict[Hashable, str] = {}  # the problem with each kind of call, or "" for none
         self._trials: dict[Hashable, str] = {}  # likewise, for each device and binary
 
     def __call__(self, *values: Any) -> Any:
@@ -43,15 +49,17 @@ class CheckedKernel:
         key, device = (_kind(values), is_invariant()), values[0].device
         with torch.cuda.device(device.index):
             try:
-                problem = self._calls.get(key)
-                if self._admit(key, values) if problem is None else problem:
+                problem = self._problems.get(key)
+                if problem is None:
+                    problem = self._check_first_call(key, values)
+                if problem:
                     return NotImplemented
                 launch = partial(getattr(self.module, self._op.name), *values)
                 return launch() if self._op.mutates else with_room(launch)
             except Exception as error:
-                if is_shortage(error) or key not in self._calls:
+                if is_shortage(error) or key not in self._problems:
                     raise
-                self._calls[key] = self._failure(device, error)
+                self._problems[key] = self._failure(device, error)
                 return NotImplemented
 
     @cached_property
@@ -61,48 +69,56 @@ class CheckedKernel:
     def explain(self, values: Values) -> str | None:
         if not isinstance(values[0], Tensor) or values[0].device.type != self._device:
             return None
-        return self._calls.get((_kind(values), is_invariant()), "it cannot be tried during a capture")
+        return self._problems.get((_kind(values), is_invariant()), _DURING_CAPTURE)
 
     def trial_of(self, values: Values) -> Arguments:
         """A small call that Triton serves with the same binaries."""
         calls = calls_like(self._op, values)
         return next(call for call in calls if self._variant([*call.values()]) == self._variant(values))
 
-    def _admit(self, key: Hashable, values: Values) -> bool:
-        """Whether there is a problem."""
+    def _check_first_call(self, key: Hashable, values: Values) -> str:
+        """The problem with this kind of call, or "" for none. It is remembered, unless a capture has put it off."""
         self._op.validate(values)
-        if len(self._calls) >= _MAX_CALLS:
-            self._calls.clear()
+        if len(self._problems) >= _MAX_CALLS:
+            self._problems.clear()
         tensors = list(tensors_in(values))
         dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         if not dtypes <= set(FLOATS) or not all(map(_is_plain, tensors)):
-            self._calls[key] = "its CUDA kernel takes only plain bfloat16, float16 or float32 tensors"
-            return True
-        device, dtype = tensors[0].device, next((each for each in FLOATS if each in dtypes), torch.float32)
+            self._problems[key] = problem = "its CUDA kernel takes only plain bfloat16, float16 or float32 tensors"
+            return problem
+        device = tensors[0].device
+        dtype = next((each for each in FLOATS if each in dtypes), torch.float32)
         try:
             binary = binary_of(self._op, values) if self._library == "triton" else dtype
-            if (trial := (device, binary, is_invariant(), self._variant(values))) not in self._trials:
+            trial = device, binary, is_invariant(), self._variant(values)
+            if trial not in self._trials:
                 if torch.cuda.is_current_stream_capturing():  # a trial reads on the host; a later call will make it
-                    return True
+                    return _DURING_CAPTURE
                 self._trials[trial] = with_room(partial(self._try, values, dtype))
         except Exception as error:
             if is_shortage(error):
                 raise
-            self._calls[key] = self._failure(device, error)
-            return True
-        return bool(self._calls.setdefault(key, self._trials[trial]))
+            self._problems[key] = problem = self._failure(device, error)
+            return problem
+        return self._problems.setdefault(key, self._trials[trial])
 
     def _variant(self, values: Sequence[Any]) -> Hashable:
         """Calls of one variant run the same lines of the kernel."""
-        options = [
-            bool(value) if isinstance(parameter.default, bool) else value if isinstance(value, str) else value is None
-            for parameter, value in zip(self._op.signature.parameters.values(), values, strict=True)
-        ]
-        return *options, self.module.variant(*values) if hasattr(self.module, "variant") else None
+        options: list[Hashable] = []
+        for parameter, value in zip(self._op.signature.parameters.values(), values, strict=True):
+            if isinstance(parameter.default, bool):
+                options.append(bool(value))
+            elif isinstance(value, str):
+                options.append(value)
+            else:
+                options.append(value is None)
+        if hasattr(self.module, "variant"):
+            options.append(self.module.variant(*values))
+        return tuple(options)
 
     def _try(self, values: Values, dtype: torch.dtype) -> str:
         op, device = self._op, values[0].device
-        for arguments, on_the_cpu, judged in self._trials_for(values, dtype):
+        for arguments, on_cpu, judged in self._trials_for(values, dtype):
             try:
                 output = getattr(self.module, op.name)(*arguments.values())
             except Exception as error:
@@ -112,19 +128,22 @@ class CheckedKernel:
             results = results_of(op, tree_map_only(Tensor, judged, output), arguments)
             with torch.device("cpu"):
                 results = {name: tensor.cpu() for name, tensor in results.items()}
-                if difference := disagreement(op, on_the_cpu, results, as_met=self._library == "triton"):
+                if difference := disagreement(op, on_cpu, results, as_met=self._library == "triton"):
                     return f"its {self._library} kernel failed its check on {device}: {difference}"
         return ""
 
-    def _trials_for(self, values: Values, dtype: torch.dtype) -> Iterator[Trial]:
-        """CuPy's one binary serves every size, so any inputs will do for it."""
+    def _trials_for(self, values: Values, dtype: torch.dtype) -> Iterator[_Trial]:
         if self._library == "triton":
-            yield (arguments := self.trial_of(values)), *judged_part(self._op, arguments)
+            arguments = self.trial_of(values)
+            on_cpu, judged = judged_part(self._op, arguments)
+            yield _Trial(arguments, on_cpu, judged)
             return
+        # CuPy's one binary serves every size, so any inputs will do for it.
         with torch.device("cpu"):
             samples = samples_of(self._op, dtype, lambda drawn: self._variant(drawn) == self._variant(values))
         for sample in samples:
-            yield tree_map_only(Tensor, lambda t: t.to(values[0].device, copy=True), sample), sample, lambda t: t
+            on_device = tree_map_only(Tensor, lambda tensor: tensor.to(values[0].device, copy=True), sample)
+            yield _Trial(on_device, on_cpu=sample, judged=lambda output: output)
 
     def _failure(self, device: torch.device, error: Exception) -> str:
         return f"its {self._library} kernel could not be built or run on {device} ({summary(error)})"
@@ -139,7 +158,9 @@ def _kind(value: Any) -> Hashable:
         return id(type(value)), value.shape, value.dtype, value.device, place
     if isinstance(value, (list, tuple)):
         return id(type(value)), *map(_kind, value)
-    return id(type(value)), value if isinstance(value, (int, str)) else isinstance(value, float) and not value
+    if isinstance(value, (int, str)):
+        return id(type(value)), value
+    return id(type(value)), isinstance(value, float) and value == 0  # of a float, only whether it is zero matters
 
 
 def _is_plain(tensor: Tensor) -> bool:

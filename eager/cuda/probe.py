@@ -10,14 +10,16 @@ import torch
 from .shortage import is_shortage, summary, with_room
 
 LIBRARIES = ("triton", "cupy")
-_MIN_CAPABILITY = 8, 0  # Triton's, and the first with products in bfloat16
+_MIN_CAPABILITY = 8, 0  # Triton's, and the first with matmuls in bfloat16
 
 
 def problem_with(device: torch.device) -> str | None:
-    """With its remedy, where there is one."""
+    """Why the kernels cannot run on the device, with the remedy if there is one; or None if they can."""
     if missing := [name for name in LIBRARIES if find_spec(name) is None]:
         return f"the CUDA kernels need {' and '.join(missing)}; install graphswitch[cuda]"
-    return _probe(torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device)
+    if device == torch.device("cuda"):
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _probe(device)
 
 
 @cache
@@ -49,8 +51,9 @@ def _launch_triton(x: torch.Tensor) -> None:
 
 
 def _launch_cupy(major: str, x: torch.Tensor) -> None:
-    if (own := str(import_module("cupy").cuda.runtime.runtimeGetVersion() // 1000)) != major:
-        raise RuntimeError(f"it is built for CUDA {own}, and torch for CUDA {major}")
+    cupy_major = str(import_module("cupy").cuda.runtime.runtimeGetVersion() // 1000)
+    if cupy_major != major:
+        raise RuntimeError(f"it is built for CUDA {cupy_major}, and torch for CUDA {major}")
     starts = torch.tensor([0, 2], device=x.device)
     _expect(import_module("graphswitch.eager.cupy.packing").last_tokens(x, starts), x[1:])
 

@@ -12,14 +12,15 @@ from graphswitch.ops.runtime.registry import Arguments, Op, Values
 
 T = TypeVar("T")
 
-_SEEDS, _KEPT = 2000, 6
+_MAX_SEEDS = 2000
+_MAX_SAMPLES = 6
 
 
 def samples_of(op: Op[..., Any], dtype: torch.dtype, suits: Callable[[Values], bool]) -> list[Arguments]:
-    """A few that suit, largest first, on the CPU. No generator of the user's is touched."""
+    """A few drawn calls that `suits` accepts, largest first, on the CPU. No generator of the user's is touched."""
     assert op.describe_inputs is not None
-    drawn = (op.positional((), op.describe_inputs(_SeededDraw(seed, dtype))) for seed in range(_SEEDS))
-    found = list(islice((values for values in drawn if values[0].numel() and suits(values)), _KEPT))
+    drawn = (op.positional((), op.describe_inputs(_SeededDraw(seed, dtype))) for seed in range(_MAX_SEEDS))
+    found = list(islice((values for values in drawn if values[0].numel() and suits(values)), _MAX_SAMPLES))
     if not found:
         raise LookupError(f"the input description of {op.name} gives no case like this call")
     found.sort(key=lambda values: -values[0].numel())
@@ -41,7 +42,7 @@ class _SeededDraw:
         return self.choice((False, True))
 
     def floats(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
-        """Of eight bits each, so that a user who has allowed TF32 gets the same products."""
+        """They are exact in bfloat16, so that a user who has allowed TF32 gets the same results."""
         values = torch.randn(shape, generator=self._generator, dtype=torch.float32) * scale
         return values.bfloat16().to(dtype or self.dtype)
 

@@ -16,11 +16,14 @@ from graphswitch.ops.quantised import TILE, Quantised
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.registry import Arguments, Op, Values
 
-_PER_CALL = frozenset(("tokens", "rows", "starts", "blocks", "slots"))  # as a tensor's first dim
-_TOKENS, _ROWS = (2, 3, 17, 65), 2  # one count for each of the ways that a launcher may take
+_PER_CALL = frozenset(("tokens", "rows", "starts", "blocks", "slots"))  # first dims that differ between calls
+_TOKENS = 2, 3, 17, 65  # one count for each of the variants that a launcher may have
+_ROWS = 2
 _CONTEXT = 140  # past the end of attention's first span
 _JUDGED = TILE  # outputs of each matrix, and rows of each table
+# How much of each embedding table's first dim is judged. Of a quantised table, that is one tile.
 _TABLES = {"table": _JUDGED, "position_table": _JUDGED, "codes": 1, "scales": 1, "steps": 1}
+# The arguments that must not be negative, with their typical sizes.
 _POSITIVE = {"scales": 1 / 127, "cache_scales": 1 / 127, "weights": 1.0}
 
 
@@ -35,30 +38,33 @@ def binary_of(op: Op[..., Any], values: Values) -> Hashable:
             return tuple(map(outline, value))
         return bool(value) if isinstance(value, float) else value
 
-    named = zip(op.signature.parameters, values, strict=True)
-    return tuple(
-        value.data_ptr() % 16 if name == "block_tables" else outline(value, _varies(op, name)) for name, value in named
-    )
+    outlines: list[Hashable] = []
+    for name, value in zip(op.signature.parameters, values, strict=True):
+        if name == "block_tables":  # the launcher makes it contiguous, and does not specialise on its width
+            outlines.append(value.data_ptr() % 16)
+        else:
+            outlines.append(outline(value, first_fixed=1 if _varies(op, name) else 0))
+    return tuple(outlines)
 
 
 def calls_like(op: Op[..., Any], values: Values) -> Iterator[Arguments]:
-    """The smallest first. No generator of the user's is touched."""
+    """Small calls with the real call's binary, the smallest first. No generator of the user's is touched."""
     real = dict(zip(op.signature.parameters, values, strict=True))
     for tokens in _TOKENS:
-        inputs = _Inputs(real, tokens, op.mutates)
-        yield {
-            name: inputs.like(name, _first_dim(op, name)) if _varies(op, name) and value is not None else value
-            for name, value in real.items()
-        }
+        inputs, call = _Inputs(real, tokens, op.mutates), dict(real)
+        for name, value in real.items():
+            if value is not None and _varies(op, name):
+                call[name] = inputs.like(name, _first_dim(op, name))
+        yield call
 
 
 def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Callable[[Tensor], Tensor]]:
-    """A copy on the CPU, with only the first outputs of each matrix; and what takes those from the whole output."""
+    """A copy on the CPU, with only the first outputs of each matrix; and a function that cuts an output to match."""
     part, widths = dict(arguments), []
     if isinstance(weights := arguments.get("weights"), list | tuple):
         part["weights"] = [_first_outputs(weight) for weight in weights]
-        every = len(weights) // arguments.get("parts", len(weights))
-        widths = [w.matrix.shape[-2] if isinstance(w, Dense) else w.outputs for w in weights[::every]]
+        weights_per_part = len(weights) // arguments.get("parts", len(weights))
+        widths = [w.matrix.shape[-2] if isinstance(w, Dense) else w.outputs for w in weights[::weights_per_part]]
     elif "exponents" in arguments:
         part |= {name: arguments[name][:, :_JUDGED] for name in ("blocks", "exponents", "bias")}
         widths = [arguments["bias"].shape[1]]
@@ -66,8 +72,10 @@ def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Call
         part |= {name: arguments[name][:size] for name, size in _TABLES.items() if arguments.get(name) is not None}
 
     def take(output: Tensor) -> Tensor:
-        if output.shape[-1] != sum(widths):  # a gated product joins its matrices' outputs
-            return output[..., :_JUDGED] if widths else output
+        if not widths:
+            return output
+        if output.shape[-1] != sum(widths):  # `gated_linear` joins its matrices' outputs
+            return output[..., :_JUDGED]
         return torch.cat([each[..., :_JUDGED] for each in output.split(widths, -1)], -1)
 
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), part), take
@@ -76,10 +84,14 @@ def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Call
 def _first_outputs(w: Dense | Quantised) -> Dense | Quantised:
     if isinstance(w, Dense):
         return Dense(w.matrix[..., :_JUDGED, :], None if w.bias is None else w.bias[..., :_JUDGED])
-    tiled = {name: tensor for name in ("codes", "scales", "steps") if (tensor := getattr(w, name, None)) is not None}
-    firsts: dict[str, Any] = {name: tensor[:: ceil_div(w.outputs, TILE)].contiguous() for name, tensor in tiled.items()}
-    bias = None if w.bias is None else w.bias.view(w.matrices, -1)[:, :_JUDGED].flatten()
-    return w._replace(outputs=min(w.outputs, _JUDGED), bias=bias, **firsts)
+    first_tiles = slice(None, None, ceil_div(w.outputs, TILE))  # one of each matrix
+    return w._replace(
+        codes=w.codes[first_tiles].contiguous(),
+        scales=w.scales[first_tiles].contiguous(),
+        steps=None if w.steps is None else w.steps[first_tiles].contiguous(),
+        outputs=min(w.outputs, _JUDGED),
+        bias=None if w.bias is None else w.bias.view(w.matrices, -1)[:, :_JUDGED].flatten(),
+    )
 
 
 def _first_dim(op: Op[..., Any], name: str) -> object:
@@ -92,7 +104,7 @@ def _varies(op: Op[..., Any], name: str) -> bool:
 
 
 class _Inputs:
-    """Two rows, of which the first has one token."""
+    """Makes the tensors of a batch of two rows, of which the first has one token."""
 
     def __init__(self, real: Arguments, tokens: int, written: Container[str]) -> None:
         self._real, self._written, self._generator = real, written, torch.Generator().manual_seed(0)
@@ -114,16 +126,16 @@ class _Inputs:
             values = torch.as_tensor(self._fixed[name], device="cpu")
             return _placed(values.flatten(), values.shape, values.stride(), real)
         shape = self._sizes[first_dim], *real.shape[1:]
-        # Such a first stride keeps the rows apart, and is of the real one's kind. One of 0 or 1 may make them overlap,
-        # so a tensor that is written gives it up, and the trial is then of the binary for any other stride.
-        row = 1 + sum((size - 1) * step for size, step in zip(shape[1:], real.stride()[1:], strict=True))
+        # The row stride keeps the rows apart, and equals the real one modulo 16. A real stride of 0 or 1 is kept,
+        # though rows may then overlap. A tensor that is written cannot keep it, so its trial is of the general binary.
+        row_extent = 1 + sum((size - 1) * step for size, step in zip(shape[1:], real.stride()[1:], strict=True))
         may_overlap = real.stride(0) < 2 and name not in self._written
-        first = real.stride(0) if may_overlap else row + (real.stride(0) - row) % 16
-        count = (shape[0] - 1) * first + row if all(shape) else 0
-        return _placed(self._random(name, count, real.dtype), shape, (first, *real.stride()[1:]), real)
+        row_stride = real.stride(0) if may_overlap else row_extent + (real.stride(0) - row_extent) % 16
+        count = (shape[0] - 1) * row_stride + row_extent if all(shape) else 0
+        return _placed(self._random(name, count, real.dtype), shape, (row_stride, *real.stride()[1:]), real)
 
     def _random(self, name: str, count: int, dtype: torch.dtype) -> Tensor:
-        """Floats have eight bits each, so that a user who has allowed TF32 gets the same products."""
+        """Floats are exact in bfloat16, so that a user who has allowed TF32 gets the same results."""
         options: dict[str, Any] = {"generator": self._generator, "device": "cpu"}
         if dtype.is_floating_point:
             values = torch.randn(count, dtype=torch.float32, **options)
@@ -140,5 +152,6 @@ class _Inputs:
 
 
 def _placed(memory: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], real: Tensor) -> Tensor:
+    """On the real tensor's device, and as far from a 16-byte boundary as it is."""
     offset = real.data_ptr() % 16 // real.itemsize
     return torch.cat([memory.new_zeros(offset), memory]).to(real.device).as_strided(shape, strides, offset)

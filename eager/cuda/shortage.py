@@ -1,4 +1,4 @@
-"""Errors that say nothing about the work itself, since it may well succeed once there is room."""
+"""Out-of-memory and out-of-disk errors. They say nothing about the work, which may succeed once there is room."""
 
 import errno
 from collections.abc import Callable
@@ -9,11 +9,11 @@ import torch
 T = TypeVar("T")
 
 _RETRIES = 2
-_WORDS = ("out of memory", "out_of_memory", "alloc_failed")  # Triton's, the driver's and cuBLAS's
+_WORDS = ("out of memory", "out_of_memory", "alloc_failed")  # in the errors of Triton, the driver and cuBLAS
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Of memory or of disk space. CuPy's is a MemoryError."""
+    """Whether the error is a lack of memory or of disk space. CuPy raises MemoryError."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error).lower() for w in _WORDS)
@@ -33,4 +33,5 @@ def with_room(work: Callable[[], T]) -> T:
 
 def summary(error: BaseException) -> str:
     """A compiler's last line is the one that says what is wrong."""
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1]}"

@@ -13,7 +13,7 @@ __device__ T larger(T a, T b) {
 
 // Shares the numbers in [begin, end) out between the threads, neighbours to neighbours.
 template <class Visit>
-__device__ void each(i64 begin, i64 end, Visit visit) {
+__device__ void block_for(i64 begin, i64 end, Visit visit) {
 #pragma unroll 4
   for (i64 i = begin + threadIdx.x; i < end; i += blockDim.x) visit(i);
 }
@@ -28,7 +28,7 @@ struct Slice {
 
 // Every thread must call it, and every thread gets the result. `combine` must not care for order.
 template <class T, class Combine>
-__device__ T reduce(T value, Combine combine) {
+__device__ T block_reduce(T value, Combine combine) {
   __shared__ T by_warp[32];
   for (int lanes = 16; lanes > 0; lanes /= 2) value = combine(value, __shfl_xor_sync(~0u, value, lanes));
   __syncthreads();  // the last reduction's readers have finished
@@ -39,11 +39,11 @@ __device__ T reduce(T value, Combine combine) {
   return value;
 }
 
-__device__ inline u64 total_of(u64 value) {
-  return reduce(value, [](u64 a, u64 b) { return a + b; });
+__device__ inline u64 block_sum(u64 value) {
+  return block_reduce(value, [](u64 a, u64 b) { return a + b; });
 }
 
 template <class T>
-__device__ T largest_of(T value) {
-  return reduce(value, [](T a, T b) { return larger(a, b); });
+__device__ T block_max(T value) {
+  return block_reduce(value, [](T a, T b) { return larger(a, b); });
 }

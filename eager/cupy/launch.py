@@ -11,12 +11,13 @@ from torch import Tensor
 
 from graphswitch.ops.runtime.integers import ceil_div
 
-OPTIONS = ("--std=c++17", "--fmad=false")  # the definitions round after a multiply, and so must we
+OPTIONS = ("--std=c++17", "--fmad=false")  # the definitions round after a multiply, so the kernels must too
 SLICE = 4096
 """The tokens of the vocabulary that one block takes, where a row is shared between blocks. As in block.cuh."""
 
 _HEADERS = ("view.cuh", "block.cuh", "state.cuh")
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
+# The struct View of view.cuh.
 _VIEW = np.dtype([("data", np.uint64), ("shape", np.int64, 3), ("stride", np.int64, 3), ("dtype", np.int64)])
 
 

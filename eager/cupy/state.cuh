@@ -14,13 +14,13 @@ struct State {
   // Counts a live row's query as computed. Returns whether that was all of it, so that the token was appended.
   // Every thread must call it: they share out the end ids and the stop sequences, and the first one writes.
   __device__ bool advance(i64 row, i64 token, bool is_last) const {
-    i64 length = lengths.integer(row), done = computed.integer(row) + query_lens.integer(row);
-    bool emits = done == length, has_room = length >= 0 && length < history.shape[1];
+    i64 length = lengths.integer(row), now_computed = computed.integer(row) + query_lens.integer(row);
+    bool emits = now_computed == length, has_space = length >= 0 && length < history.shape[1];
     bool is_end = false, is_stop = false;
-    if (emits && has_room) {
+    if (emits && has_space) {
       i64 newest = length >= prompt_lens.integer(row) ? token : -1;
-      each(0, end_ids.shape[1], [&](i64 i) { is_end |= end_ids.integer(row, i) == token; });
-      each(0, stops.shape[1], [&](i64 stop) {
+      block_for(0, end_ids.shape[1], [&](i64 i) { is_end |= end_ids.integer(row, i) == token; });
+      block_for(0, stops.shape[1], [&](i64 stop) {
         bool is_real = false, matches = true;
         for (i64 i = 0, at = length + 1 - stops.shape[2]; at <= length; ++i, ++at)
           if (i64 id = stops.integer(row, stop, i); id >= 0)
@@ -34,15 +34,15 @@ struct State {
 
     Finish flag = kRunning;
     if (emits) {
-      if (has_room) history.integer(row, length++) = token;
+      if (has_space) history.integer(row, length++) = token;
       flag = token < 0                                                    ? kNoValidToken
              : is_end                                                     ? kEndToken
              : is_stop                                                    ? kStopSequence
-             : is_last || !has_room || length >= max_lengths.integer(row) ? kLength
+             : is_last || !has_space || length >= max_lengths.integer(row) ? kLength
                                                                           : kRunning;
     }
-    lengths.integer(row) = length, computed.integer(row) = done, finish.integer(row) = flag;
-    query_lens.integer(row) = flag == kRunning ? length - done : 0;
+    lengths.integer(row) = length, computed.integer(row) = now_computed, finish.integer(row) = flag;
+    query_lens.integer(row) = flag == kRunning ? length - now_computed : 0;
     return emits;
   }
 };

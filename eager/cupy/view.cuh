@@ -26,7 +26,7 @@ struct View {
   __device__ float& real(i64 i, i64 j = 0) const { return at<float>(i, j); }
 
   // An element of any floating type.
-  __device__ float widened(i64 i, i64 j) const {
+  __device__ float as_float(i64 i, i64 j) const {
     if (dtype == kFloat32) return real(i, j);
     unsigned bits = at<unsigned short>(i, j);
     return dtype == kBfloat16 ? __uint_as_float(bits << 16) : from_half(bits);

@@ -1,16 +1,18 @@
-"""One program for each run of a token's columns."""
+"""One program for each block of a token's columns."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import cdiv, program, run_of, warps_for, widened
+from graphswitch.ops.runtime.integers import ceil_div
 
-_RUN = 1024
+from .tiles import load_f32, program_id, tile_range, warps_for
+
+_BLOCK = 1024
 
 
 @triton.jit
-def activated(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def activate(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "silu":
         y = tl.div_rn(y, 1.0 + tl.exp(-y))
     elif KIND == "sigmoid":
@@ -28,15 +30,15 @@ def activated(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _activate(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple,
-    WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, RUN: tl.constexpr,
+    WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = program(0), run_of(program(1), RUN)
-    inside = column < WIDTH
+    token, column = program_id(0), tile_range(program_id(1), BLOCK)
+    mask = column < WIDTH
     row = x + token * strides[0]
-    y = activated(widened(row + column * strides[1], inside), KIND)
+    y = activate(load_f32(row + column * strides[1], mask), KIND)
     if GATED:
-        y *= widened(row + (WIDTH + column) * strides[1], inside)
-    tl.store(out + token * WIDTH + column, y, inside)
+        y *= load_f32(row + (WIDTH + column) * strides[1], mask)
+    tl.store(out + token * WIDTH + column, y, mask)
 
 
 def activation(x: Tensor, kind: str) -> Tensor:
@@ -44,38 +46,39 @@ def activation(x: Tensor, kind: str) -> Tensor:
 
 
 def gated_activation(x: Tensor, kind: str) -> Tensor:
-    return in_halves(x.new_empty(len(x), x.shape[1] // 2), x, kind)
+    return gated_activation_into(x.new_empty(len(x), x.shape[1] // 2), x, kind)
 
 
-def in_halves(out: Tensor, x: Tensor, kind: str) -> Tensor:
+def gated_activation_into(out: Tensor, x: Tensor, kind: str) -> Tensor:
     """`gated_activation`, into a tensor of any dtype."""
     return _launch(out, x, kind, gated=True)
 
 
 def _launch(out: Tensor, x: Tensor, kind: str, gated: bool) -> Tensor:
     if out.numel():
-        grid = len(x), cdiv(out.shape[1], _RUN)
-        _activate[grid](out, x, x.stride(), out.shape[1], kind, gated, _RUN, num_warps=warps_for(_RUN))
+        grid = len(x), ceil_div(out.shape[1], _BLOCK)
+        _activate[grid](out, x, x.stride(), out.shape[1], kind, gated, _BLOCK, num_warps=warps_for(_BLOCK))
     return out
 
 
 @triton.jit
 def _gate(
     out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, gates: tl.tensor, strides: tl.tuple,
-    WIDTH: tl.constexpr, DIMS: tl.constexpr, KIND: tl.constexpr, RUN: tl.constexpr,
+    WIDTH: tl.constexpr, DIMS: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = program(0), run_of(program(1), RUN)
-    head, dim, inside = column // DIMS, column % DIMS, column < WIDTH
-    y = activated(widened(gates + token * strides[0] + head * strides[1] + dim * strides[2], inside), KIND)
-    y *= widened(x + token * x_strides[0] + head * x_strides[1] + dim * x_strides[2], inside)
-    tl.store(out + token * WIDTH + column, y, inside)
+    token, column = program_id(0), tile_range(program_id(1), BLOCK)
+    head, dim, mask = column // DIMS, column % DIMS, column < WIDTH
+    y = activate(load_f32(gates + token * strides[0] + head * strides[1] + dim * strides[2], mask), KIND)
+    y *= load_f32(x + token * x_strides[0] + head * x_strides[1] + dim * x_strides[2], mask)
+    tl.store(out + token * WIDTH + column, y, mask)
 
 
 def apply_gate(x: Tensor, gates: Tensor, kind: str) -> Tensor:
-    out = x.new_empty(len(x), width := x.shape[1] * x.shape[2])
+    width = x.shape[1] * x.shape[2]
+    out = x.new_empty(len(x), width)
     if out.numel():
-        _gate[len(x), cdiv(width, _RUN)](
-            out, x, x.stride(), gates, gates.stride(), width, x.shape[2], kind, _RUN, num_warps=warps_for(_RUN)
+        _gate[len(x), ceil_div(width, _BLOCK)](
+            out, x, x.stride(), gates, gates.stride(), width, x.shape[2], kind, _BLOCK, num_warps=warps_for(_BLOCK)
         )
     return out
 
@@ -83,19 +86,20 @@ def apply_gate(x: Tensor, gates: Tensor, kind: str) -> Tensor:
 @triton.jit
 def _clamped(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple, alpha: tl.tensor, limit: tl.tensor,
-    WIDTH: tl.constexpr, RUN: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = program(0), run_of(program(1), RUN)
-    inside, pairs = column < WIDTH, x + token * strides[0] + 2 * column * strides[1]
-    gate, up = widened(pairs, inside), widened(pairs + strides[1], inside)
+    token, column = program_id(0), tile_range(program_id(1), BLOCK)
+    mask, pairs = column < WIDTH, x + token * strides[0] + 2 * column * strides[1]
+    gate, up = load_f32(pairs, mask), load_f32(pairs + strides[1], mask)
     gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    tl.store(out + token * WIDTH + column, gate * activated(gate * alpha, "sigmoid") * (up + 1.0), inside)
+    tl.store(out + token * WIDTH + column, gate * activate(gate * alpha, "sigmoid") * (up + 1.0), mask)
 
 
 def clamped_swiglu(x: Tensor, alpha: float, limit: float) -> Tensor:
-    out = x.new_empty(len(x), width := x.shape[1] // 2)
+    width = x.shape[1] // 2
+    out = x.new_empty(len(x), width)
     if out.numel():
-        _clamped[len(x), cdiv(width, _RUN)](
-            out, x, x.stride(), float(alpha), float(limit), width, _RUN, num_warps=warps_for(_RUN)
+        _clamped[len(x), ceil_div(width, _BLOCK)](
+            out, x, x.stride(), float(alpha), float(limit), width, _BLOCK, num_warps=warps_for(_BLOCK)
         )
     return out

@@ -1,4 +1,4 @@
-"""Two thin float32 products for each adapter."""
+"""Two thin float32 matmuls for each adapter."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphswitch.ops import Dense, LowRank
 
-from .matmul import own_product
+from .matmul import triton_matmul
 from .splitting import FEW_TOKENS
 
 
@@ -16,13 +16,15 @@ def variant(y: Tensor, x: Tensor, *_: object) -> bool:
 
 
 def add_low_rank(y: Tensor, x: Tensor, adapters: Sequence[LowRank]) -> None:
-    """Nothing is added until every product has been made, so that a failure leaves y as it was."""
-    products = [(each, _product(_product(x.float(), each.down), each.up)) for each in adapters if len(each.down)]
-    for (_, up, scale, column), product in products:
-        part = y[:, column : column + len(up)]
-        torch.add(part, product, alpha=scale, out=part)
+    """Nothing is added until every matmul has run, so that a failure leaves y as it was."""
+    adapters = [adapter for adapter in adapters if len(adapter.down)]
+    updates = [_linear(_linear(x.float(), adapter.down), adapter.up) for adapter in adapters]
+    for adapter, update in zip(adapters, updates, strict=True):
+        part = y[:, adapter.column : adapter.column + len(adapter.up)]
+        torch.add(part, update, alpha=adapter.scale, out=part)
 
 
-def _product(x: Tensor, matrix: Tensor) -> Tensor:
-    own_product(out := x.new_empty(len(x), len(matrix)), x, [Dense(matrix.float())])
+def _linear(x: Tensor, matrix: Tensor) -> Tensor:
+    out = x.new_empty(len(x), len(matrix))
+    triton_matmul(out, x, [Dense(matrix.float())])
     return out

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import next_power_of_2, program, run_of, warps_for, widened
+from .tiles import load_f32, next_power_of_2, program_id, tile_range, warps_for
 
 
 @triton.jit
@@ -12,17 +12,17 @@ def _join(
     out: tl.tensor, plain: tl.tensor, plain_strides: tl.tuple, turning: tl.tensor, strides: tl.tuple, angles: tl.tensor,
     RANK: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, DIMS: tl.constexpr, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, head, dim, pair = program(0), program(1), run_of(0, DIMS), run_of(0, HALF)
+    token, head, dim, pair = program_id(0), program_id(1), tile_range(0, DIMS), tile_range(0, HALF)
     out += (token * tl.num_programs(1) + head) * (RANK + 2 * PAIRS)
     plain += token * plain_strides[0] + head * plain_strides[1]
     tl.store(out + dim, tl.load(plain + dim * plain_strides[2], dim < RANK), dim < RANK)
-    inside, turning = pair < PAIRS, turning + token * strides[0] + head * strides[1]
-    a = widened(turning + (2 * pair if INTERLEAVED else pair) * strides[2], inside)
-    b = widened(turning + (2 * pair + 1 if INTERLEAVED else PAIRS + pair) * strides[2], inside)
+    mask, turning = pair < PAIRS, turning + token * strides[0] + head * strides[1]
+    a = load_f32(turning + (2 * pair if INTERLEAVED else pair) * strides[2], mask)
+    b = load_f32(turning + (2 * pair + 1 if INTERLEAVED else PAIRS + pair) * strides[2], mask)
     angles += 2 * token * PAIRS + pair
-    cos, sin = widened(angles, inside), widened(angles + PAIRS, inside)
-    tl.store(out + RANK + pair, a * cos - b * sin, inside)
-    tl.store(out + RANK + PAIRS + pair, b * cos + a * sin, inside)
+    cos, sin = load_f32(angles, mask), load_f32(angles + PAIRS, mask)
+    tl.store(out + RANK + pair, a * cos - b * sin, mask)
+    tl.store(out + RANK + PAIRS + pair, b * cos + a * sin, mask)
 
 
 def rope_join(plain: Tensor, turning: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
@@ -42,7 +42,7 @@ def _write(
     cache: tl.tensor, cache_strides: tl.tuple, entries: tl.tensor, strides: tl.tuple, slots: tl.tensor,
     blocks: tl.tensor, BLOCK_SIZE: tl.constexpr, WIDTH: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, dim = program(0), run_of(0, DIMS)
+    token, dim = program_id(0), tile_range(0, DIMS)
     slot = tl.load(slots + token)
     stored = (dim < WIDTH) & (slot >= 0) & (slot // BLOCK_SIZE < blocks)
     cache += slot // BLOCK_SIZE * cache_strides[0] + slot % BLOCK_SIZE * cache_strides[1]

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .rope import store_angles
-from .tiles import next_power_of_2, program, row_of, run_of, widened
+from .tiles import find_row, load_f32, next_power_of_2, program_id, tile_range
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -14,10 +14,10 @@ def _long_angles(
     out: tl.tensor, positions: tl.tensor, starts: tl.tensor, lengths: tl.tensor, short: tl.tensor, long: tl.tensor,
     trained: tl.tensor, scale: tl.tensor, rows: tl.tensor, PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, pair = program(0), run_of(0, WIDTH)
-    position, inside = tl.load(positions + token), pair < PAIRS
-    is_long = tl.maximum(tl.load(lengths + row_of(token, starts, rows, 1, None)), position + 1) > trained
-    frequency = tl.where(is_long, widened(long + pair, inside), widened(short + pair, inside))
+    token, pair = program_id(0), tile_range(0, WIDTH)
+    position, mask = tl.load(positions + token), pair < PAIRS
+    is_long = tl.maximum(tl.load(lengths + find_row(token, starts, rows, 1, None)), position + 1) > trained
+    frequency = tl.where(is_long, load_f32(long + pair, mask), load_f32(short + pair, mask))
     store_angles(out, token, pair, position, frequency, scale, PAIRS)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import byte_codes, next_power_of_2, program, run_of, warps_for, widened
+from .tiles import load_f32, next_power_of_2, program_id, quantise_rows, tile_range, warps_for
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -13,19 +13,19 @@ def _round_and_store(
     value_cache: tl.tensor, value_strides: tl.tuple, scales: tl.tensor, scale_strides: tl.tuple,
     blocks: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, head, dim = program(0), program(1), run_of(0, DIMS)[None, :]
-    slot, inside = tl.load(slots + token), dim < HEAD_DIM
+    token, head, dim = program_id(0), program_id(1), tile_range(0, DIMS)[None, :]
+    slot, mask = tl.load(slots + token), dim < HEAD_DIM
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     if (slot >= 0) & (block < blocks):
         source = (token * tl.num_programs(1) + head) * HEAD_DIM + dim
         key_cache += block * key_strides[0] + head * key_strides[1] + offset * key_strides[3]
         value_cache += block * value_strides[0] + head * value_strides[1] + offset * value_strides[2]
         scales += block * scale_strides[0] + head * scale_strides[1] + offset * scale_strides[3]
-        codes, scale = byte_codes(widened(keys + source, inside))
-        tl.store(key_cache + dim * key_strides[2], codes, inside)
+        codes, scale = quantise_rows(load_f32(keys + source, mask))
+        tl.store(key_cache + dim * key_strides[2], codes, mask)
         tl.store(scales, tl.sum(scale))
-        codes, scale = byte_codes(widened(values + source, inside))
-        tl.store(value_cache + dim * value_strides[3], codes, inside)
+        codes, scale = quantise_rows(load_f32(values + source, mask))
+        tl.store(value_cache + dim * value_strides[3], codes, mask)
         tl.store(scales + scale_strides[2], tl.sum(scale))
 
 

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import cdiv, next_power_of_2, program, run_of, warps_for, widened
+from graphswitch.ops.runtime.integers import ceil_div
 
-_TOKENS = 8  # neighbours in the transposed key cache, so their writes fall in the same sectors
+from .tiles import contiguous, load_f32, next_power_of_2, program_id, tile_range, warps_for
+
+_TOKENS = 8  # in a program; they are neighbours in the transposed key cache, so their writes share sectors
 
 
 @triton.jit
@@ -27,8 +29,8 @@ def _angles(
     out: tl.tensor, positions: tl.tensor, inv_freq: tl.tensor, scale: tl.tensor,
     PAIRS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, pair = program(0), run_of(0, WIDTH)
-    store_angles(out, token, pair, tl.load(positions + token), widened(inv_freq + pair, pair < PAIRS), scale, PAIRS)
+    token, pair = program_id(0), tile_range(0, WIDTH)
+    store_angles(out, token, pair, tl.load(positions + token), load_f32(inv_freq + pair, pair < PAIRS), scale, PAIRS)
 
 
 def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
@@ -42,26 +44,26 @@ def rope_angles(positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
 
 
 @triton.jit
-def _turned(
-    head: tl.tensor, step: tl.tensor, dim: tl.tensor, inside: tl.tensor, angles: tl.tensor, norm: tl.tensor,
+def _rotated(
+    head: tl.tensor, step: tl.tensor, dim: tl.tensor, mask: tl.tensor, angles: tl.tensor, norm: tl.tensor,
     eps: tl.tensor, offset: tl.tensor, HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Heads [tokens, dims], normalised and rotated. Each dim loads its partner too, which L1 then serves."""
-    x = widened(head + dim * step, inside)
+    x = load_f32(head + dim * step, mask)
     if norm is not None:
         inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps))
-        x = x * inverse * (widened(norm + dim, dim < HEAD_DIM) + offset)
+        x = x * inverse * (load_f32(norm + dim, dim < HEAD_DIM) + offset)
     if PAIRS > 0:
         if INTERLEAVED:
             is_first, pair, partner = dim % 2 == 0, dim // 2, dim ^ 1
         else:
             is_first, pair, partner = dim < PAIRS, dim % PAIRS, (dim + PAIRS) % (2 * PAIRS)
-        turns = inside & (dim < 2 * PAIRS)
-        other = widened(head + partner * step, turns)
+        is_rotary = mask & (dim < 2 * PAIRS)
+        other = load_f32(head + partner * step, is_rotary)
         if norm is not None:
-            other = other * inverse * (widened(norm + partner, dim < 2 * PAIRS) + offset)
-        cos, sin = widened(angles + pair, turns), widened(angles + PAIRS + pair, turns)
-        x = tl.where(turns, x * cos + tl.where(is_first, -other, other) * sin, x)
+            other = other * inverse * (load_f32(norm + partner, dim < 2 * PAIRS) + offset)
+        cos, sin = load_f32(angles + pair, is_rotary), load_f32(angles + PAIRS + pair, is_rotary)
+        x = tl.where(is_rotary, x * cos + tl.where(is_first, -other, other) * sin, x)
     return x
 
 
@@ -74,25 +76,25 @@ def _rotate_and_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, TOKENS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, head, dim = run_of(program(0), TOKENS)[:, None], program(1), run_of(0, DIMS)[None, :]
-    inside = (token < tokens) & (dim < HEAD_DIM)
+    token, head, dim = tile_range(program_id(0), TOKENS)[:, None], program_id(1), tile_range(0, DIMS)[None, :]
+    mask = (token < tokens) & (dim < HEAD_DIM)
     step = qkv_strides[1]
     source = qkv + token * qkv_strides[0] + head * HEAD_DIM * step
     if PAIRS > 0:
         angles += token * (2 * PAIRS)
     if head < HEADS:
-        query = _turned(source, step, dim, inside, angles, q_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
-        tl.store(q + (token * HEADS + head) * HEAD_DIM + dim, query, inside)
+        query = _rotated(source, step, dim, mask, angles, q_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
+        tl.store(q + (token * HEADS + head) * HEAD_DIM + dim, query, mask)
     else:
         slot = token if slots is None else tl.load(slots + token, token < tokens, -1)
         block, offset, kv_head = slot // BLOCK_SIZE, slot % BLOCK_SIZE, head - HEADS
-        stored = inside & (slot >= 0) & (block < blocks)
+        stored = mask & (slot >= 0) & (block < blocks)
         if ALTERNATING:
             source += kv_head * HEAD_DIM * step
-        key = _turned(source, step, dim, inside, angles, k_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
+        key = _rotated(source, step, dim, mask, angles, k_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
         key_head = keys + block * key_strides[0] + kv_head * key_strides[1]
         tl.store(key_head + dim * key_strides[2] + offset * key_strides[3], key, stored)
-        value = tl.load(source + ((1 if ALTERNATING else KV_HEADS) * HEAD_DIM + dim) * step, inside)
+        value = tl.load(source + ((1 if ALTERNATING else KV_HEADS) * HEAD_DIM + dim) * step, mask)
         value_head = values + block * value_strides[0] + kv_head * value_strides[1]
         tl.store(value_head + offset * value_strides[2] + dim * value_strides[3], value, stored)
 
@@ -120,12 +122,13 @@ def rope_cache_write(
     tokens, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     q = qkv.new_empty(tokens, heads, head_dim)
     if tokens:
-        pairs, dims = 0 if angles is None else angles.shape[2], next_power_of_2(head_dim)
-        small = [None if tensor is None else tensor.contiguous() for tensor in (angles, q_norm, k_norm)]
-        _rotate_and_store[cdiv(tokens, _TOKENS), heads + kv_heads](
-            q, qkv, qkv.stride(), None if slot_mapping is None else slot_mapping.contiguous(),
+        pairs = 0 if angles is None else angles.shape[2]
+        dims = next_power_of_2(head_dim)
+        _rotate_and_store[ceil_div(tokens, _TOKENS), heads + kv_heads](
+            q, qkv, qkv.stride(), contiguous(slot_mapping),
             key_cache, key_cache.stride(), value_cache, value_cache.stride(),
-            *small, float(eps), float(norm_offset), tokens, blocks, bool(alternating),
+            contiguous(angles), contiguous(q_norm), contiguous(k_norm), float(eps), float(norm_offset),
+            tokens, blocks, bool(alternating),
             heads, kv_heads, head_dim, block_size, pairs, bool(interleaved), _TOKENS, dims,
             num_warps=warps_for(_TOKENS * dims),
         )  # fmt: skip

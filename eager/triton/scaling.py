@@ -1,26 +1,27 @@
-"""One program for each run of a token's columns."""
+"""One program for each block of a token's columns."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.scaling import DTYPES
 
-from .tiles import capped, cdiv, program, run_of, warps_for, widened
+from .tiles import load_f32, program_id, softcap, tile_range, warps_for
 
-_RUN = 1024
+_BLOCK = 1024
 
 
 @triton.jit
 def _rescale(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple, scale: tl.tensor, cap: tl.tensor,
-    WIDTH: tl.constexpr, RUN: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = program(0), run_of(program(1), RUN)
-    y = widened(x + token * strides[0] + column * strides[1], column < WIDTH) * scale
+    token, column = program_id(0), tile_range(program_id(1), BLOCK)
+    y = load_f32(x + token * strides[0] + column * strides[1], column < WIDTH) * scale
     if cap is not None:
-        y = capped(y, cap)
+        y = softcap(y, cap)
     tl.store(out + token * WIDTH + column, y, column < WIDTH)
 
 
@@ -28,8 +29,8 @@ def rescale(x: Tensor, scale: float, cap: float | None) -> Tensor:
     out = x.new_empty(x.shape, dtype=torch.float32)
     if out.numel():
         numbers = float(scale), None if cap is None else float(cap)
-        _rescale[len(x), cdiv(x.shape[1], _RUN)](
-            out, x, x.stride(), *numbers, x.shape[1], _RUN, num_warps=warps_for(_RUN)
+        _rescale[len(x), ceil_div(x.shape[1], _BLOCK)](
+            out, x, x.stride(), *numbers, x.shape[1], _BLOCK, num_warps=warps_for(_BLOCK)
         )
     return out
 
@@ -37,24 +38,24 @@ def rescale(x: Tensor, scale: float, cap: float | None) -> Tensor:
 @triton.jit
 def _update(
     out: tl.tensor, residual: tl.tensor, strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, scale: tl.tensor,
-    WIDTH: tl.constexpr, RUN: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, column = program(0), run_of(program(1), RUN)
-    stream, inside = residual + token * strides[0] + column * strides[1], column < WIDTH
-    h = widened(stream, inside)
+    token, column = program_id(0), tile_range(program_id(1), BLOCK)
+    stream, mask = residual + token * strides[0] + column * strides[1], column < WIDTH
+    h = load_f32(stream, mask)
     if x is not None:
-        h += widened(x + token * x_strides[0] + column * x_strides[1], inside)
+        h += load_f32(x + token * x_strides[0] + column * x_strides[1], mask)
     if scale is not None:
         h *= tl.load(scale).to(tl.float32)
-    tl.store(stream, h, inside)
-    tl.store(out + token * WIDTH + column, h, inside)
+    tl.store(stream, h, mask)
+    tl.store(out + token * WIDTH + column, h, mask)
 
 
 def update_residual(residual: Tensor, dtype: str, x: Tensor | None, scale: Tensor | None) -> Tensor:
     out = residual.new_empty(residual.shape, dtype=DTYPES[dtype])
     if out.numel():
-        _update[len(out), cdiv(out.shape[1], _RUN)](
-            out, residual, residual.stride(), x, (residual if x is None else x).stride(), scale, out.shape[1], _RUN,
-            num_warps=warps_for(_RUN),
+        _update[len(out), ceil_div(out.shape[1], _BLOCK)](
+            out, residual, residual.stride(), x, (residual if x is None else x).stride(), scale, out.shape[1], _BLOCK,
+            num_warps=warps_for(_BLOCK),
         )  # fmt: skip
     return out

@@ -11,11 +11,11 @@ T = TypeVar("T")
 def _exit(block: "Block[Any]", *error: object) -> None:
     try:
         block._close()
-    except BaseException:
+    except BaseException:  # Ctrl-C may have cut the first call short
         block._close()
         raise
     finally:
-        block._is_open, block._backstop = False, None
+        block._is_open, block._finaliser = False, None
 
 
 class _Exit:
@@ -26,7 +26,7 @@ class _Exit:
             return _exit
         leave = partial(_exit, block)
         if not block._is_open:
-            block._backstop = weakref.ref(leave, lambda _: _exit(block) if block._is_open else None)
+            block._finaliser = weakref.ref(leave, lambda _: _exit(block) if block._is_open else None)
         return leave
 
 
@@ -35,7 +35,7 @@ class Block(Generic[T]):
 
     _name = "block"
     _is_open = False
-    _backstop: object = None
+    _finaliser: object = None
 
     def __enter__(self) -> T:
         if self._is_open:

@@ -2,21 +2,24 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.dlpack import from_dlpack
 
-_VERSIONED, _READ_ONLY = b"dltensor_versioned", 1
-_has_name = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+_VERSIONED = b"dltensor_versioned"  # the name of a DLPack 1 capsule
+_READ_ONLY = 1  # a bit of its flags
+_capsule_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-class _View(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -27,12 +30,12 @@ class _View(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("owner", ctypes.c_void_p * 2),
         ("flags", ctypes.c_uint64),
-        ("view", _View),
+        ("view", _DLTensor),
     )
 
 
@@ -50,11 +53,11 @@ def as_tensor(array: Any, name: str, is_written: bool = False) -> Tensor:
         capsule = array.__dlpack__(max_version=(1, 0))
     except TypeError:
         capsule = array.__dlpack__()
-    if _has_name(capsule, _VERSIONED):
-        managed = _Versioned.from_address(_address(capsule, _VERSIONED))
+    if _capsule_is_valid(capsule, _VERSIONED):
+        managed = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, _VERSIONED))
         view, is_read_only = managed.view, bool(managed.flags & _READ_ONLY)
     else:
-        view, is_read_only = _View.from_address(_address(capsule, b"dltensor")), False
+        view, is_read_only = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), False
     if view.strides and any(stride < 0 for stride in view.strides[: view.ndim]):
         raise ValueError(f"{name} has a negative stride; pass a copy")
     if is_written and (is_read_only or _framework(array) in ("jax", "jaxlib")):  # JAX sets no flag
@@ -62,18 +65,20 @@ def as_tensor(array: Any, name: str, is_written: bool = False) -> Tensor:
     return from_dlpack(array)
 
 
-def call_with_arrays(function: Callable[..., Any], name: str, arguments: dict[str, Any], written: Any) -> Any:
+def call_with_arrays(
+    function: Callable[..., Any], name: str, arguments: dict[str, Any], written: Container[str]
+) -> Any:
     """Results are of the framework of the first foreign array, if that has a `from_dlpack`."""
     first = next(filter(is_foreign, tree_leaves(list(arguments.values()))))
-    space = first.__array_namespace__() if hasattr(first, "__array_namespace__") else sys.modules[_framework(first)]
+    namespace = first.__array_namespace__() if hasattr(first, "__array_namespace__") else sys.modules[_framework(first)]
 
     def converted(key: str, value: Any) -> Any:
         return tree_map(lambda x: as_tensor(x, f"{name}: {key}", key in written) if is_foreign(x) else x, value)
 
-    result = function(*map(converted, arguments, arguments.values()))
-    if not hasattr(space, "from_dlpack"):
+    result = function(*(converted(key, value) for key, value in arguments.items()))
+    if not hasattr(namespace, "from_dlpack"):
         return result
-    return tree_map_only(Tensor, lambda tensor: space.from_dlpack(tensor.detach()), result)
+    return tree_map_only(Tensor, lambda tensor: namespace.from_dlpack(tensor.detach()), result)
 
 
 def _framework(array: object) -> str:

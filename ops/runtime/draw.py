@@ -35,3 +35,8 @@ class Draw(Protocol):
 
     def place(self, values: Tensor, *, dense: bool = False) -> Tensor:
         """A copy of values in a drawn layout, or a contiguous one if `dense`."""
+
+
+def draw_per_row(draw: Draw, rows: int, options: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A setting [rows], such as the temperature, with one of the options for each row."""
+    return draw.place(torch.tensor([draw.choice(options) for _ in range(rows)], dtype=dtype))

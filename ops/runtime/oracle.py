@@ -1,5 +1,6 @@
 """Judges what a kernel did against its op's definition. The property tests and a GPU's first use share it."""
 
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -11,13 +12,17 @@ from .tolerance import agrees, allowance
 from .trees import tensors_in
 
 _NOISE = 2**-16
-_SHAKES = 8  # where two large terms decide a result, the signs of one shake often cancel
+_NOISE_TRIALS = 8  # where two large terms decide a result, the signs of one trial's noise often cancel
 
 
 def results_of(op: Op[..., Any], output: Any, arguments: Arguments) -> dict[str, Tensor]:
     """All that a call gave or changed, by name."""
     named = {"output": output} | {name: arguments[name] for name in op.mutates}
-    return {f"{name} {i}": tensor for name, value in named.items() for i, tensor in enumerate(tensors_in(value))}
+    results = {}
+    for name, value in named.items():
+        for index, tensor in enumerate(tensors_in(value)):
+            results[f"{name} {index}"] = tensor
+    return results
 
 
 def disagreement(
@@ -29,7 +34,8 @@ def disagreement(
         as_met: the arguments are a real model's, not drawn, and only some of the results may be given.
     """
     terms, expected = _terms(op, arguments), _run_definition(op, arguments)
-    if not (results.keys() <= expected.keys() if as_met else results.keys() == expected.keys()):
+    has_right_names = results.keys() <= expected.keys() if as_met else results.keys() == expected.keys()
+    if not has_right_names:
         return f"it gave {list(results)}, not {list(expected)}"
     before = results_of(op, None, arguments)
     for name, actual in results.items():
@@ -37,8 +43,9 @@ def disagreement(
             return f"{name} is {type_of(actual)}, not {type_of(expected[name])}"
         if torch.equal(actual, expected[name]):
             continue
-        # Of a cache, only what was written counts: the rest may hold anything, and would set the size.
-        judged = ... if name not in before else _differs(actual, before[name]) | _differs(expected[name], before[name])
+        judged: Tensor | EllipsisType = ...
+        if name in before:  # of a cache, only what was written counts: the rest may hold anything
+            judged = _differs(actual, before[name]) | _differs(expected[name], before[name])
         wrong = ~agrees(actual[judged], expected[name][judged], terms, op.term_size(arguments))
         if wrong.any():
             for case in op.near_ties(arguments):
@@ -59,8 +66,11 @@ def disagreement(
 def tolerances(op: Op[..., Any], arguments: Arguments) -> tuple[dict[str, Tensor], dict[str, tuple[float, float]]]:
     """The definition's results for a real model's arguments, and the relative and absolute error allowed in each."""
     terms, expected, before = _terms(op, arguments), _run_definition(op, arguments), results_of(op, None, arguments)
-    written = {name: t[_differs(t, before[name])] if name in before else t for name, t in expected.items()}
-    return expected, {name: allowance(t, terms, _size_of_terms(op, arguments, name)) for name, t in written.items()}
+    allowed = {}
+    for name, tensor in expected.items():
+        written = tensor[_differs(tensor, before[name])] if name in before else tensor
+        allowed[name] = allowance(written, terms, _size_of_terms(op, arguments, name))
+    return expected, allowed
 
 
 def type_of(tensor: Tensor) -> str:
@@ -68,8 +78,13 @@ def type_of(tensor: Tensor) -> str:
 
 
 def _terms(op: Op[..., Any], arguments: Arguments) -> int | None:
+    """The length of the call's longest sum, or None if its results must be exact."""
     dims = op.validate(list(arguments.values()))
-    return None if op.exact else op.terms(arguments) if op.terms else dims.get(op.sums_over or "", 1)
+    if op.exact:
+        return None
+    if op.terms is not None:
+        return op.terms(arguments)
+    return dims.get(op.sums_over or "", 1)
 
 
 def _run_definition(op: Op[..., Any], arguments: Arguments) -> dict[str, Tensor]:
@@ -91,17 +106,21 @@ def _size_of_terms(op: Op[..., Any], arguments: Arguments, name: str) -> float:
     generator = torch.Generator().manual_seed(0)
 
     def run(noise: float) -> Tensor:
-        def shaken(tensor: Tensor) -> Tensor:
+        def perturbed(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
                 return tensor
             signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2 - 1
             return tensor.float() * (1 + signs * noise)
 
-        return _run_definition(op, tree_map_only(Tensor, shaken, arguments))[name]
+        return _run_definition(op, tree_map_only(Tensor, perturbed, arguments))[name]
 
-    if op.exact or (still := run(0).double()).numel() == 0:
+    if op.exact:
         return 1.0
-    moved = torch.stack([run(_NOISE) - still for _ in range(_SHAKES)])
-    if name in (before := results_of(op, None, arguments)):  # what was not written has merely been shaken
-        moved = moved.where(_differs(_run_definition(op, arguments)[name], before[name]), 0)
-    return max(float(moved.nan_to_num(0, 0, 0).abs().max()) / _NOISE, op.term_size(arguments))
+    unperturbed = run(0).double()
+    if unperturbed.numel() == 0:
+        return 1.0
+    changes = torch.stack([run(_NOISE) - unperturbed for _ in range(_NOISE_TRIALS)])
+    before = results_of(op, None, arguments)
+    if name in before:  # where the op wrote nothing, the change is only the noise itself
+        changes = changes.where(_differs(_run_definition(op, arguments)[name], before[name]), 0)
+    return max(float(changes.nan_to_num(0, 0, 0).abs().max()) / _NOISE, op.term_size(arguments))

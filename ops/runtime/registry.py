@@ -54,9 +54,9 @@ class Kernel:
     device: str
     run: Callable[..., Any]
     native: bool = False  # one of our own, which take every valid input and read nothing on the host
-    program: type[Program] | None = None  # what records it, on the CPU
-    explain: Callable[[Values], str | None] = lambda values: None  # why it has declined
-    module: str = ""  # whose import registers it, if it is a user's
+    program: type[Program] | None = None  # what captures its calls, on the CPU
+    explain: Callable[[Values], str | None] = lambda values: None  # why it has declined these arguments
+    module: str = ""  # for a user's kernel, the module whose import registers it
 
 
 class Op(Generic[P, R]):
@@ -83,14 +83,17 @@ class Op(Generic[P, R]):
         self.exact = exact
         self.invariant_over = invariant_over
         self.kernels: tuple[Kernel, ...] = ()
+        # The kernels that it was found for, the first one's `run` if that is C++, and the call's key in a tally.
         self._shortcut: tuple[object, Any, tuple[str, str]] = None, None, ("", "")
         self.describe_inputs: Callable[[Draw], Arguments] | None = None
+        # Slightly different arguments whose results are right too, for an op that compares with a threshold.
         self.near_ties: Callable[[Arguments], Iterable[Arguments]] = lambda arguments: ()
         # The length of a call's longest sum, where no one dim gives it. A result of None makes that call exact.
         self.terms: Callable[[Arguments], int | None] | None = None
-        self.term_size: Callable[[Arguments], float] = lambda arguments: 1.0  # where they may dwarf the result
+        # The size of a sum's terms, for an op in which they may be much larger than the result.
+        self.term_size: Callable[[Arguments], float] = lambda arguments: 1.0
         self.opaque: Callable[..., Any] | None = None  # what a compiler sees of a heavy op, in place of its definition
-        self.fuses: tuple[Op[..., Any], ...] = ()  # whose work it does, as long as they have only our kernels
+        self.fuses: tuple[Op[..., Any], ...] = ()  # the ops that it replaces, unless a user has a kernel for one
         self._checks: list[Callable[..., None]] = []
 
         parameters = self.signature.parameters
@@ -104,7 +107,8 @@ class Op(Generic[P, R]):
         self._optional_tensors = tuple(name for name in shapes if parameters[name].default is None)
         optional = tuple(p.default for p in parameters.values() if p.default is not p.empty)
         required = len(parameters) - len(optional)
-        self._defaults = {required + i: optional[i:] for i in range(len(optional) + 1)}  # by arguments given
+        # For each valid number of positional arguments, the defaults that complete the call.
+        self._defaults = {required + i: optional[i:] for i in range(len(optional) + 1)}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_dynamo_compiling():  # Dynamo cannot read a ContextVar.
@@ -127,8 +131,10 @@ class Op(Generic[P, R]):
     def _find_shortcut(self) -> None:
         """A first kernel in C++ needs no checks in Python, since it declines any argument that is not torch's."""
         kernels = self.kernels
-        first = kernels[0] if kernels and kernels[0].program else None
-        self._shortcut = kernels, first and first.run, (self.name, first.name if first else "")
+        if kernels and kernels[0].program:
+            self._shortcut = kernels, kernels[0].run, (self.name, kernels[0].name)
+        else:
+            self._shortcut = kernels, None, (self.name, "")
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         defaults = None if kwargs else self._defaults.get(len(args))
@@ -136,8 +142,8 @@ class Op(Generic[P, R]):
         if not _OWN_TYPES.issuperset(map(type, values)) and any(map(is_foreign, values)):
             return self._run_on_arrays(values)
         scope = active_scope()
-        unusual = is_grad_enabled() or is_autocasting()
-        if scope is None or not scope.is_fast or (unusual and obstacle(values)):
+        may_have_obstacle = is_grad_enabled() or is_autocasting()
+        if scope is None or not scope.is_fast or (may_have_obstacle and obstacle(values)):
             return self._run_definition(scope, values)
         if scope.interceptor is None:
             return self.run_kernel(scope, values)
@@ -176,8 +182,10 @@ class Op(Generic[P, R]):
         def register(function: F) -> F:
             def run(*values: Any) -> Any:
                 self.validate(values)
-                here = all(tensor.device.type == device for tensor in tensors_in(values))
-                return function(*values) if here and (accepts is None or accepts(*values)) else NotImplemented
+                is_on_device = all(tensor.device.type == device for tensor in tensors_in(values))
+                if is_on_device and (accepts is None or accepts(*values)):
+                    return function(*values)
+                return NotImplemented
 
             kernel = Kernel(
                 name or f"{device}/{function.__name__}", device, run, module=getattr(function, "__module__", "")
@@ -260,12 +268,18 @@ class Op(Generic[P, R]):
 
     def _report_definition(self, scope: Scope, values: Values) -> None:
         if scope.is_fast and (self.kernels or scope.traits.compiles):
-            kinds = sorted({f"{tensor.dtype} on {tensor.device.type}" for tensor in tensors_in(values)})
-            why = obstacle(values) or next(filter(None, (kernel.explain(values) for kernel in self.kernels)), None)
-            why = why or f"no kernel accepts its arguments ({', '.join(kinds)})"
-            scope.fall_back(f"{self.name} ran its PyTorch definition, because {why}")
+            scope.fall_back(f"{self.name} ran its PyTorch definition, because {self._why_no_kernel(values)}")
         for tally in scope.tallies:
             tally[self.name, DEFINITION] += 1
+
+    def _why_no_kernel(self, values: Values) -> str:
+        if reason := obstacle(values):
+            return reason
+        for kernel in self.kernels:
+            if reason := kernel.explain(values):
+                return reason
+        kinds = sorted({f"{tensor.dtype} on {tensor.device.type}" for tensor in tensors_in(values)})
+        return f"no kernel accepts its arguments ({', '.join(kinds)})"
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-"""Those that the kernels take."""
+"""The floating dtypes that the kernels take."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ def _is_floating(dtype: str) -> bool:
 
 def bind_dims(types: Mapping[str, TensorType], arguments: Mapping[str, Any]) -> dict[str, int]:
     """Check each argument against its declared type, and return the size of every named dim."""
+    # What each dim name and dtype letter stands for, with the argument that first had it.
     sizes: dict[str, tuple[int, str]] = {}
     dtypes: dict[str, tuple[torch.dtype, str]] = {}
     for name, declared in types.items():

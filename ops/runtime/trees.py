@@ -16,11 +16,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def mapped(tree: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
-    """With the function applied to each leaf of that kind. It is several times quicker than torch's `tree_map`."""
+    """The tree with the function applied to each leaf of that kind. Several times faster than torch's `tree_map`."""
     if isinstance(tree, kind):
         return function(tree)
     if isinstance(tree, dict):
         return {name: mapped(item, kind, function) for name, item in tree.items()}
     if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", tuple)(mapped(item, kind, function) for item in tree)
+        make = getattr(tree, "_make", tuple)  # a named tuple keeps its class
+        return make(mapped(item, kind, function) for item in tree)
     return tree

@@ -10,6 +10,7 @@ from graphswitch import ops
 from graphswitch.eager.cuda import kernel_for
 from graphswitch.eager.cupy import launch
 from graphswitch.ops.fused import gated_linear
+from graphswitch.ops.runtime.integers import ceil_div
 
 WITHOUT_A_KERNEL = {"dense_attention": "on CUDA, a swapped model keeps torch's own attention"}
 """The ops that have no CUDA kernel, each with the reason."""
@@ -53,7 +54,7 @@ def test_linear_where_cublas_may_not_round_early(cuda, share):
     settings.allow_bf16_reduced_precision_reduction = False
     try:
         gs.testing.check_op(ops.linear, kernel.name, examples=share(50), compiled=False)
-        assert kernel.run.module.variant(torch.ones(65, dtype=torch.bfloat16))[0] == "direct"
+        assert kernel.run.module.variant(torch.ones(65, dtype=torch.bfloat16))[0] == "cublas"
     finally:
         settings.allow_bf16_reduced_precision_reduction = True
 
@@ -103,7 +104,7 @@ def test_penalties_reach_every_slice_of_a_large_vocabulary(cuda):
 def test_attention_over_many_spans_and_many_rows(cuda, query_lens):
     generator, rows = torch.Generator().manual_seed(0), len(query_lens)
     seq_lens = torch.tensor([4500, 0, 1] if rows == 3 else [2 + row % 5 for row in range(rows)])
-    width = -(-int(seq_lens.max()) // 32)
+    width = ceil_div(int(seq_lens.max()), 32)
     q = torch.randn(sum(query_lens), 2, 16, generator=generator)
     keys = torch.randn(rows * width, 1, 16, 32, generator=generator)
     cache = keys, torch.randn(rows * width, 1, 32, 16, generator=generator)

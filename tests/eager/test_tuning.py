@@ -32,14 +32,14 @@ def test_every_way_gives_some_tokens_the_bits_that_they_have_among_many(kernels,
     dense = [Dense(*(torch.randn(size, generator=generator).to(dtype) for size in (s, s[0]))) for s in shapes]
     exact = torch.cat([x.double() @ matrix.double().T + bias for matrix, bias in dense], 1)
     torch.testing.assert_close(kernels.linear(x, dense, True).double(), exact, rtol=0, atol=1e-5 * inputs**0.5)
-    for product, weights in [(kernels.linear, dense)] + [
+    for matmul, weights in [(kernels.linear, dense)] + [
         (kernels.quantised_linear, [quantise(weight, bits) for weight in dense]) for bits in (4, 8)
     ]:
-        whole = product(x, weights, True)
+        whole = matmul(x, weights, True)
         for place in range(max(map(len, tuning.CHOICES))):
             kernels.tune(*tuning.tuning_of([place % len(ways) for ways in tuning.CHOICES]))
             for tokens in (1, 2, 3, 5, 7, 13, 29, 50) if place < 2 else (1, 3, 6):
-                assert torch.equal(product(x[:tokens], weights, True), whole[:tokens]), (place, tokens)
+                assert torch.equal(matmul(x[:tokens], weights, True), whole[:tokens]), (place, tokens)
 
 
 def test_the_choice_is_timed_once_and_doctor_shows_it(kernels, monkeypatch):

@@ -24,29 +24,32 @@ def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -
     return normalise(residual, norm), residual, *(_angles(rope, step) for rope in ropes)
 
 
-def embed_per_layer(p: PerLayerEmbedding, residual: Tensor, step: Step) -> Tensor:
-    """As [tokens, layers, width]. It is never compiled, since Inductor cannot reshape across an open dim."""
-    dtype, width = DTYPE_NAMES[p.norm.weight.dtype], p.norm.weight.shape[0]
-    x = project(ops.update_residual(residual, dtype), p.projection)
+def embed_per_layer(per_layer: PerLayerEmbedding, residual: Tensor, step: Step) -> Tensor:
+    """As [tokens, layers, width]. It is never compiled, since Inductor cannot reshape across a dynamic dim."""
+    dtype, width = DTYPE_NAMES[per_layer.norm.weight.dtype], per_layer.norm.weight.shape[0]
+    x = project(ops.update_residual(residual, dtype), per_layer.projection)  # [tokens, layers * width]
     shape = x.shape[0], x.shape[1] // width, width
-    projected = normalise(x.view(shape).flatten(0, 1), p.norm, None, p.scale).view(x.shape)
-    return ops.update_residual(_look_up(p.embedding, x.shape[1], step), dtype, projected).view(shape)
+    projected = normalise(x.view(shape).flatten(0, 1), per_layer.norm, None, per_layer.scale).view(x.shape)
+    looked_up = _look_up(per_layer.embedding, x.shape[1], step)
+    return ops.update_residual(looked_up, dtype, projected).view(shape)
 
 
 def _look_up(embedding: Embedding, width: int, step: Step) -> Tensor:
-    (table, scale, position_table, own_norm, _, share, replaced), ids = embedding, step.token_ids
-    for old, new in replaced:
+    table, shard, ids = embedding.table, embedding.share, step.token_ids
+    for old, new in embedding.replaced:
         ids = ops.replace_token(ids, old, new)
-    rows = ids if share is None else collectives.own_rows(ids, share.start, share.end)
+    rows = ids if shard is None else collectives.own_rows(ids, shard.start, shard.end)
     if isinstance(table, ops.Quantised):
         x = ops.quantised_embedding(rows, table.codes, table.scales, width, table.steps, table.span)
+    elif embedding.position_table is None:
+        x = ops.embedding(rows, table)
     else:
-        x = ops.embedding(rows, table, None if position_table is None else step.positions, position_table)
-    if share is not None:
-        x = collectives.take_from_owners(x, ids, share.bounds, share.group)
-    if own_norm is not None:
-        x = normalise(x, own_norm)
-    return x if own_norm is None and scale == 1 else ops.rescale(x, scale)
+        x = ops.embedding(rows, table, step.positions, embedding.position_table)
+    if shard is not None:
+        x = collectives.take_from_owners(x, ids, shard.bounds, shard.group)
+    if embedding.norm is not None:
+        return ops.rescale(normalise(x, embedding.norm), embedding.scale)  # which also gives float32 again
+    return x if embedding.scale == 1 else ops.rescale(x, embedding.scale)
 
 
 def _angles(rope: Rope, step: Step) -> Tensor:
@@ -59,5 +62,6 @@ def _angles(rope: Rope, step: Step) -> Tensor:
         )
     if step.media is None or step.media.coordinates is None:
         return ops.rope_angles(positions, rope.inv_freq, rope.scale)
-    by_axis = torch.stack([ops.rope_angles(each, rope.inv_freq, rope.scale) for each in step.media.coordinates])
+    # Multimodal RoPE: each pair takes its angle from one axis, of time, row and column.
+    by_axis = torch.stack([ops.rope_angles(axis, rope.inv_freq, rope.scale) for axis in step.media.coordinates])
     return by_axis.gather(0, positions.new_tensor(rope.axes).expand_as(by_axis[:1]))[0]

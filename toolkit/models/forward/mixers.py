@@ -1,4 +1,7 @@
-"""The first half of a layer, in which a token sees those before it: attention, or a recurrence."""
+"""The first half of a layer, in which a token sees earlier tokens: attention, or a recurrence.
+
+Ops get their arguments by position here, since a call with keywords takes the slow path through the registry.
+"""
 
 from torch import Tensor
 
@@ -11,41 +14,62 @@ from .projections import normalise, project
 
 def mix_tokens(
     x: Tensor,
-    a: Attention | LatentAttention | ShortConv | DeltaNet,
+    mixer: Attention | LatentAttention | ShortConv | DeltaNet,
     cache: LayerCache,
     step: Step,
     angles: Tensor | None,
 ) -> Tensor:
     """All but the output projection."""
-    if isinstance(a, Attention):
-        return attend(x, a, cache, step, angles)
-    if isinstance(a, LatentAttention):
+    if isinstance(mixer, Attention):
+        return _attend(x, mixer, cache, step, angles)
+    if isinstance(mixer, LatentAttention):
         assert angles is not None
-        return attend_to_latents(x, a, cache[0], step, angles)
-    assert step.state_slots is not None
-    x, rows, channels = project(x, a.into), (step.state_slots, step.query_starts), a.weight.shape[0]
-    if isinstance(a, ShortConv):
-        return ops.causal_conv(x, a.weight, cache[0], *rows, a.bias, True)
-    qkv = ops.causal_conv(x[:, :channels], a.weight, cache[0], *rows)
-    return ops.gated_delta(qkv, x[:, channels:], cache[1], step.state_slots, step.query_starts, *a.rule)
+        return _attend_to_latents(x, mixer, cache[0], step, angles)
+    slots, starts = step.state_slots, step.query_starts
+    assert slots is not None
+    x = project(x, mixer.into)
+    if isinstance(mixer, ShortConv):
+        is_gated = True
+        return ops.causal_conv(x, mixer.weight, cache[0], slots, starts, mixer.bias, is_gated)
+    conv_states, delta_states = cache
+    channels = mixer.weight.shape[0]
+    qkv = ops.causal_conv(x[:, :channels], mixer.weight, conv_states, slots, starts)
+    return ops.gated_delta(qkv, x[:, channels:], delta_states, slots, starts, *mixer.rule)
 
 
-def attend(x: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
-    qkv, (keys, values, *scales) = project(x, a.qkv), cache
-    if a.source is None:
-        q = _rotate_and_store(qkv, a, cache, step, angles)
-    else:
-        assert a.q_norm is not None and angles is not None
-        q = _by_head(qkv, keys.shape[2])
-        q = normalise(q.flatten(0, 1), a.q_norm).view(q.shape)
+def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
+    keys, values = cache[:2]
+    cache_scales = cache[2] if len(cache) > 2 else None  # only an 8-bit cache has them
+    head_dim = keys.shape[2]
+    qkv = project(x, attention.qkv)
+    if attention.source is None:
+        q = _rotate_and_store(qkv, attention, keys, values, cache_scales, step, angles)
+    else:  # an earlier layer has stored the keys and values, and qkv has only queries
+        assert attention.q_norm is not None and angles is not None
+        q = _by_head(qkv, head_dim)
+        q = normalise(q.flatten(0, 1), attention.q_norm).view(q.shape)
         q = ops.rope_join(q[..., :0], q, angles)
-    q = q[:, 0::2] if a.is_gated else q  # the gates have been turned as if they were queries, to no effect
-    ahead = step.media.ahead if step.media is not None and a.sees_ahead else None
-    batch = step.block_tables, step.query_starts, step.seq_lens
-    x = ops.paged_attention(q, keys, values, *batch, a.scale, a.window, a.cap, a.sinks, ahead, *scales)
-    if not a.is_gated:
+    if attention.is_gated:
+        q = q[:, 0::2]  # the gates have been rotated as if they were queries, to no effect
+    ahead = step.media.ahead if step.media is not None and attention.sees_ahead else None
+    x = ops.paged_attention(
+        q,
+        keys,
+        values,
+        step.block_tables,
+        step.query_starts,
+        step.seq_lens,
+        attention.scale,
+        attention.window,
+        attention.cap,
+        attention.sinks,
+        ahead,
+        cache_scales,
+    )
+    if not attention.is_gated:
         return x
-    return ops.apply_gate(x.view(q.shape), _by_head(qkv, q.shape[2])[:, 1 : 2 * q.shape[1] : 2], "sigmoid")
+    gates = _by_head(qkv, head_dim)[:, 1 : 2 * q.shape[1] : 2]
+    return ops.apply_gate(x.view(q.shape), gates, "sigmoid")
 
 
 def _by_head(x: Tensor, head_dim: int) -> Tensor:
@@ -53,27 +77,50 @@ def _by_head(x: Tensor, head_dim: int) -> Tensor:
     return heads
 
 
-def _rotate_and_store(qkv: Tensor, a: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
-    """Returns the queries."""
-    q_norm, eps, _, offset = a.q_norm or (None, 0.0, None, 0.0)
-    rotation = angles, False, q_norm, None if a.k_norm is None else a.k_norm.weight, eps, offset, a.alternating
-    keys, values, *scales = cache
-    if a.value_eps is not None:
-        qkv = ops.unit_heads(qkv, keys.shape[1], keys.shape[2], a.value_eps)
-    if not scales:
-        return ops.rope_cache_write(qkv, step.slot_mapping, keys, values, *rotation)
-    q, k, v = ops.rope_heads(qkv, keys.shape[1], keys.shape[2], *rotation)
-    ops.quantised_cache_write(k, v, step.slot_mapping, keys, values, scales[0])
+def _rotate_and_store(
+    qkv: Tensor,
+    attention: Attention,
+    keys: Tensor,
+    values: Tensor,
+    cache_scales: Tensor | None,
+    step: Step,
+    angles: Tensor | None,
+) -> Tensor:
+    """Apply the query and key norms and RoPE, write the keys and values into the cache, and return the queries."""
+    _, kv_heads, head_dim, _ = keys.shape
+    if attention.value_eps is not None:
+        qkv = ops.unit_heads(qkv, kv_heads, head_dim, attention.value_eps)
+    norm = attention.q_norm
+    q_weight, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    k_weight = None if attention.k_norm is None else attention.k_norm.weight
+    interleaved = False
+    options = angles, interleaved, q_weight, k_weight, eps, offset, attention.alternating
+    if cache_scales is None:
+        return ops.rope_cache_write(qkv, step.slot_mapping, keys, values, *options)
+    q, k, v = ops.rope_heads(qkv, kv_heads, head_dim, *options)
+    ops.quantised_cache_write(k, v, step.slot_mapping, keys, values, cache_scales)
     return q
 
 
-def attend_to_latents(x: Tensor, a: LatentAttention, cache: Tensor, step: Step, angles: Tensor) -> Tensor:
-    heads, rank, plain = a.into_latent.matrix.shape
-    q = project(x if a.q_down is None else normalise(project(x, a.q_down[0]), a.q_down[1]), a.q)
-    q, kv = q.unflatten(1, (heads, q.shape[1] // heads)), project(x, a.kv)
-    entries = ops.rope_join(normalise(kv[:, :rank], a.kv_norm)[:, None], kv[:, None, rank:], angles, a.interleaved)
+def _attend_to_latents(x: Tensor, attention: LatentAttention, cache: Tensor, step: Step, angles: Tensor) -> Tensor:
+    heads, rank, plain_dims = attention.into_latent.matrix.shape
+    q = x
+    if attention.q_down is not None:
+        down, norm = attention.q_down
+        q = normalise(project(x, down), norm)
+    q = project(q, attention.q)
+    q = q.unflatten(1, (heads, q.shape[1] // heads))
+
+    kv = project(x, attention.kv)
+    latent, rotary_key = normalise(kv[:, :rank], attention.kv_norm), kv[:, rank:]
+    entries = ops.rope_join(latent[:, None], rotary_key[:, None], angles, attention.interleaved)
     ops.latent_cache_write(entries[:, 0], step.slot_mapping, cache)
-    q = ops.rope_join(ops.routed_linear(q[..., :plain], (a.into_latent,)), q[..., plain:], angles, a.interleaved)
+
+    latent_q = ops.routed_linear(q[..., :plain_dims], (attention.into_latent,))
+    q = ops.rope_join(latent_q, q[..., plain_dims:], angles, attention.interleaved)
+    # The cache serves as one KV head, whose key is a whole entry and whose value is the entry's latent.
     keys, values = cache[:, None].mT, cache[:, None, :, :rank]
-    x = ops.paged_attention(q, keys, values, step.block_tables, step.query_starts, step.seq_lens, a.scale, a.window)
-    return ops.routed_linear(x.unflatten(1, (heads, rank)), (a.out_of_latent,)).flatten(1)
+    x = ops.paged_attention(
+        q, keys, values, step.block_tables, step.query_starts, step.seq_lens, attention.scale, attention.window
+    )
+    return ops.routed_linear(x.unflatten(1, (heads, rank)), (attention.out_of_latent,)).flatten(1)

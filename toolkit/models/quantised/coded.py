@@ -1,8 +1,8 @@
-"""Matrices that come quantised. Their codes and scales go into our layouts as they are, a few rows at a time."""
+"""Matrices that a checkpoint holds quantised. Their codes and scales go into `Quantised` as they are, without loss."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.tiling import tile_codes
 
 _CHUNK = 2**21  # weights at a time, which stay in the CPU's caches
-_TILED = "codes", "scales", "steps"
 
 
 class Codes(NamedTuple):
@@ -31,10 +30,11 @@ class Codes(NamedTuple):
     in_pairs: bool = False
 
     def in_order(self, order: Tensor) -> "Codes":
+        """With its columns taken as being in that order, which only the affine form can hold."""
         if self.span:
             return self._replace(order=order)
-        lows = self.scales * (2 ** (self.bits - 1) - MIDDLES[self.bits])
-        return self._replace(scales=torch.stack([self.scales, lows], -1), span=1, order=order)
+        offsets = self.scales * (2 ** (self.bits - 1) - MIDDLES[self.bits])
+        return self._replace(scales=torch.stack([self.scales, offsets], -1), span=1, order=order)
 
 
 class CodedMatrix:
@@ -45,14 +45,16 @@ class CodedMatrix:
     dtype = torch.float32
 
     def rows(self, start: int, stop: int) -> Codes:
-        """All of its rows have one form. Raises ValueError for what is stored wrongly."""
+        """All of a matrix's rows have one form. Raises ValueError for what is stored wrongly."""
         raise NotImplementedError
 
     def __getitem__(self, box: tuple[slice, ...]) -> Tensor:
-        weight = tiled(Rows(self, *box[0].indices(self.shape[0])[:2]))
+        start, stop, _ = box[0].indices(self.shape[0])
+        weight = tiled(Rows(self, start, stop))
         values = matrices_of(weight)[0, :, : self.shape[1]]
-        order = getattr(weight, "order", None)
-        return (values if order is None else values[:, order.argsort()])[(slice(None), *box[1:])]
+        if weight.order is not None:
+            values = values[:, weight.order.argsort()]
+        return values[(slice(None), *box[1:])]
 
 
 class Rows(NamedTuple):
@@ -65,41 +67,56 @@ class Rows(NamedTuple):
         """The rows that a view of the matrix covers, or None unless it is a run of whole rows."""
         if view.ndim < 2 or view.shape[-2:].numel() != view.numel() or not view.numel():
             return None
-        start, is_whole = int(view.storage_offset()) // matrix.shape[1], view.shape[-1] == matrix.shape[1]
-        return cls(matrix, start, start + view.shape[-2]) if is_whole and view.is_contiguous() else None
+        inputs = matrix.shape[1]
+        if view.shape[-1] != inputs or not view.is_contiguous():
+            return None
+        start = int(view.storage_offset()) // inputs
+        return cls(matrix, start, start + view.shape[-2])
 
 
 def tiled(rows: Rows, device: torch.device | None = None) -> Quantised:
-    (matrix, start, stop), whole = rows, dict[str, Tensor]()
-    step, groups = max(_CHUNK // matrix.shape[1] // TILE, 1) * TILE, ceil_div(matrix.shape[1], GROUP)
+    """The rows as a `Quantised`. They are read a chunk at a time, so that no second whole copy is ever held."""
+    matrix, start, stop = rows
+    chunk_tiles = max(_CHUNK // matrix.shape[1] // TILE, 1)
+    groups = ceil_div(matrix.shape[1], GROUP)
+    whole: dict[str, Tensor] = {}  # codes, scales and perhaps steps
 
-    def place(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
+    def destination(name: str, first_row: int, tile_shape: Sequence[int], like: Tensor) -> Tensor:
+        """Where a chunk goes. The first chunk shows the shapes and dtypes, so the tensors are made then."""
         if name not in whole:
-            whole[name] = mmap_empty((ceil_div(stop - start, TILE), *shape), like.dtype, like.device, is_filled=True)
-        return whole[name][(first - start) // TILE :][: step // TILE]
+            shape = ceil_div(stop - start, TILE), *tile_shape
+            whole[name] = mmap_empty(shape, like.dtype, like.device, is_filled=True)
+        first_tile = (first_row - start) // TILE
+        return whole[name][first_tile : first_tile + chunk_tiles]
 
-    for first in range(start, stop, step):
-        c = matrix.rows(first, min(first + step, stop))
-        spare = groups * GROUP // (1 + c.in_pairs) - c.codes.shape[1]
-        codes = functional.pad(c.codes, (0, spare)) if spare else c.codes
-        arguments = codes.contiguous(), place("codes", (groups, c.bits, 64), codes), c.in_pairs
-        if tile_codes.kernels[0].run(*arguments) is NotImplemented:  # whatever the mode
-            tile_codes.definition(*arguments)
-        for name, part in (("scales", c.scales), ("steps", c.steps)):
+    for first in range(start, stop, chunk_tiles * TILE):
+        chunk = matrix.rows(first, min(first + chunk_tiles * TILE, stop))
+        padding = groups * GROUP // (2 if chunk.in_pairs else 1) - chunk.codes.shape[1]
+        codes = (functional.pad(chunk.codes, (0, padding)) if padding else chunk.codes).contiguous()
+        tiles = destination("codes", first, (groups, chunk.bits, 64), like=codes)
+        if tile_codes.kernels[0].run(codes, tiles, chunk.in_pairs) is NotImplemented:  # the kernel, whatever the mode
+            tile_codes.definition(codes, tiles, chunk.in_pairs)
+        for name, part in (("scales", chunk.scales), ("steps", chunk.steps)):
             if part is not None:
-                place(name, (*part.shape[1:], TILE), part).copy_(_across(part))
+                destination(name, first, (*part.shape[1:], TILE), like=part).copy_(_outputs_last(part))
     if not all(map(math.isfinite, whole["scales"].aminmax())):
         raise ValueError(f"a scale of {matrix.name} is inf or nan")
     release_heap()
-    tensors: Any = {name: tensor.to(device) for name, tensor in whole.items()}
-    order = None if c.order is None else c.order.to(device)
-    return Quantised(**tensors, outputs=stop - start, span=c.span, order=order)
+    return Quantised(
+        codes=whole["codes"].to(device),
+        scales=whole["scales"].to(device),
+        outputs=stop - start,
+        steps=whole["steps"].to(device) if "steps" in whole else None,
+        span=chunk.span,
+        order=None if chunk.order is None else chunk.order.to(device),
+    )
 
 
-def _across(part: Tensor) -> Tensor:
-    """With the outputs of each tile in the last dim."""
-    padding = (0, 0) * (part.ndim - 1) + (0, -len(part) % TILE)
-    tiles: Tensor = (functional.pad(part, padding) if padding[-1] else part).unflatten(0, (-1, TILE))
+def _outputs_last(part: Tensor) -> Tensor:
+    """From [rows, ...] to [tiles, ..., 16], padded to whole tiles."""
+    if missing_rows := -len(part) % TILE:
+        part = functional.pad(part, (0, 0) * (part.ndim - 1) + (0, missing_rows))
+    tiles: Tensor = part.unflatten(0, (-1, TILE))
     return tiles.movedim(1, -1)
 
 
@@ -117,54 +134,69 @@ def with_coded(
         found = find(dense.matrix)
         return Dense(fill(dense.matrix), bias) if found is None else tile(found[0][0])._replace(bias=bias)
 
-    def stacks(dense: Weights, parts: int) -> tuple[Weights, int]:
-        found = [find(each.matrix) if isinstance(each, Dense) and each.bias is None else None for each in dense]
+    def expert_stacks(weights: Weights, parts: int) -> tuple[Weights, int]:
+        """The new weights and their number of parts. One view may hold several parts, as a fused gate and up does."""
+        found = [find(each.matrix) if isinstance(each, Dense) and each.bias is None else None for each in weights]
         if not all(found):
-            return convert(dense), parts
-        lists = [part for each in found for part in each or ()]
-        return _stacked([list(map(tile, experts)) for experts in lists]), parts * len(lists) // len(dense)
+            return convert(weights), parts
+        by_part = [experts for each in found for experts in each or ()]
+        return _stacked([list(map(tile, experts)) for experts in by_part]), parts * len(by_part) // len(weights)
+
+    def embedding_table(embedding: Embedding) -> Quantised | None:
+        """None unless `quantised_embedding` can take it."""
+        if embedding.position_table is not None or not (found := find(cast(Tensor, embedding.table))):
+            return None
+        table = tile(found[0][0])
+        return table if table.order is None else None
 
     def convert(part: Any) -> Any:
         if isinstance(part, Linear):
             return Linear(tuple(map(weight, part.weights)), convert(part.adapters))
         if isinstance(part, Mixture):
-            (up, parts), (down, _) = stacks(part.up, part.parts), stacks(part.down, 1)
-            return by_fields(part._replace(up=(), down=()))._replace(up=up, down=down, parts=parts)
-        found = isinstance(part, Embedding) and part.position_table is None and find(part[0])  # type: ignore[arg-type]
-        if found and getattr(table := tile(found[0][0]), "order", None) is None:
-            return by_fields(part._replace(table=None))._replace(table=table)
-        return by_fields(part) if isinstance(part, tuple) else fill(part) if isinstance(part, Tensor) else part
+            up, parts = expert_stacks(part.up, part.parts)
+            down, _ = expert_stacks(part.down, 1)
+            return convert_fields(part._replace(up=(), down=()))._replace(up=up, down=down, parts=parts)
+        if isinstance(part, Embedding) and (table := embedding_table(part)) is not None:
+            return convert_fields(part._replace(table=None))._replace(table=table)  # type: ignore[arg-type]
+        if isinstance(part, tuple):
+            return convert_fields(part)
+        return fill(part) if isinstance(part, Tensor) else part
 
-    def by_fields(part: tuple[Any, ...]) -> Any:
-        return getattr(part, "_make", tuple)(map(convert, part))
+    def convert_fields(part: tuple[Any, ...]) -> Any:
+        make = getattr(part, "_make", tuple)  # a named tuple keeps its class
+        return make(map(convert, part))
 
     converted: Decoder = convert(decoder)
     return converted
 
 
-def _stacked(lists: Sequence[Sequence[Any]]) -> Weights:
-    """One stack for each list if all can be; otherwise each expert stays a stack of its own."""
+def _stacked(by_part: Sequence[Sequence[Quantised]]) -> Weights:
+    """One stack for each part's experts, if every part allows it. Otherwise each expert stays a stack of its own."""
+    if all(map(_can_stack, by_part)):
+        return tuple(map(_stack, by_part))
+    return tuple(expert for experts in by_part for expert in experts)
 
-    def form(w: Any) -> object:
-        own = [(tensor.shape, tensor.dtype) for name in _TILED if (tensor := getattr(w, name, None)) is not None]
-        return id(w) if getattr(w, "order", None) is not None else (getattr(w, "span", 0), *own)
 
-    if any(len(set(map(form, experts))) > 1 for experts in lists):
-        return tuple(expert for experts in lists for expert in experts)
-    return tuple(
-        first._replace(
-            **{
-                n: torch.cat([getattr(w, n) for w in (first, *rest)])
-                for n in _TILED
-                if getattr(first, n, None) is not None
-            }
-        )
-        if rest
-        else first
-        for first, *rest in lists
+def _can_stack(experts: Sequence[Quantised]) -> bool:
+    """A stack has one form, and one order for all of its matrices."""
+
+    def form(w: Quantised) -> object:
+        return w.span, *((tensor.shape, tensor.dtype) for tensor in (w.codes, w.scales, w.steps) if tensor is not None)
+
+    return len(experts) == 1 or (all(w.order is None for w in experts) and len(set(map(form, experts))) == 1)
+
+
+def _stack(experts: Sequence[Quantised]) -> Quantised:
+    if len(experts) == 1:
+        return experts[0]
+    steps = [w.steps for w in experts if w.steps is not None]
+    return experts[0]._replace(
+        codes=torch.cat([w.codes for w in experts]),
+        scales=torch.cat([w.scales for w in experts]),
+        steps=torch.cat(steps) if steps else None,
     )
 
 
-def is_coded(part: Any) -> bool:
+def has_quantised_weights(part: Any) -> bool:
     """Whether any weight in a part of a decoder is quantised."""
-    return isinstance(part, Quantised) or (isinstance(part, tuple) and any(map(is_coded, part)))
+    return isinstance(part, Quantised) or (isinstance(part, tuple) and any(map(has_quantised_weights, part)))

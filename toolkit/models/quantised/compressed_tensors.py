@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.checksum import checksums
 from graphswitch.models.parts import Decoder
+from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.shapes import FLOATS
 
 from .coded import Rows, tiled, with_coded
@@ -21,7 +22,7 @@ _WRAPPERS = "ct_decompress_hook", "quantized_forward"
 
 
 def checked_schemes(groups: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """What each of a config's groups says of its weights. Raises ValueError for one that we lack."""
+    """The weights' scheme in each of a config's groups. Raises ValueError for one that is not supported."""
     schemes = []
     for group in groups:
         weights = group.get("weights") or {}
@@ -40,35 +41,43 @@ class CompressedMatrix(GroupedMatrix):
     """`parts` are its tensors, by the names in PARTS. Their shapes say which of the schemes is its own."""
 
     def __init__(self, name: str, parts: Mapping[str, Any], schemes: Sequence[Mapping[str, Any]]) -> None:
-        self.name, self.parts, self._is_packed = name, parts, "weight_packed" in parts
+        self.name, self.parts = name, parts
+        self._is_packed = "weight_packed" in parts  # into int32 words; otherwise the codes are int8
         self.stored = parts.get("weight_packed", parts.get("weight"))
         if self._is_packed:
             self.expect("weight_shape", parts.get("weight_shape"), (2,), torch.int64, torch.int32)
         self.shape = tuple(parts["weight_shape"][:].tolist() if self._is_packed else self.stored.shape)
         if len(self.shape) != 2 or min(self.shape) < 1:
             raise ValueError(f"{name} is quantised, but is no matrix")
-        self.group_of, errors = parts.get("weight_g_idx"), []
+        self.group_of = parts.get("weight_g_idx")
+        errors = []
         for scheme in schemes:
             try:
-                self._take(scheme)
+                self._apply_scheme(scheme)
                 return
             except ValueError as error:
                 errors.append(error)
         raise errors[0] if errors else ValueError(f"{name} is quantised, but the config has no scheme")
 
-    def _take(self, scheme: Mapping[str, Any]) -> None:
-        (outputs, inputs), parts = self.shape, self.parts
-        self.bits, group = scheme.get("num_bits", 8) if self._is_packed else 8, scheme.get("group_size") or -1
-        self.group = group if group > 0 else inputs
-        stored = (outputs, -(-inputs * self.bits // 32)) if self._is_packed else self.shape
-        self.expect("codes", self.stored, stored, torch.int32 if self._is_packed else torch.int8)
-        each = (1,) if scheme.get("strategy") == "tensor" else (outputs, self.groups)
-        self.expect("weight_scale", parts.get("weight_scale"), each, *FLOATS)
-        self._zeros = None if scheme.get("symmetric", True) else parts.get("weight_zero_point")
+    def _apply_scheme(self, scheme: Mapping[str, Any]) -> None:
+        """Raises ValueError if the tensors do not fit it."""
+        outputs, inputs = self.shape
+        parts, is_symmetric = self.parts, scheme.get("symmetric", True)
+        self.bits = scheme.get("num_bits", 8) if self._is_packed else 8
+        group_size = scheme.get("group_size") or -1
+        self.group = group_size if group_size > 0 else inputs
+        if self._is_packed:
+            self.expect("codes", self.stored, (outputs, ceil_div(inputs * self.bits, 32)), torch.int32)
+        else:
+            self.expect("codes", self.stored, self.shape, torch.int8)
+        scale_shape = (1,) if scheme.get("strategy") == "tensor" else (outputs, self.groups)
+        self.expect("weight_scale", parts.get("weight_scale"), scale_shape, *FLOATS)
+        self._zeros = None if is_symmetric else parts.get("weight_zero_point")
         if self._zeros is not None and self._zeros.dtype == torch.int32:
-            self.expect("weight_zero_point", self._zeros, (-(-outputs * self.bits // 32), self.groups), torch.int32)
-        elif not scheme.get("symmetric", True):
-            self.expect("weight_zero_point", self._zeros, each, torch.int8)
+            packed_shape = ceil_div(outputs * self.bits, 32), self.groups
+            self.expect("weight_zero_point", self._zeros, packed_shape, torch.int32)
+        elif not is_symmetric:
+            self.expect("weight_zero_point", self._zeros, scale_shape, torch.int8)
         elif "weight_zero_point" in parts and parts["weight_zero_point"][:].any():
             raise ValueError(f"{self.name} has zero points, but the config says that it is symmetric")
         if self.group_of is not None:
@@ -99,7 +108,7 @@ _stand_ins: WeakKeyDictionary[UntypedStorage, CompressedMatrix] = WeakKeyDiction
 
 
 def holds_codes(model: nn.Module) -> bool:
-    """Whether transformers has loaded it from this format, and has not widened its weights yet."""
+    """Whether transformers has loaded the model from this format, and has not decompressed its weights yet."""
     return "ct_decompress_hook" in vars(model)
 
 
@@ -108,7 +117,7 @@ def is_compressed(module: nn.Module) -> bool:
 
 
 def is_its_wrapper(function: Any) -> bool:
-    """The hook that widens the weights at a model's first call, or the forward that only quantises activations."""
+    """The hook that decompresses the weights at the first call, or the forward that only quantises activations."""
     code = getattr(function, "__code__", None)
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return home.startswith("compressed_tensors.") and code is not None and code.co_name in _WRAPPERS
@@ -131,18 +140,22 @@ def with_compressed(decoder: Decoder) -> Decoder:
 
     def find(view: Tensor) -> list[list[Rows]] | None:
         matrix = _stand_ins.get(view.untyped_storage()) if view.is_meta else None
-        return None if matrix is None or not (rows := Rows.of(view, matrix)) else [[rows]]
+        rows = None if matrix is None else Rows.of(view, matrix)
+        return None if rows is None else [[rows]]
+
+    def tile(rows: Rows) -> Any:
+        return _cached(rows.matrix, (rows.start, rows.stop), lambda: tiled(rows))
 
     def fill(view: Tensor) -> Tensor:
         if not view.is_meta or (matrix := _stand_ins.get(view.untyped_storage())) is None:
             return view
-        whole: Tensor = _kept(matrix, view.dtype, lambda: matrix[(slice(None),)].to(view.dtype).contiguous())
+        whole: Tensor = _cached(matrix, view.dtype, lambda: matrix[(slice(None),)].to(view.dtype).contiguous())
         return whole.as_strided(view.shape, view.stride(), view.storage_offset())
 
     with outside_inference_mode(), torch.no_grad():
-        return with_coded(decoder, find, lambda rows: _kept(rows.matrix, rows[1:], lambda: tiled(rows)), fill)
+        return with_coded(decoder, find, tile, fill)
 
 
-def _kept(matrix: Any, form: Hashable, make: Callable[[], Any]) -> Any:
+def _cached(matrix: Any, form: Hashable, make: Callable[[], Any]) -> Any:
     sums = checksums([part for name, part in matrix.parts.items() if name != "weight_shape"])
     return cached_copy(matrix.stored, form, sums, make)

@@ -22,9 +22,13 @@ def packed(decoder: Decoder) -> Decoder:
     return decoder._replace(layers=layers, head=head)
 
 
-def _packed(sums: dict[Hashable, int], linear: Linear) -> Linear:
+def _packed(checksums: dict[Hashable, int], linear: Linear) -> Linear:
     if not all(type(weight) is Dense for weight in linear.weights):
         return linear
-    copies = [cached_copy(w.matrix, Packed, sums[placement(w.matrix)], partial(pack, w.matrix)) for w in linear.weights]
-    weights = tuple(Packed(w.matrix, w.bias, *copy) for w, copy in zip(linear.weights, copies, strict=True) if copy)
-    return linear._replace(weights=weights) if len(weights) == len(copies) else linear
+    weights = []
+    for matrix, bias in linear.weights:
+        copy = cached_copy(matrix, Packed, checksums[placement(matrix)], partial(pack, matrix))
+        if copy is None:
+            return linear
+        weights.append(Packed(matrix, bias, *copy))
+    return linear._replace(weights=tuple(weights))

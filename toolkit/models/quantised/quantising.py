@@ -17,7 +17,7 @@ from graphswitch.ops import Dense, Quantised, quantise
 from graphswitch.ops.runtime.scope import Quantisation, Scope
 from graphswitch.ops.runtime.trees import mapped
 
-from .coded import is_coded
+from .coded import has_quantised_weights
 from .copies import cached_copy
 from .lossless import packed
 
@@ -35,16 +35,18 @@ def rounding_of(kind: str | None) -> str | None:
 
 
 def refuse_in_verify(scope: Scope | None) -> None:
-    """Call it where a model is about to run quantised. Its loss would look like a fault."""
+    """Call this where a model is about to run quantised. To `gs.verify`, the loss would look like a fault."""
     if scope is not None and scope.observer is not None:
         raise ValueError("gs.verify cannot judge a quantised model; `graphswitch verify --ops` checks its kernels")
 
 
 def with_cache(decoder: Decoder, kind: str | None) -> Decoder:
-    if kind is not None and (decoder.cache.latent or decoder.foreign is not None):
-        what = "a latent cache" if decoder.cache.latent else "a model that runs its own code"
+    if kind is None:
+        return decoder
+    if decoder.cache.latent or decoder.foreign is not None:
+        what = "a latent cache" if decoder.cache.latent else "a model that runs its per_layer code"
         raise Unsupported(f"quantize_cache cannot be applied to {what}; leave it out")
-    return decoder if kind is None else decoder._replace(cache=decoder.cache._replace(is_quantised=True))
+    return decoder._replace(cache=decoder.cache._replace(is_quantised=True))
 
 
 def quantised(decoder: Decoder, kind: str | None) -> Decoder:
@@ -53,14 +55,14 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
         return decoder
     if kind == PACKED:
         return packed(decoder)
-    if is_coded(decoder):
+    if has_quantised_weights(decoder):
         raise Unsupported(
             "its weights are quantised already, and would only lose by a second rounding; leave out quantize"
         )
-    copy = partial(_copy, matrix_checksums(decoder))
+    copy = partial(_quantised_copy, matrix_checksums(decoder))
 
     def convert(parts: Any, bits: int) -> Any:
-        def rounded(part: Linear | Mixture) -> Linear | Mixture:
+        def quantise_part(part: Linear | Mixture) -> Linear | Mixture:
             if isinstance(part, Linear):
                 return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
             if isinstance(part.up[0], Mxfp4):
@@ -68,7 +70,7 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
             up, down = (tuple(copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
             return part._replace(up=up, down=down, shared=convert(part.shared, bits))
 
-        return mapped(parts, (Linear, Mixture), rounded)
+        return mapped(parts, (Linear, Mixture), quantise_part)
 
     def table(embedding: Embedding) -> Embedding:
         if embedding.position_table is not None or not isinstance(embedding.table, Tensor):
@@ -76,19 +78,22 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
         return embedding._replace(table=copy(Dense(embedding.table), 8))
 
     with outside_inference_mode():
-        if (own := decoder.per_layer) is not None:
-            own = own._replace(embedding=table(own.embedding), projection=convert(own.projection, 8))
+        per_layer = decoder.per_layer
+        if per_layer is not None:
+            per_layer = per_layer._replace(
+                embedding=table(per_layer.embedding), projection=convert(per_layer.projection, 8)
+            )
         layers, head = convert(decoder.layers, BITS[kind]), convert(decoder.head, 8)
-        return decoder._replace(embedding=table(decoder.embedding), layers=layers, head=head, per_layer=own)
+        return decoder._replace(embedding=table(decoder.embedding), layers=layers, head=head, per_layer=per_layer)
 
 
 def current_copy(matrix: Tensor, bits: int) -> Quantised:
-    """Of one matrix or stack, as its bytes are now."""
+    """The quantised copy of one matrix or stack, as its bytes are now."""
     with outside_inference_mode(), torch.no_grad():
-        return _copy(matrix_checksums(matrix), Dense(matrix), bits)
+        return _quantised_copy(matrix_checksums(matrix), Dense(matrix), bits)
 
 
-def _copy(sums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:
+def _quantised_copy(checksums: dict[Hashable, int], weight: Dense, bits: int) -> Quantised:
     matrix, bias = weight
-    copy = cached_copy(matrix, bits, sums[placement(matrix)], partial(quantise, Dense(matrix), bits))
+    copy = cached_copy(matrix, bits, checksums[placement(matrix)], partial(quantise, Dense(matrix), bits))
     return copy._replace(bias=None if bias is None else bias.flatten())

@@ -17,7 +17,7 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
     stored = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
     if bits == 8:
         return stored
-    pairs = stored.to(torch.int16)
+    pairs = stored.to(torch.int16)  # each byte's two codes are spread over two bytes
     return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
@@ -38,7 +38,7 @@ class GroupedMatrix(CodedMatrix):
         return None
 
     def codes(self, start: int, stop: int) -> Tensor:
-        """uint8 [rows, inputs], if it has no `words`."""
+        """uint8 [rows, inputs], for a format that has no `words`."""
         raise NotImplementedError
 
     def scales(self) -> Tensor:
@@ -65,12 +65,14 @@ class GroupedMatrix(CodedMatrix):
     def rows(self, start: int, stop: int) -> Codes:
         form, words = self._form, self.words(start, stop)
         if stop == self.shape[0]:
-            del self._form  # its scales are in their new place now
+            del self._form  # after the last rows, the scales are in their new place and this copy can go
         in_pairs = words is not None and self.bits == 4 and form.order is None
         if words is None:
             codes = self.codes(start, stop)
+        elif in_pairs:
+            codes = unpacked(words, bits=8)  # the bytes as they are, each with two codes
         else:
-            codes = unpacked(words, 8) if in_pairs else unpacked(words, self.bits)[:, : self.shape[1]]
+            codes = unpacked(words, self.bits)[:, : self.shape[1]]
         return form._replace(
             codes=codes if form.order is None else codes[:, form.order],
             in_pairs=in_pairs,
@@ -80,29 +82,35 @@ class GroupedMatrix(CodedMatrix):
 
     @cached_property
     def _form(self) -> Codes:
-        """The whole matrix's scales and order, in the smallest of our layouts that holds them exactly."""
-        scales, zeros, order, middle = self.scales(), self.zero_points(), self._order(), 2 ** (self.bits - 1)
-        groups, span = ceil_div(self.shape[1], GROUP), ceil_div(min(self.group, self.shape[1]), GROUP)
-        codes = torch.empty(0)
-        if order is None and (zeros is None or (zeros == middle).all()) and _is_half(scales):
+        """The whole matrix's scales and order, in the smallest form of `Quantised` that holds them exactly."""
+        scales, zeros, order = self.scales(), self.zero_points(), self._order()
+        middle = 2 ** (self.bits - 1)
+        groups = ceil_div(self.shape[1], GROUP)
+        span = ceil_div(min(self.group, self.shape[1]), GROUP)  # our groups in one of the checkpoint's
+        no_codes = torch.empty(0)
+        is_symmetric = zeros is None or bool((zeros == middle).all())
+        if order is None and is_symmetric and _is_exact_in_half(scales):
             by_group = scales.repeat_interleave(span, 1)[:, :groups] if span > 1 else scales
-            return Codes(codes, self.bits, by_group.half())
+            return Codes(no_codes, self.bits, by_group.half())
         zeros = torch.full_like(scales, middle, dtype=torch.int16) if zeros is None else zeros.short()
-        lows = zeros - MIDDLES[self.bits]
-        if span > 2 and scales.itemsize == 2:  # whose product with a zero point is exact in float32
-            return Codes(codes, self.bits, torch.stack([scales.float(), scales.float() * lows], -1), None, span, order)
-        steps = torch.stack([torch.ones_like(lows), lows], -1).to(torch.int8).repeat_interleave(span, 1)[:, :groups]
-        return Codes(codes, self.bits, torch.stack([scales, scales], -1), steps, span, order)
+        offsets = zeros - MIDDLES[self.bits]
+        if span > 2 and scales.itemsize == 2:  # a 16-bit scale times a zero point is exact in float32
+            factors = torch.stack([scales.float(), scales.float() * offsets], -1)
+            return Codes(no_codes, self.bits, factors, span=span, order=order)
+        steps = torch.stack([torch.ones_like(offsets), offsets], -1).to(torch.int8)
+        steps = steps.repeat_interleave(span, 1)[:, :groups]
+        return Codes(no_codes, self.bits, torch.stack([scales, scales], -1), steps=steps, span=span, order=order)
 
     def _order(self) -> Tensor | None:
+        """GPTQ's activation order: the inputs sorted by group, or None if they already are."""
         if self.group_of is None:
             return None
-        in_runs, order = self.group_of[:].long().sort(stable=True)
-        if not torch.equal(in_runs, torch.arange(len(order), device=order.device) // self.group):
+        sorted_groups, order = self.group_of[:].long().sort(stable=True)
+        if not torch.equal(sorted_groups, torch.arange(len(order), device=order.device) // self.group):
             raise ValueError(f"the g_idx of {self.name} does not make groups of {self.group}")
         return order if (order.diff() < 0).any() else None
 
 
-def _is_half(scales: Tensor) -> bool:
+def _is_exact_in_half(scales: Tensor) -> bool:
     wide = scales.float()
     return not (wide.half().float() - wide).count_nonzero()
