@@ -14,7 +14,8 @@ extern "C" __global__ void apply_penalties(View out, View logits, View history, 
   if (repetition != 1 || frequency != 0 || presence != 0)
     block_for(0, smaller(length, history.shape[1]), [&](i64 i) {
       if (i64 id = history.integer(row, i); is_in_slice(id))
-        i < prompt ? atomicOr(&counts_and_flags[id - slice.begin], kInPrompt) : atomicAdd(&counts_and_flags[id - slice.begin], 1u);
+        i < prompt ? atomicOr(&counts_and_flags[id - slice.begin], kInPrompt)
+                   : atomicAdd(&counts_and_flags[id - slice.begin], 1u);
     });
   block_for(0, banned.shape[1], [&](i64 i) {
     if (i64 id = banned.integer(row, i); is_in_slice(id) && length - prompt < until.integer(row, i))

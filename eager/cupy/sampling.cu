@@ -26,7 +26,7 @@ __device__ unsigned bisect(unsigned low, unsigned high, Passes passes) {
 // Each pass weighs the keys into a bin for each thread, and keeps one bin.
 template <class Weigh>
 __device__ unsigned threshold_keeping(const unsigned* keys, i64 count, unsigned low, unsigned high, u64 needed,
-                                 Weigh weigh) {
+                                      Weigh weigh) {
   __shared__ u64 bins[kSliceThreads];
   while (low < high) {
     unsigned step = (high - low) / blockDim.x + 1;
@@ -40,7 +40,7 @@ __device__ unsigned threshold_keeping(const unsigned* keys, i64 count, unsigned 
     __syncthreads();
     u64 local = bins[threadIdx.x];
     low += step * bisect(0, (high - low) / step,
-                          [&](unsigned bin) { return block_sum(above + (threadIdx.x >= bin ? local : 0)) >= needed; });
+                         [&](unsigned bin) { return block_sum(above + (threadIdx.x >= bin ? local : 0)) >= needed; });
     high = low + smaller(high - low, step - 1);
   }
   return low;
@@ -69,8 +69,9 @@ extern "C" __global__ void divide_logits(View out, View maxima, View stats, View
   Slice slice(logits.shape[1]);
   float temperature = temperatures.real(slice.row), divisor = temperature > 0 ? temperature : 1;
   unsigned best = key_of(-infinity());
-  block_for(slice.begin, slice.end,
-       [&](i64 i) { best = larger(best, key_of(out.real(slice.row, i) = logits.as_float(slice.row, i) / divisor)); });
+  block_for(slice.begin, slice.end, [&](i64 i) {
+    best = larger(best, key_of(out.real(slice.row, i) = logits.as_float(slice.row, i) / divisor));
+  });
   maxima.at<unsigned>(slice.row, blockIdx.y * blockDim.x + threadIdx.x) = best;
   if (blockIdx.y == 0 && threadIdx.x <= kMass) stats.integer(slice.row, threadIdx.x) = 0;
 }
@@ -130,7 +131,8 @@ extern "C" __global__ void truncate_scores(View scores, View candidates, View st
       total = block_sum(total);
     }
     u64 needed = u64(ceil(double(larger(filter.p, 0.0f)) * total));
-    threshold = threshold_keeping(keys, count, threshold, top, needed, [&](unsigned key) { return mass_of(key, best); });
+    threshold =
+        threshold_keeping(keys, count, threshold, top, needed, [&](unsigned key) { return mass_of(key, best); });
   }
   float gap = filter.min_probability > 0 ? logf(smaller(filter.min_probability, 1.0f)) : -infinity();
   block_for(slice.begin, slice.end, [&](i64 i) {
@@ -160,8 +162,9 @@ struct Draw {
   template <class Token>
   __device__ i64 argmax(i64 begin, i64 end, Token token) const {
     u64 local = 0;
-    block_for(begin, end,
-         [&](i64 i) { local = larger(local, u64(key_of(scores.as_float(row, token(i)))) << 32 | ~unsigned(token(i))); });
+    block_for(begin, end, [&](i64 i) {
+      local = larger(local, u64(key_of(scores.as_float(row, token(i)))) << 32 | ~unsigned(token(i)));
+    });
     return ~unsigned(block_max(local));
   }
 
@@ -194,13 +197,11 @@ extern "C" __global__ void sample_slices(View winners, View scores, View tempera
 
 // One block a row.
 extern "C" __global__ void sample_rows(View out, View winners, View scores, View temperatures, View seeds,
-                                        View positions) {
+                                       View positions) {
   i64 row = blockIdx.x, slices = winners.shape[1];
   Draw draw(scores, row, seeds.integer(row), positions.integer(row));
   i64 token = draw.argmax(0, slices, [&](i64 i) { return winners.integer(row, i, 0); });
   if (float best = scores.as_float(row, token); temperatures.real(row) > 0)
-    token = is_finite(best) ? draw.gumbel_max(
-                                  0, slices, [&](i64 i) { return winners.integer(row, i, 1); }, best)
-                            : -1;
+    token = is_finite(best) ? draw.gumbel_max(0, slices, [&](i64 i) { return winners.integer(row, i, 1); }, best) : -1;
   if (threadIdx.x == 0) out.integer(row) = token;
 }

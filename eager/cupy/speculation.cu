@@ -16,10 +16,15 @@ __device__ inline RankAndMass rank_and_mass(const View& logits, i64 place, i64 d
   block_for(0, logits.shape[1], [&](i64 i) {
     float score = logits.as_float(place, i), weight = expf((score - best) / temperature);
     u64 mass = weight > 0 ? u64(weight * 0x1p39f) : 0;
-    if (score > own || (score == own && i < draft)) ++rank, ahead += mass;
+    if (score > own || (score == own && i < draft)) {
+      ++rank;
+      ahead += mass;
+    }
     total += mass;
   });
-  rank = block_sum(rank), ahead = block_sum(ahead), total = block_sum(total);
+  rank = block_sum(rank);
+  ahead = block_sum(ahead);
+  total = block_sum(total);
   return {rank, double(ahead) / total};
 }
 
@@ -52,7 +57,8 @@ extern "C" __global__ void __launch_bounds__(512)
     i64 second = -1;  // the draft that is only second best, once the walk is in its window
     for (i64 i = 0; i < offered; ++i) {
       RankAndMass found = rank_and_mass(logits, start + i, drafts.integer(row, i), divisor);
-      bool is_candidate = found.rank == 0 || (found.rank < u64(max_candidates) && (found.mass < nucleus || nucleus >= 1));
+      bool is_candidate =
+          found.rank == 0 || (found.rank < u64(max_candidates) && (found.mass < nucleus || nucleus >= 1));
       if (second < 0 && is_candidate) ++accepted;
       else if (second < 0 && rule == kTopP && found.rank == 1) second = i;
       else if (second < 0 || found.rank != 0) break;
@@ -74,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(512)
           next_reasoning(status, state, row, reasoning_ids.integer(row, 0), reasoning_ids.integer(row, 1));
     }
     __syncthreads();
-    ++count, is_active = takes && state.is_live(row);
+    ++count;
+    is_active = takes && state.is_live(row);
   }
   if (threadIdx.x == 0) counts.integer(row) = count;
   block_for(count, tokens.shape[1], [&](i64 i) { tokens.integer(row, i) = -1; });

@@ -29,19 +29,22 @@ struct State {
       });
     }
     // These are also the barrier between every thread's reading of the state and the first thread's writing of it.
-    is_end = __syncthreads_count(is_end), is_stop = __syncthreads_count(is_stop);
+    is_end = __syncthreads_count(is_end);
+    is_stop = __syncthreads_count(is_stop);
     if (threadIdx.x > 0) return emits;
 
     Finish flag = kRunning;
     if (emits) {
       if (has_space) history.integer(row, length++) = token;
-      flag = token < 0                                                    ? kNoValidToken
-             : is_end                                                     ? kEndToken
-             : is_stop                                                    ? kStopSequence
+      flag = token < 0                                                     ? kNoValidToken
+             : is_end                                                      ? kEndToken
+             : is_stop                                                     ? kStopSequence
              : is_last || !has_space || length >= max_lengths.integer(row) ? kLength
-                                                                          : kRunning;
+                                                                           : kRunning;
     }
-    lengths.integer(row) = length, computed.integer(row) = now_computed, finish.integer(row) = flag;
+    lengths.integer(row) = length;
+    computed.integer(row) = now_computed;
+    finish.integer(row) = flag;
     query_lens.integer(row) = flag == kRunning ? length - now_computed : 0;
     return emits;
   }

@@ -77,7 +77,8 @@ KERNEL(clamped_swiglu) {
       load_row(y, row_of(x, token), 2 * width);
       for (int64_t i = 0; i < width; i += kLanes) {
         auto [gate, up] = unzip(load(y + 2 * i), load(y + 2 * i + kLanes));
-        gate = gate > limit ? splat(limit) : gate, up = up > limit ? splat(limit) : larger(splat(-limit), up);
+        gate = gate > limit ? splat(limit) : gate;
+        up = up > limit ? splat(limit) : larger(splat(-limit), up);
         store(y + i, gate * sigmoid(gate * alpha) * (up + 1.0f));
       }
       store_row(row_of(out, token), y, width);

@@ -1,4 +1,4 @@
-#include "product.h"
+#include "matmul.h"
 
 namespace gs {
 namespace {
@@ -12,9 +12,11 @@ KERNEL(add_low_rank) {
     int64_t column = call.integer(), rank = down.shape[0], outputs = up.shape[0];
     accept(column >= 0 && column <= y.shape[1] - outputs);
     char* memory = reinterpret_cast<char*>(call.buffer(tokens * rank));
-    Tensor narrow{memory, Dtype::f32, 3, {tokens, 1, rank}, {4 * rank, 0, 4}};
-    launch_product(call, {x.with_middle(), narrow, {{down, {}, rank}}, 1});
-    launch_product(call, {narrow, y.columns(column, outputs).with_middle(), {{up, {}, outputs}}, 1, {}, scale});
+    Tensor low_rank{memory, Dtype::f32, 3, {tokens, 1, rank}, {4 * rank, 0, 4}};
+    launch_matmul(call, {.x = x.unsqueezed(), .out = low_rank, .weights = {{down, {}, rank}}, .parts = 1});
+    Tensor columns = y.columns(column, outputs).unsqueezed();
+    launch_matmul(
+        call, {.x = low_rank, .out = columns, .weights = {{up, {}, outputs}}, .parts = 1, .accumulate_scale = scale});
   });
 }
 

@@ -5,12 +5,12 @@
 #include <numbers>
 
 #include "activations.h"
-#include "runtime/call.h"
 #include "elements.h"
-#include "simd/exponential.h"
-#include "simd/lanes.h"
 #include "packing.h"
 #include "panel.h"
+#include "runtime/call.h"
+#include "simd/exponential.h"
+#include "simd/lanes.h"
 
 namespace gs {
 namespace {
@@ -23,7 +23,7 @@ constexpr int64_t kFewTokens = 8;         // up to this many, threads share out 
 // Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
 struct Tile {
   int64_t row, kv_head, token, tokens, position, first_span, end_span;
-  int64_t end;  // of the keys that any of them sees
+  int64_t end;  // of the keys that any of its tokens sees
 };
 
 // The part of a span that lies in one block.
@@ -33,21 +33,23 @@ struct Part {
 
 struct Plan {
   Tensor q, keys, values, scales, tables, starts, seq_lens, sinks, ahead, out;
-  float scale, cap;  // in bits; a cap of 0 is none
+  float scale, cap;  // times log2(e), for a softmax in base 2; a cap of 0 is none
   int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
-  bool is_staged;  // the keys do not lie [dim][slot], so each block's are first copied that way
-  bool widens;     // many queries share a float32 copy of each span
-  bool pairs;      // but queries and keys stay bf16, two dims in each float, for a CPU that multiplies those
-  int64_t stride;  // of a partial: the weighted values, then a vector that holds the maximum and the sum
+  bool is_staged;   // the keys do not lie [dim][slot], so each block's keys are first copied that way
+  bool widens;      // many queries share a float32 copy of each span
+  bool uses_pairs;  // queries and keys stay bf16, two dims in each float, for a CPU that multiplies such pairs
+  int64_t stride;   // of a partial: the weighted values, then a vector that holds the maximum and the sum
   Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
   Scratch<Tile> tiles;
   Scratch<Part> parts;
   float* shared;  // partials as [token][head][span], when threads share out spans
   int64_t max_spans;
 
-  int64_t oldest(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
-  int64_t newest(int64_t token, int64_t position) const { return ahead ? position + ahead.integer(token) : position; }
-  int64_t first_span(int64_t position) const { return oldest(position) / kSpan; }
+  int64_t first_seen(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
+  int64_t last_seen(int64_t token, int64_t position) const {
+    return ahead ? position + ahead.integer(token) : position;
+  }
+  int64_t first_span(int64_t position) const { return first_seen(position) / kSpan; }
   float& maximum(float* partial) const { return partial[stride - kLanes]; }
   float& sum(float* partial) const { return partial[stride - kLanes + 1]; }
   float* shared_partial(int64_t token, int64_t head, int64_t span) const {
@@ -57,17 +59,18 @@ struct Plan {
 
 void check(const Plan& p) {
   check_query_starts(p.starts, p.q.shape[0]);
-  int64_t room = p.tables.shape[1] * p.block_size;
+  int64_t capacity = p.tables.shape[1] * p.block_size;
   for (int64_t row = 0; row < p.tables.shape[0]; ++row) {
     int64_t queries = p.starts.integer(row + 1) - p.starts.integer(row);
-    int64_t blocks = ceil_div(checked("seq_lens", p.seq_lens.integer(row), queries, room + 1), p.block_size);
+    int64_t blocks = ceil_div(checked("seq_lens", p.seq_lens.integer(row), queries, capacity + 1), p.block_size);
     for (int64_t i = 0; i < blocks; ++i) checked("block_tables", p.tables.integer(row, i), 0, p.keys.shape[0]);
     for (int64_t end = p.starts.integer(row + 1), token = end - queries; p.ahead && token < end; ++token)
       checked("ahead", p.ahead.integer(token), 0, end - token);
   }
 }
 
-// In the order of the cache's memory. With `spans_apart`, each span makes tiles of its own. Returns their number.
+// Lists the tiles in the order of the cache's memory, and returns their number. With `spans_apart`, each span makes
+// tiles of its own.
 int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
   Tile* next = tiles;
   for (int64_t row = 0; row < p.tables.shape[0]; ++row) {
@@ -75,8 +78,15 @@ int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
     for (int64_t head = 0; head < (spans_apart ? 1 : p.keys.shape[1]); ++head)
       for (int64_t token = start; token < end; token += p.tile_tokens) {
         int64_t count = std::min(p.tile_tokens, end - token), position = token + shift, seen = position + count;
-        for (int64_t t = 0; p.ahead && t < count; ++t) seen = std::max(seen, p.newest(token + t, position + t) + 1);
-        Tile tile{row, head, token, count, position, p.first_span(position), ceil_div(seen, kSpan), seen};
+        for (int64_t t = 0; p.ahead && t < count; ++t) seen = std::max(seen, p.last_seen(token + t, position + t) + 1);
+        Tile tile{.row = row,
+                  .kv_head = head,
+                  .token = token,
+                  .tokens = count,
+                  .position = position,
+                  .first_span = p.first_span(position),
+                  .end_span = ceil_div(seen, kSpan),
+                  .end = seen};
         if (!spans_apart) *next++ = tile;
         for (int64_t span = tile.first_span; spans_apart && span < tile.end_span; ++span)
           for (int64_t each = 0; each < p.keys.shape[1]; ++each)
@@ -94,33 +104,34 @@ INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
 }
 
 void load_head(const Plan& p, float* to, Strided head) {
-  p.pairs ? copy_row({reinterpret_cast<char*>(to), head.dtype, sizeof(BF16)}, head, p.head_dim)
-          : load_row(to, head, p.head_dim);
+  if (p.uses_pairs) copy_row({reinterpret_cast<char*>(to), head.dtype, sizeof(BF16)}, head, p.head_dim);
+  else load_row(to, head, p.head_dim);
 }
 
-// They are scaled, so that a score is in bits. With pairs, the scores are scaled instead.
+// The queries are scaled as they are loaded. If they stay bf16 pairs, the scores are scaled instead.
 void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
   each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
     float* query = worker[p.queries] + i * p.query_stride;
     load_head(p, query, row_of(p.q, token, head));
-    for (int64_t dim = 0; !p.pairs && dim < p.head_dim; dim += kLanes) store(query + dim, load(query + dim) * p.scale);
+    for (int64_t dim = 0; !p.uses_pairs && dim < p.head_dim; dim += kLanes)
+      store(query + dim, load(query + dim) * p.scale);
   });
 }
 
-// Hides all of `count` scores but [oldest, visible), and returns the largest of those.
-INLINE float mask(float* scores, int64_t oldest, int64_t visible, int64_t count) {
-  if (oldest > 0) std::fill_n(scores, std::min(oldest, count), -kInf);
+// Hides all of `count` scores but [oldest, visible), and returns the largest that is left.
+INLINE float mask(float* scores, int64_t first_seen, int64_t visible, int64_t count) {
+  if (first_seen > 0) std::fill_n(scores, std::min(first_seen, count), -kInf);
   for (int64_t i = std::max<int64_t>(visible, 0); i < count; i += kLanes) store(scores + i, splat(-kInf));
-  Vec top = splat(-kInf);
-  for (int64_t i = 0; i < count; i += kLanes) top = larger(load(scores + i), top);
-  return reduce(top, larger);
+  Vec largest = splat(-kInf);
+  for (int64_t i = 0; i < count; i += kLanes) largest = larger(load(scores + i), largest);
+  return reduce(largest, larger);
 }
 
 // Turns scores into weights relative to their maximum, and returns their sum.
-INLINE float soften(float* scores, int64_t count, float maximum) {
-  Vec sum{}, level = splat(maximum == -kInf ? 0 : maximum);
+INLINE float exponentiate(float* scores, int64_t count, float maximum) {
+  Vec sum{}, shift = splat(maximum == -kInf ? 0 : maximum);
   for (int64_t i = 0; i < count; i += kLanes) {
-    Vec weights = exp2(load(scores + i) - level);
+    Vec weights = exp2(load(scores + i) - shift);
     store(scores + i, weights);
     sum += weights;
   }
@@ -132,7 +143,7 @@ const char* staged_keys(const Plan& p, const Worker& worker, const char* keys, i
   float *staged = worker[p.staged], *row = worker[p.row];
   for (int64_t slot = 0; slot < count; ++slot) {
     load_head(p, row, {const_cast<char*>(keys) + slot * p.keys.stride[3], p.keys.dtype, p.keys.stride[2]});
-    for (int64_t dim = 0; dim < p.head_dim >> p.pairs; ++dim) staged[dim * kScoreStride + slot] = row[dim];
+    for (int64_t dim = 0; dim < p.head_dim >> p.uses_pairs; ++dim) staged[dim * kScoreStride + slot] = row[dim];
   }
   return reinterpret_cast<char*>(staged);
 }
@@ -160,9 +171,9 @@ Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t 
   return next;
 }
 
-// Writes the partial of each of the tile's queries for one span, `stride` floats apart. `later` is the next tile.
+// Writes the partial of each of the tile's queries for one span, `stride` floats apart. `next_tile` is the next tile.
 template <class T>
-void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& later, int64_t span, float* partials,
+void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span, float* partials,
             int64_t stride) {
   int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.end);
   int64_t queries = tile.tokens * p.group;
@@ -175,30 +186,49 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
   auto each_block = [&](auto visit) {
     for (const Part* part = parts; part < last; ++part) visit(part->block, part->offset, part->column, part->count);
   };
-  Upcoming next = upcoming(p, p.values, tile, span);  // each product fetches for the next
+  Upcoming next = upcoming(p, p.values, tile, span);  // each matmul prefetches for the next
   const bool widens = p.widens && queries >= kWideningQueries;
   float* wide = widens ? worker[p.staged] : nullptr;
   const int64_t width = round_up(end - begin, kLanes);
-  // The keys are of type K, and a copy of them is of type Copy.
+
+  // The scores: queries times keys. The keys are of type K, and a copy of them is of type Copy.
   auto score = [&]<class K, class Copy>(K, Copy) {
-    const int64_t together = p.pairs ? 2 : 1, depth = p.head_dim / together, key_stride = together * p.keys.stride[2];
-    Panel whole{scores, kScoreStride, worker[p.queries], p.query_stride, {}, kScoreBytes, queries, depth, width, false};
-    whole.b = reinterpret_cast<char*>(wide), whole.upcoming = &next, whole.factor = p.scale;
+    const int64_t together = p.uses_pairs ? 2 : 1, depth = p.head_dim / together,
+                  key_stride = together * p.keys.stride[2];
+    Panel whole{.c = scores,
+                .c_stride = kScoreStride,
+                .a = worker[p.queries],
+                .a_stride = p.query_stride,
+                .b = reinterpret_cast<char*>(wide),
+                .b_stride = kScoreBytes,
+                .rows = queries,
+                .depth = depth,
+                .columns = width,
+                .accumulate = false,
+                .upcoming = &next,
+                .factor = p.scale};
     each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
       Panel part = whole;
-      part.c += column, part.b = p.keys.at(block, tile.kv_head, 0, offset);
+      part.c += column;
+      part.b = p.keys.at(block, tile.kv_head, 0, offset);
       // Whole vectors are faster, and the scores of unwritten slots are never used.
       part.columns = p.is_staged ? count : std::min(round_up(count, kLanes), p.block_size - offset);
-      if (widens) widen_rows<K>(wide + column, kScoreStride, part.b, key_stride, depth, part.columns);
-      else if (p.is_staged) part.b = staged_keys(p, worker, part.b, count), multiply<Copy>(part);
-      else part.b_stride = key_stride, multiply<K, Ahead::upcoming>(part);
+      if (widens) {
+        widen_rows<K>(wide + column, kScoreStride, part.b, key_stride, depth, part.columns);
+      } else if (p.is_staged) {
+        part.b = staged_keys(p, worker, part.b, count);
+        multiply_panel<Copy>(part);
+      } else {
+        part.b_stride = key_stride;
+        multiply_panel<K, PanelPrefetch::upcoming>(part);
+      }
     });
-    if (widens) multiply<Copy>(whole);
+    if (widens) multiply_panel<Copy>(whole);
   };
   if constexpr (kHasPairDot && std::is_same_v<T, BF16>)
-    if (p.pairs) score(TwoRows{}, Paired{});
-  if (!p.pairs) score(T{}, float{});
-  // Both products take the codes as they are, and the scales go into the scores and then into the weights.
+    if (p.uses_pairs) score(TwoRows{}, Paired{});
+  if (!p.uses_pairs) score(T{}, float{});
+  // Both matmuls take the codes as they are, and the scales go into the scores and then into the weights.
   auto scale_by = [&](int which) {
     float* scales = worker[p.span_scales];
     each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
@@ -210,38 +240,62 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& l
   if (p.scales) scale_by(0);
   for (float* row = scores; p.cap > 0 && row < scores + queries * kScoreStride; row += kScoreStride)
     for (int64_t i = 0; i < width; i += kLanes) store(row + i, tanh(load(row + i) * (1 / p.cap)) * p.cap);
+
+  // The softmax of this span.
   each_query(p, tile, [&](int64_t i, int64_t token, int64_t, int64_t position) {
-    p.maximum(partials + i * stride) =
-        mask(scores + i * kScoreStride, p.oldest(position) - begin, p.newest(token, position) + 1 - begin, width);
+    p.maximum(partials + i * stride) = mask(scores + i * kScoreStride, p.first_seen(position) - begin,
+                                            p.last_seen(token, position) + 1 - begin, width);
   });
   for (int64_t i = 0; i < queries; ++i)
-    p.sum(partials + i * stride) = soften(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
+    p.sum(partials + i * stride) = exponentiate(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
   if (p.scales) scale_by(1);
+
+  // The partial results: weights times values.
   const int64_t wide_stride = round_up(p.value_dim, kLanes) | kLanes;  // an odd count spreads over L1's sets
-  next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1) : upcoming(p, p.keys, later, later.first_span);
+  next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1)
+                                  : upcoming(p, p.keys, next_tile, next_tile.first_span);
   each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
     const char* values = p.values.at(block, tile.kv_head, offset);
     if (widens)
       return widen_rows<T>(wide + column * wide_stride, wide_stride, values, p.values.stride[2], count, p.value_dim);
-    multiply<T, Ahead::upcoming>({partials, stride, scores + column, kScoreStride, values, p.values.stride[2], queries,
-                                  count, p.value_dim, column > 0, &next});
+    multiply_panel<T, PanelPrefetch::upcoming>({.c = partials,
+                                                .c_stride = stride,
+                                                .a = scores + column,
+                                                .a_stride = kScoreStride,
+                                                .b = values,
+                                                .b_stride = p.values.stride[2],
+                                                .rows = queries,
+                                                .depth = count,
+                                                .columns = p.value_dim,
+                                                .accumulate = column > 0,
+                                                .upcoming = &next});
   });
   if (widens)
-    multiply<float>({partials, stride, scores, kScoreStride, reinterpret_cast<char*>(wide),
-                     wide_stride * int64_t(sizeof(float)), queries, end - begin, p.value_dim, false});
+    multiply_panel<float>({.c = partials,
+                           .c_stride = stride,
+                           .a = scores,
+                           .a_stride = kScoreStride,
+                           .b = reinterpret_cast<char*>(wide),
+                           .b_stride = wide_stride * int64_t(sizeof(float)),
+                           .rows = queries,
+                           .depth = end - begin,
+                           .columns = p.value_dim,
+                           .accumulate = false});
 }
 
+// One step of the online softmax: adds a span's partial to a query's total.
 void merge(const Plan& p, float* total, float* partial) {
-  bool rises = p.maximum(partial) > p.maximum(total);
-  float fade = std::exp2(-std::abs(p.maximum(partial) - p.maximum(total)));
-  float old_share = rises ? fade : 1, new_share = rises ? 1 : fade;
+  bool has_new_max = p.maximum(partial) > p.maximum(total);
+  float rescale = std::exp2(-std::abs(p.maximum(partial) - p.maximum(total)));
+  float old_weight = has_new_max ? rescale : 1, new_weight = has_new_max ? 1 : rescale;
   for (int64_t i = 0; i < p.value_dim; i += kLanes)
-    store(total + i, fma(load(partial + i), splat(new_share), load(total + i) * old_share));
-  p.sum(total) = p.sum(partial) * new_share + p.sum(total) * old_share;
-  if (rises) p.maximum(total) = p.maximum(partial);
+    store(total + i, fma(load(partial + i), splat(new_weight), load(total + i) * old_weight));
+  p.sum(total) = p.sum(partial) * new_weight + p.sum(total) * old_weight;
+  if (has_new_max) p.maximum(total) = p.maximum(partial);
 }
 
-void emit(const Plan& p, float* total, int64_t token, int64_t head) {
+// Divides a query's total by its sum, and rounds it into the output.
+void write_result(const Plan& p, float* total, int64_t token, int64_t head) {
   if (p.sinks) {
     float sink[kLanes];
     load_row(sink, row_of(p.sinks, head), 1);
@@ -259,19 +313,20 @@ void clear_padding(const Plan& p) {
 }
 
 template <class T>
-void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, const Tile& later) {
+void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile) {
   float *totals = worker[p.totals], *partials = worker[p.partials];
-  attend<T>(p, worker, tile, later, tile.first_span, totals, p.stride);
+  attend<T>(p, worker, tile, next_tile, tile.first_span, totals, p.stride);
   for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span) {
-    attend<T>(p, worker, tile, later, span, partials, p.stride);
+    attend<T>(p, worker, tile, next_tile, span, partials, p.stride);
     each_query(p, tile, [&](int64_t i, int64_t token, int64_t, int64_t position) {
       if (span == p.first_span(position)) std::copy_n(partials + i * p.stride, p.stride, totals + i * p.stride);
-      else if (span > p.first_span(position) && p.newest(token, position) >= span * kSpan)
+      else if (span > p.first_span(position) && p.last_seen(token, position) >= span * kSpan)
         merge(p, totals + i * p.stride, partials + i * p.stride);
     });
   }
-  each_query(p, tile,
-             [&](int64_t i, int64_t token, int64_t head, int64_t) { emit(p, totals + i * p.stride, token, head); });
+  each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
+    write_result(p, totals + i * p.stride, token, head);
+  });
 }
 
 // Where threads share out spans, tiles are single tokens, so their partials are evenly spaced in the shared buffer.
@@ -282,11 +337,11 @@ void attend_to_tiles(const Plan& p, const Worker& worker) {
   // Whole tiles differ widely in their work, so they are taken a few at a time.
   for (Range run; run = worker.claim(count, 1, p.shared ? count : 2), run.begin < run.end;)
     for (int64_t i = run.begin; i < run.end; ++i) {
-      const Tile &tile = tiles[i], &later = tiles[std::min(i + 1, count - 1)];
+      const Tile &tile = tiles[i], &next_tile = tiles[std::min(i + 1, count - 1)];
       load_queries(p, worker, tile);
-      if (!p.shared) attend_to_all_spans<T>(p, worker, tile, later);
+      if (!p.shared) attend_to_all_spans<T>(p, worker, tile, next_tile);
       else
-        attend<T>(p, worker, tile, later, tile.first_span,
+        attend<T>(p, worker, tile, next_tile, tile.first_span,
                   p.shared_partial(tile.token, tile.kv_head * p.group, tile.first_span), p.max_spans * p.stride);
     }
 }
@@ -299,7 +354,7 @@ void merge_spans(const Plan& p, const Worker& worker) {
     float* total = p.shared_partial(tile.token, head, tile.first_span);
     for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span)
       merge(p, total, p.shared_partial(tile.token, head, span));
-    emit(p, total, tile.token, head);
+    write_result(p, total, tile.token, head);
   }
 }
 
@@ -308,7 +363,7 @@ KERNEL(paged_attention) {
   p.q = call.input(floating, {any, any, any});
   int64_t tokens = p.q.shape[0], heads = p.q.shape[1];
   p.head_dim = p.q.shape[2];
-  p.keys = call.input(Dtype::whichever, {any, any, p.head_dim, any});
+  p.keys = call.input(Dtype::any_dtype, {any, any, p.head_dim, any});
   int64_t kv_heads = p.keys.shape[1];
   p.block_size = p.keys.shape[3];
   const bool is_quantised = p.keys.dtype == Dtype::i8;
@@ -316,10 +371,11 @@ KERNEL(paged_attention) {
   p.values = call.input(p.keys.dtype, {p.keys.shape[0], kv_heads, p.block_size, is_quantised ? p.head_dim : any});
   p.value_dim = p.values.shape[3];
   p.tables = call.input(Dtype::i64, {any, any});
-  int64_t rows = p.tables.shape[0], room = p.tables.shape[1] * p.block_size;
+  int64_t rows = p.tables.shape[0], capacity = p.tables.shape[1] * p.block_size;
   p.starts = call.input(Dtype::i64, {rows + 1});
   p.seq_lens = call.input(Dtype::i64, {rows});
-  p.scale = call.number() * std::numbers::log2e, p.window = call.integer();
+  p.scale = call.number() * std::numbers::log2e;
+  p.window = call.integer();
   if (!call.skip_none()) {
     p.cap = call.number() * std::numbers::log2e;
     accept(p.cap > 0);
@@ -332,31 +388,38 @@ KERNEL(paged_attention) {
   accept(rows * heads * p.keys.shape[0] * kv_heads * p.head_dim * p.block_size > 0 && heads % kv_heads == 0);
   accept(p.values.is_dense(3) && (p.keys.is_dense(3) || !is_quantised));
   p.is_staged = !p.keys.is_dense(3);
-  p.pairs = kHasPairDot && p.keys.dtype == Dtype::bf16 && p.head_dim % 2 == 0;
+  p.uses_pairs = kHasPairDot && p.keys.dtype == Dtype::bf16 && p.head_dim % 2 == 0;
   p.out = call.output(p.q.dtype, {tokens, heads * p.value_dim});
 
   p.group = heads / kv_heads;
-  p.max_spans = ceil_div(room, kSpan);
+  p.max_spans = ceil_div(capacity, kSpan);
   bool shares_spans = tokens <= kFewTokens && p.max_spans > 1;
   p.widens = kLanes == 16 && !p.is_staged && !shares_spans;
   p.tile_tokens =
       shares_spans ? 1 : std::max<int64_t>(1, (p.is_staged || p.widens ? kStagedTileQueries : kTileQueries) / p.group);
-  p.stride = round_up(p.value_dim, kLanes) + kLanes, p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
-  if (p.is_staged) p.staged = call.scratch(p.head_dim * kScoreStride), p.row = call.scratch(p.head_dim);
+  p.stride = round_up(p.value_dim, kLanes) + kLanes;
+  p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
+  if (p.is_staged) {
+    p.staged = call.scratch(p.head_dim * kScoreStride);
+    p.row = call.scratch(p.head_dim);
+  }
   if (p.widens) p.staged = call.scratch(p.query_stride * kScoreStride);
   if (is_quantised) p.span_scales = call.scratch(kScoreStride);
   int64_t queries = p.tile_tokens * p.group;
-  p.queries = call.scratch(queries * p.query_stride), p.scores = call.scratch(queries * kScoreStride);
-  p.partials = call.scratch(queries * p.stride), p.totals = call.scratch(queries * p.stride);
+  p.queries = call.scratch(queries * p.query_stride);
+  p.scores = call.scratch(queries * kScoreStride);
+  p.partials = call.scratch(queries * p.stride);
+  p.totals = call.scratch(queries * p.stride);
   p.tiles = call.scratch<Tile>(kv_heads * (shares_spans ? tokens * p.max_spans : tokens / p.tile_tokens + rows));
   p.parts = call.scratch<Part>(kSpan);
   if (shares_spans) p.shared = call.buffer(tokens * heads * p.max_spans * p.stride);
 
-  call.launch(tokens * heads * p.head_dim * room / 2, [p](const Worker& worker) {
+  call.launch(tokens * heads * p.head_dim * capacity / 2, [p](const Worker& worker) {
     check(p);
     if (worker.thread == 0) clear_padding(p);
     auto run = [&]<class T>(T) { attend_to_tiles<T>(p, worker); };
-    p.scales ? run(int8_t{}) : with_type(p.q.dtype, run);
+    if (p.scales) run(int8_t{});
+    else with_type(p.q.dtype, run);
   });
   if (shares_spans)
     call.launch(tokens * heads * p.max_spans * p.stride, [p](const Worker& worker) { merge_spans(p, worker); });

@@ -10,13 +10,13 @@ namespace gs {
 
 constexpr int kBroadcastRows = 4, kBroadcastVectors = kRegisters == 32 ? 5 : 2;
 constexpr int64_t kBroadcastTokens = kBroadcastVectors * kQuarters;
-constexpr int64_t kCarriedColumns = 512;  // whose sums wait between slabs
+constexpr int64_t kCarriedColumns = 512;  // columns whose partial sums are kept between slabs
 constexpr int64_t kFinishedColumns = 64;
 
 // The most tokens in a block. One slab of them stays in L2, and all of them in L3.
 constexpr int64_t broadcast_block(int64_t steps) {
-  int64_t most = std::min((480 << 10) / slab_steps(steps), (4 << 20) / steps) / int64_t(sizeof(Vec));
-  return std::clamp<int64_t>(most / kBroadcastTokens, 2, 256 / kBroadcastTokens) * kBroadcastTokens;
+  int64_t max_tokens = std::min((480 << 10) / slab_steps(steps), (4 << 20) / steps) / int64_t(sizeof(Vec));
+  return std::clamp<int64_t>(max_tokens / kBroadcastTokens, 2, 256 / kBroadcastTokens) * kBroadcastTokens;
 }
 
 // Visits each slab as its first step and its number of steps.
@@ -59,10 +59,10 @@ struct Broadcast {
   const Vec* copy;  // of the weights, [step][row]
   int64_t steps;
   Vec* carry;            // for each vector: a quarter holds one token's sums over the slabs so far
-  bool resumes;          // from those
+  bool resumes;          // from `carry`
   float* out;            // [token][kFinishedColumns], in the last slab
-  const char* upcoming;  // the next tile's rows of weights, which this one fetches
-  int64_t row_stride, fetch_step;
+  const char* upcoming;  // the next tile's rows of weights, which this one prefetches
+  int64_t row_stride, prefetch_step;
 };
 
 template <class T, int Vectors>
@@ -72,7 +72,7 @@ void broadcast_tile(Broadcast& b) {
     UNROLL for (int v = 0; v < Vectors; ++v) UNROLL for (int r = 0; r < kBroadcastRows; ++r) visit(v, r);
   };
   const Vec* x = b.x;
-  const int64_t fetch_step = b.fetch_step;
+  const int64_t prefetch_step = b.prefetch_step;
   ROLLED for (int quarter = 0; quarter < kQuarters; ++quarter) {
     each([&](int v, int r) { sums[v][r] = Vec{}; });
     const char* w = reinterpret_cast<const char*>(b.copy) + quarter * sizeof(Four);
@@ -80,7 +80,7 @@ void broadcast_tile(Broadcast& b) {
     const int64_t row_stride = b.row_stride;
     ROLLED for (const Vec* end = x + b.steps * Vectors; x < end; x += Vectors, w += kBroadcastRows * sizeof(Vec)) {
       UNROLL for (int r = 0; r < kBroadcastRows / kQuarters; ++r) __builtin_prefetch(upcoming + r * row_stride, 0, 2);
-      upcoming += fetch_step;
+      upcoming += prefetch_step;
       Vec weights[kBroadcastRows];
       UNROLL for (int r = 0; r < kBroadcastRows; ++r) weights[r] = in_register(load_quarter(w + r * sizeof(Vec)));
       UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -100,7 +100,9 @@ void broadcast_tile(Broadcast& b) {
       UNROLL for (int t = 0; t < kQuarters; ++t)
           write(b.out + (v * kQuarters + t) * kFinishedColumns, quarter_of(total, t));
   }
-  b.x = x, b.carry += Vectors, b.upcoming += fetch_step * b.steps;
+  b.x = x;
+  b.carry += Vectors;
+  b.upcoming += prefetch_step * b.steps;
   if (b.out) b.out += Vectors * kQuarters * kFinishedColumns;
 }
 
@@ -110,7 +112,7 @@ INLINE void broadcast_tiles(Broadcast& b, int64_t vectors) {
   if constexpr (Vectors > 1) broadcast_tiles<T, Vectors - 1>(b, vectors);
 }
 
-// Copies one slab of a tile's rows. Those past the piece's end repeat its last.
+// Copies one slab of a tile's rows. Rows past the piece's end repeat its last.
 template <class T>
 INLINE void copy_slab(Vec* copy, const Piece& piece, int64_t row, int64_t first, int64_t steps) {
   using O = Operand<T>;
@@ -129,10 +131,10 @@ void multiply_by_broadcast(const Piece& piece) {
   using O = Operand<T>;
   const Tensor& matrix = piece.weight.matrix;
   const int64_t depth = piece.plan.depth(), vectors = ceil_div(piece.count, kQuarters);
-  const int64_t fetch_step = ceil_div(O::kBytes, ceil_div(vectors, kBroadcastVectors));
+  const int64_t prefetch_step = ceil_div(O::kBytes, ceil_div(vectors, kBroadcastVectors));
   const Vec* tokens = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  Vec copy[kMostSlabSteps * kBroadcastRows];
+  Vec copy[kMaxSlabSteps * kBroadcastRows];
   for (int64_t strip = piece.begin; strip < piece.end; strip += kCarriedColumns) {
     const int64_t end = std::min(strip + kCarriedColumns, piece.end);
     each_slab<T>(depth, [&](int64_t first, int64_t steps) {
@@ -142,13 +144,21 @@ void multiply_by_broadcast(const Piece& piece) {
       Vec* carry = piece.worker[piece.plan.carry];
       for (int64_t part = strip; part < end; part += kFinishedColumns) {
         const int64_t width = std::min(kFinishedColumns, end - part);
-        for (int64_t token = 0; is_last && token < piece.count; ++token) piece.fetch_output(token, part, width);
+        for (int64_t token = 0; is_last && token < piece.count; ++token) piece.prefetch_output(token, part, width);
         for (int64_t row = part; row < part + width; row += kBroadcastRows) {
           copy_slab<T>(copy, piece, row, first, steps);
           int64_t next = row + kBroadcastRows;
           const char* upcoming = next < end ? matrix.at(next) + first * O::kBytes : after;
           float* out = is_last ? sums + row - part : nullptr;
-          Broadcast b{x, copy, steps, carry, first > 0, out, upcoming, matrix.stride[0], fetch_step};
+          Broadcast b{.x = x,
+                      .copy = copy,
+                      .steps = steps,
+                      .carry = carry,
+                      .resumes = first > 0,
+                      .out = out,
+                      .upcoming = upcoming,
+                      .row_stride = matrix.stride[0],
+                      .prefetch_step = prefetch_step};
           broadcast_tiles<T>(b, vectors);
           carry = b.carry;
         }

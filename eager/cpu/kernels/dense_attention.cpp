@@ -1,10 +1,10 @@
 // Attention over keys and values as a model's own code holds them. A tile of queries goes through the keys a span at a
-// time, with a running softmax. A span that none of them may see is skipped, so padding costs next to nothing.
-#include "runtime/call.h"
+// time, with an online softmax. A span that no query may see is skipped, so padding costs next to nothing.
 #include "elements.h"
+#include "panel.h"
+#include "runtime/call.h"
 #include "simd/exponential.h"
 #include "simd/lanes.h"
-#include "panel.h"
 
 namespace gs {
 namespace {
@@ -18,7 +18,7 @@ struct Plan {
   float scale;
   bool is_causal;
   int64_t group, query_stride, total_stride;
-  Scratch<float> queries, scores, totals, levels, sums, rows, transposed, bias;
+  Scratch<float> queries, scores, totals, max_scores, sums, rows, transposed, bias;
 };
 
 // Some of the queries of one KV head. Query i is at position i / group, in that head's (i % group)-th query head.
@@ -36,11 +36,14 @@ template <class Visit>
 INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
   for (int64_t i = 0, position = tile.first / p.group, member = tile.first % p.group; i < tile.count; ++i) {
     visit(i, tile.kv_head * p.group + member, position);
-    if (++member == p.group) member = 0, ++position;
+    if (++member == p.group) {
+      member = 0;
+      ++position;
+    }
   }
 }
 
-// A span's keys or values where they lie, if they are whole vectors, or else as a float32 copy.
+// A span's keys or values in place, if they are whole vectors, or else as a float32 copy.
 Rows rows_of(const Plan& p, const Worker& worker, const Tensor& t, const Tile& tile, int64_t begin, int64_t count) {
   if (t.is_dense(3) && t.shape[3] % kLanes == 0) return {t.at(tile.row, tile.kv_head, begin), t.stride[2], t.dtype};
   int64_t stride = round_up(t.shape[3], kLanes);
@@ -114,31 +117,43 @@ void score_by_panel(const Plan& p, const Worker& worker, const Tile& tile, Rows 
       UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) UNROLL for (int i = 0; i < 4; ++i)
           write(transposed + (dim + 4 * quarter + i) * kScoreStride + key, quarter_of(columns[i], quarter));
     }
-  multiply<float>({worker[p.scores], kScoreStride, worker[p.queries], p.query_stride,
-                   reinterpret_cast<char*>(transposed), kScoreStride * sizeof(float), tile.count, p.q.shape[3], width,
-                   false});
+  multiply_panel<float>({.c = worker[p.scores],
+                         .c_stride = kScoreStride,
+                         .a = worker[p.queries],
+                         .a_stride = p.query_stride,
+                         .b = reinterpret_cast<char*>(transposed),
+                         .b_stride = kScoreStride * sizeof(float),
+                         .rows = tile.count,
+                         .depth = p.q.shape[3],
+                         .columns = width,
+                         .accumulate = false});
 }
 
-// Turns one query's scores into weights, of which the first `visible` count. Returns by how much the earlier ones fade.
-INLINE float soften(float* scores, const float* bias, int64_t visible, int64_t count, float& level, float& sum) {
-  Vec top = splat(level), sums{};
+// Turns one query's scores into weights, of which the first `visible` count. Returns the factor that
+// rescales the earlier spans' weights.
+INLINE float exponentiate(float* scores, const float* bias, int64_t visible, int64_t count, float& max_score,
+                          float& sum) {
+  Vec largest = splat(max_score), sums{};
   for (int64_t i = 0; i < count; i += kLanes) {
     Vec x = first(bias ? load(scores + i) + load(bias + i) : load(scores + i), visible - i, -kInf);
-    store(scores + i, x), top = larger(x, top);
+    store(scores + i, x);
+    largest = larger(x, largest);
   }
-  constexpr float kBits = 1.44269504f;
-  float before = std::exchange(level, reduce(top, larger)), shift = level == -kInf ? 0 : level;
+  constexpr float kLog2E = 1.44269504f;
+  float before = std::exchange(max_score, reduce(largest, larger)), shift = max_score == -kInf ? 0 : max_score;
   for (int64_t i = 0; i < count; i += kLanes) {
-    Vec weights = exp2((load(scores + i) - shift) * kBits);
-    store(scores + i, weights), sums += weights;
+    Vec weights = exp2((load(scores + i) - shift) * kLog2E);
+    store(scores + i, weights);
+    sums += weights;
   }
-  float fade = before == level ? 1 : std::exp(before - shift);
-  sum = sum * fade + reduce(sums, add);
-  return fade;
+  float rescale = before == max_score ? 1 : std::exp(before - shift);
+  sum = sum * rescale + reduce(sums, add);
+  return rescale;
 }
 
 void attend(const Plan& p, const Worker& worker, const Tile& tile) {
-  float *scores = worker[p.scores], *totals = worker[p.totals], *levels = worker[p.levels], *sums = worker[p.sums];
+  float *scores = worker[p.scores], *totals = worker[p.totals], *max_scores = worker[p.max_scores],
+        *sums = worker[p.sums];
   auto scale = [](float* row, int64_t count, float factor) {
     for (int64_t i = 0; i < count; i += kLanes) store(row + i, load(row + i) * factor);
   };
@@ -146,7 +161,8 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile) {
   each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
     load_row(worker[p.queries] + i * p.query_stride, row_of(p.q, tile.row, head, position), p.q.shape[3]);
     scale(worker[p.queries] + i * p.query_stride, p.q.shape[3], p.scale);
-    levels[i] = -kInf, sums[i] = 0;
+    max_scores[i] = -kInf;
+    sums[i] = 0;
   });
   std::fill_n(totals, tile.count * p.total_stride, 0.0f);
   int64_t end = p.is_causal ? std::min(last + 1, p.keys.shape[2]) : p.keys.shape[2];
@@ -157,18 +173,27 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile) {
     Rows keys = rows_of(p, worker, p.keys, tile, begin, count);
     bool is_few = p.group * p.q.shape[2] <= kFewQueries;
     with_type(keys.dtype, [&]<class T>(T) {
-      is_few ? score_by_dots<T>(p, worker, tile, keys, count) : score_by_panel<T>(p, worker, tile, keys, count);
+      if (is_few) score_by_dots<T>(p, worker, tile, keys, count);
+      else score_by_panel<T>(p, worker, tile, keys, count);
     });
     each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
       const float* added = p.mask ? bias.of(p, tile.row, head, position, begin, count) : nullptr;
       int64_t visible = p.is_causal ? std::min(count, position + 1 - begin) : count;
-      float fade = soften(scores + i * kScoreStride, added, visible, count, levels[i], sums[i]);
-      if (fade != 1) scale(totals + i * p.total_stride, value_dim, fade);
+      float rescale = exponentiate(scores + i * kScoreStride, added, visible, count, max_scores[i], sums[i]);
+      if (rescale != 1) scale(totals + i * p.total_stride, value_dim, rescale);
     });
     Rows values = rows_of(p, worker, p.values, tile, begin, count);
     with_type(values.dtype, [&]<class T>(T) {
-      multiply<T>({totals, p.total_stride, scores, kScoreStride, values.data, values.stride, tile.count, count,
-                   round_up(value_dim, kLanes), true});
+      multiply_panel<T>({.c = totals,
+                         .c_stride = p.total_stride,
+                         .a = scores,
+                         .a_stride = kScoreStride,
+                         .b = values.data,
+                         .b_stride = values.stride,
+                         .rows = tile.count,
+                         .depth = count,
+                         .columns = round_up(value_dim, kLanes),
+                         .accumulate = true});
     });
   }
   each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
@@ -185,7 +210,7 @@ KERNEL(dense_attention) {
   int64_t kv_heads = p.keys.shape[1], length = p.keys.shape[2];
   p.values = call.input(p.q.dtype, {rows, kv_heads, length, any});
   p.scale = call.number();
-  p.mask = call.optional(Dtype::whichever, {rows, heads, positions, length});
+  p.mask = call.optional(Dtype::any_dtype, {rows, heads, positions, length});
   p.is_causal = call.flag();
   int64_t value_dim = p.values.shape[3];
   accept(heads * kv_heads * head_dim * value_dim > 0 && heads % kv_heads == 0);
@@ -194,12 +219,17 @@ KERNEL(dense_attention) {
   if (rows * positions == 0) return;
 
   p.group = heads / kv_heads;
-  p.query_stride = round_up(head_dim, kLanes) + kLanes, p.total_stride = round_up(value_dim, kLanes) + kLanes;
+  p.query_stride = round_up(head_dim, kLanes) + kLanes;
+  p.total_stride = round_up(value_dim, kLanes) + kLanes;
   int64_t queries = p.group * positions, tiles = ceil_div(queries, kTileQueries), size = ceil_div(queries, tiles);
-  p.queries = call.scratch(size * p.query_stride), p.scores = call.scratch(size * kScoreStride);
-  p.totals = call.scratch(size * p.total_stride), p.levels = call.scratch(size), p.sums = call.scratch(size);
+  p.queries = call.scratch(size * p.query_stride);
+  p.scores = call.scratch(size * kScoreStride);
+  p.totals = call.scratch(size * p.total_stride);
+  p.max_scores = call.scratch(size);
+  p.sums = call.scratch(size);
   p.rows = call.scratch(kSpan * std::max(p.query_stride, p.total_stride));
-  p.transposed = call.scratch(p.query_stride * kScoreStride), p.bias = call.scratch(kSpan);
+  p.transposed = call.scratch(p.query_stride * kScoreStride);
+  p.bias = call.scratch(kSpan);
 
   call.launch(rows * heads * positions * head_dim * length / 2, [=](const Worker& worker) {
     for (Range run; run = worker.claim(p.q.shape[0] * kv_heads * tiles, 1, 1), run.begin < run.end;)

@@ -3,8 +3,8 @@
 // are added in order, whatever the tile's shape.
 #pragma once
 
-#include "simd/lanes.h"
 #include "runtime/tensor.h"
+#include "simd/lanes.h"
 
 namespace gs {
 
@@ -12,7 +12,7 @@ namespace gs {
 constexpr int kDotRows = 4, kFewTokens = kRegisters == 32 ? 6 : 3;
 constexpr int kFullRows = 3, kDotTokens = kRegisters / 4;
 
-// How elements of type T enter a product: as bf16 pairs where the CPU multiplies those, else widened.
+// How elements of type T enter a matmul: as bf16 pairs where the CPU multiplies those, else widened.
 template <class T>
 struct Operand {
   static constexpr bool kPairs = kHasPairDot && std::is_same_v<T, BF16>;
@@ -37,11 +37,11 @@ struct Operand {
 
 // With AVX2, widening a weight is nearly free. Elsewhere many tokens may share a widened copy, as in broadcast.h.
 constexpr bool kCanBroadcast = kLanes != 8;
-constexpr int64_t kMostSlabSteps = 1024 / kLanes;  // a tile's copy of a slab stays in L1
+constexpr int64_t kMaxSlabSteps = 1024 / kLanes;  // a tile's copy of a slab stays in L1
 
 // The steps in each slab of a sum but the last. Slabs set the order of the sum, so this depends on nothing else.
 constexpr int64_t slab_steps(int64_t steps) {
-  return kCanBroadcast ? ceil_div(steps, ceil_div(steps, kMostSlabSteps)) : steps;
+  return kCanBroadcast ? ceil_div(steps, ceil_div(steps, kMaxSlabSteps)) : steps;
 }
 
 // Copies the tokens that `row_at` gives into tiles laid out [step along the sum][token].
@@ -60,10 +60,16 @@ void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
   }
 }
 
-// Whether a tile fetches the weights that follow it, and if so whether they will be read only once. A `shared`
-// fetch is this tile's part of what several tiles fetch between them, and a `split` one is that in several streams.
-// Rows that lie `apart` each fetch their own.
-enum class Fetch { kept, streamed, shared, split, apart, apart_streamed, apart_into_l2 };
+// How a tile prefetches the weights that follow it.
+enum class Prefetch {
+  kept,      // the next tile's rows, into all the caches
+  streamed,  // likewise, but past the outer caches, since they are read only once
+  shared,    // this tile's part of what several tiles prefetch between them
+  split,     // as `shared`, in several streams
+  apart,     // the rows lie far apart, and each prefetches its own
+  apart_streamed,
+  apart_into_l2,
+};
 
 template <class T>
 constexpr int kSplitStreams = Operand<T>::kBytes == 64 ? 4 : 2;
@@ -71,22 +77,24 @@ constexpr int kSplitStreams = Operand<T>::kBytes == 64 ? 4 : 2;
 struct Dots {
   const char* rows[kDotRows];
   int64_t depth;
-  const char* upcoming;  // fetched in address order, which memory serves faster than four rows side by side
+  const char* upcoming;  // prefetched in address order, which memory serves faster than four rows side by side
   const Vec* x;
   float* out;  // with room for four in each row
   int64_t out_stride;
-  int64_t slab = 0;        // in steps
-  int64_t fetch_step = 0;  // or, for rows that lie apart, how far ahead each fetches
-  int64_t split = 0;       // bytes between streams
-  bool resumes = false;    // `out` holds the sums of earlier slabs
+  int64_t slab = 0;           // in steps
+  int64_t prefetch_step = 0;  // or, for rows that lie apart, how far ahead each prefetches
+  int64_t split = 0;          // bytes between streams
+  bool resumes = false;       // `out` holds the sums of earlier slabs
 };
 
-template <class T, int Rows, int Tokens, Fetch How>
+template <class T, int Rows, int Tokens, Prefetch How>
 void dot_tile(const Dots& d) {
   using O = Operand<T>;
-  constexpr int kLocality = How == Fetch::apart_into_l2 ? 2 : How == Fetch::apart || How == Fetch::kept ? 3 : 0;
+  constexpr int kLocality = How == Prefetch::apart_into_l2                    ? 2
+                            : How == Prefetch::apart || How == Prefetch::kept ? 3
+                                                                              : 0;
   const Vec* x = d.x;
-  const int64_t whole = d.depth / O::kCount * O::kBytes, left = d.depth % O::kCount, fetch_step = d.fetch_step,
+  const int64_t whole = d.depth / O::kCount * O::kBytes, left = d.depth % O::kCount, prefetch_step = d.prefetch_step,
                 split = d.split;
   const char *rows[Rows], *upcoming = d.upcoming;
   UNROLL for (int r = 0; r < Rows; ++r) rows[r] = d.rows[r];
@@ -117,13 +125,14 @@ void dot_tile(const Dots& d) {
     };
     for (int64_t offset = begin, end = is_last ? whole : begin + d.slab * O::kBytes; offset < end;
          offset += O::kBytes) {
-      if (How == Fetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += fetch_step;
-      else if (How == Fetch::split) {
+      if (How == Prefetch::shared) __builtin_prefetch(upcoming, 0, 2), upcoming += prefetch_step;
+      else if (How == Prefetch::split) {
         UNROLL for (int stream = 0; stream < kSplitStreams<T>; ++stream)
             __builtin_prefetch(upcoming + stream * split, 0, 2);
-        upcoming += fetch_step;
-      } else if (How >= Fetch::apart)  // asking for each line several times was measured to be faster than asking once
-        UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + fetch_step, 0, kLocality);
+        upcoming += prefetch_step;
+      } else if (How >=
+                 Prefetch::apart)  // asking for each line several times was measured to be faster than asking once
+        UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + prefetch_step, 0, kLocality);
       else
         UNROLL for (int line = 0; line < Rows * O::kBytes; line += 64)
             __builtin_prefetch(upcoming + Rows * offset + line, 0, kLocality);
@@ -154,7 +163,7 @@ void dot_tile(const Dots& d) {
   }
 }
 
-template <class T, int Rows, Fetch How, int Tokens = Rows == kFullRows ? kDotTokens : kFewTokens>
+template <class T, int Rows, Prefetch How, int Tokens = Rows == kFullRows ? kDotTokens : kFewTokens>
 INLINE void dots(const Dots& d, int64_t tokens) {
   if (tokens >= Tokens) dot_tile<T, Rows, Tokens, How>(d);
   else if constexpr (Tokens > 1) dots<T, Rows, How, Tokens - 1>(d, tokens);
@@ -164,32 +173,35 @@ INLINE void dots(const Dots& d, int64_t tokens) {
 template <class T>
 INLINE void dots_in_place(Dots d, int64_t tokens) {
   int64_t steps = ceil_div(d.depth, Operand<T>::kCount);
-  d.fetch_step = ceil_div(kFullRows * Operand<T>::kBytes, ceil_div(tokens, kDotTokens));
+  d.prefetch_step = ceil_div(kFullRows * Operand<T>::kBytes, ceil_div(tokens, kDotTokens));
   for (; tokens > 0; tokens -= kDotTokens) {
-    dots<T, kFullRows, Fetch::shared>(d, tokens);
-    d.x += kDotTokens * steps, d.out += kDotTokens * d.out_stride, d.upcoming += d.fetch_step * steps;
+    dots<T, kFullRows, Prefetch::shared>(d, tokens);
+    d.x += kDotTokens * steps;
+    d.out += kDotTokens * d.out_stride;
+    d.upcoming += d.prefetch_step * steps;
   }
 }
 
 // A group of rows, `stride` bytes apart, by some tiles of tokens. A slab of one such tile stays in L1 while all the
-// rows pass it, and meanwhile the next group is fetched.
+// rows pass it, and meanwhile the next group is prefetched.
 template <class T>
 void dots_in_group(const Dots& all, int64_t rows, int64_t stride, int64_t tokens) {
   using O = Operand<T>;
   const int64_t steps = ceil_div(all.depth, O::kCount);
   Dots d = all;
   d.split = rows * stride / kSplitStreams<T>;
-  d.fetch_step = ceil_div(kFullRows * O::kBytes, kSplitStreams<T> * ceil_div(tokens, kDotTokens));
+  d.prefetch_step = ceil_div(kFullRows * O::kBytes, kSplitStreams<T> * ceil_div(tokens, kDotTokens));
   for (int64_t step = 0; step < steps; step += all.slab) {
-    d.depth = std::min(all.slab * O::kCount, all.depth - step * O::kCount), d.resumes = step > 0;
+    d.depth = std::min(all.slab * O::kCount, all.depth - step * O::kCount);
+    d.resumes = step > 0;
     for (int64_t token = 0; token < tokens; token += kDotTokens) {
       int64_t count = std::min<int64_t>(kDotTokens, tokens - token);
       d.x = all.x + token * steps + step * count;
-      for (int64_t row = 0; row < rows; row += kFullRows, d.upcoming += d.fetch_step * (d.depth / O::kCount)) {
+      for (int64_t row = 0; row < rows; row += kFullRows, d.upcoming += d.prefetch_step * (d.depth / O::kCount)) {
         for (int r = 0; r < kFullRows; ++r)
           d.rows[r] = all.rows[0] + std::min(row + r, rows - 1) * stride + step * O::kBytes;
         d.out = all.out + token * all.out_stride + row;
-        dots<T, kFullRows, Fetch::split>(d, count);
+        dots<T, kFullRows, Prefetch::split>(d, count);
       }
     }
   }

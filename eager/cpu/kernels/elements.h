@@ -18,7 +18,7 @@ INLINE void with_integer(Dtype dtype, Body body) {
                         : body(uint8_t{});
 }
 
-// Floats fill the last vector, with anything.
+// Floats are written up to a whole vector, and the extra lanes may hold anything.
 template <class Number>
 void load_elements(Number* to, Strided from, int64_t count) {
   if constexpr (std::is_same_v<Number, float>) {
@@ -56,7 +56,7 @@ void store_elements(Strided to, const Number* from, int64_t count) {
   });
 }
 
-// Both have one dtype.
+// `to` and `from` have the same dtype.
 inline void copy_row(Strided to, Strided from, int64_t count) {
   int64_t size = size_of(to.dtype);
   if (to.step == size && from.step == size) return void(std::memmove(to.data, from.data, count * size));
@@ -70,7 +70,10 @@ INLINE void each_row(const Tensor& t, Range rows, Visit visit) {
   int64_t k = rows.begin % t.shape[2], j = rows.begin / t.shape[2] % t.shape[1];
   for (int64_t i = rows.begin / t.shape[2] / t.shape[1], row = rows.begin; row < rows.end; ++row) {
     visit(i, j, k);
-    if (++k == t.shape[2] && (k = 0, ++j == t.shape[1])) j = 0, ++i;
+    if (++k == t.shape[2] && (k = 0, ++j == t.shape[1])) {
+      j = 0;
+      ++i;
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-#include "product.h"
+#include "matmul.h"
 
 namespace gs {
 
@@ -17,7 +17,8 @@ void plan_routed_layer(Call& call, Tensor x, const std::vector<Weight>& weights)
       accept(by_expert.back().outputs == by_expert[part].outputs);
       if (expert == 0) outputs += by_expert.back().outputs;
     }
-  launch_product(call, {x, call.output(x.dtype, {x.shape[0], choices, outputs}), std::move(by_expert), parts, experts});
+  Tensor out = call.output(x.dtype, {x.shape[0], choices, outputs});
+  launch_matmul(call, {.x = x, .out = out, .weights = std::move(by_expert), .parts = parts, .experts = experts});
 }
 
 namespace {
@@ -36,15 +37,15 @@ KERNEL(combine_experts) {
 
   call.launch(tokens * choices * hidden, [=](const Worker& worker) {
     float *sum = worker[sums], *term = worker[terms];
-    auto increase = [&](Strided row, float weight) {
+    auto accumulate = [&](Strided row, float weight) {
       load_row(term, row, hidden);
       for (int64_t i = 0; i < hidden; i += kLanes) store(sum + i, fma(load(term + i), splat(weight), load(sum + i)));
     };
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
       std::fill_n(sum, round_up(hidden, kLanes), 0.0f);
       for (int64_t choice = 0; choice < choices; ++choice)
-        increase(row_of(y, token, choice), read<float>(weights.at(token, choice)));
-      if (shared) increase(row_of(shared, token), 1);
+        accumulate(row_of(y, token, choice), read<float>(weights.at(token, choice)));
+      if (shared) accumulate(row_of(shared, token), 1);
       store_row(row_of(out, token), sum, hidden);
     }
   });
@@ -59,11 +60,12 @@ KERNEL(reweigh_experts) {
 
   call.launch(tokens * choices * 8, [=](const Worker& worker) {
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
-      float sum = 0, own[kLanes] = {1};
+      float sum = 0, expert_scale[kLanes] = {1};
       for (int64_t i = 0; i < choices; ++i) sum += read<float>(weights.at(token, i));
       for (int64_t i = 0; i < choices; ++i) {
-        if (scales) load_row(own, row_of(scales, checked("experts", experts.integer(token, i), 0, scales.shape[0])), 1);
-        write(out.at(token, i), read<float>(weights.at(token, i)) / (sum + floor) * scale * own[0]);
+        if (scales)
+          load_row(expert_scale, row_of(scales, checked("experts", experts.integer(token, i), 0, scales.shape[0])), 1);
+        write(out.at(token, i), read<float>(weights.at(token, i)) / (sum + floor) * scale * expert_scale[0]);
       }
     }
   });

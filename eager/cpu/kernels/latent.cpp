@@ -1,5 +1,5 @@
-#include "runtime/call.h"
 #include "elements.h"
+#include "runtime/call.h"
 
 namespace gs {
 namespace {
@@ -12,19 +12,21 @@ KERNEL(rope_join) {
   accept(turning.shape[2] == 2 * pairs);
   bool interleaved = call.flag();
   Tensor out = call.output(plain.dtype, {tokens, heads, rank + 2 * pairs});
-  auto given = call.scratch(2 * pairs), turned = call.scratch(2 * pairs);
+  auto given = call.scratch(2 * pairs), rotated = call.scratch(2 * pairs);
   auto cosines = call.scratch(pairs), sines = call.scratch(pairs);
 
   call.launch(tokens * heads * (rank + 2 * pairs), [=](const Worker& worker) {
-    float *x = worker[given], *y = worker[turned], *cos = worker[cosines], *sin = worker[sines];
+    float *x = worker[given], *y = worker[rotated], *cos = worker[cosines], *sin = worker[sines];
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
-      load_row(cos, row_of(angles, token, 0), pairs), load_row(sin, row_of(angles, token, 1), pairs);
+      load_row(cos, row_of(angles, token, 0), pairs);
+      load_row(sin, row_of(angles, token, 1), pairs);
       for (int64_t head = 0; head < heads; ++head) {
         copy_row(row_of(out, token, head), row_of(plain, token, head), rank);
         load_row(x, row_of(turning, token, head), 2 * pairs);
         for (int64_t i = 0; i < pairs; ++i) {
           float a = x[interleaved ? 2 * i : i], b = x[interleaved ? 2 * i + 1 : pairs + i];
-          y[i] = a * cos[i] - b * sin[i], y[pairs + i] = b * cos[i] + a * sin[i];
+          y[i] = a * cos[i] - b * sin[i];
+          y[pairs + i] = b * cos[i] + a * sin[i];
         }
         store_row(row_of(out, token, head, rank), y, 2 * pairs);
       }

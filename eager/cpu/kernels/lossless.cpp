@@ -1,13 +1,13 @@
 #include "lossless.h"
 
-#include "product.h"
+#include "matmul.h"
 
 namespace gs {
 namespace {
 
 constexpr int64_t kStrip = 64;  // outputs that are finished together
 
-struct Copy {
+struct PackedCopy {
   Tensor words, lowest, patches, bias;
   int64_t outputs;
 
@@ -15,17 +15,17 @@ struct Copy {
 };
 
 // Tiles [begin, end) of one weight, whose outputs start at `out`.
-void multiply(const Copy& copy, int64_t begin, int64_t end, const Vec* x, Strided out) {
+void multiply(const PackedCopy& copy, int64_t begin, int64_t end, const Vec* x, Strided out) {
   const int64_t depth = copy.words.shape[2];
   const auto *patches = reinterpret_cast<const Patch*>(copy.patches.data), *last = patches + copy.patches.shape[0];
   const Patch* first = std::ranges::lower_bound(patches, last, begin * depth * kPackedRows, {}, &Patch::place);
-  PackedTile tile{copy.words.at(0, begin),
-                  copy.words.stride[0],
-                  begin * depth,
-                  depth,
-                  uint32_t(copy.lowest.integer(0)),
-                  first,
-                  last};
+  PackedTile tile{.words = copy.words.at(0, begin),
+                  .plane = copy.words.stride[0],
+                  .column = begin * depth,
+                  .depth = depth,
+                  .lowest = uint32_t(copy.lowest.integer(0)),
+                  .patch = first,
+                  .patches_end = last};
   for (int64_t row = begin * kPackedRows, stop = std::min(end * kPackedRows, copy.outputs); row < stop; row += kStrip) {
     const int64_t width = std::min(kStrip, stop - row);
     float sums[kStrip] = {}, bias[kStrip];
@@ -42,7 +42,7 @@ KERNEL(packed_linear) {
   Tensor x = call.input(Dtype::bf16, {any, any});
   const int64_t depth = x.shape[1];
   std::vector<Weight> weights;
-  std::vector<Copy> copies;
+  std::vector<PackedCopy> copies;
   int64_t tiles = 0, outputs = 0;
   call.each("Packed", [&] {
     const Weight& weight = weights.emplace_back(dense_weight(call, x));
@@ -50,23 +50,23 @@ KERNEL(packed_linear) {
     Tensor lowest = call.input(Dtype::i64, {1}), patches = call.input(Dtype::i64, {any});
     accept(weight.matrix.is_dense(1) && words.is_contiguous() && patches.is_contiguous());
     copies.push_back({words, lowest, patches, weight.bias, weight.outputs});
-    tiles += words.shape[1], outputs += weight.outputs;
+    tiles += words.shape[1];
+    outputs += weight.outputs;
   });
   if (x.shape[0] != 1) return plan_linear_layer(call, x, std::move(weights));
   accept(tiles > 0 && depth > 0 && depth % kPackedColumns == 0);
   Tensor out = call.output(call.flag() ? Dtype::f32 : x.dtype, {1, outputs});
   Scratch<float> token = call.scratch(depth);
   call.launch(outputs * depth / 4, [=](const Worker& worker) {
-    Vec* held = reinterpret_cast<Vec*>(worker[token]);
-    if constexpr (kHasPairDot)
-      pack_tiles<BF16>(
-          held, [&](int64_t) { return row_of(x); }, 1, depth);
+    Vec* packed_token = reinterpret_cast<Vec*>(worker[token]);
+    if constexpr (kHasPairDot) pack_tiles<BF16>(packed_token, [&](int64_t) { return row_of(x); }, 1, depth);
     else load_row(worker[token], row_of(x), depth);
     for (Range run; run = worker.claim(tiles, 1), run.begin < run.end;)
-      for (int64_t tile = 0, column = 0; const Copy& copy : copies) {
+      for (int64_t tile = 0, column = 0; const PackedCopy& copy : copies) {
         int64_t begin = std::max<int64_t>(0, run.begin - tile), end = std::min(copy.tiles(), run.end - tile);
-        if (begin < end) multiply(copy, begin, end, held, row_of(out, 0, column));
-        tile += copy.tiles(), column += copy.outputs;
+        if (begin < end) multiply(copy, begin, end, packed_token, row_of(out, 0, column));
+        tile += copy.tiles();
+        column += copy.outputs;
       }
   });
 }

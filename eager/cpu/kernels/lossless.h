@@ -9,7 +9,7 @@ namespace gs {
 
 constexpr int kPackedRows = 8;
 constexpr int64_t kPackedColumns = 32;
-constexpr int64_t kPackedLead = 1536;  // bytes that fetching runs ahead in each plane
+constexpr int64_t kPackedPrefetchBytes = 1536;  // bytes that prefetching runs ahead in each plane
 
 struct __attribute__((packed)) Patch {  // so it may lie at any address
   int64_t word;
@@ -33,8 +33,10 @@ struct RowPairs {
 
 INLINE RowPairs unpack_columns(const char* words, int64_t plane, Bits lowest) {
   Bits w[3];
-  UNROLL for (int i = 0; i < 3; ++i) fetch_into(tuning.level, words + i * plane + kPackedLead),
-      w[i] = read<Bits>(words + i * plane);
+  UNROLL for (int i = 0; i < 3; ++i) {
+    prefetch_into(tuning.cache_level, words + i * plane + kPackedPrefetchBytes);
+    w[i] = read<Bits>(words + i * plane);
+  }
   Bits fourth =
       (w[0] >> 11 & 0x000f000f) | (w[1] >> 7 & 0x00f000f0) | (w[2] >> 3 & 0x07000700) | (w[2] << 1 & 0x80008000);
   return {{(w[0] & 0x87ff87ff) + lowest, (w[1] & 0x87ff87ff) + lowest, (w[2] & 0x87ff87ff) + lowest, fourth + lowest}};
@@ -94,7 +96,8 @@ inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
       write(out + r, begin ? four + read<Four>(out + r) : four);
     }
   }
-  tile.words += tile.depth * 4, tile.column += tile.depth;
+  tile.words += tile.depth * 4;
+  tile.column += tile.depth;
 }
 
 }  // namespace gs

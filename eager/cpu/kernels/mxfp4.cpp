@@ -1,12 +1,12 @@
-// Products with MXFP4 weights, which are decoded in registers. A group's bytes give its even inputs and its odd ones,
+// Matmuls with MXFP4 weights, which are decoded in registers. A group's bytes give its even inputs and its odd ones,
 // so the tokens are laid out in that way too.
-#include "simd/lanes.h"
 #include "piece.h"
+#include "simd/lanes.h"
 
 namespace gs {
 namespace {
 
-constexpr int kRows = 4, kMostTokens = kRegisters == 32 ? 6 : 2, kGroupBytes = kGroup / 2;
+constexpr int kRows = 4, kMaxTokens = kRegisters == 32 ? 6 : 2, kGroupBytes = kGroup / 2;
 constexpr int64_t kStrip = 32;  // columns that are finished together
 alignas(64) constexpr float kLevels[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 
@@ -39,8 +39,9 @@ void tile(const Weight& weight, int64_t row, const float* x, int64_t depth, floa
   Vec sums[Tokens][kRows] = {};
   const char *bytes[kRows], *exponents[kRows];
   for (int r = 0; r < kRows; ++r) {
-    int64_t own = std::min(row + r, weight.outputs - 1);
-    bytes[r] = weight.matrix.at(own), exponents[r] = weight.scales.at(own);
+    int64_t clamped = std::min(row + r, weight.outputs - 1);
+    bytes[r] = weight.matrix.at(clamped);
+    exponents[r] = weight.scales.at(clamped);
   }
   const char* upcoming = bytes[0] + kRows * depth / 2;
   for (int64_t at = 0; at < depth / 2; at += kLanes) {
@@ -57,7 +58,7 @@ void tile(const Weight& weight, int64_t row, const float* x, int64_t depth, floa
       write(out + t * kStrip, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
 }
 
-template <int Tokens = kMostTokens>
+template <int Tokens = kMaxTokens>
 void tile_of(int64_t tokens, const Weight& weight, int64_t row, const float* x, int64_t depth, float* out) {
   if constexpr (Tokens > 1)
     if (tokens < Tokens) return tile_of<Tokens - 1>(tokens, weight, row, x, depth, out);
@@ -76,9 +77,10 @@ KERNEL(mxfp4_routed_linear) {
   if (x.shape[1] == 1) x.stride[1] = 0;
   std::vector<Weight> weights;
   for (int64_t i = 0; i < stacked; ++i)
-    weights.push_back({blocks.entry(i), bias.entry(i), outputs, exponents.entry(i)});
-  launch_product(call,
-                 {x, call.output(x.dtype, {x.shape[0], experts.shape[1], outputs}), std::move(weights), 1, experts});
+    weights.push_back(
+        {.matrix = blocks.entry(i), .bias = bias.entry(i), .outputs = outputs, .scales = exponents.entry(i)});
+  Tensor out = call.output(x.dtype, {x.shape[0], experts.shape[1], outputs});
+  launch_matmul(call, {.x = x, .out = out, .weights = std::move(weights), .parts = 1, .experts = experts});
 }
 
 }  // namespace
@@ -90,7 +92,8 @@ void unzip_tokens(const Piece& piece) {
     load_row(x, piece.input(token), depth);
     for (int64_t i = 0; i < depth; i += 2 * kLanes) {
       auto [even, odd] = unzip(load(x + i), load(x + i + kLanes));
-      store(x + i, even), store(x + i + kLanes, odd);
+      store(x + i, even);
+      store(x + i + kLanes, odd);
     }
   }
 }
@@ -100,7 +103,7 @@ void multiply_mxfp4(const Piece& piece) {
   float *x = piece.worker[piece.plan.tokens], *sums = piece.worker[piece.plan.sums];
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
-    for (int64_t token = 0; token < piece.count; token += kMostTokens)
+    for (int64_t token = 0; token < piece.count; token += kMaxTokens)
       for (int64_t row = 0; row < width; row += kRows)
         tile_of(piece.count - token, piece.weight, strip + row, x + token * (depth + kLanes), depth,
                 sums + token * kStrip + row);

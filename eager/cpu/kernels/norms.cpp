@@ -12,36 +12,36 @@ void centre(float* x, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(x + i, first(load(x + i) - mean, count - i, 0));
 }
 
-void plan_norm(Call& call, bool centred) {
+void plan_norm(Call& call, bool is_layer_norm) {
   Tensor x = call.input(floating, {any, any});
   int64_t tokens = x.shape[0], hidden = x.shape[1];
   Tensor weight = call.input(floating, {hidden});
-  Tensor bias = centred ? call.input(weight.dtype, {hidden}) : Tensor{};
+  Tensor bias = is_layer_norm ? call.input(weight.dtype, {hidden}) : Tensor{};
   float eps = call.number();
   Tensor residual = call.skip_none() ? Tensor{} : call.updated(Dtype::f32, {tokens, hidden});
-  float scale = centred ? 1 : call.number(), offset = centred ? 0 : call.number();
+  float scale = is_layer_norm ? 1 : call.number(), offset = is_layer_norm ? 0 : call.number();
   Tensor out = call.output(weight.dtype, {tokens, hidden});
   auto values = call.scratch(hidden), stream = call.scratch(hidden);
   auto weights = call.scratch(hidden), biases = call.scratch(hidden);
 
   call.launch(tokens * hidden * 2, [=](const Worker& worker) {
     float* h = worker[values];
-    auto increase = [&](const float* by) {
+    auto add_row = [&](const float* by) {
       for (int64_t i = 0; i < hidden; i += kLanes) store(h + i, load(h + i) + load(by + i));
     };
     load_weights(worker[weights], weight, offset);
-    if (centred) load_row(worker[biases], row_of(bias), hidden);
+    if (is_layer_norm) load_row(worker[biases], row_of(bias), hidden);
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
       load_row(h, row_of(x, token), hidden);
       for (int64_t i = 0; scale != 1 && i < hidden; i += kLanes) store(h + i, load(h + i) * scale);
       if (residual) {
         load_row(worker[stream], row_of(residual, token), hidden);
-        increase(worker[stream]);
+        add_row(worker[stream]);
         store_row(row_of(residual, token), h, hidden);
       }
-      if (centred) centre(h, hidden);
+      if (is_layer_norm) centre(h, hidden);
       normalise(h, worker[weights], hidden, eps);
-      if (centred) increase(worker[biases]);
+      if (is_layer_norm) add_row(worker[biases]);
       store_row(row_of(out, token), h, hidden);
     }
   });
@@ -63,7 +63,8 @@ KERNEL(unit_heads) {
     int64_t start = width - heads * head_dim;
     std::fill_n(worker[ones], round_up(head_dim, kLanes), 1.0f);
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
-      load_row(h, row_of(x, token), start), store_row(row_of(out, token), h, start);
+      load_row(h, row_of(x, token), start);
+      store_row(row_of(out, token), h, start);
       for (int64_t column = start; column < width; column += head_dim) {
         load_row(h, row_of(x, token, column), head_dim);
         normalise(h, worker[ones], head_dim, eps);

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "simd/lanes.h"
 #include "runtime/tensor.h"
+#include "simd/lanes.h"
 
 namespace gs {
 

@@ -15,7 +15,7 @@ KERNEL(pack_tokens) {
   Tensor ids = call.output(Dtype::i64, {tokens}), positions = call.output(Dtype::i64, {tokens});
   Tensor slots = call.output(Dtype::i64, {tokens});
   Tensor starts = call.output(Dtype::i64, {rows + 1}), seq_lens = call.output(Dtype::i64, {rows});
-  int64_t room = std::min(history.shape[1], tables.shape[1] * std::min(block_size, history.shape[1]));
+  int64_t capacity = std::min(history.shape[1], tables.shape[1] * std::min(block_size, history.shape[1]));
 
   call.launch(tokens, [=](const Worker& worker) {
     auto [begin, end] = worker.share(tokens);
@@ -24,9 +24,9 @@ KERNEL(pack_tokens) {
     };
     int64_t start = 0;
     for (int64_t row = 0; row < rows; ++row) {
-      int64_t done = checked("computed", computed.integer(row), 0, room + 1);
-      int64_t count = checked("query_lens", query_lens.integer(row), 0, room + 1);
-      checked("computed + query_lens", done + count, 0, room + 1);
+      int64_t done = checked("computed", computed.integer(row), 0, capacity + 1);
+      int64_t count = checked("query_lens", query_lens.integer(row), 0, capacity + 1);
+      checked("computed + query_lens", done + count, 0, capacity + 1);
       checked("the sum of query_lens", start + count, 0, tokens + 1);
       place(start, start + count, [&](int64_t token) {
         int64_t position = done + token - start;
@@ -36,11 +36,16 @@ KERNEL(pack_tokens) {
         write(slots.at(token), block * block_size + position % block_size);
       });
       start += count;
-      if (worker.thread == 0) write(starts.at(row + 1), start), write(seq_lens.at(row), done + count);
+      if (worker.thread == 0) {
+        write(starts.at(row + 1), start);
+        write(seq_lens.at(row), done + count);
+      }
     }
     if (worker.thread == 0) write<int64_t>(starts.at(0), 0);
     place(start, tokens, [&](int64_t token) {
-      write<int64_t>(ids.at(token), 0), write<int64_t>(positions.at(token), 0), write<int64_t>(slots.at(token), -1);
+      write<int64_t>(ids.at(token), 0);
+      write<int64_t>(positions.at(token), 0);
+      write<int64_t>(slots.at(token), -1);
     });
   });
 }

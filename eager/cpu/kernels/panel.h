@@ -1,14 +1,14 @@
-// C += A B, for float32 A and C, and B of any dtype with dense rows. It serves both of attention's products and
+// C += A B, for float32 A and C, and B of any dtype with dense rows. It serves both of attention's matmuls and
 // weights stored [in, out]. Each element of C takes its terms one by one in order, so neither the tile it
 // falls in nor the way the depth is cut into calls can change its bits.
 #pragma once
 
-#include "simd/lanes.h"
 #include "runtime/tensor.h"
+#include "simd/lanes.h"
 
 namespace gs {
 
-// Memory that will be needed next, fetched as fast as B is read. Four streams side by side come faster than one.
+// Memory that will be needed next, prefetched as fast as B is read. Four streams side by side come faster than one.
 struct Upcoming {
   const char* streams[4];
   int64_t offset = 0;
@@ -24,7 +24,7 @@ struct Panel {
   int64_t rows, depth, columns;
   bool accumulate;  // false starts C from zero
   Upcoming* upcoming = nullptr;
-  float factor = 1;  // for a product of pairs, of its result
+  float factor = 1;  // multiplies the result, if the operands are bf16 pairs
 };
 
 // Types of B for a CPU that multiplies bf16 pairs. Each element of A is then a pair, and so is each of B's `Paired`.
@@ -41,12 +41,12 @@ INLINE Vec load_step(const char* b, int64_t stride, int64_t count) {
   else return zip(read<Halves>(b), read<Halves>(b + stride / 2));
 }
 
-// What the first tile of rows fetches meanwhile: nothing, `upcoming`, or the rows of B that follow these.
-enum class Ahead { none, upcoming, next_rows };
+// What the first tile of rows prefetches meanwhile: nothing, `upcoming`, or the rows of B that follow these.
+enum class PanelPrefetch { none, upcoming, next_rows };
 
 constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
 
-template <class T, int Rows, int Vectors, bool Partial, Ahead What>
+template <class T, int Rows, int Vectors, bool Partial, PanelPrefetch What>
 void panel_tile(const Panel& p, int64_t row, int64_t column) {
   constexpr bool kPairs = std::is_same_v<T, Paired> || std::is_same_v<T, TwoRows>;
   constexpr int64_t kBytes = Vectors * kLanes * (kPairs ? 4 : sizeof(T));  // of B, in a step
@@ -74,7 +74,7 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
   };
   const int64_t ahead = p.depth * b_stride;
   auto step = [&]() __attribute__((always_inline)) {
-    if constexpr (What == Ahead::next_rows)
+    if constexpr (What == PanelPrefetch::next_rows)
       UNROLL for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(b + ahead + line);
     // Whichever side is smaller stays in registers while the other streams past.
     if constexpr (Rows < Vectors) {
@@ -92,43 +92,44 @@ void panel_tile(const Panel& p, int64_t row, int64_t column) {
         UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(factor, operands[v], sums[r][v]);
       }
     }
-    ++a, b += b_stride;
+    ++a;
+    b += b_stride;
   };
-  if constexpr (!Partial && What != Ahead::next_rows) {
-    constexpr bool kFetches = What == Ahead::upcoming;
-    Upcoming next = kFetches ? *p.upcoming : Upcoming{};
+  if constexpr (!Partial && What != PanelPrefetch::next_rows) {
+    constexpr bool kPrefetches = What == PanelPrefetch::upcoming;
+    Upcoming next = kPrefetches ? *p.upcoming : Upcoming{};
     ROLLED while (end - a >= 4) {
       UNROLL for (const char* stream : next.streams) {
-        UNROLL for (int line = 0; line < kBytes * kFetches; line += 64)
+        UNROLL for (int line = 0; line < kBytes * kPrefetches; line += 64)
             __builtin_prefetch(stream + next.offset + line, 0, 2);
         step();
       }
       next.offset += kBytes;
     }
-    if (kFetches) p.upcoming->offset = next.offset;
+    if (kPrefetches) p.upcoming->offset = next.offset;
   }
   ROLLED while (a < end) step();
   if constexpr (kPairs) each([&](int r, int v) { sums[r][v] *= p.factor; });
   each([&](int r, int v) { store(c + r * c_stride + v * kLanes, sums[r][v]); });
 }
 
-template <class T, Ahead What, int Vectors, bool Partial = false, int Rows = kPanelRows>
+template <class T, PanelPrefetch What, int Vectors, bool Partial = false, int Rows = kPanelRows>
 INLINE void panel_strip(const Panel& p, int64_t column, int64_t row = 0) {
   for (; row + Rows <= p.rows; row += Rows)
-    if (row == 0) panel_tile<T, Rows, Vectors, Partial, Partial ? Ahead::none : What>(p, row, column);
-    else panel_tile<T, Rows, Vectors, Partial, Ahead::none>(p, row, column);
+    if (row == 0) panel_tile<T, Rows, Vectors, Partial, Partial ? PanelPrefetch::none : What>(p, row, column);
+    else panel_tile<T, Rows, Vectors, Partial, PanelPrefetch::none>(p, row, column);
   if constexpr (Rows > 1)
     if (row < p.rows) panel_strip<T, What, Vectors, Partial, Rows - 1>(p, column, row);
 }
 
-template <class T, Ahead What = Ahead::none, int Vectors = kPanelVectors>
-void multiply(const Panel& p, int64_t column = 0) {
+template <class T, PanelPrefetch What = PanelPrefetch::none, int Vectors = kPanelVectors>
+void multiply_panel(const Panel& p, int64_t column = 0) {
   if constexpr (Vectors == 2 && kPanelVectors == 2)  // half of the rows leave registers for twice the columns
     for (; p.rows <= kPanelRows / 2 && column + 4 * kLanes <= p.columns; column += 4 * kLanes)
       panel_strip<T, What, 4, false, kPanelRows / 2>(p, column);
   for (; column + Vectors * kLanes <= p.columns; column += Vectors * kLanes) panel_strip<T, What, Vectors>(p, column);
   if (column == p.columns) return;
-  if constexpr (Vectors > 1) multiply<T, What, Vectors / 2>(p, column);
+  if constexpr (Vectors > 1) multiply_panel<T, What, Vectors / 2>(p, column);
   else panel_strip<T, What, 1, true>(p, column);
 }
 

@@ -1,7 +1,7 @@
-// One thread's part of a product, and its working memory.
+// One thread's part of a matmul, and its working memory.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 namespace gs {
 
@@ -10,11 +10,13 @@ struct Block {
   int64_t expert, first, count;
 };
 
-struct ProductPlan : Product {
-  int64_t block, unit, units;  // places in a block; columns in a unit; units over an expert's weights
-  int64_t least_run;           // of units: weights stored [in, out] are read well only in wide runs
-  int64_t some_tokens;         // up to this many, reading the weights holds a product back
-  bool broadcasts;             // see broadcast.h
+struct MatmulPlan : Matmul {
+  int64_t block;    // places in a block
+  int64_t unit;     // columns in a unit of work
+  int64_t units;    // in all of one expert's weights
+  int64_t min_run;  // units that a thread takes at once: weights stored [in, out] are read well only in wide runs
+  int64_t memory_bound_tokens;  // up to this many tokens, a matmul is limited by reading the weights
+  bool broadcasts;              // see broadcast.h
   Scratch<float> tokens, sums, panel, row_copy;
   Scratch<Vec> carry;
   Scratch<int64_t> places, ends;
@@ -23,7 +25,7 @@ struct ProductPlan : Product {
 
 // A block of places, and the columns [begin, end) of one weight.
 struct Piece {
-  const ProductPlan& plan;
+  const MatmulPlan& plan;
   const Worker& worker;
   const int64_t* places;
   int64_t count;
@@ -33,7 +35,7 @@ struct Piece {
   Strided input(int64_t token) const { return plan.row(plan.x, places[token]); }
 
   // For `finish`, which would otherwise wait for each line that it writes.
-  void fetch_output(int64_t token, int64_t column, int64_t width) const {
+  void prefetch_output(int64_t token, int64_t column, int64_t width) const {
     Strided out = plan.row(plan.out, places[token], out_column + column);
     for (int64_t line = 0; line < width * out.step; line += kCacheLine) __builtin_prefetch(out.data + line, 0, 2);
   }
@@ -41,14 +43,14 @@ struct Piece {
   // Adds the bias to sums [count, width], and rounds them into the output.
   void finish(float* sums, int64_t stride, int64_t column, int64_t width) const {
     float* other = worker[plan.panel];
-    const bool adds = bool(plan.added_at), has_bias = bool(weight.bias);
+    const bool adds = bool(plan.accumulate_scale), has_bias = bool(weight.bias);
     if (has_bias) load_row(other, row_of(weight.bias, column), width);
     with_type(plan.out.dtype, [&, count = count, first = out_column + column]<class T>(T) {
       for (int64_t token = 0; token < count; ++token, sums += stride) {
         Strided out = plan.row(plan.out, places[token], first);
         if (adds) {
           load_row(other, out, width);
-          for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * *plan.added_at);
+          for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * *plan.accumulate_scale);
         }
         if (has_bias || adds)
           for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) + load(other + i));
@@ -58,15 +60,17 @@ struct Piece {
   }
 };
 
-// For a quantised weight. A block's tokens are rounded once, for all of its pieces.
-constexpr int kGroup = 32, kTile = 16;  // inputs that share a scale; outputs that lie side by side
+constexpr int kGroup = 32;  // inputs that share a scale
+constexpr int kTile = 16;   // outputs that lie side by side
 constexpr int64_t kQuantisedUnit = 32;
-void round_tokens(const Piece& piece);
-void multiply_quantised(const Piece& piece);
 
-// Likewise for an Affine one. Its unpacked groups go in the plan's panel.
+// For a weight in the symmetric form. A block's tokens are quantised once, for all of its pieces.
+void quantise_for_symmetric(const Piece& piece);
+void multiply_symmetric(const Piece& piece);
+
+// Likewise for the affine form. Its unpacked groups go in the plan's panel.
 constexpr int64_t kPanelBytes = 32 * 1024;
-void round_for_affine(const Piece& piece);
+void quantise_for_affine(const Piece& piece);
 void multiply_affine(const Piece& piece);
 
 // Likewise for MXFP4.

@@ -2,8 +2,8 @@
 #include <array>
 
 #include "activations.h"
-#include "runtime/call.h"
 #include "elements.h"
+#include "runtime/call.h"
 #include "simd/exponential.h"
 
 namespace gs {
@@ -88,15 +88,16 @@ void launch(Call& call, const Function<Number> (&functions)[Count], std::string_
 }
 
 KERNEL(map_elements) {
-  Tensor out = call.updated(Dtype::whichever, {any, any, any, any});
+  Tensor out = call.updated(Dtype::any_dtype, {any, any, any, any});
   std::string_view kind = call.text();
   std::array<Tensor, 3> inputs;
   bool has_floats = is_floating(out.dtype);
   for (Tensor& input : inputs) {
-    input = call.optional(Dtype::whichever, {out.shape[0], out.shape[1], out.shape[2], out.shape[3]});
+    input = call.optional(Dtype::any_dtype, {out.shape[0], out.shape[1], out.shape[2], out.shape[3]});
     has_floats |= input && is_floating(input.dtype);
   }
-  has_floats ? launch(call, kOnFloats, kind, out, inputs) : launch(call, kOnIntegers, kind, out, inputs);
+  if (has_floats) launch(call, kOnFloats, kind, out, inputs);
+  else launch(call, kOnIntegers, kind, out, inputs);
 }
 
 }  // namespace

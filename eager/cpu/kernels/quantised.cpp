@@ -1,4 +1,4 @@
-// The ops on quantised weights. Their products are in coded_product.cpp and affine_product.cpp.
+// The ops on quantised weights. Their matmuls are in symmetric_matmul.cpp and affine_matmul.cpp.
 #include "piece.h"
 
 namespace gs {
@@ -18,7 +18,8 @@ bool has_shape(const Tensor& t, Shape shape) {
   return t.rank == int(shape.size()) && std::equal(shape.begin(), shape.end(), t.shape);
 }
 
-// Reads those two arguments, and declines a weight that is not in the form that its span names. See ops/quantised.py.
+// Reads the steps and the span, and declines a weight that is not in the form that its span names. See
+// ops/quantised.py.
 void read_steps_and_span(Call& call, Weight& w, int64_t inputs) {
   int64_t tiles = w.matrix.shape[0], groups = w.matrix.shape[1], bits = w.bits();
   w.steps = call.optional(Dtype::i8, {tiles, groups, 2, kTile});
@@ -67,7 +68,7 @@ std::vector<Weight> quantised_weights(Call& call, const Tensor& x, bool stacked)
 }
 
 // One code, as it is stored.
-int code_at(const Tensor& codes, int64_t output, int64_t input) {
+INLINE int code_at(const Tensor& codes, int64_t output, int64_t input) {
   int64_t bits = codes.shape[2], quad = input / 4 % 8, place = quad * (bits - 4);
   auto row = [&](int64_t index) {
     return read<uint8_t>(codes.at(output / kTile, input / kGroup, index, output % kTile * 4 + input % 4));

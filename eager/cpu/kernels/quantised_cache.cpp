@@ -1,13 +1,13 @@
 // The write into an 8-bit cache. attention.cpp reads it.
-#include "simd/bytes.h"
 #include "runtime/call.h"
+#include "simd/bytes.h"
 
 namespace gs {
 namespace {
 
 // Stores one head's codes, `step` bytes apart, and returns their scale.
-float round_head(char* to, int64_t step, const float* x, int64_t count) {
-  float scale = byte_step(x, count);
+float quantise_head(char* to, int64_t step, const float* x, int64_t count) {
+  float scale = int8_scale(x, count);
   for (int64_t i = 0; i < count; i += kLanes) {
     Bytes codes = low_bytes(nearest(load(x + i) / scale));
     if (step == 1 && i + kLanes <= count) write(to + i, codes);
@@ -37,10 +37,10 @@ KERNEL(quantised_cache_write) {
       for (int64_t h = 0; h < kv_heads && slot >= 0; ++h) {
         load_row(x, row_of(keys, token, h), head_dim);
         write(scales.at(block, h, 0, offset),
-              round_head(key_cache.at(block, h, 0, offset), key_cache.stride[2], x, head_dim));
+              quantise_head(key_cache.at(block, h, 0, offset), key_cache.stride[2], x, head_dim));
         load_row(x, row_of(values, token, h), head_dim);
         write(scales.at(block, h, 1, offset),
-              round_head(value_cache.at(block, h, offset), value_cache.stride[3], x, head_dim));
+              quantise_head(value_cache.at(block, h, offset), value_cache.stride[3], x, head_dim));
       }
     }
   });

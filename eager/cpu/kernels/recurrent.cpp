@@ -1,14 +1,14 @@
 // The recurrent layers. Prefill and decode step the same loop, so a token's bits do not depend on its chunk.
 #include "activations.h"
-#include "runtime/call.h"
-#include "simd/lanes.h"
 #include "norms.h"
 #include "packing.h"
+#include "runtime/call.h"
+#include "simd/lanes.h"
 
 namespace gs {
 namespace {
 
-// The two arguments that follow the states.
+// The arguments `state_slots` and `query_starts`.
 struct Rows {
   Tensor slots, starts;
 
@@ -36,7 +36,8 @@ struct Rows {
 
 // A row of a state, or zeros for the slot -1.
 void load_state(float* to, int64_t slot, Strided from, int64_t count) {
-  slot < 0 ? void(std::fill_n(to, round_up(count, kLanes), 0.0f)) : load_row(to, from, count);
+  if (slot < 0) std::fill_n(to, round_up(count, kLanes), 0.0f);
+  else load_row(to, from, count);
 }
 
 template <class T>
@@ -89,7 +90,8 @@ void convolve(const Conv& c, const Worker& worker, int64_t first, int64_t count)
 }
 
 KERNEL(causal_conv) {
-  constexpr int64_t kRun = 512, kLine = 32;  // channels: those whose ring stays in L1, and those that threads share out
+  constexpr int64_t kRun = 512;  // channels whose ring stays in L1
+  constexpr int64_t kLine = 32;  // threads share out channels in multiples of this
   Tensor x = call.input(floating, {any, any}), weight = call.input(x.dtype, {any, any});
   int64_t tokens = x.shape[0], channels = weight.shape[0], taps = weight.shape[1];
   Tensor states = call.updated(x.dtype, {any, taps, channels});
@@ -97,17 +99,17 @@ KERNEL(causal_conv) {
   Tensor bias = call.optional(x.dtype, {channels});
   bool gated = call.flag();
   accept(states.shape[0] * taps * channels > 0 && x.shape[1] == channels * (gated ? 3 : 1));
-  Conv c{x,
-         weight,
-         states,
-         bias,
-         call.output(x.dtype, {tokens, channels}),
-         rows,
-         gated,
-         call.scratch(taps * kRun),
-         call.scratch(taps * kRun),
-         call.scratch(kRun),
-         call.scratch(kRun)};
+  Conv c{.x = x,
+         .weight = weight,
+         .states = states,
+         .bias = bias,
+         .out = call.output(x.dtype, {tokens, channels}),
+         .rows = rows,
+         .gated = gated,
+         .taps = call.scratch(taps * kRun),
+         .ring = call.scratch(taps * kRun),
+         .biases = call.scratch(kRun),
+         .values = call.scratch(kRun)};
 
   call.launch((tokens + 2) * channels * taps, [=](const Worker& worker) {
     rows.begin(worker, states, c.out);
@@ -130,7 +132,7 @@ struct Delta {
 };
 
 struct Step {
-  float decay, share;
+  float decay, beta;
 };
 
 float element(const Tensor& t, int64_t i, int64_t j = 0) {
@@ -139,7 +141,7 @@ float element(const Tensor& t, int64_t i, int64_t j = 0) {
   return lanes[0];
 }
 
-void load_unit(float* to, Strided from, int64_t count, float scale) {
+void load_l2_normalised(float* to, Strided from, int64_t count, float scale) {
   load_row(to, from, count);
   Vec squares{};
   for (int64_t i = 0; i < count; i += kLanes) squares = fma(load(to + i), load(to + i), squares);
@@ -160,7 +162,7 @@ INLINE void step_strip(float* strip, const float* q, const float* k, float* v, i
         fma(load(strip + i * kStrip + j * kLanes), splat(k[i]), sum[j]);
   });
   UNROLL for (int j = 0; j < kStripVectors; ++j) {
-    change[j] = (load(v + j * kLanes) - (sums[0][j] + sums[1][j]) * step.decay) * step.share;
+    change[j] = (load(v + j * kLanes) - (sums[0][j] + sums[1][j]) * step.decay) * step.beta;
     sums[0][j] = sums[1][j] = Vec{};
   }
   in_pairs([&](int64_t i, Vec* sum) {
@@ -174,7 +176,7 @@ INLINE void step_strip(float* strip, const float* q, const float* k, float* v, i
   UNROLL for (int j = 0; j < kStripVectors; ++j) store(v + j * kLanes, sums[0][j] + sums[1][j]);
 }
 
-// Between a slot's [key_dim][value_dim] and the working copy, which is [strip][key_dim][kStrip].
+// Copies between a slot's [key_dim][value_dim] and the working copy, which is [strip][key_dim][kStrip].
 template <bool Stores>
 void move_state(const Delta& d, float* state, int64_t slot, int64_t head) {
   const bool is_plain = d.states.is_dense(3) && d.value_dim % kStrip == 0;
@@ -183,8 +185,10 @@ void move_state(const Delta& d, float* state, int64_t slot, int64_t head) {
       float* part = state + column * d.key_dim + i * kStrip;
       Strided place = row_of(d.states, slot, head, i, column);
       int64_t count = std::min(kStrip, d.value_dim - column);
-      if (is_plain) Stores ? std::memcpy(place.data, part, 4 * kStrip) : std::memcpy(part, place.data, 4 * kStrip);
-      else Stores ? store_row(place, part, count) : load_row(part, place, count);
+      if (is_plain && Stores) std::memcpy(place.data, part, 4 * kStrip);
+      else if (is_plain) std::memcpy(part, place.data, 4 * kStrip);
+      else if (Stores) store_row(place, part, count);
+      else load_row(part, place, count);
     }
 }
 
@@ -201,8 +205,8 @@ void step_head(const Delta& d, const Worker& worker, int64_t row, int64_t head) 
     Step steps[kRunTokens];
     for (int64_t t = 0, token = first; t < count; ++t, ++token) {
       float *q = keys + 2 * t * d.key_stride, *v = values + t * d.value_stride;
-      load_unit(q, row_of(d.qkv, token, q_column), d.key_dim, 1 / std::sqrt(float(d.key_dim)));
-      load_unit(q + d.key_stride, row_of(d.qkv, token, d.key_heads * d.key_dim + q_column), d.key_dim, 1);
+      load_l2_normalised(q, row_of(d.qkv, token, q_column), d.key_dim, 1 / std::sqrt(float(d.key_dim)));
+      load_l2_normalised(q + d.key_stride, row_of(d.qkv, token, d.key_heads * d.key_dim + q_column), d.key_dim, 1);
       std::fill(v + d.value_dim, v + d.value_stride, 0.0f);
       load_row(v, row_of(d.qkv, token, 2 * d.key_heads * d.key_dim + head * d.value_dim), d.value_dim);
       float a = element(d.gates, token, b_column + d.heads) + bias;
@@ -238,26 +242,26 @@ KERNEL(gated_delta) {
   Tensor norm = call.input(floating, {value_dim});
   float eps = call.number();
   int64_t key_stride = round_up(key_dim, kLanes), value_stride = round_up(value_dim, kStrip);
-  Delta d{qkv,
-          gates,
-          states,
-          log_rate,
-          step_bias,
-          norm,
-          call.output(qkv.dtype, {tokens, heads * value_dim}),
-          rows,
-          eps,
-          heads,
-          key_heads,
-          key_dim,
-          value_dim,
-          key_stride,
-          value_stride,
-          call.scratch(key_dim * value_stride),
-          call.scratch(2 * kRunTokens * key_stride),
-          call.scratch(kRunTokens * value_stride),
-          call.scratch(value_dim),
-          call.scratch(value_dim)};
+  Delta d{.qkv = qkv,
+          .gates = gates,
+          .states = states,
+          .log_rate = log_rate,
+          .step_bias = step_bias,
+          .norm = norm,
+          .out = call.output(qkv.dtype, {tokens, heads * value_dim}),
+          .rows = rows,
+          .eps = eps,
+          .heads = heads,
+          .key_heads = key_heads,
+          .key_dim = key_dim,
+          .value_dim = value_dim,
+          .key_stride = key_stride,
+          .value_stride = value_stride,
+          .state = call.scratch(key_dim * value_stride),
+          .keys = call.scratch(2 * kRunTokens * key_stride),
+          .values = call.scratch(kRunTokens * value_stride),
+          .weights = call.scratch(value_dim),
+          .gate = call.scratch(value_dim)};
 
   call.launch(tokens * heads * key_dim * value_dim, [=](const Worker& worker) {
     rows.begin(worker, states, d.out);

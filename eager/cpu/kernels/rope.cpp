@@ -1,6 +1,6 @@
 #include "angles.h"
-#include "runtime/call.h"
 #include "norms.h"
+#include "runtime/call.h"
 
 namespace gs {
 namespace {
@@ -19,7 +19,7 @@ KERNEL(rope_angles) {
   });
 }
 
-// Turns the pairs (a[i * Step], b[i * Step]). The compiler vectorises it.
+// Rotates the pairs (a[i * Step], b[i * Step]). The compiler vectorises it.
 template <int Step>
 void rotate(float* __restrict a, float* __restrict b, const float* cos, const float* sin, int64_t pairs) {
   for (int64_t i = 0; i < pairs; ++i) {
@@ -37,7 +37,7 @@ void plan_rotation(Call& call, const Tensor& qkv, int64_t kv_heads, int64_t head
   bool interleaved = call.flag();
   Tensor q_norm = call.optional(qkv.dtype, {head_dim}), k_norm = call.optional(qkv.dtype, {head_dim});
   float eps = call.number(), norm_offset = call.number();
-  int64_t pairs = angles.shape[2], apart = call.flag() ? 2 : 1;  // from one key head to the next
+  int64_t pairs = angles.shape[2], key_head_step = call.flag() ? 2 : 1;  // from one key head to the next
   accept(head_dim > 0 && qkv.shape[1] % head_dim == 0 && 2 * pairs <= head_dim);
   accept(kv_heads > 0 && kv_heads <= (qkv.shape[1] / head_dim - 1) / 2);
   int64_t heads = qkv.shape[1] / head_dim - 2 * kv_heads, block_size = slots ? keys.shape[3] : 1;
@@ -52,19 +52,27 @@ void plan_rotation(Call& call, const Tensor& qkv, int64_t kv_heads, int64_t head
     for (int64_t token = 0; slots && token < tokens; ++token)
       checked("slot_mapping", slots.integer(token), -1, keys.shape[0] * block_size);
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
-      if (angles) load_row(cos, row_of(angles, token, 0), pairs), load_row(sin, row_of(angles, token, 1), pairs);
-      auto turned = [&, token = token](int64_t index, const Tensor& norm) {
+      if (angles) {
+        load_row(cos, row_of(angles, token, 0), pairs);
+        load_row(sin, row_of(angles, token, 1), pairs);
+      }
+      auto rotated = [&, token = token](int64_t index, const Tensor& norm) {
         load_row(x, row_of(qkv, token, index * head_dim), head_dim);
-        if (norm) load_weights(worker[weight], norm, norm_offset), normalise(x, worker[weight], head_dim, eps);
-        interleaved ? rotate<2>(x, x + 1, cos, sin, pairs) : rotate<1>(x, x + pairs, cos, sin, pairs);
+        if (norm) {
+          load_weights(worker[weight], norm, norm_offset);
+          normalise(x, worker[weight], head_dim, eps);
+        }
+        if (interleaved) rotate<2>(x, x + 1, cos, sin, pairs);
+        else rotate<1>(x, x + pairs, cos, sin, pairs);
         return x;
       };
-      for (int64_t h = 0; h < heads; ++h) store_row(row_of(q, token, h), turned(h, q_norm), head_dim);
+      for (int64_t h = 0; h < heads; ++h) store_row(row_of(q, token, h), rotated(h, q_norm), head_dim);
       int64_t slot = slots ? slots.integer(token) : token, block = slot / block_size, offset = slot % block_size;
       for (int64_t h = 0; h < kv_heads && slot >= 0; ++h) {
-        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]}, turned(heads + apart * h, k_norm),
-                  head_dim);
-        load_row(x, row_of(qkv, token, (heads + apart * h + (apart == 2 ? 1 : kv_heads)) * head_dim), head_dim);
+        store_row({keys.at(block, h, 0, offset), keys.dtype, keys.stride[2]},
+                  rotated(heads + key_head_step * h, k_norm), head_dim);
+        load_row(x, row_of(qkv, token, (heads + key_head_step * h + (key_head_step == 2 ? 1 : kv_heads)) * head_dim),
+                 head_dim);
         store_row(row_of(values, block, h, offset), x, head_dim);
       }
     }

@@ -6,12 +6,12 @@
 namespace gs {
 namespace {
 
-constexpr int64_t kMostExperts = 1024;
+constexpr int64_t kMaxExperts = 1024;
 
-float ordered(float x) { return x == x ? x : -kInf; }
+float nan_last(float x) { return x == x ? x : -kInf; }
 
-// Puts the numbers of the best `kept` of `count` values at the front of `order`, best first and ties by number.
-void rank(int32_t* order, const float* values, int64_t count, int64_t kept) {
+// Puts the indices of the best `kept` of `count` values at the front of `order`, best first and ties by index.
+void select_top(int32_t* order, const float* values, int64_t count, int64_t kept) {
   std::iota(order, order + count, 0);
   std::partial_sort(order, order + kept, order + count,
                     [=](int32_t a, int32_t b) { return values[a] > values[b] || (values[a] == values[b] && a < b); });
@@ -28,10 +28,14 @@ struct Router {
 
   explicit Router(Call& call) : logits(call.input(floating, {any, any})), top_k(call.integer()) {
     std::string_view scoring = call.text();
-    tokens = logits.shape[0], experts = logits.shape[1], is_softmax = scoring == "softmax";
-    accept((is_softmax || scoring == "sigmoid") && top_k > 0 && top_k <= experts && experts <= kMostExperts);
-    exponentials = call.scratch<double>(experts), order = call.scratch<int32_t>(experts);
-    scores = call.scratch(experts), choices = call.scratch(experts);
+    tokens = logits.shape[0];
+    experts = logits.shape[1];
+    is_softmax = scoring == "softmax";
+    accept((is_softmax || scoring == "sigmoid") && top_k > 0 && top_k <= experts && experts <= kMaxExperts);
+    exponentials = call.scratch<double>(experts);
+    order = call.scratch<int32_t>(experts);
+    scores = call.scratch(experts);
+    choices = call.scratch(experts);
   }
 
   void score(const Worker& worker, int64_t token, const float* bias) const {
@@ -42,7 +46,7 @@ struct Router {
     for (int64_t i = 0; i < experts; ++i) sum += e[i] = std::exp(is_softmax ? x[i] - top : -x[i]);
     for (int64_t i = 0; i < experts; ++i) {
       x[i] = is_softmax ? e[i] / sum : 1 / (1 + e[i]);
-      worker[choices][i] = ordered(bias ? x[i] + bias[i] : x[i]);
+      worker[choices][i] = nan_last(bias ? x[i] + bias[i] : x[i]);
     }
   }
 };
@@ -68,13 +72,13 @@ KERNEL(route_experts) {
       if (groups > 1) {
         for (int64_t group = 0; group < groups; ++group) {
           const float* members = choices + group * size;
-          rank(order, members, size, 2);
-          worker[group_scores][group] = ordered(members[order[0]] + members[order[1]]);
+          select_top(order, members, size, 2);
+          worker[group_scores][group] = nan_last(members[order[0]] + members[order[1]]);
         }
-        rank(order, worker[group_scores], groups, kept);
+        select_top(order, worker[group_scores], groups, kept);
         for (int64_t i = kept; i < groups; ++i) std::fill_n(choices + order[i] * size, size, -kInf);
       }
-      rank(order, choices, r.experts, r.top_k);
+      select_top(order, choices, r.experts, r.top_k);
       double sum = 0;
       for (int64_t i = 0; i < r.top_k; ++i) sum += scores[order[i]];
       for (int64_t i = 0; i < r.top_k; ++i) {
@@ -95,7 +99,7 @@ KERNEL(expert_load) {
     for (int64_t token = 0; token < r.tokens; ++token) {
       r.score(worker, token, nullptr);
       int32_t* order = worker[r.order];
-      rank(order, worker[r.choices], r.experts, r.top_k);
+      select_top(order, worker[r.choices], r.experts, r.top_k);
       for (int64_t i = 0; i < r.top_k; ++i) write(counts.at(order[i]), counts.integer(order[i]) + 1);
       for (int64_t i = 0; i < r.experts; ++i) write(sums.at(i), sums.real(i) + worker[r.scores][i]);
     }

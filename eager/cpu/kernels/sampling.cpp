@@ -16,7 +16,7 @@ INLINE void each_passing(int64_t count, Test test, Visit visit) {
 }
 
 // Maps floats to integers of the same order, and back.
-int32_t ordinal(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+int32_t sort_key(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 
 struct Candidates {
   float *scores, *masses;
@@ -25,27 +25,26 @@ struct Candidates {
   void collect(const float* x, int64_t vocab, float floor) {
     floor = std::max(floor, std::numeric_limits<float>::lowest());
     count = 0;
-    each_passing(
-        vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
+    each_passing(vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
     store(scores + count, splat(-kInf));
   }
 
   // Sums in double across short runs: a float32 total would lose the small masses of a large vocabulary.
-  double mass_from(float edge) const {
+  double mass_from(float threshold) const {
     double total = 0;
     for (int64_t run = 0; run < count; run += 16 * kLanes) {
       Vec sum{};
       for (int64_t i = run; i < std::min(count, run + 16 * kLanes); i += kLanes)
-        sum += load(scores + i) >= edge ? load(masses + i) : Vec{};
+        sum += load(scores + i) >= threshold ? load(masses + i) : Vec{};
       total += reduce(sum, add);
     }
     return total;
   }
 
-  // The highest edge in [floor, best] that keeps at least `mass`, or floor if none does.
-  float edge_keeping(double mass, float floor, float best) const {
-    auto as_float = [](int64_t rank) { return std::bit_cast<float>(ordinal(int32_t(rank))); };
-    int64_t low = ordinal(std::bit_cast<int32_t>(floor)), high = ordinal(std::bit_cast<int32_t>(best));
+  // The highest threshold in [floor, best] that keeps at least `mass`, or floor if none does.
+  float threshold_keeping(double mass, float floor, float best) const {
+    auto as_float = [](int64_t rank) { return std::bit_cast<float>(sort_key(int32_t(rank))); };
+    int64_t low = sort_key(std::bit_cast<int32_t>(floor)), high = sort_key(std::bit_cast<int32_t>(best));
     while (low < high) {
       int64_t middle = high - (high - low) / 2;
       if (mass_from(as_float(middle)) >= mass) low = middle;
@@ -55,17 +54,17 @@ struct Candidates {
   }
 };
 
-float top_k_edge(const float* x, int64_t vocab, float best, int64_t k, Candidates candidates) {
-  // Each of k stretches has a token as good as the lowest of their maxima.
-  int64_t stretch = vocab / k / kLanes * kLanes;
-  float floor = stretch ? best : -kInf;
-  for (int64_t i = 0; stretch && i < k; ++i) floor = std::min(floor, maximum(x + i * stretch, stretch));
+float top_k_threshold(const float* x, int64_t vocab, float best, int64_t k, Candidates candidates) {
+  // Each of k segments has a token as good as the lowest of their maxima.
+  int64_t segment = vocab / k / kLanes * kLanes;
+  float floor = segment ? best : -kInf;
+  for (int64_t i = 0; segment && i < k; ++i) floor = std::min(floor, maximum(x + i * segment, segment));
   candidates.collect(x, vocab, floor);
   std::fill_n(candidates.masses, round_up(candidates.count, kLanes), 1.0f);
-  return candidates.edge_keeping(k, floor, best);
+  return candidates.threshold_keeping(k, floor, best);
 }
 
-float top_p_edge(const float* x, int64_t vocab, float best, float floor, double p, Candidates candidates) {
+float top_p_threshold(const float* x, int64_t vocab, float best, float floor, double p, Candidates candidates) {
   if (p <= 0) return best;
   for (int64_t i = 0; i < vocab; i += kLanes) store(candidates.masses + i, exp(load(x + i) - best));
   double total = Candidates{const_cast<float*>(x), candidates.masses, vocab}.mass_from(floor);
@@ -74,7 +73,7 @@ float top_p_edge(const float* x, int64_t vocab, float best, float floor, double 
   candidates.collect(x, vocab, floor);
   for (int64_t i = 0; i < candidates.count; i += kLanes)
     store(candidates.masses + i, exp(load(candidates.scores + i) - best));
-  return candidates.edge_keeping(p * total, floor, best);
+  return candidates.threshold_keeping(p * total, floor, best);
 }
 
 KERNEL(filter_logits) {
@@ -97,12 +96,12 @@ KERNEL(filter_logits) {
       }
       if (std::isfinite(best)) {
         int64_t k = top_k.integer(row);
-        float edge = k > 0 && k < vocab ? top_k_edge(x, vocab, best, k, candidates) : -kInf;
-        if (top_p.real(row) < 1) edge = top_p_edge(x, vocab, best, edge, top_p.real(row), candidates);
+        float threshold = k > 0 && k < vocab ? top_k_threshold(x, vocab, best, k, candidates) : -kInf;
+        if (top_p.real(row) < 1) threshold = top_p_threshold(x, vocab, best, threshold, top_p.real(row), candidates);
         float gap = min_p.real(row) > 0 ? std::log(std::min(min_p.real(row), 1.0f)) : -kInf;
         for (int64_t i = 0; i < vocab; i += kLanes) {
           Vec score = load(x + i);
-          store(x + i, ((score < edge) | (score - best < gap)) ? splat(-kInf) : score);
+          store(x + i, ((score < threshold) | (score - best < gap)) ? splat(-kInf) : score);
         }
       }
       store_row(row_of(out, row), x, vocab);
@@ -124,28 +123,28 @@ int64_t first_maximum(const float* x, float best) {
 }
 
 // The noise is at most -log of its uniform number, which the exponent bounds. So only the few tokens whose
-// bound beats the leader need their two logarithms.
-int64_t draw(const float* x, int64_t vocab, float best, uint64_t seed, uint32_t position) {
+// bound beats the best so far need their two logarithms.
+int64_t gumbel_max(const float* x, int64_t vocab, float best, uint64_t seed, uint32_t position) {
   uint32_t low = seed, high = seed >> 32;
   uint32_t key = mix(low ^ mix(high ^ mix(position))), salt = mix(high + mix(low + position + 1));
   auto noisy = [&](int64_t token) {
     double uniform = (mix(mix(uint32_t(token) ^ key) + salt) + 0.5) * 0x1p-32;
     return double(x[token]) - best - std::log(-std::log1p(-uniform));
   };
-  int64_t leader = first_maximum(x, best);
-  double lead = noisy(leader);
+  int64_t winner = first_maximum(x, best);
+  double winning_score = noisy(winner);
   each_passing(
       vocab,
       [&](int64_t i) {
         Bits bits = mix(mix(((Bits)lane_index() + uint32_t(i)) ^ key) + salt);
         Ints exponent = (Ints)(__builtin_convertvector((Ints)(bits >> 1), Vec) + 0.25f) >> 23;
         Vec bound = __builtin_convertvector(127 + 31 - exponent, Vec) * 0.693148f + 0.01f;
-        return load(x + i) - best + bound >= float(lead);
+        return load(x + i) - best + bound >= float(winning_score);
       },
       [&](int64_t token) {
-        if (double score = noisy(token); score > lead) lead = score, leader = token;
+        if (double score = noisy(token); score > winning_score) winning_score = score, winner = token;
       });
-  return leader;
+  return winner;
 }
 
 KERNEL(sample_tokens) {
@@ -162,8 +161,8 @@ KERNEL(sample_tokens) {
       load_scores(x, scores, row);
       float best = maximum(x, vocab);
       int64_t token = !(temperatures.real(row) > 0) ? first_maximum(x, best)
-                      : std::isfinite(best)         ? draw(x, vocab, best, seeds.integer(row), positions.integer(row))
-                                                    : -1;
+                      : std::isfinite(best) ? gumbel_max(x, vocab, best, seeds.integer(row), positions.integer(row))
+                                            : -1;
       write(out.at(row), token);
     }
   });

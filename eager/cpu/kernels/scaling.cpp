@@ -46,7 +46,8 @@ KERNEL(update_residual) {
       if (x) load_row(term, row_of(x, token), hidden);
       for (int64_t i = 0; i < hidden; i += kLanes)
         store(sum + i, (x ? load(sum + i) + load(term + i) : load(sum + i)) * factor[0]);
-      store_row(row_of(residual, token), sum, hidden), store_row(row_of(out, token), sum, hidden);
+      store_row(row_of(residual, token), sum, hidden);
+      store_row(row_of(out, token), sum, hidden);
     }
   });
 }

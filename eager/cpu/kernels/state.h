@@ -48,7 +48,8 @@ struct State {
              : is_last || length >= max_lengths.integer(row) ? kLength
                                                              : kRunning;
     }
-    write(computed.at(row), done), write(finish.at(row), flag);
+    write(computed.at(row), done);
+    write(finish.at(row), flag);
     write<int64_t>(query_lens.at(row), flag == kRunning ? length - done : 0);
     return emits;
   }

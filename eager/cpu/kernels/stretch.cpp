@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "angles.h"
-#include "runtime/call.h"
 #include "packing.h"
+#include "runtime/call.h"
 
 namespace gs {
 namespace {
@@ -17,23 +17,24 @@ KERNEL(stretched_rope_angles) {
   int64_t trained = call.integer(), pairs = inv_freq.shape[0];
   double factor = call.number();
   int64_t unit = call.integer();
-  bool doubles = rule == "doubling";
-  accept((doubles || rule == "dynamic") && pairs > 1 && base > 0 && trained > 0 && factor > 0 && unit > 0);
+  bool is_doubling = rule == "doubling";
+  accept((is_doubling || rule == "dynamic") && pairs > 1 && base > 0 && trained > 0 && factor > 0 && unit > 0);
   Tensor out = call.output(Dtype::f32, {tokens, 2, pairs});
   auto frequencies = call.scratch(pairs);
 
   call.launch(tokens * pairs * 32, [=](const Worker& worker) {
     check_query_starts(starts, tokens);
     float* frequency = worker[frequencies];
-    double known = -1;
+    double last_alpha = -1;
     int64_t row = 0;
     for (auto [token, end] = worker.share(tokens); token < end; ++token) {
       while (row + 1 < rows && starts.integer(row + 1) <= token) ++row;
       double length = std::max({prompt_lens.integer(row), positions.integer(token) + 1, trained});
-      double alpha = doubles ? 1 : factor * (length / trained - 1) + 1;
-      for (double limit = factor * trained * (1 + 1e-12); doubles && length > limit; limit *= 2) alpha = 2 * alpha + 1;
-      float scale = doubles ? 1 + 0.1 * std::log(length / unit) : 1;
-      if (std::exchange(known, alpha) != alpha) {
+      double alpha = is_doubling ? 1 : factor * (length / trained - 1) + 1;
+      for (double limit = factor * trained * (1 + 1e-12); is_doubling && length > limit; limit *= 2)
+        alpha = 2 * alpha + 1;
+      float scale = is_doubling ? 1 + 0.1 * std::log(length / unit) : 1;
+      if (std::exchange(last_alpha, alpha) != alpha) {
         load_row(frequency, row_of(inv_freq), pairs);
         double stretched = base * std::pow(alpha, pairs / (pairs - 1.0));
         for (int64_t i = 0; alpha > 1 && i < pairs; ++i) frequency[i] = std::pow(stretched, -double(i) / pairs);

@@ -6,17 +6,17 @@ namespace {
 
 constexpr uint32_t kOnes = 0x01010101;
 
-// From four codes of 4 bits.
+// Spreads four 4-bit codes over the four bytes of a word.
 INLINE uint32_t spread(uint32_t pairs) {
   pairs = (pairs | pairs << 8) & 0x00ff00ff;
   return (pairs | pairs << 4) & 15 * kOnes;
 }
 
-template <int Width, bool InPairs>
+template <int CodeBits, bool InPairs>
 void fill_tile(char* to, const Tensor& rows, int64_t first, int64_t groups) {
   int64_t count = std::min<int64_t>(kTile, rows.shape[0] - first);
-  for (int64_t group = 0; group < groups; ++group, to += Width * 64) {
-    uint32_t quads[8][kTile] = {}, words[Width][kTile] = {};
+  for (int64_t group = 0; group < groups; ++group, to += CodeBits * 64) {
+    uint32_t quads[8][kTile] = {}, words[CodeBits][kTile] = {};
     for (int64_t output = 0; output < count; ++output) {
       const char* from = rows.data + (first + output) * rows.shape[1] + group * (InPairs ? kGroup / 2 : kGroup);
       UNROLL for (int quad = 0; quad < 8; ++quad) quads[quad][output] =
@@ -24,10 +24,11 @@ void fill_tile(char* to, const Tensor& rows, int64_t first, int64_t groups) {
     }
     UNROLL for (int quad = 0; quad < 8; ++quad) for (int output = 0; output < kTile; ++output) {
       uint32_t codes = InPairs ? spread(quads[quad][output]) : quads[quad][output];
-      if constexpr (Width == 8) words[quad][output] = codes;
+      if constexpr (CodeBits == 8) words[quad][output] = codes;
       else words[quad % 4][output] |= (codes & 15 * kOnes) << quad / 4 * 4;
-      if constexpr (Width == 5 || Width == 6)
-        words[4 + quad * (Width - 4) / 8][output] |= (codes >> 4 & (2 * Width - 9) * kOnes) << quad * (Width - 4) % 8;
+      if constexpr (CodeBits == 5 || CodeBits == 6)
+        words[4 + quad * (CodeBits - 4) / 8][output] |= (codes >> 4 & (2 * CodeBits - 9) * kOnes)
+                                                        << quad * (CodeBits - 4) % 8;
     }
     std::memcpy(to, words, sizeof words);
   }

@@ -23,7 +23,7 @@ inline void load_scores(float* x, const Tensor& logits, int64_t row) {
   std::fill(x + logits.shape[1], x + round_up(logits.shape[1], kLanes), -kInf);
 }
 
-// NaN if any of them is.
+// The largest of `count` floats, or NaN if any is NaN.
 inline float maximum(const float* x, int64_t count) {
   Vec top = splat(-kInf);
   Ints invalid{};

@@ -26,7 +26,8 @@ class Call {
  public:
   virtual Tensor input(std::optional<Dtype> dtype, Shape shape) = 0;
   virtual bool skip_none() = 0;
-  // For a list of named tuples: runs `read` on each, whose fields are then the arguments. With no kind, it must ask.
+  // For a list of named tuples: runs `read` on each, whose fields are then the arguments. With no kind, `read`
+  // must ask `is_reading` what each one is.
   virtual void each(const char* kind, const std::function<void()>& read) = 0;
   virtual bool is_reading(const char* kind) = 0;
   virtual double number() = 0;

@@ -1,4 +1,4 @@
-// Two ways to see that a model has changed. The first is asked between any two tokens, and is too slow in Python.
+// Two ways to see that a model has changed. `identities` runs between any two tokens, and would be too slow in Python.
 #include <nanobind/stl/vector.h>
 
 #include "checksum.h"
@@ -7,13 +7,16 @@
 namespace gs {
 namespace {
 
-// A step has just emptied the CPU's caches, so each object is asked for some places before it is visited.
+// A step has just emptied the CPU's caches, so each object is prefetched some items before it is visited.
 template <class Visit>
 void each_in(nb::list list, Visit visit) {
-  constexpr Py_ssize_t kLead = 16;
+  constexpr Py_ssize_t kPrefetchItems = 16;
   PyObject** items = PySequence_Fast_ITEMS(list.ptr());
   for (Py_ssize_t i = 0, count = PyList_GET_SIZE(list.ptr()); i < count; ++i) {
-    if (i + kLead < count) __builtin_prefetch(items[i + kLead]), __builtin_prefetch(&items[i + kLead][1]);
+    if (i + kPrefetchItems < count) {
+      __builtin_prefetch(items[i + kPrefetchItems]);
+      __builtin_prefetch(&items[i + kPrefetchItems][1]);
+    }
     visit(items[i]);
   }
 }
@@ -68,9 +71,10 @@ std::vector<uint64_t> checksums(nb::list tensors) {
 }  // namespace
 
 void bind_changes(nb::module_& module) {
-  module.def("identities", identities,
-             "Bytes that change with the items of some dicts and lists, other objects' classes, or tensors' places.");
-  module.def("checksums", checksums, "Of each tensor's memory, from its first element to its last.");
+  module.def(
+      "identities", identities,
+      "Bytes that change with the items of some dicts and lists, other objects' classes, or tensors' addresses.");
+  module.def("checksums", checksums, "A checksum of each tensor's memory, from its first element to its last.");
 }
 
 }  // namespace gs

@@ -52,7 +52,7 @@ inline Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape
   dltensor view;
   accept(view_tensor(object, view));
   auto found = Dtype(std::find(std::begin(kCodes), std::end(kCodes), view.dtype) - kCodes);
-  accept(!dtype ? found < Dtype::i64 : *dtype == Dtype::whichever ? found < *dtype : found == *dtype);
+  accept(!dtype ? found < Dtype::i64 : *dtype == Dtype::any_dtype ? found < *dtype : found == *dtype);
   accept(view.device.device_type == kCpu);
   accept(shape.size() ? view.ndim == int(shape.size()) : view.ndim >= 1 && view.ndim <= Tensor::kMaxRank);
   accept(view.data || std::find(view.shape, view.shape + view.ndim, 0) != view.shape + view.ndim);
@@ -62,7 +62,7 @@ inline Tensor view_of(nb::handle object, std::optional<Dtype> dtype, Shape shape
   return tensor_of(view, found);
 }
 
-// Where a recording's outputs come from. It is empty for a direct call.
+// Where a capture's outputs come from. It is empty for a direct call.
 struct Source {
   std::shared_ptr<Pool> pool;
   nb::handle lend;

@@ -8,20 +8,20 @@ Memory allocate(int64_t bytes) {
   return memory;
 }
 
-Range Worker::claim(int64_t items, int64_t least, int64_t most) const {
-  for (int turn = 0; turn < threads; ++turn) {
-    int owner = (thread + turn) % threads;
+Range Worker::claim(int64_t items, int64_t min_items, int64_t max_items) const {
+  for (int offset = 0; offset < threads; ++offset) {
+    int owner = (thread + offset) % threads;
     Range whole = share(items, owner);
     uint64_t counts = taken[owner].counts.load(std::memory_order_relaxed);
     while (true) {
       int64_t begin = whole.begin + uint32_t(counts), end = whole.end - (counts >> 32), left = end - begin;
       if (left == 0) break;
       // Each run starts its streams of memory cold, so runs are long. A helper takes only half of what is left.
-      int64_t wanted = round_up(turn || is_behind ? ceil_div(left, 2) : ceil_div(3 * left, 4), least);
-      int64_t count = threads == 1 ? left : std::min({left, wanted, most});
-      if (taken[owner].counts.compare_exchange_weak(counts, counts + (count << (turn ? 32 : 0)),
+      int64_t wanted = round_up(offset || is_behind ? ceil_div(left, 2) : ceil_div(3 * left, 4), min_items);
+      int64_t count = threads == 1 ? left : std::min({left, wanted, max_items});
+      if (taken[owner].counts.compare_exchange_weak(counts, counts + (count << (offset ? 32 : 0)),
                                                     std::memory_order_relaxed))
-        return turn ? Range{end - count, end} : Range{begin, begin + count};
+        return offset ? Range{end - count, end} : Range{begin, begin + count};
     }
   }
   return {0, 0};

@@ -50,13 +50,13 @@ struct Worker {
   int thread, threads;
   char* memory;
   Taken* taken;            // one for each thread
-  bool is_behind = false;  // the others have had time to fetch their shares, so they will soon come to help
+  bool is_behind = false;  // the other threads have had time to prefetch their shares, so they will soon come to help
 
   Range share(int64_t items) const { return share(items, thread); }
   Range share(int64_t items, int owner) const { return {items * owner / threads, items * (owner + 1) / threads}; }
-  // The next run of `least` to `most` items: from the front of this thread's share, and then from the back of
+  // The next run of `min_items` to `max_items` items: from the front of this thread's share, and then from the back of
   // a slower thread's. Empty when all are taken. A launch may hand out only one set of items this way.
-  Range claim(int64_t items, int64_t least, int64_t most = INT32_MAX) const;
+  Range claim(int64_t items, int64_t min_items, int64_t max_items = INT32_MAX) const;
 
   template <class T>
   T* operator[](Scratch<T> scratch) const {

@@ -6,8 +6,8 @@
 #include <sys/auxv.h>
 #endif
 
+#include "kernels/matmul.h"
 #include "openmp.h"
-#include "kernels/product.h"
 #include "program.h"
 #include "team_size.h"
 #include "tuning.h"
@@ -99,7 +99,7 @@ DEFINE_MODULE(MODULE_NAME, module) {
   module.def(
       "share_openmp", [](const char* library) { return openmp.find(library); },
       "Take threads from the OpenMP runtime that a loaded library uses. Returns its file, or None if there is none.");
-  module.def("instruction_sets", instruction_sets, "Those that this CPU can run, fastest first.");
+  module.def("instruction_sets", instruction_sets, "The instruction sets that this CPU can run, fastest first.");
   module.def("thread_count", thread_count);
   module.def("team_size", team_size);
   module.def("with_team", call_with_team);
@@ -116,9 +116,10 @@ DEFINE_MODULE(MODULE_NAME, module) {
         return sizes;
       },
       "For tests: the size in each of some periods, which are nanoseconds of work and then of a stall.");
-  module.def("tune", [](int streams, int level, int64_t lead, int quantised_streams, int quantised_level,
-                        int64_t quantised_lead, bool groups, bool broadcasts) {
-    tuning = {streams, level, lead, quantised_streams, quantised_level, quantised_lead, groups, broadcasts};
+  module.def("tune", [](int streams, int cache_level, int64_t prefetch_bytes, int quantised_streams,
+                        int quantised_cache_level, int64_t quantised_prefetch_bytes, bool groups, bool broadcasts) {
+    tuning = {streams, cache_level, prefetch_bytes, quantised_streams, quantised_cache_level, quantised_prefetch_bytes,
+              groups,  broadcasts};
   });
   module.def("force_threads", [](int threads) { forced_threads = threads; });
   module.def("set_pool_size", set_pool_size);

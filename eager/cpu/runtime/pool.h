@@ -1,5 +1,5 @@
-// The memory of a recording's outputs. A block is handed out again as soon as its tensor has died, so a replay
-// keeps writing the same few cache lines. None is freed while the recording or one of its tensors lives.
+// The memory of a capture's outputs. A block is handed out again as soon as its tensor has died, so a replay
+// keeps writing the same few cache lines. None is freed while the capture or one of its tensors lives.
 #pragma once
 
 #include <map>

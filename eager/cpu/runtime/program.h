@@ -1,11 +1,11 @@
-// A recorded step: the launches of its op calls, and the memory of their outputs.
+// A captured step: the launches of its op calls, and the memory of their outputs.
 #pragma once
 
 #include "python_call.h"
 
 namespace gs {
 
-constexpr size_t kMostWords = 24;
+constexpr size_t kMaxWords = 24;
 
 template <size_t Count>
 void call_with_words(uintptr_t function, const std::vector<int64_t>& words) {
@@ -35,7 +35,7 @@ class Program {
     return result;
   }
 
-  // Bytes from where the outputs come from.
+  // An uninitialised tensor of bytes, from the same memory as the outputs.
   nb::object empty(int64_t bytes, nb::handle lend) {
     LaunchList none;
     Source source{pool_, lend};
@@ -44,10 +44,10 @@ class Program {
     return call.result();
   }
 
-  // A C function whose arguments are all addresses and 64-bit integers, as those that Inductor generates.
+  // A C function whose arguments are all addresses and 64-bit integers, such as Inductor generates.
   bool add_function(uintptr_t function, const std::vector<int64_t>& words) {
-    if (words.size() > kMostWords) return false;
-    auto call = [=](const Worker&) { call_with_words<kMostWords>(function, words); };
+    if (words.size() > kMaxWords) return false;
+    auto call = [=](const Worker&) { call_with_words<kMaxWords>(function, words); };
     list_.launches.push_back({"generated code", call, false});
     return true;
   }

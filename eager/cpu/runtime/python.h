@@ -13,7 +13,7 @@ using nb::dlpack::dltensor;
 
 // False for an object that is not a tensor with strides and memory.
 bool view_tensor(nb::handle object, dltensor& view);
-// On as many threads as pay, and without the GIL.
+// Runs the launches on as many threads as are worth having, and without the GIL.
 void run(const LaunchList& list);
 
 void bind_changes(nb::module_& module);

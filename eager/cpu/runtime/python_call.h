@@ -36,10 +36,12 @@ class PythonCall final : public Call {
     size_t position = position_;
     for (nb::handle item : items) {
       accept(!type.is_valid() || item.type().is(type));
-      args_ = item, position_ = 0;
+      args_ = item;
+      position_ = 0;
       read();
     }
-    args_ = outer, position_ = position;
+    args_ = outer;
+    position_ = position;
   }
 
   bool is_reading(const char* kind) override { return args_.type().is(nb::handle(type_named(kind))); }

@@ -1,5 +1,5 @@
-// Between two ops the leader runs Python, and memory would be idle. So the other threads fetch their shares of the
-// weights that came next the last time. That is only a guess, and a fetch cannot fault, so it may be stale or wrong.
+// Between two ops the leader runs Python, and memory would be idle. So the other threads prefetch their shares of the
+// weights that came next the last time. That is only a guess, and a prefetch cannot fault, so it may be stale or wrong.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ struct Reads {
 
 class Successors {
  public:
-  // What followed these the last time.
+  // The reads that followed `now` the last time.
   Reads after(const Reads& now) {
     table_[last_] = now;
     last_ = uintptr_t(now.runs[0].data) * 0x9e3779b97f4a7c15 >> (64 - kBits);
@@ -42,8 +42,10 @@ class ReadAhead {
   ReadAhead(const Reads& reads, int thread, int threads) : reads_(reads) {
     int64_t total = 0;
     for (const Reads::Run& run : reads.runs) total += run.bytes;
-    int64_t begin = total * thread / threads, share = std::min(total / threads, kMost);
-    at_ = begin, apart_ = share / kStreams, end_ = begin + apart_;
+    int64_t begin = total * thread / threads, share = std::min(total / threads, kMaxBytes);
+    at_ = begin;
+    apart_ = share / kStreams;
+    end_ = begin + apart_;
   }
 
   // False once there is no more.
@@ -60,7 +62,7 @@ class ReadAhead {
   }
 
  private:
-  static constexpr int64_t kStreams = 4, kMost = 1 << 21;
+  static constexpr int64_t kStreams = 4, kMaxBytes = 1 << 21;
 
   Reads reads_;
   int64_t at_ = 0, end_ = 0, apart_ = 0;

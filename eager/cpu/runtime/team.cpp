@@ -45,12 +45,15 @@ class Team {
  public:
   Team(int threads, bool has_gaps) : threads(threads), has_gaps_(has_gaps), seats_(threads), taken_(threads) {}
 
-  void run(const Launch& launch, char* memory, int64_t each) {
+  void run(const Launch& launch, char* memory, int64_t scratch_bytes) {
     for (Taken& taken : taken_) taken.counts.store(0, std::memory_order_relaxed);
     Reads next = launch.reads ? successors.after(launch.reads) : Reads{};
     for (int i = 0; i < threads; ++i) {
       Seat& seat = seats_[i];
-      seat.launch = &launch, seat.memory = memory, seat.each = each, seat.next = &next;
+      seat.launch = &launch;
+      seat.memory = memory;
+      seat.scratch_bytes = scratch_bytes;
+      seat.next = &next;
       if (i > 0) set(seat, offered);
     }
     work(0, 0);
@@ -66,7 +69,8 @@ class Team {
     for (Seat& seat = seats_[thread]; seat.state.load(std::memory_order_relaxed) != dismissed;)
       if (take(seat, begun)) {
         if (seat.launch->reads) ahead = {*seat.next, thread, threads};
-        work(thread, thread), set(seat, idle);
+        work(thread, thread);
+        set(seat, idle);
       } else if (!ahead.advance()) {
         wait_while(seat, idle);
       }
@@ -81,12 +85,13 @@ class Team {
  private:
   enum State : int { idle, offered, begun, dismissed };
 
+  // One thread's mailbox, through which the leader offers it a share of a launch.
   struct alignas(kCacheLine) Seat {
     std::atomic<int> state{idle}, sleepers{0};
     const Launch* launch;
     const Reads* next;
     char* memory;
-    int64_t each;
+    int64_t scratch_bytes;
   };
 
   // The leader takes a share back by making its seat idle, so that the seat's own thread goes on waiting.
@@ -116,39 +121,42 @@ class Team {
     const Seat& seat = seats_[share];
     try {
       run_named(*seat.launch,
-                {share, threads, seat.memory + thread * seat.each, taken_.data(), share == 0 && has_gaps_}, seat.each);
+                {share, threads, seat.memory + thread * seat.scratch_bytes, taken_.data(), share == 0 && has_gaps_},
+                seat.scratch_bytes);
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
   }
 
-  const bool has_gaps_;  // in which the leader runs Python
+  const bool has_gaps_;  // between launches, in which the leader runs Python
   std::vector<Seat> seats_;
   std::vector<Taken> taken_;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
 };
 
-thread_local Team* held = nullptr;
+thread_local Team* current_team = nullptr;
 
 void lead_team(int threads, bool has_gaps, const std::function<void()>& body) {
-  if (held) return body();
+  if (current_team) return body();
   Team team(threads, has_gaps);
   std::exception_ptr error;
   auto lead = [&] {
-    held = &team;
+    current_team = &team;
     try {
       body();
     } catch (...) {
       error = std::current_exception();
     }
-    held = nullptr;
+    current_team = nullptr;
   };
   if (threads > 1) {
     int64_t since = nanoseconds();
     auto join = [&] {
       if (int thread = openmp.thread_num()) return team.serve(thread);
-      note_wait(threads, since), lead(), team.dismiss();
+      note_wait(threads, since);
+      lead();
+      team.dismiss();
       since = nanoseconds();
     };
     openmp.parallel([](void* data) { (*static_cast<decltype(join)*>(data))(); }, &join, threads, 0);
@@ -162,20 +170,20 @@ void lead_team(int threads, bool has_gaps, const std::function<void()>& body) {
 }  // namespace
 
 void run_launches(const LaunchList& list, int threads) {
-  Team* team = held;
+  Team* team = current_team;
   if (!team && threads > 1) return lead_team(threads, false, [&] { run_launches(list, 1); });
-  int64_t each = round_up(list.scratch_bytes, kPage);
-  char* memory = arena(each * (team ? team->threads : 1));
+  int64_t scratch_bytes = round_up(list.scratch_bytes, kPage);
+  char* memory = arena(scratch_bytes * (team ? team->threads : 1));
   for (const Launch& launch : list.launches) {
     Taken taken;
-    if (launch.parallel && team && team->threads > 1) team->run(launch, memory, each);
-    else run_named(launch, {0, 1, memory, &taken}, each);
+    if (launch.parallel && team && team->threads > 1) team->run(launch, memory, scratch_bytes);
+    else run_named(launch, {0, 1, memory, &taken}, scratch_bytes);
   }
 }
 
 void with_team(int threads, const std::function<void()>& body) { lead_team(threads, true, body); }
 
-bool has_team() { return held; }
+bool has_team() { return current_team; }
 
 int threads_that_pay(int wanted) { return wanted > 1 ? team_size.allowed(wanted, nanoseconds()) : 1; }
 

@@ -10,7 +10,7 @@
 
 namespace gs {
 
-enum class Dtype { f32, bf16, f16, i64, i32, u8, i8, flag, whichever };
+enum class Dtype { f32, bf16, f16, i64, i32, u8, i8, flag, any_dtype };
 
 constexpr int64_t size_of(Dtype dtype) {
   return dtype == Dtype::i64 ? 8 : dtype == Dtype::f32 || dtype == Dtype::i32 ? 4 : dtype >= Dtype::u8 ? 1 : 2;
@@ -50,7 +50,8 @@ struct Tensor {
   // The i-th run of `count` entries.
   Tensor run(int64_t i, int64_t count) const {
     Tensor t = *this;
-    t.data = at(i * count), t.shape[0] = count;
+    t.data = at(i * count);
+    t.shape[0] = count;
     return t;
   }
 
@@ -58,7 +59,7 @@ struct Tensor {
   Tensor entry(int64_t i) const {
     return {at(i), dtype, rank - 1, {shape[1], shape[2], shape[3]}, {stride[1], stride[2], stride[3]}};
   }
-  Tensor with_middle() const { return {data, dtype, 3, {shape[0], 1, shape[1]}, {stride[0], 0, stride[1]}}; }
+  Tensor unsqueezed() const { return {data, dtype, 3, {shape[0], 1, shape[1]}, {stride[0], 0, stride[1]}}; }
   Tensor columns(int64_t begin, int64_t count) const {
     return {at(0, begin), dtype, 2, {shape[0], count}, {stride[0], stride[1]}};
   }
@@ -98,7 +99,10 @@ INLINE void store_row(Strided to, const float* from, int64_t count) {
   if (to.step == sizeof(T)) {
     for (; i + 2 * kLanes <= count; i += 2 * kLanes)
       store_two<T>(to.data + i * sizeof(T), load(from + i), load(from + i + kLanes));
-    if (i + kLanes <= count) store<T>(to.data + i * sizeof(T), load(from + i)), i += kLanes;
+    if (i + kLanes <= count) {
+      store<T>(to.data + i * sizeof(T), load(from + i));
+      i += kLanes;
+    }
   }
   for (; i < count; i += kLanes) {
     T lanes[kLanes];

@@ -6,12 +6,12 @@
 namespace gs {
 
 struct Tuning {
-  int streams;            // 1 or 4, side by side, for a product of a few tokens
-  int level;              // of the cache that weights are fetched into; with 0 they do not displace what is in L2
-  int64_t lead;           // bytes that fetching runs ahead
-  int quantised_streams;  // the same for codes: 1, 2 or 4
-  int quantised_level;    // 1 or 2
-  int64_t quantised_lead;
+  int streams;                // 1 or 4, side by side, for a matmul of a few tokens
+  int cache_level;            // the cache that weights are prefetched into; with 0 they do not displace what is in L2
+  int64_t prefetch_bytes;     // bytes that prefetching runs ahead
+  int quantised_streams;      // the same for codes: 1, 2 or 4
+  int quantised_cache_level;  // 1 or 2
+  int64_t quantised_prefetch_bytes;
   bool groups;      // some tokens go over a group of rows at a time
   bool broadcasts;  // many tokens share a copy of the weights, where the instruction set has that way
 };
@@ -19,8 +19,9 @@ struct Tuning {
 inline Tuning tuning;
 
 // On Zen 4, memory is read fastest into L2.
-INLINE void fetch_into(int level, const char* address) {
-  level == 2 ? __builtin_prefetch(address, 0, 2) : __builtin_prefetch(address);
+INLINE void prefetch_into(int cache_level, const char* address) {
+  if (cache_level == 2) __builtin_prefetch(address, 0, 2);
+  else __builtin_prefetch(address);
 }
 
 }  // namespace gs

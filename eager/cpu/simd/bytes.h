@@ -1,4 +1,4 @@
-// Products of bytes. Every way here gives the exact integer sums, so the choice between them changes no bit.
+// Products of bytes. Every path here gives the exact integer sums, so the choice between them changes no bit.
 #pragma once
 
 #include "lanes.h"
@@ -22,8 +22,9 @@ INLINE Bytes low_bytes(Ints x) {
 // The low 16 bits of each lane, with each four in the order 0, 2, 1, 3.
 INLINE Halves crossed_halves(Ints x) { return __builtin_convertvector((Bits)pick<0, 2, 1, 3>((Vec)x, (Vec)x), Halves); }
 
-// The step that takes the largest of `count` floats, padded with zeros to whole vectors, to 127. It is NaN if any is.
-INLINE float byte_step(const float* x, int64_t count) {
+// The scale at which the largest of `count` floats is 127, or NaN if any is NaN. x is padded with zeros to whole
+// vectors.
+INLINE float int8_scale(const float* x, int64_t count) {
   Ints largest = (Ints)splat(1e-30f);  // as integers, NaN is the largest magnitude
   for (int64_t i = 0; i < count; i += kLanes) largest = larger((Ints)load(x + i) & 0x7fffffff, largest);
   using Quarter = int32_t __attribute__((vector_size(16)));
@@ -104,8 +105,9 @@ Ints half_products(Shorts a, Shorts b);
 
 INLINE Ints join_halves(Ints halves, int16_t factor) { return half_products((Shorts)halves, Shorts{} + factor); }
 
+// `in_register`, for any type of vector.
 template <class V>
-INLINE V held(V x) {
+INLINE V keep_in_register(V x) {
   return (V)in_register((Vec)x);
 }
 

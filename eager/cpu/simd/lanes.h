@@ -79,7 +79,10 @@ INLINE void transpose_quarters(Vec (&x)[4]) {
   auto even = [&](Vec a, Vec b) { return pairs.template operator()<0x88>(a, b); };
   auto odd = [&](Vec a, Vec b) { return pairs.template operator()<0xdd>(a, b); };
   Vec y[] = {even(x[0], x[1]), odd(x[0], x[1]), even(x[2], x[3]), odd(x[2], x[3])};
-  x[0] = even(y[0], y[2]), x[1] = even(y[1], y[3]), x[2] = odd(y[0], y[2]), x[3] = odd(y[1], y[3]);
+  x[0] = even(y[0], y[2]);
+  x[1] = even(y[1], y[3]);
+  x[2] = odd(y[0], y[2]);
+  x[3] = odd(y[1], y[3]);
 }
 
 // Quarter i gets the sum, in order, of the quarters of the i-th vector.
@@ -98,7 +101,8 @@ INLINE void transpose_quarters(Vec (&)[kQuarters]) {}
 INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
 #if defined(__AVX512F__)
   Vec sums = fold_each(a, b, c, d);
-  sums += pick<2, 3, 0, 1>(sums, sums), sums += pick<1, 0, 3, 2>(sums, sums);
+  sums += pick<2, 3, 0, 1>(sums, sums);
+  sums += pick<1, 0, 3, 2>(sums, sums);
   return __builtin_shufflevector(sums, sums, 0, 4, 8, 12);
 #else
   return fold(sum_quarters(a, b, c, d), add);

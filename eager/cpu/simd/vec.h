@@ -59,8 +59,8 @@ INLINE void write(void* address, T value) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 INLINE Ints lane_index() {
-  return []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }
-  (std::make_integer_sequence<int, kLanes>{});
+  return
+      []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(std::make_integer_sequence<int, kLanes>{});
 }
 
 // The first `count` lanes of x, and `rest` in the others.
@@ -91,7 +91,7 @@ INLINE Vec fma_in_order(Vec a, Vec b, Vec sum) {
 }
 
 #if defined(__AVX512F__)
-enum class WideBF16 : uint16_t {};  // bf16 in a product with another type, for which it must be widened in order
+enum class WideBF16 : uint16_t {};  // bf16 in a matmul with another type, for which it must be widened in order
 #else
 using WideBF16 = BF16;
 #endif
@@ -155,7 +155,8 @@ INLINE Bits extend(Halves h) {
 }
 
 template <class T>
-requires std::is_same_v<T, BF16> || std::is_same_v<T, WideBF16> INLINE Vec widen(Halves h, T) {
+  requires std::is_same_v<T, BF16> || std::is_same_v<T, WideBF16>
+INLINE Vec widen(Halves h, T) {
   return (Vec)(extend(h) << 16);
 }
 

@@ -1,4 +1,4 @@
-// Tokens times weights: the one matmul behind plain, routed, low-rank and quantised linear layers.
+// The one matmul behind plain, routed, low-rank and quantised linear layers.
 #pragma once
 
 #include "runtime/call.h"
@@ -16,13 +16,14 @@ struct Weight {
   int64_t bits() const { return matrix.shape[2]; }
 };
 
-// A place is one choice of one token. Each has a row of x and of out.
-struct Product {
+// A place is one (token, chosen expert) pair, and has a row of x and of out. A plain layer has one choice and one
+// expert.
+struct Matmul {
   Tensor x, out;                // [tokens, choices, width]
   std::vector<Weight> weights;  // [expert][part]; an expert's parts lie side by side in out
   int64_t parts;
-  Tensor experts = {};                 // [tokens, choices]; without it, choice i takes expert i
-  std::optional<float> added_at = {};  // the result, times this, is added to out
+  Tensor experts = {};                         // [tokens, choices]; without it, choice i takes expert i
+  std::optional<float> accumulate_scale = {};  // if given, out += result * this, in place of out = result
 
   int64_t depth() const { return x.shape[2]; }
   Strided row(const Tensor& t, int64_t place, int64_t column = 0) const {
@@ -31,14 +32,14 @@ struct Product {
   }
 };
 
-void launch_product(Call& call, Product product);
+void launch_matmul(Call& call, Matmul matmul);
 
 // Reads the fields of one Dense, which is not a stack.
 Weight dense_weight(Call& call, const Tensor& x);
 // Reads the next argument, a list of Dense. Each stack gives all of its matrices.
 std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked);
 
-// These read the arguments that follow the weights, make the output and launch.
+// Both read the arguments that follow the weights, make the output and launch.
 void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights);
 void plan_routed_layer(Call& call, Tensor x, const std::vector<Weight>& weights);
 

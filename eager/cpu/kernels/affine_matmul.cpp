@@ -1,20 +1,23 @@
-// Tokens times Affine weights. As in coded_product.cpp, a vector's lanes are outputs, a group's products are summed as
-// integers, and the groups in order as floats. One token unpacks each group into registers. More share a panel of them.
-#include "simd/bytes.h"
+// The matmul of quantised weights in the affine form. As in symmetric_matmul.cpp, a vector's lanes are outputs, a
+// group's products are summed as integers, and the groups in order as floats. One token unpacks each group into
+// registers. More tokens share a panel of unpacked groups.
 #include "piece.h"
 #include "runtime/tuning.h"
+#include "simd/bytes.h"
 
 namespace gs {
 namespace {
 
 constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 6 : 4, kQuads = kGroup / 4;
-constexpr int64_t kStrip = kQuantisedUnit, kSlab = 16;  // outputs; groups in a panel, which stays in L1
+constexpr int64_t kStrip = kQuantisedUnit;  // outputs
+constexpr int64_t kSlab = 16;               // groups in a panel, which stays in L1
 constexpr uint32_t kOnes = 0x01010101;
 
 // 32 inputs of one token.
-struct Rounded {
+struct TokenGroup {
   int32_t quads[kQuads];
-  float step, total;
+  float step;
+  float total;             // minus the sum of the quantised inputs, which multiplies the group's offset
   int32_t corrections[2];  // for each half, -32 times the sum of its codes
 };
 
@@ -26,20 +29,21 @@ struct Group {
   INLINE Bits quad(int row, int v) const { return codes[row][v]; }
 };
 
-// Goes down the groups of some outputs, where they lie.
-template <int Width>
+// Goes down the groups of some outputs, reading them in place.
+template <int CodeBits>
 struct Cursor {
   const char *codes[kVectors], *scales[kVectors], *steps[kVectors];
   int64_t span, left = 0;  // groups in a block, and in this one
   Dtype dtype;
-  int level = tuning.quantised_level;
+  int cache_level = tuning.quantised_cache_level;
   Vec blocks[2][kVectors] = {}, factors[2][kVectors] = {};
 
   Cursor(const Weight& w, int64_t first) : span(w.span), dtype(w.scales.dtype) {
     for (int v = 0; v < kVectors; ++v) {
       int64_t output = first + v * kLanes, tile = std::min(output / kTile, w.matrix.shape[0] - 1),
               lane = output % kTile;
-      codes[v] = w.matrix.at(tile) + lane * 4, scales[v] = w.scales.at(tile, 0, 0, lane);
+      codes[v] = w.matrix.at(tile) + lane * 4;
+      scales[v] = w.scales.at(tile, 0, 0, lane);
       steps[v] = w.steps ? w.steps.at(tile, 0, 0, lane) : nullptr;
     }
   }
@@ -47,13 +51,12 @@ struct Cursor {
   INLINE void read_factors() {
     if (left-- == 0) {
       left = span - 1;
-      with_type(
-          dtype, [&]<class T>(T) __attribute__((always_inline)) {
-            UNROLL for (int v = 0; v < kVectors; ++v) {
-              __builtin_prefetch(scales[v] + 256);
-              UNROLL for (int i = 0; i < 2; ++i) blocks[i][v] = load<T>(scales[v]), scales[v] += kTile * sizeof(T);
-            }
-          });
+      with_type(dtype, [&]<class T>(T) __attribute__((always_inline)) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          __builtin_prefetch(scales[v] + 256);
+          UNROLL for (int i = 0; i < 2; ++i) blocks[i][v] = load<T>(scales[v]), scales[v] += kTile * sizeof(T);
+        }
+      });
     }
     UNROLL for (int v = 0; v < kVectors; ++v) UNROLL for (int i = 0; i < 2; ++i) factors[i][v] = blocks[i][v];
     if (steps[0]) UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -63,46 +66,51 @@ struct Cursor {
   }
 
   INLINE Bits quad(int row, int v) const {
-    if constexpr (Width == 8) return read<Bits>(codes[v] + row * 64);
+    if constexpr (CodeBits == 8) return read<Bits>(codes[v] + row * 64);
     Bits low = read<Bits>(codes[v] + row % 4 * 64) >> row / 4 * 4 & 15 * kOnes;
-    if constexpr (Width == 4) return low;
-    int place = row * (Width - 4), up = 4 - place % 8;
+    if constexpr (CodeBits == 4) return low;
+    int place = row * (CodeBits - 4), up = 4 - place % 8;
     Bits top = read<Bits>(codes[v] + (4 + place / 8) * 64);
-    return low | ((up >= 0 ? top << up : top >> -up) & ((1 << Width) - 16) * kOnes);
+    return low | ((up >= 0 ? top << up : top >> -up) & ((1 << CodeBits) - 16) * kOnes);
   }
 
-  INLINE void fetch(int64_t bytes_ahead) const {
-    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) UNROLL for (int row = 0; row < Width; ++row)
-        fetch_into(level, codes[v] + row * 64 + bytes_ahead);
+  INLINE void prefetch(int64_t bytes_ahead) const {
+    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) UNROLL for (int row = 0; row < CodeBits; ++row)
+        prefetch_into(cache_level, codes[v] + row * 64 + bytes_ahead);
   }
-  INLINE void advance() { UNROLL for (int v = 0; v < kVectors; ++v) codes[v] += Width * 64; }
+  INLINE void advance() { UNROLL for (int v = 0; v < kVectors; ++v) codes[v] += CodeBits * 64; }
 };
 
-// Adds one group's products. Without `Quads`, pairs of products are summed in 16 bits for as long as they fit. There,
-// and where codes are signed, those of 8 bits go in two halves.
-template <int Width, bool Quads, int Tokens, class Source>
-INLINE void add_group(const Source& w, const Rounded* x, Vec (&totals)[Tokens][kVectors]) {
-  constexpr bool kInHalves = Width == 8 && (!Quads || kSignedCodes);
-  constexpr int kRows = Width == 6 ? 4 : 8, kFitting = Quads ? kRows : Width == 6 ? 2 : Width == 5 ? 4 : 8;
+// Adds one group's products. Without `HasQuadDot`, pairs of products are summed in 16 bits for as long as they fit. In
+// that case, and where codes are signed, 8-bit codes go in two halves.
+template <int CodeBits, bool HasQuadDot, int Tokens, class Source>
+INLINE void add_group(const Source& w, const TokenGroup* x, Vec (&totals)[Tokens][kVectors]) {
+  constexpr bool kInHalves = CodeBits == 8 && (!HasQuadDot || kSignedCodes);
+  constexpr int kRows = CodeBits == 6 ? 4 : 8, kFitting = HasQuadDot      ? kRows
+                                                          : CodeBits == 6 ? 2
+                                                          : CodeBits == 5 ? 4
+                                                                          : 8;
   auto each = [&](auto visit) __attribute__((always_inline)) {
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
   };
   UNROLL for (int half = 0; half < kQuads / kRows; ++half) {
     Ints sums[Tokens][kVectors], pairs[Tokens][kVectors];
-    each([&](int t, int v) { sums[t][v] = Ints{} + (Width == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{}; });
+    each([&](int t, int v) {
+      sums[t][v] = Ints{} + (CodeBits == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{};
+    });
     UNROLL for (int digit = kInHalves; digit >= 0; --digit) {
       UNROLL for (int row = half * kRows; row < (half + 1) * kRows; ++row) {
         Bits codes[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) codes[v] =
-            held(kInHalves ? w.quad(row, v) >> 4 * digit & 15 * kOnes : w.quad(row, v));
+            keep_in_register(kInHalves ? w.quad(row, v) >> 4 * digit & 15 * kOnes : w.quad(row, v));
         UNROLL for (int t = 0; t < Tokens; ++t) {
-          Ints quad = held(Ints{} + x[t].quads[row]);
+          Ints quad = keep_in_register(Ints{} + x[t].quads[row]);
           UNROLL for (int v = 0; v < kVectors; ++v) {
-            if constexpr (Quads) sums[t][v] = quad_dot(sums[t][v], codes[v], quad);
-            else pairs[t][v] = held((Ints)((Shorts)pairs[t][v] + byte_products(codes[v], quad)));
+            if constexpr (HasQuadDot) sums[t][v] = quad_dot(sums[t][v], codes[v], quad);
+            else pairs[t][v] = keep_in_register((Ints)((Shorts)pairs[t][v] + byte_products(codes[v], quad)));
           }
         }
-        if constexpr (!Quads)
+        if constexpr (!HasQuadDot)
           if ((row + 1) % kFitting == 0)
             each([&](int t, int v) { sums[t][v] += join_halves(std::exchange(pairs[t][v], Ints{}), 1); });
       }
@@ -110,26 +118,27 @@ INLINE void add_group(const Source& w, const Rounded* x, Vec (&totals)[Tokens][k
     }
     asm volatile("" ::: "memory");  // or the factors would be loaded early, and spill
     each([&](int t, int v) {
-      if constexpr (Width == 8) sums[t][v] += 4 * (x[t].corrections[0] + x[t].corrections[1]);
+      if constexpr (CodeBits == 8) sums[t][v] += 4 * (x[t].corrections[0] + x[t].corrections[1]);
       totals[t][v] = fma(__builtin_convertvector(sums[t][v], Vec), w.factors[half][v] * x[t].step, totals[t][v]);
-      if constexpr (Width != 6) totals[t][v] = fma(w.factors[1][v], splat(x[t].total), totals[t][v]);
+      if constexpr (CodeBits != 6) totals[t][v] = fma(w.factors[1][v], splat(x[t].total), totals[t][v]);
     });
   }
 }
 
 // `Streams` runs of outputs, `apart` from each other, so that memory is read as so many streams.
-template <int Width, bool Quads, int Streams>
+template <int CodeBits, bool HasQuadDot, int Streams>
 void for_one_token(const Piece& piece, int64_t first, int64_t apart, float* sums) {
-  auto* x = reinterpret_cast<const Rounded*>(piece.worker[piece.plan.tokens]);
-  const int64_t groups = piece.weight.matrix.shape[1], lead = tuning.quantised_lead;
+  auto* x = reinterpret_cast<const TokenGroup*>(piece.worker[piece.plan.tokens]);
+  const int64_t groups = piece.weight.matrix.shape[1], prefetch_bytes = tuning.quantised_prefetch_bytes;
   auto cursors = [&]<int... I>(std::integer_sequence<int, I...>) {
-    return std::array{Cursor<Width>(piece.weight, first + I * apart)...};
+    return std::array{Cursor<CodeBits>(piece.weight, first + I * apart)...};
   }(std::make_integer_sequence<int, Streams>{});
   Vec totals[Streams][1][kVectors] = {};
   for (int64_t group = 0; group < groups; ++group) UNROLL for (int stream = 0; stream < Streams; ++stream) {
-      Cursor<Width>& c = cursors[stream];
-      c.fetch(lead), c.read_factors();
-      add_group<Width, Quads>(c, x + group, totals[stream]);
+      Cursor<CodeBits>& c = cursors[stream];
+      c.prefetch(prefetch_bytes);
+      c.read_factors();
+      add_group<CodeBits, HasQuadDot>(c, x + group, totals[stream]);
       c.advance();
     }
   for (int stream = 0; stream < Streams; ++stream)
@@ -142,27 +151,27 @@ struct Panel {
   int64_t first, count, all;
 };
 
-// The first tile of tokens fetches the next panel's codes.
-template <int Width, bool Quads, int Tokens = kTokens>
-INLINE void by_tiles(const Panel& p, const Rounded* x, float* sums, int64_t tokens, const Cursor<Width>* next) {
+// The first tile of tokens prefetches the next panel's codes.
+template <int CodeBits, bool HasQuadDot, int Tokens = kTokens>
+INLINE void by_tiles(const Panel& p, const TokenGroup* x, float* sums, int64_t tokens, const Cursor<CodeBits>* next) {
   for (; tokens >= Tokens; tokens -= Tokens, x += Tokens * p.all, sums += Tokens * kStrip, next = nullptr) {
     Vec totals[Tokens][kVectors];
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) totals[t][v] =
         p.first ? load(sums + t * kStrip + v * kLanes) : Vec{};
     for (int64_t group = 0; group < p.count; ++group) {
-      if (next) next->fetch(group * Width * 64);
-      add_group<Width, Quads>(p.groups[group], x + (p.first + group) * Tokens, totals);
+      if (next) next->prefetch(group * CodeBits * 64);
+      add_group<CodeBits, HasQuadDot>(p.groups[group], x + (p.first + group) * Tokens, totals);
     }
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v)
         store(sums + t * kStrip + v * kLanes, totals[t][v]);
   }
-  if constexpr (Tokens > 1) by_tiles<Width, Quads, Tokens - 1>(p, x, sums, tokens, next);
+  if constexpr (Tokens > 1) by_tiles<CodeBits, HasQuadDot, Tokens - 1>(p, x, sums, tokens, next);
 }
 
-template <int Width, bool Quads>
+template <int CodeBits, bool HasQuadDot>
 void by_panels(const Piece& piece, int64_t first, float* sums) {
-  auto* x = reinterpret_cast<const Rounded*>(piece.worker[piece.plan.tokens]);
-  Cursor<Width> c(piece.weight, first);
+  auto* x = reinterpret_cast<const TokenGroup*>(piece.worker[piece.plan.tokens]);
+  Cursor<CodeBits> c(piece.weight, first);
   Panel p{reinterpret_cast<Group*>(piece.worker[piece.plan.panel]), 0, 0, piece.weight.matrix.shape[1]};
   for (; p.first < p.all; p.first += kSlab) {
     p.count = std::min(kSlab, p.all - p.first);
@@ -173,48 +182,49 @@ void by_panels(const Piece& piece, int64_t first, float* sums) {
         UNROLL for (int i = 0; i < 2; ++i) to->factors[i][v] = c.factors[i][v];
       }
     }
-    Cursor<Width> next = p.first + kSlab < p.all ? c : Cursor<Width>(piece.weight, first + kVectors * kLanes);
-    by_tiles<Width, Quads>(p, x, sums, piece.count, &next);
+    Cursor<CodeBits> next = p.first + kSlab < p.all ? c : Cursor<CodeBits>(piece.weight, first + kVectors * kLanes);
+    by_tiles<CodeBits, HasQuadDot>(p, x, sums, piece.count, &next);
   }
 }
 
-template <int Width, bool Quads>
+template <int CodeBits, bool HasQuadDot>
 void multiply_piece(const Piece& piece) {
-  constexpr int64_t kRun = kVectors * kLanes, kMost = 4096;  // outputs
+  constexpr int64_t kRun = kVectors * kLanes, kMaxColumns = 4096;  // outputs
   float* sums = piece.worker[piece.plan.sums];
-  int64_t most = piece.count == 1 ? kMost : kStrip;
-  for (int64_t strip = piece.begin; strip < piece.end; strip += most) {
-    int64_t width = std::min(most, piece.end - strip);
+  int64_t strip_width = piece.count == 1 ? kMaxColumns : kStrip;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += strip_width) {
+    int64_t width = std::min(strip_width, piece.end - strip);
     int64_t apart = piece.count == 1 && tuning.quantised_streams > 1 ? width / kStrip / 2 * kStrip : 0;
-    for (int64_t at = 0; at < apart; at += kRun) for_one_token<Width, Quads, 2>(piece, strip + at, apart, sums + at);
+    for (int64_t at = 0; at < apart; at += kRun)
+      for_one_token<CodeBits, HasQuadDot, 2>(piece, strip + at, apart, sums + at);
     for (int64_t at = 2 * apart; at < width; at += kRun)
-      piece.count == 1 ? for_one_token<Width, Quads, 1>(piece, strip + at, 0, sums + at)
-                       : by_panels<Width, Quads>(piece, strip + at, sums + at);
-    piece.finish(sums, most, strip, width);
+      if (piece.count == 1) for_one_token<CodeBits, HasQuadDot, 1>(piece, strip + at, 0, sums + at);
+      else by_panels<CodeBits, HasQuadDot>(piece, strip + at, sums + at);
+    piece.finish(sums, strip_width, strip, width);
   }
 }
 
-template <int Width>
+template <int CodeBits>
 void multiply_piece(const Piece& piece) {
-  if (has_quad_dot()) multiply_piece<Width, true>(piece);
-  else if constexpr (kLanes > 4) multiply_piece<Width, false>(piece);
+  if (has_quad_dot()) multiply_piece<CodeBits, true>(piece);
+  else if constexpr (kLanes > 4) multiply_piece<CodeBits, false>(piece);
 }
 
 }  // namespace
 
-// The tokens of each tile lie [group][token].
-void round_for_affine(const Piece& piece) {
+// Quantises the tokens to 8 bits. Within each tile, they lie [group][token].
+void quantise_for_affine(const Piece& piece) {
   static_assert(kSlab * sizeof(Group) <= kPanelBytes);
   int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup);
   const Tensor& order = piece.weight.order;
   for (int64_t token = 0; token < piece.count; ++token) {
     int64_t tile = token / kTokens * kTokens, width = std::min<int64_t>(kTokens, piece.count - tile);
-    auto* to = reinterpret_cast<Rounded*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
+    auto* to = reinterpret_cast<TokenGroup*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
     float *row = piece.worker[piece.plan.row_copy], *given = order ? row + groups * kGroup : row;
     std::fill_n(row + (groups - 1) * kGroup, kGroup, 0.0f);
     load_row(given, piece.input(token), depth);
     for (int64_t i = 0; order && i < depth; ++i) row[i] = given[checked("order", order.integer(i), 0, depth)];
-    for (int64_t group = 0; group < groups; ++group) to[group * width].step = byte_step(row + group * kGroup, kGroup);
+    for (int64_t group = 0; group < groups; ++group) to[group * width].step = int8_scale(row + group * kGroup, kGroup);
     for (int64_t group = 0; group < groups; ++group, row += kGroup, to += width) {
       Vec sums[2] = {};
       UNROLL for (int i = 0; i < kGroup; i += kLanes) {
@@ -223,7 +233,8 @@ void round_for_affine(const Piece& piece) {
         sums[2 * i / kGroup] += __builtin_convertvector(codes, Vec);
       }
       float first = reduce(sums[0], add), second = reduce(sums[1], add);
-      to->corrections[0] = int32_t(-32 * first), to->corrections[1] = int32_t(-32 * second);
+      to->corrections[0] = int32_t(-32 * first);
+      to->corrections[1] = int32_t(-32 * second);
       to->total = -(first + second) * to->step;
     }
   }

@@ -1,8 +1,9 @@
-// Tokens times quantised weights. A vector's lanes are outputs, so nothing is summed across lanes. A group's products
-// are summed as integers, and the groups in order as floats, so all the ways here give the same bits.
-#include "simd/bytes.h"
+// The matmul of quantised weights in the symmetric form. A vector's lanes are outputs, so nothing is summed across
+// lanes. A group's products are summed as integers, and the groups in order as floats, so all the paths here give the
+// same bits. `CodeBits` is 4 or 8, and `HasQuadDot` says whether the CPU has `quad_dot` as one instruction.
 #include "piece.h"
 #include "runtime/tuning.h"
+#include "simd/bytes.h"
 
 namespace gs {
 namespace {
@@ -15,74 +16,77 @@ constexpr uint32_t kNibbles = 0x0f0f0f0f;
 // -8 to 7, and then for their high ones. `halves`: two of 16 bits, inputs 0 and 2, 1 and 3, 4 and 6...
 enum class Form { quads, digits, halves };
 
-// For codes where they lie, and for unpacked ones.
-template <int Width, bool Quads>
-constexpr Form kInPlace = Width == 8 && !Quads ? Form::digits : Form::quads;
-template <int Width>
-[[maybe_unused]] constexpr Form kUnpacked = Width == 8 ? Form::halves : Form::quads;
+// The tokens' form for codes that are read in place, and for unpacked ones.
+template <int CodeBits, bool HasQuadDot>
+constexpr Form kInPlace = CodeBits == 8 && !HasQuadDot ? Form::digits : Form::quads;
+template <int CodeBits>
+[[maybe_unused]] constexpr Form kUnpacked = CodeBits == 8 ? Form::halves : Form::quads;
 
 // 32 inputs of one token.
 template <Form F>
-struct Rounded {
+struct TokenGroup {
   int32_t words[kGroup / (F == Form::quads ? 4 : 2)];
   float step;
   int32_t correction;  // for the codes' offset
 };
 
+// kVectors vectors of outputs: their codes and scales, and where their sums go.
 struct Columns {
   const char *codes[kVectors], *scales[kVectors];
   int64_t groups;
   float* sums;  // [token][kStrip]
-  int64_t lead = tuning.quantised_lead;
-  int level = tuning.quantised_level;
+  int64_t prefetch_bytes = tuning.quantised_prefetch_bytes;
+  int cache_level = tuning.quantised_cache_level;
 
-  INLINE void fetch(int64_t row) const {
-    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) fetch_into(level, codes[v] + row * 64 + lead);
+  INLINE void prefetch(int64_t row) const {
+    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v)
+        prefetch_into(cache_level, codes[v] + row * 64 + prefetch_bytes);
   }
   INLINE Bits codes_at(int64_t row, int v) const { return read<Bits>(codes[v] + row * 64); }
   INLINE Vec scales_of(int64_t group, int v) const {
-    if (v == 0 || kLanes == kTile) __builtin_prefetch(scales[v] + group * kTile * sizeof(F16) + lead / 4);
+    if (v == 0 || kLanes == kTile) __builtin_prefetch(scales[v] + group * kTile * sizeof(F16) + prefetch_bytes / 4);
     return load<F16>(scales[v] + group * kTile * sizeof(F16));
   }
 };
 
-// One group for a few tokens, with the codes where they lie. Without `Quads`, one side of each product has four
+// One group for a few tokens, with the codes read in place. Without `HasQuadDot`, one side of each product has four
 // bits, so that sixteen of them fit each half of a lane.
-template <int Width, bool Quads, int Tokens>
-INLINE void add_in_place(const Columns& c, int64_t group, const Rounded<kInPlace<Width, Quads>>* x,
+template <int CodeBits, bool HasQuadDot, int Tokens>
+INLINE void add_in_place(const Columns& c, int64_t group, const TokenGroup<kInPlace<CodeBits, HasQuadDot>>* x,
                          Vec (&totals)[Tokens][kVectors]) {
-  constexpr bool kWhole = Quads && Width == 8;
+  constexpr bool kWhole = HasQuadDot && CodeBits == 8;
   Ints sums[Tokens][kVectors], parts[Tokens][kVectors];
   auto each = [&](auto visit) __attribute__((always_inline)) {
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
   };
-  // Each row of codes, or one half of its bytes, by one half of the words. Two passes share the fetching.
+  // Each row of codes, or one half of its bytes, by one half of the words. Two passes share the prefetching.
   auto pass = [&](int half) __attribute__((always_inline)) {
-    UNROLL for (int row = 0; row < Width; ++row) {
+    UNROLL for (int row = 0; row < CodeBits; ++row) {
       Bits codes[kVectors];
-      if (kWhole || row % 2 == 0) c.fetch(group * Width + (kWhole ? row : (half * Width + row) / 2));
+      if (kWhole || row % 2 == 0) c.prefetch(group * CodeBits + (kWhole ? row : (half * CodeBits + row) / 2));
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        Bits stored = c.codes_at(group * Width + row, v);
-        codes[v] = held(Width == 4 ? stored >> 4 * half & kNibbles : stored ^ (kSignedCodes ? 0x80808080 : 0));
+        Bits stored = c.codes_at(group * CodeBits + row, v);
+        codes[v] =
+            keep_in_register(CodeBits == 4 ? stored >> 4 * half & kNibbles : stored ^ (kSignedCodes ? 0x80808080 : 0));
       }
       UNROLL for (int t = 0; t < Tokens; ++t) {
-        Ints quad = held(Ints{} + x[t].words[half * Width + row]);
+        Ints quad = keep_in_register(Ints{} + x[t].words[half * CodeBits + row]);
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          if constexpr (Quads) parts[t][v] = quad_dot(parts[t][v], codes[v], quad);
-          else parts[t][v] = held((Ints)((Shorts)parts[t][v] + byte_products(codes[v], quad)));
+          if constexpr (HasQuadDot) parts[t][v] = quad_dot(parts[t][v], codes[v], quad);
+          else parts[t][v] = keep_in_register((Ints)((Shorts)parts[t][v] + byte_products(codes[v], quad)));
         }
       }
     }
     asm volatile("" ::: "memory");  // or the next pass would keep this one's loads, and spill
   };
-  each([&](int t, int v) { parts[t][v] = Ints{} + (Quads && !(kWhole && kSignedCodes) ? x[t].correction : 0); });
+  each([&](int t, int v) { parts[t][v] = Ints{} + (HasQuadDot && !(kWhole && kSignedCodes) ? x[t].correction : 0); });
   pass(0);
-  if constexpr (!Quads && Width == 8)
+  if constexpr (!HasQuadDot && CodeBits == 8)
     each([&](int t, int v) { sums[t][v] = join_halves(std::exchange(parts[t][v], Ints{}), 1) + x[t].correction; });
   if constexpr (!kWhole) pass(1);
   each([&](int t, int v) {
-    if constexpr (Quads) sums[t][v] = parts[t][v];
-    else if constexpr (Width == 8) sums[t][v] += join_halves(parts[t][v], 16);
+    if constexpr (HasQuadDot) sums[t][v] = parts[t][v];
+    else if constexpr (CodeBits == 8) sums[t][v] += join_halves(parts[t][v], 16);
     else sums[t][v] = join_halves(parts[t][v], 1) + x[t].correction;
   });
   UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -93,88 +97,90 @@ INLINE void add_in_place(const Columns& c, int64_t group, const Rounded<kInPlace
 }
 
 // Goes down all the groups for a few tokens, [group][token].
-template <int Width, bool Quads, int Tokens>
-void by_columns(const Columns& c, const Rounded<kInPlace<Width, Quads>>* x) {
+template <int CodeBits, bool HasQuadDot, int Tokens>
+void by_columns(const Columns& c, const TokenGroup<kInPlace<CodeBits, HasQuadDot>>* x) {
   Vec totals[Tokens][kVectors] = {};
-  for (int64_t group = 0; group < c.groups; ++group, x += Tokens) add_in_place<Width, Quads>(c, group, x, totals);
+  for (int64_t group = 0; group < c.groups; ++group, x += Tokens)
+    add_in_place<CodeBits, HasQuadDot>(c, group, x, totals);
   for (int t = 0; t < Tokens; ++t)
     for (int v = 0; v < kVectors; ++v) store(c.sums + t * kStrip + v * kLanes, totals[t][v]);
 }
 
 // For one token: several runs of columns, `apart` tiles from each other, so that memory is read as so many streams.
-template <int Width, bool Quads, int Streams>
-void by_streams(const Columns& first, int64_t apart, const Rounded<kInPlace<Width, Quads>>* x) {
+template <int CodeBits, bool HasQuadDot, int Streams>
+void by_streams(const Columns& first, int64_t apart, const TokenGroup<kInPlace<CodeBits, HasQuadDot>>* x) {
   Vec totals[Streams][1][kVectors] = {};
   const int64_t groups = first.groups;
   for (int64_t group = 0; group < groups; ++group)
     ROLLED for (int stream = 0; stream < Streams; ++stream)
-        add_in_place<Width, Quads>(first, group + stream * apart * groups, x + group, totals[stream]);
+        add_in_place<CodeBits, HasQuadDot>(first, group + stream * apart * groups, x + group, totals[stream]);
   for (int stream = 0; stream < Streams; ++stream)
     for (int v = 0; v < kVectors; ++v) store(first.sums + stream * apart * kTile + v * kLanes, totals[stream][0][v]);
 }
 
-template <int Width, bool Quads, int Tokens = kTokens>
-INLINE void by_columns(Columns c, const Rounded<kInPlace<Width, Quads>>* x, int64_t tokens) {
+template <int CodeBits, bool HasQuadDot, int Tokens = kTokens>
+INLINE void by_columns(Columns c, const TokenGroup<kInPlace<CodeBits, HasQuadDot>>* x, int64_t tokens) {
   for (; tokens >= Tokens; tokens -= Tokens, x += Tokens * c.groups, c.sums += Tokens * kStrip)
-    by_columns<Width, Quads, Tokens>(c, x);
-  if constexpr (Tokens > 1) by_columns<Width, Quads, Tokens - 1>(c, x, tokens);
+    by_columns<CodeBits, HasQuadDot, Tokens>(c, x);
+  if constexpr (Tokens > 1) by_columns<CodeBits, HasQuadDot, Tokens - 1>(c, x, tokens);
 }
 
 // One group's codes, unpacked: 8-bit ones to signed 16-bit halves, 4-bit ones to bytes.
-template <int Width>
+template <int CodeBits>
 struct Unpacked {
-  Bits codes[2 * Width][kVectors];
+  Bits codes[2 * CodeBits][kVectors];
   Vec scales[kVectors];
 };
 
-template <int Width, int Tokens = kManyTokens>
-INLINE void add_group(const Unpacked<Width>& w, const Rounded<kUnpacked<Width>>* x, float* totals, int64_t tokens) {
+template <int CodeBits, int Tokens = kManyTokens>
+INLINE void add_group(const Unpacked<CodeBits>& w, const TokenGroup<kUnpacked<CodeBits>>* x, float* totals,
+                      int64_t tokens) {
   for (; tokens >= Tokens; tokens -= Tokens, x += Tokens, totals += Tokens * kStrip) {
     Ints sums[Tokens][kVectors];
-    UNROLL for (int row = 0; row < 2 * Width; ++row) {
+    UNROLL for (int row = 0; row < 2 * CodeBits; ++row) {
       Bits codes[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = held(w.codes[row][v]);
+      UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = keep_in_register(w.codes[row][v]);
       UNROLL for (int t = 0; t < Tokens; ++t) {
-        Ints word = held(Ints{} + x[t].words[row]);
+        Ints word = keep_in_register(Ints{} + x[t].words[row]);
         // Two products and then their two sums: Zen 3 spreads this order best over its pipes.
         Ints more[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) more[v] =
-            in_order(Width == 8 ? half_products((Shorts)codes[v], (Shorts)word) : (Ints)byte_products(codes[v], word));
+        UNROLL for (int v = 0; v < kVectors; ++v) more[v] = in_order(
+            CodeBits == 8 ? half_products((Shorts)codes[v], (Shorts)word) : (Ints)byte_products(codes[v], word));
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          if (row > 0) more[v] = Width == 8 ? sums[t][v] + more[v] : (Ints)((Shorts)sums[t][v] + (Shorts)more[v]);
+          if (row > 0) more[v] = CodeBits == 8 ? sums[t][v] + more[v] : (Ints)((Shorts)sums[t][v] + (Shorts)more[v]);
           sums[t][v] = in_order(more[v]);
         }
       }
     }
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) {
-      Ints sum = Width == 8 ? sums[t][v] : join_halves(sums[t][v], 1) + x[t].correction;
+      Ints sum = CodeBits == 8 ? sums[t][v] : join_halves(sums[t][v], 1) + x[t].correction;
       float* total = totals + t * kStrip + v * kLanes;
       store(total, fma(__builtin_convertvector(sum, Vec), w.scales[v] * x[t].step, load(total)));
     }
     asm volatile("" : : "r"(&w) : "memory");  // the codes are to be read from memory, not kept in registers
   }
-  if constexpr (Tokens > 1) add_group<Width, Tokens - 1>(w, x, totals, tokens);
+  if constexpr (Tokens > 1) add_group<CodeBits, Tokens - 1>(w, x, totals, tokens);
 }
 
 // For many tokens, [group][token], where unpacking is a large part of the work: each group is unpacked once for all.
-template <int Width>
-void by_groups(const Columns& c, const Rounded<kUnpacked<Width>>* x, int64_t tokens) {
+template <int CodeBits>
+void by_groups(const Columns& c, const TokenGroup<kUnpacked<CodeBits>>* x, int64_t tokens) {
   for (int64_t t = 0; t < tokens; ++t) std::fill_n(c.sums + t * kStrip, kVectors * kLanes, 0.0f);
-  Unpacked<Width> w;
+  Unpacked<CodeBits> w;
   for (int64_t group = 0; group < c.groups; ++group, x += tokens) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       w.scales[v] = c.scales_of(group, v);
-      UNROLL for (int row = 0; row < Width; ++row) {
-        if (v == 0) c.fetch(group * Width + row);
-        Bits stored = c.codes_at(group * Width + row, v);
-        if constexpr (Width == 4) w.codes[row][v] = stored & kNibbles, w.codes[4 + row][v] = stored >> 4 & kNibbles;
+      UNROLL for (int row = 0; row < CodeBits; ++row) {
+        if (v == 0) c.prefetch(group * CodeBits + row);
+        Bits stored = c.codes_at(group * CodeBits + row, v);
+        if constexpr (CodeBits == 4) w.codes[row][v] = stored & kNibbles, w.codes[4 + row][v] = stored >> 4 & kNibbles;
         else
           UNROLL for (int odd = 0; odd < 2; ++odd) w.codes[2 * row + odd][v] =
               (Bits)((Shorts)(stored >> 8 * odd & 0x00ff00ff) - 128);
       }
     }
     asm volatile("" : : "r"(&w) : "memory");
-    add_group<Width>(w, x, c.sums, tokens);
+    add_group<CodeBits>(w, x, c.sums, tokens);
   }
 }
 
@@ -185,34 +191,35 @@ Columns columns_from(const Piece& piece, int64_t first, float* sums) {
   Columns c{{}, {}, codes.shape[1], sums};
   for (int v = 0; v < kVectors; ++v) {
     int64_t output = first + v * kLanes, tile = std::min(output / kTile, codes.shape[0] - 1);
-    c.codes[v] = codes.at(tile) + output % kTile * 4, c.scales[v] = scales.at(tile, 0, output % kTile);
+    c.codes[v] = codes.at(tile) + output % kTile * 4;
+    c.scales[v] = scales.at(tile, 0, output % kTile);
   }
   return c;
 }
 
-template <int Width, bool Quads>
+template <int CodeBits, bool HasQuadDot>
 void for_one_token(const Piece& piece) {
-  constexpr int64_t kRun = std::max(kVectors * kLanes, kTile), kMost = 4096;  // columns
-  auto* x = reinterpret_cast<const Rounded<kInPlace<Width, Quads>>*>(piece.worker[piece.plan.tokens]);
+  constexpr int64_t kRun = std::max(kVectors * kLanes, kTile), kMaxColumns = 4096;  // columns
+  auto* x = reinterpret_cast<const TokenGroup<kInPlace<CodeBits, HasQuadDot>>*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  for (int64_t strip = piece.begin; strip < piece.end; strip += kMost) {
-    int64_t width = std::min(kMost, piece.end - strip), done = 0;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += kMaxColumns) {
+    int64_t width = std::min(kMaxColumns, piece.end - strip), done = 0;
     auto in_streams = [&]<int Streams>() {
       int64_t each = tuning.quantised_streams < Streams ? 0 : (width - done) / kRun / Streams * kRun;
       for (int64_t at = done; at < done + each; at += kVectors * kLanes)
-        by_streams<Width, Quads, Streams>(columns_from(piece, strip + at, sums + at), each / kTile, x);
+        by_streams<CodeBits, HasQuadDot, Streams>(columns_from(piece, strip + at, sums + at), each / kTile, x);
       done += Streams * each;
     };
     in_streams.template operator()<4>(), in_streams.template operator()<2>();
     for (; done < width; done += kVectors * kLanes)
-      by_columns<Width, Quads, 1>(columns_from(piece, strip + done, sums + done), x);
-    piece.finish(sums, kMost, strip, width);
+      by_columns<CodeBits, HasQuadDot, 1>(columns_from(piece, strip + done, sums + done), x);
+    piece.finish(sums, kMaxColumns, strip, width);
   }
 }
 
-template <int Width, bool Quads>
+template <int CodeBits, bool HasQuadDot>
 void multiply_piece(const Piece& piece) {
-  if (piece.count == 1) return for_one_token<Width, Quads>(piece);
+  if (piece.count == 1) return for_one_token<CodeBits, HasQuadDot>(piece);
   const void* x = piece.worker[piece.plan.tokens];
   float* sums = piece.worker[piece.plan.sums];
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
@@ -220,30 +227,32 @@ void multiply_piece(const Piece& piece) {
     for (int64_t column = 0; column < width; column += kVectors * kLanes) {
       Columns c = columns_from(piece, strip + column, sums + column);
       if (!goes_by_groups(piece))
-        by_columns<Width, Quads>(c, static_cast<const Rounded<kInPlace<Width, Quads>>*>(x), piece.count);
-      else if constexpr (!Quads) by_groups<Width>(c, static_cast<const Rounded<kUnpacked<Width>>*>(x), piece.count);
+        by_columns<CodeBits, HasQuadDot>(c, static_cast<const TokenGroup<kInPlace<CodeBits, HasQuadDot>>*>(x),
+                                         piece.count);
+      else if constexpr (!HasQuadDot)
+        by_groups<CodeBits>(c, static_cast<const TokenGroup<kUnpacked<CodeBits>>*>(x), piece.count);
     }
     piece.finish(sums, kStrip, strip, width);
   }
 }
 
-template <int Width>
+template <int CodeBits>
 void multiply_piece(const Piece& piece) {
-  if (has_quad_dot()) multiply_piece<Width, true>(piece);
-  else if constexpr (kLanes > 4) multiply_piece<Width, false>(piece);
+  if (has_quad_dot()) multiply_piece<CodeBits, true>(piece);
+  else if constexpr (kLanes > 4) multiply_piece<CodeBits, false>(piece);
 }
 
-// The tokens of each tile of `together` lie [group][token].
+// Quantises the tokens to 8 bits. Within each tile of `tile_tokens` tokens, they lie [group][token].
 template <Form F>
-void round_tiles(const Piece& piece, int64_t together) {
+void quantise_tiles(const Piece& piece, int64_t tile_tokens) {
   int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup), middle = 1 << (piece.weight.bits() - 1);
   for (int64_t token = 0; token < piece.count; ++token) {
-    int64_t tile = token / together * together, width = std::min(together, piece.count - tile);
-    auto* to = reinterpret_cast<Rounded<F>*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
+    int64_t tile = token / tile_tokens * tile_tokens, width = std::min(tile_tokens, piece.count - tile);
+    auto* to = reinterpret_cast<TokenGroup<F>*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
     float* row = piece.worker[piece.plan.row_copy];
     std::fill_n(row + (groups - 1) * kGroup, kGroup, 0.0f);
     load_row(row, piece.input(token), depth);
-    for (int64_t group = 0; group < groups; ++group) to[group * width].step = byte_step(row + group * kGroup, kGroup);
+    for (int64_t group = 0; group < groups; ++group) to[group * width].step = int8_scale(row + group * kGroup, kGroup);
     for (int64_t group = 0; group < groups; ++group, row += kGroup, to += width) {
       Vec sum{};
       for (int i = 0; i < kGroup; i += kLanes) {
@@ -260,15 +269,16 @@ void round_tiles(const Piece& piece, int64_t together) {
 
 }  // namespace
 
-void round_tokens(const Piece& piece) {
+void quantise_for_symmetric(const Piece& piece) {
   if (piece.weight.bits() == 4 || has_quad_dot())
-    round_tiles<Form::quads>(piece, goes_by_groups(piece) ? piece.count : kTokens);
-  else if (goes_by_groups(piece)) round_tiles<Form::halves>(piece, piece.count);
-  else round_tiles<Form::digits>(piece, kTokens);
+    quantise_tiles<Form::quads>(piece, goes_by_groups(piece) ? piece.count : kTokens);
+  else if (goes_by_groups(piece)) quantise_tiles<Form::halves>(piece, piece.count);
+  else quantise_tiles<Form::digits>(piece, kTokens);
 }
 
-void multiply_quantised(const Piece& piece) {
-  piece.weight.bits() == 4 ? multiply_piece<4>(piece) : multiply_piece<8>(piece);
+void multiply_symmetric(const Piece& piece) {
+  if (piece.weight.bits() == 4) multiply_piece<4>(piece);
+  else multiply_piece<8>(piece);
 }
 
 }  // namespace gs
