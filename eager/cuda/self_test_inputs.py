@@ -118,6 +118,7 @@ class _Inputs:
             "slot_mapping": range(3, 3 + tokens),
             "block_tables": torch.arange(blocks, device="cpu").flip(0).view(_ROWS, width),
             "state_slots": [[-1, 2], [1, 0]],
+            "ahead": [0, *reversed(range(tokens - 1))],  # each token sees to the end of its row, and no further
         }
 
     def like(self, name: str, first_dim: object) -> Tensor:

@@ -94,6 +94,17 @@ def test_one_that_fails_gives_way_to_the_definition(untried, launch, reason):
         ops.activation(x, "silu")
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_attention_that_sees_ahead_passes_its_trial(cuda, tokens):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=generator) for shape in ((tokens, 2, 16), (1, 1, 16, 32), (1, 1, 32, 16))]
+    tensors += [torch.tensor([[0]]), torch.tensor([0, tokens]), torch.tensor([tokens])]
+    ahead = torch.arange(tokens).flip(0)
+    with gs.mode("eager", strict=True):
+        out = ops.paged_attention(*(each.to(cuda.device) for each in tensors), 0.2, ahead=ahead.to(cuda.device))
+    torch.testing.assert_close(out.cpu(), ops.paged_attention.definition(*tensors, 0.2, ahead=ahead))
+
+
 def test_a_cpu_install_needs_neither_triton_nor_cupy(python):
     script = """
         import sys
