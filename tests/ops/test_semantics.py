@@ -125,3 +125,27 @@ def test_attentions_definition_takes_no_memory_for_a_gpus_padded_table():
     plain = ops.paged_attention(q[:5], *cache, torch.zeros(1, 1, dtype=torch.int64), starts[:2], lengths[:1], 1.0)
     torch.testing.assert_close(padded[:5], plain)
     assert not padded[5:].any()
+
+
+@pytest.mark.parametrize(("dtype", "cache_scales"), [(torch.int8, None), (torch.float32, torch.ones(1, 1, 2, 4))])
+def test_attention_refuses_codes_without_scales_and_scales_without_codes(dtype, cache_scales):
+    caches = torch.zeros(1, 1, 8, 4, dtype=dtype), torch.zeros(1, 1, 4, 8, dtype=dtype)
+    batch = tensor([[0]]), tensor([0, 1]), tensor([1])
+    with pytest.raises(TypeError, match="cache_scales, key_cache must have"):
+        ops.paged_attention(torch.ones(1, 1, 8), *caches, *batch, 1.0, cache_scales=cache_scales)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"span": 1}, "scales must have shape"),
+        ({"scales": torch.ones(1, 1, 2, 16, dtype=torch.half)}, "scales must have shape"),
+        ({"span": -1}, "span must be a count"),
+        ({"steps": torch.ones(1, 1, 2, 16, dtype=torch.int8)}, "only the affine form"),
+        ({"order": torch.arange(32)}, "only the affine form"),
+    ],
+)
+def test_a_quantised_weight_must_be_in_the_form_that_its_span_names(fields, message):
+    weight = ops.quantise(ops.Dense(torch.ones(16, 32)), 8)._replace(**fields)
+    with pytest.raises(ValueError, match=message):
+        ops.quantised_linear(torch.ones(1, 32), [weight])
