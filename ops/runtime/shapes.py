@@ -1,8 +1,8 @@
 """Declared shapes and dtypes of an op's tensors, and the errors for arguments that break them.
 
-A declaration reads `dtype[dim, dim]`. The dtype is a torch name (`int64`), `float` for any floating
-type, or a capital letter for a floating type that several arguments share. A dim is a number or a name;
-dims of one name must be equal.
+A declaration reads `dtype[dim, dim]`. The dtype is a torch name (`int64`), `float` for any floating type, a capital
+letter for a floating type that several arguments share, or `any` if the op's own check decides. A dim is a number or a
+name; dims of one name must be equal.
 """
 
 import re
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-"""Those that the kernels take."""
+"""The floating dtypes that the kernels take."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,13 @@ class TensorType:
     @classmethod
     def parse(cls, declaration: str) -> "TensorType":
         match = re.fullmatch(r"(\w+)\[([\w, ]*)\]", declaration)
-        if not match or not (_is_floating(match[1]) or isinstance(getattr(torch, match[1], None), torch.dtype)):
+        if not match or not _is_dtype(match[1]):
             raise ValueError(f"cannot read the shape {declaration!r}; write it like 'float[tokens, hidden]'")
         return cls(match[1], tuple(re.findall(r"\w+", match[2])))
+
+
+def _is_dtype(name: str) -> bool:
+    return name == "any" or _is_floating(name) or isinstance(getattr(torch, name, None), torch.dtype)
 
 
 def _is_floating(dtype: str) -> bool:
@@ -37,6 +41,7 @@ def _is_floating(dtype: str) -> bool:
 
 def bind_dims(types: Mapping[str, TensorType], arguments: Mapping[str, Any]) -> dict[str, int]:
     """Check each argument against its declared type, and return the size of every named dim."""
+    # What each dim name and dtype letter stands for, with the argument that first had it.
     sizes: dict[str, tuple[int, str]] = {}
     dtypes: dict[str, tuple[torch.dtype, str]] = {}
     for name, declared in types.items():
@@ -62,6 +67,8 @@ def _wrong_shape(name: str, declared: TensorType, tensor: Tensor) -> str:
 
 
 def _check_dtype(name: str, tensor: Tensor, declared: str, shared: dict[str, tuple[torch.dtype, str]]) -> None:
+    if declared == "any":
+        return
     if not _is_floating(declared):
         if tensor.dtype != getattr(torch, declared):
             raise TypeError(f"{name} must have dtype torch.{declared}, but has {tensor.dtype}")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops.affine import GROUP
+from graphswitch.ops.quantised import GROUP
 from graphswitch.ops.quantiser import fitted_scales
 
 # The Hessian is damped as if this many more tokens had come, uncorrelated and of the mean energy, against overfitting.
