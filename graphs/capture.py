@@ -11,10 +11,16 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from graphswitch.ops.runtime.registry import obstacle
 from graphswitch.ops.runtime.scope import Scope, active_scope
+from graphswitch.ops.runtime.torch_internals import (
+    incompatibility,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 from . import idle
 from .compiler import Variants
@@ -112,6 +118,9 @@ class _Captured:
 
     def _in_mode(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not scope.traits.captures or (scope.traits.compiles and scope.audit is not None):
+            return self._function(*args, **kwargs)
+        if why := incompatibility():
+            scope.fall_back(f"{self._name} runs op by op, because {why}")
             return self._function(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
         if why := obstacle(leaves) or _unusual(leaves):

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from graphswitch.ops.runtime import torch_internals
+from graphswitch.ops.runtime.torch_internals import tree_leaves, tree_map_only
 
 from .damaged_files import remove_damaged_files
 from .guard import at_line
@@ -65,12 +66,12 @@ class Compiled:
             with suppress(_Unmarked):
                 return self._attempt(args, kwargs)
         with _first_calls:
-            if problem := self.problem or missing_compiler():
+            if problem := self.problem or missing_compiler() or torch_internals.incompatibility("compile"):
                 raise CannotCompile(problem)
             if self._open_dims is not None:
                 args = tree_map_only(Tensor, Tensor.detach, args)  # the marks must not stay on the caller's tensors
                 for tensor, dim in self._open_dims(*args):
-                    torch._dynamo.decorators.mark_unbacked(tensor, dim)
+                    torch_internals.mark_unbacked(tensor, dim)
             token = _marking.set(True)
             try:
                 result = self._attempt(args, kwargs)
@@ -83,7 +84,7 @@ class Compiled:
         try:
             with holding_ctrl_c():  # Dynamo changes much of torch's state, and Python's way of running frames
                 return self._run(*args, **kwargs)
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+        except (torch_internals.TorchDynamoException, torch_internals.FailOnRecompileLimitHit) as error:
             if isinstance(getattr(error, "inner_exception", None), _Unmarked):
                 raise _Unmarked from None
             if not remove_damaged_files(error):
@@ -98,7 +99,7 @@ def _without_global_state(guards: Sequence[Any]) -> list[bool]:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, FailOnRecompileLimitHit):
+    if isinstance(error, torch_internals.FailOnRecompileLimitHit):
         return "it has been compiled for too many kinds of argument"
     cause = getattr(error, "inner_exception", error)
     problem = f"torch.compile refused it ({str(cause).strip().partition(chr(10))[0] or type(cause).__name__})"

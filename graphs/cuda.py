@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.eager.cuda.shortage import is_shortage, with_room
 from graphswitch.ops.runtime.registry import Op, Values
 from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.torch_internals import schema_of, tree_leaves, tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import here
@@ -99,7 +99,7 @@ class CudaRecording(Recording):
             self.refuse(here("it makes a tensor whose size must be read on the host"))
         elif self.footprint is not None:
             written = list(tensors_in(values[0] if result is None else result))
-            self.footprint.note(function, values, written if function._schema.is_mutable else (), result)
+            self.footprint.note(function, values, written if schema_of(function).is_mutable else (), result)
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         self._shared = _devices.get(self.device) or _devices.setdefault(self.device, _Device(self.device))

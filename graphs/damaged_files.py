@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from graphswitch.ops.runtime import torch_internals
+
 _ELF64 = struct.Struct("=4s36xQ10xHH")  # the magic, and the section table's offset, entry size and count
 _KEY = re.compile(r"\bc[a-z2-7]{51}\b")  # a hash, which names a file
 _removed: set[Path] = set()
@@ -16,15 +18,14 @@ _removed: set[Path] = set()
 @contextmanager
 def refusing_cut_libraries() -> Iterator[None]:
     """Loading a library that ends too soon would kill the process, with SIGBUS."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache  # slow to import
+    load = torch_internals.load_library
 
     def load_if_whole(path: str, key: str) -> Any:
         if _is_cut(Path(path)):
             raise ImportError(f"{path} has been cut short")
         return load(path, key)
 
-    load = CppPythonBindingsCodeCache._load_library_inner
-    with patch.object(CppPythonBindingsCodeCache, "_load_library_inner", load_if_whole):
+    with patch.object(torch_internals.CppPythonBindingsCodeCache, load.__name__, load_if_whole):
         yield
 
 
@@ -37,15 +38,14 @@ def _is_cut(library: Path) -> bool:
 
 def remove_damaged_files(error: BaseException) -> bool:
     """Delete the cached files that an error names, each once at most. Says whether another try is worth making."""
-    from torch._inductor import codecache
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
+    folder = Path(torch_internals.inductor_cache_dir())
     keys = set(_KEY.findall(str(error)))
-    named = {path for key in keys for path in Path(cache_dir()).glob(f"*/{key}.*") if path.suffix != ".lock"}
+    named = {path for key in keys for path in folder.glob(f"*/{key}.*") if path.suffix != ".lock"}
     for path in (new := named - _removed):
         path.unlink(missing_ok=True)
     _removed.update(new)
     if new:
-        for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache, codecache.PyCodeCache):
-            cache.cache_clear()
+        torch_internals.CppCodeCache.cache_clear()
+        torch_internals.CppPythonBindingsCodeCache.cache_clear()
+        torch_internals.PyCodeCache.cache_clear()
     return bool(new)

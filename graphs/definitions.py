@@ -10,6 +10,7 @@ from torch import Tensor
 from graphswitch.eager.cpu import capped_threads
 from graphswitch.ops.runtime.registry import Op, Values
 from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.torch_internals import incompatibility
 
 from .compiler import CannotCompile, Compiled, Variants, specialised
 from .identity import aliases
@@ -23,6 +24,9 @@ class _CompiledDefinitions:
             return op.run_kernel(scope, values)
         if scope.audit is not None:
             return scope.audit.op_call(op, scope, values, partial(self, op, values=values))
+        if why := incompatibility():
+            scope.fall_back(f"the op {op.name} cannot be compiled, because {why}; it runs as in eager")
+            return op.run_kernel(scope, values)
         op.validate(values)
         with torch.no_grad():
             plain = list(_plain(op, values))

@@ -8,9 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphswitch.ops.runtime.scope import user_frame
+from graphswitch.ops.runtime.torch_internals import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    TorchDispatchMode,
+    schema_of,
+)
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .identity import aliases
@@ -54,7 +59,7 @@ def noticing_host_reads(listener: Listener) -> TorchFunctionMode:
 
 @contextmanager
 def unguarded() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with DisableTorchFunction(), DisableTorchDispatch():
         yield
 
 
@@ -91,7 +96,7 @@ class _Dispatches(TorchDispatchMode):
 
 def _only_views(function: Any, values: Sequence[Any], result: Any) -> bool:
     """Judged by the result, since `reshape`, `to` and `contiguous` copy only when they must."""
-    if function._schema.is_mutable or function.overloadpacket is torch.ops.aten.lift_fresh:
+    if schema_of(function).is_mutable or function.overloadpacket is torch.ops.aten.lift_fresh:
         return False
     given: list[Tensor] = list(tensors_in(values))
     return all(aliases(made, given) for made in tensors_in(result))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.ops.runtime.torch_internals import is_alias_of
+
 PLAIN = (type(None), bool, int, float, str, bytes, Enum, torch.dtype, torch.device)
 """Types whose value says all there is to say."""
 
@@ -24,7 +26,7 @@ def placement(tensor: Tensor) -> Hashable:
 
 
 def aliases(tensor: Tensor, others: Iterable[Tensor]) -> bool:
-    return any(torch._C._is_alias_of(tensor, other) for other in others)  # type: ignore[attr-defined]
+    return any(is_alias_of(tensor, other) for other in others)
 
 
 def describe(value: Any, describe_tensor: Callable[[Tensor], Hashable]) -> Hashable:

@@ -14,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.registry import traced_ops
 from graphswitch.ops.runtime.scope import active_scope
 
@@ -35,8 +36,8 @@ _OPTIONS = {
 
 def _forget_build_threads() -> None:
     """The child of a fork would wait for ever on the parent's threads that run the C++ compiler."""
-    if (module := sys.modules.get("torch._inductor.async_compile")) is not None:
-        module.AsyncCompile.pool.cache_clear()
+    if (clear_build_pool := torch_internals.find_if_imported("clear_build_pool")) is not None:
+        clear_build_pool()
 
 
 os.register_at_fork(after_in_child=_forget_build_threads)
@@ -74,12 +75,10 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str |
 
     Inductor keys its disk cache on the graph, constants included, the options and torch; we add our version.
     """
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
-
     problems: list[str | None] = []
 
     def compile_inner(*args: Any, **kwargs: Any) -> Any:
-        compiled = compile_fx_inner(*args, **kwargs)
+        compiled = torch_internals.compile_fx_inner(*args, **kwargs)
         problems.append(expose_kernels(compiled))
         return compiled
 
@@ -87,9 +86,10 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str |
     with (
         refusing_cut_libraries(),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
-        torch._functorch.config.patch(enable_autograd_cache=False),  # a hit in that outer cache would skip the above
+        # A hit in AOTAutograd's cache would skip `compile_inner`.
+        torch_internals.patch_functorch_config(enable_autograd_cache=False),
     ):
-        run = compile_fx(graph, inputs, compile_inner, config_patches=dict(_OPTIONS))
+        run = torch_internals.compile_fx(graph, inputs, compile_inner, config_patches=dict(_OPTIONS))
     return run, problems[0] if len(problems) == 1 else "it was not compiled as one graph"
 
 

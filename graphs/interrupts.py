@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
+from graphswitch.ops.runtime.torch_internals import InferenceMode
 
 
 class _Hold:
@@ -47,5 +47,4 @@ def holding_ctrl_c() -> Iterator[None]:
 
 def outside_inference_mode() -> AbstractContextManager[None]:
     """As `torch.inference_mode(False)`, but entered and left in C++. Leaving it restores the gradient mode too."""
-    guard: Any = torch._C._InferenceMode(False)
-    return guard  # type: ignore[no-any-return]
+    return InferenceMode(False)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.ops.runtime.registry import Kernel, Op, Program, Values
 from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.torch_internals import incompatibility, tree_leaves, tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import guarded, here, unguarded
@@ -52,8 +52,11 @@ class Recording:
         self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
         self._thread: int | None = None  # the one being listened to
         self._is_guarded = False
-        with holding_ctrl_c():
-            self._record(function, scope)
+        if (reason := incompatibility("capture")) is not None:
+            self.problem, self.result = reason, function()
+        else:
+            with holding_ctrl_c():
+                self._record(function, scope)
         self.nbytes = self._own_bytes() + _LOG_BYTES * len(self.log)
 
     def is_current(self) -> bool:

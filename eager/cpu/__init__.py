@@ -15,6 +15,7 @@ import graphswitch.ops as ops
 from graphswitch.ops import lossless, pointwise, rows, tiling
 from graphswitch.ops.runtime.block import Block
 from graphswitch.ops.runtime.registry import Kernel
+from graphswitch.ops.runtime.torch_internals import EXTENSION_FILE
 
 from .cgroups import cpu_quota
 from .tuning import Tuning, best_tuning, cache_file
@@ -29,7 +30,7 @@ INSTRUCTION_SETS = [isa for isa in _RUNNABLE if find_spec(f"._{isa}", __name__)]
 
 _MODULES = {isa: importlib.import_module(f"._{isa}", __name__) for isa in INSTRUCTION_SETS}
 _NATIVE = _MODULES["portable"]
-(OPENMP_RUNTIME,) = {module.share_openmp(torch._C.__file__) for module in _MODULES.values()}
+(OPENMP_RUNTIME,) = {module.share_openmp(EXTENSION_FILE) for module in _MODULES.values()}
 """The file of torch's OpenMP, whose threads the kernels use. A torch without one leaves them a single thread."""
 
 _OPS = [(vars(ops) | vars(lossless) | vars(pointwise) | vars(rows) | vars(tiling))[name] for name in _NATIVE.ops]

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops.runtime.oracle import disagreement, results_of
 from graphswitch.ops.runtime.registry import Arguments, Op, Values
 from graphswitch.ops.runtime.scope import is_invariant
 from graphswitch.ops.runtime.shapes import FLOATS
+from graphswitch.ops.runtime.torch_internals import tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .samples import samples_of

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops import Dense
 from graphswitch.ops.quantised import TILE, QuantisedWeight
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.registry import Arguments, Op, Values
+from graphswitch.ops.runtime.torch_internals import tree_map_only
 
 _PER_CALL = frozenset(("tokens", "rows", "starts", "blocks", "slots"))  # as a tensor's first dim
 _TOKENS, _ROWS = (2, 3, 17, 65), 2  # one count for each of the ways that a launcher may take

@@ -6,13 +6,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from graphswitch.graphs.guard import noticing_host_reads, unguarded
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.ops.runtime.registry import Op, Values
 from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.torch_internals import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    incompatibility,
+    schema_of,
+    tree_leaves,
+)
 from graphswitch.ops.runtime.trees import mapped, tensors_in
 
 from .trace import Memory, Node, Trace, Value, values_in
@@ -27,6 +32,8 @@ class NotStatic(BaseException):
 
 def trace(function: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor], scope: Scope) -> Trace:
     """The function may write to `inputs`, which share no memory, and may read any other tensor. Raises NotStatic."""
+    if (reason := incompatibility("capture")) is not None:
+        raise NotStatic(reason)
     tracer = _Tracer(inputs)
     with holding_ctrl_c(), scope.inner(scope.mode, tracer) as inner:
         inner.audit = None
@@ -75,7 +82,7 @@ class _Tracer(TorchDispatchMode):
             return self._add(op, args, {}, op.mutated(values), lambda: op.run_kernel(direct, values))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             kwargs = kwargs or {}
             if func is aten.lift_fresh.default:  # as `torch.tensor` makes, and the function may then write
                 self._value(args[0]).memory.constant = args[0]
@@ -160,7 +167,7 @@ def _is_attention(target: Any) -> bool:
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    if not func._schema.is_mutable:
+    if not schema_of(func).is_mutable:
         return []
-    declared = [(i, each.name) for i, each in enumerate(func._schema.arguments) if each.is_write]
+    declared = [(i, each.name) for i, each in enumerate(schema_of(func).arguments) if each.is_write]
     return [args[i] if i < len(args) else kwargs.get(name) for i, name in declared]

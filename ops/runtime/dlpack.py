@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.dlpack import from_dlpack
+
+from .torch_internals import tree_leaves, tree_map, tree_map_only
 
 _VERSIONED, _READ_ONLY = b"dltensor_versioned", 1
 _has_name = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
@@ -38,6 +39,13 @@ class _Versioned(ctypes.Structure):
 
 def is_foreign(value: object) -> bool:
     return not isinstance(value, Tensor) and hasattr(type(value), "__dlpack__")
+
+
+def holds_foreign(value: object) -> bool:
+    """Whether there is a foreign array in it, through any lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return any(map(holds_foreign, value.values()))
+    return any(map(holds_foreign, value)) if isinstance(value, list | tuple) else is_foreign(value)
 
 
 def as_tensor(array: Any, name: str, is_written: bool = False) -> Tensor:

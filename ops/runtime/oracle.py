@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .registry import Arguments, Op
 from .tolerance import agrees, allowance
+from .torch_internals import tree_map_only
 from .trees import tensors_in
 
 _NOISE = 2**-16

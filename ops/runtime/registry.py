@@ -8,16 +8,14 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled as is_autocasting
-from torch._guards import TracingContext
 from torch.compiler import assume_constant_result, is_dynamo_compiling
 from torch.nn import Parameter
-from torch.utils._pytree import tree_leaves
 
-from .dlpack import call_with_arrays, is_foreign
+from .dlpack import call_with_arrays, holds_foreign, is_foreign
 from .draw import Draw
 from .scope import Scope, active_scope, default, innermost
 from .shapes import TensorType, bind_dims
+from .torch_internals import is_autocasting, tracing_context
 from .trees import tensors_in
 
 P = ParamSpec("P")
@@ -32,7 +30,7 @@ TORCH = "torch"
 REGISTRY: "dict[str, Op[..., Any]]" = {}
 """Every op, by qualified name."""
 _OWN_TYPES = frozenset((Tensor, Parameter, tuple, list, type(None), bool, int, float, str))
-_traced_ops: WeakKeyDictionary[TracingContext, list[str]] = WeakKeyDictionary()
+_traced_ops: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
 
 
 class Program(Protocol):
@@ -249,7 +247,7 @@ class Op(Generic[P, R]):
         return cast(R, call_with_arrays(self, self.name, dict(zip(self._names, values, strict=True)), self.mutates))
 
     def _run_definition(self, scope: Scope | None, values: Values) -> R:
-        if any(map(is_foreign, tree_leaves([value for value in values if isinstance(value, list | tuple)]))):
+        if any(holds_foreign(value) for value in values if isinstance(value, list | tuple)):
             return self._run_on_arrays(values)
         self.validate(values)
         if scope is not None and scope.traits.switches:
@@ -317,7 +315,8 @@ def op(
 
 def traced_ops() -> list[str]:
     """The ops whose definitions have gone into the graph that Dynamo is working on."""
-    return _traced_ops.setdefault(TracingContext.get(), [])
+    context = tracing_context()
+    return [] if context is None else _traced_ops.setdefault(context, [])
 
 
 def _note_traced(name: str) -> None:

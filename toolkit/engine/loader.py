@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphswitch.checkpoints.loading import (
     chosen_device,
@@ -38,6 +37,7 @@ from graphswitch.models.sharding import Place
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Packed, Quantised
 from graphswitch.ops.runtime.scope import Quantisation
+from graphswitch.ops.runtime.torch_internals import tree_leaves, tree_map_only
 from graphswitch.switch.swapped.engine_model import OwnCode, read_own_code
 
 from .client import Models

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 import graphswitch.ops as ops
 from graphswitch.graphs.identity import aliases
@@ -18,6 +17,7 @@ from graphswitch.ops.runtime.oracle import disagreement, results_of
 from graphswitch.ops.runtime.registry import DEFINITION, Arguments, Op, Values
 from graphswitch.ops.runtime.scope import FallbackError, Scope
 from graphswitch.ops.runtime.tolerance import same_values
+from graphswitch.ops.runtime.torch_internals import tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .result import Fault

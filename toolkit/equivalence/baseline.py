@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from transformers import DynamicCache
 
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.models.internals import DynamicLayer
+from graphswitch.ops.runtime.torch_internals import grouped_mm, tree_map_only
 from graphswitch.switch.decoder.paged_cache import CACHE_NAMES, cache_argument
 from graphswitch.switch.scopes import mode
 
@@ -120,7 +120,7 @@ class Widened(TorchFunctionMode):
             is_chosen = result is torch.float32 and not isinstance(args[0], nn.Parameter)  # by the model's own code
             return self._dtype if is_float and not is_chosen else result
         args, kwargs = tree_map_only(nn.Parameter, lambda weight: weight.to(self._dtype), (args, kwargs or {}))
-        if func is torch._grouped_mm and self._dtype == torch.float64:  # which it does not take
+        if func is grouped_mm and self._dtype == torch.float64:  # which it does not take
             return _by_expert(*args, **kwargs)
         return func(*args, **kwargs)
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import Cache
 
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.inspection.shallow_copy import shallow_copy
 from graphswitch.ops.runtime.tolerance import model_error
+from graphswitch.ops.runtime.torch_internals import own_buffers, tree_leaves, tree_map_only
 from graphswitch.switch.decoder.paged_cache import make_unpaged
 from graphswitch.switch.scopes import Options, opened
 from graphswitch.switch.traced.state import State
@@ -66,7 +66,7 @@ def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Te
     args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, (args, kwargs))
     if widened:
         for module in model_copy.modules():
-            module._buffers.update({name: _wide(x) for name, x in module._buffers.items() if x is not None})
+            own_buffers(module).update({name: _wide(x) for name, x in own_buffers(module).items() if x is not None})
     for cache in (leaf for leaf in tree_leaves((args, kwargs)) if widened and isinstance(leaf, Cache)):
         make_unpaged(cache)
         with suppress(NotStatic):

@@ -15,31 +15,40 @@ from .audit import Finding
 
 _LIVE = '''"""Runs one op on the inputs for which it was wrong, and fails for as long as it still is."""
 
-import copy
 import importlib
 import sys
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphswitch as gs
 
-with torch.serialization.safe_globals([gs.ops.Affine, gs.ops.Dense, gs.ops.LowRank, gs.ops.Packed, gs.ops.Quantised]):
-    case = torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)
+
+def load(device):
+    weights = [gs.ops.Affine, gs.ops.Dense, gs.ops.LowRank, gs.ops.Packed, gs.ops.Quantised]
+    with torch.serialization.safe_globals(weights):
+        return torch.load(Path(__file__).with_name("tensors.pt"), map_location=device, weights_only=True)
+
+
+case = load("cpu")
 print(case["summary"])
-for folder, module in case["modules"]:  # those that define the op and register its kernel
+for folder, module in case["modules"]:  # the modules that define the op and register its kernel
     sys.path.append(folder)
     importlib.import_module(module)
 op = getattr(sys.modules.get(case["home"]), case["op"], None)
 
 
+def tensors_in(value):
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value.cpu()] if isinstance(value, torch.Tensor) else []
+
+
 def run(mode):
-    arguments = tree_map_only(torch.Tensor, lambda t: t.to(case["device"]), copy.deepcopy(case["arguments"]))
+    arguments = load(case["device"])["arguments"]
     with gs.mode(mode, invariant=case["invariant"]) as scope, torch.no_grad():
         output = op(**arguments)
-    results = [t.cpu() for t in tree_leaves([output, [arguments[name] for name in op.mutates]]) if t is not None]
-    return results, scope.report.kernels[op.name]
+    return tensors_in([output, [arguments[name] for name in op.mutates]]), scope.report.kernels[op.name]
 
 
 results, kernels = run(case["mode"]) if op else (None, ())

@@ -9,7 +9,6 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from graphswitch.core.core import EngineCore
 from graphswitch.core.kv.pages import Pages
@@ -17,6 +16,7 @@ from graphswitch.core.request import Request
 from graphswitch.models.parts import recomputes_past
 from graphswitch.ops import Finish
 from graphswitch.ops.runtime.scope import FallbackError, FallbackWarning, is_invariant
+from graphswitch.ops.runtime.torch_internals import tree_leaves
 from graphswitch.switch import scopes
 from graphswitch.switch.decoder.call import Call
 from graphswitch.switch.traced.step import continued_cache

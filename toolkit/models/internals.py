@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from graphswitch.ops.runtime import torch_internals
+
 TESTED_VERSION = "5.27.1"
 _changed: list[str] = []
 
@@ -26,7 +28,7 @@ def reason_for(name: str) -> str:
 
 def incompatibility() -> str | None:
     """Why no model of transformers' can run on our ops, or None if they can."""
-    return reason_for(_changed[0]) if _changed else None
+    return reason_for(_changed[0]) if _changed else torch_internals.incompatibility()
 
 
 def _find(module: str, name: str) -> Any:

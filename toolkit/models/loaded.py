@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from graphswitch.eager.cpu import has_only_our_kernels, identities, tune_for
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.ops.runtime.scope import UNQUANTISED, Quantisation, active_scope
+from graphswitch.ops.runtime.torch_internals import write_count
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .checksum import checksums
@@ -73,7 +74,7 @@ class LoadedModel:
         if not self.is_borrowed:
             return None
         counted, starts, parameters = self._marked
-        return [weight._version for weight in counted], b"".join(starts), identities([], [], parameters)
+        return list(map(write_count, counted)), b"".join(starts), identities([], [], parameters)
 
     @cached_property
     def _marked(self) -> tuple[list[Tensor], list[Any], list[Tensor]]:

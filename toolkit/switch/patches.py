@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import OptimizedModule
 
 from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.internals import GenerationMixin, PreTrainedModel, import_utils, incompatibility, reason_for
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.torch_internals import compiled_module_class
 
 from . import swaps
 from .decoder.assisted import prepare_assisted
@@ -58,7 +58,7 @@ class Patches:
             (PreTrainedModel, "__call__"): _direct_call,
             (PreTrainedModel, "__init__"): self._covering_its_class,
             (import_utils, "is_cuda_stream_capturing"): _or_tracing,
-            (OptimizedModule, "__call__"): _compiled_call,
+            (compiled_module_class(), "__call__"): _compiled_call,
             (threading.Thread, "start"): noting_the_scope,
         }
         self._continued, self._stand_ins = continued, StandIns(self._stand_in)

@@ -16,6 +16,7 @@ from graphswitch.models.internals import GenerationMixin, PreTrainedModel
 from graphswitch.models.quantised.quantising import rounding_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope, active_scope
+from graphswitch.ops.runtime.torch_internals import incompatibility
 
 from .decoder.body import is_described_body
 from .decoder.checks import check_plain_run
@@ -134,6 +135,9 @@ def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted
     """For a method that calls parts of a model which no stand-in sees. It may switch gradients off for itself."""
 
     def method() -> T:
+        if (reason := incompatibility("swap")) is not None:
+            scope.fall_back(reason)
+            return run()
         if is_counted and (outcome := _outcome.get()) is not None:
             outcome.note("swapped", scope)
         return _swapped(scope, model, run, afresh=True)
@@ -150,7 +154,7 @@ def _obstacle(scope: Scope, weight: Tensor | None, reason: str) -> str | None:
             check_kernels_exist(weight.dtype, weight.device)
     except Unsupported as unsupported:
         return str(unsupported)
-    return f"invariant=True needs the built-in decoder, and {reason}" if scope.invariant else None
+    return f"invariant=True needs the built-in decoder, and {reason}" if scope.invariant else incompatibility("swap")
 
 
 def _own_code(

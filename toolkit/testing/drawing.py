@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from hypothesis import strategies as st
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from graphswitch.ops.runtime.registry import Arguments, Op
+from graphswitch.ops.runtime.torch_internals import tree_map_only
 
 from .layouts import LAYOUTS, arrange
 

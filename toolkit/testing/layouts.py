@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphswitch.ops.runtime.torch_internals import TorchDispatchMode
 
 GUARD = 256
 """Bytes on each side of a tensor. A stray read of them gives NaN in every floating type, and -1 as an integer."""

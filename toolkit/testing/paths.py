@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from graphswitch.graphs.capture import capture
 from graphswitch.ops.runtime.oracle import disagreement, results_of
 from graphswitch.ops.runtime.registry import Arguments, Kernel, Op
 from graphswitch.ops.runtime.scope import FallbackError
+from graphswitch.ops.runtime.torch_internals import scoped_library, tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 from graphswitch.switch.scopes import mode
 
@@ -58,7 +58,7 @@ def check_as_operator(op: Op[..., Any], kernel: Kernel, arguments: Arguments, tr
     if kernel.run(*tree_map_only(Tensor, Tensor.clone, values)) is NotImplemented:
         return None
     tests = ["test_schema", *(["test_faketensor", "test_aot_dispatch_dynamic"] if traced else [])]
-    with mode("eager"), torch.library._scoped_library("graphswitch_check", "FRAGMENT") as library:
+    with mode("eager"), scoped_library("graphswitch_check", "FRAGMENT") as library:
         if op.opaque is not None and kernel is op.kernels[0]:
             with _Spy() as spy:
                 op.opaque(*tree_map_only(Tensor, Tensor.clone, values))

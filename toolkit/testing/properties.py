@@ -9,7 +9,6 @@ import hypothesis
 import torch
 from hypothesis import strategies as st
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from graphswitch.eager.cpu import forced_threads
 from graphswitch.ops import linear
@@ -17,6 +16,7 @@ from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.oracle import disagreement, results_of, type_of
 from graphswitch.ops.runtime.registry import REGISTRY, Arguments, Kernel, Op
 from graphswitch.ops.runtime.scope import is_invariant
+from graphswitch.ops.runtime.torch_internals import tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 from graphswitch.switch.scopes import mode
 

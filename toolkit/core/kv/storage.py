@@ -14,6 +14,7 @@ from graphswitch.graphs.cuda import Turns
 from graphswitch.graphs.memory import mmap_empty
 from graphswitch.models.forward.layer_shapes import Group, LayerShape
 from graphswitch.models.step import LayerCache
+from graphswitch.ops.runtime.torch_internals import foreach_copy_
 
 
 def host_memory() -> int:
@@ -59,7 +60,7 @@ class Storage:
         with self.locked():
             if pairs and (tensors := self._tensors(group)):
                 sources, targets = ([t[pair[side]] for pair in pairs for t in tensors] for side in range(2))
-                torch._foreach_copy_(targets, sources)
+                foreach_copy_(targets, sources)
 
     def resize(self, group: Group, count: int, occupied: int) -> None:
         """Keeps the first `occupied` entries. If it cannot grow, it has its old size again and raises MemoryError."""

@@ -11,6 +11,8 @@ from typing import Any
 from torch import nn
 from torch.nn import functional
 
+from graphswitch.ops.runtime.torch_internals import CALL_IMPL
+
 _LIBRARIES = ("transformers", "torch", "kernels", "graphswitch")
 _CALLED_BY_MODELS = (
     "apply_rotary_pos_emb",
@@ -85,7 +87,7 @@ def patched_methods(kind: type[nn.Module], called: Iterable[str]) -> Iterator[st
 def methods_called(kind: type[nn.Module]) -> list[str]:
     """`forward`, what leads to it, and the class's own methods that it names."""
     named = getattr(getattr(_innermost(kind.forward), "__code__", None), "co_names", ())
-    return ["forward", "__call__", "_call_impl", *(name for name in named if _is_method(vars(kind).get(name)))]
+    return ["forward", "__call__", CALL_IMPL, *(name for name in named if _is_method(vars(kind).get(name)))]
 
 
 def _is_method(value: object) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.models.internals import ALL_ATTENTION_FUNCTIONS, incompatibility, reason_for
@@ -16,6 +15,7 @@ from graphswitch.models.quantised.compressed_tensors import is_compressed, is_it
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Dense, LowRank
 from graphswitch.ops.quantised import QuantisedWeight
+from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.shapes import FLOATS
 
 from .provenance import (
@@ -136,7 +136,7 @@ def attention_of(module: Any, index: int) -> Any:
 def check_untouched(model: Any) -> None:
     """Refuse hooks, patched methods, dropout and unknown attention: our ops would skip them all."""
     check_transformers()
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if torch_internals.global_forward_hooks or torch_internals.global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered; remove it")
     classes: dict[type[nn.Module], list[str]] = {}
     for module in walk(model):
@@ -167,17 +167,17 @@ def walk(model: nn.Module) -> Iterator[nn.Module]:
         if (module := pending.pop()) not in seen:
             seen.add(module)
             yield module
-            pending.extend(child for child in module._modules.values() if child is not None)
+            pending.extend(child for child in torch_internals.own_modules(module).values() if child is not None)
 
 
 def _problem_with(module: nn.Module, methods: list[str]) -> str | None:
-    hooks = module._forward_pre_hooks.values(), module._forward_hooks.values()
+    hooks = torch_internals.forward_pre_hooks(module).values(), torch_internals.forward_hooks(module).values()
     if not all(map(is_its_wrapper, hooks[0])) or not all(map(_is_harmless, hooks[1])):
         return "has a forward hook; remove it"
     if "_original_forward_func" in vars(module):
         return "has been widened by compressed-tensors, as a call on stock does; load the model again"
     has_own_forward = "forward" in vars(module) and not (is_compressed(module) and is_its_wrapper(module.forward))
-    if has_own_forward or module._compiled_call_impl is not None:
+    if has_own_forward or torch_internals.compiled_call(module) is not None:
         return "has had its forward replaced or compiled; use the plain model"
     if replaced := (vars(module).keys() & methods) - {"forward", "__call__"}:  # Python ignores an instance's __call__
         return f"has had its {min(replaced)} replaced; use the plain model"

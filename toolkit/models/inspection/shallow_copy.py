@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from graphswitch.ops.runtime.torch_internals import own_modules
+
 
 def shallow_copy(model: nn.Module) -> Any:
     """Each module is copied, with the dicts and lists among its attributes. All else is shared."""
@@ -17,5 +19,5 @@ def _copied(value: Any, copies: dict[int, nn.Module]) -> Any:
     if id(value) not in copies:
         duplicate = copies[id(value)] = object.__new__(type(value))
         vars(duplicate).update({name: _copied(item, copies) for name, item in vars(value).items()})
-        duplicate._modules.update({name: _copied(child, copies) for name, child in value._modules.items()})
+        own_modules(duplicate).update({name: _copied(child, copies) for name, child in own_modules(value).items()})
     return copies[id(value)]

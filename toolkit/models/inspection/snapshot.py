@@ -3,21 +3,26 @@
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import starmap
-from operator import attrgetter, is_not
+from operator import is_not
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules import module as torch_module
 
 from graphswitch.eager.cpu import identities
 from graphswitch.models.internals import ALL_ATTENTION_FUNCTIONS
+from graphswitch.ops.runtime.torch_internals import (
+    global_forward_hooks,
+    global_forward_pre_hooks,
+    own_buffers,
+    own_parameters,
+    write_count,
+)
 
 from .provenance import methods_called
 from .reading import walk
 from .registry import DESCRIPTIONS
 
-_WRITES = attrgetter("_version")
 _UNUSED = frozenset(
     name
     for name in vars(nn.Module())
@@ -40,7 +45,7 @@ class Snapshot:
             self._containers += vars(module), *_within(vars(module))
         # Objects are compared by address, so none may die and leave its address to another.
         self._alive = self._contents(model)
-        tables = (table for module in (model, *self._modules) for table in (module._parameters, module._buffers))
+        tables = (own(module) for module in (model, *self._modules) for own in (own_parameters, own_buffers))
         held = [tensor for table in tables for tensor in table.values() if tensor is not None]
         self._tensors = list({id(tensor): tensor for tensor in (*held, *used)}.values())
         self._scalars = [tensor for tensor in self._tensors if tensor.ndim == 0 and not tensor.is_meta]
@@ -75,13 +80,13 @@ class Snapshot:
             (type(model), *map(id, filter(callable, vars(model).values()))),
             [getattr(method, "stands_for", method) for method in starmap(getattr, self._methods)],
             [tensor.item() for tensor in self._scalars],
-            list(map(_WRITES, self._counted)),
+            list(map(write_count, self._counted)),
         )
 
 
 def _surroundings(modules: list[nn.Module], classes: set[type]) -> Iterator[Any]:
     """The tables outside the model's modules that a reading consults. The model itself comes first."""
-    yield from (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks, DESCRIPTIONS)
+    yield from (global_forward_hooks, global_forward_pre_hooks, DESCRIPTIONS)
     yield from (ALL_ATTENTION_FUNCTIONS._global_mapping, ALL_ATTENTION_FUNCTIONS._local_mapping, vars(functional))
     homes = {kind.__module__ for kind in classes if kind.__module__.startswith("transformers.models.")}
     yield from (vars(sys.modules[home]) for home in {type(modules[0]).__module__, *homes})

@@ -1,24 +1,26 @@
 """The checks that `generate` and a direct call of the model both make."""
 
 import torch
-from torch.autograd import forward_ad
 
 from graphswitch.core.media import Array
 from graphswitch.models.parts import Decoder, DeltaNet, ShortConv, is_recurrent
 from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.torch_internals import incompatibility, is_autocasting, is_traced_or_transformed
 
 
 def check_plain_run() -> None:
     """Refuse gradients, tracing and transforms. torch applies them to its own ops, and ours would skip them."""
+    if (reason := incompatibility()) is not None:
+        raise Unsupported(reason)
     if torch.is_grad_enabled():
         raise Unsupported("the model was called with gradients enabled; call it under torch.no_grad()")
-    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_traced_or_transformed():
         raise Unsupported("the model is being traced or transformed; do that outside the scope")
 
 
 def check_torch_state() -> None:
     check_plain_run()
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         raise Unsupported("autocast is enabled; convert the model with model.to(dtype) instead")
 
 

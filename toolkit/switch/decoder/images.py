@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from graphswitch.core.media import Array, Media
 from graphswitch.models.architectures.multimodal import multimodal_description
 from graphswitch.models.internals import reason_for
 from graphswitch.models.parts import Decoder
 from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.runtime.torch_internals import tree_leaves
 
 ENCODED = "mm_encoder_outputs"
 _TOWER_INPUTS = """pixel_values pixel_values_videos pixel_attention_mask image_grid_thw video_grid_thw

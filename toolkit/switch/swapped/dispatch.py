@@ -10,24 +10,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import is_grad_enabled
-from torch._C import _are_functorch_transforms_active as is_transformed
-from torch._C import _is_any_autocast_enabled as is_autocasting
 
 from graphswitch.eager.cpu import has_only_our_kernels, torch_linear
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
+from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.registry import TORCH
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
+from graphswitch.ops.runtime.torch_internals import ExcludeDispatchKeyGuard, is_autocasting, is_transformed
 
 from .heavy_ops import BMM_AND_CONV, HEAVY_OPS, Swap
 
 T = TypeVar("T")
 
-_C: Any = torch._C
-# torch gives these two keys above autograd no job. The second is for ops that are ours only in some dtypes, since a
-# call that merely passes through Python costs more than a small product.
-_KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
-_KEY, _SECOND_KEY = map(_C._dispatch_key_parse, _KEY_NAMES)
-_KEYS, _BELOW = _C.DispatchKeySet(_KEY).add(_SECOND_KEY), _C._dispatch_keyset_full_after(_SECOND_KEY)
+# The second key is for ops that are ours only in some dtypes, since a call that merely passes through Python costs more
+# than a small product.
+_KEY, _SECOND_KEY = torch_internals.SPARE_KEYS
+if torch_internals.incompatibility("swap") is None:
+    _KEYS, _BELOW = torch_internals.DispatchKeySet(_KEY).add(_SECOND_KEY), torch_internals.keys_after(_SECOND_KEY)
 _registering = threading.Lock()
 
 
@@ -76,10 +75,10 @@ def with_swap(swap: Swap | None, run: Callable[[], T]) -> T:
     try:
         _current.swap, _current.shortcut = swap, _shortcut_for(swap)
         with (
-            _C._IncludeDispatchKeyGuard(_KEY),
-            _C._IncludeDispatchKeyGuard(_SECOND_KEY),
-            _C._SetExcludeDispatchKeyGuard(_KEY, swap is None or not swap.takes_any),
-            _C._SetExcludeDispatchKeyGuard(_SECOND_KEY, swap is None or not swap.takes_bmm_and_conv),
+            torch_internals.IncludeDispatchKeyGuard(_KEY),
+            torch_internals.IncludeDispatchKeyGuard(_SECOND_KEY),
+            torch_internals.SetExcludeDispatchKeyGuard(_KEY, swap is None or not swap.takes_any),
+            torch_internals.SetExcludeDispatchKeyGuard(_SECOND_KEY, swap is None or not swap.takes_bmm_and_conv),
         ):
             return run()
     finally:
@@ -90,24 +89,25 @@ def with_swap(swap: Swap | None, run: Callable[[], T]) -> T:
 def _libraries() -> tuple[Any, Any]:
     """The kernels stay registered for as long as these live."""
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for key, table in zip(_KEY_NAMES, (HEAVY_OPS, BMM_AND_CONV), strict=True):
+    for key, table in zip(torch_internals.SPARE_KEY_NAMES, (HEAVY_OPS, BMM_AND_CONV), strict=True):
         others.fallback(torch.library.fallthrough_kernel, key)
-        _let_higher_order_ops_through(_C._dispatch_key_parse(key))
         for name, ours in table.items():
             kernel = _kernel(name, ours)
             aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, key, with_keyset=True)
+    for spare in torch_internals.SPARE_KEYS:
+        _let_higher_order_ops_through(spare)
     return others, aten
 
 
 def _let_higher_order_ops_through(key: Any) -> None:
     """`torch.cond`, flex attention and their like are dispatched in Python, which knows nothing of a fallback."""
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # for those that are not imported yet
-    for op in list(torch._ops._higher_order_ops.values()):
+    torch_internals.higher_order_fallthrough_keys.append(key)  # for those that are not imported yet
+    for op in list(torch_internals.higher_order_ops.values()):
         op.fallthrough(key)
 
 
 def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    stock, excluding, left = getattr(torch.ops.aten, name).default, _C._ExcludeDispatchKeyGuard, {(name, TORCH): 1}
+    stock, excluding, left = getattr(torch.ops.aten, name).default, ExcludeDispatchKeyGuard, {(name, TORCH): 1}
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_autocasting():  # which comes back here with the tensors converted
@@ -126,7 +126,7 @@ def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
     """A decode step comes through here hundreds of times, so in the usual case C++ makes all of the checks."""
-    stock, excluding, left = torch._C._nn.linear, _C._ExcludeDispatchKeyGuard, ("linear", TORCH)
+    stock, excluding, left = torch_internals.stock_linear, ExcludeDispatchKeyGuard, ("linear", TORCH)
 
     def linear(keys: Any, x: Any, matrix: Any, bias: Any = None) -> Any:
         shortcut = _current.shortcut

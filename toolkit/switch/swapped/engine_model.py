@@ -21,6 +21,7 @@ from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.tolerance import is_close, model_error
+from graphswitch.ops.runtime.torch_internals import incompatibility
 
 from .dispatch import as_own_code, with_swap
 from .heavy_ops import swap_for
@@ -85,6 +86,8 @@ def read_own_code(model: Any, reason: str) -> Decoder:
     """Raises Unsupported unless packed steps through the paged cache give the model's own logits."""
     if not hasattr(model, "generate") or getattr(getattr(model, "config", None), "is_encoder_decoder", True):
         raise Unsupported(f"{type(model).__name__} is not one of transformers' decoders")
+    if (problem := incompatibility("swap")) is not None:
+        raise Unsupported(problem)
     check_untouched(model)
     check_kernels_exist(model.dtype, model.device)
     name, config = type(model).__name__, model.config.get_text_config()

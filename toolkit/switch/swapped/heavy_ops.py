@@ -12,6 +12,7 @@ import graphswitch.ops as ops
 from graphswitch.ops import Dense
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.shapes import FLOATS
+from graphswitch.ops.runtime.torch_internals import is_autocasting
 
 from .limits import Limits, limits_in
 from .rounding import RoundedWeights
@@ -30,7 +31,7 @@ class Swap(NamedTuple):
 
 def swap_for(model: nn.Module, scope: Scope, rounded: RoundedWeights | None) -> Swap:
     limits, weight = limits_in(scope), next(model.parameters(), None)
-    if rounded is not None or weight is None or weight.dtype not in FLOATS or torch._C._is_any_autocast_enabled():
+    if rounded is not None or weight is None or weight.dtype not in FLOATS or is_autocasting():
         return Swap(limits, rounded, True)
     sizes = limits.of(weight)
     return Swap(limits, None, sizes.takes_bmm_and_conv, any(sizes) or _may_have_experts(model))

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage, nn
 from graphswitch.graphs.identity import placement
 from graphswitch.models.quantised.quantising import BITS, current_copy
 from graphswitch.ops import Quantised
+from graphswitch.ops.runtime.torch_internals import write_count
 
 
 class RoundedWeights:
@@ -35,7 +36,7 @@ class RoundedWeights:
         if (found := self._weights.get(matrix.untyped_storage())) is None:
             return None
         (weight, bits), key = found, placement(matrix)
-        writes = 0 if weight.is_inference() else weight._version
+        writes = 0 if weight.is_inference() else write_count(weight)
         if key not in self._copies or self._copies[key][0] != writes:
             self._copies[key] = writes, current_copy(matrix, bits)
         self.used[key] = matrix

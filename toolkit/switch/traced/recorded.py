@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from graphswitch.eager.cpu import identities
 from graphswitch.graphs.identity import PLAIN
@@ -15,6 +14,7 @@ from graphswitch.models.inspection.snapshot import Snapshot
 from graphswitch.models.internals import Cache
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.tolerance import is_close, model_error, same_values
+from graphswitch.ops.runtime.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 from graphswitch.switch.swapped.dispatch import current_swap
 
 from .state import State, make_plain, make_static, with_tensors

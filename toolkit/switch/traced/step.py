@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 
 from graphswitch.graphs.identity import PLAIN, describe
 from graphswitch.graphs.runner import padded_rows
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.internals import Cache
+from graphswitch.ops.runtime.torch_internals import tree_flatten_with_path, tree_unflatten
 
 from .state import State
 

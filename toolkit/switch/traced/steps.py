@@ -21,6 +21,7 @@ from graphswitch.models.inspection.snapshot import Snapshot
 from graphswitch.models.internals import Cache
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import FallbackError, Scope
+from graphswitch.ops.runtime.torch_internals import is_autocasting
 from graphswitch.switch.swapped.dispatch import with_swap
 
 from .recorded import Call, TracedStep
@@ -189,7 +190,7 @@ os.register_at_fork(after_in_child=_steps.clear)
 
 def run_traced(model: Any, call: Call, arguments: dict[str, Any], cache: Cache, rows: int, scope: Scope) -> Any:
     """Raises NotStatic before anything has been changed."""
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         raise NotStatic("autocast is enabled")
     steps = _steps.get(model) or _steps.setdefault(model, _Steps(model))
     return steps.run(model, call, arguments, cache, rows, scope)
