@@ -26,7 +26,9 @@ def wheel():
 def test_the_wheel_has_every_instruction_set_and_no_other_library_or_leftover():
     files = [Path(name) for name in zipfile.ZipFile(wheel()).namelist() if not name.endswith("/")]
     assert {file.name.partition(".")[0] for file in files if ".so" in file.suffixes} == KERNELS[platform.machine()]
-    assert {file.suffix for file in files if file.parts[0] == "graphswitch"} <= {".py", ".so", ".cu", ".cuh", ".typed"}
+    assert Path("graphswitch/__init__.pyi") in files  # the package reads its names from there
+    suffixes = {file.suffix for file in files if file.parts[0] == "graphswitch"}
+    assert suffixes <= {".py", ".pyi", ".so", ".cu", ".cuh", ".typed"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
