@@ -1,56 +1,82 @@
 """Models with no built-in support, beside transformers and transformers under torch.compile."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers as hf
+from command_line import run_parts
+from inputs import SMALL_MODEL, TEXT
+from linear_layers import seconds_per_step
 from tables import print_table, ratio
-from turns import SMALL, TEXT, alternating, in_turn, run_parts, seconds_of
+from timing import Clock, interleave, seconds_of, time_interleaved
 
 import graphswitch as gs
-from graphswitch.eager.cpu import with_team
 from graphswitch.models.inspection.shallow_copy import shallow_copy
 
 MODES = ("eager", "replay")
 TOKENS = 48
+LINEAR_LAYERS = "linear layers alone"
 Generate = Callable[..., object]
 
 
-def timed(generate: Generate, mode: str, **options: Any) -> tuple[float, float]:
-    """The seconds to the first token's scores, and for each token after that."""
-    times = [time.perf_counter()]
+class Latency(NamedTuple):
+    """In seconds."""
 
-    def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter())
+    first_token: float
+    per_token: float  # after the first
+
+
+def latency(generate: Generate, mode: str, **options: Any) -> Latency:
+    """A logits processor reads the clock, since beam search takes no streamer."""
+    clock = Clock()
+
+    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        clock.put()
         return scores
 
     with gs.mode(mode, strict=True):
-        generate(max_new_tokens=TOKENS, min_new_tokens=TOKENS, logits_processor=[clock], **options)
-    return times[-TOKENS] - times[0], (times[-1] - times[-TOKENS]) / (TOKENS - 1)
+        generate(max_new_tokens=TOKENS, min_new_tokens=TOKENS, logits_processor=[note_time], **options)
+    first, last = clock.times[-TOKENS], clock.times[-1]
+    return Latency(first, (last - first) / (TOKENS - 1))
 
 
 def compare(
-    name: str, model: Any, inputs: dict[str, Any], rounds: int, compiles: bool = True, **more: Callable[[], Any]
+    name: str, model: Any, inputs: dict[str, Any], rounds: int, *, compiled: bool = True, linear_layers: bool = False
 ) -> None:
-    runs = {mode: partial(timed, partial(model.generate, **inputs), mode) for mode in ("stock", *MODES)} | more
-    if compiles:
-        twin = shallow_copy(model)
-        twin.forward = _with_compiled_decode(twin.forward)
-        runs["compiled"] = partial(timed, partial(twin.generate, **inputs), "stock", cache_implementation="static")
-    waits = {label: seconds_of(run) for label, run in runs.items()}
-    results = alternating(runs, rounds)
+    """Stock and our modes, and if asked for, the model under torch.compile and its linear layers alone."""
+    runs: dict[str, Callable[[], Latency]] = {
+        mode: partial(latency, partial(model.generate, **inputs), mode) for mode in ("stock", *MODES)
+    }
+    if linear_layers:
+        runs[LINEAR_LAYERS] = lambda: Latency(0, seconds_per_step(model, TOKENS))
+    if compiled:
+        copy = shallow_copy(model)
+        copy.forward = _with_compiled_decode(copy.forward)
+        runs["compiled"] = partial(latency, partial(copy.generate, **inputs), "stock", cache_implementation="static")
+    first_calls = {label: seconds_of(run) for label, run in runs.items()}
+    results = interleave(runs, rounds)
+    first_token = {label: [each.first_token for each in result] for label, result in results.items()}
+    per_token = {label: [each.per_token for each in result] for label, result in results.items()}
+
     rows = [[name, "tokens/s", "decode over stock", "first token over stock", "first call's extra wait, s"]]
-    first, step = ({label: [each[i] for each in result] for label, result in results.items()} for i in range(2))
     for label in runs:
-        usual = median(first[label]) + median(step[label]) * (TOKENS - 1)
-        ratios = ratio(step["stock"], step[label]), "" if label in more else ratio(first["stock"], first[label])
-        rows.append([label, f"{1 / median(step[label]):.1f}", *ratios, f"{max(waits[label] - usual, 0):.1f}"])
-    rows += [[f"replay over {label}", "", ratio(step[label], step["replay"]), "", ""] for label in list(runs)[3:]]
+        usual_call = median(first_token[label]) + median(per_token[label]) * (TOKENS - 1)
+        rows.append(
+            [
+                label,
+                f"{1 / median(per_token[label]):.1f}",
+                ratio(per_token["stock"], per_token[label]),
+                "" if label == LINEAR_LAYERS else ratio(first_token["stock"], first_token[label]),
+                f"{max(first_calls[label] - usual_call, 0):.1f}",
+            ]
+        )
+    for label in (LINEAR_LAYERS, "compiled"):
+        if label in runs:
+            rows.append([f"replay over {label}", "", ratio(per_token[label], per_token["replay"]), "", ""])
     print_table(rows)
 
 
@@ -60,35 +86,21 @@ def _with_compiled_decode(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     def either(*args: Any, **kwargs: Any) -> Any:
         ids = kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
-        return (compiled if ids is not None and ids.shape[1] == 1 else forward)(*args, **kwargs)
+        is_decode = ids is not None and ids.shape[1] == 1
+        return compiled(*args, **kwargs) if is_decode else forward(*args, **kwargs)
 
     either.__wrapped__ = forward  # type: ignore[attr-defined]
     return either
 
 
-def linear_layers_alone(model: Any, steps: int = TOKENS) -> tuple[float, float]:
-    """As a recording of our `linear` on each weight in turn, which no decode step can beat."""
-    weights = [gs.ops.Dense(m.weight, m.bias) for m in model.modules() if isinstance(m, torch.nn.Linear)]
-    inputs = {size: torch.ones(1, size, dtype=model.dtype) for size in {each.matrix.shape[1] for each in weights}}
-
-    @gs.capture
-    def step() -> None:
-        for weight in weights:
-            gs.ops.linear(inputs[weight.matrix.shape[1]], (weight,))
-
-    with gs.mode("replay", strict=True), torch.no_grad():
-        times = with_team(lambda: in_turn({"step": step}, steps))["step"]
-    return 0, float(np.mean(times[3:]))
-
-
 def stablelm(rounds: int, dtype: torch.dtype = torch.bfloat16) -> None:
     """Random weights in the shape of SmolLM2-135M, and a prompt of 128 tokens."""
     names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    shape = {name: getattr(hf.AutoConfig.from_pretrained(SMALL), name) for name in names.split()}
+    config = hf.AutoConfig.from_pretrained(SMALL_MODEL)
+    shape = {name: getattr(config, name) for name in names.split()}
     model = hf.AutoModelForCausalLM.from_config(hf.StableLmConfig(**shape), dtype=dtype).eval()
     inputs = {"input_ids": torch.arange(128)[None] + 100, "attention_mask": torch.ones(1, 128, dtype=torch.int64)}
-    alone = partial(linear_layers_alone, model)
-    compare(f"StableLM 135M, {dtype}", model, inputs, rounds, dtype != torch.float32, **{"linear layers alone": alone})
+    compare(f"StableLM 135M, {dtype}", model, inputs, rounds, compiled=dtype != torch.float32, linear_layers=True)
 
 
 def stablelm_float32(rounds: int) -> None:
@@ -102,7 +114,8 @@ def t5(rounds: int) -> None:
 
 
 def whisper(rounds: int) -> None:
-    name, sound = "openai/whisper-tiny", np.sin(np.arange(160_000) / 9) / 9
+    name = "openai/whisper-tiny"
+    sound = np.sin(np.arange(160_000) / 9) / 9
     inputs = hf.AutoFeatureExtractor.from_pretrained(name)(sound, sampling_rate=16_000, return_tensors="pt")
     compare(name, hf.AutoModelForSpeechSeq2Seq.from_pretrained(name), {**inputs, "language": "en"}, rounds)
 
@@ -119,22 +132,22 @@ def smolvlm(rounds: int) -> None:
 def minilm(rounds: int) -> None:
     from sentence_transformers import SentenceTransformer
 
-    name, sentences = "sentence-transformers/all-MiniLM-L6-v2", TEXT.split(". ")
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    sentences = TEXT.split(". ")
     model, compiled = SentenceTransformer(name), SentenceTransformer(name)
     compiled[0].auto_model.compile(dynamic=True)
     rows = [[f"{name}, over stock", "eager", "compiled"]]
-    for work, batches in {
-        "one at a time": [[each[:80]] for each in sentences],
-        "32 together": [sentences[:32]],
-    }.items():
+    workloads = {"one at a time": [[each[:80]] for each in sentences], "32 together": [sentences[:32]]}
 
-        def encode(encoder: Any, batches: list[list[str]] = batches) -> None:
-            for batch in batches:
-                encoder.encode(batch)
+    def encode(encoder: Any, batches: list[list[str]]) -> None:
+        for batch in batches:
+            encoder.encode(batch)
 
-        runs = {mode: gs.inference(mode=mode, strict=True)(partial(encode, model)) for mode in ("stock", "eager")}
-        times = in_turn(runs | {"compiled": partial(encode, compiled)}, rounds + 1)
-        rows.append([work, *(ratio(times["stock"][1:], times[label][1:]) for label in ("eager", "compiled"))])
+    for work, batches in workloads.items():
+        run = partial(encode, model, batches)
+        runs = {mode: gs.inference(mode=mode, strict=True)(run) for mode in ("stock", "eager")}
+        times = time_interleaved(runs | {"compiled": partial(encode, compiled, batches)}, rounds, warm_up=1)
+        rows.append([work, ratio(times["stock"], times["eager"]), ratio(times["stock"], times["compiled"])])
     print_table(rows)
 
 

@@ -1,6 +1,5 @@
 """A machine that others use too: each mode and transformers beside spinning processes, and under a CPU quota."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -12,19 +11,18 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from command_line import add_model, new_parser
 from contenders import Transformers, Work, in_cgroup
 from tables import print_table, ratio
-from turns import SMALL
-from worker import Worker
+from worker import Worker, close_all
 
 STOCK, IDLE, QUOTA = "transformers", "idle", "a CPU quota"
 WORK = Work(list(range(100, 164)), 64)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser = new_parser(__doc__)
+    add_model(parser)
     parser.add_argument("--modes", nargs="+", default=["eager", "replay", "graph"])
     parser.add_argument("--cgroup", type=Path, help="the folder of a control group of yours that has a CPU quota")
     options = parser.parse_args()
@@ -34,7 +32,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in (STOCK, *options.modes):
             make = partial(Transformers, options.model, cores, None if name == STOCK else name, Path(folder))
-            workers = dict.fromkeys(loads, Worker(make))
+            workers = dict.fromkeys(loads, Worker(make))  # one worker for all of the loads
             if options.cgroup is not None:
                 workers[QUOTA] = Worker(partial(in_cgroup, options.cgroup, make))
             for worker in set(workers.values()):
@@ -43,12 +41,13 @@ def main() -> None:
                 for load, worker in workers.items():
                     with spinning(loads.get(load, 0)):
                         seconds[name, load].append(worker.run(WORK)[-1])
-            for worker in set(workers.values()):
-                worker.close()
+            close_all(set(workers.values()))
     print(f"{options.model}, {cores} threads, whole calls, medians of {options.rounds} rounds\n")
     busy = [load for name, load in seconds if name == STOCK and load != IDLE]
-    slower = [[n, *(ratio(seconds[n, load], seconds[n, IDLE]) for load in busy)] for n in (*options.modes, STOCK)]
-    faster = [[n, *(ratio(seconds[STOCK, load], seconds[n, load]) for load in busy)] for n in options.modes]
+    slower = [
+        [name, *(ratio(seconds[name, load], seconds[name, IDLE]) for load in busy)] for name in (*options.modes, STOCK)
+    ]
+    faster = [[name, *(ratio(seconds[STOCK, load], seconds[name, load]) for load in busy)] for name in options.modes]
     print_table([["time over that on an idle machine", *busy], *slower])
     print_table([["speed over transformers under the same load", *busy], *faster])
 
@@ -57,7 +56,7 @@ def main() -> None:
 def spinning(count: int) -> Iterator[None]:
     rivals = [subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) for _ in range(count)]
     try:
-        time.sleep(2)  # by when the last load has been forgotten
+        time.sleep(2)  # so that the contender's team size no longer reflects the previous load
         yield
     finally:
         for rival in rivals:

@@ -7,20 +7,22 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = "#1f6feb", "#57606a", "#8c959f", "#c9d1d9"
-_PITCH = 0.21  # of a bar, where a row's is 1
+_PITCH = 0.21  # from one bar to the next, where rows are 1 apart
 
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
-    table = next(each for each in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE) if "tokens/s" in each)
-    heading, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    tables = re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)
+    table = next(each for each in tables if "tokens/s" in each)
+    heading, _, *rows = map(_cells, table.splitlines())
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(7.5, 0.6 + 0.7 * len(rows)), layout="constrained")
     speeds = [[float(cell.replace(",", "") or 0) for cell in row[1 : 1 + len(COLOURS)]] for row in rows]
-    for place, colour in enumerate(COLOURS):
-        shares, heights = [each[place] / max(each) for each in speeds], [i + _PITCH * place for i in range(len(rows))]
-        bars = axes.barh(heights, shares, 0.92 * _PITCH, color=colour, label=heading[1 + place])
-        axes.bar_label(bars, [_label(each[place]) for each in speeds], padding=3)
+    for column, colour in enumerate(COLOURS):
+        lengths = [row[column] / max(row) for row in speeds]
+        positions = [i + _PITCH * column for i in range(len(rows))]
+        bars = axes.barh(positions, lengths, 0.92 * _PITCH, color=colour, label=heading[1 + column])
+        axes.bar_label(bars, [_label(row[column]) for row in speeds], padding=3)
     middle = _PITCH * (len(COLOURS) - 1) / 2
     axes.set_yticks([i + middle for i in range(len(rows))], [row[0].replace("`", "") for row in rows])
     axes.margins(y=0.01)
@@ -32,8 +34,14 @@ def main() -> None:
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
 def _label(speed: float) -> str:
-    return f"{speed:,.{int(speed < 20)}f}" if speed else ""
+    if not speed:
+        return ""
+    return f"{speed:,.1f}" if speed < 20 else f"{speed:,.0f}"
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,67 +12,73 @@ from typing import Any
 
 import exports
 import torch
+from command_line import run_parts
 from contenders import OnEngine, Work
+from divergence import float32_log_probs, kl_divergence
+from inputs import LARGER_MODEL, SMALL_MODEL, TEXT
 from peers import LlamaCpp
 from tables import print_table, ratio
+from timing import seconds_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from turns import LARGER, SMALL, TEXT, lead, run_parts
-from worker import Worker, check_same_model
+from worker import Worker, check_same_model, close_all, speedup
 
 import graphswitch as gs
 
-_OPENING = """
+_OPEN_SCRIPT = """
 import json, sys, time
 import memory, transformers
 import graphswitch as gs
 
-gs.Engine(sys.argv[2], mode="replay").generate([[5, 6]], gs.SamplingParams(2))  # which imports all that is needed
-tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[3])
-open("/proc/self/clear_refs", "w").write("5")
+checkpoint, tiny_checkpoint, model_name = sys.argv[1:]
+gs.Engine(tiny_checkpoint, mode="replay").generate([[5, 6]], gs.SamplingParams(2))  # imports all that is needed
+tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+open("/proc/self/clear_refs", "w").write("5")  # resets the peak
 before, start = memory.resident(), time.perf_counter()
-engine = gs.Engine(sys.argv[1], tokenizer, mode="replay")
+engine = gs.Engine(checkpoint, tokenizer, mode="replay")
 engine.generate([[5, 6]], gs.SamplingParams(1))
 print(json.dumps([time.perf_counter() - start, memory.peak() - before]))
 """
 
 
-def _gguf(model: str, kind: str = "Q4_K_M") -> str:
-    if (path := exports.for_llama_cpp(model, kind)) is None:
-        raise SystemExit("llama.cpp is missing; `make bench` installs it")
-    return path
+def _gguf(model: str) -> str:
+    return exports.required_gguf(model, "Q4_K_M")
 
 
-def _folder(model: str) -> Path:
-    return exports.BUILD / "exports" / model.replace("/", "--") / "quantized"
+def _quantized_folder(model: str) -> Path:
+    return exports.folder_of(model) / "quantized"
 
 
-def quality(_: int) -> None:
-    """On this project's licence, which is unlike the text that the model samples."""
-    rows = [["at 4 bits", "MB", "KL", "over plain rounding's", "seconds to make"]]
-    for model in (SMALL, LARGER):
-        ids, threads = AutoTokenizer.from_pretrained(model)(TEXT * 2)["input_ids"][:1024], torch.get_num_threads()
-        with torch.no_grad():
-            truth = AutoModelForCausalLM.from_pretrained(model).float()(torch.tensor([ids])).logits[0].log_softmax(1)
-        start = time.perf_counter()
-        command = sys.executable, "-m", "graphswitch", "quantize", "--model", model, "--overwrite", "--output"
-        subprocess.run([*command, str(_folder(model))], check=True, stderr=subprocess.DEVNULL)
-        seconds, plain = time.perf_counter() - start, OnEngine(model, threads, quantize="int4")
-        contenders: dict[str, tuple[Any, int, str]] = {
-            "plain rounding": (plain, plain.weight_bytes(), ""),
-            "graphswitch quantize": (OnEngine(str(_folder(model)), threads), _size(_folder(model)), f"{seconds:.0f}"),
-            "llama.cpp's Q4_K_M": (LlamaCpp(_gguf(model), threads, False), _size(Path(_gguf(model))), ""),
-        }
-        divergences = []
-        for name, (contender, size, took) in contenders.items():
-            logits = torch.from_numpy(contender.all_logits(ids))
-            divergences.append(own := float((truth.exp() * (truth - logits.log_softmax(1))).sum(1).mean()))
-            label = f"{model.split('-')[1]}: {name}"
-            rows.append([label, f"{size / 1e6:.1f}", f"{own:.3f}", f"{own / divergences[0]:.2f}", took])
-    print_table(rows)
+def _label(model: str, name: str) -> str:
+    size = model.split("-")[1]
+    return f"{size}: {name}"
 
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.is_file() else sum(file.stat().st_size for file in path.glob("*.safetensors"))
+
+
+def quality(_: int) -> None:
+    """On this project's licence, which is unlike the text that the model samples."""
+    threads = torch.get_num_threads()
+    rows = [["at 4 bits", "MB", "KL", "over plain rounding's", "seconds to make"]]
+    for model in (SMALL_MODEL, LARGER_MODEL):
+        ids = AutoTokenizer.from_pretrained(model)(TEXT * 2)["input_ids"][:1024]
+        expected = float32_log_probs(AutoModelForCausalLM.from_pretrained(model), ids)
+        folder, gguf = _quantized_folder(model), _gguf(model)
+        command = [sys.executable, "-m", "graphswitch", "quantize", "--model", model, "--overwrite", "--output"]
+        seconds = seconds_of(partial(subprocess.run, [*command, str(folder)], check=True, stderr=subprocess.DEVNULL))
+        plain = OnEngine(model, threads, quantize="int4")
+        contenders: dict[str, tuple[Any, int, str]] = {
+            "plain rounding": (plain, plain.weight_bytes(), ""),
+            "graphswitch quantize": (OnEngine(str(folder), threads), _size(folder), f"{seconds:.0f}"),
+            "llama.cpp's Q4_K_M": (LlamaCpp(gguf, threads, flash_attention=False), _size(Path(gguf)), ""),
+        }
+        divergences = {}
+        for name, (contender, size, seconds_to_make) in contenders.items():
+            own = divergences[name] = kl_divergence(expected, contender.all_logits(ids))
+            over_plain = own / divergences["plain rounding"]
+            rows.append([_label(model, name), f"{size / 1e6:.1f}", f"{own:.3f}", f"{over_plain:.2f}", seconds_to_make])
+    print_table(rows)
 
 
 def opening(rounds: int) -> None:
@@ -83,35 +88,38 @@ def opening(rounds: int) -> None:
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = AutoConfig.for_model("llama", vocab_size=64, **sizes)
         AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
-        first = gs.quantize(scratch, Path(scratch, "quantized"), progress=False).path
-        for model in (SMALL, LARGER):
+        tiny_quantized = gs.quantize(scratch, Path(scratch, "quantized"), progress=False).path
+        for model in (SMALL_MODEL, LARGER_MODEL):
             plain = Path(scratch, model)
             AutoModelForCausalLM.from_pretrained(model).save_pretrained(plain)
-            files = {"16 bits": plain, "our folder": _folder(model), "Q4_K_M": Path(_gguf(model))}
-            runs: dict[str, list[list[float]]] = {name: [] for name in files}
+            files = {"16 bits": plain, "our folder": _quantized_folder(model), "Q4_K_M": Path(_gguf(model))}
+            seconds: dict[str, list[float]] = {name: [] for name in files}
+            peaks: dict[str, list[int]] = {name: [] for name in files}
             for _, name in product(range(rounds), files):
-                words = [sys.executable, "-c", _OPENING, files[name], scratch if name == "16 bits" else first, model]
-                runs[name].append(json.loads(subprocess.check_output([*map(str, words)], cwd=Path(__file__).parent)))
+                tiny = scratch if name == "16 bits" else tiny_quantized
+                command = [sys.executable, "-c", _OPEN_SCRIPT, str(files[name]), str(tiny), model]
+                took, peak = json.loads(subprocess.check_output(command, cwd=Path(__file__).parent))
+                seconds[name].append(took)
+                peaks[name].append(peak)
             for name, path in files.items():
-                own, plain_ones = ([run[0] for run in runs[each]] for each in (name, "16 bits"))
-                share = median(run[1] for run in runs[name]) / _size(path)
-                figures = f"{median(own):.2f}", ratio(own, plain_ones), f"{share:.2f}"
-                rows.append([f"{model.split('-')[1]}: {name}", *figures])
+                over_16_bits = ratio(seconds[name], seconds["16 bits"])
+                over_the_file = median(peaks[name]) / _size(path)
+                rows.append([_label(model, name), f"{median(seconds[name]):.2f}", over_16_bits, f"{over_the_file:.2f}"])
     print_table(rows)
 
 
 def speed(rounds: int) -> None:
     """Only the 1B shape has widths that divide by 256. Most of the others' matrices are Q5_0 and Q8_0."""
-    ids, threads = AutoTokenizer.from_pretrained(SMALL)(TEXT)["input_ids"], torch.get_num_threads()
+    ids = AutoTokenizer.from_pretrained(SMALL_MODEL)(TEXT)["input_ids"]
+    threads = torch.get_num_threads()
     works = {"decode": Work(ids[:32], 48), "prefill": Work(ids[:512], 1)}
     rows = [["the same Q4_K_M file", *(f"{work} over llama.cpp" for work in works)]]
-    for model in ("random-1b", LARGER, SMALL):
+    for model in ("random-1b", LARGER_MODEL, SMALL_MODEL):
         workers = {"graphswitch": Worker(partial(OnEngine, _gguf(model), threads))}
         workers |= {f"flash {on}": Worker(partial(LlamaCpp, _gguf(model), threads, on)) for on in (True, False)}
         check_same_model(workers, ids[:32], tolerance=0.5)
-        rows.append([model, *(lead(list(workers.values()), work, rounds) for work in works.values())])
-        for worker in workers.values():
-            worker.close()
+        rows.append([model, *(speedup(list(workers.values()), work, rounds) for work in works.values())])
+        close_all(workers.values())
     print_table(rows)
 
 

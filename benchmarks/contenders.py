@@ -1,12 +1,16 @@
-"""The work that is timed, and transformers and graphswitch as contenders for it. Each has a process of its own."""
+"""The work that is timed, and transformers and graphswitch as contenders for it. Each has a process of its own.
+
+torch and graphswitch are imported inside the contenders, since a peer's process may lack them.
+"""
 
 import os
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from timing import Clock
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,13 @@ class Work:
         return [self.prompt[row:] + self.prompt[:row] for row in range(self.rows)]
 
     def decode_rate(self, times: list[float]) -> float:
-        """Tokens a second, from the first to the return."""
+        """Tokens a second, from the first token to the return."""
         return self.rows * (self.new_tokens - 1) / (times[-1] - times[0])
 
     def prefill_rate(self, times: list[float]) -> float:
-        return self.rows * len(self.prompt) / times[0 if self.new_tokens > 1 else -1]
+        """Prompt tokens a second, up to the first new token, or up to the return if that is the only one."""
+        seconds = times[0] if self.new_tokens > 1 else times[-1]
+        return self.rows * len(self.prompt) / seconds
 
 
 class Contender(Protocol):
@@ -37,18 +43,13 @@ class Contender(Protocol):
         """The next token, to show that all contenders run the same model."""
 
 
-class Clock:
-    """A streamer that notes when each token arrives."""
+def compile_decode_step(generation_config: Any, **options: Any) -> None:
+    """With a static cache, transformers compiles its decode step by itself. Its prefill stays uncompiled."""
+    from transformers import CompileConfig
 
-    def __init__(self) -> None:
-        self.start = time.perf_counter()
-        self.times: list[float] = []
-
-    def put(self, tokens: Any = None) -> None:
-        self.times.append(time.perf_counter() - self.start)
-
-    def end(self) -> None:
-        pass
+    generation_config.cache_implementation = "static"
+    generation_config.compile_config = CompileConfig(fullgraph=True, **options)
+    generation_config.compile_config._compile_all_devices = True  # otherwise it does so only on a GPU
 
 
 class Transformers:
@@ -66,15 +67,13 @@ class Transformers:
         logging.disable_progress_bar()
         torch.set_num_threads(threads)
         self._torch = torch
+        self._quantize = lossy.get("quantize")
         self._model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         if mode is not None:
             import graphswitch as gs
 
-            self._quantize, self._switched = (
-                lossy.get("quantize"),
-                gs.inference(mode=mode, strict=True, prefix_cache=False, **lossy),
-            )
-            self._generate = self._switched(self._generate)  # type: ignore[method-assign]
+            decorator = gs.inference(mode=mode, strict=True, prefix_cache=False, **lossy)
+            self._generate = decorator(self._generate)  # type: ignore[method-assign]
 
     def _generate(self, prompts: list[list[int]], **options: Any) -> Any:
         ids = self._torch.tensor(prompts)
@@ -97,29 +96,31 @@ class Transformers:
     def all_logits(self, tokens: list[int]) -> Any:
         """Token by token through `generate`, whose logits are float32, unlike a direct call's."""
 
-        def force(ids: Any, scores: Any) -> Any:
-            return self._torch.zeros_like(scores).index_fill(
-                1, self._torch.tensor(tokens[ids.shape[1] % len(tokens)]), 1
-            )
+        def force_next_token(ids: Any, scores: Any) -> Any:
+            forced = self._torch.zeros_like(scores)
+            forced[:, tokens[ids.shape[1] % len(tokens)]] = 1
+            return forced
 
         options = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
-        result = self._generate([tokens[:1]], max_new_tokens=len(tokens), logits_processor=[force], **options)
+        result = self._generate(
+            [tokens[:1]], max_new_tokens=len(tokens), logits_processor=[force_next_token], **options
+        )
         return self._torch.cat(result.logits).numpy()
 
     def linear_layers_alone(self) -> float:
         """Tokens a second."""
-        from any_model import linear_layers_alone
+        from linear_layers import seconds_per_step
 
-        return 1 / linear_layers_alone(self._model, steps=12)[1]
+        return 1 / seconds_per_step(self._model, steps=12)
 
     def weight_bytes(self) -> int:
         from graphswitch.models import read_model
         from graphswitch.models.quantised.quantising import quantised
         from graphswitch.ops.runtime.trees import tensors_in
 
-        return sum(
-            {t.data_ptr(): t.nbytes for t in tensors_in(quantised(read_model(self._model), self._quantize))}.values()
-        )
+        decoder = quantised(read_model(self._model), self._quantize)
+        sizes = {weight.data_ptr(): weight.nbytes for weight in tensors_in(decoder)}  # tied weights count once
+        return sum(sizes.values())
 
 
 class OnEngine:
@@ -131,7 +132,8 @@ class OnEngine:
         import graphswitch as gs
 
         torch.set_num_threads(threads)
-        self._gs, self._engine = gs, gs.Engine(name, mode="replay", strict=True, prefix_cache=False, **options)
+        self._gs = gs
+        self._engine = gs.Engine(name, mode="replay", strict=True, prefix_cache=False, **options)
 
     def run(self, work: Work) -> list[float]:
         clock = Clock()
@@ -155,21 +157,15 @@ class OnEngine:
 
 
 def in_cgroup(folder: Path, make: Callable[[], Contender]) -> Contender:
-    """The process joins it first, since a quota is read at import."""
+    """The process joins the control group first, since a quota is read at import."""
     (folder / "cgroup.procs").write_text(str(os.getpid()))
     return make()
 
 
 class CompiledTransformers(Transformers):
-    """With a static cache, transformers compiles its decode step by itself. Its prefill stays uncompiled."""
-
     def __init__(self, name: str, threads: int, compile_cache: Path) -> None:
         super().__init__(name, threads, None, compile_cache)
-        from transformers import CompileConfig
-
-        config = self._model.generation_config
-        config.cache_implementation, config.compile_config = "static", CompileConfig(fullgraph=True, mode="default")
-        config.compile_config._compile_all_devices = True  # otherwise it does so only on a GPU
+        compile_decode_step(self._model.generation_config, mode="default")
 
     def run(self, work: Work) -> list[float]:
         from torch._dynamo.utils import counters

@@ -11,41 +11,65 @@ from typing import Any
 
 import torch
 import transformers as hf
-from turns import SMALL
+from inputs import SMALL_MODEL
 
 BUILD = Path(__file__).parents[1] / "build"
 OPENVINO_PYTHON = BUILD / "openvino/bin/python"
 
 
-def _llama(*sizes: int) -> Any:
+def _llama(**sizes: Any) -> Any:
     """The layers of Llama 3.2, with SmolLM2's tied vocabulary and context of 8,192 tokens."""
-    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"
-    given: dict[str, Any] = dict(zip(names, sizes, strict=True))
-    return hf.AutoConfig.from_pretrained(SMALL, num_key_value_heads=8, initializer_range=0.01, **given)
+    return hf.AutoConfig.from_pretrained(
+        SMALL_MODEL, intermediate_size=8192, num_key_value_heads=8, initializer_range=0.01, **sizes
+    )
 
 
-_QWEN35 = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "num_attention_heads": 8}
-_QWEN35 |= {"num_key_value_heads": 2, "linear_num_value_heads": 16, "tie_word_embeddings": True}
-_LFM2: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 6656, "num_hidden_layers": 16}
-_LFM2 |= {"num_attention_heads": 16, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
-_GEMMA4: dict[str, Any] = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35}
-_GEMMA4 |= {"num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
-_GEMMA4 |= {"layer_types": ([*["sliding_attention"] * 4, "full_attention"]) * 7, "final_logit_softcapping": 30.0}
 RANDOM: dict[str, Callable[[], Any]] = {
-    "random-1b": partial(_llama, 2048, 8192, 16, 32, 64),
-    "random-3b": partial(_llama, 3072, 8192, 28, 24, 128),
-    "random-qwen3.5-0.8b": partial(hf.AutoConfig.for_model, "qwen3_5_text", **_QWEN35),
-    "random-lfm2-350m": partial(hf.AutoConfig.for_model, "lfm2", **_LFM2),
-    "random-gemma4-e2b": partial(hf.AutoConfig.for_model, "gemma4_text", **_GEMMA4),
+    "random-1b": partial(_llama, hidden_size=2048, num_hidden_layers=16, num_attention_heads=32, head_dim=64),
+    "random-3b": partial(_llama, hidden_size=3072, num_hidden_layers=28, num_attention_heads=24, head_dim=128),
+    "random-qwen3.5-0.8b": partial(
+        hf.AutoConfig.for_model,
+        "qwen3_5_text",
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+    "random-lfm2-350m": partial(
+        hf.AutoConfig.for_model,
+        "lfm2",
+        hidden_size=1024,
+        intermediate_size=6656,
+        num_hidden_layers=16,
+        num_attention_heads=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+    ),
+    "random-gemma4-e2b": partial(
+        hf.AutoConfig.for_model,
+        "gemma4_text",
+        hidden_size=1536,
+        intermediate_size=6144,
+        num_hidden_layers=35,
+        num_key_value_heads=1,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        final_logit_softcapping=30.0,
+    ),
 }
-_fresh: set[Path] = set()
+"""What makes the config of each model with random weights."""
+_made_in_this_run: set[Path] = set()
 
-# Its releases read one or the other.
-os.environ["OPENVINO_TELEMETRY_OPTOUT"], os.environ["CI"] = "1", "true"
+# These switch off OpenVINO's telemetry. Its releases read one or the other.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["CI"] = "true"
 
 
 def checkpoint(name: str) -> str:
-    """A `RANDOM` model has random weights of a real shape."""
+    """What to give `from_pretrained`. A `RANDOM` model is saved with random weights of a real shape."""
 
     def make(folder: Path) -> None:
         torch.manual_seed(0)
@@ -55,9 +79,9 @@ def checkpoint(name: str) -> str:
             for layer in model.model.layers:
                 layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
         model.save_pretrained(folder)
-        hf.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+        hf.AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder)
 
-    return _kept(name, "transformers", make) if name in RANDOM else name
+    return _cached(name, "transformers", make) if name in RANDOM else name
 
 
 def for_llama_cpp(name: str, kind: str = "BF16") -> str | None:
@@ -68,10 +92,18 @@ def for_llama_cpp(name: str, kind: str = "BF16") -> str | None:
 
     def make(path: Path) -> None:
         model = hf.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
-        export(model, path, hf.AutoTokenizer.from_pretrained(SMALL) if name in (SMALL, *RANDOM) else None)
+        export(model, path, hf.AutoTokenizer.from_pretrained(SMALL_MODEL) if name in (SMALL_MODEL, *RANDOM) else None)
 
-    source = _kept(name, "bf16.gguf", make)
-    return source if kind == "BF16" else _kept(name, f"{kind.lower()}.gguf", lambda path: convert(source, path, kind))
+    source = _cached(name, "bf16.gguf", make)
+    if kind == "BF16":
+        return source
+    return _cached(name, f"{kind.lower()}.gguf", lambda path: convert(source, path, kind))
+
+
+def required_gguf(name: str, kind: str) -> str:
+    if (path := for_llama_cpp(name, kind)) is None:
+        raise SystemExit("llama.cpp is missing; `make bench` installs it")
+    return path
 
 
 def for_openvino(name: str) -> str | None:
@@ -83,16 +115,22 @@ def for_openvino(name: str) -> str | None:
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise SystemExit(f"OpenVINO's export failed:\n{done.stderr}")
 
-    return _kept(name, "openvino", make) if OPENVINO_PYTHON.exists() else None
+    return _cached(name, "openvino", make) if OPENVINO_PYTHON.exists() else None
 
 
-def _kept(model: str, kind: str, make: Callable[[Path], None]) -> str:
+def folder_of(model: str) -> Path:
+    return BUILD / "exports" / model.strip("/.").replace("/", "--")
+
+
+def _cached(model: str, kind: str, make: Callable[[Path], None]) -> str:
     """A folder of the user's may have changed, so its exports are made afresh in each run."""
-    path = BUILD / "exports" / model.strip("/.").replace("/", "--") / kind
-    if not path.exists() or (model not in RANDOM and Path(model).is_dir() and path not in _fresh):
+    path = folder_of(model) / kind
+    is_users_folder = model not in RANDOM and Path(model).is_dir()
+    if not path.exists() or (is_users_folder and path not in _made_in_this_run):
         path.parent.mkdir(parents=True, exist_ok=True)
-        make(unfinished := path.with_suffix(".partial"))
+        unfinished = path.with_suffix(".partial")
+        make(unfinished)
         rmtree(path, ignore_errors=True)
         unfinished.replace(path)
-        _fresh.add(path)
+        _made_in_this_run.add(path)
     return str(path)

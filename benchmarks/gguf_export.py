@@ -14,7 +14,7 @@ Weights = Iterator[tuple[str, Tensor]]
 
 
 def export(model: Any, path: Path, tokenizer: Any = None) -> None:
-    """With the very same bf16 weights. It is a Llama, an LFM2, a Qwen3.5 or a Gemma 4."""
+    """With the very same bf16 weights. The model is a Llama, an LFM2, a Qwen3.5 or a Gemma 4."""
     config = model.config
     architecture, describe = _ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, architecture)
@@ -28,11 +28,12 @@ def export(model: Any, path: Path, tokenizer: Any = None) -> None:
     if tokenizer is not None and len(tokenizer) == config.vocab_size:
         _add_tokenizer(writer, tokenizer)
     else:
-        writer.add_tokenizer_model("none")  # it is then given token ids
+        writer.add_tokenizer_model("none")  # llama.cpp is then given token ids
 
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    for name, weight in describe(writer, model, {name: each.detach() for name, each in model.named_parameters()}):
+    parameters = {name: each.detach() for name, each in model.named_parameters()}
+    for name, weight in describe(writer, model, parameters):
         target = names.get_name(name, try_suffixes=(".weight", ".bias")) if name.startswith(("model", "lm_")) else name
         assert target is not None, name
         if weight.ndim != 2:  # llama.cpp takes norms and convolutions only as float32
@@ -58,7 +59,7 @@ def convert(source: str, target: Path, kind: str) -> None:
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any) -> None:
-    """It splits text as SmolLM2's does."""
+    """llama.cpp is told to split text as SmolLM2's tokenizer does."""
     ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -84,16 +85,15 @@ def _llama(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_rope_dimension_count(config.head_dim)
     for name, weight in weights.items():
-        yield (
-            name,
-            _pairs_adjacent(weight, config.head_dim) if name.endswith(("q_proj.weight", "k_proj.weight")) else weight,
-        )
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = _pairs_adjacent(weight, config.head_dim)
+        yield name, weight
 
 
 def _lfm2(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
     config = model.config
     writer.add_feed_forward_length(model.model.layers[0].feed_forward.w1.out_features)
-    writer.add_head_count_kv([config.num_key_value_heads * (kind != "conv") for kind in config.layer_types])
+    writer.add_head_count_kv([0 if kind == "conv" else config.num_key_value_heads for kind in config.layer_types])
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_shortconv_l_cache(config.conv_L_cache)
     yield from weights.items()
@@ -115,17 +115,19 @@ def _qwen35(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
     writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
     for name, weight in weights.items():
-        is_offset = name.endswith("norm.weight") and "linear_attn" not in name
-        weight = -weight.float().exp() if name.endswith("A_log") else weight.float() + 1 if is_offset else weight
+        if name.endswith("A_log"):
+            weight = -weight.float().exp()
+        elif name.endswith("norm.weight") and "linear_attn" not in name:  # transformers stores these as offsets from 1
+            weight = weight.float() + 1
         yield name.replace("dt_bias", "dt_proj.bias"), weight
 
 
 def _gemma4(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
     config, layers = model.config, model.model.layers
-    sizes = {layer.self_attn.is_sliding: layer.self_attn.head_dim for layer in layers}
+    head_dim_if_sliding = {layer.self_attn.is_sliding: layer.self_attn.head_dim for layer in layers}
     writer.add_feed_forward_length([layer.mlp.intermediate_size for layer in layers])
     writer.add_head_count_kv(config.num_attention_heads // layers[0].self_attn.num_key_value_groups)
-    for suffix, size in (("", sizes[False]), ("_swa", sizes[True])):
+    for suffix, size in (("", head_dim_if_sliding[False]), ("_swa", head_dim_if_sliding[True])):
         for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             writer.add_uint32(f"gemma4.{name}{suffix}", size)
     writer.add_rope_freq_base(config.rope_parameters["full_attention"]["rope_theta"])
@@ -135,7 +137,7 @@ def _gemma4(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
     writer.add_shared_kv_layers(config.num_kv_shared_layers)
     writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
     writer.add_final_logit_softcapping(config.final_logit_softcapping)
-    # It divides each pair's frequency by one of these, which stops the pairs that do not turn.
+    # llama.cpp divides each pair's frequency by one of these, which stops the pairs that do not turn.
     yield "rope_freqs.weight", torch.where(model.model.rotary_emb.full_attention_inv_freq > 0, 1.0, 1e30)
     yield from weights.items()
 

@@ -1,6 +1,5 @@
 """A random-weight Llama in every mode, beside transformers plain and compiled, interleaved on one GPU."""
 
-import argparse
 import copy
 import time
 import traceback
@@ -12,30 +11,38 @@ from typing import Any
 
 import torch
 import transformers as hf
-from tables import print_table
+from command_line import new_parser
+from contenders import compile_decode_step
+from tables import print_table, ratios
+from timing import interleave
 from torch import Tensor
-from turns import alternating
 
 import graphswitch as gs
 
 COMPILED = "compiled transformers"
+BATCH_1 = "decode, batch 1"
 _COMMON = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 SHAPES: dict[str, dict[str, Any]] = {  # those of Llama 3.2 1B and Llama 3.1 8B
-    "1B": _COMMON
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "8B": _COMMON | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
+    "1B": dict(_COMMON, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True),
+    "8B": dict(_COMMON, hidden_size=4096, intermediate_size=14_336, num_hidden_layers=32),
+}
+OUR_OPTIONS: dict[str, dict[str, Any]] = {
+    "replay": {"mode": "replay"},
+    "eager": {"mode": "eager"},
+    "replay, invariant": {"mode": "replay", "invariant": True},
+    "replay, int4": {"mode": "replay", "quantize": "int4"},
+    "graph": {"mode": "graph"},
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = new_parser(__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shape", choices=SHAPES, default="1B")
     parser.add_argument("--model-type", default="llama", help="such as stablelm, which runs traced")
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
     parser.add_argument("--decode-only", action="store_true", help="batch 1, and of our modes only replay")
     parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     device = torch.device(options.device)
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -49,50 +56,44 @@ def main() -> None:
             model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
             ids = torch.randint(config.vocab_size, (16, 512))
     except torch.OutOfMemoryError:
-        return print(f"The {options.shape} shape does not fit this GPU.")
-    works = {"decode, batch 1": ids[:1, :32], "decode, batch 16": ids[:, :32], "prefill 512": ids[:1]}
-    ours: dict[str, dict[str, Any]] = {"replay": {"mode": "replay"}, "eager": {"mode": "eager"}}
-    ours |= {
-        "replay, invariant": {"mode": "replay", "invariant": True},
-        "replay, int4": {"mode": "replay", "quantize": "int4"},
-    }
-    ours |= {"graph": {"mode": "graph"}}
-    if options.decode_only:
-        works, ours = dict([*works.items()][:1]), dict([*ours.items()][:1])
+        print(f"The {options.shape} shape does not fit this GPU.")
+        return
+    prompts = {BATCH_1: ids[:1, :32]}
+    if not options.decode_only:
+        prompts |= {"decode, batch 16": ids[:, :32], "prefill 512": ids[:1]}
     contenders = {"transformers": model.generate}
-    contenders |= {
-        name: gs.inference(strict=True, prefix_cache=False, **its)(model.generate) for name, its in ours.items()
-    }
+    for name in ["replay"] if options.decode_only else OUR_OPTIONS:
+        contenders[name] = gs.inference(strict=True, prefix_cache=False, **OUR_OPTIONS[name])(model.generate)
     contenders[COMPILED] = compiled(model).generate
 
-    turns = {
+    runs = {
         (name, job): partial(rate, generate, prompt, options.new_tokens if "decode" in job else 1)
         for name, generate in contenders.items()
-        for job, prompt in works.items()
-        if job == "decode, batch 1" or name != COMPILED  # each would take another compile
+        for job, prompt in prompts.items()
+        if job == BATCH_1 or name != COMPILED  # each would take another compile
     }
-    expected = first_logits(model.generate, ids[:1, :32])
-    for turn in list(turns):  # to compile and capture; what fails is left out, and the rest goes on
+    expected = first_logits(model.generate, prompts[BATCH_1])
+    working = {}
+    for (name, job), run in runs.items():  # to compile and capture; what fails is left out, and the rest goes on
         try:
-            if "int4" not in turn[0] and turn[1] == "decode, batch 1":
-                check_same_model(first_logits(contenders[turn[0]], ids[:1, :32]), expected)
-            print(f"warmed up {turn[0]}, {turn[1]}: {turns[turn]():,.1f} tokens/s")
+            if job == BATCH_1 and "int4" not in name:
+                check_same_model(first_logits(contenders[name], prompts[BATCH_1]), expected)
+            print(f"warmed up {name}, {job}: {run():,.1f} tokens/s")
         except Exception:
-            print(f"{turn[0]} has failed at {turn[1]}:\n{traceback.format_exc()}")
-            del turns[turn]
-    rates = alternating(turns, options.rounds)
-    report(model, device, list(contenders), list(works), rates)
-    raise SystemExit(len(rates) < len(works) * (len(contenders) - 1) + 1)
+            print(f"{name} has failed at {job}:\n{traceback.format_exc()}")
+        else:
+            working[name, job] = run
+    report(model, device, list(contenders), list(prompts), interleave(working, options.rounds))
+    if len(working) < len(runs):
+        raise SystemExit(1)
 
 
 def compiled(model: Any) -> Any:
-    """With a static cache, transformers compiles its decode step by itself, and on a GPU captures it too."""
-    twin = copy.copy(model)  # with the same weights
-    twin.generation_config = copy.deepcopy(model.generation_config)
-    twin.generation_config.cache_implementation = "static"
-    twin.generation_config.compile_config = hf.CompileConfig(fullgraph=True)
-    twin.generation_config.compile_config._compile_all_devices = True
-    return twin
+    """A model on the same weights whose decode step transformers compiles, and on a GPU captures too."""
+    duplicate = copy.copy(model)
+    duplicate.generation_config = copy.deepcopy(model.generation_config)
+    compile_decode_step(duplicate.generation_config)
+    return duplicate
 
 
 def first_logits(generate: Callable[..., Any], prompt: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ def rate(generate: Callable[..., Any], prompt: Tensor, new_tokens: int) -> float
         generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, eos_token_id=None).tolist()
         return time.perf_counter() - start
 
-    seconds(new_tokens)  # the turn before may have had other weights or a smaller cache, and so other captures
+    seconds(new_tokens)  # the run before may have had other weights or a smaller cache, and so other captures
     if new_tokens == 1:
         return prompt.numel() / seconds(1)
     return len(prompt) * (new_tokens - 1) / (seconds(new_tokens) - seconds(1))
@@ -128,7 +129,7 @@ def copy_bandwidth(device: torch.device) -> float:
         start = time.perf_counter()
         for _ in range(10):
             target.copy_(source)
-        target[0].item()
+        target[0].item()  # waits for the copies
         times.append((time.perf_counter() - start) / 10)
     return 2 * source.nbytes / min(times)
 
@@ -137,21 +138,24 @@ def report(
     model: Any, device: torch.device, names: list[str], jobs: list[str], rates: dict[tuple[str, str], list[float]]
 ) -> None:
     def ratio(name: str, peer: str) -> str:
-        if (peer, jobs[0]) not in rates:
+        if (peer, BATCH_1) not in rates:
             return ""
-        return f"{median(a / b for a, b in zip(rates[name, jobs[0]], rates[peer, jobs[0]], strict=True)):.2f}"
+        return f"{median(ratios(rates[name, BATCH_1], rates[peer, BATCH_1])):.2f}"
 
-    weights, bandwidth = sum(weight.nbytes for weight in model.parameters()), copy_bandwidth(device)
-    if not model.config.tie_word_embeddings:  # a step reads one row of it
+    weights = sum(weight.nbytes for weight in model.parameters())
+    bandwidth = copy_bandwidth(device)
+    if not model.config.tie_word_embeddings:  # a step reads one row of the embedding
         weights -= model.get_input_embeddings().weight.nbytes
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{hardware}; " + ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers")))
     print(f"{weights / 1e9:.2f} GB of bf16 weights in a step; a copy moves {bandwidth / 1e9:,.0f} GB/s")
     print("Tokens/s, as medians. The ratios, and the share of that bandwidth spent on weights, are at batch 1.\n")
     rows = [["", *jobs, "over transformers", f"over {COMPILED}", "share of bandwidth"]]
-    for name in (name for name in names if (name, jobs[0]) in rates):
+    for name in names:
+        if (name, BATCH_1) not in rates:
+            continue
         speeds = [f"{median(rates[name, job]):,.1f}" if (name, job) in rates else "" for job in jobs]
-        share = "" if "int4" in name else f"{weights * median(rates[name, jobs[0]]) / bandwidth:.0%}"
+        share = "" if "int4" in name else f"{weights * median(rates[name, BATCH_1]) / bandwidth:.0%}"
         rows.append([name, *speeds, ratio(name, "transformers"), ratio(name, COMPILED), share])
     print_table(rows)
 

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -20,16 +21,7 @@ from typing import NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ROOT / "build/gpu"
-NEEDED = {"transformers": "transformers", "triton": "triton", "typer": "typer", "llguidance": "llguidance"}
-NEEDED |= {
-    "gguf": "gguf",
-    "pytest": "pytest",
-    "xdist": "pytest-xdist",
-    "hypothesis": "hypothesis",
-    "psutil": "psutil",
-    "PIL": "pillow",
-}
-NEEDED |= {"scikit_build_core": "scikit-build-core", "nanobind": "nanobind", "cmake": "cmake", "ninja": "ninja"}
+_EXTRAS = "cuda", "lora", "testing"
 _BUILT_ON_TORCH = "peft", "accelerate"  # with their dependencies, pip would put a second torch into the folder
 _GRACE = 10  # seconds, in which a stage that is out of time may print what it has
 
@@ -40,46 +32,55 @@ class Stage(NamedTuple):
     seconds: float | None = None
 
 
-def is_lacking(module: str, package: str) -> bool:
-    """Whether it is absent, or older than pyproject.toml allows."""
-    if find_spec(module) is None:
-        return True
-    floor = re.search(rf'"{package}>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+def requirements(cuda_version: str) -> dict[str, str]:
+    """The packages that pyproject.toml asks for, but for torch, each with its lowest version if it has one."""
+    pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = pyproject["project"]
+    lines = [*project["dependencies"], *pyproject["build-system"]["requires"], *pyproject["dependency-groups"]["gpu"]]
+    for extra in _EXTRAS:
+        lines += project["optional-dependencies"][extra]
+    lowest = {}
+    for line in lines:
+        package, _, bound = line.partition(";")[0].partition(">=")
+        if package.startswith("cupy-"):  # each major version of CUDA has its own
+            package = f"cupy-cuda{cuda_version.partition('.')[0]}x"
+        lowest[package] = bound
+    del lowest["torch"]
+    return lowest
+
+
+def is_lacking(package: str, lowest: str) -> bool:
+    """Whether it is absent or too old."""
     try:
-        return floor is not None and _numbers(version(package)) < _numbers(floor[1])
-    except PackageNotFoundError:  # it came under another name, as torch's nightly Triton does
-        return False
+        return _numbers(version(package)) < _numbers(lowest)
+    except PackageNotFoundError:
+        # These two also come under other names, as torch's nightly Triton and conda's CuPy do.
+        module = package.partition("-")[0]
+        return module not in ("triton", "cupy") or find_spec(module) is None
 
 
 def _numbers(release: str) -> list[int]:
     return [*map(int, re.findall(r"\d+", release))]
 
 
-def installing(cuda: str) -> list[Stage]:
-    """No CPU kernel is timed, so only the plainest are built."""
+def installing(cuda_version: str) -> list[Stage]:
     pip = sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", PACKAGES
-    wanted = NEEDED | {"cupy": f"cupy-cuda{cuda.partition('.')[0]}x"}
-    missing = [package for module, package in wanted.items() if is_lacking(module, package)]
-    own = "--no-index", "--no-deps", "--no-build-isolation", "--config-settings=cmake.define.INSTRUCTION_SETS=portable"
-    alone = [package for package in _BUILT_ON_TORCH if is_lacking(package, package)]
-    stages = [Stage("install", (*pip, *missing))] * bool(missing)
-    stages += [Stage("install", (*pip, "--no-deps", *alone))] * bool(alone)
-    return [*stages, Stage("build", (*pip, *own, ROOT))]
+    lacking = [package for package, lowest in requirements(cuda_version).items() if is_lacking(package, lowest)]
+    stages = []
+    if with_dependencies := [package for package in lacking if package not in _BUILT_ON_TORCH]:
+        stages.append(Stage("install", (*pip, *with_dependencies)))
+    if alone := [package for package in lacking if package in _BUILT_ON_TORCH]:
+        stages.append(Stage("install", (*pip, "--no-deps", *alone)))
+    # No CPU kernel is timed, so only the plainest are built.
+    portable = "--config-settings=cmake.define.INSTRUCTION_SETS=portable"
+    stages.append(Stage("build", (*pip, "--no-index", "--no-deps", "--no-build-isolation", portable, ROOT)))
+    return stages
 
 
 def checking(options: Sequence[str]) -> list[Stage]:
     """Each is a process of its own, since an error on a GPU may spoil all that the same process does after it."""
-    pytest = (
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-m",
-        "cuda and not long",
-        "-n",
-        min(os.cpu_count() or 1, 8),
-    )
+    processes = min(os.cpu_count() or 1, 8)
+    pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda and not long", "-n", processes
     kernels = "tests/eager/test_cuda_kernels.py", "tests/eager/test_first_use.py", "tests/eager/test_probe.py"
     capture = "tests/graphs/test_cuda.py", "tests/core/test_running_ahead.py", "tests/models/test_on_cuda.py"
     others = (
@@ -98,13 +99,14 @@ def checking(options: Sequence[str]) -> list[Stage]:
 
 
 def run(stage: Stage, report: TextIO, environment: dict[str, str]) -> str:
-    """Its output goes straight into the report, so that a crash loses none. Returns how it ended."""
+    """The stage's output goes straight into the report, so that a crash loses none. Returns how it ended."""
     words, start = [*map(str, stage.command)], time.monotonic()
     print(f"\n== {stage.name}: {' '.join(words)}", file=report, flush=True)
     options = {"cwd": ROOT, "env": environment, "stdout": report, "stderr": subprocess.STDOUT}
     with subprocess.Popen(words, start_new_session=True, **options) as process:  # type: ignore[call-overload]
         try:
-            outcome = f"failed with status {status}" if (status := process.wait(stage.seconds)) else "passed"
+            status = process.wait(stage.seconds)
+            outcome = f"failed with status {status}" if status else "passed"
         except subprocess.TimeoutExpired:
             outcome = "ran out of time"
             process.send_signal(signal.SIGINT)
@@ -140,8 +142,11 @@ def main() -> None:
     if (answer := subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True, check=False)).returncode:
         raise SystemExit(f"{sys.executable} has no torch that sees a CUDA GPU; name one that has: make gpu PYTHON=...")
     sys.path.insert(0, str(PACKAGES))
-    driver = [Stage("driver", ["nvidia-smi"], 10)] * bool(shutil.which("nvidia-smi"))
-    raise SystemExit(not run_all([*driver, *installing(answer.stdout.strip()), *checking(for_timing)], options.output))
+    stages = [*installing(answer.stdout.strip()), *checking(for_timing)]
+    if shutil.which("nvidia-smi"):
+        stages.insert(0, Stage("driver", ["nvidia-smi"], 10))
+    if not run_all(stages, options.output):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

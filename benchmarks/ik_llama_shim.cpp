@@ -3,7 +3,7 @@
 
 #include "llama.h"
 
-constexpr int kMostTokens = 8192;
+constexpr int kMaxTokens = 8192;
 
 extern "C" {
 
@@ -24,7 +24,7 @@ llama_context* new_context(llama_model* model, int rows, int length, int threads
   llama_context_params settings = llama_context_default_params();
   settings.n_ctx = rows * length;
   settings.n_seq_max = rows;
-  settings.n_batch = kMostTokens;
+  settings.n_batch = kMaxTokens;
   settings.n_threads = settings.n_threads_batch = threads;
   settings.flash_attn = flash_attention;
   return llama_init_from_model(model, settings);
@@ -32,8 +32,8 @@ llama_context* new_context(llama_model* model, int rows, int length, int threads
 
 // tokens is [rows, width]. Returns the logits after each row's last token, or null if it fails.
 float* decode_rows(llama_context* context, const llama_token* tokens, int rows, int width, int position) {
-  static llama_batch batch = llama_batch_init(kMostTokens, 0, 1);
-  if (rows * width > kMostTokens) return nullptr;
+  static llama_batch batch = llama_batch_init(kMaxTokens, 0, 1);
+  if (rows * width > kMaxTokens) return nullptr;
   batch.n_tokens = rows * width;
   for (int at = 0; at < batch.n_tokens; ++at) {
     batch.token[at] = tokens[at];

@@ -5,19 +5,31 @@ import mmap
 import subprocess
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 _BYTES = 2**29
-_WAYS = [
-    (1, 0, False),
-    (4, 0, False),
-    (8, 0, False),
-    (1, 2048, False),
-    (1, 2048, True),
-    (4, 1024, False),
-    (8, 512, True),
+
+
+class _Pattern(NamedTuple):
+    """A way to read memory."""
+
+    streams: int  # for each thread
+    prefetch_bytes: int = 0
+    non_temporal: bool = False  # whether the prefetch bypasses the caches
+
+
+_PATTERNS = [
+    _Pattern(1),
+    _Pattern(4),
+    _Pattern(8),
+    _Pattern(1, 2048),
+    _Pattern(1, 2048, non_temporal=True),
+    _Pattern(4, 1024),
+    _Pattern(8, 512, non_temporal=True),
 ]
+_PASSES = 8
 
 
 class Limits:
@@ -33,16 +45,18 @@ class Limits:
         self._memory[:] = 1
 
     def bytes_a_second(self) -> float:
-        """The best of several ways of reading: streams, how far to fetch ahead, and whether to bypass the caches."""
-        address, seconds = ctypes.c_void_p(self._memory.ctypes.data), []
-        for streams, lead, once in _WAYS:
-            start = time.perf_counter()
-            for _ in range(8):
-                self._native.read_memory(
-                    address, ctypes.c_int64(_BYTES), self._threads, streams, ctypes.c_int64(lead), once
-                )
-            seconds.append((time.perf_counter() - start) / 8)
-        return _BYTES / min(seconds)
+        """With the best of the patterns."""
+        return _BYTES / min(map(self._seconds_to_read, _PATTERNS))
+
+    def _seconds_to_read(self, pattern: _Pattern) -> float:
+        address, size = ctypes.c_void_p(self._memory.ctypes.data), ctypes.c_int64(_BYTES)
+        prefetch_bytes = ctypes.c_int64(pattern.prefetch_bytes)
+        start = time.perf_counter()
+        for _ in range(_PASSES):
+            self._native.read_memory(
+                address, size, self._threads, pattern.streams, prefetch_bytes, pattern.non_temporal
+            )
+        return (time.perf_counter() - start) / _PASSES
 
     def flops(self) -> float:
         start = time.perf_counter()

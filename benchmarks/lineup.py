@@ -1,6 +1,7 @@
 """The settings that each peer is tried with. The first of a peer's is the likeliest to win."""
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import exports
@@ -16,7 +17,8 @@ def settings_of(peer: str, model: str, threads: int, quantize: str | None) -> di
     """Each name is the peer's, a comma and the setting. There are none if the peer is not installed."""
     if peer == OPENVINO and quantize:
         return {}  # its quantised formats differ from ours, which are GGUF's
-    found = {LLAMA: _llama, IK_LLAMA: _ik_llama, OPENVINO: _openvino}[peer](model, threads, quantize)
+    settings = {LLAMA: _llama, IK_LLAMA: _ik_llama, OPENVINO: _openvino}[peer]
+    found = settings(model, threads, quantize)
     if not found:
         print(f"{peer} is left out; `make bench` installs it")
     return {f"{peer}, {setting}": recipe for setting, recipe in found.items()}
@@ -37,17 +39,15 @@ def _llama(model: str, threads: int, quantize: str | None) -> dict[str, Recipe]:
 def _ik_llama(model: str, threads: int, quantize: str | None) -> dict[str, Recipe]:
     if not _IK_SHIM.exists():
         return {}
-    # It repacks 16-bit weights only where there are bf16 instructions.
+    # ik_llama.cpp repacks 16-bit weights only where there are bf16 instructions.
     can_repack = quantize or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    # Its flash attention skips blocks of the cache by a rule that holds for one sequence, and aborts on several.
-    return {
-        f"{kind}, {_attention(flash)}{', repacked' * repack}": Recipe(
-            partial(IkLlamaCpp, _IK_SHIM, path, threads, flash, repack), batches=not flash
-        )
-        for kind, path in _gguf_files(model, quantize, "F16", "BF16").items()
-        for flash in (True, False)
-        for repack in ((True, False) if can_repack else (False,))
-    }
+    recipes = {}
+    for kind, path in _gguf_files(model, quantize, "F16", "BF16").items():
+        for flash, repack in product((True, False), (True, False) if can_repack else (False,)):
+            name = f"{kind}, {_attention(flash)}" + (", repacked" if repack else "")
+            # Its flash attention skips cache blocks by a rule that holds for one sequence, and aborts on several.
+            recipes[name] = Recipe(partial(IkLlamaCpp, _IK_SHIM, path, threads, flash, repack), batches=not flash)
+    return recipes
 
 
 def _openvino(model: str, threads: int, quantize: str | None) -> dict[str, Recipe]:

@@ -8,7 +8,7 @@ def resident(process: int | str = "self") -> int:
 
 
 def peak(process: int | str = "self") -> int:
-    """The most that it has had resident."""
+    """The most that the process has had resident."""
     return _field(f"/proc/{process}/status", "VmHWM")
 
 
@@ -17,4 +17,6 @@ def available() -> int:
 
 
 def _field(path: str, name: str) -> int:
-    return next(int(line.split()[1]) for line in Path(path).read_text().splitlines() if line.startswith(name)) * 1024
+    line = next(line for line in Path(path).read_text().splitlines() if line.startswith(name))
+    kilobytes = int(line.split()[1])
+    return kilobytes * 1024

@@ -1,6 +1,7 @@
 """The other runtimes, each driven through its own fastest interface. They are contenders like our own."""
 
 import ctypes
+import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contenders import Clock, Work
+from contenders import Work
+from timing import Clock
 
 
 class _BareDecode(ABC):
@@ -29,7 +31,8 @@ class _BareDecode(ABC):
 
     def _begin(self, rows: int, length: int) -> None:
         """An empty context of the right size."""
-        if (key := (rows, -(-length // 256) * 256)) not in self._contexts:
+        key = rows, math.ceil(length / 256) * 256
+        if key not in self._contexts:
             self._contexts[key] = self._new_context(*key)
         self._context, self._position = self._contexts[key], 0
         self._clear()
@@ -86,9 +89,8 @@ class LlamaCpp(_BareDecode):
         self._position += width
         if status := self._api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")
-        return np.ctypeslib.as_array(
-            self._api.llama_get_logits(self._context), (width if keeps_all else len(rows), self._vocab)
-        )
+        outputs = width if keeps_all else len(rows)
+        return np.ctypeslib.as_array(self._api.llama_get_logits(self._context), (outputs, self._vocab))
 
     def all_logits(self, tokens: list[int]) -> Any:
         self._begin(1, len(tokens))
@@ -100,7 +102,7 @@ class IkLlamaCpp(_BareDecode):
 
     def __init__(self, shim: Path, path: str, threads: int, flash_attention: bool, repack: bool) -> None:
         super().__init__()
-        os.dup2(2, 1)  # it prints some of its log, which would land among the tables
+        os.dup2(2, 1)  # ik_llama.cpp prints some of its log, which would land among the tables
         self._api = api = ctypes.CDLL(str(shim))
         api.load_model.restype = api.new_context.restype = ctypes.c_void_p
         api.decode_rows.restype = ctypes.POINTER(ctypes.c_float)
@@ -146,10 +148,11 @@ class OpenVino:
         return self._pipeline.generate(inputs, max_new_tokens=count, ignore_eos=True)
 
     def run(self, work: Work) -> list[float]:
-        """It cannot stream a batch, so the tokens' times are its own, counted back from the return."""
+        """OpenVINO cannot stream a batch, so the tokens' times are its own, counted back from the return."""
         start = time.perf_counter()
         result = self._generate(work.prompts, work.new_tokens)
-        whole, times = time.perf_counter() - start, result.perf_metrics.raw_metrics.m_new_token_times
+        whole = time.perf_counter() - start
+        times = result.perf_metrics.raw_metrics.m_new_token_times
         if {len(times), *map(len, result.tokens)} != {work.new_tokens}:
             raise RuntimeError(f"OpenVINO took {len(times)} steps, which is not the work that was asked for")
         return [whole - (times[-1] - each) / 1000 for each in times] + [whole]

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from command_line import run_parts
 from tables import print_table
-from turns import in_turn, run_parts
+from timing import time_interleaved
 
 from graphswitch.cli.files.input_file import InputOptions, read_requests
 from graphswitch.cli.files.template import Template
@@ -20,9 +21,10 @@ def tables(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for count in (10_000, 100_000):
             lines = (f'{row};"Text {row}, over\ntwo lines. {"More of it. " * 12}";note\n' for row in range(count))
-            (path := Path(folder, "prompts.csv")).write_text("id;prompt;note\n" + "".join(lines))
+            path = Path(folder, "prompts.csv")
+            path.write_text("id;prompt;note\n" + "".join(lines))
             read = partial(read_requests, path, {}, InputOptions(template=Template("Summarise: {text}")))
-            seconds = median(in_turn({"read": read}, rounds)["read"])
+            seconds = median(time_interleaved({"read": read}, rounds)["read"])
             tracemalloc.start()
             read()
             rows.append([f"{count:,}", f"{seconds:.2f}", f"{tracemalloc.get_traced_memory()[1] / 2**20:.0f}"])
@@ -31,13 +33,12 @@ def tables(rounds: int) -> None:
 
 
 def start(rounds: int) -> None:
-    commands = {
-        line: [sys.executable, "-m", "graphswitch", *line.split()] for line in ("--help", "generate hi --mode x")
+    runs = {
+        line: partial(subprocess.run, [sys.executable, "-m", "graphswitch", *line.split()], capture_output=True)
+        for line in ("--help", "generate hi --mode x")
     }
-    runs = {line: partial(subprocess.run, command, capture_output=True) for line, command in commands.items()}
-    print_table(
-        [["command", "seconds"], *([line, f"{median(t):.2f}"] for line, t in in_turn(runs, 3 * rounds).items())]
-    )
+    rows = [[line, f"{median(seconds):.2f}"] for line, seconds in time_interleaved(runs, 3 * rounds).items()]
+    print_table([["command", "seconds"], *rows])
 
 
 if __name__ == "__main__":

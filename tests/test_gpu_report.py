@@ -3,6 +3,8 @@
 import re
 import runpy
 import sys
+import tomllib
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -41,11 +43,33 @@ def test_its_limits_add_up_to_under_ten_minutes_and_it_runs_every_file_with_a_te
     assert named == {path for path in others if re.search(r"\(cuda[,)]", path.read_text())}
 
 
+def installs(monkeypatch, versions, modules=(), cuda="13.0"):
+    """What pip is asked for where every package is new, but for `versions`, in which None stands for an absent one."""
+
+    def version(package):
+        if (found := versions.get(package, "999")) is None:
+            raise PackageNotFoundError(package)
+        return found
+
+    namespace = SCRIPT["installing"].__globals__
+    monkeypatch.setitem(namespace, "version", version)
+    monkeypatch.setitem(namespace, "find_spec", lambda module: object() if module in modules else None)
+    *stages, build = SCRIPT["installing"](cuda)
+    assert build.name == "build"
+    return [stage.command[stage.command.index(SCRIPT["PACKAGES"]) + 1 :] for stage in stages]
+
+
 def test_it_installs_a_package_that_is_there_but_too_old(monkeypatch):
     versions = {"scikit-build-core": "1.1.0", "nanobind": "3.10.0", "peft": "0.9.1"}
-    monkeypatch.setitem(SCRIPT["installing"].__globals__, "version", lambda package: versions.get(package, "999"))
-    *installs, _ = SCRIPT["installing"]("13.0")
-    assert [stage.command[stage.command.index(SCRIPT["PACKAGES"]) + 1 :] for stage in installs] == [
-        ("scikit-build-core",),
-        ("--no-deps", "peft"),
-    ]
+    assert installs(monkeypatch, versions) == [("scikit-build-core",), ("--no-deps", "peft")]
+
+
+def test_it_installs_every_dependency_that_is_absent_but_never_torch(monkeypatch):
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = [re.match(r"[\w-]+", line)[0] for line in dependencies]
+    assert installs(monkeypatch, dict.fromkeys(names)) == [tuple(name for name in names if name != "torch")]
+
+
+def test_it_installs_the_cupy_for_torch_s_cuda_and_keeps_a_triton_of_another_name(monkeypatch):
+    versions = {"cupy-cuda12x": None, "triton": None}
+    assert installs(monkeypatch, versions, modules={"triton"}, cuda="12.8") == [("cupy-cuda12x",)]
