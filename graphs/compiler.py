@@ -1,4 +1,4 @@
-"""Functions under torch.compile: whole, with no graph break, and with no limit shared between them."""
+"""Functions under torch.compile, each as one graph and with a recompile limit of its own."""
 
 import sys
 import threading
@@ -21,10 +21,10 @@ from .inductor import backend, missing_compiler
 from .interrupts import holding_ctrl_c
 
 OpenDims = Callable[..., Iterable[tuple[Tensor, int]]]
-"""Given a function's arguments, names each (tensor, dim) whose size one compile must leave open."""
+"""Given a function's arguments, names each (tensor, dim) whose size is dynamic, so that one compile serves all."""
 
-_first_calls = threading.RLock()
-_marking = ContextVar("graphswitch_marking", default=False)
+_compile_lock = threading.RLock()
+_dims_are_marked = ContextVar("graphswitch_dims_are_marked", default=False)
 
 
 class CannotCompile(Exception):
@@ -49,35 +49,37 @@ class Compiled:
             return function(*args, **kwargs)
 
         def compile_graph(graph: Any, inputs: list[Any], **options: Any) -> Any:
-            if open_dims is not None and not _marking.get():  # as after torch.compiler.reset()
+            if open_dims is not None and not _dims_are_marked.get():  # as after torch.compiler.reset()
                 raise _Unmarked
             return backend(label, graph, inputs)
 
-        # Dynamo stops at eight compiles of one code object, so each of us has its own.
-        own = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+        # Dynamo stops at eight compiles of one code object, so each function gets a copy of `call`'s.
+        own_call = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
         options: Any = {"guard_filter_fn": _without_global_state} if open_dims else None
-        self._run = torch.compile(own, fullgraph=True, dynamic=not open_dims, backend=compile_graph, options=options)
+        self._run = torch.compile(
+            own_call, fullgraph=True, dynamic=not open_dims, backend=compile_graph, options=options
+        )
         self._open_dims = open_dims
-        self._is_ready = False
+        self._is_compiled = False
         self.problem: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_ready:
+        if self._is_compiled:
             with suppress(_Unmarked):
                 return self._attempt(args, kwargs)
-        with _first_calls:
+        with _compile_lock:
             if problem := self.problem or missing_compiler() or torch_internals.incompatibility("compile"):
                 raise CannotCompile(problem)
             if self._open_dims is not None:
                 args = tree_map_only(Tensor, Tensor.detach, args)  # the marks must not stay on the caller's tensors
                 for tensor, dim in self._open_dims(*args):
                     torch_internals.mark_unbacked(tensor, dim)
-            token = _marking.set(True)
+            token = _dims_are_marked.set(True)
             try:
                 result = self._attempt(args, kwargs)
             finally:
-                _marking.reset(token)
-            self._is_ready = True
+                _dims_are_marked.reset(token)
+            self._is_compiled = True
             return result
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -88,9 +90,10 @@ class Compiled:
             if isinstance(getattr(error, "inner_exception", None), _Unmarked):
                 raise _Unmarked from None
             if not remove_damaged_files(error):
-                self.problem, self._is_ready = _explain(error), False
+                self.problem = _explain(error)
+                self._is_compiled = False
                 raise CannotCompile(self.problem) from error
-        return self._attempt(args, kwargs)
+        return self._attempt(args, kwargs)  # the damaged files are gone
 
 
 def _without_global_state(guards: Sequence[Any]) -> list[bool]:
@@ -102,7 +105,8 @@ def _explain(error: Exception) -> str:
     if isinstance(error, torch_internals.FailOnRecompileLimitHit):
         return "it has been compiled for too many kinds of argument"
     cause = getattr(error, "inner_exception", error)
-    problem = f"torch.compile refused it ({str(cause).strip().partition(chr(10))[0] or type(cause).__name__})"
+    first_line = str(cause).strip().partition("\n")[0]
+    problem = f"torch.compile refused it ({first_line or type(cause).__name__})"
     frames = [frame for frame in getattr(error, "real_stack", None) or () if not _is_ours(frame.filename)]
     return at_line(problem, frames[-1].filename, frames[-1].lineno) if frames else problem
 
@@ -119,15 +123,18 @@ _specialised: dict[Hashable, Compiled] = {}
 
 
 def specialised(function: Callable[..., Any], label: str, args: Sequence[Any], open_dims: OpenDims) -> Compiled:
-    """The compile for arguments like these, shared by all who have them. They must need no gradient."""
-    opened = {(id(tensor), dim) for tensor, dim in open_dims(*args)}
+    """The compile for arguments like these, which all callers share. The arguments must need no gradient."""
+    dynamic = {(id(tensor), dim) for tensor, dim in open_dims(*args)}
 
     def form(tensor: Tensor) -> Hashable:
-        shape = tuple(None if (id(tensor), dim) in opened else size for dim, size in enumerate(tensor.shape))
-        return shape, tensor.is_contiguous() or tensor.stride(), tensor.dtype, tensor.device, tensor.is_inference()
+        shape = tuple(None if (id(tensor), dim) in dynamic else size for dim, size in enumerate(tensor.shape))
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        return shape, strides, tensor.dtype, tensor.device, tensor.is_inference()
 
     key = function, describe(args, form)
-    return _specialised.get(key) or _specialised.setdefault(key, Compiled(function, label, open_dims))
+    if key not in _specialised:
+        _specialised.setdefault(key, Compiled(function, label, open_dims))  # another thread may have come first
+    return _specialised[key]
 
 
 class Variants:
@@ -139,8 +146,9 @@ class Variants:
 
     def suiting(self, arguments: Any) -> Compiled:
         storages = [leaf.untyped_storage().data_ptr() for leaf in tree_leaves(arguments) if _has_memory(leaf)]
-        sharing = tuple(map(storages.index, storages))  # Dynamo assumes that what was apart stays apart
-        key = torch.is_grad_enabled(), _kind(arguments), sharing
+        # Dynamo assumes that tensors which shared no memory when it compiled never do.
+        aliasing = tuple(map(storages.index, storages))
+        key = torch.is_grad_enabled(), _kind(arguments), aliasing
         return self._compiled.get(key) or self._compiled.setdefault(key, Compiled(self._function, self._label))
 
 
@@ -149,6 +157,7 @@ def _has_memory(value: Any) -> bool:
 
 
 def _kind(value: Any) -> object:
+    """What is compiled in of an argument. Sizes and numbers are left out."""
     if isinstance(value, Tensor):
         return type(value), value.ndim, value.dtype, value.device, value.is_contiguous(), value.is_inference()
     if isinstance(value, list | tuple | dict):

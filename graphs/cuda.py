@@ -22,7 +22,7 @@ from graphswitch.ops.runtime.trees import tensors_in
 from .guard import here
 from .recording import Break, Recording, copy_result, first_kernel
 
-_PAUSE = 10  # seconds, before a capture that lacked memory is tried again
+_RETRY_SECONDS = 10  # before a capture that lacked memory is tried again
 
 
 class Turns:
@@ -31,35 +31,37 @@ class Turns:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._lock = threading.RLock()
-        self._idle = torch.cuda.Event()
+        self._last_holder_done = torch.cuda.Event()
 
     @contextmanager
     def take(self) -> Iterator[torch.cuda.Stream]:
         with self._lock, torch.cuda.device(self._device):
             stream = torch.cuda.current_stream()
-            stream.wait_event(self._idle)
+            stream.wait_event(self._last_holder_done)
             try:
                 yield stream
             finally:
-                self._idle.record(stream)
+                self._last_holder_done.record(stream)
 
 
-class _Device:
+class _DeviceState:
     """What one GPU's graphs share. They have one memory pool, so they take turns.
 
-    cuBLAS gets a workspace for a stream at its first product there, and torch frees it when any graph of that stream
+    cuBLAS gets a workspace for a stream at its first matmul there, and torch frees it when any graph of that stream
     dies, or when Inductor records one. So nothing but captures runs on `capture_stream`: its workspace then lies in
     the pool, where freed memory stays mapped for the graphs that still point to it.
     """
 
     def __init__(self, device: torch.device) -> None:
-        # torch shares out 32 streams of each priority, and users seldom ask for these.
-        self.side_stream, self.capture_stream = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
-        self.turn, self._device = Turns(device).take, device
+        # torch shares out 32 streams of each priority, and users seldom ask for the high one.
+        self.side_stream = torch.cuda.Stream(device, priority=-1)
+        self.capture_stream = torch.cuda.Stream(device, priority=-1)
+        self.turn = Turns(device).take
+        self._device = device
 
     @cached_property
     def anchor(self) -> torch.cuda.CUDAGraph:
-        """A pool ends with its last graph, and this one never dies."""
+        """A graph that keeps the memory pool alive, since a pool ends with its last graph."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=None, capture_error_mode="thread_local")
         try:
@@ -69,7 +71,7 @@ class _Device:
         return graph
 
 
-_devices: dict[torch.device, _Device] = {}
+_devices: dict[torch.device, _DeviceState] = {}
 
 
 class CudaRecording(Recording):
@@ -80,7 +82,7 @@ class CudaRecording(Recording):
 
     padding_changes_bits = True  # cuBLAS chooses its kernel by the row count
     _graph: torch.cuda.CUDAGraph | None = None
-    _breaks: Iterator[Break] | None = None  # while capturing, those of the warm-up
+    _breaks: Iterator[Break] | None = None  # while capturing, the warm-up's breaks that are still to come
     _expires = math.inf
 
     def is_current(self) -> bool:
@@ -91,25 +93,28 @@ class CudaRecording(Recording):
             super().replay(scope)
 
     def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
-        # torch's attention also returns a seed on the CPU. Such a later result counts only if it is used.
-        if any(tensor.device != self.device for tensor in (*tensors_in(values), *islice(tensors_in(result), 1))):
+        # Only the first result is checked, since torch's attention also returns a seed on the CPU.
+        first_result = islice(tensors_in(result), 1)
+        if any(tensor.device != self.device for tensor in (*tensors_in(values), *first_result)):
             name = function.overloadpacket.__name__
             self.refuse(here(f"it computes with a tensor that is not on {self.device}, in torch's {name}"))
         elif _sized_by_data(function, values):
             self.refuse(here("it makes a tensor whose size must be read on the host"))
         elif self.footprint is not None:
-            written = list(tensors_in(values[0] if result is None else result))
-            self.footprint.note(function, values, written if schema_of(function).is_mutable else (), result)
+            written = []
+            if schema_of(function).is_mutable:
+                written = list(tensors_in(values[0] if result is None else result))
+            self.footprint.note(function, values, written, result)
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
-        self._shared = _devices.get(self.device) or _devices.setdefault(self.device, _Device(self.device))
+        self._shared = _devices.get(self.device) or _devices.setdefault(self.device, _DeviceState(self.device))
         side = self._shared.side_stream
         with self._shared.turn() as stream:
             side.wait_stream(stream)
             try:
                 with torch.cuda.stream(side):
                     # Dynamo does not run compiled code under the guard; it has refused host reads itself.
-                    result = self._listen(function, scope, guard=not scope.traits.compiles)
+                    result = self._run_recorded(function, scope, guard=not scope.traits.compiles)
                     self.result = tree_map_only(Tensor, Tensor.clone, result)
                 if self.problem is None:
                     self._capture(function, scope)
@@ -122,8 +127,8 @@ class CudaRecording(Recording):
 
     def _capture(self, function: Callable[[], Any], scope: Scope) -> None:
         breaks = [piece for piece in self._pieces if isinstance(piece, Break)]
-        footprint, self.footprint = self.footprint, None
-        collecting = gc.isenabled()
+        footprint, self.footprint = self.footprint, None  # the warm-up has noted the calls
+        was_collecting = gc.isenabled()
         gc.disable()  # collecting another graph in the middle of a capture would spoil it
         try:
             with torch.cuda.stream(self._shared.capture_stream):
@@ -132,43 +137,51 @@ class CudaRecording(Recording):
         except (RuntimeError, MemoryError) as error:
             self._pieces = []
             if is_shortage(error):
-                self.problem, self._expires = "the GPU has no memory for it just now", time.monotonic() + _PAUSE
-            self.refuse(f"CUDA could not capture it ({(str(error).strip().splitlines() or [''])[0]})")
+                self.problem = "the GPU has no memory for it just now"
+                self._expires = time.monotonic() + _RETRY_SECONDS
+            first_line = str(error).strip().partition("\n")[0]
+            self.refuse(f"CUDA could not capture it ({first_line})")
         finally:
-            self.footprint, self._breaks = footprint, None
-            if collecting:
+            self.footprint = footprint
+            self._breaks = None
+            if was_collecting:
                 gc.enable()
 
     def _try_to_capture(self, function: Callable[[], Any], scope: Scope, breaks: Sequence[Break]) -> None:
-        self._pieces, self.log, self.problem, self._breaks = [], [], None, iter(breaks)
-        unreported = Scope(scope.mode, False, None, invariant=scope.invariant)
+        self._pieces = []
+        self.log = []
+        self.problem = None
+        self._breaks = iter(breaks)
+        unreported = Scope(scope.mode, strict=False, parent=None, invariant=scope.invariant)
         unreported.report.fallbacks = list(scope.reports[-1].fallbacks)  # the warm-up has warned of these
-        self._begin()
+        self._begin_graph()
         try:
-            copy_result(self.result, self._listen(function, unreported, guard=False), "the function")
+            copy_result(self.result, self._run_recorded(function, unreported, guard=False), "the function")
         finally:
-            self._end()
+            self._end_graph()
         self.calls.update(unreported.tallies[0])
 
     def _add(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         kernel = first_kernel(op, self.device)
-        if kernel.native if kernel else op.is_built_in:  # our own definitions read nothing on the host
+        is_ours = op.is_built_in if kernel is None else kernel.native
+        if is_ours:  # our kernels and definitions read nothing on the host, so they can be captured
             return op.run_kernel(scope, values)
         if self._breaks is None:
             return self._add_break(op, scope, values)
         if (warmed := next(self._breaks, None)) is None:
             raise RuntimeError("it called other ops than in the warm-up")
-        self._end()
+        self._end_graph()
         self._pieces.append(Break(op, values, warmed.result))
-        self._begin()
+        self._begin_graph()
         return warmed.result
 
-    def _begin(self) -> None:
-        pool, graph = self._shared.anchor.pool(), torch.cuda.CUDAGraph()
+    def _begin_graph(self) -> None:
+        pool = self._shared.anchor.pool()
+        graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         self._graph = graph
 
-    def _end(self) -> None:
+    def _end_graph(self) -> None:
         graph, self._graph = self._graph, None
         if graph is not None:
             graph.capture_end()

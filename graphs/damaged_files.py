@@ -1,4 +1,4 @@
-"""A killed compiler or a full disk can leave a part of a file in Inductor's cache, which it would try for ever."""
+"""A killed compiler or a full disk can truncate a file in Inductor's cache, which Inductor would never replace."""
 
 import re
 import struct
@@ -16,12 +16,12 @@ _removed: set[Path] = set()
 
 
 @contextmanager
-def refusing_cut_libraries() -> Iterator[None]:
-    """Loading a library that ends too soon would kill the process, with SIGBUS."""
+def refusing_truncated_libraries() -> Iterator[None]:
+    """Loading a truncated library would kill the process, with SIGBUS."""
     load = torch_internals.load_library
 
     def load_if_whole(path: str, key: str) -> Any:
-        if _is_cut(Path(path)):
+        if _is_truncated(Path(path)):
             raise ImportError(f"{path} has been cut short")
         return load(path, key)
 
@@ -29,10 +29,11 @@ def refusing_cut_libraries() -> Iterator[None]:
         yield
 
 
-def _is_cut(library: Path) -> bool:
+def _is_truncated(library: Path) -> bool:
     """A linker writes the section table last."""
     with library.open("rb") as file:
-        magic, offset, size, count = _ELF64.unpack(file.read(_ELF64.size).ljust(_ELF64.size, b"\0"))
+        header = file.read(_ELF64.size).ljust(_ELF64.size, b"\0")
+    magic, offset, size, count = _ELF64.unpack(header)
     return bool(magic == b"\x7fELF" and offset + size * count > library.stat().st_size)
 
 
@@ -41,7 +42,8 @@ def remove_damaged_files(error: BaseException) -> bool:
     folder = Path(torch_internals.inductor_cache_dir())
     keys = set(_KEY.findall(str(error)))
     named = {path for key in keys for path in folder.glob(f"*/{key}.*") if path.suffix != ".lock"}
-    for path in (new := named - _removed):
+    new = named - _removed
+    for path in new:
         path.unlink(missing_ok=True)
     _removed.update(new)
     if new:

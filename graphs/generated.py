@@ -16,7 +16,7 @@ _HARMLESS = {"torch", "aten", "empty_strided_cpu", "reinterpret_tensor", "assert
 
 
 def cpu_recording() -> CpuRecording | None:
-    """The one that this thread is making, if any."""
+    """The CPU recording that this thread is making, if any."""
     scope = active_scope()
     if scope is not None and isinstance(scope.interceptor, CpuRecording) and is_recording(scope):
         return scope.interceptor
@@ -24,14 +24,18 @@ def cpu_recording() -> CpuRecording | None:
 
 
 def expose_kernels(compiled: Any) -> str | None:
-    """Make the kernels in one of Inductor's modules report to a recording. Returns why that is not enough, if so."""
+    """Make the kernels in one of Inductor's modules report to a recording.
+
+    Returns why the module cannot be recorded, or None if it can.
+    """
     call = getattr(compiled, "current_callable", None)
     namespace = getattr(call, "__globals__", {})
     if call is None or "async_compile" in namespace or "AsyncCompile" not in namespace:
         return "this version of torch lays out compiled code in an unknown way"
     if isinstance(allocate := namespace.get("empty_strided_cpu"), BuiltinFunctionType):
         namespace["empty_strided_cpu"] = partial(_empty, allocate)
-    for name in set(call.__code__.co_names) & namespace.keys() - _HARMLESS:
+    used_globals = set(call.__code__.co_names) & namespace.keys()
+    for name in used_globals - _HARMLESS:
         if name.startswith("cpp_") and isinstance(namespace[name], BuiltinFunctionType):
             namespace[name] = _Kernel(namespace[name])
         elif not isinstance(namespace[name], _Kernel):
@@ -40,16 +44,19 @@ def expose_kernels(compiled: Any) -> str | None:
 
 
 def _empty(allocate: Callable[..., Any], *args: Any) -> Any:
-    buffer = None if (recording := cpu_recording()) is None else recording.empty(*args)
+    recording = cpu_recording()
+    buffer = None if recording is None else recording.empty(*args)
     return allocate(*args) if buffer is None else buffer
 
 
 class _Kernel:
+    """A generated kernel that adds each of its calls to the recording that is being made."""
+
     def __init__(self, run: BuiltinFunctionType) -> None:
         self._run = run
-        # Its extension module also exports the C function that it wraps, under the same name.
+        # The kernel's extension module also exports the C function that it wraps, under the same name.
         function = getattr(ctypes.CDLL(run.__self__.__file__), run.__name__, None)  # type: ignore[attr-defined]
-        self._address = function and ctypes.cast(function, ctypes.c_void_p).value
+        self._address = None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
     def __call__(self, *args: Any) -> None:
         if (recording := cpu_recording()) is not None:

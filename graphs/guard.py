@@ -48,22 +48,24 @@ def here(problem: str) -> str:
 
 @contextmanager
 def guarded(listener: Listener) -> Iterator[None]:
-    with holding_ctrl_c(), _Methods(listener), _Dispatches(listener):
+    """Tells the listener of each torch call and each read on the host."""
+    with holding_ctrl_c(), _HostReadMode(listener), _DispatchMode(listener):
         yield
 
 
 def noticing_host_reads(listener: Listener) -> TorchFunctionMode:
     """Notices only the reads that bypass torch's dispatcher, such as `tolist`."""
-    return _Methods(listener)
+    return _HostReadMode(listener)
 
 
 @contextmanager
 def unguarded() -> Iterator[None]:
+    """Hides our own torch calls from the guard."""
     with DisableTorchFunction(), DisableTorchDispatch():
         yield
 
 
-class _Methods(TorchFunctionMode):
+class _HostReadMode(TorchFunctionMode):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
 
@@ -76,7 +78,7 @@ class _Methods(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Dispatches(TorchDispatchMode):
+class _DispatchMode(TorchDispatchMode):
     def __init__(self, listener: Listener) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._listener = listener

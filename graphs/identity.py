@@ -10,7 +10,7 @@ from torch import Tensor
 from graphswitch.ops.runtime.torch_internals import is_alias_of
 
 PLAIN = (type(None), bool, int, float, str, bytes, Enum, torch.dtype, torch.device)
-"""Types whose value says all there is to say."""
+"""Immutable types, which are compared by value."""
 
 
 def form(tensor: Tensor) -> Hashable:

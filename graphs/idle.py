@@ -37,14 +37,18 @@ def keepers() -> list[Keeper]:
 
 
 def limit() -> int:
-    return max(MIN_DEFAULT, sum(keeper.weight_bytes for keeper in keepers()) // 4) if _limit is None else _limit
+    if _limit is not None:
+        return _limit
+    return max(MIN_DEFAULT, sum(keeper.weight_bytes for keeper in keepers()) // 4)
 
 
 def trim() -> None:
-    """Share the limit out evenly. What one does not need goes to those that hold more."""
-    left, by_size = limit(), sorted(((keeper.idle_bytes(), keeper) for keeper in keepers()), key=lambda pair: pair[0])
+    """Share the limit out evenly. What a keeper does not need goes to the keepers that hold more."""
+    left = limit()
+    by_size = sorted(((keeper.idle_bytes(), keeper) for keeper in keepers()), key=lambda pair: pair[0])
     for index, (size, keeper) in enumerate(by_size):
-        keeper.shrink(share := left // (len(by_size) - index))
+        share = left // (len(by_size) - index)
+        keeper.shrink(share)
         left -= min(size, share)
 
 

@@ -18,7 +18,7 @@ from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.registry import traced_ops
 from graphswitch.ops.runtime.scope import active_scope
 
-from .damaged_files import refusing_cut_libraries
+from .damaged_files import refusing_truncated_libraries
 from .generated import cpu_recording, expose_kernels
 from .guard import guarded
 
@@ -44,7 +44,7 @@ os.register_at_fork(after_in_child=_forget_build_threads)
 
 
 def missing_compiler() -> str | None:
-    """Why Inductor could not build anything, if that is plain without asking it."""
+    """Why Inductor could not build anything, if that is known before it tries."""
     name = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     return None if shutil.which(name) else f"there is no C++ compiler ({name!r} was not found; install it or set CXX)"
 
@@ -52,22 +52,22 @@ def missing_compiler() -> str | None:
 def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     generated = Counter((name, INDUCTOR) for name in traced_ops())
     with _progress(label):
-        run, unrecordable = _compile(graph, inputs)
+        run, why_not_recordable = _compile(graph, inputs)
     if (scope := active_scope()) is not None:
         scope.count("compiles")
 
-    def counted(*args: Any) -> Any:
+    def run_and_count(*args: Any) -> Any:
         if (scope := active_scope()) is not None:
             scope.add_calls(generated)
         if (recording := cpu_recording()) is None:
             return run(*args)
-        if unrecordable is not None:
-            recording.refuse(unrecordable)
+        if why_not_recordable is not None:
+            recording.refuse(why_not_recordable)
         recording.calls.update(generated)
         with guarded(recording):
             return run(*args)
 
-    return counted
+    return run_and_count
 
 
 def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str | None]:
@@ -84,18 +84,21 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str |
 
     tag = f"{torch.compiler.config.cache_key_tag} graphswitch {version('graphswitch')}"
     with (
-        refusing_cut_libraries(),
+        refusing_truncated_libraries(),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # A hit in AOTAutograd's cache would skip `compile_inner`.
         torch_internals.patch_functorch_config(enable_autograd_cache=False),
     ):
         run = torch_internals.compile_fx(graph, inputs, compile_inner, config_patches=dict(_OPTIONS))
-    return run, problems[0] if len(problems) == 1 else "it was not compiled as one graph"
+    if len(problems) != 1:
+        return run, "it was not compiled as one graph"
+    return run, problems[0]
 
 
 @contextmanager
 def _progress(label: str) -> Iterator[None]:
-    console, start = Console(stderr=True, markup=False, highlight=False, soft_wrap=True), time.perf_counter()
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    start = time.perf_counter()
     message = f"graphswitch: compiling {label}"
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)

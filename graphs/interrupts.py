@@ -13,35 +13,37 @@ from typing import Any
 from graphswitch.ops.runtime.torch_internals import InferenceMode
 
 
-class _Hold:
+class _DeferringHandler:
     """A handler that notes one Ctrl-C, and leaves the next to the real handler."""
 
     def __init__(self, handler: Any) -> None:
-        self.handler, self.has_come = handler, False
+        self.handler = handler
+        self.is_pending = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self.has_come:
-            self.has_come = False
+        if self.is_pending:
+            self.is_pending = False
             self.handler(number, frame)
         else:
-            self.has_come = True
+            self.is_pending = True
 
 
 @contextmanager
 def holding_ctrl_c() -> Iterator[None]:
     """A Ctrl-C is delivered when the block ends. A second one is delivered at once, so that nothing can hang."""
     handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler) or isinstance(handler, _Hold):
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or not callable(handler) or isinstance(handler, _DeferringHandler):
         yield
         return
-    hold = _Hold(handler)
+    deferring = _DeferringHandler(handler)
     try:
-        signal.signal(signal.SIGINT, hold)
+        signal.signal(signal.SIGINT, deferring)
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is hold:
+        if signal.getsignal(signal.SIGINT) is deferring:
             signal.signal(signal.SIGINT, handler)
-        if hold.has_come:
+        if deferring.is_pending:
             signal.raise_signal(signal.SIGINT)
 
 

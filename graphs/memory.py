@@ -13,14 +13,19 @@ from graphswitch.ops.runtime.integers import round_up
 
 from .interrupts import outside_inference_mode
 
-_LARGE = 1 << 18  # bytes
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_MIN_SLAB_BYTES = 1 << 18
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory a tensor covers, from its first element to its last."""
+    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def mmap_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, is_filled: bool = False) -> Tensor:
-    """Unwritten. On the CPU it is mapped, since malloc may keep what is freed. Raises MemoryError.
+    """As `torch.empty`. On the CPU the memory is mapped, since malloc may keep what is freed. Raises MemoryError.
 
-    If it `is_filled` at once, its pages are had together, which is quicker than one by one.
+    `is_filled` says that the caller writes all of it at once. Its pages are then faulted in together, which is quicker.
     """
     size = math.prod(shape) * dtype.itemsize
     try:
@@ -42,9 +47,9 @@ def release_pages(storage: torch.UntypedStorage) -> None:
 
 
 def release_heap() -> None:
-    """glibc seldom reuses the hole that an aligned tensor leaves, so a long run of them would stay in memory."""
-    if _trim is not None:
-        _trim(0)
+    """glibc seldom reuses the hole that an aligned tensor leaves, so many such holes would stay in memory."""
+    if _malloc_trim is not None:
+        _malloc_trim(0)
 
 
 class Slabs:
@@ -58,8 +63,11 @@ class Slabs:
         return sum(len(slab) for ref in self._slabs.valuerefs() if (slab := ref()) is not None)  # from any thread
 
     def lend(self, taken: dict[int, Tensor], size: int) -> int:
-        """The address of the smallest that will do and is not among those that a recording has `taken`, or 0."""
-        if size < _LARGE:
+        """The address of a slab of at least this size, or 0 if the size is too small for one.
+
+        It is the smallest that the recording has not yet `taken`, and is added to those.
+        """
+        if size < _MIN_SLAB_BYTES:
             return 0
         fitting = (slab for address, slab in self._slabs.items() if len(slab) >= size and address not in taken)
         if (slab := min(fitting, key=len, default=None)) is None:

@@ -20,7 +20,7 @@ from .identity import aliases, describe, form, layout, placement
 from .interrupts import holding_ctrl_c
 from .memory import Slabs
 
-_LOG_BYTES = 2048  # about what one call takes
+_LOG_BYTES = 2048  # about what one call takes in the log
 
 
 class Recording:
@@ -30,7 +30,7 @@ class Recording:
         result: what the function returned. Each replay overwrites its tensors.
         problem: why it cannot be replayed, if so.
         footprint: what it touched. Our own functions are trusted and have none.
-        calls: how many its pieces make, by (op, kernel).
+        calls: how many calls its pieces make, by (op, kernel).
         log: each call's op and arguments as they were, by which `gs.verify` knows a stale recording.
         nbytes: about how much memory it holds, apart from the slabs that it shares.
     """
@@ -48,9 +48,10 @@ class Recording:
         self._pieces: list[Callable[[], None] | Break] = []
         self._programs: list[Program] = []
         self._kept: list[Any] = []  # tensors whose addresses a piece holds
-        self._slabs, self._borrowed = slabs, dict[int, Tensor]()
+        self._slabs = slabs
+        self._borrowed: dict[int, Tensor] = {}  # the slabs that it uses, by address
         self._kernels: dict[Op[..., Any], tuple[Kernel, ...]] = {}
-        self._thread: int | None = None  # the one being listened to
+        self._thread: int | None = None  # the thread whose op calls are being recorded
         self._is_guarded = False
         if (reason := incompatibility("capture")) is not None:
             self.problem, self.result = reason, function()
@@ -66,13 +67,16 @@ class Recording:
 
     def replay(self, scope: Scope) -> None:
         for piece in self._pieces:
-            piece.run(scope) if isinstance(piece, Break) else piece()
+            if isinstance(piece, Break):
+                piece.run(scope)
+            else:
+                piece()
         scope.add_calls(self.calls)
 
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         if not is_recording(scope):
             return op.run_kernel(scope, values)
-        self._thread = None  # the ops that a Python kernel calls are its own affair
+        self._thread = None  # the ops that a Python kernel calls are not recorded
         try:
             with unguarded() if self._is_guarded else nullcontext():
                 self._kernels |= {each: each.kernels for each in (op, *op.fuses)}
@@ -104,8 +108,9 @@ class Recording:
         """Add one call to the open piece, or a break after it."""
         raise NotImplementedError
 
-    def _listen(self, function: Callable[[], Any], scope: Scope, *, guard: bool) -> Any:
-        self._thread, self._is_guarded = threading.get_ident(), guard
+    def _run_recorded(self, function: Callable[[], Any], scope: Scope, *, guard: bool) -> Any:
+        self._thread = threading.get_ident()
+        self._is_guarded = guard
         try:
             with scope.inner(scope.mode, self), guarded(self) if guard else nullcontext():
                 return function()
@@ -117,7 +122,7 @@ class Recording:
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             self.refuse(here(f"the op {op.name} returns a Python value, which is a read on the host,"))
             return result
-        # A kernel may hand back a tensor that is not its to overwrite, unless it is one that the op mutates.
+        # Each replay overwrites the result, so it is copied, unless it is a tensor that the op mutates anyway.
         mutated = op.mutated(values)
         result = tree_map_only(Tensor, lambda t: t if aliases(t, mutated) else t.clone(), result)
         self._pieces.append(Break(op, values, result))
@@ -150,8 +155,10 @@ class Break:
     """An op that runs in Python at each replay, on the recorded arguments and into the recorded result."""
 
     def __init__(self, op: Op[..., Any], values: Values, result: Any) -> None:
-        self._op, self.result = op, result
-        self._values = tree_map_only(Tensor, lambda tensor: tensor, values)  # the caller may reuse its lists
+        self._op = op
+        self.result = result
+        # This copies the lists among the arguments, which the caller may reuse.
+        self._values = tree_map_only(Tensor, lambda tensor: tensor, values)
 
     def run(self, scope: Scope) -> None:
         with scope.inner(scope.mode) if scope.interceptor else nullcontext(scope) as direct:
@@ -175,10 +182,15 @@ class Footprint:
                 self._made.setdefault(storage, len(self.calls))
 
     def is_in_place(self) -> bool:
-        return all((s := ref()) is not None and s.data_ptr() == at for at, ref in self._outside.items())
+        """Whether all of the outside memory is still alive, at the same address."""
+        for address, ref in self._outside.items():
+            storage = ref()
+            if storage is None or storage.data_ptr() != address:
+                return False
+        return True
 
     def _origin(self, tensor: Tensor) -> Hashable:
-        """Which call made the tensor, or else its address."""
+        """The number of the call that made the tensor, or else minus its storage's address, with its layout."""
         storage = tensor.untyped_storage()
         if storage not in self._made:
             self._outside.setdefault(storage.data_ptr(), weakref.ref(storage))

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import compress
-from operator import attrgetter, call, eq, getitem, is_
+from operator import attrgetter, call, getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, strided
 
@@ -17,9 +17,17 @@ from graphswitch.ops.runtime.registry import Op
 from .identity import PLAIN
 
 MAX_PLACES = 50_000
-_LONGEST = 4096  # of a longer container, such as a vocabulary, only the length is watched
+_MAX_ITEMS = 4096  # of a longer container, such as a vocabulary, only the length is watched
 _LIBRARIES = {"torch", "transformers", "numpy", "graphswitch", *sys.stdlib_module_names}
 _TENSOR_STATE = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("dtype", "requires_grad"))
+
+
+class _Place(NamedTuple):
+    """Where a value is found: `read(container, key)`."""
+
+    read: Callable[[Any, Any], Any]
+    container: Any
+    key: Any
 
 
 class Watch:
@@ -27,12 +35,12 @@ class Watch:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.tensors: list[Tensor] = []
-        self._places: list[tuple[Callable[[Any, Any], Any], Any, Any]] = []  # how to read, from what, under which key
-        self._values: list[Any] = []
-        self._sized: list[Any] = []
+        self._places: list[_Place] = []
+        self._values: list[Any] = []  # what each place held
+        self._sized: list[Any] = []  # containers whose lengths are watched
         self._pending = deque(roots)
         self._modules: list[ModuleType] = []
-        self._names: set[str] = set()
+        self._names: set[str] = set()  # the globals and attributes that the visited functions name
         seen: dict[int, Any] = {}
         while self._pending and len(self._places) < MAX_PLACES:
             value = self._pending.popleft()
@@ -44,9 +52,10 @@ class Watch:
         self._pending.clear()
         self._lengths = list(map(len, self._sized))
         self._tensor_states = self._read_tensors()
-        self._columns = list(zip(*self._places, strict=True)) or [(), (), ()]
+        self._columns = _columns_of(self._places)
 
     def holds(self) -> bool:
+        """Whether nothing has changed. It runs before each replay, so its loops are all in C."""
         try:
             same = all(map(is_, map(call, *self._columns), self._values))
         except (LookupError, AttributeError, ValueError):
@@ -56,9 +65,10 @@ class Watch:
     def drop_changed(self) -> None:
         """Stop watching what has changed since the snapshot: counters and logs that the function itself keeps."""
         kept = [_read(*place) is value for place, value in zip(self._places, self._values, strict=True)]
-        self._places, self._values = list(compress(self._places, kept)), list(compress(self._values, kept))
-        self._columns = list(zip(*self._places, strict=True)) or [(), (), ()]
-        self._sized = list(compress(self._sized, map(eq, map(len, self._sized), self._lengths)))
+        self._places = list(compress(self._places, kept))
+        self._values = list(compress(self._values, kept))
+        self._columns = _columns_of(self._places)
+        self._sized = [each for each, length in zip(self._sized, self._lengths, strict=True) if len(each) == length]
         self._lengths = list(map(len, self._sized))
 
     def _read_tensors(self) -> list[list[Any]]:
@@ -69,13 +79,9 @@ class Watch:
             if value.layout == strided and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
                 self.tensors.append(value)
         elif isinstance(value, dict | list | set | deque):
-            self._sized.append(value)
-            if len(value) <= _LONGEST and not isinstance(value, set):
-                read = dict.__getitem__ if isinstance(value, dict) else getitem
-                for key in list(value) if isinstance(value, dict) else range(len(value)):
-                    self._add(read, value, key)
+            self._visit_container(value)
         elif isinstance(value, tuple):
-            self._pending.extend(value[:_LONGEST])
+            self._pending.extend(value[:_MAX_ITEMS])
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, MethodType):
@@ -88,12 +94,26 @@ class Watch:
             if not _is_library(value.__name__):
                 self._modules.append(value)
         elif isinstance(value, type):
-            for base in value.__mro__:
-                if not _is_library(base.__module__):
-                    for name in vars(base):
-                        self._add(getitem, vars(base), name)
+            self._visit_class(value)
         elif not isinstance(value, Op):
             self._visit_instance(value)
+
+    def _visit_container(self, container: dict[Any, Any] | list[Any] | set[Any] | deque[Any]) -> None:
+        self._sized.append(container)
+        if len(container) > _MAX_ITEMS or isinstance(container, set):
+            return
+        if isinstance(container, dict):
+            for key in list(container):
+                self._add(dict.__getitem__, container, key)
+        else:
+            for index in range(len(container)):
+                self._add(getitem, container, index)
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if not _is_library(base.__module__):
+                for name in vars(base):
+                    self._add(getitem, vars(base), name)
 
     def _visit_function(self, function: FunctionType) -> None:
         for cell in function.__closure__ or ():
@@ -123,7 +143,7 @@ class Watch:
 
     def _add(self, read: Callable[[Any, Any], Any], container: Any, key: Any) -> None:
         if (value := _read(read, container, key)) is not _MISSING:
-            self._places.append((read, container, key))
+            self._places.append(_Place(read, container, key))
             self._values.append(value)
             self._pending.append(value)
 
@@ -131,10 +151,15 @@ class Watch:
 _MISSING = object()
 
 
+def _columns_of(places: list[_Place]) -> list[tuple[Any, ...]]:
+    """All the readers, all the containers and all the keys."""
+    return list(zip(*places, strict=True)) or [(), (), ()]
+
+
 def _read(read: Callable[[Any, Any], Any], container: Any, key: Any) -> Any:
     try:
         return read(container, key)
-    except (LookupError, AttributeError, ValueError):  # the last is an empty cell's
+    except (LookupError, AttributeError, ValueError):  # an empty closure cell raises ValueError
         return _MISSING
 
 

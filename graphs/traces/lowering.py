@@ -17,7 +17,7 @@ RULES: dict[str, Rule] = {}
 """By the name of the call. Each takes the result and then the call's arguments; one in place has the same rule."""
 
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", 1: "copy"}
-_MAX_PRODUCTS = 1 << 22  # multiply-adds of a product that the swap has left to torch
+_MAX_MULTIPLY_ADDS = 1 << 22  # of a matmul that the swap has left to torch
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -33,50 +33,109 @@ def _require(condition: object) -> None:
         raise NoKernel
 
 
-def _rounded(a: Any, b: Any) -> tuple[Any, ...]:
-    """A number is first rounded to the tensor's dtype, as torch does in all but products."""
+def _in_result_dtype(a: Any, b: Any) -> tuple[Any, ...]:
+    """A number is first rounded to the tensor's dtype, as torch does in all but multiplication and division."""
     dtype = torch.result_type(a, b)
-    return tuple(x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64).to(dtype) if dtype in FLOATS
-                 else x for x in (a, b))  # fmt: skip
+    if dtype not in FLOATS:
+        return a, b
+    return tuple(x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64).to(dtype) for x in (a, b))
 
 
-def _plain(kind: str, out: Tensor, *inputs: Any, **options: Any) -> None:
+def _pointwise(kind: str, out: Tensor, *inputs: Any, **options: Any) -> None:
     _require(all(value is None for value in options.values()))
     apply(out, kind, *inputs)
 
 
-def _binary(kind: str, is_flipped: bool, out: Tensor, a: Any, b: Any, alpha: float = 1) -> None:
+def _binary(kind: str, out: Tensor, a: Any, b: Any, alpha: float = 1, *, flip: bool = False) -> None:
     _require(alpha == 1)
-    apply(out, kind, *(_rounded(b, a) if is_flipped else _rounded(a, b)))
+    if flip:
+        a, b = b, a
+    apply(out, kind, *_in_result_dtype(a, b))
 
 
 def _logical(kind: str, out: Tensor, *inputs: Any) -> None:
     _require(all(isinstance(x, Tensor) and x.dtype == torch.bool for x in inputs))
-    apply(out, "eq", *inputs, 0) if kind == "not" else apply(out, kind, *inputs)
+    if kind == "not":
+        apply(out, "eq", *inputs, 0)
+    else:
+        apply(out, kind, *inputs)
 
 
-for _name in "neg abs sqrt rsqrt exp log sin cos tanh sigmoid silu relu mul div minimum maximum where".split():  # noqa: SIM905
-    RULES[_name] = partial(_plain, _name)
+_ARITHMETIC = ("neg", "abs", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "mul", "div", "minimum", "maximum", "where")
+_ACTIVATIONS = ("tanh", "sigmoid", "silu", "relu")
+for _name in (*_ARITHMETIC, *_ACTIVATIONS):
+    RULES[_name] = partial(_pointwise, _name)
 for _name in ("add", "sub", "eq", "ne", "lt", "le"):
-    RULES[_name] = partial(_binary, _name, False)
-for _name, _kind in (("rsub", "sub"), ("gt", "lt"), ("ge", "le")):
-    RULES[_name] = partial(_binary, _kind, True)
+    RULES[_name] = partial(_binary, _name)
+for _name, _kind in {"rsub": "sub", "gt": "lt", "ge": "le"}.items():
+    RULES[_name] = partial(_binary, _kind, flip=True)
 for _name in ("and", "or", "not"):
     RULES[f"bitwise_{_name}"] = RULES[f"logical_{_name}"] = partial(_logical, _name)
 
-_rule("clone", "_to_copy")(lambda out, x, **_: apply(out, "copy", x))
-_rule("copy")(lambda out, _, x, *__: apply(out, "copy", x))
-_rule("fill", "full", "full_like")(lambda out, _, value, **__: apply(out, "copy", value))
-_rule("new_full")(lambda out, _, __, value, **___: apply(out, "copy", value))
-_rule("zero", "zeros", "zeros_like", "new_zeros")(lambda out, *_, **__: apply(out, "copy", 0))
-_rule("ones", "ones_like", "new_ones")(lambda out, *_, **__: apply(out, "copy", 1))
-_rule("empty", "empty_like", "new_empty", "empty_strided")(lambda *_, **__: None)
-_rule("reciprocal")(lambda out, x: apply(out, "div", 1.0, x))
-_rule("masked_fill")(lambda out, x, mask, value: apply(out, "where", mask, value, x))
-_rule("gelu")(lambda out, x, approximate="none": apply(out, "gelu" if approximate == "none" else "gelu_tanh", x))
-_rule("clamp_min")(lambda out, x, least: apply(out, "maximum", x, least))
-_rule("clamp_max")(lambda out, x, most: apply(out, "minimum", x, most))
-_rule("_softmax")(lambda out, x, dim, _: reduce(out, "softmax", x, [dim]))
+
+@_rule("clone", "_to_copy")
+def _clone(out: Tensor, x: Tensor, **options: Any) -> None:
+    apply(out, "copy", x)
+
+
+@_rule("copy")
+def _copy(out: Tensor, target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    apply(out, "copy", source)
+
+
+@_rule("fill", "full", "full_like")
+def _full(out: Tensor, size_or_tensor: Any, value: Any, **options: Any) -> None:
+    apply(out, "copy", value)
+
+
+@_rule("new_full")
+def _new_full(out: Tensor, like: Tensor, size: Sequence[int], value: Any, **options: Any) -> None:
+    apply(out, "copy", value)
+
+
+@_rule("zero", "zeros", "zeros_like", "new_zeros")
+def _zeros(out: Tensor, *args: Any, **options: Any) -> None:
+    apply(out, "copy", 0)
+
+
+@_rule("ones", "ones_like", "new_ones")
+def _ones(out: Tensor, *args: Any, **options: Any) -> None:
+    apply(out, "copy", 1)
+
+
+@_rule("empty", "empty_like", "new_empty", "empty_strided")
+def _empty(out: Tensor, *args: Any, **options: Any) -> None:
+    """`out` already has its memory."""
+
+
+@_rule("reciprocal")
+def _reciprocal(out: Tensor, x: Tensor) -> None:
+    apply(out, "div", 1.0, x)
+
+
+@_rule("masked_fill")
+def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Any) -> None:
+    apply(out, "where", mask, value, x)
+
+
+@_rule("gelu")
+def _gelu(out: Tensor, x: Tensor, approximate: str = "none") -> None:
+    apply(out, "gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+@_rule("clamp_min")
+def _clamp_min(out: Tensor, x: Tensor, low: Any) -> None:
+    apply(out, "maximum", x, low)
+
+
+@_rule("clamp_max")
+def _clamp_max(out: Tensor, x: Tensor, high: Any) -> None:
+    apply(out, "minimum", x, high)
+
+
+@_rule("_softmax")
+def _softmax(out: Tensor, x: Tensor, dim: int, half_to_float: bool) -> None:
+    reduce(out, "softmax", x, [dim])
 
 
 @_rule("softplus")
@@ -91,21 +150,29 @@ def _pow(out: Tensor, x: Any, power: Any) -> None:
         apply(out, "pow", x, power)
     elif power in _POWERS:
         apply(out, _POWERS[power], x)
+    elif power == 2:
+        apply(out, "mul", x, x)
     else:
-        apply(out, "mul", x, x if power == 2 else apply(torch.empty_like(out), "mul", x, x))
+        apply(out, "mul", x, apply(torch.empty_like(out), "mul", x, x))
 
 
 @_rule("clamp")
-def _clamp(out: Tensor, x: Tensor, least: Any = None, most: Any = None) -> None:
-    x = x if least is None else apply(out, "maximum", x, least)
-    apply(out, "copy", x) if most is None else apply(out, "minimum", x, most)
+def _clamp(out: Tensor, x: Tensor, low: Any = None, high: Any = None) -> None:
+    if low is not None:
+        x = apply(out, "maximum", x, low)
+    if high is None:
+        apply(out, "copy", x)
+    else:
+        apply(out, "minimum", x, high)
 
 
 @_rule("cat")
 def _cat(out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> None:
     parts = [part for part in parts if part.numel()]
-    for place, part in zip(out.split([part.shape[dim] for part in parts], dim) if parts else (), parts, strict=True):
-        apply(place, "copy", part)
+    if parts:
+        targets = out.split([part.shape[dim] for part in parts], dim)
+        for target, part in zip(targets, parts, strict=True):
+            apply(target, "copy", part)
 
 
 @_rule("stack")
@@ -115,6 +182,7 @@ def _stack(out: Tensor, parts: Sequence[Tensor], dim: int = 0) -> None:
 
 @_rule("repeat")
 def _repeat(out: Tensor, x: Tensor, counts: Sequence[int]) -> None:
+    """`out` is viewed as [count, size, count, size, ...], and x as [1, size, 1, size, ...] is broadcast into that."""
     x = x[(None,) * (len(counts) - x.ndim)]
     tiles = out.view([each for pair in zip(counts, x.shape, strict=True) for each in pair])
     apply(tiles, "copy", x[(None, slice(None)) * x.ndim])
@@ -124,8 +192,8 @@ def _repeat(out: Tensor, x: Tensor, counts: Sequence[int]) -> None:
 def _pad(out: Tensor, x: Tensor, widths: Sequence[int], value: float = 0) -> None:
     _require(min(widths, default=0) >= 0)
     inner = apply(out, "copy", value)
-    for back, before in enumerate(widths[::2], 1):
-        inner = inner.narrow(-back, before, x.shape[-back])
+    for from_the_end, before in enumerate(widths[::2], 1):  # the widths come in pairs, from the last dim
+        inner = inner.narrow(-from_the_end, before, x.shape[-from_the_end])
     apply(inner, "copy", x)
 
 
@@ -157,9 +225,10 @@ def _layer_norm(
 
 
 @_rule("bmm", "mm")
-def _product(out: Tensor, a: Tensor, b: Tensor) -> None:
-    _require(a.dtype in FLOATS and 0 < a.numel() * b.shape[-1] <= _MAX_PRODUCTS)
-    a, b = (a, b) if a.ndim == 3 else (a[None], b[None])
+def _matmul(out: Tensor, a: Tensor, b: Tensor) -> None:
+    _require(a.dtype in FLOATS and 0 < a.numel() * b.shape[-1] <= _MAX_MULTIPLY_ADDS)
+    if a.ndim == 2:
+        a, b = a[None], b[None]
     y = ops.routed_linear(a.transpose(0, 1), (ops.Dense(b.mT),)).transpose(0, 1)
     apply(out, "copy", y if out.ndim == 3 else y[0])
 
@@ -169,24 +238,28 @@ def _embedding(out: Tensor, table: Tensor, ids: Tensor, *_: Any) -> None:
     move(out, table, [0] * ids.ndim + [table.stride(1)], [(0, ids[..., None])])
 
 
-def _along(dense: Tensor, indexed: Tensor, dim: int, index: Tensor, writes: bool = False) -> None:
-    """The index has one dim, or else all of dense's."""
+def _move_along(dense: Tensor, indexed: Tensor, dim: int, index: Tensor, writes: bool = False) -> None:
+    """Gather or scatter along one dim. The index has one dim, or else all of dense's."""
     _require(indexed.ndim and dense.ndim == indexed.ndim)
     dim %= indexed.ndim
     if index.ndim != dense.ndim:
-        index = index.as_strided(
-            [index.numel() if each == dim else 1 for each in range(dense.ndim)], [sum(index.stride())] * dense.ndim
-        )
+        shape = [index.numel() if each == dim else 1 for each in range(dense.ndim)]
+        stride = index.stride(0) if index.ndim else 0
+        index = index.as_strided(shape, [stride] * dense.ndim)
     strides = [0 if each == dim else step for each, step in enumerate(indexed.stride())]
     move(dense, indexed, strides, [(dim, index)], writes=writes)
 
 
-_rule("index_select", "gather")(lambda out, x, dim, index, **_: _along(out, x, dim, index))
+@_rule("index_select", "gather")
+def _gather(out: Tensor, x: Tensor, dim: int, index: Tensor, **options: Any) -> None:
+    _move_along(out, x, dim, index)
 
 
 @_rule("index_copy")
 def _index_copy(out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
-    _along(source, x if out.is_set_to(x) else apply(out, "copy", x), dim, index, writes=True)
+    is_in_place = out.is_set_to(x)
+    target = x if is_in_place else apply(out, "copy", x)
+    _move_along(source, target, dim, index, writes=True)
 
 
 @_rule("index")
@@ -195,6 +268,11 @@ def _index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> None:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     first, end = min(given), max(given) + 1
     _require(end - first == len(given))
-    after, rank = x.ndim - end, out.ndim - x.ndim + len(given)
-    aligned = [(dim, i[(None,) * (first + rank - i.ndim) + (...,) + (None,) * after]) for dim, i in given.items()]
-    move(out, x, [*x.stride()[:first], *[0] * rank, *x.stride()[end:]], aligned, wraps=True)
+    dims_after = x.ndim - end
+    index_rank = out.ndim - x.ndim + len(given)  # of the indices, broadcast together
+    aligned = []
+    for dim, index in given.items():
+        dims_before = first + index_rank - index.ndim
+        aligned.append((dim, index[(None,) * dims_before + (...,) + (None,) * dims_after]))
+    strides = [*x.stride()[:first], *[0] * index_rank, *x.stride()[end:]]
+    move(out, x, strides, aligned, wraps=True)

@@ -31,31 +31,45 @@ def run_natively(trace: Trace, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 class _Run:
     def __init__(self, trace: Trace, inputs: Sequence[Tensor]) -> None:
-        self._trace, self._recording = trace, cpu_recording()
+        self._trace = trace
+        self._recording = cpu_recording()
         given = [*zip(trace.inputs, inputs, strict=True), *((value, value.kept) for value in trace.outside)]
-        self._storages = {value.memory: t.untyped_storage() for value, t in given if t is not None}
+        self._storages = {value.memory: tensor.untyped_storage() for value, tensor in given if tensor is not None}
         self._spare: defaultdict[int, list[UntypedStorage]] = defaultdict(list)  # by size
-        self._own: set[Memory] = set()
+        self._allocated: set[Memory] = set()  # by this run, which may so reuse them
         if self._recording is not None:
-            self._recording.keep_arguments({s for memory, s in self._storages.items() if memory.constant is None})
+            borrowed = {storage for memory, storage in self._storages.items() if memory.constant is None}
+            self._recording.keep_arguments(borrowed)
 
     def outputs(self) -> list[Tensor]:
-        trace, dying = self._trace, defaultdict(list)
-        nodes = [node for node in trace.nodes if not (node.is_view or _is_constant(node))]
-        last = {value.memory: index for index, node in enumerate(nodes) for value in values_in(node[1:4])}
-        last |= {value.memory: len(nodes) for value in (*trace.inputs, *trace.outside, *trace.outputs)}
-        for memory, index in last.items():
-            dying[index].append(memory)
+        nodes = [node for node in self._trace.nodes if not (node.is_view or _is_constant(node))]
+        last_used_by = self._last_uses(nodes)
         for index, node in enumerate(nodes):
-            args, kwargs = mapped(node[1:3], Value, self._tensor)
-            (self._call_op if isinstance(node.target, Op) else self._call_aten)(node, args, kwargs)
+            args, kwargs = mapped((node.args, node.kwargs), Value, self._tensor)
+            if isinstance(node.target, Op):
+                self._call_op(node, args)
+            else:
+                self._call_aten(node, args, kwargs)
             del args, kwargs  # so that a launch list can use its dead outputs again
-            for memory in dying[index]:
-                if (storage := self._storages.pop(memory, None)) is not None and memory in self._own:
+            for memory in last_used_by[index]:
+                if (storage := self._storages.pop(memory, None)) is not None and memory in self._allocated:
                     self._spare[memory.nbytes].append(storage)
-        return [self._tensor(value) for value in trace.outputs]
+        return [self._tensor(value) for value in self._trace.outputs]
 
-    def _call_op(self, node: Node, args: Sequence[Any], _: object) -> None:
+    def _last_uses(self, nodes: Sequence[Node]) -> defaultdict[int, list[Memory]]:
+        """For each node's index, the memory that is free after it."""
+        last_use = {}
+        for index, node in enumerate(nodes):
+            for value in values_in((node.args, node.kwargs, node.result)):
+                last_use[value.memory] = index
+        for value in (*self._trace.inputs, *self._trace.outside, *self._trace.outputs):
+            last_use[value.memory] = len(nodes)  # never free
+        by_node = defaultdict(list)
+        for memory, index in last_use.items():
+            by_node[index].append(memory)
+        return by_node
+
+    def _call_op(self, node: Node, args: Sequence[Any]) -> None:
         for value, tensor in zip(values_in(node.result), tensors_in(node.target(*args)), strict=True):
             if (tensor.stride(), tensor.storage_offset()) == (value.strides, value.offset):
                 self._storages[value.memory] = tensor.untyped_storage()
@@ -63,9 +77,14 @@ class _Run:
                 apply(self._tensor(value), "copy", tensor)
 
     def _call_aten(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        name, is_several = node.target.overloadpacket.__name__, isinstance(node.result, tuple)
-        read = self._trace.used
-        out = mapped(node.result, Value, lambda v: self._tensor(v) if v.memory in read or not is_several else None)
+        name = node.target.overloadpacket.__name__
+        is_several = isinstance(node.result, tuple)
+
+        def output(value: Value) -> Tensor | None:
+            """Of several results, one that nothing reads gets no memory."""
+            return None if is_several and value.memory not in self._trace.used else self._tensor(value)
+
+        out = mapped(node.result, Value, output)
         if (rule := RULES.get(name.removesuffix("_"))) is not None and "out" not in kwargs:
             with suppress(NoKernel):
                 rule(out, *args, **kwargs)
@@ -79,7 +98,7 @@ class _Run:
             self._recording.calls[name, TORCH] += 1
 
     def _tensor(self, value: Value) -> Tensor:
-        """Memory is found for it when it is first met."""
+        """A value's memory is allocated when it is first used."""
         memory = value.memory
         if memory.constant is not None:
             storage = memory.constant.untyped_storage()
@@ -88,7 +107,7 @@ class _Run:
         else:
             spare = self._spare[memory.nbytes]
             storage = self._storages[memory] = spare.pop() if spare else UntypedStorage(memory.nbytes, device="cpu")
-            self._own.add(memory)
+            self._allocated.add(memory)
         return torch.empty(0, dtype=value.dtype, device="cpu").set_(storage, value.offset, value.shape, value.strides)
 
 

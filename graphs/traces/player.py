@@ -30,21 +30,25 @@ class Player:
     """
 
     def __init__(self, trace: Trace, inputs: Sequence[Tensor], scope: Scope, label: str) -> None:
-        self._device, self._slabs = inputs[0].device, Slabs()
+        self._device = inputs[0].device
+        self._slabs = Slabs()
         self._is_native = BACK_ENDS[self._device.type] is CpuRecording
         plain = partial(run_natively, trace, inputs) if self._is_native else partial(trace.function, *inputs)
         self._function: Callable[[], Sequence[Tensor]] = plain
-        self._plain, self._is_compiled = plain, scope.traits.compiles
+        self._plain = plain
+        self._is_compiled = scope.traits.compiles
         self.problem: str | None = None
         if self._is_compiled:
             if trace not in _compiled:
-                _compiled[trace] = Compiled(trace.function, label, lambda *_: ())
+                _compiled[trace] = Compiled(trace.function, label, open_dims=lambda *_: ())
             self._function = partial(_compiled[trace], *inputs)
             try:
                 self._recording = self._record(scope, "graph")
                 return
             except CannotCompile as problem:
-                self.problem, self._function, self._is_compiled = str(problem), plain, False
+                self.problem = str(problem)
+                self._function = plain
+                self._is_compiled = False
         self._recording = self._record(scope, "replay")
         if self._recording.problem is not None:
             raise NotStatic(self._recording.problem)
@@ -57,7 +61,7 @@ class Player:
         return self._recording.is_current()
 
     def play(self, scope: Scope) -> Sequence[Tensor]:
-        """The outputs last until the next time."""
+        """The outputs last until the next call."""
         recording = self._recording
         if scope.audit is not None:
             with scope.inner("replay"):
@@ -66,8 +70,10 @@ class Player:
             with capped_threads():
                 return self._function()
         replay = partial(recording.replay, scope)
-        has_gaps = self._is_native and not self._is_compiled and any(kernel == TORCH for _, kernel in recording.calls)
-        with_team(replay) if has_gaps else replay()
+        if self._is_native and not self._is_compiled and any(kernel == TORCH for _, kernel in recording.calls):
+            with_team(replay)  # the threads stand by while torch's calls run between the launch lists
+        else:
+            replay()
         outputs: Sequence[Tensor] = recording.result
         return outputs
 

@@ -14,7 +14,7 @@ class Memory:
     """One storage. Views share theirs, so a back end that goes by layouts need not run them."""
 
     nbytes: int
-    constant: Tensor | None = None  # a tensor on it, if it holds the same at every run and no weight went into that
+    constant: Tensor | None = None  # a tensor on it, if its contents depend on no input and no weight
 
 
 @dataclass(eq=False, slots=True)
@@ -36,24 +36,25 @@ class Node(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    written: tuple[Memory, ...]  # that it fills or changes; none if it only makes views
+    written: tuple[Memory, ...]  # the memory that it fills or changes; none if it only makes views
     is_view: bool
 
 
 @dataclass(eq=False)
 class Trace:
     inputs: list[Value] = field(default_factory=list)
-    outside: list[Value] = field(default_factory=list)
+    outside: list[Value] = field(default_factory=list)  # the other tensors that it reads, such as weights
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
     def prune(self) -> None:
         """Drop the calls whose results nothing needs."""
         needed: set[Value | Memory] = {*self.outputs, *(value.memory for value in self.outputs)}
-        lasting, kept = {value.memory for value in self.inputs}, []
+        needed.update(value.memory for value in self.inputs)  # the caller sees what is written there
+        kept = []
         for node in reversed(self.nodes):
-            is_check = node.result is None and not node.written
-            if is_check or any(each in needed or each in lasting for each in (*node.written, *values_in(node.result))):
+            is_check = node.result is None and not node.written  # such as an assertion
+            if is_check or any(each in needed for each in (*node.written, *values_in(node.result))):
                 kept.append(node)
                 for value in values_in((node.args, node.kwargs)):
                     needed.update((value, value.memory))
@@ -61,6 +62,7 @@ class Trace:
 
     @cached_property
     def used(self) -> set[Memory]:
+        """The memory that a call reads, or that is returned."""
         computing = [(node.args, node.kwargs) for node in self.nodes if not node.is_view]
         return {value.memory for value in values_in([computing, self.outputs])}
 
@@ -71,7 +73,8 @@ class Trace:
         namespace: dict[str, Any] = {}
 
         def constant(value: Any) -> str:
-            namespace[name := f"c{len(namespace)}"] = value
+            name = f"c{len(namespace)}"
+            namespace[name] = value
             return name
 
         def text(value: Any) -> str:
@@ -90,10 +93,11 @@ class Trace:
 
         lines = [f"def traced({', '.join(names.values())}):"]
         names |= {value: constant(value.kept) for value in self.outside}
-        for target, args, kwargs, result, *_ in self.nodes:
-            call = ", ".join([*map(text, args), *(f"{name}={text(value)}" for name, value in kwargs.items())])
-            lines.append(f"    {assigned(result)} = {constant(target)}({call})")
-        exec("\n".join([*lines, f"    return {text(self.outputs)}"]), namespace)
+        for node in self.nodes:
+            arguments = [*map(text, node.args), *(f"{name}={text(value)}" for name, value in node.kwargs.items())]
+            lines.append(f"    {assigned(node.result)} = {constant(node.target)}({', '.join(arguments)})")
+        lines.append(f"    return {text(self.outputs)}")
+        exec("\n".join(lines), namespace)
         function: Callable[..., Sequence[Tensor]] = namespace["traced"]
         return function
 

@@ -225,7 +225,7 @@ def test_a_capture_that_is_short_of_memory_empties_the_cache_and_is_made_again(c
 def test_a_lasting_shortage_is_not_remembered_for_good(cuda, monkeypatch):
     model, inputs = tiny.llama(num_hidden_layers=1).to(cuda.device), torch.tensor([[5, 6]], device=cuda.device)
     short_of_memory(monkeypatch, 3)
-    monkeypatch.setattr("graphswitch.graphs.cuda._PAUSE", 0)
+    monkeypatch.setattr("graphswitch.graphs.cuda._RETRY_SECONDS", 0)
     with gs.mode("replay") as scope, pytest.warns(gs.FallbackWarning, match="no memory for it just now"):
         first = model.generate(inputs, max_new_tokens=1)
     with gs.mode("replay", strict=True) as later:
