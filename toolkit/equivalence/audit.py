@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import graphswitch.ops as ops
 from graphswitch.graphs.identity import aliases
 from graphswitch.graphs.inductor import INDUCTOR
+from graphswitch.graphs.memory import span
 from graphswitch.graphs.recording import Recording
 from graphswitch.models.parts import Decoder
 from graphswitch.ops.runtime.oracle import disagreement, results_of
@@ -20,11 +21,11 @@ from graphswitch.ops.runtime.tolerance import same_values
 from graphswitch.ops.runtime.torch_internals import tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
-from .result import Fault
+from .result import Cause, Fault
 from .retrace import Judge, Retrace
 from .staleness import CallLog
 
-_LARGE = 2**20  # bytes
+_MIN_WEIGHT_BYTES = 2**20  # a tensor this large that an op does not write is taken to be a weight
 
 
 @dataclass
@@ -39,29 +40,29 @@ class Finding:
     device: str = "cpu"
 
 
-class Seen(NamedTuple):
-    """One op call. The checksums are of its results, so that a padded run's first rows can be compared."""
+class AuditedCall(NamedTuple):
+    """One op call. Each checksum comes with its row count, so that a padded run's first rows can be compared."""
 
     op: Op[..., Any]
     layer: int | None
     step: int | None
-    checksums: list[tuple[int, int]]  # rows, and their CRC
+    checksums: list[tuple[int, int]]  # for each result, its rows and their CRC
 
 
 class Audit:
     """While it is in force nothing is replayed: what a recording stands for runs op by op, and is compared with it."""
 
-    def __init__(self, earlier: Sequence[Seen] = ()) -> None:
+    def __init__(self, earlier: Sequence[AuditedCall] = ()) -> None:
         self.finding: Finding | None = None
-        self.seen: list[Seen] = []
-        self.first_changed: Seen | None = None  # the first call whose bits are not those in `earlier`
+        self.seen: list[AuditedCall] = []
+        self.first_changed: AuditedCall | None = None  # the first call whose bits are not those in `earlier`
         self.dtypes: set[torch.dtype] = set()
         self.step = 0
         self._earlier = earlier
         self._layers: dict[int, int | None] | None = None  # by a weight's address
         self._layer: int | None = None
         self._log: CallLog | None = None
-        self._heavy: list[tuple[Values, Any]] | None = None
+        self._heavy: list[tuple[Values, Any]] | None = None  # the compiled part's op calls, with their results
 
     def begin(self, decoder: Decoder) -> None:
         self.step = 0
@@ -70,19 +71,20 @@ class Audit:
 
     def enter(self, model: nn.Module, is_next_step: bool) -> None:
         """A model that runs its own code. A weight's layer is the first number in its name."""
-        self.step, self._layer = self.step + 1 if is_next_step else 0, None
+        self.step = self.step + 1 if is_next_step else 0
+        self._layer = None
         self._layers = {
             weight.data_ptr(): next((int(part) for part in name.split(".") if part.isdigit()), None)
             for name, weight in model.named_parameters()
         }
 
     def op_call(self, op: Op[..., Any], scope: Scope, values: Values, run: Callable[[Scope], Any]) -> Any:
-        self._place(op, values)
+        self._update_layer(op, values)
         self.dtypes.update(tensor.dtype for tensor in tensors_in(values) if tensor.is_floating_point())
         arguments = dict(zip(op.signature.parameters, values, strict=True))
         before = _snapshot(op, values) if self.finding is None else None
         with scope.inner(scope.mode) as inner:
-            inner.audit = None  # the ops that a kernel calls are its own affair
+            inner.audit = None  # the ops that a kernel calls are not judged
             try:
                 output = run(inner)
             except Exception as error:
@@ -91,12 +93,12 @@ class Audit:
                     self.finding = Finding(Fault("kernel", f"it raised {error!r}", op.name, self._layer, self._step))
                 raise
         results = results_of(op, output, arguments)
-        kernel = [*inner.report.kernels.get(op.name, ()), DEFINITION][0]
+        kernel = next(iter(inner.report.kernels.get(op.name, ())), DEFINITION)
         if before is not None and kernel != DEFINITION:
             observed = {name: tensor.cpu() for name, tensor in results.items()}
             if wrong := disagreement(op, before, observed, as_met=True) or _changed_input(op, before, arguments):
-                self._find(op, kernel, self._layer, wrong, before, results)
-        self._note(op, values, output)
+                self._note_finding(op, kernel, self._layer, wrong, before, results)
+        self._note_call(op, values, output)
         return output
 
     def in_place_of(self, recording: Recording | None, function: Callable[[], Any]) -> Any:
@@ -111,7 +113,8 @@ class Audit:
         return result
 
     def compiled_part(self, scope: Scope, compiled: Callable[..., Any], plain: Callable[..., Any], args: Values) -> Any:
-        copies = [args[0], *(arg.clone() if isinstance(arg, Tensor) else arg for arg in args[1:])]
+        weights, *inputs = args
+        copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in inputs]
         heavy: list[tuple[Values, Any]] = []
         self._heavy = heavy
         try:
@@ -123,24 +126,26 @@ class Audit:
         if self.finding is None:
             retrace = Retrace(heavy, self._expect)
             with scope.inner(scope.mode, retrace):
-                retrace.match(plain(*copies), result)
+                retrace.match(plain(weights, *copies), result)
         return result
 
     def _expect(self, op: Op[..., Any], values: Values) -> Judge:
-        self._place(op, values)
-        before, layer = None if op.opaque else _snapshot(op, values), self._layer
+        self._update_layer(op, values)
+        before = None if op.opaque else _snapshot(op, values)
+        layer = self._layer
 
         def judge(output: Tensor) -> None:
             if before is not None and (difference := disagreement(op, before, {"output 0": output.cpu()}, as_met=True)):
-                self._find(op, INDUCTOR, layer, difference, before, {"output 0": output})
+                self._note_finding(op, INDUCTOR, layer, difference, before, {"output 0": output})
 
         return judge
 
     @property
     def _step(self) -> int | None:
+        """None where no model is running, as in a function of the user's own ops."""
         return None if self._layers is None else self.step
 
-    def _place(self, op: Op[..., Any], values: Values) -> None:
+    def _update_layer(self, op: Op[..., Any], values: Values) -> None:
         """Work out which layer is running from the weights that the op was given."""
         if op in (ops.pack_tokens, ops.rope_angles):
             self._layer = None
@@ -148,7 +153,7 @@ class Audit:
             for tensor in tensors_in(values):
                 self._layer = self._layers.get(tensor.data_ptr(), self._layer)
 
-    def _find(
+    def _note_finding(
         self,
         op: Op[..., Any],
         kernel: str,
@@ -157,18 +162,26 @@ class Audit:
         before: Arguments,
         observed: dict[str, Tensor],
     ) -> None:
-        if self.finding is None:
-            call = "" if self._layers else f", in call {sum(seen.op is op for seen in self.seen) + 1} of this op"
-            fault = Fault(
-                "compiler" if kernel == INDUCTOR else "kernel", f"{kernel}{call}: {detail}", op.name, layer, self._step
-            )
-            device = str(next((tensor.device for tensor in observed.values()), "cpu"))
-            copies = {name: tensor.to("cpu", copy=True) for name, tensor in observed.items()}
-            self.finding = Finding(fault, op, tree_map_only(Tensor, _copy, before), copies, kernel, device)
+        if self.finding is not None:
+            return
+        where = kernel
+        if not self._layers:
+            where += f", in call {sum(call.op is op for call in self.seen) + 1} of this op"
+        cause: Cause = "compiler" if kernel == INDUCTOR else "kernel"
+        self.finding = Finding(
+            Fault(cause, f"{where}: {detail}", op.name, layer, self._step),
+            op=op,
+            arguments=tree_map_only(Tensor, _copy, before),
+            observed={name: tensor.to("cpu", copy=True) for name, tensor in observed.items()},
+            kernel=kernel,
+            device=str(next((tensor.device for tensor in observed.values()), "cpu")),
+        )
 
-    def _note(self, op: Op[..., Any], values: Values, output: Any) -> None:
+    def _note_call(self, op: Op[..., Any], values: Values, output: Any) -> None:
         outputs = [tensor.reshape(1) if tensor.ndim == 0 else tensor for tensor in tensors_in(output)]
-        self.seen.append(Seen(op, self._layer, self._step, [(len(tensor), _checksum(tensor)) for tensor in outputs]))
+        self.seen.append(
+            AuditedCall(op, self._layer, self._step, [(len(tensor), _checksum(tensor)) for tensor in outputs])
+        )
         if self.first_changed is None and len(self.seen) <= len(self._earlier):
             pairs = zip(outputs, self._earlier[len(self.seen) - 1].checksums, strict=False)
             if any(_checksum(tensor[:rows]) != checksum for tensor, (rows, checksum) in pairs):
@@ -182,26 +195,28 @@ class Audit:
 
 
 def _snapshot(op: Op[..., Any], values: Values) -> Arguments:
-    """On the CPU. What is large and not declared to be written is taken to be a weight, and is not copied."""
-    return {
-        name: _copy(value)
-        if isinstance(value, Tensor) and (name in op.mutates or value.nbytes < _LARGE)
-        else tree_map_only(Tensor, _copy if name in op.mutates else lambda tensor: tensor.detach().cpu(), value)
-        for name, value in zip(op.signature.parameters, values, strict=True)
-    }
+    """The arguments on the CPU. What the op may change is copied, and weights are not."""
+    snapshot = {}
+    for name, value in zip(op.signature.parameters, values, strict=True):
+        is_small = isinstance(value, Tensor) and value.nbytes < _MIN_WEIGHT_BYTES
+        if name in op.mutates or is_small:
+            snapshot[name] = tree_map_only(Tensor, _copy, value)
+        else:
+            snapshot[name] = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+    return snapshot
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, which may be what a kernel gets wrong."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).to("cpu", copy=True)
+    """On the CPU, and with the same strides, which may be what a kernel gets wrong."""
+    elements = span(tensor.shape, tensor.stride()) if tensor.numel() else 0
+    memory = tensor.detach().as_strided((elements,), (1,)).to("cpu", copy=True)
     return memory.as_strided(tensor.shape, tensor.stride())
 
 
 def _changed_input(op: Op[..., Any], before: Arguments, after: Arguments) -> str | None:
     written = op.mutated(list(after.values()))
     for name, value in after.items():
-        is_copied = isinstance(value, Tensor) and not aliases(value, written) and value.nbytes < _LARGE
+        is_copied = isinstance(value, Tensor) and not aliases(value, written) and value.nbytes < _MIN_WEIGHT_BYTES
         if is_copied and not same_values(before[name], value.cpu()):
             return f"it changed its input {name}"
     return None

@@ -1,7 +1,7 @@
 """What stock transformers makes of the same tokens: in float32, and in the model's own dtype."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ def run_stock(
     tokens: list[int],
     steps: int,
     dtype: torch.dtype | None,
+    *,
     is_scaled: bool,
     recomputes_past: int | None = None,
     prompt: Prompt | None = None,
@@ -46,7 +47,8 @@ def run_stock(
 
     That is one forward pass, except under a RoPE that changes with the length, where it matters how the tokens came.
     """
-    ids, cache = torch.tensor([tokens[:-1]], device=model.device), _whole_cache(model)
+    ids = torch.tensor([tokens[:-1]], device=model.device)
+    cache = _whole_cache(model)
 
     def logits_of(chunk: Tensor, kept: int, **options: Any) -> Tensor:
         options |= {cache_argument(model): cache, "use_cache": True, "logits_to_keep": kept, "return_dict": True}
@@ -57,14 +59,16 @@ def run_stock(
         if prompt is not None:
             logits, columns = _after_images(prompt, tokens[len(tokens) - steps : -1], logits_of)
         elif is_scaled:
-            model(ids[:, :1], use_cache=False)  # after which it has forgotten any longer call
+            model(ids[:, :1], use_cache=False)  # resets the RoPE, which remembers the longest call
             logits = []
             for end in range(len(tokens) - steps, len(tokens)):
-                cache = _whole_cache(model) if end - 1 == recomputes_past else cache
+                if end - 1 == recomputes_past:
+                    cache = _whole_cache(model)
                 logits.append(logits_of(ids[:, int(cache.get_seq_length()) : end], 1)[0])
         else:
-            logits = [logits_of(ids, steps, position_ids=torch.arange(ids.shape[1], device=ids.device)[None])[0]]
-    held = [[x.keys, x.values] if getattr(x, "keys", None) is not None else [] for x in cache.layers]
+            positions = torch.arange(ids.shape[1], device=ids.device)[None]
+            logits = [logits_of(ids, steps, position_ids=positions)[0]]
+    held = [[] if getattr(layer, "keys", None) is None else [layer.keys, layer.values] for layer in cache.layers]
     # Older transformers' cache lacks the layers that share another's keys.
     held += [[]] * (model.config.get_text_config().num_hidden_layers - len(held))
     if prompt is not None:
@@ -86,7 +90,7 @@ def _after_images(prompt: Prompt, output: list[int], logits_of: Callable[..., Te
 
 
 def _whole_cache(model: Any) -> Any:
-    """Its sliding layers keep everything."""
+    """A cache whose sliding-window layers keep every token."""
     cache: Any = DynamicCache(config=model.config)
     cache.layers = [DynamicLayer() if getattr(layer, "is_sliding", False) else layer for layer in cache.layers]
     return cache
@@ -94,17 +98,22 @@ def _whole_cache(model: Any) -> Any:
 
 def by_layer(layers: Sequence[Sequence[Tensor]]) -> Tensor:
     """From each layer's keys and values [1, heads, tokens, dims], if it has any. The narrower are padded with zeros."""
-    rows = [
-        torch.cat([part[0].transpose(0, 1).flatten(1) for part in parts], dim=1).cpu() if parts else None
-        for parts in layers
-    ]
-    widest = max((row for row in rows if row is not None), key=Tensor.numel, default=torch.zeros(0, 1))
-    return torch.stack(
-        [
-            torch.zeros_like(widest) if row is None else functional.pad(row, (0, widest.shape[1] - row.shape[1]))
-            for row in rows
-        ]
-    )
+    rows = {  # each [tokens, keys and values]
+        layer: torch.cat([part[0].transpose(0, 1).flatten(1) for part in parts], dim=1).cpu()
+        for layer, parts in enumerate(layers)
+        if parts
+    }
+    widest = max(rows.values(), key=Tensor.numel, default=torch.zeros(0, 1))
+    padded = [torch.zeros_like(widest)] * len(layers)
+    for layer, row in rows.items():
+        padded[layer] = functional.pad(row, (0, widest.shape[1] - row.shape[1]))
+    return torch.stack(padded)
+
+
+def forked_rng() -> AbstractContextManager[None]:
+    """Restores the random state when the block ends, on the GPUs too if CUDA is in use."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return torch.random.fork_rng(gpus)
 
 
 class Widened(TorchFunctionMode):
@@ -114,17 +123,17 @@ class Widened(TorchFunctionMode):
         self._dtype = dtype
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") == "__get__":
+        if getattr(func, "__name__", "") == "__get__":  # an attribute: code that reads a dtype is told the wider one
             result = func(*args)
             is_float = isinstance(result, torch.dtype) and result.is_floating_point
             is_chosen = result is torch.float32 and not isinstance(args[0], nn.Parameter)  # by the model's own code
             return self._dtype if is_float and not is_chosen else result
         args, kwargs = tree_map_only(nn.Parameter, lambda weight: weight.to(self._dtype), (args, kwargs or {}))
-        if func is grouped_mm and self._dtype == torch.float64:  # which it does not take
-            return _by_expert(*args, **kwargs)
+        if func is grouped_mm and self._dtype == torch.float64:  # it takes no float64
+            return _grouped_mm_by_expert(*args, **kwargs)
         return func(*args, **kwargs)
 
 
-def _by_expert(x: Tensor, matrices: Tensor, offs: Tensor, **_: Any) -> Tensor:
+def _grouped_mm_by_expert(x: Tensor, matrices: Tensor, offs: Tensor, **_: Any) -> Tensor:
     groups = x.tensor_split(offs[:-1].tolist())
     return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])

@@ -19,7 +19,8 @@ from graphswitch.switch.decoder.paged_cache import make_unpaged
 from graphswitch.switch.scopes import Options, opened
 from graphswitch.switch.traced.state import State
 
-from .baseline import Widened
+from .baseline import Widened, forked_rng
+from .measures import nan_as_inf, rms
 
 
 class Errors(NamedTuple):
@@ -43,43 +44,50 @@ def judged(model: nn.Module, arguments: tuple[Any, Any], run: Callable[[], Any])
     result = run()
     if exact is None or stock is None or (ours := _main_result(result)) is None:
         return result, None
-    is_ordinary = stock.abs() < torch.finfo(stock.dtype).max / 2
+    is_ordinary = stock.abs() < torch.finfo(stock.dtype).max / 2  # not a logit that the model has masked
     wanted = exact[is_ordinary].double()
+    if not len(wanted):
+        return result, None
 
     def errors(tensor: Tensor) -> Errors:
         if tensor.shape != exact.shape:
             return Errors(math.inf, math.inf)
-        wrong = (tensor[is_ordinary] - wanted).nan_to_num(math.inf, math.inf, math.inf)
-        return Errors(float(wrong.abs().max()), float(wrong.square().mean().sqrt()))
+        wrong = nan_as_inf(tensor[is_ordinary] - wanted)
+        return Errors(float(wrong.abs().max()), float(rms(wrong)))
 
-    floor = model_error([]) * float(wanted.square().mean().sqrt())
-    return result, JudgedCall(errors(ours), errors(stock), floor) if len(wanted) else None
+    floor = model_error([]) * float(rms(wanted))
+    return result, JudgedCall(errors(ours), errors(stock), floor)
 
 
 def worst(errors: Sequence[Errors]) -> Errors:
-    return Errors(*map(max, zip(*errors, strict=True)))
+    return Errors(max(each.largest for each in errors), max(each.rms for each in errors))
 
 
 def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Tensor | None:
     """On a shallow copy of the model and a copy of its cache, with the random numbers that the call itself will get."""
-    model_copy, (args, kwargs) = shallow_copy(model), tree_map_only(Cache, copy.deepcopy, arguments)
+    model_copy = shallow_copy(model)
+    args, kwargs = tree_map_only(Cache, copy.deepcopy, arguments)
     args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, (args, kwargs))
     if widened:
-        for module in model_copy.modules():
-            own_buffers(module).update({name: _wide(x) for name, x in own_buffers(module).items() if x is not None})
-    for cache in (leaf for leaf in tree_leaves((args, kwargs)) if widened and isinstance(leaf, Cache)):
-        make_unpaged(cache)
-        with suppress(NotStatic):
-            for holder, name, _ in State(cache).places:
-                holder[name] = _wide(holder[name])
-    gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+        for buffers in map(own_buffers, model_copy.modules()):
+            buffers.update({name: _wide(buffer) for name, buffer in buffers.items() if buffer is not None})
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Cache):
+                _widen_cache(leaf)
     with (
         holding_ctrl_c(),
         opened(Options("stock"), None),
-        torch.random.fork_rng(gpus),
+        forked_rng(),
         Widened(torch.float32) if widened else nullcontext(),
     ):
         return _main_result(model_copy(*args, **kwargs))
+
+
+def _widen_cache(cache: Cache) -> None:
+    make_unpaged(cache)
+    with suppress(NotStatic):
+        for holder, name, _ in State(cache).places:
+            holder[name] = _wide(holder[name])
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -87,6 +95,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _main_result(result: Any) -> Tensor | None:
+    """The logits, or else the first floating tensor. A scalar, such as a loss, comes last."""
     leaves = [getattr(result, "logits", None), *tree_leaves(result)]
     floating = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     return next((leaf for leaf in floating if leaf.ndim), floating[0] if floating else None)

@@ -22,7 +22,8 @@ class Retrace:
     reaches_inner_scopes = False
 
     def __init__(self, heavy: Sequence[tuple[Values, Any]], expect: Callable[[Op[..., Any], Values], Judge]) -> None:
-        self._heavy, self._expect = iter(heavy), expect
+        self._heavy = iter(heavy)
+        self._expect = expect
         self._unjudged: dict[int, tuple[Tensor, Judge]] = {}  # by the identity of the uncompiled result
 
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
@@ -36,6 +37,8 @@ class Retrace:
         return output
 
     def match(self, uncompiled: Any, compiled: Any) -> None:
-        for ours, theirs in zip(tensors_in(uncompiled), tensors_in(compiled), strict=True):
-            if id(ours) in self._unjudged:
-                self._unjudged.pop(id(ours))[1](theirs)
+        """Judge each compiled tensor whose uncompiled counterpart is the result of a generated op."""
+        for plain, generated in zip(tensors_in(uncompiled), tensors_in(compiled), strict=True):
+            if id(plain) in self._unjudged:
+                _, judge = self._unjudged.pop(id(plain))
+                judge(generated)

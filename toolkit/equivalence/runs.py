@@ -22,7 +22,7 @@ from graphswitch.switch.decoder.call import Call
 from graphswitch.switch.traced.step import continued_cache
 
 from .audit import Audit
-from .baseline import Numbers, Prompt, by_layer
+from .baseline import Numbers, Prompt, by_layer, forked_rng
 from .own_code import JudgedCall, judged
 
 
@@ -39,16 +39,16 @@ class Row:
     """One row of one `generate` call."""
 
     model: nn.Module
-    hidden: int
-    stretches_from: int | None
-    recomputes_past: int | None
+    hidden: int  # the model's hidden size
+    stretches_from: int | None  # the length past which the model's RoPE changes
+    recomputes_past: int | None  # the length at which a growing sequence is computed again
     request: Request
     is_plain: bool  # its token is simply the highest logit
     prompt: Prompt | None = None  # if it has images
     picks: list[int] = field(default_factory=list)  # up to the step at which it finished
     logits: list[Tensor] = field(default_factory=list)
     scores: list[Tensor] = field(default_factory=list)
-    cached: Tensor | None = None
+    cached: Tensor | None = None  # its keys and values, as in `Numbers`
 
     def numbers(self) -> Numbers:
         assert self.cached is not None
@@ -68,7 +68,9 @@ class Run:
     """
 
     def __init__(self, function: Callable[[], Any], mode: str, leader: "Run | None", audit: Audit | None) -> None:
-        self.mode, self.audit, self._leader = mode, audit, leader
+        self.mode = mode
+        self.audit = audit
+        self._leader = leader
         self._cores: WeakSet[EngineCore] = WeakSet()
         self.rows: list[Row] = []
         self.captured: list[CapturedCall] = []
@@ -76,10 +78,11 @@ class Run:
         self.returned: list[Any] = []
         self.error: Exception | None = None
         with scopes.opened(scopes.Options(mode, invariant=is_invariant()), None) as scope:
-            scope.observer, scope.audit, self.report = self, audit, scope.report
-            gpus = range(torch.cuda.device_count() * torch.cuda.is_initialized())
+            scope.observer = self
+            scope.audit = audit
+            self.report = scope.report
             try:
-                with torch.random.fork_rng(gpus), warnings.catch_warnings():
+                with forked_rng(), warnings.catch_warnings():
                     warnings.simplefilter("ignore", FallbackWarning)  # the result lists them
                     self.returned = _copies(tree_leaves(function()))
             except Exception as error:
@@ -109,7 +112,8 @@ class Run:
         if self.audit is not None:
             self.audit.enter(model, is_next_step=continued_cache(kwargs) is not None)
         result, judgement = judged(model, (args, kwargs), run)
-        self.judged += [judgement] if judgement else []
+        if judgement is not None:
+            self.judged.append(judgement)
         self.returned_from("model", (args, kwargs), result)
         return result
 

@@ -1,6 +1,5 @@
 """Compares two folders of `logits_<step>.pth` files, from any two programs."""
 
-import math
 import os
 import re
 from pathlib import Path
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from graphswitch.ops.runtime.tolerance import model_error, same_values
 
-from .error_bound import centred, rms
+from .measures import centred, nan_as_inf, rms
 from .result import Fault, Flip, ModeResult
 from .verification import Verification
 
@@ -25,40 +24,43 @@ def compare_logits(
     Args:
         dtype: the one that the model ran in, if it is coarser than the files'.
     """
-    theirs, ours = _files(Path(expected)), _files(Path(actual))
-    result = ModeResult("identical bits", 0.0, 0.0)
-    most_allowed, followed = 0.0, None
-    for step in sorted(ours.keys() | theirs.keys()):
-        if followed is not None and not followed.any():
+    expected_files, actual_files = _files(Path(expected)), _files(Path(actual))
+    result = ModeResult("identical bits", max_error=0.0, rms_error=0.0)
+    max_allowed = 0.0
+    is_followed: list[bool] | None = None  # for each row
+    for step in sorted(actual_files.keys() | expected_files.keys()):
+        if is_followed is not None and not any(is_followed):
             break
-        if step not in ours or step not in theirs:
+        if step not in actual_files or step not in expected_files:
             if not result.flips:
-                _diverge(result, step, f"{expected if step in ours else actual} has no file for this step")
+                _diverge(result, step, f"{expected if step in actual_files else actual} has no file for this step")
             break
-        a, b = _load(ours[step]), _load(theirs[step])
-        followed = torch.ones(len(b), dtype=torch.bool) if followed is None else followed
-        if a.shape != b.shape or len(b) != len(followed):
-            if not result.flips and a.shape != b.shape:
-                _diverge(result, step, f"the shapes are {list(b.shape)} and {list(a.shape)}")
-                break
+        got, wanted = _load(actual_files[step]), _load(expected_files[step])
+        if got.shape != wanted.shape:
+            if not result.flips:
+                _diverge(result, step, f"the shapes are {list(wanted.shape)} and {list(got.shape)}")
+            break
+        if is_followed is None or len(is_followed) != len(wanted):
             if result.flips:  # rows have left the batch, and there is no telling which
                 break
-            followed = torch.ones(len(b), dtype=torch.bool)
-        share = model_error({a.dtype, b.dtype, dtype or a.dtype})
-        for row in followed.nonzero()[:, 0].tolist():
-            allowed = share * float(rms(b[row].nan_to_num(0, 0, 0)))
-            most_allowed = max(most_allowed, allowed)
-            followed[row] = _compare_row(result, row, step, a[row].double(), b[row].double(), allowed)
-    return Verification({"expected": ModeResult("baseline"), "actual": result}, most_allowed)
+            is_followed = [True] * len(wanted)
+        relative_error = model_error({got.dtype, wanted.dtype, dtype or got.dtype})
+        for row in range(len(wanted)):
+            if is_followed[row]:
+                allowed = relative_error * float(rms(wanted[row].nan_to_num(nan=0, posinf=0, neginf=0)))
+                max_allowed = max(max_allowed, allowed)
+                is_followed[row] = _compare_row(result, row, step, got[row].double(), wanted[row].double(), allowed)
+    return Verification({"expected": ModeResult("baseline"), "actual": result}, max_allowed)
 
 
 def _compare_row(result: ModeResult, row: int, step: int, actual: Tensor, expected: Tensor, allowed: float) -> bool:
     """Returns whether the row can be followed further."""
     if same_values(actual, expected):
         return True
-    wrong = (actual - expected).where(actual != expected, 0).nan_to_num(math.inf, math.inf, math.inf)
+    wrong = nan_as_inf((actual - expected).where(actual != expected, 0))  # equal infinities are no error
+    error = float(rms(centred(wrong)))
     result.max_error = max(result.max_error or 0, float(wrong.abs().max()))
-    result.rms_error = max(result.rms_error or 0, error := float(rms(centred(wrong))))
+    result.rms_error = max(result.rms_error or 0, error)
     if error > allowed:
         _diverge(result, step, f"row {row} has an RMS error of {error:.3g}, where rounding accounts for {allowed:.3g}")
     elif result.fault is None:
@@ -66,14 +68,16 @@ def _compare_row(result: ModeResult, row: int, step: int, actual: Tensor, expect
     best, picked = int(expected.argmax()), int(actual.argmax())
     if best != picked:
         margin = float(expected[best] - expected[picked])
-        result.flips.append(Flip(row, step, best, picked, margin, margin <= 2 * allowed))
-        if not result.flips[-1].near_tie:
+        near_tie = margin <= 2 * allowed
+        result.flips.append(Flip(row, step, best, picked, margin, near_tie))
+        if not near_tie:
             _diverge(result, step, f"row {row} picks token {picked}, which trails {best} by {margin:.3g}")
     return best == picked
 
 
 def _diverge(result: ModeResult, step: int, detail: str) -> None:
-    result.verdict, result.fault = "diverged", result.fault or Fault("unknown", detail, step=step)
+    result.verdict = "diverged"
+    result.fault = result.fault or Fault("unknown", detail, step=step)
 
 
 def _files(folder: Path) -> dict[int, Path]:
@@ -82,8 +86,12 @@ def _files(folder: Path) -> dict[int, Path]:
     files: dict[int, Path] = {}
     for path in sorted(folder.iterdir()):
         found = re.fullmatch(r"logits_([0-9]+)\.pth?", path.name, re.IGNORECASE)
-        if found and files.setdefault(int(found[1]), path) != path:
-            raise ValueError(f"{files[int(found[1])]} and {path} are both step {int(found[1])}; remove one")
+        if found is None:
+            continue
+        step = int(found[1])
+        if step in files:
+            raise ValueError(f"{files[step]} and {path} are both step {step}; remove one")
+        files[step] = path
     if not files:
         raise ValueError(f"{folder} has no files named like logits_0.pth")
     return files

@@ -13,13 +13,13 @@ from graphswitch.ops.runtime.trees import tensors_in
 class _Call(NamedTuple):
     op: Op[..., Any]
     layer: int | None
-    described: list[Any]
+    described: list[Any]  # each argument, as in a recording's log
     storages: list[list[weakref.ref[UntypedStorage]]]  # of each argument
     numbers: list[Any]  # the arguments that hold no tensor
 
 
 class CallLog:
-    """It keeps no tensor alive, so a tensor that has died by the end is known to have been a temporary."""
+    """A function's op calls. It keeps no tensor alive, so one that has died by the end must have been a temporary."""
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []
@@ -41,9 +41,8 @@ class CallLog:
                 return call.op, call.layer, "the recording does not make this call"
             for place, name in enumerate(call.op.signature.parameters):
                 held = [ref() for ref in call.storages[place]]
-                if recorded[place] != call.described[place] and all(
-                    s is not None and s not in self._made for s in held
-                ):
+                is_temporary = any(storage is None or storage in self._made for storage in held)
+                if recorded[place] != call.described[place] and not is_temporary:
                     what = f"tensor as {name}" if held else f"{name} than {call.numbers[place]!r}"
                     return call.op, call.layer, f"the recording holds another {what}"
         return None

@@ -1,4 +1,4 @@
-"""A verification as text. Users' words pass through as they are, with control characters escaped."""
+"""A verification as text. The user's own text is shown with its control characters escaped."""
 
 from collections.abc import Iterator
 from io import StringIO
@@ -50,12 +50,11 @@ def _parts(modes: dict[str, ModeResult], allowed_rms_error: float | None) -> Ite
         yield _table(["mode", "row", "step", "expected", "picked", "margin", "near-tie"], rows)
     if "stock" in modes and modes["stock"].heat:
         yield _heat_map(modes)
-        scale = ", ".join(f"{shade} up to {most:g}" for most, shade in _SHADES)
+        scale = ", ".join(f"{shade} up to {limit:g}" for limit, shade in _SHADES)
         yield f"Error by layer, with steps across, in multiples of stock's worst in that layer: {scale}, @ more."
     if texts := {name: mode.texts for name, mode in modes.items() if mode.texts}:
-        rows = [
-            [str(row), *map(_printable, each)] for row, each in enumerate(zip_longest(*texts.values(), fillvalue=""))
-        ]
+        by_row = zip_longest(*texts.values(), fillvalue="")
+        rows = [[str(row), *map(_printable, each)] for row, each in enumerate(by_row)]
         yield _table(["row", *texts], rows, lines=True)
     for name, mode in modes.items():
         for reason in mode.fallbacks:
@@ -67,8 +66,11 @@ def _parts(modes: dict[str, ModeResult], allowed_rms_error: float | None) -> Ite
 def _fault(name: str, fault: Fault) -> str:
     places = {"op": fault.op, "layer": fault.layer, "step": fault.step}
     where = ", ".join(f"{label} {value}" for label, value in places.items() if value is not None)
-    said = _printable(f"{name} diverged through {_CAUSES[fault.cause]}{where and f' ({where})'}: {fault.detail}")
-    return said + (f"\nThe script that reproduces it is {_printable(fault.script)}" if fault.script else "")
+    cause = f"{_CAUSES[fault.cause]} ({where})" if where else _CAUSES[fault.cause]
+    text = _printable(f"{name} diverged through {cause}: {fault.detail}")
+    if fault.script:
+        text += f"\nThe script that reproduces it is {_printable(fault.script)}"
+    return text
 
 
 def _heat_map(modes: dict[str, ModeResult]) -> Table:
@@ -82,9 +84,9 @@ def _heat_map(modes: dict[str, ModeResult]) -> Table:
 
 
 def _shaded(errors: list[float], unit: float) -> str:
-    each = ceil_div(len(errors), _COLUMNS)
-    worst = (max(errors[start : start + each]) / unit for start in range(0, len(errors), each))
-    return "".join(next((shade for most, shade in _SHADES if ratio <= most), "@") for ratio in worst)
+    steps_per_column = ceil_div(len(errors), _COLUMNS)
+    worst = (max(errors[start : start + steps_per_column]) for start in range(0, len(errors), steps_per_column))
+    return "".join(next((shade for limit, shade in _SHADES if error / unit <= limit), "@") for error in worst)
 
 
 def _table(header: list[str], rows: list[list[str]], lines: bool = False) -> Table:

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphswitch.ops.runtime.registry import Arguments, Op
 from graphswitch.ops.runtime.torch_internals import tree_map_only
 
-from .layouts import LAYOUTS, arrange
+from .layouts import WRITABLE_LAYOUTS, arrange
 
 T = TypeVar("T")
 
@@ -25,9 +25,8 @@ def arguments(op: Op[..., Any], dtypes: Sequence[torch.dtype] = _DTYPES) -> st.S
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Arguments:
-        case = dict(
-            zip(op.signature.parameters, op.positional((), describe(HypothesisDraw(draw, dtypes))), strict=True)
-        )
+        described = describe(HypothesisDraw(draw, dtypes))
+        case = dict(zip(op.signature.parameters, op.positional((), described), strict=True))  # with the defaults
         for name in op.mutates:  # a broadcast tensor cannot be written
             case[name] = tree_map_only(Tensor, lambda t: t.contiguous() if 0 in t.stride() else t, case[name])
         return case
@@ -63,8 +62,8 @@ class HypothesisDraw:
         return torch.randperm(size, generator=self._generator)
 
     def place(self, values: Tensor, *, dense: bool = False) -> Tensor:
-        return arrange(values, "contiguous" if dense else self.choice(LAYOUTS[:-1]))
+        return arrange(values, "contiguous" if dense else self.choice(WRITABLE_LAYOUTS))
 
     def _arranged(self, values: Tensor) -> Tensor:
         # A broadcast tensor hides a wrong row index, so it is kept rare; the two usual layouts are common.
-        return arrange(values, self.choice(("contiguous", "transposed", *LAYOUTS[:-1]) * 2 + LAYOUTS[-1:]))
+        return arrange(values, self.choice(("contiguous", "transposed", *WRITABLE_LAYOUTS) * 2 + ("broadcast",)))

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.graphs.memory import span
 from graphswitch.ops.runtime.torch_internals import TorchDispatchMode
 
 GUARD = 256
 """Bytes on each side of a tensor. A stray read of them gives NaN in every floating type, and -1 as an integer."""
 _FILL = 0xFF
-LAYOUTS = ("contiguous", "sliced", "transposed", "strided", "broadcast")
+WRITABLE_LAYOUTS = ("contiguous", "sliced", "transposed", "strided")
+LAYOUTS = (*WRITABLE_LAYOUTS, "broadcast")
 
 
 class Guarded:
@@ -20,23 +22,24 @@ class Guarded:
     def __init__(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any, shift: int = 0
     ) -> None:
-        elements = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+        elements = span(shape, strides)
         self._layout = tuple(shape), tuple(strides), dtype, shift
-        self._memory = torch.full(
-            (2 * GUARD + shift + elements * dtype.itemsize,), _FILL, dtype=torch.uint8, device=device
-        )
-        if self._memory.is_cpu:  # where it may start in the middle of an element
+        nbytes = 2 * GUARD + shift + elements * dtype.itemsize
+        self._memory = torch.full((nbytes,), _FILL, dtype=torch.uint8, device=device)
+        if self._memory.is_cpu:  # only there may the tensor be off its dtype's alignment
             flat = torch.frombuffer(self._memory.numpy(), dtype=dtype, count=elements, offset=GUARD + shift)
         else:
             flat = self._memory[GUARD + shift : -GUARD].view(dtype)
         self.tensor = flat.as_strided(tuple(shape), tuple(strides))
 
     def guards_intact(self) -> bool:
+        """In a copy of the memory, the tensor's own bytes are filled in again. All of it must then be the fill."""
         shape, strides, dtype, shift = self._layout
-        size, outside = dtype.itemsize, self._memory.clone()
-        own = [min(count, 1) if stride == 0 else count for count, stride in zip(shape, strides, strict=True)]
-        outside.as_strided((*own, size), (*(stride * size for stride in strides), 1), GUARD + shift).fill_(_FILL)
-        return bool((outside == _FILL).all())
+        unbroadcast = [min(size, 1) if stride == 0 else size for size, stride in zip(shape, strides, strict=True)]
+        byte_strides = [stride * dtype.itemsize for stride in strides]
+        memory = self._memory.clone()
+        memory.as_strided((*unbroadcast, dtype.itemsize), (*byte_strides, 1), GUARD + shift).fill_(_FILL)
+        return bool((memory == _FILL).all())
 
 
 def aligned_copy(tensor: Tensor) -> Tensor:
@@ -57,8 +60,8 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 def guarded_copy(values: Tensor, shift: int, device: str) -> Guarded:
     """The same values and strides, starting `shift` bytes past an aligned address."""
     guarded = Guarded(values.shape, values.stride(), values.dtype, device, shift)
-    once = tuple(slice(1) if stride == 0 else slice(None) for stride in values.stride())
-    _bytes(guarded.tensor[once]).copy_(_bytes(values[once]))
+    unbroadcast = tuple(slice(1) if stride == 0 else slice(None) for stride in values.stride())
+    _bytes(guarded.tensor[unbroadcast]).copy_(_bytes(values[unbroadcast]))
     return guarded
 
 
@@ -72,7 +75,8 @@ def arrange(values: Tensor, layout: str) -> Tensor:
         return values.transpose(0, -1).clone(memory_format=torch.contiguous_format).transpose(0, -1)
     *outer, width = values.shape
     wider = values.new_empty(*outer, 2 * width + 3)
-    return (wider[..., 1 : width + 1] if layout == "sliced" else wider[..., : 2 * width : 2]).copy_(values)
+    view = wider[..., 1 : width + 1] if layout == "sliced" else wider[..., : 2 * width : 2]
+    return view.copy_(values)
 
 
 class GuardedAllocations(TorchDispatchMode):

@@ -29,10 +29,8 @@ def check_replayed(op: Op[..., Any], kernel: Kernel, arguments: Arguments) -> st
     for call in range(_CALLS):
         case = _rolled(arguments, call)
         try:
-            replayed, direct = (
-                _run(op, captured, case, "replay", kernel.device),
-                _run(op, alone, case, "eager", kernel.device),
-            )
+            replayed = _run(op, captured, case, "replay", kernel.device)
+            direct = _run(op, alone, case, "eager", kernel.device)
         except FallbackError as error:
             return None if "no kernel accepts" in str(error) else str(error)
         if difference := disagreement(op, case, replayed):
@@ -57,7 +55,9 @@ def check_as_operator(op: Op[..., Any], kernel: Kernel, arguments: Arguments, tr
     values = tree_map_only(Tensor, lambda t: _finite(t).to(kernel.device), list(arguments.values()))
     if kernel.run(*tree_map_only(Tensor, Tensor.clone, values)) is NotImplemented:
         return None
-    tests = ["test_schema", *(["test_faketensor", "test_aot_dispatch_dynamic"] if traced else [])]
+    tests = ["test_schema"]
+    if traced:
+        tests += ["test_faketensor", "test_aot_dispatch_dynamic"]
     with mode("eager"), scoped_library("graphswitch_check", "FRAGMENT") as library:
         if op.opaque is not None and kernel is op.kernels[0]:
             with _Spy() as spy:
@@ -70,20 +70,20 @@ def check_as_operator(op: Op[..., Any], kernel: Kernel, arguments: Arguments, tr
 
 
 def _as_operator(library: torch.library.Library, op: Op[..., Any], kernel: Kernel, values: list[Any]) -> Any:
-    """Of the tensors alone, with the kernel as its body and the definition for tracing."""
+    """A torch operator that takes the op's tensors alone. It runs the kernel, and traces as the definition."""
 
     def over_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*tensors: Tensor) -> Any:
             given = iter(tensors)
-            outputs = tuple(
-                map(Tensor.contiguous, tensors_in(function(*tree_map_only(Tensor, lambda _: next(given), values))))
-            )
+            result = function(*tree_map_only(Tensor, lambda _: next(given), values))
+            outputs = tuple(tensor.contiguous() for tensor in tensors_in(result))
             return outputs[0] if len(outputs) == 1 else outputs or None
 
         return call
 
-    mutated, tensors, name = op.mutated(values), list(tensors_in(values)), f"op{next(_numbers)}"
-    kinds = [f"Tensor(a{i}!)" if any(t is other for other in mutated) else "Tensor" for i, t in enumerate(tensors)]
+    name = f"op{next(_numbers)}"
+    mutated = set(map(id, op.mutated(values)))
+    kinds = [f"Tensor(a{i}!)" if id(tensor) in mutated else "Tensor" for i, tensor in enumerate(tensors_in(values))]
     outputs = tensors_in(op.definition(*tree_map_only(Tensor, Tensor.clone, values)))
     parameters = ", ".join(f"{kind} t{i}" for i, kind in enumerate(kinds))
     library.define(f"{name}({parameters}) -> ({', '.join('Tensor' for _ in outputs)})")
@@ -104,24 +104,24 @@ class _Spy(TorchFunctionMode):
 
 
 def _run(
-    op: Op[..., Any], function: Callable[..., Any], arguments: Arguments, name: str, device: str
+    op: Op[..., Any], function: Callable[..., Any], arguments: Arguments, mode_name: str, device: str
 ) -> dict[str, Tensor]:
     copies = tree_map_only(Tensor, lambda tensor: guarded_copy(tensor, 0, device).tensor, arguments)
-    with mode(name, strict=True):
+    with mode(mode_name, strict=True):
         output = function(*copies.values())
     return {key: tensor.cpu() for key, tensor in results_of(op, output, copies).items()}
 
 
 def _rolled(arguments: Arguments, by: int) -> Arguments:
-    """The first tensor's floats change places. Their range, on which validity may rest, stays."""
-    name = next(
-        (name for name, value in arguments.items() if isinstance(value, Tensor) and value.is_floating_point()), None
-    )
-    return arguments if name is None else arguments | {name: arguments[name].roll(by)}
+    """With the first floating tensor's elements rotated. Their range, on which validity may rest, stays."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            return arguments | {name: value.roll(by)}
+    return arguments
 
 
 def _finite(tensor: Tensor) -> Tensor:
     """opcheck takes NaN to differ from itself."""
-    return (tensor.nan_to_num(0, 1, -1) if tensor.is_floating_point() else tensor).clone(
-        memory_format=torch.contiguous_format
-    )
+    if tensor.is_floating_point():
+        tensor = tensor.nan_to_num(nan=0, posinf=1, neginf=-1)
+    return tensor.clone(memory_format=torch.contiguous_format)

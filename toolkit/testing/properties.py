@@ -52,21 +52,18 @@ def check_op(
     kernels = [k for k in op.kernels if _can_run(k) and kernel in (None, k.name)]
     if not kernels and (kernel is not None or not compiled):
         names = ", ".join(k.name for k in op.kernels) or "none"
-        raise ValueError(
-            f"{op.name} has no kernel{f' named {kernel!r}' if kernel else ''} that can run here; it has {names}"
-        )
-    strategy = arguments_of(op)
+        named = f" named {kernel!r}" if kernel else ""
+        raise ValueError(f"{op.name} has no kernel{named} that can run here; it has {names}")
+    for_all = partial(_for_all, op, arguments_of(op), seed=seed)
     with mode("stock"), torch.no_grad():
         for each in kernels:
             _check_kernel(op, each, examples, seed)
-            label = f"kernel {each.name} of {op.name}"
-            _for_all(
-                op, f"{label}, replayed", partial(check_replayed, op, each), strategy, ceil_div(examples, 10), seed
-            )
-            _for_all(op, f"{label}, opcheck", partial(check_as_operator, op, each, traced=compiled), strategy, 2, seed)
+            label = _label(op, each)
+            for_all(f"{label}, replayed", partial(check_replayed, op, each), examples=ceil_div(examples, 10))
+            for_all(f"{label}, opcheck", partial(check_as_operator, op, each, traced=compiled), examples=2)
         if compiled:
             for device in sorted({each.device for each in kernels} or {"cpu"}):
-                _for_all(op, f"{op.name}, compiled", partial(check_compiled, op, device), strategy, 3, seed)
+                for_all(f"{op.name}, compiled", partial(check_compiled, op, device), examples=3)
 
 
 def _can_run(kernel: Kernel) -> bool:
@@ -89,9 +86,10 @@ def _settings(examples: int, seed: int) -> Callable[[Callable[..., None]], Calla
 
 def _for_all(
     op: Op[..., Any],
+    strategy: st.SearchStrategy[Arguments],
     label: str,
     problem_with: Callable[[Arguments], str | None],
-    strategy: st.SearchStrategy[Arguments],
+    *,
     examples: int,
     seed: int,
 ) -> None:
@@ -109,68 +107,75 @@ def _for_all(
     holds()
 
 
+def _shifts(kernel: Kernel) -> tuple[int, ...]:
+    """The numbers of bytes by which a kernel's tensors may be off alignment."""
+    if kernel.program:  # only the C++ kernels take an element at any address
+        return 0, 1, 8, 19
+    if kernel.native:  # a GPU needs an element on a multiple of its size
+        return 0, 8
+    return (0,)
+
+
 def _check_kernel(op: Op[..., Any], kernel: Kernel, examples: int, seed: int) -> None:
     accepted = []
-    # Only the C++ kernels take an element at any address; a GPU needs it on a multiple of its size.
-    shifts = (0, 1, 8, 19) if kernel.program else (0, 8) if kernel.native else (0,)
 
     @_settings(examples, seed)
     @hypothesis.given(st.data())
     def matches_definition(data: st.DataObject) -> None:
         case = data.draw(arguments_of(op))
-        shift, threads = data.draw(st.tuples(st.sampled_from(shifts), st.sampled_from((2, 3, 5))))
+        shift, threads = data.draw(st.tuples(st.sampled_from(_shifts(kernel)), st.sampled_from((2, 3, 5))))
         hypothesis.note(f"{op.name}({_describe(case)}), {shift} bytes off alignment, {threads} threads")
         accepted.append(_check_case(op, kernel, case, shift, threads))
 
     matches_definition()
-    _require(any(accepted), f"kernel {kernel.name} of {op.name} accepted none of the drawn inputs")
+    _require(any(accepted), f"{_label(op, kernel)} accepted none of the drawn inputs")
 
 
 def _check_case(op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: int, threads: int) -> bool:
     """Returns whether the kernel accepted the arguments."""
-    label = f"kernel {kernel.name} of {op.name}"
+    label = _label(op, kernel)
     op.validate(list(arguments.values()))
-    results = _run_guarded(op, kernel, arguments, shift, 1, label)
+    results = _run_guarded(op, kernel, arguments, shift=shift)
     if results is None:
         return False
     difference = disagreement(op, arguments, results)
     _require(difference is None, f"{label}: {difference}")
-    again = _run_guarded(op, kernel, arguments, 0 if kernel.program else shift, threads, label) or {}
+    again = _run_guarded(op, kernel, arguments, shift=0 if kernel.program else shift, threads=threads) or {}
     for name, actual in results.items():
-        _require(
-            name in again and same_bits(actual, again[name]),
-            f"{label}: {name} changed with threads or alignment",
-        )
+        is_same = name in again and same_bits(actual, again[name])
+        _require(is_same, f"{label}: {name} changed with threads or alignment")
+    # cuBLAS chooses its kernel by the row count.
     is_cublas = linear in (op, *op.fuses) and kernel.native and not kernel.program and not is_invariant()
     if op.invariant_over is not None and not is_cublas:
-        _check_invariance(op, kernel, arguments, results, label)
+        _check_invariance(op, kernel, arguments, results)
     return True
 
 
-def _check_invariance(
-    op: Op[..., Any], kernel: Kernel, arguments: Arguments, whole: dict[str, Tensor], label: str
-) -> None:
-    """The last entry alone, and the second half, give the bits that they had in the batch. Outputs have it first."""
-    places = {
+def _check_invariance(op: Op[..., Any], kernel: Kernel, arguments: Arguments, whole: dict[str, Tensor]) -> None:
+    """The batch's last entry alone, and its second half, must give the bits that they had in the whole batch."""
+    batch_dims = {
         name: declared.dims.index(op.invariant_over)
         for name, declared in op.types.items()
         if op.invariant_over in declared.dims and arguments[name] is not None
     }
-    size = next((arguments[name].shape[dim] for name, dim in places.items()), 0)
-    if size > 1:
-        for start in {size - 1, size // 2}:
-            part = arguments | {name: arguments[name].narrow(dim, start, size - start) for name, dim in places.items()}
-            for name, alone in (_run_guarded(op, kernel, part, 0, 1, label) or {}).items():
-                argument = name.rpartition(" ")[0]
-                if argument == "output" or argument in places:
-                    expected = whole[name].narrow(places.get(argument, 0), start, size - start)
-                    _require(same_bits(alone, expected), f"{label}: {name} changed with the other {op.invariant_over}")
+    size = next((arguments[name].shape[dim] for name, dim in batch_dims.items()), 0)
+    if size < 2:
+        return
+    for start in {size - 1, size // 2}:
+        part = {name: arguments[name].narrow(dim, start, size - start) for name, dim in batch_dims.items()}
+        for name, alone in (_run_guarded(op, kernel, arguments | part) or {}).items():
+            source = name.rpartition(" ")[0]  # "output", or the name of a mutated argument
+            if source == "output" or source in batch_dims:
+                dim = batch_dims.get(source, 0)  # an output has the batch first
+                is_same = same_bits(alone, whole[name].narrow(dim, start, size - start))
+                _require(is_same, f"{_label(op, kernel)}: {name} changed with the other {op.invariant_over}")
 
 
 def _run_guarded(
-    op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: int, threads: int, label: str
+    op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: int = 0, threads: int = 1
 ) -> dict[str, Tensor] | None:
     """Run the kernel on copies between guard bytes. Returns its results, or None if it declined."""
+    label = _label(op, kernel)
     guarded: list[Guarded] = []
 
     def guard(tensor: Tensor) -> Tensor:
@@ -188,6 +193,10 @@ def _run_guarded(
         pairs = zip(tensors_in(arguments[name]), tensors_in(copies[name]), strict=True)
         _require(all(same_bits(*pair) for pair in pairs), f"{label} changed its input {name}")
     return {name: aligned_copy(tensor) for name, tensor in results_of(op, output, copies).items()}
+
+
+def _label(op: Op[..., Any], kernel: Kernel) -> str:
+    return f"kernel {kernel.name} of {op.name}"
 
 
 def _describe(arguments: Arguments) -> str:
