@@ -14,7 +14,6 @@ import graphswitch as gs
 from graphswitch.cli import app
 from graphswitch.models.inspection.registry import DESCRIPTIONS
 from graphswitch.ops.runtime.registry import Op
-from graphswitch.switch import scopes as scopes  # which gives the ops their kernels
 
 _HEADS = re.compile("ForCausalLM|(With)?LMHeadModel")
 _SHARED_BY = 3  # a flag that this many commands have is explained once
@@ -33,8 +32,12 @@ def census() -> list[list[str]]:
     for name, (eager, replay, is_served) in json.loads(Path(__file__).with_name("census.json").read_text()).items():
         groups[f"`{eager}`", f"`{replay}`", "yes" if is_served else "no"].append(_HEADS.sub("", name))
     rows = [[*ways, str(len(group)), ", ".join(group)] for ways, group in groups.items()]
-    order = sorted(rows, key=lambda row: (row[0], row[1] != "`traced`", row[2] != "yes"))
-    return [["in `eager`", "in `replay`", "engine", "count", "architectures"], *order]
+    return [["in `eager`", "in `replay`", "engine", "count", "architectures"], *sorted(rows, key=_fastest_first)]
+
+
+def _fastest_first(row: list[str]) -> tuple[str, bool, bool]:
+    eager, replay, engine, *_ = row
+    return eager, replay != "`traced`", engine != "yes"
 
 
 def names() -> list[list[str]]:
@@ -42,7 +45,12 @@ def names() -> list[list[str]]:
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for name in sorted([*gs.__all__, "testing"]):
         value = getattr(gs, name)
-        entry = "Modules" if inspect.ismodule(value) else _summary(value) if name.islower() else "Classes"
+        if inspect.ismodule(value):
+            entry = "Modules"
+        elif name.islower():
+            entry = _summary(value)
+        else:
+            entry = "Classes"
         groups[entry].append(f"`gs.{name}`")
     return [["name", "what it is"], *([", ".join(group), entry] for entry, group in groups.items())]
 
@@ -53,7 +61,7 @@ def _summary(documented: Any) -> str:
 
 
 def parameters(name: str) -> list[list[str]]:
-    """From the signature and the docstring. One with no entry of its own is explained with the one before it."""
+    """From the signature and the docstring. A parameter with no entry shares the row of the one before it."""
     function = getattr(gs, name)
     signature = inspect.signature(function).parameters
     entries = re.findall(r"^    (\w[\w, ]*): (.*(?:\n {8}.*)*)", inspect.cleandoc(function.__doc__), re.MULTILINE)
@@ -61,7 +69,8 @@ def parameters(name: str) -> list[list[str]]:
     groups: defaultdict[str, list[inspect.Parameter]] = defaultdict(list)
     meaning = ""
     for parameter in signature.values():
-        groups[meaning := meanings.get(parameter.name, meaning)].append(parameter)
+        meaning = meanings.get(parameter.name, meaning)
+        groups[meaning].append(parameter)
     rows = [
         [", ".join(f"`{each.name}`" for each in group), _defaults(group), meaning[0].upper() + meaning[1:]]
         for meaning, group in groups.items()
@@ -74,7 +83,8 @@ def _defaults(group: list[inspect.Parameter]) -> str:
 
 
 def ops() -> list[list[str]]:
-    rows, others = [["op", "what it does", "CUDA", "in `graph`"]], []
+    rows = [["op", "what it does", "CUDA", "in `graph`"]]
+    others = []
     for name, op in sorted(vars(gs.ops).items()):
         if isinstance(op, Op) and name in gs.ops.__all__:
             libraries = {kernel.device: kernel.name.partition("/")[2] for kernel in op.kernels if kernel.native}
@@ -92,10 +102,12 @@ def shared_flags() -> list[list[str]]:
 
 
 def flags(command: str) -> list[list[str]]:
-    (header, *shared), rows = shared_flags(), _flags_by_command()[command]
-    also = ", ".join(row[0] for row in rows if row in shared)
-    last = [[also, "", "[Shared](#commands)"]] if also else []
-    return [header, *(row for row in rows if row not in shared), *last]
+    header, *shared = shared_flags()
+    rows = _flags_by_command()[command]
+    table = [header, *(row for row in rows if row not in shared)]
+    if shared_names := [row[0] for row in rows if row in shared]:
+        table.append([", ".join(shared_names), "", "[Shared](#commands)"])
+    return table
 
 
 def _flags_by_command() -> dict[str, list[list[str]]]:
@@ -108,7 +120,12 @@ def _flags_by_command() -> dict[str, list[list[str]]]:
 
 
 def _flag(option: Any) -> list[str]:
-    default = "off" if option.is_flag else "" if option.default is None else f"`{option.default}`"
+    if option.is_flag:
+        default = "off"
+    elif option.default is None:
+        default = ""
+    else:
+        default = f"`{option.default}`"
     panel = f"{option.rich_help_panel}: " if option.rich_help_panel else ""
     limits = {"Minimum": getattr(option, "min", None), "Maximum": getattr(option, "max", None)}
     allowed = "".join(f" {word} {limit:,}." for word, limit in limits.items() if limit is not None)

@@ -15,7 +15,8 @@ import graphswitch as gs
 
 class Chat:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self.messages: list[dict[str, str]] = []
         self.cache = DynamicCache()
         self.cached_ids: list[int] = []
@@ -24,7 +25,7 @@ class Chat:
     def reply(self, text: str, max_new_tokens: int = 256) -> Iterator[str]:
         self.messages.append({"role": "user", "content": text})
         inputs = self.tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, return_tensors="pt")
-        # The last answer may come back from the template as other tokens, so only the common start is kept.
+        # The last answer may come back from the template as other tokens, so only the common prefix is kept.
         pairs = list(zip(self.cached_ids, inputs["input_ids"][0, :-1].tolist(), strict=False))
         common = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
         if common < len(self.cached_ids):

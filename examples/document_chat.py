@@ -14,7 +14,8 @@ import graphswitch as gs
 
 class DocumentChat:
     def __init__(self, model: Any, tokenizer: Any, document: str) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self.messages = [{"role": "system", "content": f"Answer questions about this document.\n\n{document}"}]
 
     @gs.inference(mode="replay")

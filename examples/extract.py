@@ -33,7 +33,6 @@ def extract(engine: gs.Engine, texts: list[str]) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    with gs.Engine(
-        sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct", mode="replay"
-    ) as engine:
+    name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with gs.Engine(name, mode="replay") as engine:
         print(*extract(engine, TEXTS), sep="\n")

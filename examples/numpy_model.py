@@ -18,15 +18,19 @@ class NumpyLlama(gs.models.ForeignModel):
     weights_version = 0  # raise it when the weights change, so that the engine drops its cached prefixes
 
     def __init__(self, weights: dict[str, Any], config: dict[str, Any]) -> None:
-        self.weights, self.eps = weights, config["rms_norm_eps"]
-        self.layers, self.vocab_size = config["num_hidden_layers"], config["vocab_size"]
-        self.kv_heads, self.head_dim = config["num_key_value_heads"], config["head_dim"]
+        self.weights = weights
+        self.eps = config["rms_norm_eps"]
+        self.layers = config["num_hidden_layers"]
+        self.vocab_size = config["vocab_size"]
+        self.kv_heads = config["num_key_value_heads"]
+        self.head_dim = config["head_dim"]
         exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
         self.inv_freq: Any = config["rope_parameters"]["rope_theta"] ** -exponents
 
     def forward(self, step: Any, cache: list[tuple[Any, ...]]) -> Any:
         x = self.weights["model.embed_tokens.weight"][step.token_ids]
-        angles, mask = gs.ops.rope_angles(step.positions, self.inv_freq), step.mask()
+        angles = gs.ops.rope_angles(step.positions, self.inv_freq)
+        mask = step.mask()
         for index, (keys, values) in enumerate(cache):
             layer = f"model.layers.{index}"
             h = self.norm(x, f"{layer}.input_layernorm")
@@ -35,8 +39,9 @@ class NumpyLlama(gs.models.ForeignModel):
             x = x + self.linear(attend(q, keys, values, step, mask), f"{layer}.self_attn.o_proj")
             h = self.norm(x, f"{layer}.post_attention_layernorm")
             gate, up = (self.linear(h, f"{layer}.mlp.{part}_proj") for part in ("gate", "up"))
-            x = x + self.linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")
-        return self.linear(self.norm(x[step.query_starts[1:] - 1], "model.norm"), "lm_head")
+            x = x + self.linear(silu(gate) * up, f"{layer}.mlp.down_proj")
+        last_tokens = x[step.query_starts[1:] - 1]
+        return self.linear(self.norm(last_tokens, "model.norm"), "lm_head")
 
     def linear(self, x: Any, name: str) -> Any:
         return x @ self.weights[f"{name}.weight"].T
@@ -45,13 +50,19 @@ class NumpyLlama(gs.models.ForeignModel):
         return x / np.sqrt((x * x).mean(1, keepdims=True) + self.eps) * self.weights[f"{name}.weight"]
 
 
+def silu(x: Any) -> Any:
+    """x * sigmoid(x), written with tanh, which cannot overflow."""
+    return x * (1 + np.tanh(x / 2)) / 2
+
+
 def attend(q: Any, keys: Any, values: Any, step: Any, mask: Any) -> Any:
     """Row by row, over the keys and values that its block table names, under the dense mask."""
     _, kv_heads, block_size, head_dim = values.shape
     outputs = []
     for row, length in enumerate(step.seq_lens):
-        tokens, place = slice(*step.query_starts[row : row + 2]), np.arange(length)
-        block, offset = step.block_tables[row, place // block_size], place % block_size
+        tokens = slice(step.query_starts[row], step.query_starts[row + 1])
+        positions = np.arange(length)
+        block, offset = step.block_tables[row, positions // block_size], positions % block_size
         queries = q[tokens].reshape(step.query_lens[row], kv_heads, -1, head_dim)
         scores = np.einsum("thgd,shd->hgts", queries, keys[block, :, :, offset]) * head_dim**-0.5
         scores = np.where(mask[tokens, :length], scores, -np.inf)
@@ -68,7 +79,8 @@ def ported(model: Any) -> NumpyLlama:
 if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    prompts, params = ["The capital of France is", "def add(a, b):"], gs.SamplingParams(16, ignore_eos=True)
+    prompts = ["The capital of France is", "def add(a, b):"]
+    params = gs.SamplingParams(max_new_tokens=16, ignore_eos=True)
     results = gs.Engine(ported(model), name).generate(prompts, params)
     print(*(result.text for result in results), sep="\n")
     print("equal to the torch model's:", results == gs.Engine(model).generate(prompts, params))

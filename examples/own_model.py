@@ -9,8 +9,14 @@ from torch import Tensor, nn
 import graphswitch as gs
 from graphswitch import ops
 
-VOCAB, HIDDEN, HEADS, HEAD_DIM, CONTEXT, BLOCK_SIZE = 256, 128, 4, 32, 128, 32
-BLOCKS, EPS = CONTEXT // BLOCK_SIZE, 1e-6
+VOCAB = 256
+HIDDEN = 128
+HEADS = 4
+HEAD_DIM = 32
+CONTEXT = 128
+BLOCK_SIZE = 32
+BLOCKS = CONTEXT // BLOCK_SIZE
+EPS = 1e-6
 
 
 def project(x: Tensor, layer: nn.Linear) -> Tensor:
@@ -20,9 +26,12 @@ def project(x: Tensor, layer: nn.Linear) -> Tensor:
 class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.Parameter(torch.ones(HIDDEN)), nn.Parameter(torch.ones(HIDDEN))
-        self.qkv, self.out = nn.Linear(HIDDEN, 3 * HEADS * HEAD_DIM), nn.Linear(HEADS * HEAD_DIM, HIDDEN)
-        self.gate_up, self.down = nn.Linear(HIDDEN, 4 * HIDDEN), nn.Linear(2 * HIDDEN, HIDDEN)
+        self.attention_norm = nn.Parameter(torch.ones(HIDDEN))
+        self.mlp_norm = nn.Parameter(torch.ones(HIDDEN))
+        self.qkv = nn.Linear(HIDDEN, 3 * HEADS * HEAD_DIM)
+        self.out = nn.Linear(HEADS * HEAD_DIM, HIDDEN)
+        self.gate_up = nn.Linear(HIDDEN, 4 * HIDDEN)
+        self.down = nn.Linear(2 * HIDDEN, HIDDEN)
         self.keys = nn.Buffer(torch.zeros(BLOCKS, HEADS, HEAD_DIM, BLOCK_SIZE))
         self.values = nn.Buffer(torch.zeros(BLOCKS, HEADS, BLOCK_SIZE, HEAD_DIM))
         self.block_table = nn.Buffer(torch.arange(BLOCKS)[None])  # blocks in order, so a token's slot is its position
@@ -42,13 +51,15 @@ class Model(nn.Module):
         super().__init__()
         self.table = nn.Parameter(torch.randn(VOCAB, HIDDEN) * 0.1)
         self.layers = nn.ModuleList(Layer() for _ in range(layers))
-        self.norm, self.head = nn.Parameter(torch.ones(HIDDEN)), nn.Linear(HIDDEN, VOCAB)
+        self.norm = nn.Parameter(torch.ones(HIDDEN))
+        self.head = nn.Linear(HIDDEN, VOCAB)
         self.inv_freq = nn.Buffer(10_000 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM))
 
     @gs.capture  # without it, each op switches on its own
     def forward(self, token_ids: Tensor, positions: Tensor, residual: Tensor, starts: Tensor, length: Tensor) -> Tensor:
         """The last token's logits. Whatever changes from step to step comes in as a tensor."""
-        x, angles = ops.embedding(token_ids, self.table), ops.rope_angles(positions, self.inv_freq)
+        x = ops.embedding(token_ids, self.table)
+        angles = ops.rope_angles(positions, self.inv_freq)
         for layer in self.layers:
             x = layer(x, residual, positions, angles, starts, length)
         return project(ops.last_tokens(ops.rms_norm(x, self.norm, EPS, residual), starts), self.head)
@@ -61,11 +72,11 @@ def generate(model: Model, prompt: list[int], new_tokens: int) -> list[int]:
     for _ in range(new_tokens):
         count = len(tokens) - computed
         logits = model(
-            torch.tensor(tokens[computed:]),
-            torch.arange(computed, len(tokens)),
-            torch.zeros(count, HIDDEN),
-            torch.tensor([0, count]),
-            torch.tensor([len(tokens)]),
+            token_ids=torch.tensor(tokens[computed:]),
+            positions=torch.arange(computed, len(tokens)),
+            residual=torch.zeros(count, HIDDEN),
+            starts=torch.tensor([0, count]),
+            length=torch.tensor([len(tokens)]),
         )
         computed = len(tokens)
         tokens.append(int(logits.argmax()))
