@@ -39,10 +39,8 @@ def test_the_first_step_that_is_off_is_named(compare, error):
 def test_a_row_is_not_followed_past_a_near_tie(compare):
     expected = torch.tensor([[[2.0, 2.0001, 0.0]], [[1.0, 0.0, 0.0]]])
     result = compare(expected, torch.tensor([[[2.0001, 2.0, 0.0]], [[0.0, 0.0, 9.0]]]))
-    assert (result.verdict, [(flip.step, flip.picked, flip.near_tie) for flip in result.flips]) == (
-        "within rounding",
-        [(0, 0, True)],
-    )
+    assert result.verdict == "within rounding"
+    assert [(flip.step, flip.picked, flip.near_tie) for flip in result.flips] == [(0, 0, True)]
 
 
 @pytest.mark.parametrize(("cut", "detail"), [(slice(3), "no file for this step"), ((..., slice(9)), "shapes")])

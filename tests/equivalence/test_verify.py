@@ -58,7 +58,7 @@ def test_no_false_alarm_over_many_seeds(make, seeds, modes):
 
 
 @pytest.mark.parametrize("cut_off", [{"top_k": 1}, {"top_k": 3}, {"top_k": 0, "top_p": 0.2}], ids=str)
-def test_a_flip_at_a_cut_off_between_twin_tokens_is_a_near_tie(cut_off):
+def test_a_flip_at_a_cut_off_between_nearly_equal_tokens_is_a_near_tie(cut_off):
     model = tiny.llama(tie_word_embeddings=False)
     torch.manual_seed(0)
     head = model.lm_head.weight.data
@@ -104,7 +104,8 @@ def test_it_follows_named_modes_turns_threads_generators_and_coroutines(model):
 
     async def threaded():
         thread = threading.Thread(target=model.generate, kwargs=tiny.prompts(3) | {"max_new_tokens": 2})
-        thread.start(), thread.join()
+        thread.start()
+        thread.join()
 
     for function, lengths in [(turns, [6, 3]), (threaded, [2])]:
         result = gs.verify(function, modes="replay")
@@ -134,11 +135,8 @@ def test_beams_and_direct_calls_are_compared_too(model):
 def test_graph_without_a_compiler_is_not_a_pass(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     result = gs.verify(generate, tiny.llama(intermediate_size=48))
-    assert (result.ok, result.modes["graph"].verdict, result.modes["eager"].verdict) == (
-        False,
-        "fell back",
-        "within rounding",
-    )
+    assert not result.ok
+    assert (result.modes["graph"].verdict, result.modes["eager"].verdict) == ("fell back", "within rounding")
 
 
 def test_bad_input_is_refused(model):

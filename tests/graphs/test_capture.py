@@ -234,9 +234,9 @@ def test_a_model_with_a_captured_method_copies_and_is_freed(mode):
     with gs.mode(mode, strict=True):
         for _ in range(CALLS):
             expected = block(rows(0))
-        for twin in (copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
-            twin.layer.bias.data += 1
-            torch.testing.assert_close(twin(rows(0)), expected + 1)
+        for duplicate in (copy.deepcopy(block), pickle.loads(pickle.dumps(block))):
+            duplicate.layer.bias.data += 1
+            torch.testing.assert_close(duplicate(rows(0)), expected + 1)
     weight = weakref.ref(block.layer.weight)
     del block
     gc.collect()

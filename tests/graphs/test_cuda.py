@@ -170,21 +170,24 @@ def test_threads_on_their_own_streams_capture_and_replay_together(cuda):
     assert sum(graph.replays for graph in cuda.graphs) >= 4 * 20 - 2 * 8
 
 
-def product(cuda):
+def matmul(cuda):
     """In float32, so that it is cuBLAS's."""
     weights = [ops.Dense(rows(cuda, 99, 8))]
     return lambda x: ops.linear(x, weights)
 
 
 def test_a_graph_outlives_the_others_and_inductors_clearing_of_the_workspaces(cuda):
-    first, second = (gs.capture(function := product(cuda)) for _ in range(2))
+    first, second = (gs.capture(function := matmul(cuda)) for _ in range(2))
     with gs.mode("replay", strict=True):
         for captured in (first, first, first, second, second, second):
             captured(rows(cuda, 0))
         del first, captured
         gc.collect()
         assert torch.equal(second(rows(cuda, 1)), eagerly(function, rows(cuda, 1)))
-        streams.free_workspaces() if cuda.device.type == "cpu" else torch._C._cuda_clearCublasWorkspaces()
+        if cuda.device.type == "cpu":
+            streams.free_workspaces()
+        else:
+            torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         assert torch.equal(second(rows(cuda, 2)), eagerly(function, rows(cuda, 2)))
     assert cuda.graphs[-1].replays >= 3
@@ -192,7 +195,7 @@ def test_a_graph_outlives_the_others_and_inductors_clearing_of_the_workspaces(cu
 
 def test_the_pool_outlives_every_recording(cuda):
     for _ in range(2):
-        captured = gs.capture(product(cuda))
+        captured = gs.capture(matmul(cuda))
         with gs.mode("replay", strict=True):
             for seed in range(3):
                 captured(rows(cuda, seed))

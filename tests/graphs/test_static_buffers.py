@@ -57,7 +57,8 @@ def test_nan_in_free_blocks_changes_nothing(model, mode, length):
     clean = tiny.logits(model, inputs, mode)
     with cores.shared(model).cache.locked() as layers:
         for keys, values in layers:
-            keys.fill_(torch.nan), values.fill_(torch.nan)
+            keys.fill_(torch.nan)
+            values.fill_(torch.nan)
     assert torch.equal(tiny.logits(model, inputs, mode), clean)
 
 
@@ -87,9 +88,8 @@ def test_no_step_is_replayed_once_something_has_moved(model, mode, move):
 
 def test_half_between_calls(model):
     inputs = tiny.prompts(5)
-    assert [assert_as_eager(convert(), inputs, "replay") for convert in (model.float, model.half, model.float)] == [
-        1
-    ] * 3
+    for convert in (model.float, model.half, model.float):
+        assert assert_as_eager(convert(), inputs, "replay") == 1
 
 
 @pytest.mark.parametrize("change", [lambda model, cache: grow_the_cache(model), lambda model, cache: cache.reset()])
