@@ -1,4 +1,4 @@
-"""A killed compiler or a full disk can leave a part of a file in Inductor's cache, which it would try for ever."""
+"""A killed compiler or a full disk can truncate a file in Inductor's cache, which Inductor would never replace."""
 
 import re
 import struct
@@ -8,44 +8,46 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from graphswitch.ops.runtime import torch_internals
+
 _ELF64 = struct.Struct("=4s36xQ10xHH")  # the magic, and the section table's offset, entry size and count
 _KEY = re.compile(r"\bc[a-z2-7]{51}\b")  # a hash, which names a file
 _removed: set[Path] = set()
 
 
 @contextmanager
-def refusing_cut_libraries() -> Iterator[None]:
-    """Loading a library that ends too soon would kill the process, with SIGBUS."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache  # slow to import
+def refusing_truncated_libraries() -> Iterator[None]:
+    """Loading a truncated library would kill the process, with SIGBUS."""
+    load = torch_internals.load_library
 
     def load_if_whole(path: str, key: str) -> Any:
-        if _is_cut(Path(path)):
+        if _is_truncated(Path(path)):
             raise ImportError(f"{path} has been cut short")
         return load(path, key)
 
-    load = CppPythonBindingsCodeCache._load_library_inner
-    with patch.object(CppPythonBindingsCodeCache, "_load_library_inner", load_if_whole):
+    with patch.object(torch_internals.CppPythonBindingsCodeCache, load.__name__, load_if_whole):
         yield
 
 
-def _is_cut(library: Path) -> bool:
+def _is_truncated(library: Path) -> bool:
     """A linker writes the section table last."""
     with library.open("rb") as file:
-        magic, offset, size, count = _ELF64.unpack(file.read(_ELF64.size).ljust(_ELF64.size, b"\0"))
+        header = file.read(_ELF64.size).ljust(_ELF64.size, b"\0")
+    magic, offset, size, count = _ELF64.unpack(header)
     return bool(magic == b"\x7fELF" and offset + size * count > library.stat().st_size)
 
 
 def remove_damaged_files(error: BaseException) -> bool:
     """Delete the cached files that an error names, each once at most. Says whether another try is worth making."""
-    from torch._inductor import codecache
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
+    folder = Path(torch_internals.inductor_cache_dir())
     keys = set(_KEY.findall(str(error)))
-    named = {path for key in keys for path in Path(cache_dir()).glob(f"*/{key}.*") if path.suffix != ".lock"}
-    for path in (new := named - _removed):
+    named = {path for key in keys for path in folder.glob(f"*/{key}.*") if path.suffix != ".lock"}
+    new = named - _removed
+    for path in new:
         path.unlink(missing_ok=True)
     _removed.update(new)
     if new:
-        for cache in (codecache.CppCodeCache, codecache.CppPythonBindingsCodeCache, codecache.PyCodeCache):
-            cache.cache_clear()
+        torch_internals.CppCodeCache.cache_clear()
+        torch_internals.CppPythonBindingsCodeCache.cache_clear()
+        torch_internals.PyCodeCache.cache_clear()
     return bool(new)

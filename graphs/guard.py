@@ -8,9 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphswitch.ops.runtime.scope import user_frame
+from graphswitch.ops.runtime.torch_internals import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    TorchDispatchMode,
+    schema_of,
+)
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .identity import aliases
@@ -43,22 +48,24 @@ def here(problem: str) -> str:
 
 @contextmanager
 def guarded(listener: Listener) -> Iterator[None]:
-    with holding_ctrl_c(), _Methods(listener), _Dispatches(listener):
+    """Tells the listener of each torch call and each read on the host."""
+    with holding_ctrl_c(), _HostReadMode(listener), _DispatchMode(listener):
         yield
 
 
 def noticing_host_reads(listener: Listener) -> TorchFunctionMode:
     """Notices only the reads that bypass torch's dispatcher, such as `tolist`."""
-    return _Methods(listener)
+    return _HostReadMode(listener)
 
 
 @contextmanager
 def unguarded() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    """Hides our own torch calls from the guard."""
+    with DisableTorchFunction(), DisableTorchDispatch():
         yield
 
 
-class _Methods(TorchFunctionMode):
+class _HostReadMode(TorchFunctionMode):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
 
@@ -71,7 +78,7 @@ class _Methods(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Dispatches(TorchDispatchMode):
+class _DispatchMode(TorchDispatchMode):
     def __init__(self, listener: Listener) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._listener = listener
@@ -91,7 +98,7 @@ class _Dispatches(TorchDispatchMode):
 
 def _only_views(function: Any, values: Sequence[Any], result: Any) -> bool:
     """Judged by the result, since `reshape`, `to` and `contiguous` copy only when they must."""
-    if function._schema.is_mutable or function.overloadpacket is torch.ops.aten.lift_fresh:
+    if schema_of(function).is_mutable or function.overloadpacket is torch.ops.aten.lift_fresh:
         return False
     given: list[Tensor] = list(tensors_in(values))
     return all(aliases(made, given) for made in tensors_in(result))

@@ -6,8 +6,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.dlpack import from_dlpack
+
+from .torch_internals import tree_leaves, tree_map, tree_map_only
 
 _VERSIONED = b"dltensor_versioned"  # the name of a DLPack 1 capsule
 _READ_ONLY = 1  # a bit of its flags
@@ -41,6 +42,13 @@ class _DLManagedTensorVersioned(ctypes.Structure):
 
 def is_foreign(value: object) -> bool:
     return not isinstance(value, Tensor) and hasattr(type(value), "__dlpack__")
+
+
+def holds_foreign(value: object) -> bool:
+    """Whether there is a foreign array in it, through any lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return any(map(holds_foreign, value.values()))
+    return any(map(holds_foreign, value)) if isinstance(value, list | tuple) else is_foreign(value)
 
 
 def as_tensor(array: Any, name: str, is_written: bool = False) -> Tensor:

@@ -13,33 +13,42 @@ from graphswitch.ops.runtime.oracle import tolerances
 
 from .audit import Finding
 
-_LIVE = '''"""Runs one op on the inputs for which it was wrong, and fails for as long as it still is."""
+_OP_SCRIPT = '''"""Runs one op on the inputs for which it was wrong, and fails for as long as it still is."""
 
-import copy
 import importlib
 import sys
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphswitch as gs
 
-with torch.serialization.safe_globals([gs.ops.Dense, gs.ops.LowRank, gs.ops.Packed, gs.ops.Quantised]):
-    case = torch.load(Path(__file__).with_name("tensors.pt"), weights_only=True)
+
+def load(device):
+    weights = [gs.ops.Dense, gs.ops.LowRank, gs.ops.Packed, gs.ops.Quantised]
+    with torch.serialization.safe_globals(weights):
+        return torch.load(Path(__file__).with_name("tensors.pt"), map_location=device, weights_only=True)
+
+
+case = load("cpu")
 print(case["summary"])
-for folder, module in case["modules"]:  # those that define the op and register its kernel
+for folder, module in case["modules"]:  # the modules that define the op and register its kernel
     sys.path.append(folder)
     importlib.import_module(module)
 op = getattr(sys.modules.get(case["home"]), case["op"], None)
 
 
+def tensors_in(value):
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value.cpu()] if isinstance(value, torch.Tensor) else []
+
+
 def run(mode):
-    arguments = tree_map_only(torch.Tensor, lambda t: t.to(case["device"]), copy.deepcopy(case["arguments"]))
+    arguments = load(case["device"])["arguments"]
     with gs.mode(mode, invariant=case["invariant"]) as scope, torch.no_grad():
         output = op(**arguments)
-    results = [t.cpu() for t in tree_leaves([output, [arguments[name] for name in op.mutates]]) if t is not None]
-    return results, scope.report.kernels[op.name]
+    return tensors_in([output, [arguments[name] for name in op.mutates]]), scope.report.kernels[op.name]
 
 
 results, kernels = run(case["mode"]) if op else (None, ())
@@ -52,7 +61,7 @@ for actual, wanted, (rtol, atol) in zip(results, expected, case["tolerances"]):
 print("It now agrees with its definition.")
 '''
 
-_SAVED = '''"""Compares what two modes gave for the same tokens. A capture lasts only as long as its process."""
+_RESULTS_SCRIPT = '''"""Compares what two modes gave for the same tokens. A capture ends with its process."""
 
 from pathlib import Path
 
@@ -74,7 +83,7 @@ def write_op_case(finding: Finding, mode: str, invariant: bool, parent: Path | N
         "home": op.definition.__module__,
         "modules": [found for home in dict.fromkeys(homes) if (found := _importable(home))],
         "kernel": finding.kernel,
-        "mode": "graph" if finding.kernel == INDUCTOR else mode if mode != "graph" else "eager",
+        "mode": _mode_that_runs(finding.kernel, mode),
         "device": finding.device,
         "invariant": invariant,
         "arguments": arguments,
@@ -82,11 +91,18 @@ def write_op_case(finding: Finding, mode: str, invariant: bool, parent: Path | N
         "expected": [expected[name] for name in observed if name in expected],
         "tolerances": list(allowed.values()),
     }
-    return _write(_LIVE, finding, case, parent)
+    return _write(_OP_SCRIPT, finding, case, parent)
 
 
 def write_results_case(finding: Finding, observed: list[Tensor], expected: list[Tensor], parent: Path | None) -> str:
-    return _write(_SAVED, finding, {"observed": observed, "expected": expected}, parent)
+    return _write(_RESULTS_SCRIPT, finding, {"observed": observed, "expected": expected}, parent)
+
+
+def _mode_that_runs(kernel: str | None, found_in: str) -> str:
+    """Only `graph` runs Inductor's kernels. A hand-written one needs no compiler, even if it was found in `graph`."""
+    if kernel == INDUCTOR:
+        return "graph"
+    return "eager" if found_in == "graph" else found_in
 
 
 def _importable(name: str) -> tuple[str, str] | None:
@@ -97,7 +113,9 @@ def _importable(name: str) -> tuple[str, str] | None:
     path = Path(file).resolve()
     module = path.parent if path.stem == "__init__" else path.with_suffix("")
     parts = tuple(name.split("."))
-    return (str(module.parents[len(parts) - 1]), name) if module.parts[-len(parts) :] == parts else None
+    if module.parts[-len(parts) :] != parts:  # it was loaded under a name that is not its path
+        return None
+    return str(module.parents[len(parts) - 1]), name
 
 
 def _write(script: str, finding: Finding, case: dict[str, Any], parent: Path | None) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from graphswitch.eager.cpu import tune_for
+from graphswitch.ops.runtime.torch_internals import write_count
 
 from .checksum import checksums
 
@@ -31,7 +32,7 @@ class WatchedWeights:
         """torch counts all writes but those through `.data`. Of those, this sees the ones that reach a first line."""
         if not self._is_borrowed:
             return None
-        return [tensor._version for tensor in self._counted], b"".join(self._first_lines)
+        return list(map(write_count, self._counted)), b"".join(self._first_lines)
 
     @cached_property
     def _counted(self) -> list[Tensor]:

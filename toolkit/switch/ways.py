@@ -16,6 +16,7 @@ from graphswitch.models.protocol import Model
 from graphswitch.models.quantised.quantising import rounding_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Quantisation, Scope
+from graphswitch.ops.runtime.torch_internals import incompatibility
 
 from .calls import as_one_call, as_running, current_outcome, on_stock
 from .decoder.body import is_described_body
@@ -75,6 +76,9 @@ def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted
     """For a method that calls parts of a model which no stand-in sees. It may switch gradients off for itself."""
 
     def method() -> T:
+        if (reason := incompatibility("swap")) is not None:
+            scope.fall_back(reason)
+            return run()
         if is_counted:
             current_outcome().note_way("swapped", scope)
         return _swapped(scope, model, run, afresh=True)
@@ -142,7 +146,7 @@ def _obstacle(scope: Scope, weight: Tensor | None, refusal: str) -> str | None:
             check_kernels_exist(weight.dtype, weight.device)
     except Unsupported as unsupported:
         return str(unsupported)
-    return _needs_the_decoder("invariant=True", refusal) if scope.invariant else None
+    return _needs_the_decoder("invariant=True", refusal) if scope.invariant else incompatibility("swap")
 
 
 def _own_code(scope: Scope, call: ModelCall) -> Any:

@@ -14,6 +14,7 @@ from graphswitch.graphs.cuda import Turns
 from graphswitch.graphs.memory import mmap_empty
 from graphswitch.models.parts import Group, LayerShape
 from graphswitch.models.step import LayerCache
+from graphswitch.ops.runtime.torch_internals import foreach_copy_
 
 
 def host_memory() -> int:
@@ -61,7 +62,7 @@ class Storage:
             if pairs and (tensors := self._tensors(group)):
                 sources = [tensor[source] for source, _ in pairs for tensor in tensors]
                 targets = [tensor[target] for _, target in pairs for tensor in tensors]
-                torch._foreach_copy_(targets, sources)
+                foreach_copy_(targets, sources)
 
     def resize(self, group: Group, count: int, occupied: int) -> None:
         """Keeps the first `occupied` entries. If it cannot grow, it has its old size again and raises MemoryError."""

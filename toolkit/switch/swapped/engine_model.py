@@ -24,6 +24,7 @@ from graphswitch.models.unsupported import Unsupported
 from graphswitch.models.weights import WatchedWeights
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.tolerance import is_close, model_error
+from graphswitch.ops.runtime.torch_internals import incompatibility
 
 from .dispatch import as_own_code, with_swap
 from .heavy_ops import swap_for
@@ -114,6 +115,8 @@ def _check_kind(module: Any) -> None:
     name = type(module).__name__
     if not hasattr(module, "generate") or getattr(getattr(module, "config", None), "is_encoder_decoder", True):
         raise Unsupported(f"{name} is not one of transformers' decoders")
+    if (problem := incompatibility("swap")) is not None:
+        raise Unsupported(problem)
     check_untouched(module)
     check_kernels_exist(module.dtype, module.device)
     layer_types = getattr(module.config.get_text_config(), "layer_types", None) or ()

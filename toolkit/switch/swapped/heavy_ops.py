@@ -12,6 +12,7 @@ from graphswitch.models.side_table import kept_for
 from graphswitch.ops import Dense
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.shapes import FLOATS
+from graphswitch.ops.runtime.torch_internals import is_autocasting
 
 from .limits import Limits, limits_in
 from .quantised_weights import QuantisedCopies
@@ -29,7 +30,7 @@ class Swap(NamedTuple):
 
 def swap_for(model: nn.Module, scope: Scope, copies: QuantisedCopies | None) -> Swap:
     limits, weight = limits_in(scope), next(model.parameters(), None)
-    if copies is not None or weight is None or weight.dtype not in FLOATS or torch._C._is_any_autocast_enabled():
+    if copies is not None or weight is None or weight.dtype not in FLOATS or is_autocasting():
         return Swap(limits, copies, True)
     sizes = limits.of(weight)
     return Swap(limits, None, sizes.takes_bmm_and_conv, any(sizes) or _may_have_experts(model))

@@ -6,7 +6,6 @@ from itertools import repeat
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from graphswitch.eager.cpu import identities
 from graphswitch.graphs.identity import PLAIN
@@ -16,6 +15,7 @@ from graphswitch.models.inspection.snapshot import Snapshot
 from graphswitch.models.internals import Cache
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.tolerance import is_close, model_error, same_values
+from graphswitch.ops.runtime.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 from graphswitch.switch.swapped.dispatch import current_swap
 from graphswitch.switch.swapped.quantised_weights import QuantisedCopies
 

@@ -22,6 +22,7 @@ from graphswitch.models.internals import Cache
 from graphswitch.models.side_table import kept_for
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import FallbackError, Scope
+from graphswitch.ops.runtime.torch_internals import is_autocasting
 from graphswitch.switch.swapped.dispatch import with_swap
 
 from .recorded import Call, TracedStep
@@ -212,7 +213,7 @@ class _Steps:
 
 def run_traced(model: Any, call: Call, arguments: dict[str, Any], cache: Cache, rows: int, scope: Scope) -> Any:
     """Raises NotStatic before anything has been changed."""
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         raise NotStatic("autocast is enabled")
     return kept_for(model, "traced steps", partial(_Steps, model)).run(model, call, arguments, cache, rows, scope)
 
