@@ -118,7 +118,7 @@ void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
   });
 }
 
-// Hides all of `count` scores but [oldest, visible), and returns the largest that is left.
+// Hides all of `count` scores but [first_seen, visible), and returns the largest that is left.
 INLINE float mask(float* scores, int64_t first_seen, int64_t visible, int64_t count) {
   if (first_seen > 0) std::fill_n(scores, std::min(first_seen, count), -kInf);
   for (int64_t i = std::max<int64_t>(visible, 0); i < count; i += kLanes) store(scores + i, splat(-kInf));
@@ -171,7 +171,7 @@ Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t 
   return next;
 }
 
-// Writes the partial of each of the tile's queries for one span, `stride` floats apart. `next_tile` is the next tile.
+// Writes the partial of each of the tile's queries for one span, `stride` floats apart. `next_tile` is prefetched.
 template <class T>
 void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span, float* partials,
             int64_t stride) {

@@ -18,8 +18,7 @@ bool has_shape(const Tensor& t, Shape shape) {
   return t.rank == int(shape.size()) && std::equal(shape.begin(), shape.end(), t.shape);
 }
 
-// Reads the steps and the span, and declines a weight that is not in the form that its span names. See
-// ops/quantised.py.
+// Reads the steps and the span, and declines a weight that is not in the form that its span names.
 void read_steps_and_span(Call& call, Weight& w, int64_t inputs) {
   int64_t tiles = w.matrix.shape[0], groups = w.matrix.shape[1], bits = w.bits();
   w.steps = call.optional(Dtype::i8, {tiles, groups, 2, kTile});
