@@ -2,11 +2,13 @@
 
 A step is captured the first time that it runs, and again whenever its capture has gone stale. A problem in the step's
 own code ends that at once. A problem that may pass, such as an error on one call's tokens, gets a few more attempts.
+In `auto`, a step first runs op by op until it has lost about as much time as its capture will cost.
 """
 
 from enum import Enum, auto
 
 MAX_ATTEMPTS = 3
+RUNS_TO_REPAY = 3
 _MIN_STEPS = 16  # that a version of a model must run for its captures to have paid
 _MAX_WASTED_VERSIONS = 6  # in a row
 _SETTLING_STEPS = 128
@@ -26,14 +28,20 @@ class CapturePolicy:
         failures: attempts since the last capture that could be replayed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, runs_first: int = 0) -> None:
+        self._runs_first = runs_first
         self.problem: str | None = None
         self.failures = 0
 
     def action(self, has_current_capture: bool) -> Action:
         if self.problem is not None:
             return Action.RUN
-        return Action.REPLAY if has_current_capture else Action.CAPTURE
+        if has_current_capture:
+            return Action.REPLAY
+        if self._runs_first > 0:
+            self._runs_first -= 1
+            return Action.RUN
+        return Action.CAPTURE
 
     def note(self, problem: str | None, may_pass: bool = False) -> None:
         """Note how an attempt ended. With no problem, its capture can be replayed."""

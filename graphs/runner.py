@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import call
 from typing import Any
 from weakref import WeakSet
 
@@ -48,6 +49,7 @@ class Bucket:
     def __init__(self, key: Hashable, buffers: Sequence[Tensor], slabs: Slabs) -> None:
         self.key, self.buffers, self._slabs = key, buffers, slabs
         self.captures: dict[Hashable, Any] = {}
+        self.last_action: Action | None = None
         storages = (buffer.untyped_storage() for buffer in buffers)
         self.memory = {storage.data_ptr(): storage.nbytes() for storage in storages}
 
@@ -56,29 +58,42 @@ class Bucket:
         """The bytes of its captures. Its buffers lie in `memory`, which other buckets may share."""
         return sum(capture.nbytes for capture in list(self.captures.values()))
 
-    def run(self, signature: Hashable, function: Callable[[], Any], scope: Scope) -> Any:
-        """Replay one of our own functions, or run and capture it. The result lasts until the next run of any bucket."""
+    def run(
+        self,
+        signature: Hashable,
+        function: Callable[[], Any],
+        scope: Scope,
+        op_by_op: Callable[[Callable[[], Any]], Any] = call,
+        runs_first: int = 0,
+    ) -> Any:
+        """Replay one of our own functions, or run and capture it. The result lasts until the next run of any bucket.
+
+        Until it has been run `runs_first` times, and whenever it cannot be captured, `op_by_op` runs it.
+        """
         capture: Capture | None = self.captures.get(signature)
-        if capture is None or capture.recording is None or not capture.recording.is_current():
-            capture = Capture()  # a problem may have gone with the kernels that it was met with
+        # A problem may have gone with the kernels that it was met with, so a stale capture starts afresh.
+        if capture is None or (capture.recording is not None and not capture.recording.is_current()):
+            capture = Capture(policy=CapturePolicy(runs_first))
         recording = capture.recording
-        action = capture.policy.action(has_current_capture=recording is not None)
         if scope.audit is not None:
-            return scope.audit.in_place_of(recording if action is Action.REPLAY else None, function)
+            return scope.audit.in_place_of(None if capture.policy.problem else recording, function)
+        self.captures[signature] = capture
+        action = self.last_action = capture.policy.action(has_current_capture=recording is not None)
         if recording is not None and action is Action.REPLAY:
             recording.replay(scope)
             return recording.result
         if action is Action.RUN:
-            result = function()
+            result = op_by_op(function)
         else:
-            recording = capture.recording = record(function, scope, self.buffers[0].device, self._slabs)
+            recording = record(function, scope, self.buffers[0].device, self._slabs)
             capture.policy.note(recording.problem)
-            self.captures[signature] = capture
+            capture.recording = recording
             if recording.problem is None:
                 scope.count("captures")
                 return recording.result
             result, recording.result = recording.result, None
-        scope.fall_back(f"a step cannot be captured, because {capture.policy.problem}; it runs op by op")
+        if capture.policy.problem is not None and not scope.traits.adapts:
+            scope.fall_back(f"a step cannot be captured, because {capture.policy.problem}; it runs op by op")
         return result
 
 

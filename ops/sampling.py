@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .penalties import check_vocabulary
 from .runtime.draw import Draw, draw_per_row
 from .runtime.registry import op
 
 _LOW_32 = 0xFFFFFFFF
+_MAX_MARGIN = 16
 
 
 @op(
@@ -59,16 +61,15 @@ filter_logits.near_ties = _nudged_thresholds
 filter_logits.check(check_vocabulary)
 
 
-@op(
-    shapes={
-        "scores": "float[rows, vocab]",
-        "temperature": "float32[rows]",
-        "seeds": "int64[rows]",
-        "positions": "int64[rows]",
-    },
-    exact=True,
-    invariant_over="rows",
-)
+_DRAW_SHAPES = {
+    "scores": "float[rows, vocab]",
+    "temperature": "float32[rows]",
+    "seeds": "int64[rows]",
+    "positions": "int64[rows]",
+}
+
+
+@op(shapes=_DRAW_SHAPES, exact=True, invariant_over="rows")
 def sample_tokens(scores: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """Draw from softmax(scores) for rows with a temperature above 0, and take the first maximum for the rest.
 
@@ -79,6 +80,19 @@ def sample_tokens(scores: Tensor, temperature: Tensor, seeds: Tensor, positions:
     best = scores.amax(-1, keepdim=True).double()
     drawn = (scores.double() - best + noise).argmax(-1).where(best[:, 0].isfinite(), -1)
     return torch.where(temperature > 0, drawn, scores.argmax(-1))
+
+
+@op(shapes=_DRAW_SHAPES, invariant_over="rows")
+def sample_with_margins(scores: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens of `sample_tokens`, and by how much each beat the next best, noise included, up to 16.
+
+    The margins are float32. A row with no finite maximum has 0.
+    """
+    noise = gumbel_noise(seeds, positions, torch.arange(scores.shape[1], device=scores.device))
+    noisy = scores.double() + noise.where(temperature[:, None] > 0, 0)
+    best_two = functional.pad(noisy, (0, 1), value=-torch.inf).topk(2).values
+    margins = (best_two[:, 0] - best_two[:, 1]).clamp(max=_MAX_MARGIN).where(scores.amax(-1).isfinite(), 0)
+    return sample_tokens.definition(scores, temperature, seeds, positions), margins.float()
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, token: Tensor) -> Tensor:
@@ -98,6 +112,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 sample_tokens.check(check_vocabulary)
+sample_with_margins.check(check_vocabulary)
 
 
 def _draw_logits(draw: Draw) -> Tensor:
@@ -121,6 +136,7 @@ def _filter_inputs(draw: Draw) -> dict[str, Any]:
     }
 
 
+@sample_with_margins.inputs
 @sample_tokens.inputs
 def _sample_inputs(draw: Draw) -> dict[str, Any]:
     scores = _draw_logits(draw)

@@ -1,7 +1,7 @@
 """The values that options may take. It imports nothing heavy, so that the command line can check them at once."""
 
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class ModeTraits(NamedTuple):
@@ -11,6 +11,7 @@ class ModeTraits(NamedTuple):
     uses_kernels: bool = True  # and not the ops' definitions
     captures: bool = False
     compiles: bool = False
+    adapts: bool = False  # on the built-in decoder, it captures and drafts once those pay, and never warns
 
     @property
     def has_eager_bits(self) -> bool:
@@ -23,6 +24,7 @@ class ModeTraits(NamedTuple):
 
 
 MODES = {
+    "auto": ModeTraits(adapts=True),
     "eager": ModeTraits(),
     "graph": ModeTraits(captures=True, compiles=True),
     "replay": ModeTraits(captures=True),
@@ -31,6 +33,8 @@ MODES = {
 }
 DTYPES = ("bfloat16", "float16", "float32")
 PACKED = "lossless"  # the value of `quantize` that rounds nothing
+Speculate = Literal["self", "ngram", False] | None
+"""The `speculate` option of a scope. None leaves it to the mode."""
 _VARIABLE = "DYNAMIC_INFERENCE_MODE"
 _TRUE, _FALSE = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 _ALIASES = dict.fromkeys(_TRUE, "eager") | dict.fromkeys(_FALSE, "graph")
@@ -57,7 +61,7 @@ def is_mode_in_environment() -> bool:
 
 def mode_from_environment() -> str:
     value = os.environ.get(_VARIABLE, "")
-    word = value.strip().lower() or "eager"
+    word = value.strip().lower() or "auto"
     name = _ALIASES.get(word, word)
     if name not in MODES:
         raise ValueError(
@@ -65,6 +69,11 @@ def mode_from_environment() -> str:
             f"or {' '.join(_TRUE)} for eager, or {' '.join(_FALSE)} for graph"
         )
     return name
+
+
+def check_speculate(value: object) -> None:
+    if value is not None and value is not False and not (isinstance(value, str) and value in ("self", "ngram")):
+        raise ValueError(f"speculate must be 'self', 'ngram', False or None, but is {value!r}")
 
 
 def check_dtype(name: object) -> None:

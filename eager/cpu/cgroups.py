@@ -27,6 +27,18 @@ def memory_limit(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int | No
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
 
+def free_memory(root: Path = _ROOT, membership: Path = _MEMBERSHIP) -> int | None:
+    """The bytes that are left under the limit, or None. Cached files that are not in use count as free."""
+    left = []
+    for group in _groups("memory", root, membership):
+        limit = _read(group / "memory.max", group / "memory.limit_in_bytes").strip()
+        used = _read(group / "memory.current", group / "memory.usage_in_bytes").strip()
+        counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+        if limit.isdigit() and used.isdigit():
+            left.append(int(limit) - int(used) + int(counts.get("total_inactive_file", counts.get("inactive_file", 0))))
+    return min(left, default=None)
+
+
 def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
     """The folders of this process's group and of its ancestors. A container may see only the topmost."""
     for line in _read(membership).splitlines():

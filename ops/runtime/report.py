@@ -19,8 +19,8 @@ class Report:
         reasons: each distinct reason why one of them did not run in a faster way.
         compiles: graphs compiled.
         captures: steps captured.
-        drafted: draft tokens that speculative decoding checked.
-        accepted: those of them that it kept.
+        drafts: the draft tokens that were checked, by their source: "self", "ngram" or "model".
+        accepted: those of them that were kept.
         reused_tokens: prompt tokens that were not computed, since an earlier call or another row had them.
         new_tokens: tokens generated, over all rows.
     """
@@ -32,14 +32,25 @@ class Report:
         self.reasons: list[str] = []
         self.compiles = 0
         self.captures = 0
-        self.drafted = 0
+        self.drafts: dict[str, int] = {}
         self.accepted = 0
         self.reused_tokens = 0
         self.new_tokens = 0
         self._first_tokens, self._seconds_to_first = 0, 0.0
         self._later_tokens, self._seconds_decoding, self._decoded_until = 0, 0.0, 0.0
         self._mode = mode
+        self._no_drafts: str | None = None
         self._calls: defaultdict[tuple[str, str], int] = defaultdict(int)  # by (op, kernel)
+
+    @property
+    def drafted(self) -> int:
+        """The draft tokens that were checked."""
+        return sum(self.drafts.copy().values())
+
+    @property
+    def why_not_drafted(self) -> str | None:
+        """Why nothing was drafted, where the mode or `speculate` would have allowed it."""
+        return None if self.drafts else self._no_drafts
 
     @property
     def acceptance_rate(self) -> float | None:
@@ -72,6 +83,10 @@ class Report:
             rate = "" if self.tokens_per_second is None else f", then {self.tokens_per_second:,.1f} tokens/s"
             counts = f"{self.new_tokens:,} new tokens, {self.reused_tokens:,} prompt tokens reused"
             console.print(f"{counts}; the first token after {waited:.3f} s{rate}", soft_wrap=True)
+        if self.drafts:
+            console.print("Drafts by source: " + ", ".join(f"{count:,} {name}" for name, count in self.drafts.items()))
+        elif self._no_drafts is not None:
+            console.print(f"Nothing was drafted, because {self._no_drafts}.", soft_wrap=True)
         if self.ways.keys() - {"decoder"}:
             console.print("Calls by way: " + ", ".join(f"{calls:,} {way}" for way, calls in self.ways.items()))
         if self._calls:

@@ -9,12 +9,12 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple, Protocol
 
-from graphswitch.choices import MODES
+from graphswitch.choices import MODES, Speculate
 
 from .block import Block
 from .report import Report
 
-Event = Literal["accelerated", "compiles", "captures", "drafted", "accepted", "reused_tokens"]
+Event = Literal["accelerated", "compiles", "captures", "reused_tokens", "new_tokens"]
 _LIBRARIES = ("graphswitch", "transformers", "torch", "contextlib")
 
 
@@ -73,7 +73,7 @@ class Auditor(Protocol):
 
 class Scope:
     """Code under one mode. Its public attributes are `mode`, `strict`, `invariant`, `quantize`,
-    `quantize_cache`, `prefix_cache` and `report`.
+    `quantize_cache`, `prefix_cache`, `speculate` and `report`.
     """
 
     def __init__(
@@ -94,6 +94,7 @@ class Scope:
         self.invariant: bool = invariant or (parent is not None and parent.invariant)
         self.quantisation: Quantisation = parent.quantisation if parent else UNQUANTISED
         self.prefix_cache: bool | None = parent.prefix_cache if parent else None
+        self.speculate: Speculate = parent.speculate if parent else None
         self.observer: Observer | None = parent.observer if parent else None
         self.audit: Auditor | None = parent.audit if parent else None
         self.report = Report(mode)
@@ -117,6 +118,15 @@ class Scope:
     def count(self, event: Event, times: int = 1) -> None:
         for report in self.reports:
             vars(report)[event] += times
+
+    def count_drafts(self, source: str, drafted: int, accepted: int) -> None:
+        for report in self.reports:
+            report.drafts[source] = report.drafts.get(source, 0) + drafted
+            report.accepted += accepted
+
+    def note_no_drafts(self, reason: str) -> None:
+        for report in self.reports:
+            report._no_drafts = reason
 
     def count_way(self, way: str | None, reasons: Collection[str] = ()) -> None:
         for report in self.reports:

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import graphswitch as gs
-from graphswitch.eager.cpu.cgroups import cpu_quota, memory_limit
+from graphswitch.eager.cpu.cgroups import cpu_quota, free_memory, memory_limit
 
 JOB, UNLIMITED = "slurm/uid_7/job_9", 2**63 - 4096
 
@@ -66,3 +66,20 @@ def test_an_engine_s_cache_fits_a_nested_group(model, tmp_path, monkeypatch):
     assert 2**24 < blocks({f"{JOB}/memory.max": 2**26}) * block_bytes < 2**25
     with pytest.raises(ValueError, match="but there is room for"):
         gs.Engine(model, num_blocks=2**26 // block_bytes)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": 5}, None),
+        ("0::/a/b", {"a/memory.max": 900, "a/memory.current": 700, "a/memory.stat": "anon 9\ninactive_file 50"}, 250),
+        (
+            "4:memory:/a",
+            {"memory/a/memory.limit_in_bytes": 900, "memory/a/memory.usage_in_bytes": 800}
+            | {"memory/a/memory.stat": "inactive_file 1\ntotal_inactive_file 30"},
+            130,
+        ),
+    ],
+)
+def test_free_memory_is_what_the_limit_leaves_and_unused_files(tmp_path, membership, files, expected):
+    assert free_memory(*tree(tmp_path, membership, files)) == expected

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 import graphswitch as gs
 from graphswitch.checkpoints import loading
 from graphswitch.cli import app
-from graphswitch.cli import model as cli_model
 from graphswitch.eager.cuda import probe
 from graphswitch.models.inspection import reading
 
@@ -99,16 +98,3 @@ def test_the_cpu_is_not_chosen_in_silence_and_doctor_says_why(probed, monkeypatc
         True
     ]
     assert "cuda:0: Tesla T4 (the CUDA kernels need cupy" in CliRunner().invoke(app, ["doctor"]).stdout
-
-
-@pytest.mark.parametrize(
-    ("mode", "variable", "device", "is_told"),
-    [(None, "", "cuda:1", True), ("eager", "", "cuda", False), (None, "1", "cuda", False), (None, "", "cpu", False)],
-)
-def test_the_command_line_says_that_replay_is_faster_unless_a_mode_was_chosen(
-    monkeypatch, capsys, mode, variable, device, is_told
-):
-    monkeypatch.setenv("DYNAMIC_INFERENCE_MODE", variable)
-    monkeypatch.setattr(cli_model, "chosen_device", str)
-    cli_model.recommend_replay(mode, device)
-    assert ("--mode replay" in capsys.readouterr().err) == is_told

@@ -16,6 +16,7 @@ from graphswitch.core.speculation import MAX_DRAFTS
 from graphswitch.engine.detokenizer import IncrementalDetokenizer
 from graphswitch.engine.engine import Engine
 from graphswitch.engine.loader import NotForTheEngine
+from graphswitch.engine.options import is_draft_model
 from graphswitch.engine.params import SamplingParams
 from graphswitch.switch import scopes
 from graphswitch.switch.decoder.translate import refuse_nan
@@ -76,11 +77,12 @@ def _from_generate(
     mode: str | None,
     device: str | None,
     dtype: str | None,
-    speculate: str | None,
+    speculate: Any,
     quantize: str | None,
     quantize_cache: str | None,
 ) -> None:
-    with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache) as scope:
+    in_scope = speculate if speculate in (False, "self") else None
+    with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache, speculate=in_scope) as scope:
         network, tokenizer = load(model, device, dtype)
         network.generation_config = _only_special_tokens(network.generation_config)
         context = context_of(network)
@@ -89,7 +91,7 @@ def _from_generate(
         options = _generate_options(params)
         if speculate == "ngram":
             options["prompt_lookup_num_tokens"] = MAX_DRAFTS
-        elif speculate is not None:
+        elif is_draft_model(speculate):
             options["assistant_model"] = load_network(speculate, device, dtype)
         continued_ids = [] if network.config.is_encoder_decoder else ids[0].tolist()
         printer = _Printer(tokenizer, params.stop, continued_ids)

@@ -29,7 +29,7 @@ def bench(
 ) -> None:
     """Time `model.generate` in each mode, after one call that warms it up."""
     with refusing(ValueError, OSError):
-        modes = list(dict.fromkeys(map(checked_mode, mode or ("stock", "eager", "replay", "graph"))))
+        modes = list(dict.fromkeys(map(checked_mode, mode or ("stock", "auto", "eager", "replay", "graph"))))
         sizes = list(dict.fromkeys(batch_size or [1]))
         if not all(1 <= size <= _MAX_BATCH_SIZE for size in sizes):
             raise ValueError(f"--batch-size must be from 1 to {_MAX_BATCH_SIZE:,}")

@@ -22,7 +22,7 @@ from .options import (
     Speculate,
     System,
     engine_options,
-    mode_or_replay,
+    mode_for_a_service,
 )
 from .speed import print_speed
 from .terminal import refusing, write
@@ -52,7 +52,7 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     with refusing(ValueError, OSError):
-        options = engine_options(mode_or_replay(mode), device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode_for_a_service(mode, device), device, dtype, quantize, quantize_cache, speculate)
         params = SamplingParams(max_new_tokens, **given_values(context, ("temperature", "top_p", "seed")))
         note_unused_seed(seed, temperature > 0)
 

@@ -145,7 +145,7 @@ def generate(
 
         from .answer import answer
         from .batch import run_file
-        from .model import quiet_unless_watched, recommend_replay
+        from .model import quiet_unless_watched
         from .ranks import parallel_options, reporting_rank_failure, run_worker
 
         quiet_unless_watched()
@@ -154,7 +154,6 @@ def generate(
         options |= limits | parallel_options(tensor_parallel, rank_timeout)
         if not is_first_rank():
             return run_worker(model, options)
-        recommend_replay(mode, device)
         if source is not None:
             raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
         answer(prompt or "", params, raw, system, model, options)

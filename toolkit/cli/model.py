@@ -4,11 +4,9 @@ import os
 from contextlib import suppress
 from typing import Any
 
-import typer
 from transformers import logging
 
 from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
-from graphswitch.choices import is_mode_in_environment
 from graphswitch.engine import prompts
 from graphswitch.engine.chat.prompt import chat_prompt
 from graphswitch.engine.prompts import MAX_CONTEXT_LENGTH
@@ -21,13 +19,6 @@ def quiet_unless_watched() -> None:
     """Hide transformers' progress bars unless standard error is a terminal."""
     if not os.isatty(2):
         logging.disable_progress_bar()
-
-
-def recommend_replay(mode: str | None, device: str | None) -> None:
-    if mode is None and not is_mode_in_environment() and chosen_device(device).startswith("cuda"):
-        typer.echo(
-            "on a GPU, --mode replay is faster than the default, since it launches a whole step at once", err=True
-        )
 
 
 def load_network(name: str, device: str | None, dtype: str | None) -> Any:

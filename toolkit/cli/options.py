@@ -25,9 +25,13 @@ Quantize = Annotated[
     str | None, typer.Option(help="int8 or int4: run on a rounded copy of the weights. lossless: on a packed one.")
 ]
 QuantizeCache = Annotated[str | None, typer.Option(help="int8: keep keys and values in 8 bits.")]
-Mode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or eager.")]
-FastMode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or replay.")]
-Speculate = Annotated[str | None, typer.Option(help="ngram for prompt lookup, or a smaller model's name.")]
+Mode = Annotated[str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or auto.")]
+FastMode = Annotated[
+    str | None, typer.Option(help="By default, the one in DYNAMIC_INFERENCE_MODE, or auto; on a GPU, replay.")
+]
+Speculate = Annotated[
+    str | None, typer.Option(help="Drafts: self, ngram, a smaller model's name, or off. By default auto decides.")
+]
 System = Annotated[str | None, typer.Option(help="A system message, for a chat model.")]
 TensorParallel = Annotated[
     int | None,
@@ -76,14 +80,16 @@ def engine_options(
         "mode": mode,
         "device": device,
         "dtype": dtype,
-        "speculate": speculate,
+        "speculate": False if speculate == "off" else speculate,
         "quantize": quantize,
         "quantize_cache": quantize_cache,
     }
 
 
-def mode_or_replay(mode: str | None) -> str:
-    """For a command that lives long enough for capturing to pay."""
+def mode_for_a_service(mode: str | None, device: str | None) -> str:
+    """For a command that lives long enough for a GPU to capture every step at its start."""
+    from graphswitch.checkpoints.loading import chosen_device
+
     if mode is not None:
         return checked_mode(mode)
-    return mode_from_environment() if is_mode_in_environment() else "replay"
+    return "replay" if not is_mode_in_environment() and chosen_device(device) != "cpu" else mode_from_environment()

@@ -24,7 +24,7 @@ from .options import (
     Speculate,
     TensorParallel,
     engine_options,
-    mode_or_replay,
+    mode_for_a_service,
 )
 from .terminal import refusing
 
@@ -65,9 +65,9 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     with refusing(ValueError, OSError):
-        options = engine_options(mode_or_replay(mode), device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode_for_a_service(mode, device), device, dtype, quantize, quantize_cache, speculate)
         keys = _keys(api_key, no_api_key)
-        if draft_tokens is not None and speculate is None:
+        if draft_tokens is not None and not options["speculate"]:
             raise ValueError("--draft-tokens needs --speculate")
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
             raise ValueError("the server needs more packages; pip install 'graphswitch[serve]'")

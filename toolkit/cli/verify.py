@@ -53,7 +53,7 @@ def verify(
             refuse_flags(
                 context, ("mode", "max_new_tokens", "device", "folder"), "does not apply to --logits; leave it out"
             )
-        modes = [checked_mode(name) for name in mode or ("eager", "replay", "graph")]
+        modes = [checked_mode(name) for name in mode or ("eager", "auto", "replay", "graph")]
         texts = _DEFAULT_PROMPTS if prompts is None else read_prompts(prompts, encoding, column)
         check_options(dtype=dtype)
         from graphswitch.checkpoints.loading import chosen_dtype

@@ -2,6 +2,7 @@
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,7 +23,7 @@ from .prompt_logprobs import collect_prompt_logprobs
 from .request import FOREVER, Request
 from .sampler import rule_for, take_tokens, update_requests
 from .scheduler import Scheduler, SchedulerConfig
-from .speculation import AcceptanceRule, Speculator
+from .speculation import AcceptanceRule, DraftingStep, Speculator
 from .step import TokensOnlyOutput
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class EngineCore:
 
     Attributes:
         retries: if a step of several calls fails, each runs alone next, and only one that fails again is ended.
+        auto_speculator: shared by the requests that draft in `auto`. `drafts/choice.py` makes it.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class EngineCore:
         self.cache, self.rule, self.retries = cache, rule, retries
         self.scheduler, self.runner = Scheduler(cache, config), ModelRunner(cache)
         self.weight_bytes = 0
+        self.auto_speculator: Speculator | None = None
         self._gate, self._lock = threading.RLock(), threading.Lock()
         self._turn_of: int | None = None
         self._allowance: int | None = None
@@ -199,17 +202,22 @@ class EngineCore:
             scope.report_to(report for other in others for report in other.reports)
         innermost.set(scope)
         _check_lengths(plan)
-        self._draft(plan)
+        captures = scope.report.captures
+        speculators = self._draft(plan)
+        began, rows = time.perf_counter(), sum(count + len(request.drafts) for request, count in plan.items())
         if self.cache.windows or self.cache.states:
             self.cache.prepare([Query(request.kv, count, len(request.drafts)) for request, count in plan.items()])
-        captures = scope.report.captures
         rule, model = rule_for(list(plan), self.rule), next(iter(plan)).model
         output = self.runner.execute(plan, rule, rule is None and self._can_run_ahead(plan))
+        was_replayed = self.runner.has_replayed
         if isinstance(output, TokensOnlyOutput):
             take_tokens(output)
         else:
             collect_prompt_logprobs(output, partial(self.logits, model))
             update_requests(output)
+        if was_replayed:
+            for speculator in speculators:
+                speculator.note_time(rows, time.perf_counter() - began)
         if scope.report.captures > captures and self._allowance is not None:  # a core may never be idle
             self.runner.buckets.shrink(self._allowance, spared=1)
 
@@ -231,21 +239,22 @@ class EngineCore:
             and all(self.scheduler.reserve_drafts(request, 1) > 0 for request in plan)
         )
 
-    def _draft(self, plan: dict[Request, int]) -> None:
-        by_speculator: dict[Speculator, dict[Request, int]] = {}
-        step_tokens = sum(plan.values())
+    def _draft(self, plan: dict[Request, int]) -> Iterable[Speculator]:
+        """Returns the speculators that were asked."""
+        by_speculator: dict[Speculator, list[Request]] = {}
         for request in plan:
-            if request.speculator is None or not request.is_decoding or request.reasoning == Reasoning.ENDING:
-                continue
-            room = (request.model.spec.max_positions or FOREVER) - len(request.tokens)
-            count = min(request.speculator.wanted(request, step_tokens), room)
-            if count > 0 and (count := self.scheduler.reserve_drafts(request, count)):
-                by_speculator.setdefault(request.speculator, {})[request] = count
-        for speculator, counts in by_speculator.items():
-            for request, drafts in speculator.proposer.propose(counts).items():
-                if request.matcher is not None:
-                    drafts = request.matcher.allowed_of(request.output, drafts)
-                request.drafts = drafts
+            if request.speculator is not None and request.is_decoding and request.reasoning != Reasoning.ENDING:
+                by_speculator.setdefault(request.speculator, []).append(request)
+        if by_speculator:
+            tokens = sum(plan.values())
+            has_prompts = bool(self.scheduler.waiting) or not all(request.is_decoding for request in plan)
+            for speculator, requests in by_speculator.items():
+                speculator.draft(DraftingStep(requests, tokens, has_prompts, self._reserve_drafts))
+        return by_speculator
+
+    def _reserve_drafts(self, request: Request, count: int) -> int:
+        count = min(count, (request.model.spec.max_positions or FOREVER) - len(request.tokens))
+        return self.scheduler.reserve_drafts(request, count) if count > 0 else 0
 
     def _fail(self, requests: list[Request], error: Exception) -> list[Request]:
         self._is_stepping = False

@@ -213,6 +213,21 @@ class InputBatch:
         self._rows = held
         return self.view(rows)
 
+    def load_last_drafts(self, requests: Sequence[Request]) -> Batch:
+        """A row for each request as it would be with all of its drafts accepted, for a step that advances no row."""
+        held, self._rows = self._rows, [_UNKNOWN_ROW] * len(self._rows)
+        self._order = [request.revision for request in requests]
+        for index, request in enumerate(requests):
+            owner = request.revision, 0
+            if held[index].owner != owner:
+                self._write_settings(index, request)
+                held[index] = _Row(owner)
+            self._write_state(index, request, 1, len(request.drafts), held[index].written)
+            held[index] = _Row(owner, written=len(request.tokens))
+        self._buffers.upload()
+        self._rows = held
+        return self.view(len(requests))
+
     def can_run_ahead(self, requests: Sequence[Request]) -> bool:
         """Whether the ops alone bring the rows to where the next step starts, and it has a place for its tokens."""
         longest = max(len(request.tokens) for request in requests)

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
-from graphswitch.eager.cpu import capped_threads, with_team
+from graphswitch.eager.cpu import capped_threads, has_only_our_kernels, with_team
 from graphswitch.graphs.compiler import CannotCompile
+from graphswitch.graphs.policy import RUNS_TO_REPAY, Action
 from graphswitch.graphs.runner import BACK_ENDS, Buckets, padded_rows
-from graphswitch.models.protocol import Model
+from graphswitch.models.protocol import Model, ModelForward
 from graphswitch.models.step import LayerCache, StepMedia
 from graphswitch.ops.runtime.scope import Scope, active_scope
 from graphswitch.ops.runtime.trees import tensors_in
@@ -19,7 +20,7 @@ from .media import Span, step_media
 from .mirror import Download
 from .request import Request
 from .speculation import AcceptanceRule
-from .step import ModelRunnerOutput, StepKind, TokensOnlyOutput, forward_and_sample
+from .step import ModelRunnerOutput, StepKind, TokensOnlyOutput, draft_step, forward_and_sample
 from .step_builder import RowBuffers, Rows
 from .step_sizes import is_async_device, next_power_of_two, step_sizes
 
@@ -46,16 +47,20 @@ class ModelRunner:
 
     Attributes:
         buckets: for each padded number of rows, a view of a batch and the captures made on it.
+        has_replayed: the last step was a replay.
     """
 
     def __init__(self, cache: KVCache) -> None:
         self.cache, self.buckets = cache, Buckets()
         self.is_async_device, self._sizes = is_async_device(cache.device), step_sizes(cache.device)
+        self.has_replayed = False
+        self._runs_before_capture = RUNS_TO_REPAY  # in `auto`
         self._ahead: _StepAhead | None = None
         self._models: WeakSet[Model] = WeakSet()
-        # Buckets keep their buffers alive. So does the runner, for the last step of requests and of a direct call.
+        # Buckets keep their buffers alive. So does the runner, for the last step of each of these kinds.
         self._buffers: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._batch: InputBatch | None = None
+        self._draft_batch: InputBatch | None = None
         self._direct_rows: RowBuffers | None = None
 
     def execute(
@@ -73,6 +78,23 @@ class ModelRunner:
             if runs_ahead and repeatable is not None and output.plan.keys() == plan.keys():
                 self._run_ahead(list(output.plan), repeatable)
         return output
+
+    def draft(
+        self, requests: Sequence[Request], drafter: ModelForward, version: Hashable
+    ) -> tuple[list[int], list[float]]:
+        """Each request's draft after its last, and that draft's margin. `version` stands for the drafter's weights.
+
+        The drafter reads the model's cache. What it writes there, the step that checks the drafts writes again.
+        """
+        model = requests[0].model
+        batch = self._draft_batch = self._batch_for(model, requests, self._draft_batch, "drafts")
+        view = batch.load_last_drafts(requests)
+
+        def work(_: object, layers: Sequence[LayerCache]) -> Any:
+            return draft_step(view, self.cache.block_size, drafter, layers)
+
+        tokens, margins = self.run_bucket(model, (batch, len(requests)), view, version, work)
+        return tokens.tolist(), margins.tolist()
 
     def make_room(self, rows: int) -> None:
         """From now on every batch holds so many, so that a step of few rows has only one capture."""
@@ -92,19 +114,28 @@ class ModelRunner:
         else:  # on a GPU, a prefill has kernels of its own to build
             self.run(model, self._step(batches[0].load({}, 1), StepKind(rows=1, tokens=2)))
         # The largest come first, so that the others share their outputs' memory.
-        for rows, tokens in sorted(shapes, reverse=True):
-            for batch in batches:
-                with self.cache.locked():
-                    batch.load({}, rows)
-                    self._run_padded(model, batch, StepKind(rows, tokens, rule, self._is_tokens_only((), rule)))
-                if not captures:
-                    return
+        try:
+            self._runs_before_capture = 0
+            for rows, tokens in sorted(shapes, reverse=True):
+                for batch in batches:
+                    with self.cache.locked():
+                        batch.load({}, rows)
+                        self._run_padded(model, batch, StepKind(rows, tokens, rule, self._is_tokens_only((), rule)))
+                    if not captures:
+                        return
+        finally:
+            self._runs_before_capture = RUNS_TO_REPAY
 
-    def pads(self, model: Model) -> bool:
-        """Whether a decode step runs on a bucket. Where padding changes bits, `eager` pads too, to have replay's."""
+    def bucket_rows(self, model: Model, rows: int) -> int | None:
+        """The rows of the bucket that a decode step runs on, if it runs on one.
+
+        Where padding changes bits, every mode pads, to have replay's. Elsewhere `auto` does not, since it costs time.
+        """
         if model.spec.is_built_in and BACK_ENDS[self.cache.device.type].padding_changes_bits:
-            return True
-        return _capturing_scope(model) is not None
+            return padded_rows(rows)
+        if (scope := _capturing_scope(model)) is None:
+            return None
+        return rows if scope.traits.adapts else padded_rows(rows)
 
     def direct_rows(self, rows: int, longest: int) -> RowBuffers:
         """Buffers for a step of a direct call. They are apart from the requests', which a step ahead relies on."""
@@ -116,20 +147,26 @@ class ModelRunner:
 
     def run(self, model: Model, work: Work[T]) -> T:
         """With no capture. The work is called again after a failed compile."""
-        return self._in_mode(model, partial(_op_by_op, model, work))
+        self.has_replayed = False
+        return self._in_mode(model, lambda forward, layers: _op_by_op(model, partial(work, forward, layers)))
 
     def run_bucket(self, model: Model, key: Hashable, view: Batch | Rows, name: Hashable, work: Work[T]) -> T:
         """As `run`, but captured and replayed if the mode does so. `key` stands for the view that the work reads."""
 
         def captured(forward: Any, layers: Sequence[LayerCache]) -> Any:
+            function = partial(work, forward, layers)
             if (scope := _capturing_scope(model)) is None:
-                return _op_by_op(model, work, forward, layers)
+                return _op_by_op(model, function)
             # Captures hold addresses, so they go when the cache moves, or a model is no longer in use.
             self._models.add(model)
             self.buckets.anchor((self.cache.version, {each.structure for each in self._models}))
             signature = model.structure, scope.mode, scope.invariant, name
-            return bucket.run(signature, partial(work, forward, layers), scope)
+            runs_first = self._runs_before_capture if scope.traits.adapts else 0
+            result = bucket.run(signature, function, scope, partial(_op_by_op, model), runs_first)
+            self.has_replayed = bucket.last_action is Action.REPLAY
+            return result
 
+        self.has_replayed = False
         bucket = self.buckets.lease(key, lambda: list(tensors_in(view)))
         try:
             result: T = self._in_mode(model, captured)
@@ -140,7 +177,7 @@ class ModelRunner:
     def _start(self, plan: Mapping[Request, int], rule: AcceptanceRule | None) -> _Started:
         requests = list(plan)
         model = requests[0].model
-        batch = self._batch_for(model, requests)
+        batch = self._batch = self._batch_for(model, requests, self._batch)
         plan = {request: plan[request] for request in batch.arrange(requests)}
         drafts = sum(len(request.drafts) for request in requests)
         rows, tokens = len(plan) + drafts, sum(plan.values()) + drafts
@@ -149,8 +186,8 @@ class ModelRunner:
 
         is_tokens_only = self._is_tokens_only(requests, rule)
         padded = None
-        if media is None and tokens == rows and self.pads(model):
-            padded = StepKind(padded_rows(rows), padded_rows(rows), rule, is_tokens_only)
+        if media is None and tokens == rows and (all_rows := self.bucket_rows(model, rows)):
+            padded = StepKind(all_rows, all_rows, rule, is_tokens_only)
         elif media is None and self._pads_prompts(model):
             all_rows = batch.layout.rows
             padded = StepKind(all_rows, self._sizes.padded_tokens(tokens, all_rows), rule, is_tokens_only, needs_hidden)
@@ -206,24 +243,22 @@ class ModelRunner:
     def _pads_prompts(self, model: Model) -> bool:
         return self._sizes.token_step > 0 and model.spec.is_built_in
 
-    def _batch_for(self, model: Model, requests: Sequence[Request]) -> InputBatch:
-        """A larger batch than is needed is kept while some of the requests are in it."""
-        batch, needed = self._batch, Layout.of(requests, self._sizes)
-        if (
-            batch is None
-            or batch.has_positions != model.spec.has_multimodal_rope
-            or not (batch.layout == needed or (batch.layout.serves(needed) and batch.has_any(requests)))
-        ):
-            batch = self._batch = self._batch_of(model, needed)
-        return batch
+    def _batch_for(
+        self, model: Model, requests: Sequence[Request], last: InputBatch | None, purpose: str = "steps"
+    ) -> InputBatch:
+        """The last batch is kept while some of the requests are in it, even if it is larger than they need."""
+        needed = Layout.of(requests, self._sizes)
+        if last is None or last.has_positions != model.spec.has_multimodal_rope:
+            return self._batch_of(model, needed, purpose)
+        is_kept = last.layout == needed or (last.layout.serves(needed) and last.has_any(requests))
+        return last if is_kept else self._batch_of(model, needed, purpose)
 
-    def _batch_of(self, model: Model, layout: Layout) -> InputBatch:
+    def _batch_of(self, model: Model, layout: Layout, purpose: str = "steps") -> InputBatch:
         has_positions = model.spec.has_multimodal_rope
-        batch: InputBatch | None = self._buffers.get((layout, has_positions))
+        key = layout, has_positions, purpose
+        batch: InputBatch | None = self._buffers.get(key)
         if batch is None:
-            batch = self._buffers[layout, has_positions] = InputBatch(
-                layout, self.cache.device, self.cache, has_positions
-            )
+            batch = self._buffers[key] = InputBatch(layout, self.cache.device, self.cache, has_positions)
         return batch
 
     def _in_mode(self, model: Model, work: Work[T]) -> T:
@@ -254,12 +289,16 @@ def _media_of(plan: Mapping[Request, int], is_decode: bool) -> StepMedia | None:
 def _capturing_scope(model: Model) -> Scope | None:
     """The current scope, if it captures this model's steps."""
     scope = active_scope()
-    return scope if scope and scope.traits.captures and model.spec.is_built_in else None
+    if scope is None or not model.spec.is_built_in:
+        return None
+    # In `auto`, a user's kernel is called just as in `eager`.
+    may_adapt = scope.traits.adapts and has_only_our_kernels() and not scope.interceptor
+    return scope if scope.traits.captures or may_adapt else None
 
 
-def _op_by_op(model: Model, work: Work[T], forward: Any, layers: Sequence[LayerCache]) -> T:
+def _op_by_op(model: Model, function: Callable[[], T]) -> T:
     """The threads stand by between ops, if nothing but our CPU kernels will want them."""
-    scope, function = active_scope(), partial(work, forward, layers)
+    scope = active_scope()
     if scope is None or not scope.traits.has_eager_bits or scope.audit or scope.interceptor:
         return function()
     with scope.tallied_at_the_end():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from graphswitch.choices import Speculate
 from graphswitch.models.protocol import Model
 from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
@@ -72,6 +73,7 @@ class RequestOptions:
         takes_prefix: False if every position must be computed.
         salt: only requests with the same one share prefixes. With None, it shares none.
         caller: if it is not 0, the scheduler is fair between requests that have different ones.
+        speculate: the option of that name.
     """
 
     holds_blocks: bool = False
@@ -80,6 +82,7 @@ class RequestOptions:
     takes_prefix: bool = True
     salt: str | None = ""
     caller: int = 0
+    speculate: Speculate = None
 
 
 @dataclass
@@ -160,7 +163,7 @@ class Request:
         matcher: follows its settings' grammar.
         pause_at: with this many tokens it is left out of steps, and keeps its blocks.
         last_token_time: at first, when it came. With None, it counts in no report's figures.
-        drafts: for the coming step to check.
+        drafts, draft_source: for the coming step to check, and the report's name for where they are from.
         scope: the requests of one call have the same one, and fail together.
         revision: a unique number, which is replaced whenever anything but a step changes the request.
     """
@@ -181,6 +184,7 @@ class Request:
     finish: Finish = Finish.RUNNING
     reasoning: Reasoning = Reasoning.THINKING
     drafts: list[int] = field(default_factory=list)
+    draft_source: str = ""
     unsampled: Output | None = None
     error: BaseException | None = None
 

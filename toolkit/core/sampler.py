@@ -108,8 +108,8 @@ def _count(request: Request, new: list[int], now: float) -> None:
         accepted = len(new) - 1 + ends_on_a_draft
         request.speculator.learn(request, accepted)
         if request.drafts:
-            request.scope.count("drafted", accepted if ends_on_a_draft else len(request.drafts))
-            request.scope.count("accepted", accepted)
+            drafted = accepted if ends_on_a_draft else len(request.drafts)
+            request.scope.count_drafts(request.draft_source, drafted, accepted)
     if request.last_token_time is not None:
         is_first = len(request.tokens) - len(new) == request.prompt_len
         for report in request.scope.reports:

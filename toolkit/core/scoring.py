@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphswitch.graphs.runner import padded_rows
 from graphswitch.models.forward.decoder import Forward
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.step import LayerCache, Step
@@ -101,8 +100,8 @@ class _DirectCall:
     def decode(self, has_head: bool) -> Tensor:
         """One real token in each row, which can be captured. Returns the logits, or else the hidden states."""
         runner, model, count = self._core.runner, self._model, len(self._sequences)
-        is_padded = runner.pads(model)
-        all_rows = padded_rows(count) if is_padded else count
+        bucket_rows = runner.bucket_rows(model, count)
+        all_rows = bucket_rows or count
         buffers = self._load({row: np.array([row]) for row in range(count)}, all_rows)
         rows = buffers.rows(all_rows)
 
@@ -110,7 +109,7 @@ class _DirectCall:
             step = self._build(rows, all_rows)
             return forward(step, layers).logits if has_head else forward.hidden(step, layers)
 
-        if is_padded:
+        if bucket_rows is not None:
             result = runner.run_bucket(model, (buffers, all_rows), rows, has_head, work)
         else:
             result = runner.run(model, work)

@@ -52,15 +52,15 @@ class CoreClient:
         self._callback_was_fast = True  # its caller's code was quick the last time
         self._woken = 0.0  # when its requests last paused
 
-    def run_until_paused(self, ahead: int, first: Callable[[], None] | None = None) -> None:
-        """Give each request that many more tokens, or until it ends or needs its logits processed.
+    def run_until_paused(self, lengths: Sequence[int], first: Callable[[], None] | None = None) -> None:
+        """Run each request until it has at least that many tokens, or ends, or needs its logits processed.
 
         `first` runs in the core's turn before any of that, and adds the requests.
         """
         self._callback_was_fast = not self._woken or time.perf_counter() - self._woken < _LINGER
         self.core.clients[self] = None
-        for request in self.requests:
-            request.pause_at = len(request.tokens) + ahead
+        for request, length in zip(self.requests, lengths, strict=True):
+            request.pause_at = length
         self._is_waiting = True
         if first is not None:
             self.core.in_turn(first)

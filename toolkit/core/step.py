@@ -9,6 +9,7 @@ import graphswitch.ops as ops
 from graphswitch.models.protocol import ModelForward
 from graphswitch.models.step import LayerCache, Output, StepMedia
 from graphswitch.ops.outcomes import step_outcomes
+from graphswitch.ops.sampling import sample_with_margins
 
 from .input_batch import Batch
 from .mirror import Download
@@ -70,6 +71,16 @@ def forward_and_sample(
     if kind.is_tokens_only:
         return step_outcomes(sampled.tokens, batch.finish, sampled.scores)
     return output, sampled
+
+
+def draft_step(
+    batch: Batch, block_size: int, drafter: ModelForward, cache: Sequence[LayerCache]
+) -> tuple[Tensor, Tensor]:
+    """Each row's next token and its margin, by the drafter, with the penalties and noise that the model will have."""
+    rows = batch.rows
+    logits = drafter(build_step(rows, drafter.spec, block_size, len(rows.lengths)), cache, False).logits
+    scores = ops.filter_logits(penalise(logits, batch), batch.temperature, batch.top_k, batch.top_p, batch.min_p)
+    return sample_with_margins(scores, batch.temperature, batch.seeds, rows.lengths)
 
 
 def penalise(logits: Tensor, batch: Batch) -> Tensor:

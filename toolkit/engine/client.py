@@ -1,13 +1,15 @@
 """An engine's requests in its core, one step at a time. It has no thread or lock of its own."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from graphswitch.core.core import EngineCore
+from graphswitch.core.drafts.choice import SEEN_BY_A_PROCESSOR, speculator_for
+from graphswitch.core.drafts.fixed import FixedSpeculator
+from graphswitch.core.drafts.proposers import DraftModel
 from graphswitch.core.kv.kv_cache import KVCache
-from graphswitch.core.proposers import DraftModel, PromptLookup
 from graphswitch.core.request import Request
 from graphswitch.core.speculation import Speculator
 from graphswitch.eager.cpu import select_instruction_set
@@ -55,7 +57,7 @@ class EngineClient:
         self._grammars, self._watch = grammars, WeightWatch()
         self._by_request: dict[Request, RequestState] = {}
         self._cores: dict[str, EngineCore] = {}
-        self._speculators: dict[tuple[bytes, bytes | None], Speculator] = {}  # by the models' structures
+        self._speculators: dict[Hashable, Speculator | None] = {}  # by the models' structures
         self._mode = ModeConfig("eager")
         self._earlier_counts = Counter(steps=0, preemptions=0, reused_tokens=0)  # of cores that have been dropped
 
@@ -72,13 +74,13 @@ class EngineClient:
         for state in states:
             self.states[state.job.id] = self._by_request[state.request] = state
         try:
-            core, speculator = self._core("target", models.target), self._speculator(models)
+            core = self._core("target", models.target)
             self._watch.forget()
             values = models.target.values()
             for state in states:
                 state.values = values
                 state.request.bind(models.target, self._scope(state.reports))
-                state.request.speculator = speculator
+                state.request.speculator = self._speculator(core, models, state.request)
                 if state.request.matcher is None:  # it has come from another rank
                     state.request.matcher = self._grammars.new_matcher(state.request, models.target.spec.vocab)
             core.add([state.request for state in states], self._config.prefix_cache, values)
@@ -113,7 +115,7 @@ class EngineClient:
     def warm_up(self, models: Models, mode: ModeConfig, max_rows: int, longest: int, report: Report) -> None:
         token = innermost.set(self._scope([report], mode))
         try:
-            drafts = self._config.draft_tokens
+            drafts = self._config.draft_tokens if self._config.speculate else 0
             self._core("target", models.target).warm_up(models.target, max_rows, longest, drafts)
             if models.drafter is not None:
                 self._core("draft", models.drafter).warm_up(models.drafter, max_rows, longest + drafts)
@@ -196,16 +198,26 @@ class EngineClient:
             core.cache.pool.soft_limit = config.group_idle_blocks
         return core
 
-    def _speculator(self, models: Models) -> Speculator | None:
-        config, (target, drafter) = self._config, models
+    def _speculator(self, core: EngineCore, models: Models, request: Request) -> Speculator | None:
+        config, (target, drafter), speculate = self._config, models, request.options.speculate
+        if speculate is False:
+            return None
+        if drafter is None and speculate is None and request.options.is_processed:
+            if request.scope.traits.adapts:
+                request.scope.note_no_drafts(SEEN_BY_A_PROCESSOR)
+            return None
+        if drafter is None and speculate != "ngram":
+            return speculator_for(core, target, request.scope, speculate, config.draft_tokens)
         key = target.structure, None if drafter is None else drafter.structure
-        if config.draft_tokens and key not in self._speculators:
-            proposer: PromptLookup | DraftModel = PromptLookup()
-            if drafter is not None:
-                proposer = DraftModel(drafter, self._core("draft", drafter), target)
-                proposer.cost = config.draft_cost or proposer.cost
-            self._speculators[key] = Speculator(proposer, target.spec.device, config.draft_tokens, config.rule.name)
-        return self._speculators.get(key)
+        if key not in self._speculators and drafter is None:
+            self._speculators[key] = speculator_for(core, target, request.scope, speculate, config.draft_tokens)
+        elif key not in self._speculators and drafter is not None:
+            proposer = DraftModel(drafter, self._core("draft", drafter), target)
+            proposer.cost = config.draft_cost or proposer.cost
+            self._speculators[key] = FixedSpeculator(
+                proposer, target.spec.device, config.draft_tokens, config.rule.name
+            )
+        return self._speculators[key]
 
     def _take(self, state: RequestState, core: EngineCore) -> Piece | None:
         request = state.request

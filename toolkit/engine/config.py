@@ -1,8 +1,8 @@
 """What an engine was made with, and how its steps run."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from graphswitch.choices import MODES, ModeTraits
+from graphswitch.choices import MODES, ModeTraits, Speculate
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.core.speculation import AcceptanceRule
 
@@ -13,7 +13,8 @@ class EngineConfig(NamedTuple):
     block_size: int
     num_blocks: int
     reserves_all: bool  # or else the cache grows as it is needed
-    draft_tokens: int  # 0 without speculation
+    speculate: Speculate | Literal["model"]
+    draft_tokens: int
     rule: AcceptanceRule
     # The ranks of a group must schedule alike, and their own shards would each give other figures for these.
     draft_cost: float | None = None

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graphswitch.checkpoints.identity import refusing_changes
 from graphswitch.choices import checked_mode
+from graphswitch.core.drafts.choice import self_drafting_obstacle
 from graphswitch.core.grammar_matcher import MaskBudget
 from graphswitch.core.kv.kv_cache import BLOCK_SIZE
 from graphswitch.core.speculation import MAX_DRAFTS, AcceptanceRule
@@ -52,7 +53,8 @@ class Engine:
         block_size, num_blocks: the cache. By default it grows as needed, up to half of the memory. On a GPU, an engine
             that starts in `replay` or `graph` takes all of it at once, and captures its steps.
         prefix_cache: reuse the blocks of prompts that begin alike, unless a request's scope turns that off.
-        speculate: "ngram" for prompt lookup, or a smaller model with the same vocabulary, loaded or by name.
+        speculate: "self" for a 4-bit copy of the model, "ngram" for prompt lookup, a smaller model with the same
+            vocabulary, loaded or by name, or False for no drafts. By default `auto` drafts where that pays.
         draft_tokens: the most drafts for a request in a step.
         verify_rule, verify_window, verify_candidates, one_step_stop: as in `gs.ops.speculate_verify`.
         strict, invariant: as in `gs.mode`.
@@ -113,11 +115,11 @@ class Engine:
                 num_blocks=num_blocks,
                 prefix_cache=prefix_cache,
                 draft_tokens=draft_tokens,
-                speculates=speculate is not None,
+                speculate=speculate,
                 rule=options.acceptance_rule(verify_rule, verify_window, verify_candidates, one_step_stop),
             )
             quantisation = checked_quantisation(quantize, quantize_cache)
-            if speculate is None and verify_rule is not None:
+            if not config.speculate and verify_rule is not None:
                 raise ValueError("verify_rule needs speculate; give it, or leave it out")
             if tensor_parallel is None and rank_timeout != RANK_TIMEOUT:
                 raise ValueError("rank_timeout needs tensor_parallel; give it, or leave it out")
@@ -130,6 +132,8 @@ class Engine:
                 loader = ModelLoader(model, tokenizer, speculate, device, dtype, quantisation, place)
                 models = loader.read()
                 way_in_engine(models.target, first_mode.invariant)  # which raises if no request could run
+                if config.speculate == "self" and (obstacle := self_drafting_obstacle(models.target)):
+                    raise ValueError(f"speculate='self' cannot draft, because {obstacle}; leave it out")
                 config = options.fitted_config(config, models.target, first_mode, ranks_on_machine)
             if ranks is not None:
                 config = agreed(
@@ -172,7 +176,7 @@ class Engine:
     @property
     def lossy_rule(self) -> AcceptanceRule | None:
         """The `verify_` options and `one_step_stop`, if they can make an output differ from plain decoding's."""
-        rule, speculates = self._frontend.config.rule, self._frontend.config.draft_tokens > 0
+        rule, speculates = self._frontend.config.rule, bool(self._frontend.config.speculate)
         return rule if rule.one_step_stop or (speculates and rule.name != "target") else None
 
     def generate(

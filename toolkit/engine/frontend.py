@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphswitch.choices import Speculate
 from graphswitch.core.request import Request
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.ops.runtime.report import Report
-from graphswitch.ops.runtime.scope import active_scope
+from graphswitch.ops.runtime.scope import Scope, active_scope
 from graphswitch.switch import scopes
 from graphswitch.switch.ways import way_in_engine
 
@@ -128,6 +129,7 @@ class Frontend:
                 request.seed = int(torch.randint(2**62, (), device="cpu"))
             if scope is not None and scope.prefix_cache is False:
                 request.options.salt = None
+            request.options.speculate = self._speculate(scope)
             job = Job(next(self._ids), self.request_backend().cancel)
             states.append(RequestState(job, request, params, loader.tokenizer, _callers_reports()))
         return states
@@ -157,6 +159,13 @@ class Frontend:
         self._loader = None
         if self._producer is not None:
             self._producer.close(has_ended)
+
+    def _speculate(self, scope: Scope | None) -> Speculate:
+        """A scope may turn the engine's drafts off, or ask for some if the engine has left that open."""
+        own, asked = self.config.speculate, None if scope is None else scope.speculate
+        if own is None or asked is False:
+            return asked
+        return None if own == "model" else own
 
     def _start_backend(self, loader: ModelLoader) -> None:
         send, mode = None if self._producer is None else self._producer.send, self.choice.for_caller()

@@ -39,6 +39,7 @@ from graphswitch.switch.ways import model_for_engine
 from .by_name import foreign_model, open_drafter, open_model
 from .client import Models
 from .grammars import Grammars
+from .options import is_draft_model
 from .processed import towers_of
 from .prompts import PrivateTokenizer
 
@@ -70,7 +71,7 @@ class ModelLoader:
         self.is_borrowed = not isinstance(model, _Name)
         self._wrapper: Any = model  # PEFT's, or else the model itself
         self.model: Any = unwrapped(model)
-        self.drafter: Any = None if speculate == "ngram" else speculate
+        self.drafter: Any = speculate if is_draft_model(speculate) else None
         self.quantisation = quantisation
         self._target: Model | None = None  # these two are kept for a model that is ours
         self._drafter: LoadedModel | None = None
@@ -194,8 +195,8 @@ def _check_arguments(model: Any, speculate: Any, has_placement: bool, place: Pla
         raise ValueError("with tensor_parallel, each rank loads for itself; give models by name or folder")
     if is_borrowed and has_placement:
         raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
-    if not isinstance(speculate, _Name | nn.Module | None):
-        raise TypeError(f"speculate must be 'ngram', a loaded model or a model's name, not {speculate!r}")
+    if is_draft_model(speculate) and not isinstance(speculate, _Name | nn.Module):
+        raise TypeError(f"speculate must be 'self', 'ngram', False, a loaded model or its name, not {speculate!r}")
 
 
 def _with_own_tensors(decoders: list[Decoder]) -> list[Decoder]:

@@ -1,5 +1,7 @@
 """An engine's options, checked, with the defaults that come from the environment and the machine."""
 
+from typing import Any
+
 import torch
 
 from graphswitch.choices import PACKED, flag_from_environment
@@ -16,6 +18,10 @@ from . import checks
 from .config import EngineConfig, ModeConfig
 
 
+def is_draft_model(speculate: Any) -> bool:
+    return speculate is not None and speculate is not False and speculate not in ("self", "ngram")
+
+
 def checked_config(
     *,
     max_batch_size: int,
@@ -24,7 +30,7 @@ def checked_config(
     num_blocks: int | None,
     prefix_cache: bool,
     draft_tokens: int,
-    speculates: bool,
+    speculate: Any,
     rule: AcceptanceRule,
 ) -> EngineConfig:
     """Unless `num_blocks` is given, it is 0 until `fitted_config` has seen the model."""
@@ -37,7 +43,8 @@ def checked_config(
         block_size=checks.integer("block_size", block_size, 1, 4096),
         num_blocks=0 if num_blocks is None else checks.integer("num_blocks", num_blocks, 1, 2**24),
         reserves_all=num_blocks is not None,
-        draft_tokens=draft_tokens if speculates else 0,
+        speculate="model" if is_draft_model(speculate) else speculate,
+        draft_tokens=draft_tokens,
         rule=rule,
     )
 

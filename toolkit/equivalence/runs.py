@@ -134,27 +134,23 @@ class _Generation(NamedTuple):
         """The requests are paused, with their new tokens."""
         for index, row in enumerate(self.rows):
             request, fed = row.request, None if self.fed is None else self.fed[index].request
-            assert request.collected.logits is not None and request.collected.scores is not None
-            before = len(row.logits)
+            logits, scores = request.collected.logits, request.collected.scores
+            assert logits is not None and scores is not None
             # The call takes from the front of these lists whatever it returns.
-            logits_at, scores_at = (
-                len(kept) - len(request.output) for kept in (request.collected.logits, request.collected.scores)
-            )
+            logits_at, scores_at = len(logits) - len(request.output), len(scores) - len(request.output)
             while (step := len(row.logits)) < len(request.output):
                 place = request.prompt_len + step
-                row.picks += request.tokens[place : place + 1] * (not finished[index])
-                row.logits.append(request.collected.logits[logits_at + step].cpu())
-                row.scores.append(request.collected.scores[scores_at + step].cpu())
-                if fed is None or (place >= len(fed.tokens) and step > before):  # a criterion has yet to see those
-                    continue
+                if not finished[index]:
+                    row.picks.append(request.tokens[place])
+                row.logits.append(logits[logits_at + step].cpu())
+                row.scores.append(scores[scores_at + step].cpu())
+                if fed is None or (place >= len(fed.tokens) and request.speculator is not None):
+                    continue  # drafts may go past the end that a criterion has yet to make
                 if place >= len(fed.tokens):
                     raise Unrepeatable(self.run.mode)
                 if request.tokens[place] != fed.tokens[place]:
                     request.rewrite(place, fed.tokens[place : place + 1])
-                    del (
-                        request.collected.logits[logits_at + step + 1 :],
-                        request.collected.scores[scores_at + step + 1 :],
-                    )
+                    del logits[logits_at + step + 1 :], scores[scores_at + step + 1 :]
                     request.finish = fed.finish if place + 1 == len(fed.tokens) else Finish.RUNNING
         if self.run.audit is not None:
             self.run.audit.step += 1

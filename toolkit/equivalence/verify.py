@@ -30,7 +30,7 @@ def verify(
     function: Callable[..., Any],
     /,
     *args: Any,
-    modes: Sequence[str] = ("eager", "replay", "graph"),
+    modes: Sequence[str] = ("eager", "auto", "replay", "graph"),
     tokenizer: Any = None,
     folder: str | os.PathLike[str] | None = None,
     **kwargs: Any,
@@ -56,7 +56,9 @@ def verify(
         lambda: _finished(function(*args, **kwargs)), decode, None if folder is None else Path(folder)
     )
     results = {"reference": comparison.reference(), "eager": comparison.eager()}
-    results |= {name: comparison.other(name) for name in dict.fromkeys(names) if MODES[name].captures}
+    results |= {
+        name: comparison.other(name) for name in dict.fromkeys(names) if MODES[name].captures or MODES[name].adapts
+    }
     if comparison.stock is not None:
         results["stock"] = comparison.stock
     return Verification(results, comparison.allowed)
@@ -203,8 +205,8 @@ class _Comparison:
 
 
 def _makes_eagers_calls(run: Run) -> bool:
-    """Whether the run's op calls match eager's one for one. A traced step has more of them."""
-    return MODES[run.mode].has_eager_bits and "traced" not in run.report.ways
+    """Whether the run's op calls match eager's one for one. A traced step has more of them, and so do drafts."""
+    return MODES[run.mode].has_eager_bits and "traced" not in run.report.ways and not run.report.drafts
 
 
 def _all_same(a: Sequence[Tensor], b: Sequence[Tensor]) -> bool:

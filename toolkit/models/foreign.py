@@ -14,7 +14,7 @@ from graphswitch.ops.packing import locate_tokens
 from graphswitch.ops.runtime.dlpack import as_tensor
 
 from .parts import CacheShape, LayerShape
-from .protocol import ModelSpec
+from .protocol import ModelSpec, StepBytes
 from .step import LayerCache, Output, Step
 from .weights import digest
 
@@ -85,7 +85,7 @@ class OpaqueModel(ABC):
     def __init__(self, spec: ModelSpec, weight_bytes: int = 0) -> None:
         self.spec = spec
         self.structure = os.urandom(16)  # nothing is known of it, so it shares nothing with another
-        self.weight_bytes = self.bytes_per_step = weight_bytes
+        self.weight_bytes, self.step_bytes = weight_bytes, StepBytes(weight_bytes)
 
     @property
     def plain(self) -> Self:

@@ -16,6 +16,7 @@ from .forward.decoder import Forward
 from .inspection.registry import read_model
 from .inspection.snapshot import Snapshot
 from .parts import Decoder, Mixture, MlpAndMixture
+from .protocol import StepBytes
 from .quantised.compressed_tensors import holds_codes
 from .quantised.quantising import quantised, refuse_in_verify, with_cache
 from .side_table import kept_for
@@ -54,14 +55,14 @@ class LoadedModel:
         return CompiledForward(self.decoder)
 
     @cached_property
-    def bytes_per_step(self) -> int:
-        total = _bytes_in((self.decoder.layers, self.decoder.head))
+    def step_bytes(self) -> StepBytes:
+        experts, share = 0, 0.0
         for layer in self.decoder.layers:
             mlp = layer.mlp.mixture if isinstance(layer.mlp, MlpAndMixture) else layer.mlp
             if isinstance(mlp, Mixture):
-                unused_share = 1 - mlp.router.top_k / len(mlp.router.weight.matrix)
-                total -= int(unused_share * _bytes_in((mlp.up, mlp.down)))
-        return total
+                experts += _bytes_in((mlp.up, mlp.down))
+                share = mlp.router.top_k / len(mlp.router.weight.matrix)
+        return StepBytes(_bytes_in((self.decoder.layers, self.decoder.head)) - experts, experts, share)
 
     def values(self) -> bytes:
         return self._weights.values()

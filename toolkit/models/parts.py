@@ -240,6 +240,7 @@ class Head(NamedTuple):
     scale: float = 1.0
     cap: float | None = None
     share: VocabShard | None = None
+    exact: Dense | None = None  # the weight that `linear` is a quantised copy of, which scores the best tokens again
 
 
 class CacheShape(NamedTuple):

@@ -36,6 +36,18 @@ class ModelSpec(NamedTuple):
     has_multimodal_rope: bool = False
 
 
+class StepBytes(NamedTuple):
+    """The bytes of weights that a decode step reads."""
+
+    shared: int
+    experts: int = 0  # of all of them
+    share_of_experts: float = 0.0  # that one token reads
+
+    def for_rows(self, rows: int) -> float:
+        """If the rows pick their experts independently."""
+        return self.shared + self.experts * (1 - (1 - self.share_of_experts) ** rows)
+
+
 class ModelForward(Protocol):
     """Runs one step, and writes its tokens into the cache."""
 
@@ -57,8 +69,7 @@ class Model(Protocol):
     weight_bytes: int
 
     @property
-    def bytes_per_step(self) -> int:
-        """How many of its weights' bytes a decode step reads."""
+    def step_bytes(self) -> StepBytes: ...
 
     @property
     def plain(self) -> ModelForward: ...

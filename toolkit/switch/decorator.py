@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, overload
 
 from torch import nn
 
+from graphswitch.choices import Speculate
 from graphswitch.models.internals import PreTrainedModel
 from graphswitch.ops.runtime.scope import active_scope
 
@@ -32,6 +33,7 @@ def inference(
     quantize: str | None = None,
     quantize_cache: str | None = None,
     prefix_cache: bool | None = None,
+    speculate: Speculate = None,
 ) -> Callable[[F], F]: ...
 def inference(
     function: Any = None,
@@ -43,12 +45,13 @@ def inference(
     quantize: str | None = None,
     quantize_cache: str | None = None,
     prefix_cache: bool | None = None,
+    speculate: Speculate = None,
 ) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
     A generator's scope opens when it is first advanced, and is in force only while its body runs.
     """
-    options = checked_options(mode, strict, invariant, quantize, quantize_cache, prefix_cache)
+    options = checked_options(mode, strict, invariant, quantize, quantize_cache, prefix_cache, speculate)
     return partial(decorate, options) if function is None else decorate(options, function)
 
 
@@ -129,7 +132,9 @@ def _function(target: Callable[..., Any], options: Options, swapped: str | None)
     def call(*args: Any, **kwargs: Any) -> Any:
         with opened(options, active_scope()) as scope, nullcontext() if swapped is None else swap(swapped):
             result = target(*args, **kwargs)
-        later = Options(scope.mode, options.strict, scope.invariant, *scope.quantisation, scope.prefix_cache)
+        later = Options(
+            scope.mode, options.strict, scope.invariant, *scope.quantisation, scope.prefix_cache, scope.speculate
+        )
         # A plain function, or another decorator, may hand back a body that has yet to run.
         if inspect.isgenerator(result):
             return _generator(lambda: result, later, swapped)()

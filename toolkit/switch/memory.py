@@ -14,5 +14,7 @@ def free_memory() -> None:
     for scope in open_scopes():
         scope.kept = {}
     forget_copies()
+    for copy in idle.copies():
+        copy.free()
     for keeper in idle.keepers():
         keeper.free()

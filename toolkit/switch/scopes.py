@@ -5,7 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from graphswitch.choices import MODES, check_quantisation, checked_mode, mode_from_environment
+from graphswitch.choices import (
+    MODES,
+    Speculate,
+    check_quantisation,
+    check_speculate,
+    checked_mode,
+    mode_from_environment,
+)
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
@@ -28,6 +35,7 @@ class Options(NamedTuple):
     quantize: str | None = None
     quantize_cache: str | None = None
     prefix_cache: bool | None = None
+    speculate: Speculate = None
 
 
 def checked_options(*values: Any) -> Options:
@@ -37,6 +45,7 @@ def checked_options(*values: Any) -> Options:
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, but is {flag!r}")
     check_quantisation(given.quantize, given.quantize_cache)
+    check_speculate(given.speculate)
     return given._replace(mode=None if given.mode is None else checked_mode(given.mode))
 
 
@@ -62,6 +71,8 @@ def scope_for(options: Options, parent: Scope | None) -> Scope:
     )
     if options.prefix_cache is not None:
         scope.prefix_cache = options.prefix_cache
+    if options.speculate is not None:
+        scope.speculate = options.speculate
     return scope
 
 
@@ -127,6 +138,8 @@ class mode(_Current):
         quantize_cache: "int8", to keep keys and values in 8 bits, here and in inner scopes. It is lossy.
         prefix_cache: whether `generate` reuses what earlier calls computed for the same first tokens, here and in inner
             scopes. By default it does wherever that changes no bit.
+        speculate: "self" to draft with a 4-bit copy of the model, "ngram" to draft from the text so far, or False for
+            no drafts, here and in inner scopes. By default `auto` drafts where that pays, and other modes do not.
     """
 
     _name = "gs.mode(...)"
@@ -140,8 +153,9 @@ class mode(_Current):
         quantize: str | None = None,
         quantize_cache: str | None = None,
         prefix_cache: bool | None = None,
+        speculate: Speculate = None,
     ) -> None:
-        options = checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache)
+        options = checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate)
         super().__init__(options, active_scope)
 
     def __call__(self, function: object) -> NoReturn:
@@ -156,9 +170,10 @@ def enable(
     quantize: str | None = None,
     quantize_cache: str | None = None,
     prefix_cache: bool | None = None,
+    speculate: Speculate = None,
 ) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
-    scope = scope_for(checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache), None)
+    scope = scope_for(checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate), None)
     _set_default(scope)
     return scope
 

@@ -1,4 +1,4 @@
-// filter_logits and sample_tokens. Nothing is sorted: top-k and top-p are thresholds, found by bisection among
+// filter_logits and the draws. Nothing is sorted: top-k and top-p are thresholds, found by bisection among
 // the few tokens that a cheap bound leaves as candidates.
 #include <cmath>
 
@@ -7,13 +7,6 @@
 
 namespace gs {
 namespace {
-
-// Visits, in order, each index whose lane passes `test(first index of the vector)`.
-template <class Test, class Visit>
-INLINE void each_passing(int64_t count, Test test, Visit visit) {
-  for (int64_t i = 0; i < count; i += kLanes)
-    for (uint32_t lanes = lanes_set(test(i)); lanes; lanes &= lanes - 1) visit(i + std::countr_zero(lanes));
-}
 
 // Maps floats to integers of the same order, and back.
 int32_t sort_key(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
@@ -122,9 +115,14 @@ int64_t first_maximum(const float* x, float best) {
       return i + std::countr_zero(lanes);
 }
 
+struct Draw {
+  int64_t token;
+  double score;  // with its noise
+};
+
 // The noise is at most -log of its uniform number, which the exponent bounds. So only the few tokens whose
 // bound beats the best so far need their two logarithms.
-int64_t gumbel_max(const float* x, int64_t vocab, float best, uint64_t seed, uint32_t position) {
+Draw gumbel_max(const float* x, int64_t vocab, float best, uint64_t seed, uint32_t position) {
   uint32_t low = seed, high = seed >> 32;
   uint32_t key = mix(low ^ mix(high ^ mix(position))), salt = mix(high + mix(low + position + 1));
   auto noisy = [&](int64_t token) {
@@ -144,29 +142,46 @@ int64_t gumbel_max(const float* x, int64_t vocab, float best, uint64_t seed, uin
       [&](int64_t token) {
         if (double score = noisy(token); score > winning_score) winning_score = score, winner = token;
       });
-  return winner;
+  return {winner, winning_score + best};
 }
 
-KERNEL(sample_tokens) {
+// From one row's scores. A sampled row with no finite maximum gives -1.
+Draw draw(const float* x, int64_t vocab, float temperature, uint64_t seed, uint32_t position) {
+  float best = maximum(x, vocab);
+  if (!(temperature > 0)) return {first_maximum(x, best), best};
+  return std::isfinite(best) ? gumbel_max(x, vocab, best, seed, position) : Draw{-1, best};
+}
+
+constexpr double kMaxMargin = 16;  // as in ops/sampling.py
+
+void plan_draws(Call& call, bool with_margins) {
   Tensor scores = logits_input(call);
   int64_t rows = scores.shape[0], vocab = scores.shape[1];
   Tensor temperatures = call.input(Dtype::f32, {rows});
   Tensor seeds = call.input(Dtype::i64, {rows}), positions = call.input(Dtype::i64, {rows});
-  Tensor out = call.output(Dtype::i64, {rows});
+  Tensor tokens = call.output(Dtype::i64, {rows}), margins = with_margins ? call.output(Dtype::f32, {rows}) : Tensor{};
   auto values = call.scratch(vocab);
 
   call.launch(work_in(scores), [=](const Worker& worker) {
     float* x = worker[values];
     for (auto [row, end] = worker.share(rows); row < end; ++row) {
       load_scores(x, scores, row);
-      float best = maximum(x, vocab);
-      int64_t token = !(temperatures.real(row) > 0) ? first_maximum(x, best)
-                      : std::isfinite(best) ? gumbel_max(x, vocab, best, seeds.integer(row), positions.integer(row))
-                                            : -1;
-      write(out.at(row), token);
+      Draw winner = draw(x, vocab, temperatures.real(row), seeds.integer(row), positions.integer(row));
+      write(tokens.at(row), winner.token);
+      if (!with_margins) continue;
+      double margin = 0;
+      if (std::isfinite(winner.score)) {
+        x[winner.token] = -kInf;
+        Draw runner_up = draw(x, vocab, temperatures.real(row), seeds.integer(row), positions.integer(row));
+        margin = std::min(winner.score - runner_up.score, kMaxMargin);
+      }
+      write(margins.at(row), float(margin));
     }
   });
 }
+
+KERNEL(sample_tokens) { plan_draws(call, false); }
+KERNEL(sample_with_margins) { plan_draws(call, true); }
 
 }  // namespace
 }  // namespace gs

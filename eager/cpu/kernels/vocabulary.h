@@ -23,6 +23,13 @@ inline void load_scores(float* x, const Tensor& logits, int64_t row) {
   std::fill(x + logits.shape[1], x + round_up(logits.shape[1], kLanes), -kInf);
 }
 
+// Visits, in order, each index whose lane passes `test(first index of the vector)`.
+template <class Test, class Visit>
+INLINE void each_passing(int64_t count, Test test, Visit visit) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    for (uint32_t lanes = lanes_set(test(i)); lanes; lanes &= lanes - 1) visit(i + std::countr_zero(lanes));
+}
+
 // The largest of `count` floats, or NaN if any is NaN.
 inline float maximum(const float* x, int64_t count) {
   Vec top = splat(-kInf);

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
-from graphswitch.eager.cpu.cgroups import memory_limit
+from graphswitch.eager.cpu.cgroups import free_memory, memory_limit
 from graphswitch.graphs.cuda import Turns
 from graphswitch.graphs.memory import mmap_empty
 from graphswitch.models.parts import Group, LayerShape
@@ -21,6 +22,13 @@ def host_memory() -> int:
     """The machine's bytes, or fewer if a control group limits this process."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(physical, memory_limit() or physical)
+
+
+def free_host_memory() -> int:
+    """The bytes that can be had without swapping, or fewer if a control group limits this process."""
+    available: int = psutil.virtual_memory().available
+    in_groups = free_memory()
+    return available if in_groups is None else min(available, in_groups)
 
 
 class Storage:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from graphswitch.checkpoints.loading import chosen_device
+from graphswitch.core.drafts.proposers import relative_cost
 from graphswitch.core.kv.kv_cache import block_bytes
-from graphswitch.core.proposers import relative_cost
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.engine import checks
 from graphswitch.engine.client import Models
@@ -33,6 +33,7 @@ def agreed(ranks: Ranks, config: EngineConfig, models: Models, **options: object
         "prefix_cache": config.prefix_cache,
         **options,
         "block_size": config.block_size,
+        "speculate": config.speculate,
         "draft_tokens": config.draft_tokens,
         "verification": config.rule,
         "num_blocks": config.num_blocks if config.reserves_all else None,

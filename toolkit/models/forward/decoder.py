@@ -11,11 +11,14 @@ from graphswitch.models.parts import Decoder, Head, Layer, Norm, PerLayerInput
 from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
 from graphswitch.ops import collectives
+from graphswitch.ops.rescoring import rescore_best
 
 from .embedding import DTYPE_NAMES, embed, embed_per_layer
 from .feed_forward import feed_forward
 from .mixers import mix_tokens
 from .projections import normalise, project
+
+_RESCORED = 16  # tokens
 
 
 def decoder_layer(
@@ -61,6 +64,8 @@ def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
     if query_starts is not None:
         x = ops.last_tokens(x, query_starts)
     logits = project(x, head.linear, float32=True)
+    if head.exact is not None:
+        rescore_best(logits, x, head.exact.matrix, min(_RESCORED, logits.shape[1]), head.exact.bias)
     if head.share is not None:
         logits = collectives.join_over_ranks(logits, head.share.bounds, head.share.group)
     return logits if head.scale == 1 and head.cap is None else ops.rescale(logits, head.scale, head.cap)

@@ -1,6 +1,6 @@
 """A decoder with 8-bit or 4-bit copies in place of its matrices, or with an 8-bit cache."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -59,15 +59,7 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
     copy = partial(_quantised_copy, matrix_checksums(decoder))
 
     def convert(parts: Any, bits: int) -> Any:
-        def quantise_part(part: Linear | Mixture) -> Linear | Mixture:
-            if isinstance(part, Linear):
-                return part._replace(weights=tuple(copy(weight, bits) for weight in part.weights))
-            if isinstance(part.up[0], Mxfp4):
-                return part
-            up, down = (tuple(copy(stack, bits) for stack in stacks) for stacks in (part.up, part.down))
-            return part._replace(up=up, down=down, shared=convert(part.shared, bits))
-
-        return mapped(parts, (Linear, Mixture), quantise_part)
+        return with_weights(parts, partial(copy, bits=bits))
 
     def table(embedding: Embedding) -> Embedding:
         if embedding.position_table is not None or not isinstance(embedding.table, Tensor):
@@ -82,6 +74,20 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
             )
         layers, head = convert(decoder.layers, BITS[kind]), convert(decoder.head, 8)
         return decoder._replace(embedding=table(decoder.embedding), layers=layers, head=head, per_layer=per_layer)
+
+
+def with_weights(parts: Any, replace: Callable[[Any], Any]) -> Any:
+    """The parts of a decoder, with each weight of a linear layer and each stack of experts replaced, but for MXFP4."""
+
+    def replace_in(part: Linear | Mixture) -> Linear | Mixture:
+        if isinstance(part, Linear):
+            return part._replace(weights=tuple(map(replace, part.weights)))
+        if isinstance(part.up[0], Mxfp4):
+            return part
+        up, down = tuple(map(replace, part.up)), tuple(map(replace, part.down))
+        return part._replace(up=up, down=down, shared=with_weights(part.shared, replace))
+
+    return mapped(parts, (Linear, Mixture), replace_in)
 
 
 def current_copy(matrix: Tensor, bits: int) -> Quantised:

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from graphswitch.core.proposers import MAX_NGRAM_LENGTH, DraftModel, PromptLookup
+from graphswitch.core.drafts.fixed import FixedSpeculator
+from graphswitch.core.drafts.proposers import MAX_NGRAM_LENGTH, DraftModel, PromptLookup
 from graphswitch.core.sharing import core_of
-from graphswitch.core.speculation import MAX_DRAFTS, Speculator
+from graphswitch.core.speculation import MAX_DRAFTS
 from graphswitch.models.loaded import load
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import current_quantisation
@@ -40,7 +41,7 @@ def prepare_assisted(
         longest = config.max_matching_ngram_size or MAX_NGRAM_LENGTH
         if most <= 0 or longest <= 0:
             raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be at least 1")
-        return replace(call, speculator=Speculator(PromptLookup(longest), device, most))
+        return replace(call, speculator=FixedSpeculator(PromptLookup(longest), device, most))
     if assistant_model is None:
         raise Unsupported("this kind of assisted generation is not supported")
     try:
@@ -48,4 +49,4 @@ def prepare_assisted(
     except Unsupported as unsupported:
         raise Unsupported(f"in the assistant model, {unsupported}") from None
     proposer = DraftModel(drafter, core_of(assistant_model, drafter.spec, "draft"), call.model)
-    return replace(call, speculator=Speculator(proposer, device, config.num_assistant_tokens or MAX_DRAFTS))
+    return replace(call, speculator=FixedSpeculator(proposer, device, config.num_assistant_tokens or MAX_DRAFTS))

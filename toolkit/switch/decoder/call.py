@@ -16,7 +16,6 @@ from graphswitch.models.inspection.registry import description_of
 from graphswitch.models.internals import (
     GenerationConfig,
     LogitsProcessorList,
-    PreTrainedTokenizerBase,
     StoppingCriteriaList,
 )
 from graphswitch.models.loaded import LoadedModel, load
@@ -25,6 +24,7 @@ from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope, active_scope, current_quantisation
 
+from .callbacks import users_callbacks
 from .checks import asks_for_something, check_padding, check_tokens, check_torch_state, has_padding_after_a_token
 from .images import coordinates_in, media_arguments, read_media
 from .paged_cache import CACHE_NAMES, check_cache
@@ -43,6 +43,8 @@ class Call:
     """One `generate` call that we can run.
 
     Attributes:
+        callbacks: the processors, criteria and streamer that are the user's own, or call the user's code.
+        speculator: for transformers' assisted generation, whose streamer gets a step's tokens together.
         runs_user_code: between its steps, code runs that could change the model.
     """
 
@@ -50,6 +52,7 @@ class Call:
     model: LoadedModel
     core: SharedCore
     began: float
+    callbacks: Sequence[object]
     runs_user_code: bool
     input_ids: Tensor  # [rows, width], padded
     mask: Tensor  # [rows, width], True for real tokens
@@ -94,8 +97,8 @@ def prepare(
 ) -> Call:
     """Takes the arguments of `GenerationMixin._sample`. Raises Unsupported if our loop cannot run the call."""
     began, scope = time.perf_counter(), active_scope()
-    helpers = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
-    runs_user_code = not all(map(_leaves_the_model_alone, helpers)) or bool(scope and scope.observer)
+    callbacks = users_callbacks(logits_processor, stopping_criteria, streamer)
+    runs_user_code = bool(callbacks or (scope and scope.observer))
     loaded = load(model, current_quantisation(), watch=runs_user_code, afresh=True)
     decoder = loaded.decoder
     check_torch_state()
@@ -124,6 +127,7 @@ def prepare(
         model=loaded,
         core=core_of(model, loaded.spec),
         began=began,
+        callbacks=callbacks,
         runs_user_code=runs_user_code,
         input_ids=input_ids,
         mask=mask,
@@ -162,17 +166,6 @@ def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
         scope.count_way(None, [f"it went on with its own code, because {unsupported}"])
         return None
     return model if model is call.model or call.core.cache.suits(model.spec) else None
-
-
-def _leaves_the_model_alone(helper: object) -> bool:
-    """Whether a processor, criterion or streamer is transformers' own, and calls nothing of the user's."""
-    kind = type(helper)
-    is_theirs = kind.__module__.startswith("transformers.") and not isinstance(helper, list)
-    return is_theirs and not any(map(_is_function, getattr(helper, "__dict__", {}).values()))
-
-
-def _is_function(value: object) -> bool:
-    return callable(value) and not isinstance(value, PreTrainedTokenizerBase)
 
 
 def _check_prompt(input_ids: Tensor, spec: ModelSpec) -> None:

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.choices import Speculate
+from graphswitch.core.drafts.choice import SEEN_BY_A_PROCESSOR, speculator_for
 from graphswitch.core.kv.pages import Pages
 from graphswitch.core.request import FOREVER, Collected, KVState, NoValidToken, Request, RequestOptions, Settings
 from graphswitch.core.sampler import Sampler
 from graphswitch.core.sharing import CoreClient
+from graphswitch.core.speculation import Speculator
 from graphswitch.graphs import idle
 from graphswitch.models.inspection.registry import description_of
 from graphswitch.models.internals import DynamicCache, GenerateDecoderOnlyOutput
@@ -21,11 +24,13 @@ from graphswitch.ops import Finish
 from graphswitch.ops.runtime.scope import Scope
 
 from .call import Call, reloaded
+from .callbacks import can_reach_weights
 from .paged_cache import attach, cache_argument, keeps_windows, pages_in
 from .translate import translate_processors, with_stopping
 
 Uncounted = Callable[[Callable[[], Any]], Any]
 """Makes a direct call of the model, which the report does not count as one."""
+_MAX_LEAD = 16  # tokens by which drafts may take a row ahead of the columns that have been handed out
 
 
 def generate_rows(call: Call, scope: Scope, uncounted: Uncounted) -> Any:
@@ -67,7 +72,12 @@ class _Generation:
         )
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        self.requests = self._requests(settings if self.keeps_all_rows else stopping)
+        self.speculate: Speculate = scope.speculate
+        self.speculator = call.speculator or self._own_speculator()
+        if self.keeps_all_rows:  # the criteria end its rows, but no draft need go past the last column
+            stopping = replace(settings, max_new_tokens=stopping.max_new_tokens)
+        self.requests = self._requests(stopping)
+        self.marks = call.model.marks() if self.speculator is not None and call.runs_user_code else None
         self.client, self.sampler = CoreClient(call.core, self.requests), Sampler(self.requests, call.core.rule)
         self.sequences: Any = call.input_ids
         self.columns: list[list[int]] = []
@@ -78,25 +88,57 @@ class _Generation:
 
     def run(self) -> Any:
         call = self.call
-        self.client.run_until_paused(1, first=self._start)
+        self.client.run_until_paused([request.prompt_len + 1 for request in self.requests], first=self._start)
         is_watched = (
             self.keeps_all_rows or self.has_own_criteria or call.streamer is not None or self.watcher is not None
         )
         if not is_watched:  # all rows had their first token before any went on, so they now make one full batch
-            self.client.run_until_paused(FOREVER)
+            self.client.run_until_paused([FOREVER] * len(self.requests))
         while True:
             if call.runs_user_code:  # which may write to the weights, so what is computed after it is not kept
                 for request in self.requests:
                     call.core.scheduler.prefixes.leave(request)
-            self._hand_out()
-            if all(self.finished):
-                return self._result()
-            if call.runs_user_code and self.next_logits is None:
-                self._follow_changes()
-            if self.next_logits is None:
-                self.client.run_until_paused(1)
-            else:
-                self.next_logits()
+            if self.requests[0].unsampled is not None:
+                self.sampler.sample(self._sequences(), self.processors)
+            if self.watcher is not None:
+                self.watcher.stepped(self.finished)
+            while self._has_next_column():
+                self._hand_out()
+                if all(self.finished):
+                    return self._result()
+                if call.runs_user_code and self.next_logits is None:
+                    self._follow_changes()
+            self._step()
+
+    def _own_speculator(self) -> Speculator | None:
+        """For the mode or the `speculate` option. The caller must not be able to tell that there are drafts."""
+        call, scope, rows = self.call, self.scope, len(self.call.input_ids)
+        is_asked_for = self.speculate is not None
+        if self.speculate is False or not (is_asked_for or scope.traits.adapts):
+            return None
+        speculator = None
+        if self.processors and (rows > 1 or not is_asked_for):
+            scope.note_no_drafts(SEEN_BY_A_PROCESSOR)
+        elif self.keeps_all_rows and rows > 1:
+            scope.note_no_drafts("the result needs every row of the batch at every step")
+        else:
+            if scope.observer is not None and not is_asked_for and call.model.spec.device.type == "cpu":
+                self.speculate = "self"  # `gs.verify` checks drafts whether or not they pay
+            speculator = speculator_for(call.core, call.model, scope, self.speculate)
+        if speculator is not None and not is_asked_for and can_reach_weights(call.callbacks, call.model.decoder):
+            scope.note_no_drafts("a stopping criterion or streamer refers to a model, which it could change")
+            return None
+        return speculator
+
+    def _step(self) -> None:
+        if self.next_logits is not None:
+            return self.next_logits()
+        lengths = []
+        for row, request in enumerate(self.requests):
+            lengths.append(min(len(request.tokens) + 1, self._place(row) + _MAX_LEAD))
+            if self.speculator is not None:
+                request.kv.rewinds_to = self._place(row) - 1
+        self.client.run_until_paused(lengths)
 
     def _requests(self, settings: Settings) -> list[Request]:
         call, rows = self.call, len(self.call.input_ids)
@@ -106,6 +148,7 @@ class _Generation:
             holds_blocks=self.keeps_all_rows or call.runs_user_code,
             is_processed=bool(self.processors),
             runs_ahead=not call.runs_user_code,
+            speculate=self.speculate,
         )
         returns_windows = call.returns_cache and keeps_windows(call.cache, call.model.decoder)
         requests: list[Request] = []
@@ -120,7 +163,7 @@ class _Generation:
                 collected=Collected(None if self.logits is None else [], None if self.scores is None else []),
                 kv=KVState(keeps_windows=returns_windows or self.scope.observer is not None),
                 last_token_time=call.began,
-                speculator=call.speculator,
+                speculator=self.speculator,
             )
             images = media.key(0, request.prompt_len) if media and rows > 1 else None
             first = first_with_prompt.setdefault((tuple(request.tokens), images), request)
@@ -145,25 +188,24 @@ class _Generation:
         core.add(self.requests, prefix_cache=not past and _reuses_prefixes(self.scope, core.cache.device))
 
     def _hand_out(self) -> None:
-        """Turn the requests' new tokens into columns, as far as the criteria let them go."""
+        """Give the criteria and the streamer the next column. Assisted generation streams all that a step gave."""
         call, width = self.call, len(self.columns)
-        if self.requests[0].unsampled is not None:
-            self.sampler.sample(self._sequences(), self.processors)
-        if self.watcher is not None:
-            self.watcher.stepped(self.finished)
         self._add_column()
-        while not all(self.finished) and self._has_next_column():
-            self._add_column()
+        new: Any = self.columns[-1]
+        if call.speculator is not None:
+            while not all(self.finished) and self._has_next_column():
+                self._add_column()
+            new = [[column[0] for column in self.columns[width:]]]
         if call.streamer is not None:
-            new: Any = self.columns[-1]
-            if call.speculator is not None:  # stock's assisted loop streams [1, tokens]
-                new = [[column[0] for column in self.columns[width:]]]
             call.streamer.put(torch.from_numpy(np.array(new, np.int64)))
 
     def _has_next_column(self) -> bool:
-        """With drafts a step may give several. A call that has those has one row."""
-        row = self.finished.index(False)
-        return len(self.requests[row].tokens) > self._place(row)
+        """With drafts a step may give a row several tokens. A finished row that is padded needs none."""
+        is_padding = self.call.pads_finished_rows and not self.keeps_all_rows
+        return all(
+            len(request.tokens) > self._place(row) or (is_padding and self.finished[row])
+            for row, request in enumerate(self.requests)
+        )
 
     def _place(self, row: int) -> int:
         return self.requests[row].prompt_len + len(self.columns)
@@ -186,9 +228,25 @@ class _Generation:
             ended = call.criteria(self._sequences(), self.scores).bool().tolist()
         self.finished = [before or now for before, now in zip(self.finished, ended, strict=True)]
         if self.has_own_criteria and not self.keeps_all_rows and call.pads_finished_rows:
-            for request, is_finished in zip(self.requests, self.finished, strict=True):
-                if is_finished and not request.finish:
-                    request.finish = Finish.STOP_SEQUENCE
+            for row, request in enumerate(self.requests):
+                if self.finished[row]:
+                    self._drop_tokens_ahead(row)
+                    request.finish = request.finish or Finish.STOP_SEQUENCE
+
+    def _drop_tokens_ahead(self, row: int) -> None:
+        """Undo what drafts have given the row past the columns that have been handed out."""
+        request, end = self.requests[row], self._place(row)
+        if len(request.tokens) <= end:
+            return
+        if request.last_token_time is not None:
+            self.scope.count("new_tokens", end - len(request.tokens))
+        for kept in (request.collected.logits, request.collected.scores):
+            if kept:
+                del kept[end - len(request.tokens) :]
+        request.rewrite(end - 1, request.tokens[end - 1 : end])
+        request.finish = Finish.RUNNING
+        if request.speculator is not None:
+            self.call.core.in_turn(partial(request.speculator.forget, request))
 
     def _sequences(self) -> Any:
         if new := self.columns[self.sequences.shape[1] - self.call.input_ids.shape[1] :]:
@@ -199,8 +257,13 @@ class _Generation:
         """The caller's code has run. Whatever it has done to the model acts from the next token, as on stock."""
         model = reloaded(self.call, self.scope)
         if model is None:
-            self._go_on_by_direct_calls()
-        elif model is not self.call.model:
+            return self._go_on_by_direct_calls()
+        if self.speculator is not None:
+            marks, self.marks = self.marks, model.marks()
+            if model is not self.call.model or marks != self.marks:
+                for row in range(len(self.requests)):
+                    self._drop_tokens_ahead(row)
+        if model is not self.call.model:
             self.call = replace(self.call, model=model)
             for request in self.requests:
                 self.call.core.rebind(request, model, self.scope)
@@ -213,7 +276,7 @@ class _Generation:
             cache = DynamicCache(config=module.config) if call.cache is None else call.cache
             attach(cache, pages)
         self.client.close()
-        self.keeps_all_rows, self.watcher = True, None
+        self.keeps_all_rows, self.watcher, self.speculator = True, None, None
         for row, request in enumerate(self.requests):
             request.rewrite(request.prompt_len, [column[row] for column in self.columns])
             request.settings = replace(request.settings, end_ids=(), max_new_tokens=FOREVER)
@@ -251,9 +314,8 @@ class _Generation:
 
     def _result(self) -> Any:
         call, sequences = self.call, self._sequences()
-        for row, request in enumerate(self.requests):  # drafts may have gone past where a criterion ended it
-            if len(request.tokens) > (end := self._place(row)):
-                request.rewrite(end - 1, request.tokens[end - 1 : end])
+        for row in range(len(self.requests)):  # drafts may have gone past where a criterion ended it
+            self._drop_tokens_ahead(row)
         if not (self.keeps_all_rows or self.has_own_criteria):
             call.criteria(sequences[:, :-1], None)  # only for stock's warning about passing the model's context
         if self.watcher is not None:

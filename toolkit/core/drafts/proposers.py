@@ -7,22 +7,23 @@ from itertools import takewhile
 
 import numpy as np
 
+from graphswitch.core.core import EngineCore
+from graphswitch.core.request import FOREVER, Request
+from graphswitch.core.speculation import MAX_DRAFTS
 from graphswitch.models.protocol import Model
 from graphswitch.ops.runtime.scope import Scope, active_scope
 
-from .core import EngineCore
-from .request import FOREVER, Request
-from .speculation import MAX_DRAFTS, Prospect
+from .fixed import Prospect
 
 MAX_NGRAM_LENGTH = 6
-_PRIORS = (0.15, 0.3, 0.5, 0.65, 0.75, 0.85)  # by the length of the match
+NGRAM_PRIORS = (0.15, 0.3, 0.5, 0.65, 0.75, 0.85)  # by the length of the match
 _DRAFT_MODEL_PRIOR = 0.75
 
 
 class PromptLookup:
     """Finds the longest run of a request's last tokens earlier in it, and drafts what followed its first occurrence."""
 
-    cost = 0.0
+    source, cost = "ngram", 0.0
 
     def __init__(self, longest: int = MAX_NGRAM_LENGTH) -> None:
         self._longest = longest
@@ -42,8 +43,8 @@ class PromptLookup:
                 break
             ends, size = longer, size + 1
         start = self._draft_starts[request] = int(ends[0]) + 1
-        kind = min(size, len(_PRIORS))
-        return Prospect(kind, _PRIORS[kind - 1], request.tokens[start])
+        kind = min(size, len(NGRAM_PRIORS))
+        return Prospect(kind, NGRAM_PRIORS[kind - 1], request.tokens[start])
 
     def propose(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
         starts = self._draft_starts
@@ -56,6 +57,8 @@ class PromptLookup:
 
 class DraftModel:
     """Runs a copy of each request, its drafter, on another model. They share a seed, so sampled drafts agree too."""
+
+    source = "model"
 
     def __init__(self, model: Model, core: EngineCore, target: Model) -> None:
         self.cost = relative_cost(model, target)
@@ -108,4 +111,4 @@ class DraftModel:
 
 
 def relative_cost(drafter: Model, target: Model) -> float:
-    return max(drafter.bytes_per_step, 1) / max(target.bytes_per_step, 1)
+    return max(drafter.step_bytes.for_rows(1), 1) / max(target.step_bytes.for_rows(1), 1)
