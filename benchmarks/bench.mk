@@ -4,6 +4,7 @@
 bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_server/built
 	$(LLAMA_CPP) matplotlib
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
+	$(BIN)/python benchmarks/drafts.py
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/prefixes.py
@@ -33,8 +34,8 @@ build/ik_llama/built: benchmarks/ik_llama.txt benchmarks/ik_llama_heads.sh | $(I
 	sh benchmarks/ik_llama_heads.sh $(@D)/source
 	$(TOOLS) cmake -S $(@D)/source -B $(@D)/objects -G Ninja --log-level=ERROR \
 	  -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_IQK_FA_ALL_QUANTS=OFF \
-	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF
-	$(BIN)/cmake --build $(@D)/objects --target llama --parallel $(JOBS)
+	  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=ON -DLLAMA_BUILD_SERVER=ON -DLLAMA_CURL=OFF
+	$(BIN)/cmake --build $(@D)/objects --target llama llama-server --parallel $(JOBS)
 	@touch $@
 
 build/ik_llama/shim.so: benchmarks/ik_llama_shim.cpp build/ik_llama/built

@@ -5,10 +5,11 @@ torch and graphswitch are imported inside the contenders, since a peer's process
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from timing import Clock
 
@@ -33,6 +34,22 @@ class Work:
         """Prompt tokens a second, up to the first new token, or up to the return if that is the only one."""
         seconds = times[0] if self.new_tokens > 1 else times[-1]
         return self.rows * len(self.prompt) / seconds
+
+
+class Question(NamedTuple):
+    """Unlike `Work`, it is answered only up to the model's end token. Sampling takes the best 50 tokens."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float
+    seed: int
+
+
+class Decoded(NamedTuple):
+    """What came after the first token."""
+
+    tokens: int
+    seconds: float
 
 
 class Contender(Protocol):
@@ -121,6 +138,23 @@ class Transformers:
         decoder = quantised(read_model(self._model), self._quantize)
         sizes = {weight.data_ptr(): weight.nbytes for weight in tensors_in(decoder)}  # tied weights count once
         return sum(sizes.values())
+
+
+class Decorated(Transformers):
+    """Under the decorator with no options, or with only those that are given."""
+
+    def __init__(self, name: str, threads: int, compile_cache: Path, **options: Any) -> None:
+        import graphswitch as gs
+
+        super().__init__(name, threads, None, compile_cache)
+        self._generate = gs.inference(**options)(self._generate)  # type: ignore[method-assign]
+
+    def answer(self, question: Question) -> Decoded:
+        options = {"do_sample": True, "temperature": question.temperature} if question.temperature else {}
+        self._torch.manual_seed(question.seed)
+        clock = Clock()
+        self._generate([question.prompt], max_new_tokens=question.max_new_tokens, streamer=clock, **options)
+        return Decoded(len(clock.times) - 2, time.perf_counter() - clock.start - clock.times[1])
 
 
 class OnEngine:

@@ -15,6 +15,8 @@ from inputs import SMALL_MODEL
 
 BUILD = Path(__file__).parents[1] / "build"
 OPENVINO_PYTHON = BUILD / "openvino/bin/python"
+LLAMA_SERVER = BUILD / "llama_server/objects/bin/llama-server"
+IK_LLAMA_SERVER = BUILD / "ik_llama/objects/bin/llama-server"
 
 
 def _llama(**sizes: Any) -> Any:
@@ -92,7 +94,8 @@ def for_llama_cpp(name: str, kind: str = "BF16") -> str | None:
 
     def make(path: Path) -> None:
         model = hf.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
-        export(model, path, hf.AutoTokenizer.from_pretrained(SMALL_MODEL) if name in (SMALL_MODEL, *RANDOM) else None)
+        has_its_tokenizer = "SmolLM2" in name or name in RANDOM
+        export(model, path, hf.AutoTokenizer.from_pretrained(SMALL_MODEL) if has_its_tokenizer else None)
 
     source = _cached(name, "bf16.gguf", make)
     if kind == "BF16":
@@ -106,16 +109,24 @@ def required_gguf(name: str, kind: str) -> str:
     return path
 
 
-def for_openvino(name: str) -> str | None:
-    """With 16-bit weights, by its makers' exporter. None if it is not installed."""
+def for_openvino(name: str, weights: str = "fp16") -> str | None:
+    """By its makers' exporter. None if it is not installed."""
 
     def make(folder: Path) -> None:
-        options = "--task", "text-generation-with-past", "--weight-format", "fp16", "--model", checkpoint(name)
-        command = [str(OPENVINO_PYTHON.with_name("optimum-cli")), "export", "openvino", *options, str(folder)]
+        options = "--task", "text-generation-with-past", "--weight-format", weights, "--model", checkpoint(name)
+        grouping = ("--group-size", "32", "--ratio", "1") if weights == "int4" else ()
+        command = [
+            str(OPENVINO_PYTHON.with_name("optimum-cli")),
+            "export",
+            "openvino",
+            *options,
+            *grouping,
+            str(folder),
+        ]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise SystemExit(f"OpenVINO's export failed:\n{done.stderr}")
 
-    return _cached(name, "openvino", make) if OPENVINO_PYTHON.exists() else None
+    return _cached(name, f"openvino-{weights}", make) if OPENVINO_PYTHON.exists() else None
 
 
 def folder_of(model: str) -> Path:

@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 import exports
-from peers import IkLlamaCpp, LlamaCpp, OpenVino
+from peers import DraftingOpenVino, IkLlamaCpp, LlamaCpp, LlamaServer, OpenVino
 from worker import Recipe
 
 PEERS = LLAMA, IK_LLAMA, OPENVINO = "llama.cpp", "ik_llama.cpp", "OpenVINO"
@@ -21,6 +21,15 @@ def settings_of(peer: str, model: str, threads: int, quantize: str | None) -> di
     found = settings(model, threads, quantize)
     if not found:
         print(f"{peer} is left out; `make bench` installs it")
+    return {f"{peer}, {setting}": recipe for setting, recipe in found.items()}
+
+
+def drafting_settings_of(peer: str, model: str, threads: int) -> dict[str, Recipe]:
+    """As `settings_of`, with the peer's own speculation: n-grams, or a 4-bit file of the model as its draft model."""
+    settings = {LLAMA: _drafting_llama, IK_LLAMA: _drafting_ik_llama, OPENVINO: _drafting_openvino}[peer]
+    found = settings(model, threads)
+    if not found:
+        print(f"{peer}'s speculation is left out; `make bench` installs it")
     return {f"{peer}, {setting}": recipe for setting, recipe in found.items()}
 
 
@@ -56,6 +65,47 @@ def _openvino(model: str, threads: int, quantize: str | None) -> dict[str, Recip
     return {
         f"{attention} attention": Recipe(partial(OpenVino, folder, threads, paged), str(exports.OPENVINO_PYTHON))
         for attention, paged in (("paged", True), ("plain", False))
+    }
+
+
+def _drafting_llama(model: str, threads: int) -> dict[str, Recipe]:
+    if not exports.LLAMA_SERVER.exists():
+        return {}
+    draft = f"--spec-draft-model {exports.required_gguf(model, 'Q4_0')} --spec-type"
+    flags = {
+        "n-grams": "--spec-type ngram-mod",
+        "3 drafts": f"{draft} draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0",
+        "8 drafts while sure": f"{draft} draft-simple --spec-draft-n-max 8 --spec-draft-p-min 0.4",
+    }
+    return _servers(exports.LLAMA_SERVER, model, threads, flags)
+
+
+def _drafting_ik_llama(model: str, threads: int) -> dict[str, Recipe]:
+    if not exports.IK_LLAMA_SERVER.exists():
+        return {}
+    draft = f"-rtr --model-draft {exports.required_gguf(model, 'Q4_0')}"
+    flags = {
+        "n-grams": "-rtr --spec-type ngram-mod",
+        "3 drafts": f"{draft} --draft-max 3 --draft-p-min 0",
+        "8 drafts while sure": f"{draft} --draft-max 8 --draft-p-min 0.4",
+    }
+    return _servers(exports.IK_LLAMA_SERVER, model, threads, flags)
+
+
+def _servers(program: Path, model: str, threads: int, flags: dict[str, str]) -> dict[str, Recipe]:
+    shared = f"-c 1024 -np 1 -t {threads} -td {threads}".split()
+    server = partial(LlamaServer, program, "-m", exports.required_gguf(model, "BF16"), *shared)
+    return {name: Recipe(partial(server, *words.split())) for name, words in flags.items()}
+
+
+def _drafting_openvino(model: str, threads: int) -> dict[str, Recipe]:
+    if (folder := exports.for_openvino(model)) is None:
+        return {}
+    draft = exports.for_openvino(model, "int4")
+    settings = {"n-grams": (4, None), "3 drafts": (3, draft), "5 drafts": (5, draft)}
+    return {
+        name: Recipe(partial(DraftingOpenVino, folder, threads, *setting), str(exports.OPENVINO_PYTHON))
+        for name, setting in settings.items()
     }
 
 

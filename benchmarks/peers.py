@@ -1,15 +1,20 @@
 """The other runtimes, each driven through its own fastest interface. They are contenders like our own."""
 
+import atexit
 import ctypes
+import http.client
+import json
 import math
 import os
 import time
 from abc import ABC, abstractmethod
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contenders import Work
+from contenders import Decoded, Question, Work
+from hosting import listening
 from timing import Clock
 
 
@@ -127,6 +132,23 @@ class IkLlamaCpp(_BareDecode):
         return np.ctypeslib.as_array(logits, (len(rows), self._vocab))
 
 
+class LlamaServer:
+    """The server of llama.cpp or of ik_llama.cpp, which is where their speculation is. The times are its own."""
+
+    def __init__(self, *command: object) -> None:
+        stack = ExitStack()
+        self._port, _ = stack.enter_context(listening(*command))
+        atexit.register(stack.close)
+
+    def answer(self, question: Question) -> Decoded:
+        body = {"prompt": question.prompt, "n_predict": question.max_new_tokens, "seed": question.seed}
+        sampling = {"temperature": question.temperature, "top_k": 50, "top_p": 1, "min_p": 0}
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", "/completion", json.dumps(body | sampling))
+            timings = json.load(connection.getresponse())["timings"]
+        return Decoded(timings["predicted_n"] - 1, timings["predicted_ms"] / 1000)
+
+
 class OpenVino:
     """OpenVINO GenAI's pipeline on token ids, with its defaults, which include an 8-bit KV cache."""
 
@@ -159,3 +181,32 @@ class OpenVino:
 
     def likeliest(self, prompt: list[int]) -> int:
         return int(self._generate([prompt], 1).tokens[0][0])
+
+
+class DraftingOpenVino:
+    """With a draft model, or else with prompt lookup."""
+
+    def __init__(self, folder: str, threads: int, drafts: int, draft_folder: str | None) -> None:
+        import openvino
+        import openvino_genai as genai
+
+        self._tensor, self._api = openvino.Tensor, genai
+        self._drafting = {"num_assistant_tokens": drafts}
+        options: dict[str, Any] = {"prompt_lookup": True}
+        if draft_folder is None:
+            self._drafting["max_ngram_size"] = 3
+        else:
+            options = {"draft_model": genai.draft_model(draft_folder, "CPU", INFERENCE_NUM_THREADS=threads)}
+        self._pipeline = genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, **options)
+
+    def answer(self, question: Question) -> Decoded:
+        ids, config = np.array([question.prompt], np.int64), self._pipeline.get_generation_config()
+        config.update_generation_config(max_new_tokens=question.max_new_tokens, **self._drafting)
+        if question.temperature:
+            config.update_generation_config(do_sample=True, temperature=question.temperature, top_k=50)
+            config.rng_seed = question.seed
+        inputs = self._api.TokenizedInputs(self._tensor(ids), self._tensor(np.ones_like(ids)))
+        start = time.perf_counter()
+        result = self._pipeline.generate(inputs, config)
+        seconds = time.perf_counter() - start - result.perf_metrics.get_ttft().mean / 1000
+        return Decoded(len(result.tokens[0]) - 1, seconds)

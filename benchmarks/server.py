@@ -3,13 +3,11 @@
 import http.client
 import json
 import random
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -21,6 +19,7 @@ import jsonschema
 import memory
 import torch
 from command_line import run_parts
+from hosting import listening
 from inputs import SMALL_MODEL, TEXT
 from tables import print_table, ratio
 from timing import order_in_round
@@ -28,7 +27,6 @@ from timing import order_in_round
 import graphswitch as gs
 
 STREAMS, REQUESTS, TOKENS = 16, 32, 64
-LLAMA_SERVER = exports.BUILD / "llama_server/objects/bin/llama-server"
 OURS = sys.executable, "-m", "graphswitch", "serve", "--model", SMALL_MODEL, "--strict"
 STORY_SCHEMA: dict[str, Any] = {
     "type": "object",
@@ -89,25 +87,8 @@ class Server(NamedTuple):
 
 @contextmanager
 def started(*command: object) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not _is_up(port):
-                if process.poll() is not None:
-                    raise SystemExit(f"this has ended: {' '.join(words)}")
-                time.sleep(0.5)
-            yield Server(port, process.pid)
-        finally:
-            process.kill()
-
-
-def _is_up(port: int) -> bool:
-    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
+    with listening(*command) as (port, pid):
+        yield Server(port, pid)
 
 
 def story(tokens: int = TOKENS, **more: Any) -> dict[str, Any]:
@@ -155,7 +136,17 @@ def compare(askers: dict[str, Callable[[dict[str, Any]], Answer]], rounds: int) 
 
 def peers(rounds: int) -> None:
     threads = torch.get_num_threads()
-    llama = LLAMA_SERVER, "-m", exports.for_llama_cpp(SMALL_MODEL), "-t", threads, "-np", STREAMS, "-c", 512 * STREAMS
+    llama = (
+        exports.LLAMA_SERVER,
+        "-m",
+        exports.for_llama_cpp(SMALL_MODEL),
+        "-t",
+        threads,
+        "-np",
+        STREAMS,
+        "-c",
+        512 * STREAMS,
+    )
     commands = {f"llama.cpp, flash attention {state}": (*llama, "-fa", state) for state in ("on", "off")}
     with ExitStack() as stack:
         askers: dict[str, Any] = {"graphswitch serve": stack.enter_context(started(*OURS)).ask}

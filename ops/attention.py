@@ -181,6 +181,11 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     # Unwritten slots hold NaN, so a kernel that uses one is caught.
     unwritten = torch.empty(blocks, block_size, dtype=torch.bool)
     unwritten[block_tables] = torch.arange(width * block_size).view(width, block_size) >= seq_lens[:, None, None]
+    if query_lens[0] > 1 and draw.flag():  # the first row's queries get a row each, as drafts do
+        count = int(query_lens[0])
+        block_tables = torch.cat([block_tables[:1].expand(count, -1), block_tables[1:]])
+        seq_lens = torch.cat([seq_lens[0] + torch.arange(1 - count, 1), seq_lens[1:]])
+        query_starts = torch.cat([torch.arange(count), query_starts[1:]])
     keys = draw.floats(blocks, kv_heads, head_dim, block_size).masked_fill(unwritten[:, None, None, :], torch.nan)
     values = draw.floats(blocks, kv_heads, block_size, value_dim).masked_fill(unwritten[:, None, :, None], torch.nan)
     cache_scales = None

@@ -1,4 +1,4 @@
-"""bfloat16 weights in 12 bits each, for a matmul of one token. Nearly all of a matrix's exponents lie among 16."""
+"""bfloat16 weights in 12 bits each, for a matmul of a few tokens. Nearly all of a matrix's exponents lie among 16."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ def _write_words(words: Tensor, codes: Tensor) -> None:
 
 @op(shapes={"x": "bfloat16[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
 def packed_linear(x: Tensor, weights: Sequence[Packed], float32: bool = False) -> Tensor:
-    """`linear`, with the same bits. For one token, its kernels read the packed copies and not the matrices."""
+    """`linear`, with the same bits. It reads the packed copies for one token, or with bf16 instructions up to 16."""
     result: Tensor = linear.definition(x, [Dense(w.matrix, w.bias) for w in weights], float32)
     return result
 
@@ -102,5 +102,5 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         copy = pack(matrix)
         assert copy is not None
         weights.append(Packed(matrix, draw.floats(outputs, dtype=torch.bfloat16) if draw.flag() else None, *copy))
-    x = draw.floats(draw.choice([1, 1, 0, 3]), inputs, dtype=torch.bfloat16)
+    x = draw.floats(draw.choice([1, 1, 0, 3, 11, 17]), inputs, dtype=torch.bfloat16)
     return {"x": x, "weights": weights, "float32": draw.flag()}

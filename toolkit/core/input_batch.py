@@ -213,20 +213,23 @@ class InputBatch:
         self._rows = held
         return self.view(rows)
 
-    def load_last_drafts(self, requests: Sequence[Request]) -> Batch:
-        """A row for each request as it would be with all of its drafts accepted, for a step that advances no row."""
+    def load_last_drafts(self, counts: Mapping[Request, int]) -> Batch:
+        """So many rows for each request, the last with all of its drafts accepted. The step must advance no row."""
         held, self._rows = self._rows, [_UNKNOWN_ROW] * len(self._rows)
-        self._order = [request.revision for request in requests]
-        for index, request in enumerate(requests):
+        self._order = [request.revision for request in counts]
+        index = 0
+        for request, count in counts.items():
             owner = request.revision, 0
-            if held[index].owner != owner:
-                self._write_settings(index, request)
-                held[index] = _Row(owner)
-            self._write_state(index, request, 1, len(request.drafts), held[index].written)
-            held[index] = _Row(owner, written=len(request.tokens))
+            for accepted in range(len(request.drafts) + 1 - count, len(request.drafts) + 1):
+                if held[index].owner != owner:
+                    self._write_settings(index, request)
+                    held[index] = _Row(owner)
+                self._write_state(index, request, 1, accepted, held[index].written)
+                held[index] = _Row(owner, written=len(request.tokens))
+                index += 1
         self._buffers.upload()
         self._rows = held
-        return self.view(len(requests))
+        return self.view(index)
 
     def can_run_ahead(self, requests: Sequence[Request]) -> bool:
         """Whether the ops alone bring the rows to where the next step starts, and it has a place for its tokens."""

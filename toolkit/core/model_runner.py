@@ -80,20 +80,22 @@ class ModelRunner:
         return output
 
     def draft(
-        self, requests: Sequence[Request], drafter: ModelForward, version: Hashable
+        self, counts: Mapping[Request, int], drafter: ModelForward, version: Hashable
     ) -> tuple[list[int], list[float]]:
-        """Each request's draft after its last, and that draft's margin. `version` stands for the drafter's weights.
+        """The drafter's token and its margin at each request's last `count` places, of which its drafts are the last.
 
         The drafter reads the model's cache. What it writes there, the step that checks the drafts writes again.
+        `version` stands for its weights.
         """
+        requests = list(counts)
         model = requests[0].model
         batch = self._draft_batch = self._batch_for(model, requests, self._draft_batch, "drafts")
-        view = batch.load_last_drafts(requests)
+        view = batch.load_last_drafts(counts)
 
         def work(_: object, layers: Sequence[LayerCache]) -> Any:
             return draft_step(view, self.cache.block_size, drafter, layers)
 
-        tokens, margins = self.run_bucket(model, (batch, len(requests)), view, version, work)
+        tokens, margins = self.run_bucket(model, (batch, sum(counts.values())), view, version, work)
         return tokens.tolist(), margins.tolist()
 
     def make_room(self, rows: int) -> None:

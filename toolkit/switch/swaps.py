@@ -30,7 +30,7 @@ _running: ContextVar[tuple[Function, ...]] = ContextVar("graphswitch_twins", def
 
 
 class swap(Block["swap"]):
-    """In `eager`, calls of a module's `X` go to its `f_X`. Other modes, and threads with no scope, get `X`.
+    """In `eager` and `auto`, calls of a module's `X` go to its `f_X`. Other modes, and no scope, get `X`.
 
     Called alone, it holds for every later scope, until `undo`. As a `with` block, it holds inside the block.
     The module may be imported at any time, but a name taken earlier by `from module import X` cannot follow.

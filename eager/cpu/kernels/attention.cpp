@@ -18,12 +18,14 @@ namespace {
 constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes, kScoreBytes = kScoreStride * sizeof(float);
 constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
 constexpr int64_t kWideningQueries = 36;  // with fewer, a widened copy of a span does not pay
-constexpr int64_t kFewTokens = 8;         // up to this many, threads share out spans as well as heads
+constexpr int64_t kFewTokens = 12;        // up to this many, threads share out spans as well as heads
 
 // Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
 struct Tile {
   int64_t row, kv_head, token, tokens, position, first_span, end_span;
-  int64_t end;  // of the keys that any of its tokens sees
+  int64_t end;              // of the keys that any of its tokens sees
+  bool joins_rows;          // its tokens are those of rows that continue each other, as drafts do, and `row` is the last
+  int64_t first_query = 0;  // among those that are loaded
 };
 
 // The part of a span that lies in one block.
@@ -42,7 +44,7 @@ struct Plan {
   Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
   Scratch<Tile> tiles;
   Scratch<Part> parts;
-  float* shared;  // partials as [token][head][span], when threads share out spans
+  float* shared;  // partials as [kv_head][span][token][group], when threads share out spans
   int64_t max_spans;
 
   int64_t first_seen(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
@@ -52,8 +54,8 @@ struct Plan {
   int64_t first_span(int64_t position) const { return first_seen(position) / kSpan; }
   float& maximum(float* partial) const { return partial[stride - kLanes]; }
   float& sum(float* partial) const { return partial[stride - kLanes + 1]; }
-  float* shared_partial(int64_t token, int64_t head, int64_t span) const {
-    return shared + ((token * q.shape[1] + head) * max_spans + span) * stride;
+  float* shared_partial(int64_t kv_head, int64_t span, int64_t token) const {
+    return shared + ((kv_head * max_spans + span) * q.shape[0] + token) * group * stride;
   }
 };
 
@@ -69,12 +71,24 @@ void check(const Plan& p) {
   }
 }
 
+// Whether this row and the next have a token each, and the next sees the same keys and one more.
+bool is_continued(const Plan& p, int64_t row) {
+  if (row + 1 == p.tables.shape[0] || p.seq_lens.integer(row + 1) != p.seq_lens.integer(row) + 1) return false;
+  for (int64_t each : {row, row + 1})
+    if (p.starts.integer(each + 1) - p.starts.integer(each) != 1) return false;
+  for (int64_t i = ceil_div(p.seq_lens.integer(row), p.block_size) - 1; i >= 0; --i)
+    if (p.tables.integer(row, i) != p.tables.integer(row + 1, i)) return false;
+  return true;
+}
+
 // Lists the tiles in the order of the cache's memory, and returns their number. With `spans_apart`, each span makes
 // tiles of its own.
 int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
   Tile* next = tiles;
   for (int64_t row = 0; row < p.tables.shape[0]; ++row) {
-    int64_t start = p.starts.integer(row), end = p.starts.integer(row + 1), shift = p.seq_lens.integer(row) - end;
+    const int64_t start = p.starts.integer(row), first_row = row;
+    while (is_continued(p, row)) ++row;
+    const int64_t end = p.starts.integer(row + 1), shift = p.seq_lens.integer(row) - end;
     for (int64_t head = 0; head < (spans_apart ? 1 : p.keys.shape[1]); ++head)
       for (int64_t token = start; token < end; token += p.tile_tokens) {
         int64_t count = std::min(p.tile_tokens, end - token), position = token + shift, seen = position + count;
@@ -86,11 +100,12 @@ int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
                   .position = position,
                   .first_span = p.first_span(position),
                   .end_span = ceil_div(seen, kSpan),
-                  .end = seen};
+                  .end = seen,
+                  .joins_rows = row > first_row};
         if (!spans_apart) *next++ = tile;
         for (int64_t span = tile.first_span; spans_apart && span < tile.end_span; ++span)
           for (int64_t each = 0; each < p.keys.shape[1]; ++each)
-            *next++ = {row, each, token, count, position, span, span + 1, seen};
+            *next++ = {row, each, token, count, position, span, span + 1, seen, tile.joins_rows};
       }
   }
   return next - tiles;
@@ -171,10 +186,10 @@ Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t 
   return next;
 }
 
-// Writes the partial of each of the tile's queries for one span, `stride` floats apart. `next_tile` is prefetched.
 template <class T>
-void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span, float* partials,
-            int64_t stride) {
+void attend_together(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span,
+                     float* partials) {
+  const int64_t stride = p.stride;
   int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.end);
   int64_t queries = tile.tokens * p.group;
   float* scores = worker[p.scores];
@@ -197,7 +212,7 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& n
                   key_stride = together * p.keys.stride[2];
     Panel whole{.c = scores,
                 .c_stride = kScoreStride,
-                .a = worker[p.queries],
+                .a = worker[p.queries] + tile.first_query * p.query_stride,
                 .a_stride = p.query_stride,
                 .b = reinterpret_cast<char*>(wide),
                 .b_stride = kScoreBytes,
@@ -283,6 +298,26 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& n
                            .accumulate = false});
 }
 
+bool has_nan(const Plan& p, const float* partials, int64_t queries) {
+  Vec sum{};
+  for (; queries > 0; --queries, partials += p.stride)
+    for (int64_t i = 0; i < p.value_dim; i += kLanes) sum += first(load(partials + i), p.value_dim - i, 0);
+  return std::isnan(reduce(sum, add));
+}
+
+// Writes the partial of each of the tile's queries for one span. `next_tile` is prefetched.
+template <class T>
+void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span,
+            float* partials) {
+  attend_together<T>(p, worker, tile, next_tile, span, partials);
+  if (!tile.joins_rows || !has_nan(p, partials, tile.tokens * p.group)) return;
+  // A value that is not finite spoils a result even at a weight of zero, and must not spoil another row's.
+  Tile one = tile;
+  for (one.tokens = 1; one.token < tile.token + tile.tokens; ++one.token, ++one.position, one.first_query += p.group)
+    if (one.end = one.position + 1; one.end > span * kSpan)
+      attend_together<T>(p, worker, one, next_tile, span, partials + one.first_query * p.stride);
+}
+
 // One step of the online softmax: adds a span's partial to a query's total.
 void merge(const Plan& p, float* total, float* partial) {
   bool has_new_max = p.maximum(partial) > p.maximum(total);
@@ -315,9 +350,9 @@ void clear_padding(const Plan& p) {
 template <class T>
 void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile) {
   float *totals = worker[p.totals], *partials = worker[p.partials];
-  attend<T>(p, worker, tile, next_tile, tile.first_span, totals, p.stride);
+  attend<T>(p, worker, tile, next_tile, tile.first_span, totals);
   for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span) {
-    attend<T>(p, worker, tile, next_tile, span, partials, p.stride);
+    attend<T>(p, worker, tile, next_tile, span, partials);
     each_query(p, tile, [&](int64_t i, int64_t token, int64_t, int64_t position) {
       if (span == p.first_span(position)) std::copy_n(partials + i * p.stride, p.stride, totals + i * p.stride);
       else if (span > p.first_span(position) && p.last_seen(token, position) >= span * kSpan)
@@ -329,7 +364,6 @@ void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, 
   });
 }
 
-// Where threads share out spans, tiles are single tokens, so their partials are evenly spaced in the shared buffer.
 template <class T>
 void attend_to_tiles(const Plan& p, const Worker& worker) {
   const Tile* tiles = worker[p.tiles];
@@ -342,19 +376,21 @@ void attend_to_tiles(const Plan& p, const Worker& worker) {
       if (!p.shared) attend_to_all_spans<T>(p, worker, tile, next_tile);
       else
         attend<T>(p, worker, tile, next_tile, tile.first_span,
-                  p.shared_partial(tile.token, tile.kv_head * p.group, tile.first_span), p.max_spans * p.stride);
+                  p.shared_partial(tile.kv_head, tile.first_span, tile.token));
     }
 }
 
 void merge_spans(const Plan& p, const Worker& worker) {
   const Tile* tiles = worker[p.tiles];
-  for (auto [i, end] = worker.share(list_tiles(p, worker[p.tiles], false) * p.group); i < end; ++i) {
-    const Tile& tile = tiles[i / p.group];
-    int64_t head = tile.kv_head * p.group + i % p.group;
-    float* total = p.shared_partial(tile.token, head, tile.first_span);
-    for (int64_t span = tile.first_span + 1; span < tile.end_span; ++span)
-      merge(p, total, p.shared_partial(tile.token, head, span));
-    write_result(p, total, tile.token, head);
+  for (auto [index, end] = worker.share(list_tiles(p, worker[p.tiles], false)); index < end; ++index) {
+    const Tile& tile = tiles[index];
+    each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t position) {
+      auto partial = [&](int64_t span) { return p.shared_partial(tile.kv_head, span, tile.token) + i * p.stride; };
+      const int64_t first_span = p.first_span(position);
+      for (int64_t span = first_span + 1; span * kSpan <= p.last_seen(token, position); ++span)
+        merge(p, partial(first_span), partial(span));
+      write_result(p, partial(first_span), token, head);
+    });
   }
 }
 
@@ -395,8 +431,7 @@ KERNEL(paged_attention) {
   p.max_spans = ceil_div(capacity, kSpan);
   bool shares_spans = tokens <= kFewTokens && p.max_spans > 1;
   p.widens = kLanes == 16 && !p.is_staged && !shares_spans;
-  p.tile_tokens =
-      shares_spans ? 1 : std::max<int64_t>(1, (p.is_staged || p.widens ? kStagedTileQueries : kTileQueries) / p.group);
+  p.tile_tokens = std::max<int64_t>(1, (p.is_staged || p.widens ? kStagedTileQueries : kTileQueries) / p.group);
   p.stride = round_up(p.value_dim, kLanes) + kLanes;
   p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
   if (p.is_staged) {

@@ -1,5 +1,5 @@
-// One token times a tile of packed bf16 weights, whose layout is in ops/lossless.py. The weights are rebuilt in
-// registers, and each output takes its terms in the order of dots.h, so it has the same bits.
+// A few tokens times a tile of packed bf16 weights, whose layout is in ops/lossless.py. Each output takes its terms in
+// the order of dots.h, so it has the same bits.
 #pragma once
 
 #include "dots.h"
@@ -9,6 +9,7 @@ namespace gs {
 
 constexpr int kPackedRows = 8;
 constexpr int64_t kPackedColumns = 32;
+constexpr int kPackedTokens = kHasPairDot ? 2 * kDotTokens : 1;  // with more, memory is not what limits a matmul
 constexpr int64_t kPackedPrefetchBytes = 1536;  // bytes that prefetching runs ahead in each plane
 
 struct __attribute__((packed)) Patch {  // so it may lie at any address
@@ -51,41 +52,52 @@ INLINE Vec halves_of(Bits a, Bits b) {
   }(std::make_integer_sequence<int, 2 * kLanes>{});
 }
 
-// `x` has the token's elements in order: bf16 where the CPU multiplies pairs, and otherwise float32.
-inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
+// Calls `visit(step, row, weights)` for these steps of each of the tile's rows, with the weights as dots.h takes them.
+template <class Visit>
+INLINE void unpack_steps(PackedTile& tile, int64_t step, int64_t end, Visit visit) {
   using O = Operand<BF16>;
   constexpr int kVectors = O::kCount / kLanes;  // of words, for one step
-  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps), plane = tile.plane;
+  const int64_t plane = tile.plane;
   const Bits lowest = Bits{} + tile.lowest * 0x00800080;
   const char* const words = tile.words;
   auto patched_column = [&] {
     return tile.patch < tile.patches_end ? tile.patch->place() / kPackedRows - tile.column : INT64_MAX;
   };
-  for (int64_t step = 0; step < steps;) {
-    const int64_t begin = step, end = std::min(begin + slab, steps);
-    Vec sums[kPackedRows] = {};
-    auto add_step = [&](auto patch) __attribute__((always_inline)) {
-      RowPairs w[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) w[v] =
-          unpack_columns(words + (step * kVectors + v) * sizeof(Bits), plane, lowest);
-      patch(w);
-      UNROLL for (int r = 0; r < 4; ++r) {
-        Bits a = w[0].rows[r], b = w[kVectors - 1].rows[r];
-        sums[r] = O::multiply_add(O::kPairs ? halves_of<0>(a, b) : (Vec)(a << 16), x[step], sums[r]);
-        sums[r + 4] = O::multiply_add(O::kPairs ? halves_of<1>(a, b) : (Vec)(a & 0xffff0000), x[step], sums[r + 4]);
-      }
-    };
-    for (; step < end; ++step) {
-      for (int64_t stop = std::min(end, patched_column() / O::kCount); step < stop; ++step) add_step([](RowPairs*) {});
-      if (step == end) break;
-      add_step([&](RowPairs* w) {
-        for (; patched_column() / O::kCount <= step; ++tile.patch) {
-          uint64_t place = tile.patch->place(), row = place % kPackedRows, column = place / kPackedRows % O::kCount;
-          write(reinterpret_cast<char*>(&w[column / kLanes].rows[row % 4]) + column % kLanes * 4 + row / 4 * 2,
-                uint16_t(tile.patch->word));
-        }
-      });
+  auto unpack = [&](auto patch) __attribute__((always_inline)) {
+    RowPairs w[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) w[v] =
+        unpack_columns(words + (step * kVectors + v) * sizeof(Bits), plane, lowest);
+    patch(w);
+    UNROLL for (int r = 0; r < 4; ++r) {
+      Bits a = w[0].rows[r], b = w[kVectors - 1].rows[r];
+      visit(step, r, O::kPairs ? halves_of<0>(a, b) : (Vec)(a << 16));
+      visit(step, r + 4, O::kPairs ? halves_of<1>(a, b) : (Vec)(a & 0xffff0000));
     }
+  };
+  for (; step < end; ++step) {
+    for (int64_t stop = std::min(end, patched_column() / O::kCount); step < stop; ++step) unpack([](RowPairs*) {});
+    if (step == end) break;
+    unpack([&](RowPairs* w) {
+      for (; patched_column() / O::kCount <= step; ++tile.patch) {
+        uint64_t place = tile.patch->place(), row = place % kPackedRows, column = place / kPackedRows % O::kCount;
+        write(reinterpret_cast<char*>(&w[column / kLanes].rows[row % 4]) + column % kLanes * 4 + row / 4 * 2,
+              uint16_t(tile.patch->word));
+      }
+    });
+  }
+}
+
+// For one token, the weights are rebuilt in registers. `x` has the token's elements in order: bf16 where the CPU
+// multiplies pairs, and otherwise float32.
+inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
+  using O = Operand<BF16>;
+  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps);
+  for (int64_t begin = 0; begin < steps; begin += slab) {
+    Vec sums[kPackedRows] = {};
+    auto add = [&](int64_t step, int row, Vec weights) __attribute__((always_inline)) {
+      sums[row] = O::multiply_add(weights, x[step], sums[row]);
+    };
+    unpack_steps(tile, begin, std::min(begin + slab, steps), add);
 #if defined(__AVX512F__)
     if constexpr (!O::kPairs)  // as `load_unordered` would have put them
       UNROLL for (Vec& sum : sums) sum =
@@ -96,8 +108,30 @@ inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
       write(out + r, begin ? four + read<Four>(out + r) : four);
     }
   }
-  tile.words += tile.depth * 4;
-  tile.column += tile.depth;
+}
+
+// For several tokens, a slab of the weights is rebuilt in L1. Each three rows of it prefetch one plane of the next.
+inline void packed_tile(PackedTile& tile, const Vec* x, int64_t tokens, float* out, int64_t out_stride) {
+  using O = Operand<BF16>;
+  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps);
+  Vec rows[kPackedRows][kMaxSlabSteps + 1];
+  for (int64_t begin = 0; begin < steps; begin += slab) {
+    const int64_t end = std::min(begin + slab, steps);
+    unpack_steps(tile, begin, end, [&](int64_t step, int row, Vec weights) { rows[row][step - begin] = weights; });
+    Dots d{};
+    d.depth = (end - begin) * O::kCount, d.out_stride = out_stride, d.slab = slab, d.resumes = begin > 0;
+    d.prefetch_step = O::kCount * sizeof(uint32_t), d.split = d.prefetch_step / kSplitStreams<BF16>;
+    for (int64_t token = 0; token < tokens; token += kDotTokens) {
+      const int64_t count = std::min<int64_t>(kDotTokens, tokens - token);
+      d.x = x + token * steps + begin * count;
+      for (int row = 0; row < kPackedRows; row += kFullRows) {
+        for (int r = 0; r < kFullRows; ++r) d.rows[r] = reinterpret_cast<char*>(rows[std::min(row + r, kPackedRows - 1)]);
+        d.upcoming = tile.words + row / kFullRows * tile.plane + end * d.prefetch_step + kPackedPrefetchBytes;
+        d.out = out + token * out_stride + row;
+        dots<BF16, kFullRows, Prefetch::split>(d, count);
+      }
+    }
+  }
 }
 
 }  // namespace gs

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from sweeps import needs_images
 
 import graphswitch as gs
+from graphswitch.core.model_runner import ModelRunner
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
@@ -146,9 +147,10 @@ def test_drafts_keep_to_a_schema():
     assert engine.report.accepted > 0
 
 
-def test_verify_checks_drafts_whether_or_not_they_would_pay(model):
-    with gs.mode("stock") as scope:
-        verification = gs.verify(lambda: model.generate(**tiny.prompts(7), max_new_tokens=12), modes=["auto"])
+def test_verify_checks_drafts_whether_or_not_they_would_pay(model, monkeypatch):
+    steps, draft = [], ModelRunner.draft
+    monkeypatch.setattr(ModelRunner, "draft", lambda *args: (steps.append(None), draft(*args))[1])
+    verification = gs.verify(lambda: model.generate(**tiny.prompts(7), max_new_tokens=12), modes=["auto"])
     assert verification, verification
     assert verification.modes["auto"].verdict == "identical bits"
-    assert scope.report.drafts["self"] > 0
+    assert steps

@@ -9,6 +9,7 @@ import time
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from graphswitch.core.kv.kv_cache import Query
@@ -24,12 +25,13 @@ from .costs import StepCosts
 from .proposers import NGRAM_PRIORS, PromptLookup
 from .self_drafter import SelfDrafter
 
-_MAX_SELF_DRAFTS = 7
+_MAX_SELF_DRAFTS, _MAX_HINTS = 11, 5
 _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # the edges of the kinds of the copy's drafts
 _SELF_PRIORS = (0.4, 0.5, 0.6, 0.75, 0.9, 0.98, 0.995, 0.88)
 _ANY_MARGIN = len(_MARGINS) + 1  # the kind that every draft of the copy counts in too
 _MIN_GAIN = 1.04  # over plain steps, below which the copy does not draft
 _MIN_GAIN_TO_COPY = 1.15
+_MIN_ROW_COST = 0.015  # in plain steps: what a row costs at least, whatever the timings' noise says
 _POOR = 0.6  # a share of accepted drafts
 _LOOKAHEAD = 3  # drafts; a dear row may be followed by cheap ones, which fill its tile
 
@@ -64,6 +66,7 @@ class _Guesses:
     """What was guessed of a request's tokens from `start` on. A guess is judged even if it was not worth checking."""
 
     ngram_acceptance: _Acceptance = field(default_factory=lambda: _Acceptance(NGRAM_PRIORS, 4, 0.95))
+    hint_acceptance: _Acceptance = field(default_factory=lambda: _Acceptance(NGRAM_PRIORS, 8, 0.97))
     start: int = 0
     ngram: list[_Guess] = field(default_factory=list)
     own: list[_Guess] = field(default_factory=list)
@@ -102,7 +105,8 @@ class AutoSpeculator:
         rows, by_copy = step.tokens, []
         for request in requests:
             guesses = self._guesses.get(request) or self._guesses.setdefault(request, _Guesses())
-            guesses.start, guesses.ngram, guesses.own = len(request.tokens), self._look_up(request), []
+            guesses.start, guesses.own = len(request.tokens), []
+            guesses.ngram = self._look_up(request, min(self._max_drafts, request.tokens_left - 1))
             count, gain = _best_ngram_count(guesses, costs, rows, rate)
             if count and gain > self_gain and not is_forced and (count := step.reserve(request, count)):
                 drafts = [guess.token for guess in guesses.ngram[:count]]
@@ -171,17 +175,20 @@ class AutoSpeculator:
             _note_no_drafts(step.requests, drafter.problem)
         return forward
 
-    def _look_up(self, request: Request) -> list[_Guess]:
+    def _look_up(self, request: Request, count: int) -> list[_Guess]:
         """Each token that is accepted makes the match longer."""
-        if (prospect := self._lookup.prospect(request)) is None:
+        if (match := self._lookup.match(request, count)) is None:
             return []
-        tokens = self._lookup.propose({request: min(self._max_drafts, request.tokens_left - 1)})[request]
-        return [_Guess(token, min(prospect.kind + index, len(NGRAM_PRIORS)) - 1) for index, token in enumerate(tokens)]
+        lengths = enumerate(match.following, match.length)
+        return [_Guess(token, min(length, len(NGRAM_PRIORS)) - 1) for length, token in lengths]
 
     def _draft_by_copy(
         self, drafter: Forward, requests: list[Request], step: DraftingStep, rows: int, rate: float, is_forced: bool
     ) -> None:
-        """One draft for each request at a time. A forced request gets at least one, even if it does not pay."""
+        """A step of the copy gives each request a draft, and one more for each hint that the copy agrees with.
+
+        A forced request gets at least one draft, even if it does not pay.
+        """
         runner, costs, version = self._runner, self._costs, self._drafter.copy.version
         assert costs is not None
         most = min(_MAX_SELF_DRAFTS, self._max_drafts)
@@ -190,23 +197,51 @@ class AutoSpeculator:
         if runner.cache.windows or runner.cache.states:
             runner.cache.prepare([Query(request.kv, 1, room[request]) for request in reach])
         while reach and (is_forced or self._is_worth_drafting(costs, list(reach.values()), rows, rate)):
-            began, drafting = time.perf_counter(), list(reach)
-            tokens, margins = runner.draft(drafting, drafter, version)
+            began, hints, draft_rows = time.perf_counter(), {}, len(reach)
+            for request in reach:
+                hints[request] = self._hints(request, room[request] - len(request.drafts) - 1, costs, draft_rows)
+                request.drafts = request.drafts + [hint.token for hint in hints[request]]
+                draft_rows += len(hints[request])
+            counts = {request: 1 + len(each) for request, each in hints.items()}
+            picks = zip(*runner.draft(counts, drafter, version), strict=True)
             if runner.has_replayed:
-                costs.note(True, len(drafting), time.perf_counter() - began)
-            for request, token, margin in zip(drafting, tokens, margins, strict=True):
-                kind = bisect(_MARGINS, margin * (request.settings.temperature or 1))  # by its margin in logits
-                self._guesses[request].own.append(_Guess(token, kind))
-                reach[request] *= self._acceptance.chance(kind)
-                is_worth_checking = is_forced or reach[request] > rate * (costs.check(rows + 1) - costs.check(rows))
-                # An end token needs no row, since the model's own pick ends the request just the same.
-                is_kept = is_worth_checking and token >= 0 and token not in request.settings.end_ids
-                if is_kept:
-                    request.drafts, request.draft_source = [*request.drafts, token], "self"
-                    rows += 1
-                if not is_kept or len(request.drafts) == room[request]:
-                    del reach[request]
+                costs.note(True, draft_rows, time.perf_counter() - began)
+
+            for request, own_hints in hints.items():
+                del request.drafts[len(request.drafts) - len(own_hints) :]
+                for guess in self._agreed(request, own_hints, list(islice(picks, counts[request]))):
+                    self._guesses[request].own.append(guess)
+                    reach[request] *= self._acceptance.chance(guess.kind)
+                    pays = is_forced or reach[request] > rate * (costs.check(rows + 1) - costs.check(rows))
+                    # An end token needs no row, since the model's own pick ends the request just the same.
+                    is_kept = pays and guess.token >= 0 and guess.token not in request.settings.end_ids
+                    if is_kept:
+                        request.drafts, request.draft_source = [*request.drafts, guess.token], "self"
+                        rows += 1
+                    if not is_kept or len(request.drafts) == room[request]:
+                        del reach[request]
+                        break
             is_forced = False
+
+    def _hints(self, request: Request, most: int, costs: StepCosts, rows: int) -> list[_Guess]:
+        """N-gram guesses for the copy to check. Each costs its step a row, and may save it a step."""
+        if request.matcher is not None:  # a hint may break the grammar
+            return []
+        hints, reach = self._look_up(request, min(most, _MAX_HINTS)), 1.0
+        for count, hint in enumerate(hints):
+            reach *= self._guesses[request].hint_acceptance.chance(hint.kind)
+            if reach * costs.draft(1) < max(costs.draft(rows + count + 1) - costs.draft(rows + count), _MIN_ROW_COST):
+                return hints[:count]
+        return hints
+
+    def _agreed(self, request: Request, hints: list[_Guess], picks: list[tuple[int, float]]) -> list[_Guess]:
+        """The copy's tokens, up to the first that is not the hint. The kind of each goes by its margin in logits."""
+        agreed = 0
+        for hint, is_right in _judged(hints, [token for token, _ in picks]):
+            self._guesses[request].hint_acceptance.note(hint.kind, is_right)
+            agreed += is_right
+        temperature = request.settings.temperature or 1
+        return [_Guess(token, bisect(_MARGINS, margin * temperature)) for token, margin in picks[: agreed + 1]]
 
     def _is_worth_drafting(self, costs: StepCosts, reaches: list[float], rows: int, rate: float) -> bool:
         chance, count, expected = self._acceptance.chance(_ANY_MARGIN), len(reaches), 0.0

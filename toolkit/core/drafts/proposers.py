@@ -1,11 +1,10 @@
 """Where drafts come from: the request's own tokens, or a smaller model."""
 
-from array import array
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import takewhile
-
-import numpy as np
+from itertools import cycle, islice, takewhile
+from typing import NamedTuple
 
 from graphswitch.core.core import EngineCore
 from graphswitch.core.request import FOREVER, Request
@@ -20,39 +19,48 @@ NGRAM_PRIORS = (0.15, 0.3, 0.5, 0.65, 0.75, 0.85)  # by the length of the match
 _DRAFT_MODEL_PRIOR = 0.75
 
 
+class Match(NamedTuple):
+    length: int
+    following: list[int]
+
+
 class PromptLookup:
-    """Finds the longest run of a request's last tokens earlier in it, and drafts what followed its first occurrence."""
+    """Finds the longest run of a request's last tokens earlier in it, and drafts what followed it the last time."""
 
     source, cost = "ngram", 0.0
 
     def __init__(self, longest: int = MAX_NGRAM_LENGTH) -> None:
         self._longest = longest
-        self._copies: dict[Request, array[int]] = {}  # of the tokens, which NumPy can search
-        self._draft_starts: dict[Request, int] = {}
+        self._texts: dict[Request, str] = {}  # a character for each token, since strings are searched fast
+
+    def match(self, request: Request, count: int) -> Match | None:
+        """The request's drafts count as its tokens. If what follows reaches the end, it is taken to repeat."""
+        text = self._texts.get(request, "")
+        text = self._texts[request] = text + _as_text(request.tokens[len(text) :])
+        text += _as_text(request.drafts)
+        length, start = 0, len(text)
+        while length < self._longest and (found := text.rfind(text[-length - 1 :], 0, -1)) >= 0:
+            length += 1
+            start = found + length
+        following, vocab = islice(cycle(map(ord, text[start : start + count])), count), request.model.spec.vocab
+        tokens = list(takewhile(lambda id_: id_ < vocab, following))  # an image's placeholder may have no embedding
+        return Match(length, tokens) if tokens else None
 
     def prospect(self, request: Request) -> Prospect | None:
-        copy = self._copies.setdefault(request, array("q"))
-        copy.extend(request.tokens[len(copy) :])
-        tokens = np.frombuffer(copy, np.int64)
-        ends, size = np.flatnonzero(tokens[:-1] == tokens[-1]), 1  # where earlier matches of that size end
-        if not len(ends):
+        if (match := self.match(request, 1)) is None:
             return None
-        while size < min(self._longest, len(tokens)):
-            longer = ends[(ends >= size) & (tokens[ends - size] == tokens[-1 - size])]
-            if not len(longer):
-                break
-            ends, size = longer, size + 1
-        start = self._draft_starts[request] = int(ends[0]) + 1
-        kind = min(size, len(NGRAM_PRIORS))
-        return Prospect(kind, NGRAM_PRIORS[kind - 1], request.tokens[start])
+        kind = min(match.length, len(NGRAM_PRIORS))
+        return Prospect(kind, NGRAM_PRIORS[kind - 1], match.following[0])
 
     def propose(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
-        starts = self._draft_starts
-        return {request: request.tokens[starts[request] : starts[request] + count] for request, count in counts.items()}
+        return {request: match.following for request, count in counts.items() if (match := self.match(request, count))}
 
     def forget(self, request: Request) -> None:
-        self._copies.pop(request, None)
-        self._draft_starts.pop(request, None)
+        self._texts.pop(request, None)
+
+
+def _as_text(tokens: list[int]) -> str:
+    return "".join([chr(token % sys.maxunicode) for token in tokens])
 
 
 class DraftModel:

@@ -135,6 +135,9 @@ class _Generation:
             return self.next_logits()
         lengths = []
         for row, request in enumerate(self.requests):
+            if self.keeps_all_rows and request.finish:  # the caller's code has raised the criteria's limit
+                request.settings, request.finish = replace(request.settings, max_new_tokens=FOREVER), Finish.RUNNING
+                request.revise()
             lengths.append(min(len(request.tokens) + 1, self._place(row) + _MAX_LEAD))
             if self.speculator is not None:
                 request.kv.rewinds_to = self._place(row) - 1

@@ -1,5 +1,6 @@
 """Turns transformers' logits processors and stopping criteria into settings for our ops, where that is exact."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +48,7 @@ def with_stopping(settings: Settings, call: Call) -> tuple[Settings, bool]:
     for criterion in call.criteria:
         if type(criterion) is internals.MaxLengthCriteria:
             allowed = max(1, criterion.max_length - call.input_ids.shape[1])
-            settings = replace(settings, max_new_tokens=int(min(settings.max_new_tokens, allowed)))
+            settings = replace(settings, max_new_tokens=math.ceil(min(settings.max_new_tokens, allowed)))
         elif type(criterion) is internals.EosTokenCriteria:
             settings = replace(settings, end_ids=settings.end_ids + _ids(criterion.eos_token_id))
         else:
