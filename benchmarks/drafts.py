@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from worker import Recipe, Worker, close_all
 
 import graphswitch as gs
-from graphswitch.models import read_model
-from graphswitch.models.quantised.draft_copy import DraftCopy
+from graphswitch.core.drafts.self_drafter import SelfDrafter
+from graphswitch.models.loaded import load
 
 OURS = "graphswitch"
 _TEMPERATURES = {"greedy": 0.0, "sampled at 0.7": 0.7}
@@ -90,12 +90,13 @@ def copy(options: argparse.Namespace) -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     for weight in model.parameters():
         weight.sum()  # which reads it from its file
-    made, start = DraftCopy(), time.perf_counter()
-    for matrix in made.lacking(read_model(model)):
-        made.add(matrix)
+    drafter, loaded = SelfDrafter(), load(model, watch=False)
+    start = time.perf_counter()
+    with torch.no_grad():
+        drafter.make_copy(loaded)
     seconds, weights = time.perf_counter() - start, model.num_parameters()
     print(f"The copy takes {seconds / weights * 1e9:.2f} s for each billion weights, ", end="")
-    print(f"and {made.nbytes / (2 * weights):.3f} of their memory.\n")
+    print(f"and {drafter.copy.nbytes / (2 * weights):.3f} of their memory.\n")
 
 
 def _compare(options: argparse.Namespace, peers: list[dict[str, Recipe]], ask_peer: Ask) -> None:

@@ -23,7 +23,7 @@ from graphswitch.ops import Dense, Quantised
 _INPUTS, _OUTPUTS = 1024, 4096  # of a matrix that one trial reads
 _MATRICES = 24  # which together outgrow the caches
 _ONE = 0x3F80  # in bfloat16
-_BATCH, _PROMPT = 12, 120  # tokens
+_DRAFTS, _BATCH, _PROMPT = 5, 16, 120  # tokens
 _ROWS = 256  # of a matrix, for each thread in a prompt's trial
 _ROUNDS = 24
 _MIN_GAIN = 1.02  # less is noise, and the default stays
@@ -38,14 +38,14 @@ class Tuning(NamedTuple):
     quantised_streams: int = 2
     quantised_cache_level: int = 1
     quantised_prefetch_bytes: int = 1024
-    groups: bool = False
+    batches: int = 0
     broadcasts: bool = True
 
     def __str__(self) -> str:
         dense = _in_words(self.streams, self.cache_level, self.prefetch_bytes)
         quantised = _in_words(self.quantised_streams, self.quantised_cache_level, self.quantised_prefetch_bytes)
-        batches = "a group of rows at a time" if self.groups else "in order"
-        prompts = "through a shared copy where possible" if self.broadcasts else "in index"
+        batches = ("in order", "a group of rows at a time", "a group of rows at a time, in one stream")[self.batches]
+        prompts = "through a shared copy where possible" if self.broadcasts else "in place"
         return f"{dense}; if quantised, {quantised}; for batches, {batches}; for prompts, {prompts}"
 
 
@@ -56,11 +56,11 @@ def _in_words(streams: int, cache_level: int, prefetch_bytes: int) -> str:
 
 
 # The alternatives for each group of Tuning's fields, with the default first.
-DENSE = ((4, 1, 1024), (4, 1, 512), (4, 0, 512), (4, 0, 1024), (4, 2, 2048), (1, 1, 2048), (1, 0, 2048))
+DENSE = ((4, 1, 1024), (4, 1, 512), (4, 1, 2048), (4, 0, 512), (4, 0, 1024), (4, 2, 2048), (1, 1, 2048), (1, 0, 2048))
 QUANTISED = (2, 1, 1024), (2, 1, 512), (2, 1, 2048), (2, 2, 2048), (4, 1, 512), (4, 1, 1024), (1, 1, 2048), (1, 1, 4096)
-_GROUPS = (False,), (True,)
+_BATCHES = (0,), (1,), (2,)
 _BROADCASTS = (True,), (False,)
-CHOICES: tuple[Sequence[tuple[Any, ...]], ...] = (DENSE, QUANTISED, _GROUPS, _BROADCASTS)
+CHOICES: tuple[Sequence[tuple[Any, ...]], ...] = (DENSE, QUANTISED, _BATCHES, _BROADCASTS)
 
 
 def tuning_of(indices: Sequence[int]) -> Tuning:
@@ -99,17 +99,17 @@ def best_tuning(kernels: ModuleType) -> Tuning:
 def _timed(kernels: ModuleType) -> list[int]:
     """The index of the winner in each of CHOICES."""
     matrices = torch.from_numpy(np.full((_MATRICES, _OUTPUTS, _INPUTS), _ONE, np.int16)).view(torch.bfloat16)
-    x, tiles, groups = matrices[0, :1], 2 * _OUTPUTS // 16, _INPUTS // 32
+    steps, tiles, groups = (matrices[0, :1], matrices[0, :_DRAFTS]), 2 * _OUTPUTS // 16, _INPUTS // 32
     scales = torch.ones(tiles, groups, 16, dtype=torch.float16, device="cpu")
     codes = matrices.view(torch.uint8).view(_MATRICES, tiles, groups, 8, 64)
     dense = cycle(map(Dense, matrices))
     quantised = cycle(Quantised(each, scales, outputs=16 * tiles) for each in codes)
     batch, prompt, rows = matrices[0, :_BATCH], matrices[0, :_PROMPT], _ROWS * kernels.thread_count()
     matmuls = (  # one for each of CHOICES
-        lambda: kernels.linear(x, [next(dense)], False),
-        lambda: kernels.quantised_linear(x, [next(quantised)], False),
-        lambda: kernels.linear(batch, [Dense(next(dense).matrix[: 4 * rows])], False),
-        lambda: kernels.linear(prompt, [Dense(next(dense).matrix[:rows])], False),
+        lambda: [kernels.linear(x, [next(dense)], False) for x in steps],
+        lambda: [kernels.quantised_linear(x, [next(quantised)], False) for x in steps],
+        lambda: [kernels.linear(batch, [Dense(next(dense).matrix[: 4 * rows])], False)],
+        lambda: [kernels.linear(prompt, [Dense(next(dense).matrix[:rows])], False)],
     )
     indices = [0] * len(CHOICES)
     for choice, (ways, matmul) in enumerate(zip(CHOICES, matmuls, strict=True)):
@@ -118,13 +118,13 @@ def _timed(kernels: ModuleType) -> list[int]:
     return indices
 
 
-def _fastest(kernels: ModuleType, tunings: Sequence[Tuning], matmul: Callable[[], object]) -> int:
+def _fastest(kernels: ModuleType, tunings: Sequence[Tuning], matmul: Callable[[], list[object]]) -> int:
     seconds: list[list[float]] = [[] for _ in tunings]
     for _ in range(_ROUNDS):
         for tuning, times in zip(tunings, seconds, strict=True):
             kernels.tune(*tuning)
             start = time.perf_counter()
-            if matmul() is NotImplemented:
+            if any(result is NotImplemented for result in matmul()):
                 raise RuntimeError("the kernel declined the matmul that it is tuned on")
             times.append(time.perf_counter() - start)
     gains = [median(default / own for default, own in zip(seconds[0], times, strict=True)) for times in seconds]

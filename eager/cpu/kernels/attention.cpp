@@ -23,8 +23,8 @@ constexpr int64_t kFewTokens = 12;        // up to this many, threads share out 
 // Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
 struct Tile {
   int64_t row, kv_head, token, tokens, position, first_span, end_span;
-  int64_t end;              // of the keys that any of its tokens sees
-  bool joins_rows;          // its tokens are those of rows that continue each other, as drafts do, and `row` is the last
+  int64_t end;      // of the keys that any of its tokens sees
+  bool joins_rows;  // its tokens are those of rows that continue each other, as drafts do, and `row` is the last
   int64_t first_query = 0;  // among those that are loaded
 };
 

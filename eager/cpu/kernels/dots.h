@@ -66,6 +66,7 @@ enum class Prefetch {
   streamed,  // likewise, but past the outer caches, since they are read only once
   shared,    // this tile's part of what several tiles prefetch between them
   split,     // as `shared`, in several streams
+  staged,    // as `shared`, and the next tile's rows from L2 into L1
   apart,     // the rows lie far apart, and each prefetches its own
   apart_streamed,
   apart_into_l2,
@@ -83,7 +84,7 @@ struct Dots {
   int64_t out_stride;
   int64_t slab = 0;           // in steps
   int64_t prefetch_step = 0;  // or, for rows that lie apart, how far ahead each prefetches
-  int64_t split = 0;          // bytes between streams
+  int64_t split = 0;          // bytes between streams, or from a row to the next tile's
   bool resumes = false;       // `out` holds the sums of earlier slabs
 };
 
@@ -129,6 +130,10 @@ void dot_tile(const Dots& d) {
       else if (How == Prefetch::split) {
         UNROLL for (int stream = 0; stream < kSplitStreams<T>; ++stream)
             __builtin_prefetch(upcoming + stream * split, 0, 2);
+        upcoming += prefetch_step;
+      } else if (How == Prefetch::staged) {
+        UNROLL for (int line = 0; line < Rows * O::kBytes / 2; line += 64) __builtin_prefetch(upcoming + line, 0, 2);
+        UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(rows[r] + offset + split);
         upcoming += prefetch_step;
       } else if (How >=
                  Prefetch::apart)  // asking for each line several times was measured to be faster than asking once
@@ -184,13 +189,14 @@ INLINE void dots_in_place(Dots d, int64_t tokens) {
 
 // A group of rows, `stride` bytes apart, by some tiles of tokens. A slab of one such tile stays in L1 while all the
 // rows pass it, and meanwhile the next group is prefetched.
-template <class T>
+template <class T, Prefetch How>
 void dots_in_group(const Dots& all, int64_t rows, int64_t stride, int64_t tokens) {
   using O = Operand<T>;
   const int64_t steps = ceil_div(all.depth, O::kCount);
   Dots d = all;
-  d.split = rows * stride / kSplitStreams<T>;
-  d.prefetch_step = ceil_div(kFullRows * O::kBytes, kSplitStreams<T> * ceil_div(tokens, kDotTokens));
+  constexpr int kStreams = How == Prefetch::split ? kSplitStreams<T> : 1;
+  d.split = How == Prefetch::split ? rows * stride / kStreams : kFullRows * stride;
+  d.prefetch_step = ceil_div(kFullRows * O::kBytes, kStreams * ceil_div(tokens, kDotTokens));
   for (int64_t step = 0; step < steps; step += all.slab) {
     d.depth = std::min(all.slab * O::kCount, all.depth - step * O::kCount);
     d.resumes = step > 0;
@@ -201,7 +207,7 @@ void dots_in_group(const Dots& all, int64_t rows, int64_t stride, int64_t tokens
         for (int r = 0; r < kFullRows; ++r)
           d.rows[r] = all.rows[0] + std::min(row + r, rows - 1) * stride + step * O::kBytes;
         d.out = all.out + token * all.out_stride + row;
-        dots<T, kFullRows, Prefetch::split>(d, count);
+        dots<T, kFullRows, How>(d, count);
       }
     }
   }

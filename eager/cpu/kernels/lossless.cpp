@@ -62,7 +62,9 @@ KERNEL(packed_linear) {
   Scratch<float> token = call.scratch(tokens * depth);
   call.launch(tokens * outputs * depth / 4, [=](const Worker& worker) {
     Vec* packed_token = reinterpret_cast<Vec*>(worker[token]);
-    if constexpr (kHasPairDot) pack_tiles<BF16>(packed_token, [&](int64_t i) { return row_of(x, i); }, tokens, depth);
+    if constexpr (kHasPairDot)
+      pack_tiles<BF16>(
+          packed_token, [&](int64_t i) { return row_of(x, i); }, tokens, depth);
     else load_row(worker[token], row_of(x), depth);
     for (Range run; run = worker.claim(tiles, 1), run.begin < run.end;)
       for (int64_t tile = 0, column = 0; const PackedCopy& copy : copies) {

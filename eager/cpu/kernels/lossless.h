@@ -10,7 +10,7 @@ namespace gs {
 constexpr int kPackedRows = 8;
 constexpr int64_t kPackedColumns = 32;
 constexpr int kPackedTokens = kHasPairDot ? 2 * kDotTokens : 1;  // with more, memory is not what limits a matmul
-constexpr int64_t kPackedPrefetchBytes = 1536;  // bytes that prefetching runs ahead in each plane
+constexpr int64_t kPackedPrefetchBytes = 1536;                   // bytes that prefetching runs ahead in each plane
 
 struct __attribute__((packed)) Patch {  // so it may lie at any address
   int64_t word;
@@ -125,7 +125,8 @@ inline void packed_tile(PackedTile& tile, const Vec* x, int64_t tokens, float* o
       const int64_t count = std::min<int64_t>(kDotTokens, tokens - token);
       d.x = x + token * steps + begin * count;
       for (int row = 0; row < kPackedRows; row += kFullRows) {
-        for (int r = 0; r < kFullRows; ++r) d.rows[r] = reinterpret_cast<char*>(rows[std::min(row + r, kPackedRows - 1)]);
+        for (int r = 0; r < kFullRows; ++r)
+          d.rows[r] = reinterpret_cast<char*>(rows[std::min(row + r, kPackedRows - 1)]);
         d.upcoming = tile.words + row / kFullRows * tile.plane + end * d.prefetch_step + kPackedPrefetchBytes;
         d.out = out + token * out_stride + row;
         dots<BF16, kFullRows, Prefetch::split>(d, count);

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int64_t kUnit = 24;                // columns
 constexpr int64_t kBlockBytes = 256 * 1024;  // of packed tokens: they stay in the L2 cache
-constexpr int64_t kSumsBytes = 32 * 1024;
 constexpr int64_t kStrip = 48;               // columns that are finished together
 constexpr int64_t kGroupBytes = 128 * 1024;  // of rows, which stay in L2 beside the next group
 
@@ -55,7 +54,7 @@ void along_inputs(const Piece& piece) {
 }
 
 // For a batch, whose tokens together outgrow L1.
-template <class T>
+template <class T, Prefetch How>
 void in_groups(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
   int64_t depth = piece.plan.depth(), slab = slab_steps(ceil_div(depth, Operand<T>::kCount));
@@ -71,41 +70,41 @@ void in_groups(const Piece& piece) {
            .out = sums,
            .out_stride = kSumsStride,
            .slab = slab};
-    dots_in_group<T>(d, rows, matrix.stride[0], piece.count);
+    dots_in_group<T, How>(d, rows, matrix.stride[0], piece.count);
     piece.finish(sums, kSumsStride, row, rows);
   }
 }
 
-// For a few tokens: a tile takes one row from each quarter of the columns, so that memory is read as four streams.
-template <class T>
-void along_quarters(const Piece& piece) {
-  constexpr int64_t kMaxColumns =
-      kSumsBytes / 4 / 2 / kFewTokens / 16 * 16;  // columns; the sums are held in two orders
-  static_assert((kMaxColumns / kDotRows - 1) % 2 == 1, "a whole strip's quarter must not be rounded up");
+// For one tile of tokens: it takes a row from each of `Rows` runs of columns, so that memory is read as so many
+// streams.
+template <class T, int Rows>
+void along_streams(const Piece& piece) {
+  constexpr int64_t kMaxTokens = Rows == kFullRows ? kDotTokens : kFewTokens;
+  constexpr int64_t kStride = kSumsBytes / 4 / 2 / kMaxTokens;  // columns; the sums are held in two orders
+  constexpr int64_t kMaxColumns = ((kStride / Rows - 3) | 1) * Rows;
   const Tensor& matrix = piece.weight.matrix;
-  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kFewTokens * kMaxColumns;
-  for (int64_t strip = piece.begin; strip < piece.end; strip += kMaxColumns - kDotRows) {
+  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kMaxTokens * kStride;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += kMaxColumns) {
     // An odd number of rows apart, the streams do not meet in the caches' sets.
-    int64_t width = std::min(kMaxColumns - kDotRows, piece.end - strip), quarter = ceil_div(width, kDotRows) | 1;
+    int64_t width = std::min(kMaxColumns, piece.end - strip), run = ceil_div(width, Rows) | 1;
     Dots d{.rows = {},
            .depth = piece.plan.depth(),
            .upcoming = nullptr,
            .x = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]),
            .out = mixed,
-           .out_stride = kMaxColumns};
+           .out_stride = kStride};
     d.slab = slab_steps(ceil_div(d.depth, Operand<T>::kCount));
     d.prefetch_step = tuning.prefetch_bytes;
-    for (int64_t i = 0; i < quarter; ++i, d.out += kDotRows) {
-      for (int r = 0; r < kDotRows; ++r) d.rows[r] = matrix.at(strip + std::min(r * quarter + i, width - 1));
-      if (tuning.cache_level == 0) dots<T, kDotRows, Prefetch::apart_streamed>(d, piece.count);
-      else if (tuning.cache_level == 1) dots<T, kDotRows, Prefetch::apart>(d, piece.count);
-      else dots<T, kDotRows, Prefetch::apart_into_l2>(d, piece.count);
+    for (int64_t i = 0; i < run; ++i, d.out += Rows) {
+      for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(strip + std::min(r * run + i, width - 1));
+      if (tuning.cache_level == 0) dots<T, Rows, Prefetch::apart_streamed>(d, piece.count);
+      else if (tuning.cache_level == 1) dots<T, Rows, Prefetch::apart>(d, piece.count);
+      else dots<T, Rows, Prefetch::apart_into_l2>(d, piece.count);
     }
     for (int64_t token = 0; token < piece.count; ++token)
-      for (int r = 0; r < kDotRows; ++r)
-        for (int64_t i = 0; i < quarter; ++i)
-          sums[token * kMaxColumns + r * quarter + i] = mixed[token * kMaxColumns + i * kDotRows + r];
-    piece.finish(sums, kMaxColumns, strip, width);
+      for (int r = 0; r < Rows; ++r)
+        for (int64_t i = 0; i < run; ++i) sums[token * kStride + r * run + i] = mixed[token * kStride + i * Rows + r];
+    piece.finish(sums, kStride, strip, width);
   }
 }
 
@@ -213,8 +212,12 @@ void compute(const Piece& piece, PackedTokens& packed) {
     if constexpr (kCanBroadcast)
       if (path == Path::broadcast) return multiply_by_broadcast<T>(piece);
     if (piece.count <= kFewTokens)
-      return tuning.streams > 1 ? along_quarters<T>(piece) : along_inputs<T, kDotRows>(piece);
-    if (tuning.groups && piece.count <= plan.memory_bound_tokens) return in_groups<T>(piece);
+      return tuning.streams > 1 ? along_streams<T, kDotRows>(piece) : along_inputs<T, kDotRows>(piece);
+    if (tuning.batches == Batches::staged_groups && piece.count <= kDotTokens)
+      return along_streams<T, kFullRows>(piece);
+    if (tuning.batches != Batches::in_order && piece.count <= plan.memory_bound_tokens)
+      return tuning.batches == Batches::groups ? in_groups<T, Prefetch::split>(piece)
+                                               : in_groups<T, Prefetch::staged>(piece);
     along_inputs<T, kFullRows>(piece);
   });
 }
@@ -328,7 +331,8 @@ void launch_matmul(Call& call, Matmul matmul) {
       const Tensor& each = plan.weights[part].matrix;
       reads.runs[part] = {each.data, each.shape[0] * each.stride[0]};
     }
-  call.launch(work, [plan = std::move(plan)](const Worker& worker) { run(plan, worker); }, reads);
+  call.launch(
+      work, [plan = std::move(plan)](const Worker& worker) { run(plan, worker); }, reads);
 }
 
 }  // namespace gs

@@ -5,6 +5,8 @@
 
 namespace gs {
 
+constexpr int64_t kSumsBytes = 32 * 1024;  // the least room that a plan has for sums
+
 // Places [first, first + count), in the order that sorts them by expert.
 struct Block {
   int64_t expert, first, count;

@@ -34,7 +34,8 @@ struct TokenGroup {
 struct Columns {
   const char *codes[kVectors], *scales[kVectors];
   int64_t groups;
-  float* sums;  // [token][kStrip]
+  float* sums;                   // [token][stride]
+  int64_t stride, vector_apart;  // of the sums
   int64_t prefetch_bytes = tuning.quantised_prefetch_bytes;
   int cache_level = tuning.quantised_cache_level;
 
@@ -103,7 +104,7 @@ void by_columns(const Columns& c, const TokenGroup<kInPlace<CodeBits, HasQuadDot
   for (int64_t group = 0; group < c.groups; ++group, x += Tokens)
     add_in_place<CodeBits, HasQuadDot>(c, group, x, totals);
   for (int t = 0; t < Tokens; ++t)
-    for (int v = 0; v < kVectors; ++v) store(c.sums + t * kStrip + v * kLanes, totals[t][v]);
+    for (int v = 0; v < kVectors; ++v) store(c.sums + t * c.stride + v * c.vector_apart, totals[t][v]);
 }
 
 // For one token: several runs of columns, `apart` tiles from each other, so that memory is read as so many streams.
@@ -115,12 +116,13 @@ void by_streams(const Columns& first, int64_t apart, const TokenGroup<kInPlace<C
     ROLLED for (int stream = 0; stream < Streams; ++stream)
         add_in_place<CodeBits, HasQuadDot>(first, group + stream * apart * groups, x + group, totals[stream]);
   for (int stream = 0; stream < Streams; ++stream)
-    for (int v = 0; v < kVectors; ++v) store(first.sums + stream * apart * kTile + v * kLanes, totals[stream][0][v]);
+    for (int v = 0; v < kVectors; ++v)
+      store(first.sums + stream * apart * kTile + v * first.vector_apart, totals[stream][0][v]);
 }
 
 template <int CodeBits, bool HasQuadDot, int Tokens = kTokens>
 INLINE void by_columns(Columns c, const TokenGroup<kInPlace<CodeBits, HasQuadDot>>* x, int64_t tokens) {
-  for (; tokens >= Tokens; tokens -= Tokens, x += Tokens * c.groups, c.sums += Tokens * kStrip)
+  for (; tokens >= Tokens; tokens -= Tokens, x += Tokens * c.groups, c.sums += Tokens * c.stride)
     by_columns<CodeBits, HasQuadDot, Tokens>(c, x);
   if constexpr (Tokens > 1) by_columns<CodeBits, HasQuadDot, Tokens - 1>(c, x, tokens);
 }
@@ -186,46 +188,55 @@ void by_groups(const Columns& c, const TokenGroup<kUnpacked<CodeBits>>* x, int64
 
 bool goes_by_groups(const Piece& piece) { return !has_quad_dot() && piece.count > 2 * kTokens; }
 
-Columns columns_from(const Piece& piece, int64_t first, float* sums) {
+Columns columns_from(const Piece& piece, int64_t first, float* sums, int64_t stride, int64_t vector_apart = kLanes) {
   const Tensor &codes = piece.weight.matrix, &scales = piece.weight.scales;
-  Columns c{{}, {}, codes.shape[1], sums};
+  Columns c{{}, {}, codes.shape[1], sums, stride, vector_apart};
   for (int v = 0; v < kVectors; ++v) {
-    int64_t output = first + v * kLanes, tile = std::min(output / kTile, codes.shape[0] - 1);
+    int64_t output = first + v * vector_apart, tile = std::min(output / kTile, codes.shape[0] - 1);
     c.codes[v] = codes.at(tile) + output % kTile * 4;
     c.scales[v] = scales.at(tile, 0, output % kTile);
   }
   return c;
 }
 
+// Memory is the limit here, so each stream is one long run. Where a vector is a whole tile, each vector is a stream.
 template <int CodeBits, bool HasQuadDot>
-void for_one_token(const Piece& piece) {
-  constexpr int64_t kRun = std::max(kVectors * kLanes, kTile), kMaxColumns = 4096;  // columns
+void for_few_tokens(const Piece& piece) {
+  constexpr int64_t kRun = std::max(kVectors * kLanes, kTile);  // columns
+  constexpr bool kIsWide = kLanes == kTile;
+  const int64_t stride = kSumsBytes / 4 / piece.count / kRun * kRun;
+  const int streams = piece.count > 1 ? 1 : tuning.quantised_streams / (kIsWide ? kVectors : 1);
   auto* x = reinterpret_cast<const TokenGroup<kInPlace<CodeBits, HasQuadDot>>*>(piece.worker[piece.plan.tokens]);
   float* sums = piece.worker[piece.plan.sums];
-  for (int64_t strip = piece.begin; strip < piece.end; strip += kMaxColumns) {
-    int64_t width = std::min(kMaxColumns, piece.end - strip), done = 0;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += stride) {
+    int64_t width = std::min(stride, piece.end - strip), done = 0;
     auto in_streams = [&]<int Streams>() {
-      int64_t each = tuning.quantised_streams < Streams ? 0 : (width - done) / kRun / Streams * kRun;
-      for (int64_t at = done; at < done + each; at += kVectors * kLanes)
-        by_streams<CodeBits, HasQuadDot, Streams>(columns_from(piece, strip + at, sums + at), each / kTile, x);
+      const int64_t each = (Streams == 1 ? ceil_div(width - done, kRun) : (width - done) / kRun / Streams) * kRun;
+      if (Streams > std::max(streams, 1)) return;
+      const int64_t apart = kIsWide ? each / kVectors : kLanes;
+      for (int64_t at = done; at < done + (kIsWide ? apart : each); at += kIsWide ? kLanes : kVectors * kLanes) {
+        Columns c = columns_from(piece, strip + at, sums + at, stride, apart);
+        if constexpr (Streams > 1) by_streams<CodeBits, HasQuadDot, Streams>(c, each / kTile, x);
+        else by_columns<CodeBits, HasQuadDot>(c, x, piece.count);
+      }
       done += Streams * each;
     };
-    in_streams.template operator()<4>(), in_streams.template operator()<2>();
-    for (; done < width; done += kVectors * kLanes)
-      by_columns<CodeBits, HasQuadDot, 1>(columns_from(piece, strip + done, sums + done), x);
-    piece.finish(sums, kMaxColumns, strip, width);
+    in_streams.template operator()<4>(), in_streams.template operator()<2>(), in_streams.template operator()<1>();
+    piece.finish(sums, stride, strip, width);
   }
 }
 
 template <int CodeBits, bool HasQuadDot>
 void multiply_piece(const Piece& piece) {
-  if (piece.count == 1) return for_one_token<CodeBits, HasQuadDot>(piece);
+  if (piece.count <= kTokens) return for_few_tokens<CodeBits, HasQuadDot>(piece);
   const void* x = piece.worker[piece.plan.tokens];
   float* sums = piece.worker[piece.plan.sums];
   for (int64_t strip = piece.begin; strip < piece.end; strip += kStrip) {
     int64_t width = std::min(kStrip, piece.end - strip);
     for (int64_t column = 0; column < width; column += kVectors * kLanes) {
-      Columns c = columns_from(piece, strip + column, sums + column);
+      Columns c = columns_from(piece, strip + column, sums + column, kStrip);
+      if (kLanes == kTile)  // the next pair of tiles
+        c.prefetch_bytes = kVectors * piece.weight.matrix.stride[0], c.cache_level = 2;
       if (!goes_by_groups(piece))
         by_columns<CodeBits, HasQuadDot>(c, static_cast<const TokenGroup<kInPlace<CodeBits, HasQuadDot>>*>(x),
                                          piece.count);

@@ -117,9 +117,15 @@ DEFINE_MODULE(MODULE_NAME, module) {
       },
       "For tests: the size in each of some periods, which are nanoseconds of work and then of a stall.");
   module.def("tune", [](int streams, int cache_level, int64_t prefetch_bytes, int quantised_streams,
-                        int quantised_cache_level, int64_t quantised_prefetch_bytes, bool groups, bool broadcasts) {
-    tuning = {streams, cache_level, prefetch_bytes, quantised_streams, quantised_cache_level, quantised_prefetch_bytes,
-              groups,  broadcasts};
+                        int quantised_cache_level, int64_t quantised_prefetch_bytes, int batches, bool broadcasts) {
+    tuning = {streams,
+              cache_level,
+              prefetch_bytes,
+              quantised_streams,
+              quantised_cache_level,
+              quantised_prefetch_bytes,
+              Batches(batches),
+              broadcasts};
   });
   module.def("force_threads", [](int threads) { forced_threads = threads; });
   module.def("set_pool_size", set_pool_size);

@@ -5,6 +5,8 @@
 
 namespace gs {
 
+enum class Batches { in_order, groups, staged_groups };
+
 struct Tuning {
   int streams;                // 1 or 4, side by side, for a matmul of a few tokens
   int cache_level;            // the cache that weights are prefetched into; with 0 they do not displace what is in L2
@@ -12,7 +14,7 @@ struct Tuning {
   int quantised_streams;      // the same for codes: 1, 2 or 4
   int quantised_cache_level;  // 1 or 2
   int64_t quantised_prefetch_bytes;
-  bool groups;      // some tokens go over a group of rows at a time
+  Batches batches;  // how some tokens go over the rows; see matmul.cpp
   bool broadcasts;  // many tokens share a copy of the weights, where the instruction set has that way
 };
 

@@ -111,7 +111,7 @@ def test_no_copy_is_made_unless_memory_is_free(model, monkeypatch):
 
 def test_weights_that_keep_moving_are_not_copied_again_and_again(model, monkeypatch):
     added, add = [], DraftCopy.add
-    monkeypatch.setattr(DraftCopy, "add", lambda copy, weight: (added.append(None), add(copy, weight)))
+    monkeypatch.setattr(DraftCopy, "add", lambda *args: (added.append(None), add(*args)))
     generate(model, 90)
     for_one_copy, old = len(added), []
     for _ in range(40):

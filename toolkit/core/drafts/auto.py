@@ -25,7 +25,7 @@ from .costs import StepCosts
 from .proposers import NGRAM_PRIORS, PromptLookup
 from .self_drafter import SelfDrafter
 
-_MAX_SELF_DRAFTS, _MAX_HINTS = 11, 5
+_MAX_HINTS = 5
 _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # the edges of the kinds of the copy's drafts
 _SELF_PRIORS = (0.4, 0.5, 0.6, 0.75, 0.9, 0.98, 0.995, 0.88)
 _ANY_MARGIN = len(_MARGINS) + 1  # the kind that every draft of the copy counts in too
@@ -141,7 +141,7 @@ class AutoSpeculator:
     def _costs_of(self, model: LoadedModel) -> StepCosts:
         if model.weight_bytes not in self._costs_by_size:
             weights, step_bytes = weights_to_copy(model.decoder), model.step_bytes
-            saved = sum(tensor.nbytes for tensor in tensors_in(weights)) - sum(map(bytes_of_copy, weights))
+            saved = sum(tensor.nbytes for tensor in tensors_in(weights)) - bytes_of_copy(weights)
             share = 1 - saved / (step_bytes.shared + step_bytes.experts)
             self._costs_by_size[model.weight_bytes] = StepCosts(step_bytes, share)
         return self._costs_by_size[model.weight_bytes]
@@ -150,7 +150,7 @@ class AutoSpeculator:
         """Tokens for a unit of cost, if each request gets the best fixed number of drafts from the copy."""
         chance, draft_cost = self._acceptance.chance(_ANY_MARGIN), costs.draft(requests)
         best, expected = 0.0, float(tokens)
-        for count in range(1, min(_MAX_SELF_DRAFTS, self._max_drafts) + 1):
+        for count in range(1, self._max_drafts + 1):
             expected += requests * chance**count
             best = max(best, expected / (count * draft_cost + costs.check(tokens + count * requests)))
         return best
@@ -191,7 +191,7 @@ class AutoSpeculator:
         """
         runner, costs, version = self._runner, self._costs, self._drafter.copy.version
         assert costs is not None
-        most = min(_MAX_SELF_DRAFTS, self._max_drafts)
+        most = self._max_drafts
         room = {request: step.reserve(request, min(most, request.tokens_left - 1)) for request in requests}
         reach = {request: 1.0 for request in requests if room[request] > 0}  # the chance that all drafts are accepted
         if runner.cache.windows or runner.cache.states:

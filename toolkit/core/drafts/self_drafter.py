@@ -1,12 +1,17 @@
 """When a model's 4-bit copy is made, and made again."""
 
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
+
+from torch import Tensor
 
 from graphswitch.core.kv.storage import free_host_memory
 from graphswitch.graphs import idle
 from graphswitch.models.forward.decoder import Forward
 from graphswitch.models.loaded import LoadedModel
-from graphswitch.models.quantised.draft_copy import DraftCopy, bytes_of_copy
+from graphswitch.models.quantised.draft_copy import DraftCopy, bytes_of_copy, key_of
+
+from .probe import input_mean_squares
 
 NOT_REPAID = "too few tokens were decoded to repay a 4-bit copy of the model"
 _COST = 10  # of making the copy, in plain steps
@@ -30,6 +35,7 @@ class SelfDrafter:
         self._savings = 0.0  # in plain steps: what the copy has saved, or without one, would have
         self._is_whole = self._is_being_made = False
         self._marks: object = None  # the model's, when the copy was begun
+        self._mean_squares: dict[Hashable, Tensor] = {}  # of the matmuls' inputs, while the copy is being made
 
     def forward(self, model: LoadedModel) -> Forward | None:
         """None while the model has no whole copy."""
@@ -69,11 +75,15 @@ class SelfDrafter:
         if (problem := _lack_of_room(needed)) is not None:
             self._give_up(problem, self._cost)
             return
-        self._is_being_made, budget = True, share * (self.copy.nbytes + needed)
+        budget = share * (self.copy.nbytes + needed)
         try:
+            if lacking and not self._is_being_made:
+                self._mean_squares = input_mean_squares(model)
+            self._is_being_made = True
             while lacking and (budget > 0 or share == 1):
-                budget -= bytes_of_copy(lacking[-1])
-                self.copy.add(lacking.pop())
+                matmul = lacking.pop()
+                budget -= bytes_of_copy(matmul)
+                self.copy.add(matmul, self._mean_squares.pop(key_of(matmul), None))
         except ValueError:
             self._give_up("the model has a weight that is not finite", _NEVER)
         except MemoryError:

@@ -5,6 +5,7 @@ from torch import Tensor
 import graphswitch.ops as ops
 from graphswitch.models.parts import Linear, Norm, Weights
 from graphswitch.ops.lossless import packed_linear
+from graphswitch.ops.rotation import Rotated, rotate_groups
 
 
 def is_dense(weights: Weights) -> bool:
@@ -20,6 +21,8 @@ def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
         y = ops.linear(x, weights, float32)
     elif type(weights[0]) is ops.Packed:
         y = packed_linear(x, weights, float32)
+    elif type(weights[0]) is Rotated:
+        y = ops.quantised_linear(rotate_groups(x, weights[0].factors), weights[0].weights, float32)
     else:
         y = ops.quantised_linear(x, weights, float32)
     if adapters:

@@ -78,14 +78,18 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
 
 def with_weights(parts: Any, replace: Callable[[Any], Any]) -> Any:
     """The parts of a decoder, with each weight of a linear layer and each stack of experts replaced, but for MXFP4."""
+    return with_matmuls(parts, lambda weights: tuple(map(replace, weights)))
+
+
+def with_matmuls(parts: Any, replace: Callable[[Any], Any]) -> Any:
+    """As `with_weights`, but the weights of one matmul are replaced together."""
 
     def replace_in(part: Linear | Mixture) -> Linear | Mixture:
         if isinstance(part, Linear):
-            return part._replace(weights=tuple(map(replace, part.weights)))
+            return part._replace(weights=replace(part.weights))
         if isinstance(part.up[0], Mxfp4):
             return part
-        up, down = tuple(map(replace, part.up)), tuple(map(replace, part.down))
-        return part._replace(up=up, down=down, shared=with_weights(part.shared, replace))
+        return part._replace(up=replace(part.up), down=replace(part.down), shared=with_matmuls(part.shared, replace))
 
     return mapped(parts, (Linear, Mixture), replace_in)
 

@@ -1,0 +1,41 @@
+"""How large each input of each matmul is, which the 4-bit copy is fitted to."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+import graphswitch.ops as ops
+from graphswitch.core.core import EngineCore
+from graphswitch.core.kv.kv_cache import KVCache
+from graphswitch.core.kv.pages import Pages
+from graphswitch.core.request import FOREVER
+from graphswitch.core.scoring import DirectInputs, score_rows
+from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.quantised.draft_copy import key_of
+from graphswitch.ops.lossless import packed_linear
+from graphswitch.ops.runtime.registry import Op, Values
+from graphswitch.ops.runtime.scope import Scope
+
+_TOKENS = 16
+_COMMON_IDS = 256, 2000  # most vocabularies have special tokens and bytes first, and then the commonest words
+
+
+def input_mean_squares(model: LoadedModel) -> dict[Hashable, Tensor]:
+    """By each matmul's key. The tokens are arbitrary, so that nobody's prompt leaves a trace in the copy."""
+    found = {}
+
+    def observe(op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        if op in (ops.linear, ops.quantised_linear, packed_linear):
+            x, weights, *_ = values
+            found[key_of(weights)] = x[1:].float().square().mean(0)  # a sequence's first token is unlike the rest
+        return op.run_kernel(scope, values)
+
+    count = min(_TOKENS, model.spec.max_positions or FOREVER)
+    token_ids = np.random.default_rng(0).integers(*_COMMON_IDS, (1, count)) % model.spec.vocab
+    inputs = DirectInputs(token_ids, np.arange(count)[None], np.ones((1, count), bool))
+    core = EngineCore(KVCache(model.spec))
+    with Scope("eager", strict=False, parent=None).inner("eager", observe):
+        score_rows(core, model, Pages.empty(core.cache, 1), inputs, kept=None, all_layers=False)
+    return found
