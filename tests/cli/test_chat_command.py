@@ -50,7 +50,7 @@ def test_a_conversation_reuses_its_prefix_and_switches_its_mode(asked):
     result = talk(*lines, "Unread", options=["--max-new-tokens", "9"])
     assert "Paris" in result.stdout.splitlines()[0] and "Rome" in result.stdout.splitlines()[1]
     speeds = re.findall(r"^(\w+): \d+ prompt tokens( \(\d+ reused\))? in .* tokens/s", result.stderr, re.MULTILINE)
-    assert [(mode, bool(reused)) for mode, reused in speeds[:2]] == [("replay", False), ("replay", True)]
+    assert [(mode, bool(reused)) for mode, reused in speeds[:2]] == [("auto", False), ("auto", True)]
     assert speeds[2][0] == "eager" and "unknown mode 'fast'" in result.stderr
     assert list(map(len, asked)) == [1, 3, 5]
 
@@ -80,7 +80,7 @@ def test_a_gguf_file_brings_its_template_and_holds_a_conversation(tmp_path):
         second = engine.chat([*chatting.HELLO, first.message, {"role": "user", "content": "More"}], params).reply()
     result = talk("Hello", "More", options=["--model", str(path), "--max-new-tokens", "12"])
     assert first.content and result.stdout_bytes.decode() == f"{first.content}\n{second.content}\n"
-    assert ", in replay." in result.stderr
+    assert ", in auto." in result.stderr
 
 
 @pytest.mark.parametrize("command", [["chat"], ["serve", "--port", "0"]], ids=str)

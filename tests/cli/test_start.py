@@ -55,4 +55,4 @@ def test_whatever_is_used_first_the_ops_have_their_kernels_and_the_decorator_nee
         from graphswitch import current_mode, inference
         print(inference(lambda: current_mode())())
     """
-    assert python(script) == "['cpu', 'cuda']\neager\n"
+    assert python(script) == "['cpu', 'cuda']\nauto\n"

@@ -74,4 +74,4 @@ def test_only_a_clear_gain_beats_the_default(monkeypatch, gain, winner):
     fake, clock = Kernels(), [0.0]
     monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
     tunings = [tuning.Tuning(streams) for streams in range(4)]
-    assert tuning._fastest(fake, tunings, lambda: clock.append(clock.pop() + fake.seconds)) == winner
+    assert tuning._fastest(fake, tunings, lambda: [clock.append(clock.pop() + fake.seconds)]) == winner

@@ -28,7 +28,7 @@ def test_sound_modes_pass_and_leave_no_trace(model):
     state = torch.get_rng_state()
     result = gs.verify(generate, model, do_sample=True, top_p=0.9, eos_token_id=[*range(3, 20)])
     rounding = dict.fromkeys(["reference", "eager", "graph"], "within rounding")
-    assert verdicts(result) == rounding | {"replay": "identical bits", "stock": "baseline"}
+    assert verdicts(result) == rounding | {"auto": "identical bits", "replay": "identical bits", "stock": "baseline"}
     assert result.ok and result and str(result).endswith("OK")
     assert 0 < result.modes["eager"].rms_error < result.allowed_rms_error < 1e-4
     assert len({tuple(result.modes[name].texts) for name in rounding}) == 1
@@ -167,7 +167,8 @@ def test_a_model_of_the_users_own(whole, monkeypatch, tmp_path):
     model = own_model.Model()
     result = gs.verify(own_model.generate, model, [1, 2, 3], 8)
     assert verdicts(result) == dict.fromkeys(["reference", "eager", "graph"], "within rounding") | {
-        "replay": "identical bits"
+        "auto": "identical bits",
+        "replay": "identical bits",
     }
 
     monkeypatch.setattr(ops.gated_activation, "kernels", ops.gated_activation.kernels)

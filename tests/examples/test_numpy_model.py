@@ -47,4 +47,4 @@ def test_a_latent_model_gets_one_cache_with_no_copy_and_the_dense_mask():
     assert masks[1] == [[column <= 3 + row for column in range(6)] for row in range(3)]
     Echo.vocab_size = 10
     with pytest.raises(ValueError, match=r"logits of shape \[1, 10\]"):
-        engine.generate([1])
+        gs.Engine(Echo()).generate([1])

@@ -6,7 +6,7 @@ import torch
 import graphswitch as gs
 
 TARGET, TOPK = "SPECULATE_VERIFY_USE_TARGET_SAMPLING", "SPECULATE_VERIFY_USE_TOPK"
-MODES = {name: name for name in ("eager", "graph", "replay", "reference", "stock", "REPLAY")} | {"": "eager"}
+MODES = {name: name for name in ("eager", "graph", "replay", "reference", "stock", "REPLAY")} | {"": "auto"}
 MODES |= dict.fromkeys(["1", "true", "t", "yes", "Y"], "eager") | dict.fromkeys(["0", "false", "f", "no", "N"], "graph")
 
 

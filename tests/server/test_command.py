@@ -29,10 +29,10 @@ def stream(server, tokens):
     return server.api.completions.create(model="m", prompt="A private matter", stream=True, **fields)
 
 
-def test_it_serves_in_replay_on_loopback_and_sigterm_lets_what_is_running_finish_in_time(folder):
+def test_it_serves_in_auto_on_loopback_and_sigterm_lets_what_is_running_finish_in_time(folder):
     options = {"key": "secret", "env": os.environ | {"GRAPHSWITCH_API_KEY": "secret"}}
     with launched("--model", folder, "--name", "m", "--shutdown-timeout", 8, **options) as server:
-        assert server.said.endswith(f"serving m in replay at http://127.0.0.1:{server.port}/v1\n")
+        assert server.said.endswith(f"serving m in auto at http://127.0.0.1:{server.port}/v1\n")
         assert server.http.get("/v1/models").status_code == 401
         endless, short = stream(server, 2**19), stream(server, 600)
         next(short)
@@ -105,3 +105,11 @@ def test_bad_options_are_one_clear_message():
         for arguments, message in cases.items():
             result = CliRunner().invoke(app, ["serve", *arguments])
             assert result.exit_code == 2 and message in result.stderr
+
+
+def test_speculate_off_reaches_the_engine(folder, monkeypatch):
+    given = []
+    monkeypatch.setattr(run, "run_server", lambda listener, _, options, __: (listener.close(), given.append(options)))
+    arguments = ["serve", "--model", str(folder), "--device", "cpu", "--port", str(free_port()), "--speculate", "off"]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    assert given == [{"mode": "auto", "device": "cpu", "speculate": False}]

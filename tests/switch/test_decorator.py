@@ -37,7 +37,7 @@ def test_functions_and_methods_keep_their_identity():
         def static():
             return gs.current_mode()
 
-    assert Bot().method() == ("hi", "eager")
+    assert Bot().method() == ("hi", "auto")
     assert Bot().static() == "reference"
     assert (Bot.method.__name__, Bot.method.__doc__) == ("method", "Says.")
     assert list(inspect.signature(Bot.method).parameters) == ["self", "prompt"]
@@ -45,7 +45,7 @@ def test_functions_and_methods_keep_their_identity():
 
 def test_the_variable_is_read_at_each_call(monkeypatch):
     function = gs.inference(gs.current_mode)
-    assert function() == "eager"
+    assert function() == "auto"
     monkeypatch.setenv("DYNAMIC_INFERENCE_MODE", "reference")
     assert function() == "reference"
 
@@ -200,4 +200,4 @@ def test_a_task_that_outlives_its_scope_leaves_it():
             await asyncio.sleep(0)
         return await task
 
-    assert asyncio.run(main()) == ("eager", None)
+    assert asyncio.run(main()) == ("auto", None)

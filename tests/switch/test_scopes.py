@@ -27,7 +27,8 @@ def is_patched():
 
 @pytest.mark.parametrize(
     ("value", "expected"),
-    [(word, "eager") for word in ("1", "true", "T", " Yes ", "y", "", "  ", "EAGER")]
+    [(word, "eager") for word in ("1", "true", "T", " Yes ", "y", "EAGER")]
+    + [(word, "auto") for word in ("", "  ", "Auto")]
     + [(" Reference\n", "reference"), ("stock", "stock")],
 )
 def test_the_variable_picks_the_mode(monkeypatch, value, expected):
@@ -47,7 +48,7 @@ def test_a_bad_variable_is_an_error_that_lists_the_values(monkeypatch, value):
 
 def test_a_misspelt_mode_is_refused_where_it_is_written():
     for attempt in (lambda: gs.mode("eagre"), lambda: gs.inference(mode="eagre"), lambda: gs.enable("eagre")):
-        with pytest.raises(ValueError, match=r"unknown mode 'eagre'; use one of eager"):
+        with pytest.raises(ValueError, match=r"unknown mode 'eagre'; use one of auto, eager"):
             attempt()
     with pytest.raises(TypeError, match="not True"):
         gs.mode(True)

@@ -52,9 +52,10 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     with refusing(ValueError, OSError):
-        options = engine_options(mode_for_a_service(mode, device), device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
         params = SamplingParams(max_new_tokens, **given_values(context, ("temperature", "top_p", "seed")))
         note_unused_seed(seed, temperature > 0)
+        options["mode"] = mode_for_a_service(mode, device)
 
         from graphswitch.core.request import NoValidToken
         from graphswitch.engine.engine import Engine

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from graphswitch.choices import MODES, checked_mode, mode_from_environment
 from graphswitch.engine.parallel.torchrun import is_first_rank
 
 from .options import (
@@ -65,13 +66,13 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     with refusing(ValueError, OSError):
-        options = engine_options(mode_for_a_service(mode, device), device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
         keys = _keys(api_key, no_api_key)
-        if draft_tokens is not None and not options["speculate"]:
-            raise ValueError("--draft-tokens needs --speculate")
+        if draft_tokens is not None and not _may_draft(mode, speculate):
+            raise ValueError("--draft-tokens needs --speculate, or the mode auto")
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
             raise ValueError("the server needs more packages; pip install 'graphswitch[serve]'")
-        options |= {
+        limits = {
             "max_batch_size": max_batch_size,
             "max_prefill_tokens": max_prefill_tokens,
             "block_size": block_size,
@@ -80,10 +81,12 @@ def serve(
             "invariant": invariant,
             "strict": strict,
         }
-        options = {name: value for name, value in options.items() if value}
+        options = {name: value for name, value in options.items() if value is not None}
+        options |= {name: value for name, value in limits.items() if value}
         if no_prefix_cache:
             options["prefix_cache"] = False
         listener = _bind(host, port, may_be_public=bool(keys) or no_api_key) if is_first_rank() else None
+        options["mode"] = mode_for_a_service(mode, device)
 
         from graphswitch.core.request import NoValidToken
         from graphswitch.server.run import ServerConfig, run_server
@@ -101,6 +104,12 @@ def serve(
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)
             ranks.run_worker(model, options)
+
+
+def _may_draft(mode: str | None, speculate: str | None) -> bool:
+    if speculate is not None:
+        return speculate != "off"
+    return MODES[mode_from_environment() if mode is None else checked_mode(mode)].adapts
 
 
 def _keys(given: list[str] | None, is_waived: bool) -> list[str]:

@@ -152,7 +152,7 @@ def test_results_that_finished_before_a_kill_are_kept_even_out_of_turn(run, fold
     assert records(output) == [expected([5])]
     assert "changed at line 5" in run([*lines[:4], {"input_ids": [8]}], "--resume").stderr
     assert "began with temperature 0.0, not 1.0" in run(lines, "--resume", "--temperature", "1").stderr
-    assert "eager: 3 prompts" in run(lines, "--resume").stderr
+    assert "auto: 3 prompts" in run(lines, "--resume").stderr
     assert records(output) == [expected([5]), *[expected([6], max_new_tokens=2000)] * 3, expected([7])]
     assert not journal.exists()
 
@@ -190,7 +190,7 @@ def test_what_is_whole_in_a_damaged_journal_is_kept(run, output, monkeypatch, da
     whole, journal = output.read_bytes(), output.with_name("out.jsonl.partial")
     output.write_bytes(whole.splitlines(keepends=True)[0] + bytes(50))
     journal.write_bytes(damage(b"".join(line for line in journal.read_bytes().splitlines(True) if line[:2] != b"[2")))
-    assert f"eager: {left} prompts" in run(lines, "--resume").stderr
+    assert f"auto: {left} prompts" in run(lines, "--resume").stderr
     assert (output.read_bytes(), journal.exists()) == (whole, False)
 
 
@@ -208,7 +208,7 @@ def test_results_are_kept_when_the_disk_fills_with_logits(run, output, monkeypat
     result = run(lines, "--save-logits", "logits", "--max-batch-size", "1")
     assert result.exit_code == 2 and "cannot save logits in logits: No space left" in result.stderr
     assert records(output)[:2] == [expected([5]), expected([6])] and not list(output.parent.glob("logits/*"))
-    assert "eager: 1 prompts" in run(lines, "--resume").stderr
+    assert "auto: 1 prompts" in run(lines, "--resume").stderr
 
 
 def test_a_table_on_standard_input_with_a_template_and_a_system_message(folder):

@@ -154,3 +154,30 @@ def test_verify_checks_drafts_whether_or_not_they_would_pay(model, monkeypatch):
     assert verification, verification
     assert verification.modes["auto"].verdict == "identical bits"
     assert steps
+
+
+def test_a_draft_that_overflows_spoils_no_earlier_row():
+    torch.manual_seed(0)
+    q, keys, values = torch.randn(3, 2, 16), torch.randn(1, 1, 16, 32), torch.randn(1, 1, 32, 16)
+    values[0, 0, 7] = torch.inf
+    tables, lengths = torch.zeros(3, 1, dtype=torch.long), torch.tensor([6, 7, 8])
+
+    def attend(rows):
+        return gs.ops.paged_attention(
+            q[:rows], keys, values, tables[:rows], torch.arange(rows + 1), lengths[:rows], 1.0
+        )
+
+    with gs.mode("eager", strict=True), torch.no_grad():
+        assert torch.equal(attend(3)[:2], attend(2))
+        assert attend(2).isfinite().all() and not attend(3)[2].isfinite().any()
+
+
+def test_the_copy_is_rotated_and_drafts_well_despite_outliers():
+    model = tiny.llama()
+    for layer in model.model.layers:
+        layer.post_attention_layernorm.weight.data[::32] *= 100
+        for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            projection.weight.data[:, ::32] /= 100
+    report = assert_drafts_change_nothing(model, tiny.prompts(9), max_new_tokens=80)
+    assert "rotate_groups" in report.kernels
+    assert report.acceptance_rate > 0.5
