@@ -141,20 +141,24 @@ class Transformers:
 
 
 class Decorated(Transformers):
-    """Under the decorator with no options, or with only those that are given."""
+    """Under the decorator, with no options."""
 
-    def __init__(self, name: str, threads: int, compile_cache: Path, **options: Any) -> None:
+    def __init__(self, name: str, threads: int, compile_cache: Path) -> None:
         import graphswitch as gs
 
         super().__init__(name, threads, None, compile_cache)
-        self._generate = gs.inference(**options)(self._generate)  # type: ignore[method-assign]
+        self._generate = gs.inference(self._generate)  # type: ignore[method-assign]
 
     def answer(self, question: Question) -> Decoded:
+        import graphswitch as gs
+
         options = {"do_sample": True, "temperature": question.temperature} if question.temperature else {}
         self._torch.manual_seed(question.seed)
-        clock = Clock()
-        self._generate([question.prompt], max_new_tokens=question.max_new_tokens, streamer=clock, **options)
-        return Decoded(len(clock.times) - 2, time.perf_counter() - clock.start - clock.times[1])
+        start = time.perf_counter()
+        with gs.mode() as scope:  # for its report
+            output = self._generate([question.prompt], max_new_tokens=question.max_new_tokens, **options)
+        seconds = time.perf_counter() - start - (scope.report.time_to_first_token or 0)
+        return Decoded(output.shape[1] - len(question.prompt) - 1, seconds)
 
 
 class OnEngine:

@@ -28,6 +28,7 @@ OURS = "graphswitch"
 _TEMPERATURES = {"greedy": 0.0, "sampled at 0.7": 0.7}
 _PLAIN_TOKENS = 24  # without drafts the text does not matter, and a shorter context only helps
 _TRIAL_TOKENS = 32
+_MIN_SHARE_OF_BEST = 0.8  # a peer that is slower than this in its trials goes no further
 Ask = Callable[[Worker, Question], Decoded]
 
 
@@ -38,6 +39,7 @@ def main() -> None:
     add_threads(parser)
     parser.add_argument("--only", nargs="+", choices=[part.__name__ for part in parts])
     parser.add_argument("--new-tokens", type=int, default=192, help="the most in an answer")
+    parser.add_argument("--settings", nargs="+", default=[""], metavar="TEXT", help="only peers' settings with one")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     for part in parts:
@@ -105,9 +107,9 @@ def _compare(options: argparse.Namespace, peers: list[dict[str, Recipe]], ask_pe
         Question(prompt, _TRIAL_TOKENS, temperature, seed=0)
         for prompt, temperature in zip(_prompts(options.model, TRIAL_QUESTIONS), _TEMPERATURES.values(), strict=True)
     ]
-    fastest = [_fastest_setting(settings, trials, ask_peer) for settings in peers if settings]
+    recipes = {name: peer[name] for peer in peers for name in peer if any(text in name for text in options.settings)}
     texts = [text for texts in zip(*QUESTIONS.values(), strict=True) for text in texts]
-    workers = {name: recipe.start() for name, recipe in fastest}
+    workers = {name: recipes[name].start() for name in _fastest_settings(recipes, trials, ask_peer)}
     for worker in workers.values():
         ask_peer(worker, trials[0])
     rows = [[f"{options.model}, tokens/s", OURS, *map(peer_of, workers), "over the fastest peer"]]
@@ -128,7 +130,8 @@ def _compare(options: argparse.Namespace, peers: list[dict[str, Recipe]], ask_pe
     print_table(rows)
 
 
-def _fastest_setting(settings: Mapping[str, Recipe], trials: list[Question], ask: Ask) -> tuple[str, Recipe]:
+def _fastest_settings(settings: Mapping[str, Recipe], trials: list[Question], ask: Ask) -> list[str]:
+    """One for each peer that could win."""
     rates = {}
     for name, recipe in settings.items():
         worker = recipe.start()
@@ -136,8 +139,10 @@ def _fastest_setting(settings: Mapping[str, Recipe], trials: list[Question], ask
         rates[name] = _rate(answers[1:])
         worker.close()
         print(f"{name}: {rates[name]:.1f} tokens/s in a trial", flush=True)
-    best = max(rates, key=rates.__getitem__)
-    return best, settings[best]
+    fastest = {peer_of(name): name for name in sorted(rates, key=rates.__getitem__)}
+    return [
+        name for name in rates if name in fastest.values() and rates[name] >= _MIN_SHARE_OF_BEST * max(rates.values())
+    ]
 
 
 def _answer(worker: Worker, question: Question) -> Decoded:
@@ -146,7 +151,7 @@ def _answer(worker: Worker, question: Question) -> Decoded:
 
 
 def _rate(answers: list[Decoded]) -> float:
-    return sum(answer.tokens for answer in answers) / sum(answer.seconds for answer in answers)
+    return sum(answer.tokens for answer in answers) / (sum(answer.seconds for answer in answers) or 1)
 
 
 def _prompts(model: str, texts: Iterable[str]) -> list[list[int]]:

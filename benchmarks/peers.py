@@ -9,6 +9,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -197,7 +198,8 @@ class DraftingOpenVino:
             self._drafting["max_ngram_size"] = 3
         else:
             options = {"draft_model": genai.draft_model(draft_folder, "CPU", INFERENCE_NUM_THREADS=threads)}
-        self._pipeline = genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads, **options)
+        self._new_pipeline = partial(genai.LLMPipeline, folder, "CPU", INFERENCE_NUM_THREADS=threads, **options)
+        self._pipeline = self._new_pipeline()
 
     def answer(self, question: Question) -> Decoded:
         ids, config = np.array([question.prompt], np.int64), self._pipeline.get_generation_config()
@@ -207,6 +209,11 @@ class DraftingOpenVino:
             config.rng_seed = question.seed
         inputs = self._api.TokenizedInputs(self._tensor(ids), self._tensor(np.ones_like(ids)))
         start = time.perf_counter()
-        result = self._pipeline.generate(inputs, config)
+        try:
+            result = self._pipeline.generate(inputs, config)
+        except RuntimeError as error:  # its speculation fails one of its own checks on some questions
+            print(f"A question is left out of OpenVINO's figure: {str(error)[:80]}")
+            self._pipeline = self._new_pipeline()
+            return Decoded(0, 0.0)
         seconds = time.perf_counter() - start - result.perf_metrics.get_ttft().mean / 1000
         return Decoded(len(result.tokens[0]) - 1, seconds)

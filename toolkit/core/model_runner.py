@@ -22,8 +22,9 @@ from .request import Request
 from .speculation import AcceptanceRule
 from .step import ModelRunnerOutput, StepKind, TokensOnlyOutput, draft_step, forward_and_sample
 from .step_builder import RowBuffers, Rows
-from .step_sizes import is_async_device, next_power_of_two, step_sizes
+from .step_sizes import StepSizes, is_async_device, next_power_of_two, step_sizes
 
+_SHORTEST_HISTORY_IN_AUTO = 512
 T = TypeVar("T")
 Work = Callable[[Any, Sequence[LayerCache]], T]
 """A function of a model's forward, plain or compiled, and of the cache's layers."""
@@ -106,7 +107,7 @@ class ModelRunner:
         self, model: Model, max_rows: int, max_length: int, rule: AcceptanceRule | None, max_tokens: int = 0
     ) -> None:
         """Run every step that requests up to that size will need, on rows that are all padding."""
-        sizes, captures = self._sizes, _capturing_scope(model) is not None
+        sizes, captures = self._sizes_for(model), _capturing_scope(model) is not None
         histories = sorted({sizes.history(1 << bits) for bits in range(max_length.bit_length())})
         batches = [self._batch_of(model, Layout(sizes.min_rows, history)) for history in histories]
         shapes = {(rows, rows) for rows in map(padded_rows, range(1, max_rows + 1))}
@@ -242,6 +243,12 @@ class ModelRunner:
     def _is_tokens_only(self, requests: Sequence[Request], rule: AcceptanceRule | None) -> bool:
         return self.is_async_device and rule is None and all(request.keeps_only_tokens for request in requests)
 
+    def _sizes_for(self, model: Model) -> StepSizes:
+        """In `auto` each number of drafts has captures of its own, so it has fewer lengths of history."""
+        if (scope := _capturing_scope(model)) is None or not scope.traits.adapts:
+            return self._sizes
+        return self._sizes._replace(shortest_history=max(self._sizes.shortest_history, _SHORTEST_HISTORY_IN_AUTO))
+
     def _pads_prompts(self, model: Model) -> bool:
         return self._sizes.token_step > 0 and model.spec.is_built_in
 
@@ -249,7 +256,7 @@ class ModelRunner:
         self, model: Model, requests: Sequence[Request], last: InputBatch | None, purpose: str = "steps"
     ) -> InputBatch:
         """The last batch is kept while some of the requests are in it, even if it is larger than they need."""
-        needed = Layout.of(requests, self._sizes)
+        needed = Layout.of(requests, self._sizes_for(model))
         if last is None or last.has_positions != model.spec.has_multimodal_rope:
             return self._batch_of(model, needed, purpose)
         is_kept = last.layout == needed or (last.layout.serves(needed) and last.has_any(requests))
