@@ -85,7 +85,7 @@ def _write_words(words: Tensor, codes: Tensor) -> None:
 
 @op(shapes={"x": "bfloat16[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
 def packed_linear(x: Tensor, weights: Sequence[Packed], float32: bool = False) -> Tensor:
-    """`linear`, with the same bits. It reads the packed copies for one token, or with bf16 instructions up to 16."""
+    """`linear`, with the same bits. It reads the packed copies for one token, or with bf16 instructions up to 6."""
     result: Tensor = linear.definition(x, [Dense(w.matrix, w.bias) for w in weights], float32)
     return result
 
@@ -102,5 +102,5 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         copy = pack(matrix)
         assert copy is not None
         weights.append(Packed(matrix, draw.floats(outputs, dtype=torch.bfloat16) if draw.flag() else None, *copy))
-    x = draw.floats(draw.choice([1, 1, 0, 3, 11, 17]), inputs, dtype=torch.bfloat16)
+    x = draw.floats(draw.choice([1, 1, 0, 3, 6, 7]), inputs, dtype=torch.bfloat16)
     return {"x": x, "weights": weights, "float32": draw.flag()}

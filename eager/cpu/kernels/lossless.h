@@ -9,8 +9,8 @@ namespace gs {
 
 constexpr int kPackedRows = 8;
 constexpr int64_t kPackedColumns = 32;
-constexpr int kPackedTokens = kHasPairDot ? 2 * kDotTokens : 1;  // with more, memory is not what limits a matmul
-constexpr int64_t kPackedPrefetchBytes = 1536;                   // bytes that prefetching runs ahead in each plane
+constexpr int kPackedTokens = kHasPairDot ? kFewTokens : 1;  // with more, memory is not the limit
+constexpr int64_t kPackedPrefetchBytes = 1536;               // bytes that prefetching runs ahead in each plane
 
 struct __attribute__((packed)) Patch {  // so it may lie at any address
   int64_t word;
@@ -32,10 +32,11 @@ struct RowPairs {
   Bits rows[4];
 };
 
+template <bool Prefetches>
 INLINE RowPairs unpack_columns(const char* words, int64_t plane, Bits lowest) {
   Bits w[3];
   UNROLL for (int i = 0; i < 3; ++i) {
-    prefetch_into(tuning.cache_level, words + i * plane + kPackedPrefetchBytes);
+    if (Prefetches) prefetch_into(tuning.cache_level, words + i * plane + kPackedPrefetchBytes);
     w[i] = read<Bits>(words + i * plane);
   }
   Bits fourth =
@@ -53,7 +54,7 @@ INLINE Vec halves_of(Bits a, Bits b) {
 }
 
 // Calls `visit(step, row, weights)` for these steps of each of the tile's rows, with the weights as dots.h takes them.
-template <class Visit>
+template <bool Prefetches, class Visit>
 INLINE void unpack_steps(PackedTile& tile, int64_t step, int64_t end, Visit visit) {
   using O = Operand<BF16>;
   constexpr int kVectors = O::kCount / kLanes;  // of words, for one step
@@ -66,7 +67,7 @@ INLINE void unpack_steps(PackedTile& tile, int64_t step, int64_t end, Visit visi
   auto unpack = [&](auto patch) __attribute__((always_inline)) {
     RowPairs w[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) w[v] =
-        unpack_columns(words + (step * kVectors + v) * sizeof(Bits), plane, lowest);
+        unpack_columns<Prefetches>(words + (step * kVectors + v) * sizeof(Bits), plane, lowest);
     patch(w);
     UNROLL for (int r = 0; r < 4; ++r) {
       Bits a = w[0].rows[r], b = w[kVectors - 1].rows[r];
@@ -97,7 +98,7 @@ inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
     auto add = [&](int64_t step, int row, Vec weights) __attribute__((always_inline)) {
       sums[row] = O::multiply_add(weights, x[step], sums[row]);
     };
-    unpack_steps(tile, begin, std::min(begin + slab, steps), add);
+    unpack_steps<true>(tile, begin, std::min(begin + slab, steps), add);
 #if defined(__AVX512F__)
     if constexpr (!O::kPairs)  // as `load_unordered` would have put them
       UNROLL for (Vec& sum : sums) sum =
@@ -110,28 +111,43 @@ inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
   }
 }
 
-// For several tokens, a slab of the weights is rebuilt in L1. Each three rows of it prefetch one plane of the next.
-inline void packed_tile(PackedTile& tile, const Vec* x, int64_t tokens, float* out, int64_t out_stride) {
+// For several tokens, the registers cannot hold the sums of all the rows. So a slab takes several passes, each of which
+// rebuilds one or two of the four pairs of rows, and prefetches its share of the next slab.
+template <int Tokens = kPackedTokens>
+void packed_tile(PackedTile& tile, const Vec* x, int64_t tokens, float* out, int64_t out_stride) {
   using O = Operand<BF16>;
-  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps);
-  Vec rows[kPackedRows][kMaxSlabSteps + 1];
+  if constexpr (Tokens > 2)
+    if (tokens < Tokens) return packed_tile<Tokens - 1>(tile, x, tokens, out, out_stride);
+  constexpr int kRowPairs = Tokens > 4 ? 1 : 2, kPasses = 4 / kRowPairs;
+  constexpr int64_t kStepBytes = O::kCount * sizeof(uint32_t);  // in each plane
+  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps), plane = tile.plane;
   for (int64_t begin = 0; begin < steps; begin += slab) {
     const int64_t end = std::min(begin + slab, steps);
-    unpack_steps(tile, begin, end, [&](int64_t step, int row, Vec weights) { rows[row][step - begin] = weights; });
-    Dots d{};
-    d.depth = (end - begin) * O::kCount, d.out_stride = out_stride, d.slab = slab, d.resumes = begin > 0;
-    d.prefetch_step = O::kCount * sizeof(uint32_t), d.split = d.prefetch_step / kSplitStreams<BF16>;
-    for (int64_t token = 0; token < tokens; token += kDotTokens) {
-      const int64_t count = std::min<int64_t>(kDotTokens, tokens - token);
-      d.x = x + token * steps + begin * count;
-      for (int row = 0; row < kPackedRows; row += kFullRows) {
-        for (int r = 0; r < kFullRows; ++r)
-          d.rows[r] = reinterpret_cast<char*>(rows[std::min(row + r, kPackedRows - 1)]);
-        d.upcoming = tile.words + row / kFullRows * tile.plane + end * d.prefetch_step + kPackedPrefetchBytes;
-        d.out = out + token * out_stride + row;
-        dots<BF16, kFullRows, Prefetch::split>(d, count);
+    const Patch* const first_patch = tile.patch;
+    const char* upcoming = tile.words + end * kStepBytes;
+    auto pass = [&]<int Pass>() {
+      Vec sums[Tokens][4] = {};
+      auto add = [&](int64_t step, int row, Vec weights) __attribute__((always_inline)) {
+        if (row < 3) __builtin_prefetch(upcoming + row * plane);
+        if (row == 3) upcoming += kStepBytes / kPasses;
+        if (row % 4 / kRowPairs != Pass) return;
+        const int place = row % kRowPairs + row / 4 * 2;
+        UNROLL for (int t = 0; t < Tokens; ++t) sums[t][place] =
+            O::multiply_add(weights, x[step * Tokens + t], sums[t][place]);
+      };
+      tile.patch = first_patch;
+      unpack_steps<false>(tile, begin, end, add);
+      UNROLL for (int t = 0; t < Tokens; ++t) {
+        Four four = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
+        UNROLL for (int place = 0; place < 4; ++place) {
+          if (place % 2 >= kRowPairs) continue;
+          float& total = out[t * out_stride + kRowPairs * Pass + place % 2 + place / 2 * 4];
+          total = begin ? four[place] + total : four[place];
+        }
       }
-    }
+    };
+    pass.template operator()<0>(), pass.template operator()<1>();
+    if constexpr (kPasses == 4) pass.template operator()<2>(), pass.template operator()<3>();
   }
 }
 
