@@ -69,7 +69,7 @@ def other_work(options: argparse.Namespace) -> None:
         "a question, 48 tokens": (Work(question, 48), {}),
         "batch 4": (Work(ids[:16], 32, rows=4), {}),
         "batch 16": (Work(ids[:16], 32, rows=16), {}),
-        "after 4,096 cached tokens": (Work(ids[:4096], 32), {}),
+        "after 4,096 cached tokens": (Work(ids[:2048][::-1] + sorted(ids[:2048]) + question, 32), {}),
         "sampled at 5": (Work(ids[:16], 48), {"do_sample": True, "temperature": 5.0, "top_k": 0}),
     }
 

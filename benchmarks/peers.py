@@ -9,7 +9,6 @@ import os
 import time
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -193,13 +192,17 @@ class DraftingOpenVino:
 
         self._tensor, self._api = openvino.Tensor, genai
         self._drafting = {"num_assistant_tokens": drafts}
-        options: dict[str, Any] = {"prompt_lookup": True}
         if draft_folder is None:
             self._drafting["max_ngram_size"] = 3
-        else:
-            options = {"draft_model": genai.draft_model(draft_folder, "CPU", INFERENCE_NUM_THREADS=threads)}
-        self._new_pipeline = partial(genai.LLMPipeline, folder, "CPU", INFERENCE_NUM_THREADS=threads, **options)
+        self._folder, self._draft_folder, self._threads = folder, draft_folder, threads
         self._pipeline = self._new_pipeline()
+
+    def _new_pipeline(self) -> Any:
+        threads = {"INFERENCE_NUM_THREADS": self._threads}
+        if self._draft_folder is None:
+            return self._api.LLMPipeline(self._folder, "CPU", prompt_lookup=True, **threads)
+        draft_model = self._api.draft_model(self._draft_folder, "CPU", **threads)
+        return self._api.LLMPipeline(self._folder, "CPU", draft_model=draft_model, **threads)
 
     def answer(self, question: Question) -> Decoded:
         ids, config = np.array([question.prompt], np.int64), self._pipeline.get_generation_config()

@@ -44,7 +44,8 @@ struct Plan {
   Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
   Scratch<Tile> tiles;
   Scratch<Part> parts;
-  float* shared;  // partials as [kv_head][span][token][group], when threads share out spans
+  float* shared;        // partials as [kv_head][span][token][group], when threads share out spans
+  float* has_partials;  // whether they have done so in this run
   int64_t max_spans;
 
   int64_t first_seen(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
@@ -364,16 +365,26 @@ void attend_to_all_spans(const Plan& p, const Worker& worker, const Tile& tile, 
   });
 }
 
+// Whether the threads share out spans. That costs a trip through memory, so whole tiles go first if there are enough.
+bool needs_spans_apart(const Plan& p, const Worker& worker, int64_t whole_tiles) {
+  auto is_long = [](const Tile& tile) { return tile.end_span - tile.first_span > 1; };
+  const Tile* tiles = worker[p.tiles];
+  return p.shared && whole_tiles < 8 * worker.threads && std::any_of(tiles, tiles + whole_tiles, is_long);
+}
+
 template <class T>
 void attend_to_tiles(const Plan& p, const Worker& worker) {
   const Tile* tiles = worker[p.tiles];
-  int64_t count = list_tiles(p, worker[p.tiles], p.shared);
+  int64_t count = list_tiles(p, worker[p.tiles], false);
+  const bool spans_apart = needs_spans_apart(p, worker, count);
+  if (worker.thread == 0 && p.shared) *p.has_partials = spans_apart;
+  if (spans_apart) count = list_tiles(p, worker[p.tiles], true);
   // Whole tiles differ widely in their work, so they are taken a few at a time.
-  for (Range run; run = worker.claim(count, 1, p.shared ? count : 2), run.begin < run.end;)
+  for (Range run; run = worker.claim(count, 1, spans_apart ? count : 2), run.begin < run.end;)
     for (int64_t i = run.begin; i < run.end; ++i) {
       const Tile &tile = tiles[i], &next_tile = tiles[std::min(i + 1, count - 1)];
       load_queries(p, worker, tile);
-      if (!p.shared) attend_to_all_spans<T>(p, worker, tile, next_tile);
+      if (!spans_apart) attend_to_all_spans<T>(p, worker, tile, next_tile);
       else
         attend<T>(p, worker, tile, next_tile, tile.first_span,
                   p.shared_partial(tile.kv_head, tile.first_span, tile.token));
@@ -381,6 +392,7 @@ void attend_to_tiles(const Plan& p, const Worker& worker) {
 }
 
 void merge_spans(const Plan& p, const Worker& worker) {
+  if (!*p.has_partials) return;
   const Tile* tiles = worker[p.tiles];
   for (auto [index, end] = worker.share(list_tiles(p, worker[p.tiles], false)); index < end; ++index) {
     const Tile& tile = tiles[index];
@@ -447,7 +459,10 @@ KERNEL(paged_attention) {
   p.totals = call.scratch(queries * p.stride);
   p.tiles = call.scratch<Tile>(kv_heads * (shares_spans ? tokens * p.max_spans : tokens / p.tile_tokens + rows));
   p.parts = call.scratch<Part>(kSpan);
-  if (shares_spans) p.shared = call.buffer(tokens * heads * p.max_spans * p.stride);
+  if (shares_spans) {
+    p.shared = call.buffer(tokens * heads * p.max_spans * p.stride);
+    p.has_partials = call.buffer(1);
+  }
 
   call.launch(tokens * heads * p.head_dim * capacity / 2, [p](const Worker& worker) {
     check(p);

@@ -29,8 +29,9 @@ _MAX_HINTS = 5
 _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # the edges of the kinds of the copy's drafts
 _SELF_PRIORS = (0.4, 0.5, 0.6, 0.75, 0.9, 0.98, 0.995, 0.88)
 _ANY_MARGIN = len(_MARGINS) + 1  # the kind that every draft of the copy counts in too
-_MIN_GAIN = 1.04  # over plain steps, below which the copy does not draft
-_MIN_GAIN_TO_COPY = 1.15
+_MIN_GAIN = 1.1  # over plain steps, below which the copy does not draft
+_MIN_GAIN_TO_COPY = 1.25
+_MIN_NGRAM_GAIN = 0.1  # of the step's tokens, since a step of another size may first have to be captured
 _MIN_ROW_COST = 0.015  # in plain steps: what a row costs at least, whatever the timings' noise says
 _POOR = 0.6  # a share of accepted drafts
 _LOOKAHEAD = 3  # drafts; a dear row may be followed by cheap ones, which fill its tile
@@ -82,11 +83,15 @@ class AutoSpeculator:
         self._guesses: dict[Request, _Guesses] = {}
         self._costs_by_size: dict[int, StepCosts] = {}  # by the weights' bytes, which `quantize` changes
         self._costs: StepCosts | None = None  # the last model's
+        self._steps_to_skip = 0
 
     def draft(self, step: DraftingStep) -> None:
         requests = [request for request in step.requests if request.tokens_left > 1]
         is_forced = any(request.options.speculate == "self" for request in requests)
         if not requests or not (is_forced or requests[0].scope.traits.adapts):
+            return
+        if self._steps_to_skip > 0 and len(requests) > 1 and not is_forced:
+            self._steps_to_skip -= 1
             return
         model = requests[0].model
         assert isinstance(model, LoadedModel)
@@ -108,7 +113,12 @@ class AutoSpeculator:
             guesses.start, guesses.own = len(request.tokens), []
             guesses.ngram = self._look_up(request, min(self._max_drafts, request.tokens_left - 1))
             count, gain = _best_ngram_count(guesses, costs, rows, rate)
-            if count and gain > self_gain and not is_forced and (count := step.reserve(request, count)):
+            if (
+                count
+                and gain > max(self_gain, _MIN_NGRAM_GAIN * step.tokens)
+                and not is_forced
+                and (count := step.reserve(request, count))
+            ):
                 drafts = [guess.token for guess in guesses.ngram[:count]]
                 if request.matcher is not None:
                     drafts = request.matcher.allowed_of(request.output, drafts)
@@ -118,6 +128,8 @@ class AutoSpeculator:
                 by_copy.append(request)
         if drafter is not None and by_copy:
             self._draft_by_copy(drafter, by_copy, step, rows, rate, is_forced)
+        elif rows == step.tokens and self_rate < _MIN_GAIN_TO_COPY * plain_rate:
+            self._steps_to_skip = 2 * len(requests)  # looking for drafts takes time too
 
     def note_time(self, rows: int, seconds: float) -> None:
         if self._costs is not None:
@@ -152,7 +164,9 @@ class AutoSpeculator:
         best, expected = 0.0, float(tokens)
         for count in range(1, self._max_drafts + 1):
             expected += requests * chance**count
-            best = max(best, expected / (count * draft_cost + costs.check(tokens + count * requests)))
+            if (rate := expected / (count * draft_cost + costs.check(tokens + count * requests))) < best:
+                break
+            best = rate
         return best
 
     def _drafter_for(self, model: LoadedModel, step: DraftingStep, gain: float, is_forced: bool) -> Forward | None:

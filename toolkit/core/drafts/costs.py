@@ -7,7 +7,7 @@ from functools import cache
 from graphswitch.models.protocol import StepBytes
 
 # Before anything is timed: a row's arithmetic, and a draft's work besides reading its weights.
-_ROW, _DRAFT_ROW, _DRAFT_OVERHEAD = 0.12, 0.06, 0.04
+_ROW, _DRAFT_ROW, _DRAFT_OVERHEAD = 0.14, 0.08, 0.04
 _LEVEL_RATE, _MIN_RATE = 0.3, 0.04  # the shares of an error that go to the level, and at least to a correction
 _PRIOR_TIMINGS = 4  # that a guess is worth
 _MAX_ERROR = 0.25  # in logarithms; a larger one is more likely another program's doing
