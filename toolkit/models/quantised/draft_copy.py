@@ -104,7 +104,9 @@ def weights_to_copy(decoder: Decoder) -> list[Weight]:
 
 
 def bytes_of_copy(weights: Sequence[Weight]) -> int:
-    return int(sum(map(_padded_size, filter(_needs_copy, weights))) * _BYTES_PER_WEIGHT)
+    """At most, with the factors of a rotation."""
+    shapes = map(_padded_shape, filter(_needs_copy, weights))
+    return int(sum(inputs * (rows * _BYTES_PER_WEIGHT + torch.float32.itemsize) for rows, inputs in shapes))
 
 
 def _matmuls_to_copy(decoder: Decoder) -> list[Matmul]:
@@ -115,11 +117,11 @@ def _matmuls_to_copy(decoder: Decoder) -> list[Matmul]:
     return [matmul for matmul in found if any(map(_needs_copy, matmul))]
 
 
-def _padded_size(weight: Weight) -> int:
+def _padded_shape(weight: Weight) -> tuple[int, int]:
     if isinstance(weight, Quantised):
-        return weight.codes.numel()
+        return weight.codes.shape[0] * TILE, weight.codes.shape[1] * GROUP
     *stack, outputs, inputs = weight.matrix.shape
-    return torch.Size(stack).numel() * round_up(outputs, TILE) * round_up(inputs, GROUP)
+    return torch.Size(stack).numel() * round_up(outputs, TILE), round_up(inputs, GROUP)
 
 
 def _exact_head(decoder: Decoder) -> Dense | None:
@@ -147,7 +149,7 @@ def _input_scales(mean_squares: Tensor) -> Tensor:
 def _copy_of(weight: Weight, scales: Tensor | None) -> Quantised:
     """A quantised weight's padding rows are copied too, so that each matrix of a stack keeps its tiles."""
     if isinstance(weight, Quantised):
-        outputs, rows, inputs = weight.outputs, weight.codes.shape[0] * TILE, weight.codes.shape[1] * GROUP
+        outputs, (rows, inputs) = weight.outputs, _padded_shape(weight)
     elif scales is None:
         return quantise(Dense(weight.matrix), bits=4)
     else:
