@@ -18,8 +18,8 @@ from graphswitch.ops.lossless import packed_linear
 from graphswitch.ops.runtime.registry import Op, Values
 from graphswitch.ops.runtime.scope import Scope
 
-_TOKENS = 16
-_COMMON_IDS = 256, 2000  # most vocabularies have special tokens and bytes first, and then the commonest words
+_TOKENS = 48
+_COMMON_IDS = 256, 600  # most vocabularies have special tokens and bytes first, and then the commonest words
 
 
 def input_mean_squares(model: LoadedModel) -> dict[Hashable, Tensor]:

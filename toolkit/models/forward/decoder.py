@@ -18,7 +18,7 @@ from .feed_forward import feed_forward
 from .mixers import mix_tokens
 from .projections import normalise, project
 
-_RESCORED = 16  # tokens
+_RESCORED = 32  # tokens
 
 
 def decoder_layer(
