@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = "#1f6feb", "#57606a", "#8c959f", "#c9d1d9"
-_PITCH = 0.21  # from one bar to the next, where rows are 1 apart
+COLOURS = "#1f6feb", "#8c959f"
+_PITCH = 0.38  # from one bar to the next, where rows are 1 apart
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     table = next(each for each in tables if "tokens/s" in each)
     heading, _, *rows = map(_cells, table.splitlines())
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
-    figure, axes = pyplot.subplots(figsize=(7.5, 0.6 + 0.7 * len(rows)), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(7.5, 0.6 + 0.5 * len(rows)), layout="constrained")
     speeds = [[float(cell.replace(",", "") or 0) for cell in row[1 : 1 + len(COLOURS)]] for row in rows]
     for column, colour in enumerate(COLOURS):
         lengths = [row[column] / max(row) for row in speeds]

@@ -49,9 +49,10 @@ def _ik_llama(model: str, threads: int, quantize: str | None) -> dict[str, Recip
     if not _IK_SHIM.exists():
         return {}
     # ik_llama.cpp repacks 16-bit weights only where there are bf16 instructions.
-    can_repack = quantize or "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    can_repack, kinds = quantize or has_bf16, ("BF16", "F16") if has_bf16 else ("F16", "BF16")
     recipes = {}
-    for kind, path in _gguf_files(model, quantize, "F16", "BF16").items():
+    for kind, path in _gguf_files(model, quantize, *kinds).items():
         for flash, repack in product((True, False), (True, False) if can_repack else (False,)):
             name = f"{kind}, {_attention(flash)}" + (", repacked" if repack else "")
             # Its flash attention skips cache blocks by a rule that holds for one sequence, and aborts on several.

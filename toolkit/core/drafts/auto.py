@@ -30,7 +30,6 @@ _MARGINS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0)  # the edges of the kinds of the copy
 _SELF_PRIORS = (0.4, 0.5, 0.6, 0.75, 0.9, 0.98, 0.995, 0.88)
 _ANY_MARGIN = len(_MARGINS) + 1  # the kind that every draft of the copy counts in too
 _MIN_GAIN = 1.1  # over plain steps, below which the copy does not draft
-_MIN_GAIN_TO_COPY = 1.25
 _MIN_NGRAM_GAIN = 0.1  # of the step's tokens, since a step of another size may first have to be captured
 _MIN_ROW_COST = 0.015  # in plain steps: what a row costs at least, whatever the timings' noise says
 _POOR = 0.6  # a share of accepted drafts
@@ -128,7 +127,7 @@ class AutoSpeculator:
                 by_copy.append(request)
         if drafter is not None and by_copy:
             self._draft_by_copy(drafter, by_copy, step, rows, rate, is_forced)
-        elif rows == step.tokens and self_rate < _MIN_GAIN_TO_COPY * plain_rate:
+        elif rows == step.tokens and self_rate < _min_gain_to_copy(len(requests)) * plain_rate:
             self._steps_to_skip = 2 * len(requests)  # looking for drafts takes time too
 
     def note_time(self, rows: int, seconds: float) -> None:
@@ -178,7 +177,7 @@ class AutoSpeculator:
         if forward is None and is_forced:
             drafter.make_copy(model)
             forward = drafter.forward(model)
-        if gain < (_MIN_GAIN_TO_COPY if forward is None else _MIN_GAIN) and not is_forced:
+        if gain < (_min_gain_to_copy(len(step.requests)) if forward is None else _MIN_GAIN) and not is_forced:
             self._acceptance.fade()  # so that the copy gets another try
             _note_no_drafts(step.requests, "drafts by a 4-bit copy of the model would not have paid")
             return None
@@ -264,6 +263,11 @@ class AutoSpeculator:
             if expected > rate * (more * costs.draft(count) + costs.check(rows + more * count) - costs.check(rows)):
                 return True
         return False
+
+
+def _min_gain_to_copy(requests: int) -> float:
+    """A lone request gains more than is expected, by hints and by stopping early. A batch gains less."""
+    return 1.15 if requests == 1 else 1.4
 
 
 def _best_ngram_count(guesses: _Guesses, costs: StepCosts, rows: int, rate: float) -> tuple[int, float]:
