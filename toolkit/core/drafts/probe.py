@@ -22,20 +22,26 @@ _TOKENS = 48
 _COMMON_IDS = 256, 600  # most vocabularies have special tokens and bytes first, and then the commonest words
 
 
-def input_mean_squares(model: LoadedModel) -> dict[Hashable, Tensor]:
-    """By each matmul's key. The tokens are arbitrary, so that nobody's prompt leaves a trace in the copy."""
-    found = {}
+class _Observer:
+    reaches_inner_scopes = False
 
-    def observe(op: Op[..., Any], scope: Scope, values: Values) -> Any:
+    def __init__(self) -> None:
+        self.mean_squares: dict[Hashable, Tensor] = {}
+
+    def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         if op in (ops.linear, ops.quantised_linear, packed_linear):
             x, weights, *_ = values
-            found[key_of(weights)] = x[1:].float().square().mean(0)  # a sequence's first token is unlike the rest
+            self.mean_squares[key_of(weights)] = x[1:].float().square().mean(0)  # a first token is unlike the rest
         return op.run_kernel(scope, values)
 
+
+def input_mean_squares(model: LoadedModel) -> dict[Hashable, Tensor]:
+    """By each matmul's key. The tokens are arbitrary, so that nobody's prompt leaves a trace in the copy."""
+    observer = _Observer()
     count = min(_TOKENS, model.spec.max_positions or FOREVER)
     token_ids = np.random.default_rng(0).integers(*_COMMON_IDS, (1, count)) % model.spec.vocab
     inputs = DirectInputs(token_ids, np.arange(count)[None], np.ones((1, count), bool))
     core = EngineCore(KVCache(model.spec))
-    with Scope("eager", strict=False, parent=None).inner("eager", observe):
+    with Scope("eager", strict=False, parent=None).inner("eager", observer):
         score_rows(core, model, Pages.empty(core.cache, 1), inputs, kept=None, all_layers=False)
-    return found
+    return observer.mean_squares

@@ -143,7 +143,7 @@ def _in_place_of(weight: Weight, copy: Quantised | None) -> Weight:
 def _input_scales(mean_squares: Tensor) -> Tensor:
     """The weights take half of each input's size, as in AWQ. Rotated, they are about as large as they were."""
     relative = (mean_squares / mean_squares.mean()).nan_to_num(1, 1, 1)
-    return (relative + _SIZE_FLOOR) ** 0.25 / GROUP**0.5
+    return (relative + _SIZE_FLOOR).pow(0.25).div(GROUP**0.5)
 
 
 def _copy_of(weight: Weight, scales: Tensor | None) -> Quantised:
