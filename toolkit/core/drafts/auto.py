@@ -127,7 +127,7 @@ class AutoSpeculator:
                 by_copy.append(request)
         if drafter is not None and by_copy:
             self._draft_by_copy(drafter, by_copy, step, rows, rate, is_forced)
-        elif rows == step.tokens and self_rate < _min_gain_to_copy(len(requests)) * plain_rate:
+        elif rows == step.tokens and self_rate < _min_gain_to_copy(model, step) * plain_rate:
             self._steps_to_skip = 2 * len(requests)  # looking for drafts takes time too
 
     def note_time(self, rows: int, seconds: float) -> None:
@@ -177,7 +177,7 @@ class AutoSpeculator:
         if forward is None and is_forced:
             drafter.make_copy(model)
             forward = drafter.forward(model)
-        if gain < (_min_gain_to_copy(len(step.requests)) if forward is None else _MIN_GAIN) and not is_forced:
+        if gain < (_min_gain_to_copy(model, step) if forward is None else _MIN_GAIN) and not is_forced:
             self._acceptance.fade()  # so that the copy gets another try
             _note_no_drafts(step.requests, "drafts by a 4-bit copy of the model would not have paid")
             return None
@@ -265,9 +265,9 @@ class AutoSpeculator:
         return False
 
 
-def _min_gain_to_copy(requests: int) -> float:
-    """A lone request gains more than is expected, by hints and by stopping early. A batch gains less."""
-    return 1.15 if requests == 1 else 1.4
+def _min_gain_to_copy(model: LoadedModel, step: DraftingStep) -> float:
+    """A lone request gains more than is expected, by hints and by stopping early. A batch or a mixture gains less."""
+    return 1.15 if len(step.requests) == 1 and not model.step_bytes.experts else 1.4
 
 
 def _best_ngram_count(guesses: _Guesses, costs: StepCosts, rows: int, rate: float) -> tuple[int, float]:
