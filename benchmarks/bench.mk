@@ -2,9 +2,12 @@
 .PHONY: bench
 
 bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_server/built
-	$(LLAMA_CPP) matplotlib
+	$(LLAMA_CPP) matplotlib lm-eval
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
 	$(BIN)/python benchmarks/drafts.py
+	$(BIN)/python benchmarks/corners.py
+	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/prefixes.py

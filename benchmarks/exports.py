@@ -26,7 +26,14 @@ def _llama(**sizes: Any) -> Any:
     )
 
 
+def _shallow(**sizes: Any) -> Any:
+    """Eight of SmolLM2-135M's layers."""
+    return hf.AutoConfig.from_pretrained(SMALL_MODEL, num_hidden_layers=8, **sizes)
+
+
 RANDOM: dict[str, Callable[[], Any]] = {
+    "random-long": partial(_shallow, max_position_embeddings=32_768),
+    "random-wide": partial(_shallow, vocab_size=262_144),
     "random-1b": partial(_llama, hidden_size=2048, num_hidden_layers=16, num_attention_heads=32, head_dim=64),
     "random-3b": partial(_llama, hidden_size=3072, num_hidden_layers=28, num_attention_heads=24, head_dim=128),
     "random-qwen3.5-0.8b": partial(

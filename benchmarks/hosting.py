@@ -1,11 +1,13 @@
 """Runs a server on a free port of the loopback address."""
 
 import http.client
+import json
 import socket
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 
 @contextmanager
@@ -30,3 +32,11 @@ def _is_up(port: int) -> bool:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
     return False
+
+
+def complete(port: int, **body: Any) -> None:
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if (answer := response.read()) and response.status != 200:
+            raise SystemExit(f"the server refused a request: {answer.decode()}")

@@ -77,15 +77,19 @@ def main() -> None:
 def rows_of(ids: list[int], short: bool) -> list[Row]:
     single = Work(ids[:32], 32 if short else 128)
     long = Work(ids[:_LONG_PROMPT], 32 if short else 64)
+    batch = Work(ids[:16], 8, rows=16) if short else Work(ids[:32], 64, rows=16)
+    prompt = Work(ids[:512], 1)
     return [
         Row("decode, batch 1", single),
         Row("decode, batch 1, `eager`", single, ours=EAGER),
         Row("decode after 4,096 tokens", long),
-        Row("decode, batch 16", Work(ids[:16], 8, rows=16) if short else Work(ids[:32], 64, rows=16)),
-        Row("prefill, 512 tokens", Work(ids[:512], 1), is_decode=False),
+        Row("decode, batch 16", batch),
+        Row("prefill, 512 tokens", prompt, is_decode=False),
         Row("prefill, 4,096 tokens", long, is_decode=False),
         Row("int8 decode", single, quantize="int8"),
         Row("int4 decode", single, quantize="int4"),
+        Row("int4 decode, batch 16", batch, quantize="int4"),
+        Row("int4 prefill, 512 tokens", prompt, is_decode=False, quantize="int4"),
     ]
 
 

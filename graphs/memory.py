@@ -14,6 +14,7 @@ from graphswitch.ops.runtime.integers import round_up
 from .interrupts import outside_inference_mode
 
 _MIN_SLAB_BYTES = 1 << 18
+_MIN_MAPPED_BYTES = 1 << 25  # from here on, malloc always takes new pages
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -38,12 +39,24 @@ def mmap_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, i
         raise MemoryError(f"{size:,} more bytes cannot be had on {device}") from error
 
 
+def huge_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As `torch.empty`, for a result that is filled at once. Small pages take longer to fault in than to fill."""
+    tensor = torch.empty(*shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= _MIN_MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(tensor.untyped_storage(), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
 def release_pages(storage: torch.UntypedStorage) -> None:
     """Give back the whole pages within a storage that will not be read again, though its mapping lives on."""
+    _advise(storage, mmap.MADV_DONTNEED)
+
+
+def _advise(storage: torch.UntypedStorage, advice: int) -> None:
     start = round_up(storage.data_ptr(), mmap.PAGESIZE)
     size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 
 def release_heap() -> None:

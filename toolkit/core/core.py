@@ -138,10 +138,10 @@ class EngineCore:
             raise
 
     def idle_bytes(self) -> int:
-        return self.cache.spare_bytes() + self.runner.buckets.nbytes
+        return self.cache.spare_bytes() + self.runner.buckets.nbytes + self.cache.logits.nbytes
 
     def shrink(self, allowance: int) -> None:
-        """The cache may keep three quarters of the allowance. Captures get the rest, and go if the cache moves."""
+        """The cache comes first. Then come the captures, which go if the cache moves, and then prefixes' logits."""
 
         def shrink() -> None:
             version = self.cache.version
@@ -150,9 +150,10 @@ class EngineCore:
                 self.runner.buckets.shrink(allowance - self.cache.spare_bytes())
             else:
                 self.runner.buckets.clear()
+            self.cache.logits.shrink(allowance - self.cache.spare_bytes() - self.runner.buckets.nbytes)
 
         self._allowance = allowance
-        spare_blocks = self.cache.allow(allowance * 3 // 4)
+        spare_blocks = self.cache.allow(allowance)
         if self.idle_bytes() > allowance and self._turn_of != threading.get_ident():
             self.in_turn(shrink)
 
@@ -213,8 +214,10 @@ class EngineCore:
         if isinstance(output, TokensOnlyOutput):
             take_tokens(output)
         else:
-            collect_prompt_logprobs(output, partial(self.logits, model))
             update_requests(output)
+            for request in plan:
+                if request.collected.prompt_logprobs is not None:
+                    collect_prompt_logprobs(request, self.scheduler.prefixes, partial(self.logits, model))
         if was_replayed:
             for speculator in speculators:
                 speculator.note_time(rows, time.perf_counter() - began)

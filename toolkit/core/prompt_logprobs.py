@@ -1,35 +1,47 @@
 """The log-probability of each of a prompt's own tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
+import torch
 from torch import Tensor
 
+from graphswitch.ops.runtime.integers import round_up
+
+from .kv.prefix_cache import PrefixCache
 from .request import Request
-from .step import ModelRunnerOutput
 
 _ROWS = 128  # of logits at a time
 
 
-def collect_prompt_logprobs(output: ModelRunnerOutput, logits_of: Callable[[Tensor], Tensor]) -> None:
-    """Call it before the requests are updated."""
-    start = 0
-    for request, query in output.plan.items():
-        if request.collected.prompt_logprobs is not None:
-            _collect(request, output.forward.hidden[start : start + query], logits_of)
-        start += query + len(request.drafts)
+def collect_prompt_logprobs(request: Request, prefixes: PrefixCache, logits_of: Callable[[Tensor], Tensor]) -> None:
+    """Score what the request has computed or reused since the last call. Position i scores token i + 1.
 
-
-def _collect(request: Request, hidden: Tensor, logits_of: Callable[[Tensor], Tensor]) -> None:
-    """Position i scores token i + 1. After a preemption, some positions come twice, and are skipped."""
-    collected, computed = request.collected.prompt_logprobs, request.kv.computed
-    assert collected is not None
-    if len(collected) < computed:
+    Until the prompt's end, only whole blocks are scored, so that each can be kept and found again.
+    """
+    collected, hidden = request.collected.prompt_logprobs, request.collected.prompt_hidden
+    assert collected is not None and hidden is not None
+    known, size, last = prefixes.cache.logprobs, prefixes.cache.block_size, request.prompt_len - 1
+    end = last if request.kv.computed >= last else request.kv.computed // size * size
+    if len(collected) >= end:
         return
-    end = min(computed + len(hidden), request.prompt_len - 1)
-    for first in range(len(collected), end, _ROWS):
-        last = min(first + _ROWS, end)
-        logprobs = logits_of(hidden[first - computed : last - computed]).log_softmax(1)
-        own = logprobs[range(last - first), request.tokens[first + 1 : last + 1]].tolist()
-        values, ids = logprobs.topk(min(request.collected.prompt_alternatives, logprobs.shape[1]))
-        for logprob, top_ids, top_values in zip(own, ids.tolist(), values.tolist(), strict=True):
-            collected.append((logprob, dict(zip(top_ids, top_values, strict=True))))
+    alternatives = request.collected.prompt_alternatives
+    keys: dict[int, Hashable] = {
+        start: (key, request.tokens[start + size], alternatives)
+        for start, key in zip(range(0, end - size + 1, size), prefixes.block_keys(request), strict=False)
+    }
+    while (first := len(collected)) < end:
+        if (scores := known.get(keys.get(first))) is None:
+            stop = min(first + round_up(_ROWS, size), end)
+            scores = _scores(logits_of(hidden.states[first:stop]), request.tokens[first + 1 : stop + 1], alternatives)
+            for start in range(first, stop, size):
+                if start in keys:
+                    known.put(keys[start], *(each[start - first :][:size] for each in scores))
+        rows = zip(*(each.tolist() for each in scores), strict=True)
+        collected += [(own, dict(zip(ids, values, strict=True))) for own, values, ids in rows]
+
+
+def _scores(logits: Tensor, next_ids: list[int], alternatives: int) -> tuple[Tensor, ...]:
+    """Each row's own log-probability, and then the likeliest tokens' and their ids."""
+    logprobs = logits.log_softmax(1)
+    own = logprobs.gather(1, torch.tensor(next_ids, device=logits.device)[:, None])[:, 0]
+    return own, *logprobs.topk(min(alternatives, logprobs.shape[1]))

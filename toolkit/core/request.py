@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from graphswitch.choices import Speculate
@@ -85,6 +86,20 @@ class RequestOptions:
     speculate: Speculate = None
 
 
+class PromptHidden:
+    """A prompt's final hidden states [tokens, hidden], as far as they have been computed or reused."""
+
+    def __init__(self, tokens: int) -> None:
+        self.states = torch.empty(tokens, 0)
+
+    def write(self, start: int, hidden: Tensor) -> None:
+        """Those past the prompt's end are left out."""
+        if not self.states.shape[1]:
+            self.states = hidden.new_empty(len(self.states), hidden.shape[1])
+        place = self.states[start : start + len(hidden)]
+        place.copy_(hidden[: len(place)])
+
+
 @dataclass
 class Collected:
     """What steps give a request besides its tokens. A field that is None is not collected.
@@ -93,12 +108,13 @@ class Collected:
         logits, scores: a row for each new token, before and after the penalties and filters.
         hidden: runs of final hidden states, each with its first position.
         prompt_logprobs: for each prompt token but the first, its log-probability, and those of the
-            `prompt_alternatives` likeliest tokens there.
+            `prompt_alternatives` likeliest tokens there. They are made from `prompt_hidden`.
     """
 
     logits: list[Tensor] | None = None
     scores: list[Tensor] | None = None
     hidden: list[tuple[int, Tensor]] | None = None
+    prompt_hidden: PromptHidden | None = None
     prompt_logprobs: list[tuple[float, dict[int, float]]] | None = None
     prompt_alternatives: int = 0
 
@@ -255,9 +271,12 @@ class Request:
         return self.model.structure, scope.mode, scope.strict, scope.invariant, scope.interceptor, scope.audit, alone
 
     @property
+    def is_scoring_prompt(self) -> bool:
+        return self.collected.prompt_hidden is not None and self.kv.computed < self.prompt_len
+
+    @property
     def needs_hidden(self) -> bool:
-        is_scoring_prompt = self.collected.prompt_logprobs is not None and self.kv.computed < self.prompt_len
-        return is_scoring_prompt or self.collected.hidden is not None
+        return self.is_scoring_prompt or self.collected.hidden is not None
 
     @property
     def keeps_only_tokens(self) -> bool:

@@ -52,6 +52,8 @@ def update_requests(output: ModelRunnerOutput) -> None:
 
         if collected.hidden is not None:
             collected.hidden.append((request.kv.computed, hidden[start : start + computed].clone()))
+        if collected.prompt_hidden is not None and request.is_scoring_prompt:
+            collected.prompt_hidden.write(request.kv.computed, hidden[start : start + computed])
         if collected.logits is not None:
             collected.logits += logits[row : row + len(new)].clone()
         if collected.scores is not None:

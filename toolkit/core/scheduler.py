@@ -1,6 +1,7 @@
 """Decides which requests run, which of their tokens each step computes, and gives them blocks."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from graphswitch.ops.runtime.integers import ceil_div
@@ -110,9 +111,14 @@ class Scheduler:
         [(scope, _)] = needs.most_common(1)
         return [request for request in self.requests if request.scope is scope]
 
-    def blocks_to_start(self, request: Request) -> int:
-        """The most new blocks that it needs to start. A fork shares all but its last."""
-        return 1 if request.scheduling.fork_of is not None else self._missing(request)
+    def make_room(self, requests: Iterable[Request]) -> None:
+        """Grow the pool once for all that they need to start, or raise MemoryError. A fork shares all but a block."""
+        own, shared = 0, set()
+        for request in requests:
+            keys = self.prefixes.keys_to_take(request)
+            own += 1 if request.scheduling.fork_of is not None else self._missing(request) - len(keys)
+            shared.update(keys)
+        self._pool.make_room(own + len(shared))
 
     def reserve_drafts(self, request: Request, count: int) -> int:
         """Room for as many of these drafts as can be had without harm to another request."""
@@ -152,9 +158,22 @@ class Scheduler:
             index += 1
 
     def _admit(self) -> None:
-        """Only as many as this step can start on, so that the rest may find their prefixes computed."""
-        while self.waiting and not self._is_behind() and self._start(self.waiting[0]):
-            pass
+        """Only as many as this step can start on, so that the rest may find their prefixes computed.
+
+        One whose prefix is being computed waits for it, and keeps its place in the queue while later ones pass.
+        """
+        prefilling = fairness.prefilling(self.running)
+        backlog, coming = sum(request.pending for request in prefilling), self.prefixes.coming(prefilling)
+        passed = 0
+        while passed < len(self.waiting) and backlog < self.config.max_prefill_tokens:
+            request = self.waiting[passed]
+            if len(self.running) < self.config.max_batch_size and self.prefixes.would_take(request, coming):
+                passed += 1
+            elif not self._start(request):
+                return
+            elif fairness.prefilling([request]):
+                backlog += request.pending
+                coming |= self.prefixes.coming([request])
 
     def _admit_overtakers(self) -> None:
         """Let a caller's next request pass far longer prompts, and take a place from a caller that has more."""
@@ -162,6 +181,8 @@ class Scheduler:
         if not any(callers):
             return
         for request in fairness.first_of_each_caller(self.waiting):
+            if self.prefixes.would_take(request, self.prefixes.coming(fairness.prefilling(self.running))):
+                continue
             if self._is_behind() and not fairness.is_far_shorter(request, self.running):
                 continue
             while not self._start(request) and (other := fairness.one_to_yield(request, self.running)):
@@ -214,7 +235,7 @@ class Scheduler:
         return (
             has_state
             and first.scheduling.recompute_after == request.scheduling.recompute_after
-            and (not windows or windows.can_resume(first.kv.blocks, shared))
+            and (not windows or windows.can_resume(first.kv.blocks, shared, request.kv.keeps_windows))
         )
 
     def _missing(self, request: Request, drafts: int = 0) -> int:

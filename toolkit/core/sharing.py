@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from torch import nn
 
@@ -19,6 +20,7 @@ from .request import Request
 
 _PATIENCE = 0.02  # seconds, after which a leader that is busy in its caller's code is replaced
 _LINGER = 0.005  # seconds that a step waits for other callers' code, so that they need not miss it
+T = TypeVar("T")
 
 
 class SharedCore(EngineCore):
@@ -76,6 +78,17 @@ class CoreClient:
         for request in self.requests:
             if request.error is not None:
                 raise request.error
+
+    def closing(self, work: Callable[[], T]) -> T:
+        """Run the call's work, and then take its requests out, whatever happens."""
+        try:
+            try:
+                return work()
+            finally:
+                self.close()
+        except BaseException:  # Ctrl-C may have come in the middle of that close
+            self.close()
+            raise
 
     def close(self) -> None:
         """It may be called again, if it was interrupted."""

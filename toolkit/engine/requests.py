@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from graphswitch.core.request import Collected, Request, RequestOptions
+from graphswitch.core.request import Collected, PromptHidden, Request, RequestOptions
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.ops.runtime.integers import ceil_div
 
@@ -58,12 +58,13 @@ def new_request(
         options=RequestOptions(
             is_processed=bool(params.logits_processors),
             runs_ahead=True,
-            takes_prefix=not (params.hidden_states or is_scored),
+            takes_prefix=not params.hidden_states,
             salt=params.cache_salt,
         ),
         collected=Collected(
             logits=None if params.logprobs is None else [],
             hidden=[] if params.hidden_states else None,
+            prompt_hidden=PromptHidden(len(ids)) if is_scored else None,
             prompt_logprobs=[] if is_scored else None,
             prompt_alternatives=params.prompt_logprobs or 0,
         ),

@@ -8,10 +8,10 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.core.core import EngineCore
+from graphswitch.core.direct.steps import DirectInputs, DirectSteps
 from graphswitch.core.kv.kv_cache import KVCache
 from graphswitch.core.kv.pages import Pages
 from graphswitch.core.request import FOREVER
-from graphswitch.core.scoring import DirectInputs, score_rows
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.quantised.draft_copy import key_of
 from graphswitch.ops.lossless import packed_linear
@@ -43,5 +43,5 @@ def input_mean_squares(model: LoadedModel) -> dict[Hashable, Tensor]:
     inputs = DirectInputs(token_ids, np.arange(count)[None], np.ones((1, count), bool))
     core = EngineCore(KVCache(model.spec))
     with Scope("eager", strict=False, parent=None).inner("eager", observer):
-        score_rows(core, model, Pages.empty(core.cache, 1), inputs, kept=None, all_layers=False)
+        core.in_turn(lambda: DirectSteps(core, model, Pages.empty(core.cache, 1), inputs).hidden_states(False))
     return observer.mean_squares

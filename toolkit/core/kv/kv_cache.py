@@ -18,6 +18,7 @@ from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.step import LayerCache
 from graphswitch.ops.quantised_cache import rounded_heads
 
+from .block_outputs import BlockOutputs
 from .block_pool import BlockPool
 from .state_pool import StatePool
 from .storage import Storage
@@ -60,6 +61,7 @@ class KVCache:
 
     Attributes:
         windows: the pool again, if the model has sliding windows.
+        hidden, logprobs, logits: of blocks that have been scored. The last two only save the output layer.
     """
 
     def __init__(self, spec: ModelSpec, block_size: int = BLOCK_SIZE, limit: int = FOREVER) -> None:
@@ -82,6 +84,7 @@ class KVCache:
             self.windows = WindowPool(resize_blocks, min_blocks, limit, resize_windows, window, block_size)
         self.pool: BlockPool = self.windows or BlockPool(resize_blocks, min_blocks, limit)
         self.states = StatePool(partial(storage.resize, "states")) if storage.entry_bytes("states") else None
+        self.hidden, self.logprobs, self.logits = BlockOutputs(), BlockOutputs(), BlockOutputs()
 
     @property
     def version(self) -> object:
@@ -111,15 +114,21 @@ class KVCache:
 
     def forget_prefixes(self) -> None:
         self.pool.forget_keys()
+        for outputs in (self.hidden, self.logprobs, self.logits):
+            outputs.clear()
         if self.states is not None:
             self.states.checkpoints.clear()
 
     def spare_bytes(self) -> int:
+        """Without the logits, which take only what room is left."""
         needed, past = self._needed(), self._storage.bytes_past
-        return past("blocks", needed.blocks) + past("windows", needed.windows) + past("states", needed.states)
+        pools = past("blocks", needed.blocks) + past("windows", needed.windows) + past("states", needed.states)
+        return pools + self.hidden.nbytes + self.logprobs.nbytes
 
-    def allow(self, spare_bytes: int) -> int:
-        """Share out the bytes that may be idle. Returns the number of blocks among them."""
+    def allow(self, allowance: int) -> int:
+        """Share out the bytes that may be idle, of which the pools get three quarters. Returns that in blocks."""
+        self.hidden.limit, self.logprobs.limit, self.logits.limit = allowance // 12, allowance // 64, allowance // 2
+        spare_bytes = allowance * 3 // 4
         if self.states is not None:
             spare_bytes //= 2
             self.states.soft_limit = spare_bytes // self._storage.entry_bytes("states")
@@ -129,6 +138,8 @@ class KVCache:
     def shrink(self, spare_blocks: int) -> None:
         """With no spare blocks, no spare states are left either."""
         needed, copy = self._needed(), self._storage.copy
+        for outputs in (self.hidden, self.logprobs):
+            outputs.shrink(outputs.limit)
         self.pool.shrink_to(needed.blocks + spare_blocks, partial(copy, "blocks"))
         with self._moving:
             if self.windows is not None:

@@ -103,11 +103,16 @@ class Pages:
         """It has no states, which cannot be cut back."""
         return self._once(width, lambda: Pages(self.cache, self.mask[:, :width], self.blocks, self.spare[:, :width]))
 
-    def grown(self, more: Array) -> "Pages":
-        """With further columns, whose slots and states the caller is to write. `more` is their mask."""
+    def grown(self, more: Array, written: Sequence[Sequence[int]] | None = None) -> "Pages":
+        """With further columns, whose slots and states the caller is to write. `more` is their mask.
+
+        If the real tokens are `written` already, it has each row's blocks.
+        """
         pool, counts = self.cache.pool, more.sum(1).tolist()
         masked = more.size - sum(counts)
-        blocks, spare_blocks = self.writable(counts), pool.allocate(ceil_div(masked, self.cache.block_size))
+        pool.retain(block for row in written or () for block in row)
+        blocks = self.writable(counts) if written is None else written
+        spare_blocks = pool.allocate(ceil_div(masked, self.cache.block_size))
         try:
             spare = np.full(more.shape, -1)
             spare[~more] = self._first_slots(spare_blocks, masked)

@@ -2,13 +2,16 @@
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+
+import torch
 
 from graphswitch.core.request import Request
 from graphswitch.eager.cpu import has_only_our_kernels
 from graphswitch.ops import linear
+from graphswitch.ops.runtime.scope import Scope
 
 from .kv_cache import KVCache
 
@@ -33,10 +36,11 @@ class PrefixCache:
     """A request can start only where the sliding windows and the recurrent states are known too.
 
     Those are kept at the ends of its prompt and of its answer, and wherever a later request is known to branch off.
+    A request that scores its prompt needs the blocks' final hidden states too, and only such a request leaves those.
     """
 
     def __init__(self, cache: KVCache) -> None:
-        self._cache, self._pool, self._block_size = cache, cache.pool, cache.block_size
+        self.cache, self._pool, self._block_size = cache, cache.pool, cache.block_size
         self._chains: dict[Request, _Chain] = {}
         self._beginnings: deque[int] = deque(maxlen=_REMEMBERED)
         self._last_structure = self._last_values = b""
@@ -63,13 +67,13 @@ class PrefixCache:
         root = _key(repr((numerics, values, _rope_scaling(request), request.options.salt)).encode())
         self._chains[request] = _Chain(numerics, [root], marks)
         request.scheduling.chunk_ends.add((request.prompt_len - 1) // self._block_size * self._block_size)
-        if previous is not None and (self._cache.windows or self._cache.states):
+        if previous is not None and (self.cache.windows or self.cache.states):
             self._mark_branch(previous, self._shared_blocks(previous, request))
 
     def forget(self) -> None:
         """The weights have been written to, so any block may hold a mixture of two models' keys and values."""
         self._chains = {}
-        self._cache.forget_prefixes()
+        self.cache.forget_prefixes()
 
     def leave(self, request: Request) -> None:
         """From now on, the request neither reuses prefixes nor offers its own."""
@@ -81,24 +85,52 @@ class PrefixCache:
             self.leave(request)
 
     def claim(self, request: Request) -> None:
-        """Give a request with no blocks those that are known. Its last token is always left to compute."""
+        """Give a request with no blocks those that are known."""
         self.check(request)
         if (chain := self._chains.get(request)) is not None:
-            full_blocks = (len(request.tokens) - 1) // self._block_size if request.options.takes_prefix else 0
-            for index in range(full_blocks):
-                if (block := self._pool.claim(self._key(chain, request, index))) is None:
+            for key in self.keys_to_take(request):
+                lacks_hidden = request.collected.prompt_hidden is not None and key not in self.cache.hidden
+                if lacks_hidden or (block := self._pool.claim(key)) is None:
                     break
                 request.kv.blocks.append(block)
             self._resume(request, chain.keys[1 : 1 + len(request.kv.blocks)])
             chain.published = len(request.kv.blocks)
+            if (hidden := request.collected.prompt_hidden) is not None:
+                for index in reversed(range(chain.published)):  # so the first block is the last to be evicted
+                    hidden.write(index * self._block_size, *self.cache.hidden.get(chain.keys[index + 1]) or ())
+
+    def coming(self, prefilling: Iterable[Request]) -> set[bytes]:
+        """The key of the block that each of these requests will offer next."""
+        return {
+            self._key(chain, request, chain.published)
+            for request in prefilling
+            if (chain := self._chains.get(request)) and chain.published < request.prompt_len // self._block_size
+        }
+
+    def would_take(self, request: Request, keys: set[bytes]) -> bool:
+        """Whether a block with one of those keys would save it work."""
+        return bool(keys) and not keys.isdisjoint(self.keys_to_take(request))
+
+    def keys_to_take(self, request: Request) -> list[bytes]:
+        """Of the blocks that it could start with. Its last token is always left to compute."""
+        lacks_hidden = request.collected.prompt_hidden is not None and not self.cache.hidden.limit
+        if (chain := self._chains.get(request)) is None or not request.options.takes_prefix or lacks_hidden:
+            return []
+        return [self._key(chain, request, index) for index in range((len(request.tokens) - 1) // self._block_size)]
+
+    def block_keys(self, request: Request) -> list[bytes]:
+        """Those of its prompt's full blocks, or none if what is computed for it now must not be shared."""
+        if (chain := self._chains.get(request)) is None or not self._is_current(chain, request):
+            return []
+        return [self._key(chain, request, index) for index in range(request.prompt_len // self._block_size)]
 
     def _resume(self, request: Request, keys: list[bytes]) -> None:
         """Cut the request's blocks, which have these keys, back to the last that it can go on from."""
-        windows, states = self._cache.windows, self._cache.states
+        windows, states, kv = self.cache.windows, self.cache.states, request.kv
 
         def can_resume(count: int) -> bool:
             has_state = states is None or keys[count - 1] in states.checkpoints
-            return has_state and (windows is None or windows.can_resume(request.kv.blocks, count))
+            return has_state and (windows is None or windows.can_resume(kv.blocks, count, kv.keeps_windows))
 
         count = len(keys)
         while count and not can_resume(count):
@@ -107,31 +139,39 @@ class PrefixCache:
             self._mark_branch(request, len(keys))
         if count and states is not None:
             states.checkpoints.move_to_end(keys[count - 1])
-            request.kv.states = {count * self._block_size: states.checkpoints[keys[count - 1]]}
-        request.kv.blocks, unusable = request.kv.blocks[:count], request.kv.blocks[count:]
+            kv.states = {count * self._block_size: states.checkpoints[keys[count - 1]]}
+        kv.blocks, unusable = kv.blocks[:count], kv.blocks[count:]
         self._pool.release(unusable)
 
     def publish(self, request: Request) -> None:
         """Offer the blocks that are now written in full."""
-        chain, full = self._chains.get(request), request.kv.computed // self._block_size
-        if chain is not None and chain.published < full:
-            if chain.numerics != _numerics(request):
-                return self.leave(request)
-            if chain.marks != request.model.marks():
-                return self.forget()
+        size = self._block_size
+        chain, full = self._chains.get(request), request.kv.computed // size
+        if chain is not None and chain.published < full and self._is_current(chain, request):
+            if (hidden := request.collected.prompt_hidden) is not None and chain.published < request.prompt_len // size:
+                for index, key in list(enumerate(self.block_keys(request)))[chain.published : full]:
+                    self.cache.hidden.put(key, hidden.states[index * size : (index + 1) * size])
             for index in range(chain.published, full):
                 self._pool.publish(request.kv.blocks[index], self._key(chain, request, index))
                 self._keep_state(chain, request, index + 1)
-                if self._cache.windows is not None and index + 1 in chain.branch_points:
-                    self._cache.windows.pin(chain.keys[1 : index + 2])
+                if self.cache.windows is not None and index + 1 in chain.branch_points:
+                    self.cache.windows.pin(chain.keys[1 : index + 2])
             chain.published = full
+
+    def _is_current(self, chain: _Chain, request: Request) -> bool:
+        """Whether the request's bits are still those that its keys stand for. If they are not, it leaves."""
+        if chain.numerics != _numerics(request):
+            self.leave(request)
+        elif chain.marks != request.model.marks():
+            self.forget()
+        return request in self._chains
 
     def _keep_state(self, chain: _Chain, request: Request, blocks: int) -> None:
         """Keep the recurrent state after that many blocks as a checkpoint, in place of the request's last one.
 
         One at any of its `chunk_ends` stays. So does the one before that, which a prompt that ends otherwise may use.
         """
-        states, at, key = self._cache.states, blocks * self._block_size, chain.keys[blocks]
+        states, at, key = self.cache.states, blocks * self._block_size, chain.keys[blocks]
         if states is not None and at in request.kv.states and key not in states.checkpoints:
             states.checkpoints[key] = request.kv.states[at]
             if chain.replaceable is not None and at not in request.scheduling.chunk_ends:
@@ -165,6 +205,12 @@ class PrefixCache:
             images = b"" if request.media is None else request.media.key(start, end)
             keys.append(_key(keys[-1] + array("q", request.tokens[start:end]).tobytes() + images))
         return keys[index + 1]
+
+
+def reuses_prefixes(scope: Scope, device: torch.device) -> bool:
+    """By default, wherever the bits are then those of a cold call."""
+    keeps_bits = scope.is_fast and (device.type == "cpu" or scope.invariant)
+    return keeps_bits if scope.prefix_cache is None else scope.prefix_cache
 
 
 def _numerics(request: Request) -> object:

@@ -114,9 +114,9 @@ class WindowPool(BlockPool):
             self._list_free()
             self._resize_windows(capacity, capacity)
 
-    def can_resume(self, blocks: Sequence[int], count: int) -> bool:
+    def can_resume(self, blocks: Sequence[int], count: int, keeps_all: bool) -> bool:
         """Whether a sequence can go on after the first `count` of these full blocks."""
-        first = max(self._first_seen(count * self._block_size), 0)
+        first = 0 if keeps_all else max(self._first_seen(count * self._block_size), 0)
         return all(block in self._window_of for block in blocks[first:count])
 
     def pin(self, keys: Sequence[bytes]) -> None:

@@ -15,6 +15,8 @@ from graphswitch.ops import Dense
 
 from .reading import check_untouched, check_weights, refuses_unknown_attributes
 
+IS_BODY_ONLY = "is_body_only"
+"""An attribute of a model that is made around a body, and whose logits nobody reads."""
 _COMMON_SETTINGS = """vocab_size hidden_size initializer_range use_cache pad_token_id bos_token_id eos_token_id
 tie_word_embeddings"""
 
@@ -86,7 +88,7 @@ def described(model: nn.Module) -> Decoder:
     read = refuses_unknown_attributes(_read) if _is_built_in(description) else _read  # a user's mistakes are raised
     decoder = read(description, model)
     outputs = sum(len(weight.matrix) for weight in decoder.head.linear.weights if isinstance(weight, Dense))
-    if outputs not in (0, decoder.vocab):  # a body alone has none
+    if outputs not in (0, decoder.vocab) and not vars(model).get(IS_BODY_ONLY):
         raise Unsupported(f"its output layer has {outputs:,} rows, but its embedding has {decoder.vocab:,}")
     return decoder
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.architectures.multimodal import Multimodal
-from graphswitch.models.inspection.registry import DESCRIPTIONS
+from graphswitch.models.inspection.registry import DESCRIPTIONS, IS_BODY_ONLY
 from graphswitch.models.side_table import kept_for
 from graphswitch.models.unsupported import Unsupported
 
@@ -21,7 +21,7 @@ def is_described_body(model: Any) -> bool:
 
 
 def with_head(body: Any) -> Any:
-    """The whole model that a description reads, with an output layer of no rows.
+    """The whole model that a description reads, with an output layer of one row, for a step to sample from.
 
     Its body shares all attributes with the real one, and does not keep that alive.
     """
@@ -34,6 +34,7 @@ def with_head(body: Any) -> Any:
         mirror.__dict__ = vars(body)
         nn.Module.__init__(whole)
         whole.config, whole.training = body.config, False
+        setattr(whole, IS_BODY_ONLY, True)
         setattr(whole, whole.base_model_prefix, mirror)
         whole.lm_head = nn.Linear(weight.shape[1], 1, bias=False, device="meta")
         return whole
@@ -44,7 +45,7 @@ def with_head(body: Any) -> Any:
     whole = kept_for(body, "with head", make, is_valid)
     if (whole.lm_head.weight.dtype, whole.lm_head.weight.device) != (weight.dtype, weight.device):
         with outside_inference_mode():
-            whole.lm_head.weight = nn.Parameter(torch.zeros_like(weight[:0]), requires_grad=False)
+            whole.lm_head.weight = nn.Parameter(torch.zeros_like(weight[:1]), requires_grad=False)
     return whole
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.core.direct.scoring import score_rows
+from graphswitch.core.direct.steps import DirectInputs
 from graphswitch.core.media import Array, Media
-from graphswitch.core.scoring import DirectInputs, score_rows
 from graphswitch.core.sharing import core_of
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode

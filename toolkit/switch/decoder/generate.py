@@ -12,6 +12,7 @@ from torch import Tensor
 from graphswitch.choices import Speculate
 from graphswitch.core.drafts.choice import SEEN_BY_A_PROCESSOR, speculator_for
 from graphswitch.core.kv.pages import Pages
+from graphswitch.core.kv.prefix_cache import reuses_prefixes
 from graphswitch.core.request import FOREVER, Collected, KVState, NoValidToken, Request, RequestOptions, Settings
 from graphswitch.core.sampler import Sampler
 from graphswitch.core.sharing import CoreClient
@@ -36,13 +37,7 @@ _MAX_LEAD = 16  # tokens by which drafts may take a row ahead of the columns tha
 def generate_rows(call: Call, scope: Scope, uncounted: Uncounted) -> Any:
     generation = _Generation(call, scope, uncounted)
     try:
-        try:
-            result = generation.run()
-        finally:
-            generation.client.close()
-    except BaseException:  # Ctrl-C may have come in the middle of that close
-        generation.client.close()
-        raise
+        result = generation.client.closing(generation.run)
     finally:
         idle.trim()
     if call.streamer is not None:
@@ -187,8 +182,8 @@ class _Generation:
             blocks = pages.writable([1] * len(self.requests))
             for request, kv in zip(self.requests, pages.kv_states(blocks, keeps_all), strict=True):
                 request.kv, request.scheduling.fork_of = kv, None
-        core.cache.pool.make_room(sum(map(core.scheduler.blocks_to_start, self.requests)))  # or fail at once
-        core.add(self.requests, prefix_cache=not past and _reuses_prefixes(self.scope, core.cache.device))
+        core.add(self.requests, prefix_cache=not past and reuses_prefixes(self.scope, core.cache.device))
+        core.scheduler.make_room(self.requests)
 
     def _hand_out(self) -> None:
         """Give the criteria and the streamer the next column. Assisted generation streams all that a step gave."""
@@ -329,12 +324,6 @@ class _Generation:
             return sequences
         cache: dict[str, Any] = {call.cache_name: call.cache} if call.cache_name else {}
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=self.scores, logits=self.logits, **cache)
-
-
-def _reuses_prefixes(scope: Scope, device: torch.device) -> bool:
-    """By default, wherever the bits are then those of a cold call."""
-    keeps_bits = scope.is_fast and (device.type == "cpu" or scope.invariant)
-    return keeps_bits if scope.prefix_cache is None else scope.prefix_cache
 
 
 def _position_shift(request: Request) -> int:

@@ -1,6 +1,7 @@
-"""A forward pass over a padded batch that the caller has chosen: for scoring, hand-written loops and beams."""
+"""The steps of a direct call that need no scheduler."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,19 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphswitch.core.core import EngineCore
+from graphswitch.core.kv.kv_cache import Query
+from graphswitch.core.kv.pages import Pages
+from graphswitch.core.media import Array, Media, Span, step_media
+from graphswitch.core.request import KVState
+from graphswitch.core.step_builder import RowBuffers, Rows, build_step
+from graphswitch.core.step_sizes import step_sizes
 from graphswitch.models.forward.decoder import Forward
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.ops.runtime.scope import active_scope
 
-from .core import EngineCore
-from .kv.kv_cache import Query
-from .kv.pages import Pages
-from .media import Array, Media, Span, step_media
-from .step_builder import RowBuffers, Rows, build_step
-from .step_sizes import step_sizes
-
-_LOGIT_ROWS = 512  # at a time, since they are made in float32
 _MASKED_ROWS, _MASKED_ROWS_IN_REFERENCE = 512, 8  # attention's definition pairs every token with every row's keys
 
 
@@ -41,54 +41,21 @@ class Scored(NamedTuple):
     pages: Pages
 
 
-def score_rows(
-    core: EngineCore,
-    model: LoadedModel,
-    pages: Pages,
-    inputs: DirectInputs,
-    kept: slice | Tensor | None,
-    all_layers: bool,
-) -> Scored:
-    """Logits are made for the columns that `kept` picks. With None, the output layer does not run."""
-    rows, columns = inputs.mask.shape
-    if rows > 1 and columns > 1 and not pages.mask.size and not any(inputs.media):  # beams begin as copies of one row
-        distinct, copy_of = _distinct_rows(inputs)
-        if len(distinct.mask) < rows:
-            scored = score_rows(core, model, Pages.empty(pages.cache, len(distinct.mask)), distinct, kept, all_layers)
-            hidden = [states[copy_of] for states in scored.hidden]
-            return Scored(scored.logits[copy_of], hidden, scored.pages.selected(copy_of))
-
-    call = core.in_turn(partial(_DirectCall, core, model, pages, inputs))
-    if columns == 1 and inputs.mask.all() and inputs.vectors is None and not any(inputs.media) and not all_layers:
-        result = core.in_turn(partial(call.decode, has_head=kept is not None))[:, None]
-        return Scored(result if kept is None else result[:, kept], [], call.finished_pages())
-    hidden = call.hidden_states(all_layers)
-    result = hidden[-1] if kept is None else call.logits(hidden[-1][:, kept])
-    return Scored(result, hidden if all_layers else [], call.finished_pages())
-
-
-def _distinct_rows(inputs: DirectInputs) -> tuple[DirectInputs, list[int]]:
-    """The inputs without repeated rows, and which of those each original row equals."""
-    whole_rows = np.concatenate([inputs.token_ids, inputs.positions, inputs.mask], axis=1)
-    _, firsts, copy_of = np.unique(whole_rows, axis=0, return_index=True, return_inverse=True)
-    distinct = inputs._replace(
-        token_ids=inputs.token_ids[firsts], positions=inputs.positions[firsts], mask=inputs.mask[firsts]
-    )
-    return distinct, copy_of.ravel().tolist()
-
-
-class _DirectCall:
+class DirectSteps:
     """The steps of one call. It is made in the core's turn, and each step takes a turn, so other callers get theirs.
 
     A token is known by its index in the flattened inputs.
     """
 
-    def __init__(self, core: EngineCore, model: LoadedModel, pages: Pages, inputs: DirectInputs) -> None:
+    def __init__(
+        self, core: EngineCore, model: LoadedModel, pages: Pages, inputs: DirectInputs, computed: Sequence[KVState] = ()
+    ) -> None:
+        """If the rows' real tokens have been `computed`, only the masked ones are left."""
         if not inputs.keeps_windows:
             pages.free_passed()
         self._core, self._model, self._inputs, self._cache = core, model, inputs, core.cache
-        self._pages = pages.grown(inputs.mask)
-        self._sequences = pages.kv_states(self._pages.blocks, inputs.keeps_windows)
+        self._pages = pages.grown(inputs.mask, [kv.blocks for kv in computed] or None)
+        self._sequences = list(map(replace, computed)) or pages.kv_states(self._pages.blocks, inputs.keeps_windows)
         self._columns = inputs.mask.shape[1]
         self._token_ids, self._positions = inputs.token_ids.ravel(), inputs.positions.ravel()
         self._rope_lengths = inputs.positions.max(1) + 1  # stock's RoPE scaling goes by the highest position
@@ -115,29 +82,35 @@ class _DirectCall:
             result = runner.run(model, work)
         return result[:count].to(model.spec.dtype, copy=True)
 
-    def hidden_states(self, all_layers: bool) -> list[Tensor]:
-        """As [rows, columns, hidden]: with `all_layers` each layer's input, and then the final states."""
+    def hidden_states(self, all_layers: bool, real: Tensor | None = None) -> list[Tensor]:
+        """As [rows, columns, hidden]: with `all_layers` each layer's input, and then the final states.
 
-        def run(make_step: Callable[[Array], Step], tokens: Array) -> list[Tensor]:
-            return self._core.runner.run(self._model, partial(work, make_step(tokens)))
+        `real` has the final states of the real tokens, if those have been computed.
+        """
+        if real is None:
+            outputs = [self._run(self._real_step, tokens, all_layers) for tokens in self._real_chunks()]
+        else:
+            outputs = [[real]]
+        masked = list(self._masked_chunks())
+        outputs += [self._run(self._masked_step, tokens, all_layers) for tokens in masked]
+        joined = [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+        if masked:
+            order = self._on_device(np.concatenate([np.flatnonzero(self._inputs.mask), *masked]).argsort())
+            joined = [states[order] for states in joined]
+        return [states.unflatten(0, self._inputs.mask.shape) for states in joined]
 
+    def store_padding(self) -> None:
+        """Only write the masked tokens' keys and values, which a caller's cache shows as stock's does."""
+        for tokens in self._masked_chunks():
+            self._run(self._masked_step, tokens, all_layers=False)
+
+    def _run(self, make_step: Callable[[Array], Step], tokens: Array, all_layers: bool) -> list[Tensor]:
         def work(step: Step, forward: Forward, layers: Sequence[LayerCache]) -> list[Tensor]:
             layer_inputs: list[Tensor] = []
             final = forward.hidden(step, layers, self._inputs.vectors, layer_inputs if all_layers else None)
             return [*layer_inputs, final]
 
-        real, masked = list(self._real_chunks()), list(self._masked_chunks())
-        outputs = [self._core.in_turn(partial(run, self._real_step, tokens)) for tokens in real]
-        outputs += [self._core.in_turn(partial(run, self._masked_step, tokens)) for tokens in masked]
-        order = self._on_device(np.concatenate(real + masked).argsort())
-        return [torch.cat(parts)[order].unflatten(0, self._inputs.mask.shape) for parts in zip(*outputs, strict=True)]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = hidden.new_empty(*hidden.shape[:2], self._model.spec.vocab)
-        parts, places = hidden.flatten(0, 1).split(_LOGIT_ROWS), logits.flatten(0, 1).split(_LOGIT_ROWS)
-        for part, place in zip(parts, places, strict=True):
-            place.copy_(self._core.in_turn(partial(self._core.logits, self._model, part.contiguous())))
-        return logits
+        return self._core.in_turn(lambda: self._core.runner.run(self._model, partial(work, make_step(tokens))))
 
     def _real_chunks(self) -> Iterator[Array]:
         tokens = np.flatnonzero(self._inputs.mask)

@@ -1,0 +1,1 @@
+"""Direct calls of a model: for scoring, hand-written loops and beams."""
