@@ -1,9 +1,11 @@
 """What a call costs besides its arithmetic: short calls, loops, adapters, the command's start, and many rows."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,12 +16,13 @@ from corners import import_llama
 from inputs import SMALL_MODEL
 from tables import print_table, ratio
 from timing import Clock, interleave, seconds_of, time_interleaved
+from transformers.utils import cached_file
 from uses import by_hand, generate
 
 import graphswitch as gs
 
 STEPS = 32
-switched = gs.inference(strict=True, speculate=False)
+switched, undrafted = gs.inference(strict=True), gs.inference(strict=True, speculate=False)
 
 
 def small_model() -> Any:
@@ -31,7 +34,7 @@ def short(rounds: int) -> None:
 
     def decode_step() -> float:
         clock = Clock()
-        switched(generate)(model, ids, 9, streamer=clock)
+        undrafted(generate)(model, ids, 9, streamer=clock)
         return (clock.times[-1] - clock.times[1]) / 8
 
     model, ids = small_model(), torch.tensor([[504]])
@@ -60,16 +63,16 @@ def loops(rounds: int) -> None:
 
     model, ids = small_model(), torch.arange(504, 520)[None]
     lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
-    adapted: Any = peft.get_peft_model(small_model(), lora, "a").eval()
-    adapted.add_adapter("b", lora)
+    adapted: Any = peft.get_peft_model(small_model(), lora, "x").eval()
+    adapted.add_adapter("y", lora)
     captures: list[int] = []
-    with_adapters(*"abab")
+    with_adapters(*"xyxy")
     captures.clear()
     runs: dict[str, Callable[[], object]] = {
-        "generate": partial(switched(generate), model, ids, 2 * STEPS),
+        "generate": partial(undrafted(generate), model, ids, 2 * STEPS),
         "loop": partial(switched(by_hand), model, ids, 2 * STEPS),
-        "one adapter": partial(with_adapters, "a", "a"),
-        "two adapters": partial(with_adapters, "b", "a"),
+        "one adapter": partial(with_adapters, "x", "x"),
+        "two adapters": partial(with_adapters, "y", "x"),
     }
     times = time_interleaved(runs, 3 * rounds, warm_up=1)
     rows = [
@@ -83,14 +86,18 @@ def loops(rounds: int) -> None:
 
 
 def start(rounds: int) -> None:
-    command = sys.executable, "-m", "graphswitch", "generate", "Hello", "--model", SMALL_MODEL, "--max-new-tokens", "1"
-    runs: dict[str, Callable[[], object]] = {
-        "command": partial(subprocess.run, command, check=True, capture_output=True),
-        "import": import_llama,
-    }
-    times = time_interleaved(runs, 2 * rounds, warm_up=1)
-    row = ["`graphswitch generate`", f"{median(times['command']):.2f}", ratio(times["command"], times["import"])]
-    print_table([["one token", "seconds", "over importing transformers' Llama"], row])
+    """By name, a part of the time is the Hub's. The first round leaves bytecode, as an installed package has."""
+
+    def command(model: str) -> None:
+        words = "graphswitch", "generate", "Hello", "--model", model, "--max-new-tokens", "1"
+        subprocess.run([sys.executable, "-m", *words], check=True, capture_output=True)
+
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    models = {"from a folder": str(Path(cached_file(SMALL_MODEL, "config.json") or "").parent), "by name": SMALL_MODEL}
+    runs: dict[str, Callable[[], object]] = {label: partial(command, model) for label, model in models.items()}
+    times = time_interleaved(runs | {"import": import_llama}, rounds, warm_up=1)
+    rows = [[label, f"{median(times[label]):.2f}", ratio(times[label], times["import"])] for label in models]
+    print_table([["`graphswitch generate` for one token", "seconds", "over importing transformers' Llama"], *rows])
 
 
 def scaling(rounds: int) -> None:

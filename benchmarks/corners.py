@@ -54,7 +54,7 @@ def import_llama() -> None:
 def least_seconds(feature: Feature, model: Any, work: Work, bandwidth: float, flops: float) -> float:
     """Each step must read its weights and its cache, and do its arithmetic. Drafts can beat that."""
     module, config = unwrapped(model), model.config.get_text_config()
-    whole, stored = (load(module, Quantisation(kind), watch=False) for kind in (None, feature.engine.get("quantize")))
+    whole, stored = (load(module, Quantisation(kind)) for kind in (None, feature.engine.get("quantize")))
     itemsize, head = model.dtype.itemsize, config.vocab_size * config.hidden_size
     if model.dtype != torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16"):
         flops /= 2

@@ -92,7 +92,7 @@ def copy(options: argparse.Namespace) -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     for weight in model.parameters():
         weight.sum()  # which reads it from its file
-    drafter, loaded = SelfDrafter(), load(model, watch=False)
+    drafter, loaded = SelfDrafter(), load(model)
     start = time.perf_counter()
     with torch.no_grad():
         drafter.make_copy(loaded)

@@ -22,6 +22,7 @@ from .recording import Recording
 
 BACK_ENDS: dict[str, type[Recording]] = {"cpu": CpuRecording, "cuda": CudaRecording}
 MAX_IDLE_BUCKETS = 256
+MAX_CAPTURES = 64  # in a bucket, where each adapter and each version of a model has its own
 
 
 def padded_rows(rows: int) -> int:
@@ -77,7 +78,10 @@ class Bucket:
         recording = capture.recording
         if scope.audit is not None:
             return scope.audit.in_place_of(None if capture.policy.problem else recording, function)
+        self.captures.pop(signature, None)
         self.captures[signature] = capture
+        if len(self.captures) > MAX_CAPTURES:
+            del self.captures[next(iter(self.captures))]  # the least recently used
         action = self.last_action = capture.policy.action(has_current_capture=recording is not None)
         if recording is not None and action is Action.REPLAY:
             recording.replay(scope)

@@ -15,7 +15,7 @@ from graphswitch.switch.scopes import new_scope
 
 def run(model, arrivals, blocks=256, is_fair=True):
     """`arrivals` are (step, caller, prompt length, new tokens). Returns each one's last step and output."""
-    loaded = load(model, watch=False)
+    loaded = load(model)
     core, scope = (
         EngineCore(KVCache(loaded.spec, 4, blocks), SchedulerConfig(4, 16)),
         new_scope("eager", True, False),

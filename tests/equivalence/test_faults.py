@@ -74,7 +74,7 @@ def test_the_first_wrong_layer_and_step_are_named_and_show_in_the_heat_map(monke
 
 
 def forget_what_moved(model, monkeypatch):
-    structure = loaded.load(model, watch=False).structure
+    structure = loaded.load(model).structure
     monkeypatch.setattr(loaded, "digest", lambda value: structure)
     monkeypatch.setattr(runner.Buckets, "anchor", lambda self, anchor: None)
 

@@ -2,10 +2,14 @@
 
 import json
 import os
+import time
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from graphswitch.models import internals
 
+_MOMENT = 30  # seconds
 WEIGHTS_FILE = "model.safetensors"
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -33,6 +37,26 @@ SIDE_FILES = (
 
 def optional_file(name: str | os.PathLike[str], file: str) -> str | None:
     """The path of a file in a folder or a Hugging Face repository, or None if that has no such file."""
+    return _asked(_cached_file, name, file)
+
+
+def adapter_config_file(name: str | os.PathLike[str]) -> str | None:
+    return _asked(internals.find_adapter_config_file, name)
+
+
+def _asked(find: Callable[..., str | None], name: str | os.PathLike[str], *args: str) -> str | None:
+    """Opening a model asks for some files again and again, so the Hub's answers are kept for a moment."""
+    if Path(name).exists():
+        return find(str(name), *args)
+    return _remembered(time.monotonic() // _MOMENT, find, str(name), *args)
+
+
+@lru_cache(32)
+def _remembered(moment: float, find: Callable[..., str | None], *args: str) -> str | None:
+    return find(*args)
+
+
+def _cached_file(name: str, file: str) -> str | None:
     path: str | None = internals.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     return path
 

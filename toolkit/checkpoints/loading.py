@@ -35,7 +35,7 @@ from graphswitch.models.inspection.adapters import check_adapters
 from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 from .completeness import check_files, check_keys, without_spare
-from .files import TOKENIZER_FILES, optional_file, weight_files
+from .files import TOKENIZER_FILES, adapter_config_file, optional_file, weight_files
 from .stored import Stored, open_tensors
 from .tasks import other_task
 from .telechat2 import TeleChat2ForCausalLM
@@ -98,7 +98,7 @@ def base_of(name: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], bool]
             return name, False
         if str(name).startswith((".", "/", "~")) and not Path(name).exists():
             raise ValueError("there is no such folder")
-        if (file := internals.find_adapter_config_file(str(name))) is None:
+        if (file := adapter_config_file(name)) is None:
             return name, False
         if find_spec("peft") is None:
             raise ValueError("it has an adapter, which needs PEFT; pip install 'graphswitch[lora]'")

@@ -1,5 +1,8 @@
 """The `graphswitch` command."""
 
+import atexit
+import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +16,8 @@ from .quantize import quantize
 from .run import CONTEXT, run
 from .serve import serve
 from .verify import verify
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     help="Run transformers models on fast, exact kernels.",
@@ -45,3 +50,15 @@ app.command(cls=EachFlagOnce, context_settings=CONTEXT)(run)
 app.command(cls=EachFlagOnce)(verify)
 app.command(cls=EachFlagOnce)(bench)
 app.command(cls=EachFlagOnce)(doctor)
+
+
+def main() -> None:
+    """The process is ours, unless it runs a user's script.
+
+    Importing torch and transformers makes a million objects that never die. Looking among them for garbage, as they
+    come and again at the exit, would take a fifth of a short command's time.
+    """
+    if sys.argv[1:2] != ["run"]:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
+    app(prog_name="graphswitch")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from graphswitch.eager.cpu import capped_threads, has_only_our_kernels, with_team
 from graphswitch.graphs.compiler import CannotCompile
@@ -57,7 +57,6 @@ class ModelRunner:
         self.has_replayed = False
         self._runs_before_capture = RUNS_TO_REPAY  # in `auto`
         self._ahead: _StepAhead | None = None
-        self._models: WeakSet[Model] = WeakSet()
         # Buckets keep their buffers alive. So does the runner, for the last step of each of these kinds.
         self._buffers: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._batch: InputBatch | None = None
@@ -160,9 +159,8 @@ class ModelRunner:
             function = partial(work, forward, layers)
             if (scope := _capturing_scope(model)) is None:
                 return _op_by_op(model, function)
-            # Captures hold addresses, so they go when the cache moves, or a model is no longer in use.
-            self._models.add(model)
-            self.buckets.anchor((self.cache.version, {each.structure for each in self._models}))
+            # Captures hold addresses. The cache's are the anchor, and the weights' are part of the model's structure.
+            self.buckets.anchor(self.cache.version)
             signature = model.structure, scope.mode, scope.invariant, name
             runs_first = self._runs_before_capture if scope.traits.adapts else 0
             result = bucket.run(signature, function, scope, partial(_op_by_op, model), runs_first)

@@ -150,7 +150,7 @@ class ModelLoader:
         target, drafter = self._read_target(), self._drafter
         if drafter is None and self.drafter is not None:
             with _refusing("draft model"):
-                drafter = load(self.drafter, watch=True)
+                drafter = load(self.drafter)
         if drafter is not None and drafter.spec.device != target.spec.device:
             raise ValueError(f"the draft model must be on the model's device, {target.spec.device}")
         return Models(target, drafter)
@@ -165,7 +165,7 @@ class ModelLoader:
                 own_code.requantise()
                 return own_code
             self._own_code = None
-        on_decoder = partial(load, self.model, Quantisation(cache=self.quantisation.cache), watch=True)
+        on_decoder = partial(load, self.model, Quantisation(cache=self.quantisation.cache))
         with _refusing("model"):
             target = model_for_engine(on_decoder, lambda: self.model, self.quantisation, is_borrowed=True)
         if isinstance(target, OwnCodeModel):

@@ -1,7 +1,7 @@
 """A user's model on the built-in decoder, and whether it is still the one that was read."""
 
+import gc
 from functools import cached_property
-from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -13,56 +13,42 @@ from graphswitch.ops.runtime.trees import tensors_in
 
 from .forward.compiled import CompiledForward
 from .forward.decoder import Forward
-from .inspection.registry import read_model
-from .inspection.snapshot import Snapshot
-from .parts import Decoder, Mixture, MlpAndMixture
-from .protocol import StepBytes
+from .inspection.registry import description_of, is_built_in, read_model
+from .inspection.snapshot import Snapshot, Sources
+from .parts import Decoder
 from .quantised.compressed_tensors import holds_codes
 from .quantised.quantising import quantised, refuse_in_verify, with_cache
 from .side_table import kept_for
-from .weights import WatchedWeights, digest
+from .skeleton import Disassembled, Skeleton
+from .weights import WatchedWeights
 
 
 class LoadedModel:
     """The `Model` for a decoder. Its weights stay where they are, whatever becomes of the user's model.
 
-    Its `structure` covers the weights' addresses and layouts, the adapters and every number. If it `is_borrowed`,
-    someone else may write to the weights.
+    If it `is_borrowed`, someone else may write to the weights.
     """
 
-    def __init__(self, decoder: Decoder, is_borrowed: bool = False) -> None:
-        tensors: list[Tensor] = []
-        numbers: list[object] = [decoder.device]
+    def __init__(self, decoder: Decoder | Disassembled, is_borrowed: bool = False) -> None:
+        self._skeleton, self._originals = decoder if isinstance(decoder, Disassembled) else Disassembled.of(decoder)
+        # `weight.data = ...` and `model.to(...)` move a parameter's memory, and leave that of its detached view alone.
         with outside_inference_mode():
-            self.decoder: Decoder = _detached(decoder, tensors, numbers)
-        self._original = decoder
-        self._addresses = identities([], [], tensors)
-        self._forward = Forward(self.decoder)
-        self._weights = WatchedWeights(tensors, is_borrowed)
-        self.spec = self._forward.spec
-        self.structure = digest((numbers, self._addresses.hex()))
-        self.weight_bytes = self._weights.nbytes
+            views = list(map(Tensor.detach, self._originals))
+        self.decoder = self._skeleton.filled(views)
+        self.spec, self.structure = self._skeleton.spec, self._skeleton.structure
+        self.weight_bytes, self.step_bytes = self._skeleton.weight_bytes, self._skeleton.step_bytes
+        self._forward, self._weights = Forward(self.decoder, self.spec), WatchedWeights(views, is_borrowed)
 
     @property
     def plain(self) -> Forward:
         """The uncompiled forward. A user's kernel may know a weight by identity, so it gets the model's own tensors."""
-        if has_only_our_kernels() or identities([], [], list(tensors_in(self._original))) != self._addresses:
+        if has_only_our_kernels() or identities([], [], self._originals) != self._skeleton.addresses:
             return self._forward
         return self._on_original_tensors
 
     @cached_property
     def compiled(self) -> CompiledForward:
         return CompiledForward(self.decoder)
-
-    @cached_property
-    def step_bytes(self) -> StepBytes:
-        experts, share = 0, 0.0
-        for layer in self.decoder.layers:
-            mlp = layer.mlp.mixture if isinstance(layer.mlp, MlpAndMixture) else layer.mlp
-            if isinstance(mlp, Mixture):
-                experts += _bytes_in((mlp.up, mlp.down))
-                share = mlp.router.top_k / len(mlp.router.weight.matrix)
-        return StepBytes(_bytes_in((self.decoder.layers, self.decoder.head)) - experts, experts, share)
 
     def values(self) -> bytes:
         return self._weights.values()
@@ -72,22 +58,34 @@ class LoadedModel:
 
     @cached_property
     def _on_original_tensors(self) -> Forward:
-        return Forward(self._original)
+        return Forward(self._skeleton.filled(self._originals), self.spec)
 
 
 class _WatchedModel(LoadedModel):
-    def __init__(self, model: nn.Module, decoder: Decoder, unquantised: Decoder, counts_writes: bool) -> None:
+    def __init__(self, decoder: Disassembled, snapshot: Snapshot) -> None:
         super().__init__(decoder, is_borrowed=True)
-        self.snapshot = Snapshot(model, tensors_in(unquantised), counts_writes)
+        self.snapshot = snapshot
 
 
-def load(
-    model: nn.Module, quantisation: Quantisation = UNQUANTISED, *, watch: bool, afresh: bool = False
-) -> LoadedModel:
+class _Reading:
+    """All that it takes to load an unchanged model again. It keeps no weight alive that the model does not.
+
+    Its snapshot holds the modules' hooks and attributes, which may refer to the model. So that the model can still be
+    freed, nothing holds a reading but itself, and the next full garbage collection takes it.
+    """
+
+    def __init__(self, snapshot: Snapshot, skeleton: Skeleton, sources: Sources) -> None:
+        self.snapshot, self.skeleton, self.sources = snapshot, skeleton, sources
+        self.itself: _Reading | None = self
+        if gc.isenabled():
+            gc.collect(1)  # which moves it to the oldest generation
+
+
+def load(model: nn.Module, quantisation: Quantisation = UNQUANTISED, *, afresh: bool = False) -> LoadedModel:
     """The model as it is now. Raises Unsupported if the built-in decoder could differ from it.
 
-    While the result of a call with `watch` is in use, later calls give it again after a quick check, until the model
-    changes. That check misses a quantised copy whose weight was written through `.data`, which `afresh` does not.
+    After a quick check that the model has not changed, it is not read again. That check misses a quantised copy whose
+    weight was written through `.data`, which `afresh` does not.
     """
     in_use = kept_for(model, "loaded", WeakValueDictionary[Quantisation, _WatchedModel])
     is_compressed = holds_codes(model)
@@ -95,31 +93,31 @@ def load(
         refuse_in_verify(active_scope())
     has_copies = bool(quantisation.weights) or is_compressed
     known = None if afresh and has_copies else in_use.get(quantisation)
-    if known is not None and known.snapshot.matches(model):
-        return known
+    if known is None or not known.snapshot.matches(model):
+        known = in_use[quantisation] = _from_reading(model, quantisation) or _read(model, quantisation, has_copies)
+    return known
+
+
+def _readings(model: nn.Module) -> WeakValueDictionary[Quantisation, _Reading]:
+    return kept_for(model, "readings", WeakValueDictionary[Quantisation, _Reading])
+
+
+def _from_reading(model: nn.Module, quantisation: Quantisation) -> _WatchedModel | None:
+    if (reading := _readings(model).get(quantisation)) is None:
+        return None
+    if (held := reading.snapshot.tensors_if_it_matches(model)) is None:
+        reading.itself = None
+        return None
+    return _WatchedModel(Disassembled(reading.skeleton, reading.sources.tensors(held)), reading.snapshot)
+
+
+def _read(model: nn.Module, quantisation: Quantisation, has_copies: bool) -> _WatchedModel:
+    """The reading is kept only if none of it can come from a weight's values, as a user's description may."""
     unquantised = read_model(model)
-    decoder = quantised(with_cache(unquantised, quantisation.cache), quantisation.weights)
-    if not watch:
-        return LoadedModel(decoder, is_borrowed=True)
-    watched = in_use[quantisation] = _WatchedModel(model, decoder, unquantised, counts_writes=has_copies)
-    return watched
-
-
-def _detached(part: Any, tensors: list[Tensor], numbers: list[object]) -> Any:
-    """`weight.data = ...` and `model.to(...)` move a parameter's memory, and leave that of its detached view alone.
-
-    The views go into `tensors`, and all else that there is to say of the part into `numbers`.
-    """
-    if isinstance(part, tuple):
-        numbers += type(part).__name__, len(part)
-        return tuple.__new__(type(part), [_detached(each, tensors, numbers) for each in part])
-    if part is None or not isinstance(part, Tensor):  # the first test is only quicker
-        numbers.append(part)
-        return part
-    numbers.append(...)
-    tensors.append(part.detach())
-    return tensors[-1]
-
-
-def _bytes_in(parts: object) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(parts))
+    decoder = Disassembled.of(quantised(with_cache(unquantised, quantisation.cache), quantisation.weights))
+    snapshot = Snapshot(model, tensors_in(unquantised) if has_copies else decoder.tensors, counts_writes=has_copies)
+    if not has_copies and snapshot.has_only_the_model_s_tensors and is_built_in(description_of(model)):
+        held = snapshot.tensors_if_it_matches(model)
+        if held is not None and (sources := Sources.among(held, decoder.tensors)) is not None:
+            _readings(model)[quantisation] = _Reading(snapshot, decoder.skeleton, sources)
+    return _WatchedModel(decoder, snapshot)

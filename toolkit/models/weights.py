@@ -17,13 +17,10 @@ _CACHE_LINE = 64  # bytes
 
 
 class WatchedWeights:
-    """A model's distinct tensors. Unless they are borrowed, nobody writes to them."""
+    """A model's tensors. Unless they are borrowed, nobody writes to them."""
 
     def __init__(self, tensors: Iterable[Tensor], is_borrowed: bool) -> None:
-        self._tensors = list({(tensor.data_ptr(), tensor.nbytes): tensor for tensor in tensors}.values())
-        self._is_borrowed = is_borrowed
-        self.nbytes = sum(tensor.nbytes for tensor in self._tensors)
-        tune_for(self._tensors)
+        self._given, self._is_borrowed = list(tensors), is_borrowed
 
     def values(self) -> bytes:
         return digest(checksums(self._tensors)) if self._is_borrowed else b""
@@ -35,12 +32,28 @@ class WatchedWeights:
         return list(map(write_count, self._counted)), b"".join(self._first_lines)
 
     @cached_property
+    def _tensors(self) -> list[Tensor]:
+        return _distinct(self._given)
+
+    @cached_property
     def _counted(self) -> list[Tensor]:
         return [tensor for tensor in self._tensors if not tensor.is_inference()]
 
     @cached_property
     def _first_lines(self) -> list[Any]:
         return [_first_line(tensor) for tensor in self._tensors if tensor.is_cpu and tensor.numel()]
+
+
+def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Tied weights count once."""
+    return list({(tensor.data_ptr(), tensor.nbytes): tensor for tensor in tensors}.values())
+
+
+def prepared_bytes(tensors: Iterable[Tensor]) -> int:
+    """The size of a model's weights. If that makes it worth while, the kernels are tuned."""
+    weights = _distinct(tensors)
+    tune_for(weights)
+    return sum(weight.nbytes for weight in weights)
 
 
 def digest(value: object) -> bytes:

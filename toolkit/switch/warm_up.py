@@ -27,7 +27,7 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
     with scopes.mode(mode) as scope:
         if scope.is_fast:
             try:
-                loaded = load(model, scope.quantisation, watch=False, afresh=True)
+                loaded = load(model, scope.quantisation, afresh=True)
             except Unsupported as unsupported:
                 scope.fall_back(f"only the built-in decoder can be warmed up, and {unsupported}")
             else:

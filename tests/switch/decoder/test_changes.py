@@ -1,6 +1,8 @@
 """Whatever is done to a model, between calls or within one, acts as it does on stock."""
 
 import copy
+import gc
+import weakref
 from collections import OrderedDict
 
 import peft
@@ -10,7 +12,7 @@ import torch
 from peft.helpers import rescale_adapter_scale
 
 import graphswitch as gs
-from graphswitch.models import checksum
+from graphswitch.models import checksum, loaded
 from graphswitch.models.inspection import registry
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -144,10 +146,10 @@ def test_a_loop_reads_the_model_only_when_it_has_changed(model, monkeypatch):
     with gs.mode("replay", strict=True) as scope, torch.no_grad():
         for _ in range(5):
             before = model(ids).logits
-        assert len(reads) == 2
+        assert len(reads) == 1
         model.lm_head.weight.data = model.lm_head.weight * 2
         assert torch.equal(model(ids).logits, before * 2)
-    assert (len(reads), scope.report.captures) == (3, 2)
+    assert (len(reads), scope.report.captures) == (2, 2)
 
 
 def test_a_direct_call_s_quantised_copy_follows_a_write_through_data(model):
@@ -196,3 +198,55 @@ def test_a_checksum_sees_any_bit_two_signs_and_a_swap(checksums, shape):
     sums = list(map(int, checksums(variants)))
     assert len(set(sums)) == len(variants)
     assert list(map(int, checksums([weight, weight.t()]))) == sums[:1] * 2
+
+
+@pytest.fixture
+def readings(monkeypatch):
+    """Only the test's own collections happen."""
+    made, read = [], loaded.read_model
+    monkeypatch.setattr(loaded, "read_model", lambda model: made.append(None) or read(model))
+    gc.disable()
+    yield made
+    gc.enable()
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, lambda: tiny.model("Mixtral"), lambda: tiny.model("Qwen3_5")])
+def test_an_unchanged_model_is_read_once(make, readings):
+    model, inputs = make(), tiny.prompts(5)
+    first = tiny.logits(model, inputs)
+    assert torch.equal(tiny.logits(model, inputs), first)
+    next(model.parameters()).data *= 2
+    changed = tiny.logits(model, inputs)
+    assert len(readings) == 1
+    assert torch.equal(changed, tiny.logits(copy.deepcopy(model), inputs))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.to(torch.bfloat16),
+        lambda model: model.to("meta"),
+        lambda model: model.load_state_dict(tiny.llama(seed=1).state_dict(), assign=True),
+        lambda model: model.model.layers.pop(1),
+        lambda model: setattr(model.model.layers[1], "mlp", None),
+    ],
+)
+def test_a_reading_keeps_no_weight_that_the_model_has_let_go(change, readings):
+    model = tiny.llama()
+    tiny.generate(model, tiny.prompts(5), "replay")
+    memory = weakref.ref(model.model.layers[1].mlp.up_proj.weight.untyped_storage())
+    change(model)
+    assert memory() is None
+
+
+@pytest.mark.parametrize("has_cycle", [False, True])
+def test_a_reading_does_not_keep_its_model(has_cycle, readings):
+    model = tiny.llama()
+    tiny.generate(model, tiny.prompts(5))
+    memory = weakref.ref(model.model.norm.weight.untyped_storage())
+    if has_cycle:
+        model.model.norm.register_forward_hook(lambda *_, model=model: None)
+    del model
+    if has_cycle:
+        gc.collect()
+    assert memory() is None

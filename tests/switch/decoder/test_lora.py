@@ -45,6 +45,20 @@ def test_wrapping_a_model_after_its_first_call_takes_effect(model, mode):
     assert not torch.allclose(agreeing(adapted(model), mode, True), before, atol=0.01)
 
 
+def test_switching_between_adapters_captures_nothing_again(model):
+    def run(name):
+        model.set_adapter(name)
+        with gs.mode("replay") as scope:
+            return tiny.logits(model, tiny.prompts(9), "replay"), scope.report.captures
+
+    model = adapted(model)
+    model.add_adapter("other", peft.LoraConfig(r=3, target_modules=["v_proj"], init_lora_weights=False))
+    logits, captures = zip(*map(run, ["default", "other"] * 2), strict=True)
+    assert captures == (1, 1, 0, 0)
+    assert torch.equal(logits[0], logits[2]) and torch.equal(logits[1], logits[3])
+    assert not torch.equal(logits[0], logits[1])
+
+
 @torch.no_grad()
 def test_toggling_inside_one_scope(model):
     model, inputs = adapted(model), tiny.prompts(1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.models.parts import Decoder, Head, Layer, Norm, PerLayerInput
+from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
 from graphswitch.ops import collectives
@@ -74,8 +75,8 @@ def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
 class Forward:
     """Runs steps through a decoder, filling the cache. A subclass may replace its parts by compiled ones."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.spec = decoder, spec_of(decoder)
+    def __init__(self, decoder: Decoder, spec: ModelSpec | None = None) -> None:
+        self.decoder, self.spec = decoder, spec or spec_of(decoder)
         sources = [getattr(layer.attention, "source", None) for layer in decoder.layers]
         self._cache_of = [index if source is None else source for index, source in enumerate(sources)]
         self._is_windowed = [self.spec.layers[index].group == "windows" for index in self._cache_of]

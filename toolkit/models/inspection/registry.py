@@ -22,7 +22,7 @@ tie_word_embeddings"""
 
 
 class Description:
-    """Reads one architecture. It is made afresh for each call, and raises `Unsupported` for what it cannot honour.
+    """Reads one architecture. It is made afresh for each reading, and raises `Unsupported` for what it cannot honour.
 
     Attributes:
         settings: the fields of the config class that it takes into account, or that change no logits.
@@ -63,7 +63,7 @@ def description_of(model: nn.Module) -> type[Description]:
     if name not in DESCRIPTIONS:
         raise Unsupported(f"{name} is not a built-in architecture")
     found = DESCRIPTIONS[name]
-    if _is_built_in(found) and not found.keeps_no_cache and not home.startswith("transformers.models."):
+    if is_built_in(found) and not found.keeps_no_cache and not home.startswith("transformers.models."):
         raise Unsupported(f"{name} comes from {home}, not from transformers; load it without trust_remote_code")
     return found
 
@@ -85,7 +85,7 @@ def described(model: nn.Module) -> Decoder:
     description = description_of(model)
     check_untouched(model)
     check_settings(description, model.config)
-    read = refuses_unknown_attributes(_read) if _is_built_in(description) else _read  # a user's mistakes are raised
+    read = refuses_unknown_attributes(_read) if is_built_in(description) else _read  # a user's mistakes are raised
     decoder = read(description, model)
     outputs = sum(len(weight.matrix) for weight in decoder.head.linear.weights if isinstance(weight, Dense))
     if outputs not in (0, decoder.vocab) and not vars(model).get(IS_BODY_ONLY):
@@ -97,7 +97,7 @@ def _read(description: type[Description], model: nn.Module) -> Decoder:
     return description(model).decoder()
 
 
-def _is_built_in(description: type[Description]) -> bool:
+def is_built_in(description: type[Description]) -> bool:
     return description.__module__.startswith("graphswitch.")
 
 

@@ -1,12 +1,14 @@
 """Everything about a model that reading it could depend on. Comparing that is far quicker than reading it again."""
 
 import sys
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import starmap
-from operator import is_not
-from typing import Any
+from operator import call, getitem
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.nn import functional
 
 from graphswitch.eager.cpu import identities
@@ -30,58 +32,134 @@ _UNUSED = frozenset(
 )
 
 
+class _Watched(NamedTuple):
+    """The live tables that a snapshot reads."""
+
+    containers: list[Any]
+    tables: list[dict[Any, Any]]  # with `names`, where each of the model's tensors is
+    names: list[Any]
+    others: list[Tensor]  # that are used, and share no memory with those
+    alive: list[Any]  # objects are compared by address, so none may die and leave its address to another
+
+
 class Snapshot:
     """Classes, attributes, hooks, adapters and the weights' addresses, but not the weights' values.
 
-    It holds no reference to the model itself, so the model can be freed.
+    It holds neither the model, nor a module or a weight that has been taken out of it, so those can be freed.
+
+    Attributes:
+        has_only_the_model_s_tensors: each tensor that is used is a parameter or a buffer, or a view of one.
     """
 
     def __init__(self, model: nn.Module, used: Iterable[Tensor], counts_writes: bool) -> None:
-        self._modules: list[Any] = list(walk(model))[1:]
-        classes = {type(model), *map(type, self._modules)}
+        modules = list(walk(model))[1:]
+        classes = {type(model), *map(type, modules)}
         self._methods = [(kind, name) for kind in classes for name in methods_called(kind)]
-        self._containers = [*_surroundings([model, *self._modules], classes), *_within(vars(model))]
-        for module in self._modules:
-            self._containers += vars(module), *_within(vars(module))
-        # Objects are compared by address, so none may die and leave its address to another.
-        self._alive = self._contents(model)
-        tables = (own(module) for module in (model, *self._modules) for own in (own_parameters, own_buffers))
-        held = [tensor for table in tables for tensor in table.values() if tensor is not None]
-        self._tensors = list({id(tensor): tensor for tensor in (*held, *used)}.values())
-        self._scalars = [tensor for tensor in self._tensors if tensor.ndim == 0 and not tensor.is_meta]
-        self._counted = [tensor for tensor in self._tensors if counts_writes and not tensor.is_inference()]
-        self._state = self._state_of(model)
+        containers = [*_surroundings([model, *modules], classes), *_within(vars(model))]
+        for module in modules:
+            containers += vars(module), *_within(vars(module))
+        owned = (own(module) for module in (model, *modules) for own in (own_parameters, own_buffers))
+        places = {id(each): (table, name) for table in owned for name, each in table.items() if each is not None}
+        tables, names = [table for table, _ in places.values()], [name for _, name in places.values()]
+        others = {id(tensor): tensor for tensor in used if id(tensor) not in places}
+        if others:
+            memory = set(map(_memory_of, map(getitem, tables, names)))
+            others = {key: tensor for key, tensor in others.items() if _memory_of(tensor) not in memory}
+        contents = _contents(model, containers)
+        # A tensor at another's address and with its layout is as good as that one, unless its values count.
+        is_weak = {*(() if counts_writes else places), *map(id, modules)}
+        alive = [each for each in contents if id(each) not in is_weak]
+        watched = _Watched(containers, tables, names, list(others.values()), alive)
+
+        self.has_only_the_model_s_tensors = not others
+        self._ids = list(map(id, contents))
+        # The tables hold a module's weights, so when one dies, its weak reference takes their place.
+        self._holder: deque[Any] = deque([watched], maxlen=1)
+        self._modules = [weakref.ref(module, self._holder.append) for module in (model, *modules)]
+        tensors = _tensors_of(watched)
+        self._scalars = [index for index, tensor in enumerate(tensors) if tensor.ndim == 0 and not tensor.is_meta]
+        self._counted = [index for index, tensor in enumerate(tensors) if counts_writes and not tensor.is_inference()]
+        self._layout = self._layout_of(tensors)
+        self._state = self._state_of(model, watched, tensors)
 
     def matches(self, model: nn.Module) -> bool:
-        return self._state_of(model) == self._state
+        return self.tensors_if_it_matches(model) is not None
+
+    def tensors_if_it_matches(self, model: nn.Module) -> list[Tensor] | None:
+        """The model's parameters and buffers, always in the same order, and then any others that are used."""
+        if not isinstance(watched := self._holder[0], _Watched):
+            return None
+        tensors = _tensors_of(watched)
+        is_same = self._layout_of(tensors) == self._layout and self._state_of(model, watched, tensors) == self._state
+        return tensors if is_same else None
 
     def is_back(self, model: nn.Module) -> bool:
         """As `matches`, but slower, and true also after a change that has been undone, as `eval` undoes `train`."""
-        state, contents = self._state_of(model), self._contents(model)
-        if state[2:] != self._state[2:] or len(contents) != len(self._alive) or any(map(is_not, contents, self._alive)):
+        if not isinstance(watched := self._holder[0], _Watched):
+            return False
+        tensors = _tensors_of(watched)
+        if list(map(id, _contents(model, watched.containers))) != self._ids or self._layout_of(tensors) != self._layout:
+            return False
+        if (state := self._state_of(model, watched, tensors))[1:] != self._state[1:]:
             return False
         self._state = state
         return True
 
-    def _contents(self, model: nn.Module) -> list[Any]:
-        """Every object that is compared. The model's callables are left out, since a bound one would keep it alive."""
-        own = {name: x for name, x in vars(model).items() if isinstance(x, nn.Module) or not callable(x)}
-        tables = [own, *filter(None, self._containers)]
-        return [
-            *vars(model),
-            *(x for each in tables for x in ((*each, *each.values()) if isinstance(each, dict) else each)),
-        ]
+    def _layout_of(self, tensors: list[Tensor]) -> bytes:
+        return identities([], [*map(call, self._modules), *tensors], tensors)
 
-    def _state_of(self, model: nn.Module) -> tuple[object, ...]:
+    def _state_of(self, model: nn.Module, watched: _Watched, tensors: list[Tensor]) -> tuple[object, ...]:
+        """The tensors must have the layout that they had."""
         return (
-            identities(self._containers, [], []),
-            identities([vars(model)], [], []),
-            identities([], self._modules, self._tensors),
+            (identities(watched.containers, [], []), identities([vars(model)], [], [])),
             (type(model), *map(id, filter(callable, vars(model).values()))),
             [getattr(method, "stands_for", method) for method in starmap(getattr, self._methods)],
-            [tensor.item() for tensor in self._scalars],
-            list(map(write_count, self._counted)),
+            [tensors[index].item() for index in self._scalars],
+            [tensors[index].is_inference() or write_count(tensors[index]) for index in self._counted],
         )
+
+
+class Sources(NamedTuple):
+    """How to make some tensors again from a snapshot's, of which each is one, or a view of one."""
+
+    indices: list[int]
+    views: dict[int, tuple[Any, ...]]  # the arguments of `as_strided`, by a tensor's place
+
+    @classmethod
+    def among(cls, held: list[Tensor], tensors: list[Tensor]) -> "Sources | None":
+        by_id = {id(tensor): index for index, tensor in enumerate(held)}
+        views = {place: tensor for place, tensor in enumerate(tensors) if id(tensor) not in by_id}
+        by_memory = {(_memory_of(tensor), tensor.dtype): index for index, tensor in enumerate(held)} if views else {}
+        for view in views.values():
+            if (index := by_memory.get((_memory_of(view), view.dtype))) is None:
+                return None
+            by_id[id(view)] = index
+        layouts = {place: (view.shape, view.stride(), view.storage_offset()) for place, view in views.items()}
+        return cls([by_id[id(tensor)] for tensor in tensors], layouts)
+
+    def tensors(self, held: list[Tensor]) -> list[Tensor]:
+        tensors = [held[index] for index in self.indices]
+        for place, layout in self.views.items():
+            tensors[place] = tensors[place].as_strided(*layout)
+        return tensors
+
+
+def _tensors_of(watched: _Watched) -> list[Any]:
+    return [*map(dict.get, watched.tables, watched.names), *watched.others]
+
+
+def _memory_of(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == strided else None
+
+
+def _contents(model: nn.Module, containers: list[Any]) -> list[Any]:
+    """Every object that is compared. The model's callables are left out, since a bound one would keep it alive."""
+    own = {name: x for name, x in vars(model).items() if isinstance(x, nn.Module) or not callable(x)}
+    tables = [own, *filter(None, containers)]
+    return [
+        *vars(model),
+        *(x for each in tables for x in ((*each, *each.values()) if isinstance(each, dict) else each)),
+    ]
 
 
 def _surroundings(modules: list[nn.Module], classes: set[type]) -> Iterator[Any]:

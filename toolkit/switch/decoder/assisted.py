@@ -45,7 +45,7 @@ def prepare_assisted(
     if assistant_model is None:
         raise Unsupported("this kind of assisted generation is not supported")
     try:
-        drafter = load(assistant_model, current_quantisation(), watch=False, afresh=True)
+        drafter = load(assistant_model, current_quantisation(), afresh=True)
     except Unsupported as unsupported:
         raise Unsupported(f"in the assistant model, {unsupported}") from None
     proposer = DraftModel(drafter, core_of(assistant_model, drafter.spec, "draft"), call.model)

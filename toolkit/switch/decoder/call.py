@@ -99,7 +99,7 @@ def prepare(
     began, scope = time.perf_counter(), active_scope()
     callbacks = users_callbacks(logits_processor, stopping_criteria, streamer)
     runs_user_code = bool(callbacks or (scope and scope.observer))
-    loaded = load(model, current_quantisation(), watch=runs_user_code, afresh=True)
+    loaded = load(model, current_quantisation(), afresh=True)
     decoder = loaded.decoder
     check_torch_state()
     _check_skipped_methods(model)
@@ -161,7 +161,7 @@ def _check_arguments(model: nn.Module, arguments: Mapping[str, Any]) -> None:
 def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
     """The call's model as it is now, or None if the core cannot go on with it."""
     try:
-        model = load(call.module, current_quantisation(), watch=True)
+        model = load(call.module, current_quantisation())
     except Unsupported as unsupported:
         scope.count_way(None, [f"it went on with its own code, because {unsupported}"])
         return None

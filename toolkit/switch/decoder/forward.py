@@ -169,13 +169,13 @@ def _cache(model: Any, whole: Any, given: dict[str, Any]) -> Any:
 
 
 def _loaded(model: Any, afresh: bool) -> LoadedModel:
-    """A hand-written loop calls for every token, so from a model's second call it is kept until the scope closes."""
+    """A hand-written loop calls for every token, so from its second call the model is kept until the scope closes."""
     scope = active_scope()
     assert scope is not None
     kept: WeakKeyDictionary[Any, LoadedModel | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     is_again = model in kept
     try:
-        loaded = load(model, scope.quantisation, watch=is_again, afresh=afresh)
+        loaded = load(model, scope.quantisation, afresh=afresh)
     finally:
         kept[model] = None
     kept[model] = loaded if is_again else None

@@ -64,6 +64,8 @@ def read_media(
     model: Any, decoder: Decoder, ids: Array, mask: Array, coordinates: Array | None, arguments: Mapping[str, Any]
 ) -> list[Media | None]:
     """The media of each row of `mask`. `ids` and `coordinates` cover only its last columns, as the rest are cached."""
+    if coordinates is None and multimodal_description(model) is None:
+        return [None] * len(mask)
     past, whole = mask.shape[1] - ids.shape[1], _seen_whole(model, decoder, arguments, mask.shape)
     order, vectors = _image_tokens(model, decoder, ids, arguments.get(ENCODED) or {})
     order = np.pad(order, ((0, 0), (past, 0)), constant_values=-1)

@@ -21,7 +21,7 @@ from graphswitch.models.parts import CacheShape
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.unsupported import Unsupported
-from graphswitch.models.weights import WatchedWeights
+from graphswitch.models.weights import WatchedWeights, prepared_bytes
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.tolerance import is_close, model_error
 from graphswitch.ops.runtime.torch_internals import incompatibility
@@ -55,7 +55,7 @@ class OwnCodeModel(OpaqueModel):
         with outside_inference_mode():
             tensors = [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
         self._weights = WatchedWeights(tensors, is_borrowed)
-        super().__init__(spec, self._weights.nbytes)
+        super().__init__(spec, prepared_bytes(tensors))
         self.requantise()
 
     def requantise(self) -> None:
