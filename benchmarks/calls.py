@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 from command_line import run_parts
 from corners import import_llama
-from inputs import SMALL_MODEL
+from inputs import LARGER_MODEL, LARGEST_MODEL, SMALL_MODEL
 from tables import print_table, ratio
 from timing import Clock, interleave, seconds_of, time_interleaved
 from transformers.utils import cached_file
@@ -21,68 +21,58 @@ from uses import by_hand, generate
 
 import graphswitch as gs
 
-STEPS = 32
+STEPS = 16
 switched, undrafted = gs.inference(strict=True), gs.inference(strict=True, speculate=False)
 
 
-def small_model() -> Any:
-    return hf.AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.bfloat16)
+def loaded(name: str = SMALL_MODEL) -> Any:
+    return hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
 
 
 def short(rounds: int) -> None:
-    """Each call has a scope of its own, and a prompt of one token."""
+    """Each call has a scope of its own. A decode step and the loop's rival have no drafts."""
 
     def decode_step() -> float:
         clock = Clock()
-        undrafted(generate)(model, ids, 9, streamer=clock)
-        return (clock.times[-1] - clock.times[1]) / 8
+        undrafted(generate)(model, ids, 5, streamer=clock)
+        return (clock.times[-1] - clock.times[1]) / 4
 
-    model, ids = small_model(), torch.tensor([[504]])
-    runs: dict[str, Callable[[], float]] = {
-        "a decode step": decode_step,
-        "`generate` for one token": partial(seconds_of, partial(switched(generate), model, ids, 1)),
-        "a direct call": partial(seconds_of, partial(switched(by_hand), model, ids, 1)),
-    }
-    times = interleave(runs, 20 * rounds, warm_up=20)
     rows = [
-        [name, f"{1000 * median(own):.1f}", f"{median(own) / median(times['a decode step']):.2f}"]
-        for name, own in times.items()
+        ["model", "a decode step, ms", "`generate` for one token, in steps", "a direct call", "a loop over `generate`"]
     ]
-    print_table([["work", "ms", "in decode steps"], *rows])
+    for name, repeats in ((SMALL_MODEL, 3), (LARGER_MODEL, 2), (LARGEST_MODEL, 1)):
+        model, ids = loaded(name), torch.tensor([[504]])
+        calls = (partial(seconds_of, partial(switched(call), model, ids, 1)) for call in (generate, by_hand))
+        times = interleave(dict(enumerate((decode_step, *calls))), 4 * repeats * rounds, warm_up=6)
+        step, *others = map(median, times.values())
+        runs: dict[str, Callable[[], object]] = {
+            "generate": partial(undrafted(generate), model, ids, repeats * STEPS),
+            "loop": partial(switched(by_hand), model, ids, repeats * STEPS),
+        }
+        loop = ratio(*time_interleaved(runs, repeats * rounds, warm_up=1).values())
+        rows.append([name.split("/")[-1], f"{1000 * step:.1f}", *(f"{each / step:.2f}" for each in others), loop])
+    print_table(rows)
 
 
-def loops(rounds: int) -> None:
+def adapters(rounds: int) -> None:
     import peft
 
     def with_adapters(*names: str) -> None:
         for name in names:
-            adapted.set_adapter(name)
+            model.set_adapter(name)
             with gs.mode(strict=True, speculate=False) as scope:
-                generate(adapted, ids, STEPS)
+                generate(model, torch.arange(504, 520)[None], 2 * STEPS)
             captures.append(scope.report.captures)
 
-    model, ids = small_model(), torch.arange(504, 520)[None]
     lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
-    adapted: Any = peft.get_peft_model(small_model(), lora, "x").eval()
-    adapted.add_adapter("y", lora)
+    model: Any = peft.get_peft_model(loaded(), lora, "x").eval()
+    model.add_adapter("y", lora)
     captures: list[int] = []
     with_adapters(*"xyxy")
     captures.clear()
-    runs: dict[str, Callable[[], object]] = {
-        "generate": partial(undrafted(generate), model, ids, 2 * STEPS),
-        "loop": partial(switched(by_hand), model, ids, 2 * STEPS),
-        "one adapter": partial(with_adapters, "x", "x"),
-        "two adapters": partial(with_adapters, "y", "x"),
-    }
-    times = time_interleaved(runs, 3 * rounds, warm_up=1)
-    rows = [
-        ["a hand-written loop, over `generate`", ratio(times["generate"], times["loop"])],
-        [
-            f"two adapters in turn, over one; {sum(captures)} captures",
-            ratio(times["one adapter"], times["two adapters"]),
-        ],
-    ]
-    print_table([["with no drafts", "speed"], *rows])
+    runs: dict[str, Callable[[], object]] = {names: partial(with_adapters, *names) for names in ("xx", "yx")}
+    speed = ratio(*time_interleaved(runs, 2 * rounds).values())
+    print_table([["adapters", "speed over one", "new captures"], ["two in turn", speed, str(sum(captures))]])
 
 
 def start(rounds: int) -> None:
@@ -128,4 +118,4 @@ def scaling(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, short, loops, start, scaling)
+    run_parts(__doc__, short, adapters, start, scaling)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TEXT = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
 
 QUESTIONS = {

@@ -34,11 +34,17 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.prefixes = PrefixCache(cache)
         self.counts = Counter(steps=0, preemptions=0, reused_tokens=0)
+        self._is_unlimited = config == SchedulerConfig()
         if not config.max_prefill_tokens:
             config = config._replace(max_prefill_tokens=step_sizes(cache.device).prefill_tokens)
         self.config, self._cache, self._pool, self._block_size = config, cache, cache.pool, cache.block_size
         if cache.windows is not None:
             cache.windows.chunk = config.max_prefill_tokens
+
+    @property
+    def _budget(self) -> int:
+        """Of a step's prompt tokens. Unless limits were set, it grows with the requests, which each step looks at."""
+        return max(self.config.max_prefill_tokens, len(self.running) if self._is_unlimited else 0)
 
     def add(self, request: Request) -> None:
         """A request that comes with blocks is running at once, and goes on from those."""
@@ -91,8 +97,8 @@ class Scheduler:
 
     def _plan(self, runnable: list[Request]) -> dict[Request, int]:
         """A token for each decoding request, and the budget of prompt tokens for the others, oldest first."""
-        shares = fairness.prefill_shares(runnable, self.config.max_prefill_tokens)
-        budget, plan = self.config.max_prefill_tokens - sum(shares.values()), {}
+        shares = fairness.prefill_shares(runnable, self._budget)
+        budget, plan = self._budget - sum(shares.values()), {}
         for request in runnable:
             request.scheduling.last_step = self.counts["steps"]
             budget += shares.get(request, 0)
@@ -130,7 +136,10 @@ class Scheduler:
 
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
-        start, end = request.kv.computed, request.kv.computed + min(request.pending, budget)
+        start, end = (
+            request.kv.computed,
+            request.kv.computed + min(request.pending, budget, self.config.max_prefill_tokens),
+        )
         if self._cache.states is not None and request.scheduling.chunk_ends:
             rounded = end - end % self._block_size if end < len(request.tokens) else end
             end = min(each for each in (end, rounded, *request.scheduling.chunk_ends) if each > start)
@@ -165,7 +174,7 @@ class Scheduler:
         prefilling = fairness.prefilling(self.running)
         backlog, coming = sum(request.pending for request in prefilling), self.prefixes.coming(prefilling)
         passed = 0
-        while passed < len(self.waiting) and backlog < self.config.max_prefill_tokens:
+        while passed < len(self.waiting) and backlog < self._budget:
             request = self.waiting[passed]
             if len(self.running) < self.config.max_batch_size and self.prefixes.would_take(request, coming):
                 passed += 1
@@ -193,7 +202,7 @@ class Scheduler:
     def _is_behind(self) -> bool:
         """Whether the running requests have a whole step of prompt tokens to read."""
         backlog = sum(request.pending for request in fairness.prefilling(self.running))
-        return backlog >= self.config.max_prefill_tokens
+        return backlog >= self._budget
 
     def _start(self, request: Request) -> bool:
         """Make a waiting request run, if there is a place for it and there are blocks."""

@@ -1,7 +1,7 @@
 """A user's model on the built-in decoder, and whether it is still the one that was read."""
 
 import gc
-from functools import cached_property
+from functools import cached_property, partial
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from graphswitch.ops.runtime.trees import tensors_in
 from .forward.compiled import CompiledForward
 from .forward.decoder import Forward
 from .inspection.registry import description_of, is_built_in, read_model
-from .inspection.snapshot import Snapshot, Sources
+from .inspection.snapshot import Held, Snapshot, Sources
 from .parts import Decoder
 from .quantised.compressed_tensors import holds_codes
 from .quantised.quantising import quantised, refuse_in_verify, with_cache
@@ -62,9 +62,9 @@ class LoadedModel:
 
 
 class _WatchedModel(LoadedModel):
-    def __init__(self, decoder: Disassembled, snapshot: Snapshot) -> None:
+    def __init__(self, decoder: Disassembled, snapshot: Snapshot, held: Held | None) -> None:
         super().__init__(decoder, is_borrowed=True)
-        self.snapshot = snapshot
+        self.is_still = partial(snapshot.matches, held=held)
 
 
 class _Reading:
@@ -93,7 +93,7 @@ def load(model: nn.Module, quantisation: Quantisation = UNQUANTISED, *, afresh: 
         refuse_in_verify(active_scope())
     has_copies = bool(quantisation.weights) or is_compressed
     known = None if afresh and has_copies else in_use.get(quantisation)
-    if known is None or not known.snapshot.matches(model):
+    if known is None or not known.is_still(model):
         known = in_use[quantisation] = _from_reading(model, quantisation) or _read(model, quantisation, has_copies)
     return known
 
@@ -105,10 +105,10 @@ def _readings(model: nn.Module) -> WeakValueDictionary[Quantisation, _Reading]:
 def _from_reading(model: nn.Module, quantisation: Quantisation) -> _WatchedModel | None:
     if (reading := _readings(model).get(quantisation)) is None:
         return None
-    if (held := reading.snapshot.tensors_if_it_matches(model)) is None:
+    if (held := reading.snapshot.held()) is None or not reading.snapshot.matches(model, held):
         reading.itself = None
         return None
-    return _WatchedModel(Disassembled(reading.skeleton, reading.sources.tensors(held)), reading.snapshot)
+    return _WatchedModel(Disassembled(reading.skeleton, reading.sources.tensors(held.tensors)), reading.snapshot, held)
 
 
 def _read(model: nn.Module, quantisation: Quantisation, has_copies: bool) -> _WatchedModel:
@@ -116,8 +116,8 @@ def _read(model: nn.Module, quantisation: Quantisation, has_copies: bool) -> _Wa
     unquantised = read_model(model)
     decoder = Disassembled.of(quantised(with_cache(unquantised, quantisation.cache), quantisation.weights))
     snapshot = Snapshot(model, tensors_in(unquantised) if has_copies else decoder.tensors, counts_writes=has_copies)
-    if not has_copies and snapshot.has_only_the_model_s_tensors and is_built_in(description_of(model)):
-        held = snapshot.tensors_if_it_matches(model)
-        if held is not None and (sources := Sources.among(held, decoder.tensors)) is not None:
-            _readings(model)[quantisation] = _Reading(snapshot, decoder.skeleton, sources)
-    return _WatchedModel(decoder, snapshot)
+    held = snapshot.held()
+    may_keep = not has_copies and snapshot.has_only_the_model_s_tensors and is_built_in(description_of(model))
+    if may_keep and held is not None and (sources := Sources.among(held.tensors, decoder.tensors)) is not None:
+        _readings(model)[quantisation] = _Reading(snapshot, decoder.skeleton, sources)
+    return _WatchedModel(decoder, snapshot, held)

@@ -48,6 +48,8 @@ class PrefixCache:
     def enrol(self, requests: Sequence[Request], values: bytes | None) -> None:
         """Let requests for one model take and leave prefixes, if that may be worth a checksum of the weights."""
         model = requests[0].model
+        if all(request.prompt_len + request.settings.max_new_tokens <= self._block_size for request in requests):
+            return
         may_recur = [self._may_recur(request) for request in requests]  # a list, since each call notes its request
         is_cheap = values is not None or model.weight_bytes < _TINY_MODEL
         if not (any(may_recur) or is_cheap) or not has_only_our_kernels():

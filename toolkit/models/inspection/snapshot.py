@@ -42,6 +42,14 @@ class _Watched(NamedTuple):
     alive: list[Any]  # objects are compared by address, so none may die and leave its address to another
 
 
+class Held(NamedTuple):
+    """A snapshot's modules and tensors. Whoever keeps these alive anyway need not have them looked up again."""
+
+    watched: _Watched
+    modules: list[Any]
+    tensors: list[Tensor]  # the parameters and buffers, always in the same order, and then the others
+
+
 class Snapshot:
     """Classes, attributes, hooks, adapters and the weights' addresses, but not the weights' values.
 
@@ -76,46 +84,50 @@ class Snapshot:
         # The tables hold a module's weights, so when one dies, its weak reference takes their place.
         self._holder: deque[Any] = deque([watched], maxlen=1)
         self._modules = [weakref.ref(module, self._holder.append) for module in (model, *modules)]
-        tensors = _tensors_of(watched)
-        self._scalars = [index for index, tensor in enumerate(tensors) if tensor.ndim == 0 and not tensor.is_meta]
-        self._counted = [index for index, tensor in enumerate(tensors) if counts_writes and not tensor.is_inference()]
-        self._layout = self._layout_of(tensors)
-        self._state = self._state_of(model, watched, tensors)
+        held = self._held(watched)
+        tensors = list(enumerate(held.tensors))
+        self._scalars = [index for index, tensor in tensors if tensor.ndim == 0 and not tensor.is_meta]
+        self._counted = [index for index, tensor in tensors if counts_writes and not tensor.is_inference()]
+        self._kinds = list(map(type, held.tensors))
+        self._layout = identities([], held.modules, held.tensors)
+        self._state = self._state_of(model, held)
 
-    def matches(self, model: nn.Module) -> bool:
-        return self.tensors_if_it_matches(model) is not None
-
-    def tensors_if_it_matches(self, model: nn.Module) -> list[Tensor] | None:
-        """The model's parameters and buffers, always in the same order, and then any others that are used."""
+    def held(self) -> Held | None:
+        """None if the model has lost a module, or a tensor has become another kind of object."""
         if not isinstance(watched := self._holder[0], _Watched):
             return None
-        tensors = _tensors_of(watched)
-        is_same = self._layout_of(tensors) == self._layout and self._state_of(model, watched, tensors) == self._state
-        return tensors if is_same else None
+        held = self._held(watched)
+        return held if list(map(type, held.tensors)) == self._kinds else None
+
+    def matches(self, model: nn.Module, held: Held | None = None) -> bool:
+        held = held or self.held()
+        return held is not None and self._has_its_layout(held) and self._state_of(model, held) == self._state
 
     def is_back(self, model: nn.Module) -> bool:
         """As `matches`, but slower, and true also after a change that has been undone, as `eval` undoes `train`."""
-        if not isinstance(watched := self._holder[0], _Watched):
+        if (held := self.held()) is None or not self._has_its_layout(held):
             return False
-        tensors = _tensors_of(watched)
-        if list(map(id, _contents(model, watched.containers))) != self._ids or self._layout_of(tensors) != self._layout:
-            return False
-        if (state := self._state_of(model, watched, tensors))[1:] != self._state[1:]:
+        state = self._state_of(model, held)
+        if state[1:] != self._state[1:] or list(map(id, _contents(model, held.watched.containers))) != self._ids:
             return False
         self._state = state
         return True
 
-    def _layout_of(self, tensors: list[Tensor]) -> bytes:
-        return identities([], [*map(call, self._modules), *tensors], tensors)
+    def _held(self, watched: _Watched) -> Held:
+        tensors: list[Any] = [*map(dict.get, watched.tables, watched.names), *watched.others]
+        return Held(watched, list(map(call, self._modules))[1:], tensors)
 
-    def _state_of(self, model: nn.Module, watched: _Watched, tensors: list[Tensor]) -> tuple[object, ...]:
+    def _has_its_layout(self, held: Held) -> bool:
+        return identities([], held.modules, held.tensors) == self._layout
+
+    def _state_of(self, model: nn.Module, held: Held) -> tuple[object, ...]:
         """The tensors must have the layout that they had."""
         return (
-            (identities(watched.containers, [], []), identities([vars(model)], [], [])),
+            (identities(held.watched.containers, [], []), identities([vars(model)], [], [])),
             (type(model), *map(id, filter(callable, vars(model).values()))),
             [getattr(method, "stands_for", method) for method in starmap(getattr, self._methods)],
-            [tensors[index].item() for index in self._scalars],
-            [tensors[index].is_inference() or write_count(tensors[index]) for index in self._counted],
+            [held.tensors[index].item() for index in self._scalars],
+            [held.tensors[index].is_inference() or write_count(held.tensors[index]) for index in self._counted],
         )
 
 
@@ -142,10 +154,6 @@ class Sources(NamedTuple):
         for place, layout in self.views.items():
             tensors[place] = tensors[place].as_strided(*layout)
         return tensors
-
-
-def _tensors_of(watched: _Watched) -> list[Any]:
-    return [*map(dict.get, watched.tables, watched.names), *watched.others]
 
 
 def _memory_of(tensor: Tensor) -> object:

@@ -15,7 +15,7 @@ from torch import Tensor
 from graphswitch.core.direct.scoring import score_rows
 from graphswitch.core.direct.steps import DirectInputs
 from graphswitch.core.media import Array, Media
-from graphswitch.core.sharing import core_of
+from graphswitch.core.sharing import SharedCore, core_of
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.inspection.registry import description_of
@@ -52,13 +52,16 @@ class _DirectCall:
     given: dict[str, Any]
 
     def run(self) -> Any:
+        core = core_of(self.whole, self.loaded.spec)
+        version, is_decode = core.cache.version, self.past_mask.size and self.inputs.mask.shape[1] == 1
         try:
-            return self._output(*self._score())
+            return self._output(*self._score(core))
         finally:
-            idle.trim()
+            if not (is_decode and core.runner.has_replayed and core.cache.version is version):  # or nothing has grown
+                idle.trim()
 
-    def _score(self) -> tuple[Tensor, list[Tensor]]:
-        core, kept = core_of(self.whole, self.loaded.spec), self.given.get("logits_to_keep", 0)
+    def _score(self, core: SharedCore) -> tuple[Tensor, list[Tensor]]:
+        kept = self.given.get("logits_to_keep", 0)
         core.weight_bytes = self.loaded.weight_bytes
         if self.model is not self.whole:
             kept = None
@@ -147,7 +150,9 @@ def _checked_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if (named := named_arguments(model, args, kwargs)) is None:
         raise Unsupported("the call's arguments do not fit the model's forward")
     config, text_config = model.config, model.config.get_text_config()
-    given = {name: getattr(config, name, None) or getattr(text_config, name, None) for name in _FROM_THE_CONFIG}
+    given = {name: getattr(config, name, None) for name in _FROM_THE_CONFIG}
+    if text_config is not config:
+        given = {name: value or getattr(text_config, name, None) for name, value in given.items()}
     given["return_dict"] = config.return_dict
     given |= {name: value for name, value in named.items() if value is not None}
     for name, value in given.items():

@@ -167,7 +167,7 @@ def attach(cache: Any, pages: Pages) -> None:
     for index, (layer, shape) in enumerate(zip(cache.layers, shapes, strict=False)):
         if shape.group is None:
             continue
-        if not isinstance(layer, _Lazy):
+        if type(layer) not in _PLAIN:
             if shape.heads is not None:
                 nothing = torch.empty(0, dtype=pages.cache.dtype, device=pages.cache.device)
                 layer.lazy_initialization(nothing, nothing)
