@@ -21,7 +21,7 @@ import graphswitch as gs
 DECORATOR, DIRECT, ENGINE, SERVER, COMMAND = INTERFACES = "decorator", "direct calls", "engine", "server", "command"
 STOCK = "stock"
 _IMAGE_TOKENS, _IMAGE_SIDE = 64, 512
-_calls = count(2000)
+_first_ids = count(2000)
 
 
 def loaded(feature: Feature) -> Any:
@@ -59,9 +59,8 @@ def ways_to_run(feature: Feature, model: Any, wanted: Collection[str]) -> Iterat
 
 
 def _new_prompts(work: Work) -> list[list[int]]:
-    """No two calls share a prefix."""
-    first = next(_calls)
-    return [[first, *prompt[1:]] for prompt in work.prompts]
+    """No two rows or calls share a prefix."""
+    return [[next(_first_ids), *prompt[1:]] for prompt in work.prompts]
 
 
 def _inputs(feature: Feature, model: Any, work: Work) -> dict[str, Any]:

@@ -9,23 +9,16 @@ from torch.nn import functional
 
 from .matmul import Dense
 from .quantised import GROUP, TILE, Quantised
-from .runtime.block import Block
 from .runtime.draw import Draw
 from .runtime.integers import ceil_div
 from .runtime.registry import op
-from .runtime.scope import Scope
+from .runtime.scope import on_kernels
 
 # The codes that a group's largest weight is tried at, below the middle one. The lowest code is one further out than
 # the highest, so the largest weight goes on that side, whatever its sign.
 _PEAK_CODES = {8: (128, 127.25, 126.5, 125.75, 125, 124.25), 4: (8, 8.4, 8.8, 7.6, 7.2, 6.9)}
 _CPU_CHUNK, _GPU_CHUNK = 2**22, 2**26  # weights at a time
 _TINY = 1e-30
-
-
-def on_kernels(has_kernels: bool = True) -> Block[Scope]:
-    """A scope for preparing weights, whose ops count in no report."""
-    mode = "eager" if has_kernels else "reference"
-    return Scope(mode, strict=False, parent=None).inner(mode)
 
 
 @torch.no_grad()

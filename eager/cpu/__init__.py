@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.ops import lossless, pointwise, quantiser, rescoring, rotation, rows, sampling, tiling
+from graphswitch.ops import logprobs, lossless, pointwise, quantiser, rescoring, rotation, rows, sampling, tiling
 from graphswitch.ops.runtime.block import Block
 from graphswitch.ops.runtime.registry import Kernel
 from graphswitch.ops.runtime.torch_internals import EXTENSION_FILE
@@ -33,7 +33,7 @@ _NATIVE = _MODULES["portable"]
 (OPENMP_RUNTIME,) = {module.share_openmp(EXTENSION_FILE) for module in _MODULES.values()}
 """The file of torch's OpenMP, whose threads the kernels use. A torch without one leaves them a single thread."""
 
-_HOMES = ops, lossless, pointwise, quantiser, rescoring, rotation, rows, sampling, tiling
+_HOMES = ops, logprobs, lossless, pointwise, quantiser, rescoring, rotation, rows, sampling, tiling
 _BY_NAME = {name: value for home in _HOMES for name, value in vars(home).items()}
 _OPS = [_BY_NAME[name] for name in _NATIVE.ops]
 _selected = INSTRUCTION_SETS[0]

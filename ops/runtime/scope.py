@@ -214,6 +214,12 @@ def active_scope() -> Scope | None:
     return own_scope() or default.scope
 
 
+def on_kernels(has_kernels: bool = True) -> Block[Scope]:
+    """A scope for work beside the model's, such as preparing weights, whose ops count in no report."""
+    mode = "eager" if has_kernels else "reference"
+    return Scope(mode, strict=False, parent=None).inner(mode)
+
+
 def current_mode() -> str | None:
     """The name of the mode in force here, or None outside any scope."""
     scope = active_scope()

@@ -13,6 +13,7 @@ from graphswitch.core.request import Request, Settings
 from graphswitch.core.scheduler import SchedulerConfig
 from graphswitch.eager.cpu import INSTRUCTION_SETS, forced_threads
 from graphswitch.models import read_model
+from graphswitch.models.forward import decoder
 
 SAMPLED = Settings(max_new_tokens=4, temperature=0.8, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.1)
 
@@ -64,3 +65,20 @@ def test_decoding_and_recomputing_give_the_same_bits(make):
     model = make(torch.bfloat16)
     tokens, logits = run(model, tiny.rows_of(tiny.prompts(127)))
     assert torch.equal(run(model, [tokens[:-1]])[1][0], logits[-1])
+
+
+@pytest.mark.parametrize("name", ["Llama", "Mistral", "Gemma4", "Qwen3_5"])
+def test_the_last_layer_runs_on_a_prompt_s_last_token_alone(name, monkeypatch):
+    def run():
+        rows.clear()
+        return tiny.logits(model, tiny.prompts(50, 3), max_new_tokens=2), min(rows[: len(rows) // 2])
+
+    changes = {"layer_types": ["linear_attention"] * 2 + ["full_attention"]} if name == "Qwen3_5" else {}
+    model, rows, feed_forward = tiny.model(name, torch.bfloat16, **changes), [], decoder.feed_forward
+    monkeypatch.setattr(decoder, "feed_forward", lambda x, *rest: rows.append(len(x)) or feed_forward(x, *rest))
+    with gs.mode(prefix_cache=False):
+        narrowed, fewest = run()
+        monkeypatch.setattr(decoder.Forward, "_first_narrow_layer", lambda *_: None)
+        whole, most = run()
+    assert (fewest, most) == (2, 53)
+    assert torch.equal(narrowed, whole)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from graphswitch.ops.logprobs import token_logprobs
 from graphswitch.ops.runtime.integers import round_up
+from graphswitch.ops.runtime.scope import on_kernels
 
 from .kv.prefix_cache import PrefixCache
 from .request import Request
@@ -32,7 +34,8 @@ def collect_prompt_logprobs(request: Request, prefixes: PrefixCache, logits_of: 
     while (first := len(collected)) < end:
         if (scores := known.get(keys.get(first))) is None:
             stop = min(first + round_up(_ROWS, size), end)
-            scores = _scores(logits_of(hidden.states[first:stop]), request.tokens[first + 1 : stop + 1], alternatives)
+            logits = logits_of(hidden.states[first:stop])
+            scores = logprobs_of(logits, request.tokens[first + 1 : stop + 1], alternatives)
             for start in range(first, stop, size):
                 if start in keys:
                     known.put(keys[start], *(each[start - first :][:size] for each in scores))
@@ -40,8 +43,8 @@ def collect_prompt_logprobs(request: Request, prefixes: PrefixCache, logits_of: 
         collected += [(own, dict(zip(ids, values, strict=True))) for own, values, ids in rows]
 
 
-def _scores(logits: Tensor, next_ids: list[int], alternatives: int) -> tuple[Tensor, ...]:
-    """Each row's own log-probability, and then the likeliest tokens' and their ids."""
-    logprobs = logits.log_softmax(1)
-    own = logprobs.gather(1, torch.tensor(next_ids, device=logits.device)[:, None])[:, 0]
-    return own, *logprobs.topk(min(alternatives, logprobs.shape[1]))
+def logprobs_of(logits: Tensor, token_ids: list[int], alternatives: int) -> tuple[Tensor, ...]:
+    """As `token_logprobs`, with the same bits in every mode."""
+    with on_kernels():
+        tokens = torch.tensor(token_ids, device=logits.device)
+        return token_logprobs(logits, tokens, min(alternatives, logits.shape[1]))

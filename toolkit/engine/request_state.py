@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphswitch.core.prompt_logprobs import logprobs_of
 from graphswitch.core.request import NoValidToken, Request
 from graphswitch.core.sampler import Sampler
 from graphswitch.core.speculation import AcceptanceRule
@@ -149,8 +150,7 @@ class RequestState:
             self.on_logits(logits)
         if (likeliest := self.params.logprobs) is None:
             return
-        logprobs = logits.log_softmax(0)
-        self._logprobs.append(float(logprobs[token]))
+        [own], [values], [ids] = (each.tolist() for each in logprobs_of(logits[None].float(), [token], likeliest))
+        self._logprobs.append(own)
         if likeliest:
-            values, ids = logprobs.topk(min(likeliest, len(logprobs)))
-            self._top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))
+            self._top_logprobs.append(dict(zip(ids, values, strict=True)))

@@ -322,7 +322,7 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& n
 // One step of the online softmax: adds a span's partial to a query's total.
 void merge(const Plan& p, float* total, float* partial) {
   bool has_new_max = p.maximum(partial) > p.maximum(total);
-  float rescale = std::exp2(-std::abs(p.maximum(partial) - p.maximum(total)));
+  float rescale = exp2(splat(-std::abs(p.maximum(partial) - p.maximum(total))))[0];
   float old_weight = has_new_max ? rescale : 1, new_weight = has_new_max ? 1 : rescale;
   for (int64_t i = 0; i < p.value_dim; i += kLanes)
     store(total + i, fma(load(partial + i), splat(new_weight), load(total + i) * old_weight));

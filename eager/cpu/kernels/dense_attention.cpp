@@ -104,19 +104,7 @@ template <class T>
 void score_by_panel(const Plan& p, const Worker& worker, const Tile& tile, Rows keys, int64_t count) {
   float* transposed = worker[p.transposed];
   int64_t width = round_up(count, kLanes);
-  for (int64_t key = 0; key < width; key += 4)
-    for (int64_t dim = 0; dim < p.q.shape[3]; dim += kLanes) {
-      auto of = [&](int r) {
-        return load<T>(keys.data + std::min(key + r, count - 1) * keys.stride + dim * sizeof(T));
-      };
-      Vec a = of(0), b = of(1), c = of(2), d = of(3);
-      Vec low[] = {pick<0, 4, 1, 5>(a, b), pick<0, 4, 1, 5>(c, d)};
-      Vec high[] = {pick<2, 6, 3, 7>(a, b), pick<2, 6, 3, 7>(c, d)};
-      Vec columns[] = {pick<0, 1, 4, 5>(low[0], low[1]), pick<2, 3, 6, 7>(low[0], low[1]),
-                       pick<0, 1, 4, 5>(high[0], high[1]), pick<2, 3, 6, 7>(high[0], high[1])};
-      UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) UNROLL for (int i = 0; i < 4; ++i)
-          write(transposed + (dim + 4 * quarter + i) * kScoreStride + key, quarter_of(columns[i], quarter));
-    }
+  transpose_rows<T>(transposed, kScoreStride, keys.data, keys.stride, count, round_up(p.q.shape[3], kLanes));
   multiply_panel<float>({.c = worker[p.scores],
                          .c_stride = kScoreStride,
                          .a = worker[p.queries],

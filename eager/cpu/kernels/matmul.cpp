@@ -16,7 +16,7 @@ constexpr int64_t kGroupBytes = 128 * 1024;  // of rows, which stay in L2 beside
 constexpr int64_t kPanelColumns = kRegisters == 32 ? 64 : 48, kPanelDepth = 128;  // when widened, it stays in L1
 constexpr int64_t kSumsStride = kPanelColumns + kLanes;
 constexpr int64_t kTileTokens = kRegisters == 32 ? 6 : 4;  // a quantised or [in, out] block is a multiple of this
-constexpr int64_t kStreamDepth = 8;
+constexpr int64_t kStreamDepth = 8, kMaxShallowDepth = 32;
 constexpr int64_t kPrefetchBytes = 2048;       // bytes that prefetching runs ahead of the next tile
 constexpr int64_t kPagePrefetchBytes = 16384;  // one prefetch this much further on gets the page walk done early
 constexpr int64_t kStreamedBytes = 16 * 1024;  // a streamed line lives only in L1, so it must be read soon
@@ -108,8 +108,14 @@ void along_streams(const Piece& piece) {
   }
 }
 
-// For weights stored [in, out]. A few tokens read wide runs of them in place. More tokens share a float32 copy of one
-// small panel at a time.
+// Whether vectors lie along the sum. In an adapter's second matmul, summing across their lanes would be most of the
+// work.
+bool takes_dots(const Matmul& matmul, const Weight& weight) {
+  return weight.matrix.is_dense(1) && !(matmul.accumulate_scale && matmul.depth() <= kMaxShallowDepth);
+}
+
+// For weights stored [in, out], and for shallow ones. A few tokens read wide runs of the first kind in place. Otherwise
+// the tokens share a float32 copy of one small panel at a time.
 template <class T>
 void along_outputs(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
@@ -137,7 +143,8 @@ void along_outputs(const Piece& piece) {
         multiply_panel<T, PanelPrefetch::next_rows>(p);
         continue;
       }
-      for (int64_t i = 0; i < p.depth; ++i) {
+      if (matrix.is_dense(1)) transpose_rows<T>(panel, kPanelColumns, p.b, matrix.stride[0], width, rows);
+      for (int64_t i = 0; !matrix.is_dense(1) && i < p.depth; ++i) {
         for (size_t line = 0; line <= kPanelColumns * sizeof(T); line += 64)
           __builtin_prefetch(matrix.at(strip, k + i + 16) + line);
         load_row(panel + i * kPanelColumns, {matrix.at(strip, k + i), matrix.dtype, matrix.stride[0]}, width);
@@ -170,7 +177,7 @@ Path path_of(const Piece& piece) {
   if (piece.weight.is_mxfp4()) return Path::mxfp4;
   if (piece.weight.span) return Path::affine;
   if (piece.weight.scales) return Path::symmetric;
-  if (!piece.weight.matrix.is_dense(1)) return Path::along_outputs;
+  if (!takes_dots(piece.plan, piece.weight)) return Path::along_outputs;
   if (piece.plan.broadcasts && piece.count > piece.plan.memory_bound_tokens) return Path::broadcast;
   return Path::dots;
 }
@@ -312,7 +319,7 @@ void launch_matmul(Call& call, Matmul matmul) {
   accept(depth > 0);
   if (places * plan.out.shape[2] == 0) return;
   bool is_quantised = std::ranges::any_of(plan.weights, [](const Weight& each) { return bool(each.scales); });
-  bool uses_dots = is_quantised || plan.weights[0].matrix.is_dense(1);
+  bool uses_dots = is_quantised || takes_dots(plan, plan.weights[0]);
   choose_sizes(plan, is_quantised, uses_dots);
 
   int64_t padded = round_up(plan.block, kQuarters);

@@ -41,6 +41,26 @@ INLINE Vec load_step(const char* b, int64_t stride, int64_t count) {
   else return zip(read<Halves>(b), read<Halves>(b + stride / 2));
 }
 
+// Makes a float32 B of `count` dense rows of `depth` elements, which become its columns. Both of its sizes are rounded
+// up to whole vectors.
+template <class T>
+void transpose_rows(float* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t count, int64_t depth) {
+  for (int64_t row = 0; row < round_up(count, kLanes); row += 4)
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      auto of = [&](int r) {
+        const char* at = from + std::min(row + r, count - 1) * from_stride + k * sizeof(T);
+        return k + kLanes <= depth ? load<T>(at) : load<T>(at, depth - k);
+      };
+      Vec a = of(0), b = of(1), c = of(2), d = of(3);
+      Vec low[] = {pick<0, 4, 1, 5>(a, b), pick<0, 4, 1, 5>(c, d)};
+      Vec high[] = {pick<2, 6, 3, 7>(a, b), pick<2, 6, 3, 7>(c, d)};
+      Vec columns[] = {pick<0, 1, 4, 5>(low[0], low[1]), pick<2, 3, 6, 7>(low[0], low[1]),
+                       pick<0, 1, 4, 5>(high[0], high[1]), pick<2, 3, 6, 7>(high[0], high[1])};
+      UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) UNROLL for (int i = 0; i < 4; ++i)
+          write(to + (k + 4 * quarter + i) * to_stride + row, quarter_of(columns[i], quarter));
+    }
+}
+
 // What the first tile of rows prefetches meanwhile: nothing, `upcoming`, or the rows of B that follow these.
 enum class PanelPrefetch { none, upcoming, next_rows };
 

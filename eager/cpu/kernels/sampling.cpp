@@ -18,20 +18,13 @@ struct Candidates {
   void collect(const float* x, int64_t vocab, float floor) {
     floor = std::max(floor, std::numeric_limits<float>::lowest());
     count = 0;
-    each_passing(vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
+    each_passing(
+        vocab, [&](int64_t i) { return load(x + i) >= floor; }, [&](int64_t i) { scores[count++] = x[i]; });
     store(scores + count, splat(-kInf));
   }
 
-  // Sums in double across short runs: a float32 total would lose the small masses of a large vocabulary.
   double mass_from(float threshold) const {
-    double total = 0;
-    for (int64_t run = 0; run < count; run += 16 * kLanes) {
-      Vec sum{};
-      for (int64_t i = run; i < std::min(count, run + 16 * kLanes); i += kLanes)
-        sum += load(scores + i) >= threshold ? load(masses + i) : Vec{};
-      total += reduce(sum, add);
-    }
-    return total;
+    return sum_of(count, [&](int64_t i) { return load(scores + i) >= threshold ? load(masses + i) : Vec{}; });
   }
 
   // The highest threshold in [floor, best] that keeps at least `mass`, or floor if none does.

@@ -30,6 +30,19 @@ INLINE void each_passing(int64_t count, Test test, Visit visit) {
     for (uint32_t lanes = lanes_set(test(i)); lanes; lanes &= lanes - 1) visit(i + std::countr_zero(lanes));
 }
 
+// Adds `term(first index of the vector)`, in double across short runs: a float32 total would lose the small terms of a
+// large vocabulary.
+template <class Term>
+INLINE double sum_of(int64_t count, Term term) {
+  double total = 0;
+  for (int64_t run = 0; run < count; run += 16 * kLanes) {
+    Vec sum{};
+    for (int64_t i = run; i < std::min(count, run + 16 * kLanes); i += kLanes) sum += term(i);
+    total += reduce(sum, add);
+  }
+  return total;
+}
+
 // The largest of `count` floats, or NaN if any is NaN.
 inline float maximum(const float* x, int64_t count) {
   Vec top = splat(-kInf);

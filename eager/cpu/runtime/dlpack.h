@@ -86,6 +86,7 @@ struct Output : OwnedTensor {
     if (!memory) throw std::bad_alloc();
     if (!pool) {
       data = memory + sizeof(Output) + -uintptr_t(memory + sizeof(Output)) % kCacheLine;
+      ask_for_huge_pages(data, bytes);
       fence(data + bytes, memory + room - (data + bytes));
     }
     auto* made = new (memory) Output{{{1, 0}, nullptr, destroy, 0, {}}, pool, bytes, {}, {}};

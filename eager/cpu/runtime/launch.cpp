@@ -1,11 +1,21 @@
 #include "launch.h"
 
+#include <sys/mman.h>
+
 namespace gs {
 
 Memory allocate(int64_t bytes) {
   Memory memory(static_cast<char*>(std::aligned_alloc(kCacheLine, round_up(bytes + 1, kCacheLine))));
   if (!memory) throw std::bad_alloc();
   return memory;
+}
+
+void ask_for_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20, kMinMapped = 32 << 20;
+  const int64_t skipped = -uintptr_t(data) % kHugePage;
+  if (bytes >= kMinMapped) madvise(data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 Range Worker::claim(int64_t items, int64_t min_items, int64_t max_items) const {

@@ -77,6 +77,8 @@ struct FreeMemory {
 };
 using Memory = std::unique_ptr<char, FreeMemory>;
 Memory allocate(int64_t bytes);
+// For a large result, which malloc gives new pages. Small ones would take longer to fault in than to fill.
+void ask_for_huge_pages(char* data, int64_t bytes);
 
 struct LaunchList {
   std::vector<Launch> launches;

@@ -42,6 +42,8 @@ CASES = {  # the op that must run, the call, and the shapes of its tensors
     "shared queries": (None, attention, [(1, 3, 5, 16), *[(2, 3, 9, 16)] * 2]),
     "speech": ("linear", lambda *x: functional.conv1d(*x, stride=2, padding=1), [(2, 5, 30), (6, 5, 3), (6,)]),
     "patches": ("linear", lambda *x: functional.conv2d(*x, stride=(4, 2)), [(2, 3, 13, 8), (6, 3, 4, 2), (6,)]),
+    "valid": ("linear", lambda *x: functional.conv2d(*x, stride=4, padding="valid"), [(2, 3, 13, 8), (6, 3, 4, 4)]),
+    "same": (None, lambda *x: functional.conv1d(*x, padding="same"), [(2, 5, 30), (6, 5, 3)]),
     "depthwise": (None, lambda *x: functional.conv1d(*x, groups=4), [(2, 4, 9), (4, 1, 3)]),
 }
 WRONG = {

@@ -23,6 +23,8 @@ class CompiledForward(Forward):
     Tokens, rows, blocks and the block tables' width are left open.
     """
 
+    splits_layers = False
+
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder)
         self._parts: dict[Hashable, Compiled] = {}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.models.parts import Decoder, Head, Layer, Norm, PerLayerInput
+from graphswitch.models.parts import Attention, Decoder, Head, Layer, Norm, PerLayerInput
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
@@ -16,10 +16,11 @@ from graphswitch.ops.rescoring import rescore_best
 
 from .embedding import DTYPE_NAMES, embed, embed_per_layer
 from .feed_forward import feed_forward
-from .mixers import mix_tokens
+from .mixers import mix_tokens, store_keys
 from .projections import normalise, project
 
 _RESCORED = 32  # tokens
+_MIN_SKIPPED = 32  # tokens; for fewer, a matmul costs about as much as for one
 
 
 def decoder_layer(
@@ -75,6 +76,8 @@ def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
 class Forward:
     """Runs steps through a decoder, filling the cache. A subclass may replace its parts by compiled ones."""
 
+    splits_layers = True  # it may run a part of a layer
+
     def __init__(self, decoder: Decoder, spec: ModelSpec | None = None) -> None:
         self.decoder, self.spec = decoder, spec or spec_of(decoder)
         sources = [getattr(layer.attention, "source", None) for layer in decoder.layers]
@@ -85,10 +88,17 @@ class Forward:
 
     def __call__(self, step: Step, cache: Sequence[LayerCache], needs_hidden: bool = True) -> Output:
         """Without `needs_hidden`, the hidden states may be only those of each row's last token."""
-        has_prompts = len(step.token_ids) > len(step.seq_lens)
-        narrows = has_prompts and not needs_hidden and self._cached_layers < len(self.decoder.layers)
-        hidden = self.hidden(step, cache, narrows=narrows)
-        return Output(hidden, self.logits(hidden, None if narrows else step.query_starts))
+        narrow_from = None if needs_hidden else self._first_narrow_layer(step)
+        hidden = self.hidden(step, cache, narrow_from=narrow_from)
+        return Output(hidden, self.logits(hidden, step.query_starts if narrow_from is None else None))
+
+    def _first_narrow_layer(self, step: Step) -> int | None:
+        """Later tokens need only the keys and values of the last layer that has any, and nothing of those after it."""
+        skipped, last = len(step.token_ids) - len(step.seq_lens), self._cached_layers - 1
+        is_plain = self.splits_layers and self.decoder.layers and step.media is None and self.spec.device.type == "cpu"
+        if is_plain and skipped >= _MIN_SKIPPED and isinstance(self.decoder.layers[last].attention, Attention):
+            return last
+        return last + 1 if skipped > 0 and last + 1 < len(self.decoder.layers) else None
 
     def hidden(
         self,
@@ -96,11 +106,11 @@ class Forward:
         cache: Sequence[LayerCache],
         vectors: Tensor | None = None,
         layer_inputs: list[Tensor] | None = None,
-        narrows: bool = False,
+        narrow_from: int | None = None,
     ) -> Tensor:
         """The final hidden states. With `vectors`, token ids index those. `layer_inputs` gets each layer's input.
 
-        If it `narrows`, the layers that only read other layers' caches run on each row's last token alone.
+        The layers from `narrow_from` on run on each row's last token alone.
         """
         decoder, embedding, media = self.decoder, self.decoder.embedding, step.media
         run = self.run if media is None else _uncompiled
@@ -112,7 +122,13 @@ class Forward:
         for index, layer in enumerate(decoder.layers):
             if layer_inputs is not None:
                 layer_inputs.append(residual.to(decoder.dtype, copy=True))
-            if narrows and index == self._cached_layers:
+            layer_cache = cache[self._cache_of[index]]
+            if index == narrow_from:
+                if index < self._cached_layers and isinstance(layer.attention, Attention):
+                    own_step = window_step if self._is_windowed[index] else full_step
+                    store_keys(
+                        x, layer.attention, layer_cache, own_step, None if layer.rope is None else angles[layer.rope]
+                    )
                 x, residual, *angles = (_last_tokens(each, step) for each in (x, residual, *angles))
                 own_inputs = None if own_inputs is None else _last_tokens(own_inputs, step)
                 full_step, window_step = _by_group(_of_last_tokens(step))
@@ -123,7 +139,7 @@ class Forward:
                 next_norm,
                 x,
                 residual,
-                cache[self._cache_of[index]],
+                layer_cache,
                 window_step if self._is_windowed[index] else full_step,
                 None if layer.rope is None else angles[layer.rope],
                 None if own_inputs is None else own_inputs[:, index],
@@ -159,6 +175,8 @@ def _last_tokens(x: Tensor, step: Step) -> Tensor:
 
 
 def _of_last_tokens(step: Step) -> Step:
-    """The step with only each row's last token. Rows with no tokens are padding, and come last."""
+    """The step with only each row's last token, which is in the cache already. Rows of padding come last."""
     starts = torch.cat([step.query_starts[:1], step.query_starts.diff().sign().cumsum(0)])
-    return step._replace(query_starts=starts, media=None)
+    nowhere = torch.full_like(step.seq_lens, -1)
+    window_slots = None if step.window_slots is None else nowhere
+    return step._replace(query_starts=starts, slot_mapping=nowhere, window_slots=window_slots, media=None)

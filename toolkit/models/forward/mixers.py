@@ -37,13 +37,18 @@ def mix_tokens(
     return ops.gated_delta(qkv, x[:, channels:], delta_states, slots, starts, *mixer.rule)
 
 
+def store_keys(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> None:
+    """Only write the tokens' keys and values into the cache."""
+    _rotate_and_store(project(x, attention.qkv), attention, cache, step, angles)
+
+
 def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
     keys, values = cache[:2]
     cache_scales = cache[2] if len(cache) > 2 else None  # only an 8-bit cache has them
     head_dim = keys.shape[2]
     qkv = project(x, attention.qkv)
     if attention.source is None:
-        q = _rotate_and_store(qkv, attention, keys, values, cache_scales, step, angles)
+        q = _rotate_and_store(qkv, attention, cache, step, angles)
     else:  # an earlier layer has stored the keys and values, and qkv has only queries
         assert attention.q_norm is not None and angles is not None
         q = _by_head(qkv, head_dim)
@@ -78,15 +83,10 @@ def _by_head(x: Tensor, head_dim: int) -> Tensor:
 
 
 def _rotate_and_store(
-    qkv: Tensor,
-    attention: Attention,
-    keys: Tensor,
-    values: Tensor,
-    cache_scales: Tensor | None,
-    step: Step,
-    angles: Tensor | None,
+    qkv: Tensor, attention: Attention, cache: LayerCache, step: Step, angles: Tensor | None
 ) -> Tensor:
     """Apply the query and key norms and RoPE, write the keys and values into the cache, and return the queries."""
+    keys, values = cache[:2]
     _, kv_heads, head_dim, _ = keys.shape
     if attention.value_eps is not None:
         qkv = ops.unit_heads(qkv, kv_heads, head_dim, attention.value_eps)
@@ -95,10 +95,10 @@ def _rotate_and_store(
     k_weight = None if attention.k_norm is None else attention.k_norm.weight
     interleaved = False
     options = angles, interleaved, q_weight, k_weight, eps, offset, attention.alternating
-    if cache_scales is None:
+    if len(cache) == 2:
         return ops.rope_cache_write(qkv, step.slot_mapping, keys, values, *options)
     q, k, v = ops.rope_heads(qkv, kv_heads, head_dim, *options)
-    ops.quantised_cache_write(k, v, step.slot_mapping, keys, values, cache_scales)
+    ops.quantised_cache_write(k, v, step.slot_mapping, *cache)
     return q
 
 

@@ -12,9 +12,9 @@ from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.parts import Decoder
 from graphswitch.ops import Dense, Packed, Quantised, quantise, quantised_embedding
 from graphswitch.ops.quantised import GROUP, TILE
-from graphswitch.ops.quantiser import on_kernels
 from graphswitch.ops.rotation import Rotated, rotate_groups
 from graphswitch.ops.runtime.integers import round_up
+from graphswitch.ops.runtime.scope import on_kernels
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .quantising import with_matmuls

@@ -111,7 +111,9 @@ def _let_higher_order_ops_through(key: Any) -> None:
 
 
 def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    stock, excluding, left = getattr(torch.ops.aten, name).default, ExcludeDispatchKeyGuard, {(name, TORCH): 1}
+    name, _, overload = name.partition(".")
+    stock = getattr(getattr(torch.ops.aten, name), overload or "default")
+    excluding, left = ExcludeDispatchKeyGuard, {(name, TORCH): 1}
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_autocasting():  # which comes back here with the tensors converted

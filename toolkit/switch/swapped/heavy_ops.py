@@ -169,6 +169,13 @@ def convolution(
     return None if y is None else y.movedim(-1, 1).contiguous()
 
 
+def named_convolution(
+    swap: Swap, x: Tensor, weight: Tensor, bias: Any = None, stride: Any = (1,), padding: str = "valid", *rest: Any
+) -> Tensor | None:
+    """Its padding is a word, as in SigLIP's patches."""
+    return convolution(swap, x, weight, bias, stride, (0,), *rest) if padding == "valid" else None
+
+
 HEAVY_OPS: dict[str, Callable[..., Tensor | None]] = {
     "linear": linear,
     "mm": mm,
@@ -176,4 +183,10 @@ HEAVY_OPS: dict[str, Callable[..., Tensor | None]] = {
     "_grouped_mm": grouped_mm,
     "scaled_dot_product_attention": attention,
 }
-BMM_AND_CONV: dict[str, Callable[..., Tensor | None]] = {"bmm": bmm, "conv1d": convolution, "conv2d": convolution}
+BMM_AND_CONV: dict[str, Callable[..., Tensor | None]] = {
+    "bmm": bmm,
+    "conv1d": convolution,
+    "conv2d": convolution,
+    "conv1d.padding": named_convolution,
+    "conv2d.padding": named_convolution,
+}
