@@ -178,7 +178,8 @@ def demands(row: Row, config: Any, weight_bytes: int) -> dict[str, float]:
     unread = 0 if config.tie_word_embeddings else embedding * (34 / 32 if row.quantize else 2)
     memory = (weight_bytes - unread) / row.work.rows + 2 * cached * config.num_key_value_heads
     if row.quantize:
-        return {MEMORY: memory}  # its matmuls are on bytes, which the multiply-add limit does not measure
+        is_memory_bound = row.is_decode and row.work.rows == 1  # the multiply-add limit is not that of bytes
+        return {MEMORY: memory} if is_memory_bound else {}
     layers = (weight_bytes - unread) / 2 - embedding
     output_layer = embedding if row.is_decode else embedding / prompt
     multiply_adds = layers + output_layer + cached * config.num_attention_heads
@@ -217,11 +218,11 @@ def figures(row: Row, rates: Rates, needs: dict[str, float]) -> list[str]:
         limit: median(need * rate / peak for rate, peak in zip(ours, rates[row.label, limit], strict=True))
         for limit, need in needs.items()
     }
-    limit = max(shares, key=shares.__getitem__)
+    limit = max(shares, key=shares.__getitem__, default=None)
     names = (fastest(row, rates, peer) for peer in (row.ours, *PEERS))
     speeds = [f"{median(rates[row.label, name]):,.1f}" if name else "" for name in names]
     over_best = ratio(ours, rates[row.label, best]) if (best := fastest(row, rates, *PEERS)) else ""
-    return [row.label, *speeds, over_best, f"{shares[limit]:.0%}, {limit}"]
+    return [row.label, *speeds, over_best, f"{shares[limit]:.0%}, {limit}" if limit else ""]
 
 
 if __name__ == "__main__":

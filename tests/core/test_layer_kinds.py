@@ -171,9 +171,7 @@ def test_a_windowed_layer_keeps_its_window_and_one_chunk_of_16_000_tokens(throug
             ids = tiny.prompts(16_000, seed=seed)["input_ids"]
             model.generate(ids, max_new_tokens=70) if through == "generate" else model(ids, logits_to_keep=1)
             with cores.shared(model).cache.locked() as (windowed, whole):
-                assert len(windowed[0]) * 32 == (512 + 512) * (
-                    1 + seed * (through == "generate")
-                )  # and a kept prefix's
+                assert len(windowed[0]) * 32 == (512 + 512) * (1 + seed)  # and a kept prefix's
                 assert len(whole[0]) * 32 >= 16_000
 
 

@@ -1,6 +1,7 @@
 """The scheduler, the pools and the prefix cache, with no model. A slot holds a note of what was computed into it."""
 
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from graphswitch.core.kv.block_outputs import BlockOutputs
 from graphswitch.core.kv.block_pool import BlockPool
 from graphswitch.core.kv.kv_cache import KVCache, Query
 from graphswitch.core.kv.state_pool import StatePool
 from graphswitch.core.kv.window_pool import WindowPool
-from graphswitch.core.request import Request, RequestOptions, Settings
+from graphswitch.core.request import PromptHidden, Request, RequestOptions, Settings
 from graphswitch.core.scheduler import Scheduler, SchedulerConfig
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.switch.scopes import new_scope
@@ -27,6 +29,7 @@ def no_storage(*_):
 
 class Cache:
     block_size, device = BLOCK, torch.device("cpu")
+    locked = nullcontext
     prepare, forget_prefixes = KVCache.prepare, KVCache.forget_prefixes
 
     def __init__(self, kind):
@@ -34,6 +37,8 @@ class Cache:
         self.states = StatePool(no_storage) if kind == "states" else None
         self.pool = self.windows or BlockPool(no_storage, 1, BLOCKS)
         self.pool.soft_limit = BLOCKS
+        self.hidden, self.logprobs, self.logits = BlockOutputs(), BlockOutputs(), BlockOutputs()
+        self.hidden.limit = 10 * BLOCK * torch.int64.itemsize  # fewer blocks than the pool has
 
 
 class Weights:
@@ -62,9 +67,11 @@ class Machine(RuleBasedStateMachine):
         new_tokens=st.integers(1, 10),
         salt=st.sampled_from(["", "", "other", None]),
         caller=st.integers(0, 2),
+        is_scored=st.booleans(),
     )
-    def add(self, opening, length, new_tokens, salt, caller):
+    def add(self, opening, length, new_tokens, salt, caller, is_scored):
         request = Request(opening[:length], Settings(new_tokens), options=RequestOptions(salt=salt, caller=caller))
+        request.collected.prompt_hidden = PromptHidden(length) if is_scored else None
         self.scheduler.prefixes.enrol([request.bind(self.weights, self.scope)], None)
         self.scheduler.add(request)
 
@@ -102,6 +109,10 @@ class Machine(RuleBasedStateMachine):
         if self.cache.states is not None:
             assert start == 0 or self.state_slots[request.kv.states[start].index] == self.note(request, start)
             self.state_slots[request.kv.states[end].index] = self.note(request, end)
+        if request.is_scoring_prompt:
+            hidden = torch.tensor([[hash(repr(self.note(request, at + 1)))] for at in range(end)])
+            request.collected.prompt_hidden.write(start, hidden[start:])
+            assert torch.equal(request.collected.prompt_hidden.states[:end], hidden[: request.prompt_len])
         request.kv.computed = end
         if not request.pending:
             request.tokens.append(1)

@@ -22,6 +22,7 @@ def test_only_a_borrowed_model_is_read_again_and_no_cache_is_made_again(drafter_
     with gs.Engine(tmp_path, speculate=tmp_path if drafter_is_named else borrowed, device="cpu") as engine:
         for _ in range(3):
             engine.generate([5, 6, 7], gs.SamplingParams(6))
+            borrowed.model.norm.variance_epsilon *= 2
     assert engine.report.accepted > 0
     assert sum(model is not borrowed for (model,) in reads) == 1 + drafter_is_named
     assert drafter_is_named or sum(model is borrowed for (model,) in reads) > 2

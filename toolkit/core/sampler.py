@@ -72,12 +72,13 @@ def update_requests(output: ModelRunnerOutput) -> None:
         row, start = row + 1 + drafts, start + query + drafts
     if picks:
         _refuse_nan(picks, sampled.scores)
-    if logits.is_cuda and any(map(_holds_logits, output.plan)):
+    if logits.is_cuda and any(map(_holds_tensors, output.plan)):
         torch.cuda.current_stream(logits.device).synchronize()  # their clients may be on other streams
 
 
-def _holds_logits(request: Request) -> bool:
-    return bool(request.unsampled or request.collected.logits or request.collected.scores)
+def _holds_tensors(request: Request) -> bool:
+    collected = request.collected
+    return bool(request.unsampled or collected.logits or collected.scores or collected.prompt_hidden)
 
 
 def take_tokens(output: TokensOnlyOutput) -> None:

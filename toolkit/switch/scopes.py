@@ -136,7 +136,7 @@ class mode(_Current):
         quantize: "int8" or "int4", to run on a rounded copy of the weights, here and in inner scopes. It is lossy.
             "lossless" packs bfloat16 weights instead, for the same bits sooner.
         quantize_cache: "int8", to keep keys and values in 8 bits, here and in inner scopes. It is lossy.
-        prefix_cache: whether `generate` reuses what earlier calls computed for the same first tokens, here and in inner
+        prefix_cache: whether a call reuses what earlier calls computed for the same first tokens, here and in inner
             scopes. By default it does wherever that changes no bit.
         speculate: "self" to draft with a 4-bit copy of the model, "ngram" to draft from the text so far, or False for
             no drafts, here and in inner scopes. By default `auto` drafts where that pays, and other modes do not.

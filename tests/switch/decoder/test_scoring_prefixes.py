@@ -1,5 +1,7 @@
 """Scoring reuses prefixes, between calls and between rows, with a cold call's bits."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import cores
 import pytest
 import tiny
@@ -138,6 +140,7 @@ def test_nothing_of_old_weights_is_reused(model, weight):
 
 def test_what_scoring_keeps_counts_as_idle_memory():
     model = tiny.llama(vocab_size=16_000)
+    gs.free_memory()
     score(model, choices())
     cache = cores.shared(model).cache
     assert cache.logits.nbytes == 96 * 16_000 * 4 < gs.idle_memory()
@@ -173,3 +176,29 @@ def test_an_engine_scores_a_shared_block_once_and_only_for_one_salt(model, head_
         for row, salt in zip(rows, "aab", strict=True):
             engine.generate([row], gs.SamplingParams(1, prompt_logprobs=1, cache_salt=salt))
     assert head_rows == [104, 32 + 8, 104]
+
+
+def test_a_logits_processor_may_score_with_the_model_that_is_generating(model):
+    def guided(ids, scores):
+        return scores + model(ids).logits[:, -1]
+
+    inputs = tiny.prompts(70)
+    with gs.mode("eager", strict=True) as scope:
+        ours = model.generate(**inputs, max_new_tokens=4, logits_processor=[guided])
+    assert scope.report.reused_tokens == 3 * 64
+    assert torch.equal(ours, model.generate(**inputs, max_new_tokens=4, logits_processor=[guided]))
+
+
+def test_threads_score_and_generate_on_one_model_at_once(model):
+    def work(index):
+        if index % 3:
+            return score(model, rows[index : index + 2], prefix_cache=reuses)[0].logits
+        with gs.mode(prefix_cache=reuses):
+            return tiny.logits(model, tiny.padded([rows[index]]))
+
+    rows, results = choices(600, 13), []
+    for reuses in (True, False):  # noqa: B007
+        with ThreadPoolExecutor(4) as pool:
+            results.append(list(pool.map(work, range(12))))
+    assert all(map(torch.equal, *results))
+    assert cores.shared(model).cache.pool.in_use == 0

@@ -32,13 +32,14 @@ def logits_of(core: EngineCore, model: Model, hidden: Tensor, blocks: Sequence[K
     copies: list[tuple[Tensor, Tensor]] = []
 
     def look_up() -> None:
-        for key, start, _ in blocks:
-            place = logits[start : start + size]
-            if key not in sources and (kept := core.cache.logits.get(key)) is not None:
-                [sources[key]] = kept
-            if sources.setdefault(key, place) is not place:
-                copies.append((place, sources[key]))
-                is_left[start : start + size] = False
+        with core.cache.locked():
+            for key, start, _ in blocks:
+                place = logits[start : start + size]
+                if key not in sources and (kept := core.cache.logits.get(key)) is not None:
+                    [sources[key]] = kept
+                if sources.setdefault(key, place) is not place:
+                    copies.append((place, sources[key]))
+                    is_left[start : start + size] = False
 
     if blocks:
         core.in_turn(look_up)
@@ -48,15 +49,16 @@ def logits_of(core: EngineCore, model: Model, hidden: Tensor, blocks: Sequence[K
         _scatter(core.in_turn(partial(core.logits, model, states[tokens])), tokens, logits)
     for place, source in copies:
         place.copy_(source)
-    return logits.unflatten(0, hidden.shape[:2])
+    return logits.view(*hidden.shape[:2], logits.shape[1])
 
 
 def keep_logits(core: EngineCore, logits: Tensor, blocks: Sequence[KnownBlock]) -> None:
     """In the core's turn. They are large, so only a block that has come twice keeps them, and the first go last."""
     size, kept, flat = core.cache.block_size, core.cache.logits, logits.flatten(0, 1)
     starts = {block.key: block.start for block in blocks if block.was_reused}
-    for key, start in reversed(list(starts.items())[: kept.limit // flat[:size].nbytes]):
-        kept.put(key, flat[start : start + size])
+    with core.cache.locked():
+        for key, start in reversed(list(starts.items())[: kept.limit // flat[:size].nbytes]):
+            kept.put(key, flat[start : start + size])
 
 
 def _scatter(part: Tensor, places: Array, whole: Tensor) -> None:

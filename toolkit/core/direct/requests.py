@@ -63,7 +63,7 @@ class DirectRequests:
             call.store_padding()
             logits = torch.stack([row for request in requests for row in request.collected.logits or ()])
             return Scored(logits.to(model.spec.dtype)[:, None], [], call.finished_pages())
-        real = [hidden.states for request in requests if (hidden := request.collected.prompt_hidden)]
+        real = [own.states for request in requests if (own := request.collected.prompt_hidden)]
         [hidden] = call.hidden_states(all_layers=False, real=torch.cat(real))
         if kept is None:
             return Scored(hidden, [], call.finished_pages())

@@ -98,8 +98,9 @@ class PrefixCache:
             self._resume(request, chain.keys[1 : 1 + len(request.kv.blocks)])
             chain.published = len(request.kv.blocks)
             if (hidden := request.collected.prompt_hidden) is not None:
-                for index in reversed(range(chain.published)):  # so the first block is the last to be evicted
-                    hidden.write(index * self._block_size, *self.cache.hidden.get(chain.keys[index + 1]) or ())
+                with self.cache.locked():
+                    for index in reversed(range(chain.published)):  # so the first block is the last to be evicted
+                        hidden.write(index * self._block_size, *self.cache.hidden.get(chain.keys[index + 1]) or ())
 
     def coming(self, prefilling: Iterable[Request]) -> set[bytes]:
         """The key of the block that each of these requests will offer next."""
@@ -150,9 +151,11 @@ class PrefixCache:
         size = self._block_size
         chain, full = self._chains.get(request), request.kv.computed // size
         if chain is not None and chain.published < full and self._is_current(chain, request):
-            if (hidden := request.collected.prompt_hidden) is not None and chain.published < request.prompt_len // size:
-                for index, key in list(enumerate(self.block_keys(request)))[chain.published : full]:
-                    self.cache.hidden.put(key, hidden.states[index * size : (index + 1) * size])
+            if (hidden := request.collected.prompt_hidden) is not None:
+                with self.cache.locked():
+                    for index in range(chain.published, min(full, request.prompt_len // size)):
+                        key = self._key(chain, request, index)
+                        self.cache.hidden.put(key, hidden.states[index * size : (index + 1) * size])
             for index in range(chain.published, full):
                 self._pool.publish(request.kv.blocks[index], self._key(chain, request, index))
                 self._keep_state(chain, request, index + 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
+from graphswitch.eager.cpu import has_only_our_kernels
 from graphswitch.models.parts import Attention, Decoder, Head, Layer, Norm, PerLayerInput
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.spec import spec_of
@@ -95,8 +96,9 @@ class Forward:
     def _first_narrow_layer(self, step: Step) -> int | None:
         """Later tokens need only the keys and values of the last layer that has any, and nothing of those after it."""
         skipped, last = len(step.token_ids) - len(step.seq_lens), self._cached_layers - 1
-        is_plain = self.splits_layers and self.decoder.layers and step.media is None and self.spec.device.type == "cpu"
-        if is_plain and skipped >= _MIN_SKIPPED and isinstance(self.decoder.layers[last].attention, Attention):
+        may_split = self.splits_layers and step.media is None and self.spec.device.type == "cpu"
+        is_attention = any(isinstance(layer.attention, Attention) for layer in self.decoder.layers[last : last + 1])
+        if skipped >= _MIN_SKIPPED and may_split and is_attention and has_only_our_kernels():
             return last
         return last + 1 if skipped > 0 and last + 1 < len(self.decoder.layers) else None
 
