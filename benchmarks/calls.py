@@ -16,7 +16,7 @@ from corners import import_llama
 from inputs import LARGER_MODEL, LARGEST_MODEL, SMALL_MODEL
 from tables import print_table, ratio
 from timing import Clock, interleave, seconds_of, time_interleaved
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 from uses import by_hand, generate
 
 import graphswitch as gs
@@ -40,10 +40,12 @@ def short(rounds: int) -> None:
     rows = [
         ["model", "a decode step, ms", "`generate` for one token, in steps", "a direct call", "a loop over `generate`"]
     ]
+    ways: list[Callable[..., None]] = [generate, by_hand]
     for name, repeats in ((SMALL_MODEL, 3), (LARGER_MODEL, 2), (LARGEST_MODEL, 1)):
         model, ids = loaded(name), torch.tensor([[504]])
-        calls = (partial(seconds_of, partial(switched(call), model, ids, 1)) for call in (generate, by_hand))
-        times = interleave(dict(enumerate((decode_step, *calls))), 4 * repeats * rounds, warm_up=6)
+        timers: dict[str, Callable[[], float]] = {"step": decode_step}
+        timers |= {way.__name__: partial(seconds_of, partial(switched(way), model, ids, 1)) for way in ways}
+        times = interleave(timers, 4 * repeats * rounds, warm_up=6)
         step, *others = map(median, times.values())
         runs: dict[str, Callable[[], object]] = {
             "generate": partial(undrafted(generate), model, ids, repeats * STEPS),

@@ -109,6 +109,7 @@ CALLS = {
     ),
     "drafts": lambda model: model.generate(torch.tensor([[5, 6] * 4]), max_new_tokens=4, assistant_model=model),
     "direct": lambda model: model(**tiny.prompts(33, 4)),
+    "scored": lambda model: model(torch.tensor([[*range(3, 36), last] for last in (5, 6)])),
     "resumed": resumed,
 }
 
