@@ -11,6 +11,12 @@ namespace gs {
 // The tiles that the registers hold: for a few tokens, and for more.
 constexpr int kDotRows = 4, kFewTokens = kRegisters == 32 ? 6 : 3;
 constexpr int kFullRows = 3, kDotTokens = kRegisters / 4;
+// With AVX2, a step's drafts would otherwise spill into a second tile, whose few sums wait for each other.
+constexpr int kThinRows = 2, kThinTokens = kLanes == 8 ? 6 : 0;
+
+constexpr int tokens_in_tile(int rows) {
+  return rows == kDotRows ? kFewTokens : rows == kFullRows ? kDotTokens : kThinTokens;
+}
 
 // How elements of type T enter a matmul: as bf16 pairs where the CPU multiplies those, else widened.
 template <class T>
@@ -48,9 +54,9 @@ constexpr int64_t slab_steps(int64_t steps) {
 template <class T, class RowAt>
 void pack_tiles(Vec* to, RowAt row_at, int64_t count, int64_t depth) {
   using O = Operand<T>;
-  int64_t steps = ceil_div(depth, O::kCount);
+  const int64_t steps = ceil_div(depth, O::kCount), tile_tokens = count <= kThinTokens ? kThinTokens : kDotTokens;
   for (int64_t token = 0; token < count; ++token) {
-    int64_t tile = token / kDotTokens * kDotTokens, width = std::min<int64_t>(kDotTokens, count - tile);
+    int64_t tile = token / tile_tokens * tile_tokens, width = std::min(tile_tokens, count - tile);
     Vec* slot = to + tile * steps + token - tile;
     Strided row = row_at(token);
     int64_t whole = row.step == sizeof(T) ? depth / O::kCount : 0;
@@ -164,14 +170,14 @@ void dot_tile(const Dots& d) {
         UNROLL for (int quarter = 0; quarter < 4; ++quarter) emit(quarter_of(totals, quarter));
       }
     UNROLL for (int t = kTogether; t < Tokens; ++t)
-        emit(sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][Rows - 1]));
+        emit(sum_each(sums[t][0], sums[t][1], sums[t][std::min(2, Rows - 1)], sums[t][Rows - 1]));
   }
 }
 
-template <class T, int Rows, Prefetch How, int Tokens = Rows == kFullRows ? kDotTokens : kFewTokens>
+template <class T, int Rows, Prefetch How, int Tokens = tokens_in_tile(Rows)>
 INLINE void dots(const Dots& d, int64_t tokens) {
   if (tokens >= Tokens) dot_tile<T, Rows, Tokens, How>(d);
-  else if constexpr (Tokens > 1) dots<T, Rows, How, Tokens - 1>(d, tokens);
+  else if constexpr (Tokens > (Rows == kThinRows ? kDotTokens + 1 : 1)) dots<T, Rows, How, Tokens - 1>(d, tokens);
 }
 
 // kFullRows rows by more than one tile of tokens. Each tile widens the weights for itself.

@@ -79,7 +79,7 @@ void in_groups(const Piece& piece) {
 // streams.
 template <class T, int Rows>
 void along_streams(const Piece& piece) {
-  constexpr int64_t kMaxTokens = Rows == kFullRows ? kDotTokens : kFewTokens;
+  constexpr int64_t kMaxTokens = tokens_in_tile(Rows);
   constexpr int64_t kStride = kSumsBytes / 4 / 2 / kMaxTokens;  // columns; the sums are held in two orders
   constexpr int64_t kMaxColumns = ((kStride / Rows - 3) | 1) * Rows;
   const Tensor& matrix = piece.weight.matrix;
@@ -220,6 +220,9 @@ void compute(const Piece& piece, PackedTokens& packed) {
       if (path == Path::broadcast) return multiply_by_broadcast<T>(piece);
     if (piece.count <= kFewTokens)
       return tuning.streams > 1 ? along_streams<T, kDotRows>(piece) : along_inputs<T, kDotRows>(piece);
+    if constexpr (kThinTokens > 0)
+      if (piece.count <= kThinTokens)
+        return piece.count <= kDotTokens ? along_streams<T, kFullRows>(piece) : along_streams<T, kThinRows>(piece);
     if (tuning.batches == Batches::staged_groups && piece.count <= kDotTokens)
       return along_streams<T, kFullRows>(piece);
     if (tuning.batches != Batches::in_order && piece.count <= plan.memory_bound_tokens)
