@@ -1,5 +1,6 @@
 """Every feature through every interface, beside stock and this machine's limits, with the widest gap first."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,34 +17,36 @@ from contenders import Work
 from features import FEATURES, Feature
 from interfaces import COMMAND, INTERFACES, STOCK, loaded, ways_to_run
 from limits import Limits
-from tables import print_table, ratio
+from tables import print_table
 from timing import interleave, let_threads_settle, seconds_of
 
+from graphswitch.models.borrowing import load
 from graphswitch.models.inspection.adapters import unwrapped
-from graphswitch.models.loaded import load
 from graphswitch.ops.runtime.scope import Quantisation
 
+_MAX_SECONDS_FOR_STOCK = 2.5  # at the limit, since stock may take ten times that
 IMPORT = "importing transformers' Llama"
 
 
-class Corner(NamedTuple):
+class Figure(NamedTuple):
     share_of_limit: float
+    over_stock: float | None
+
+    def __str__(self) -> str:
+        return f"{self.share_of_limit:.0%}" + ("" if self.over_stock is None else f"; {self.over_stock:.1f}")
+
+
+class Corner(NamedTuple):
     feature: str
     work: Work
-    interface: str
-    seconds: float
-    over_stock: str
+    figures: dict[str, Figure]  # by interface
+
+    def worst_share(self) -> float:
+        return min((figure.share_of_limit for figure in self.figures.values()), default=1)
 
     def cells(self) -> list[str]:
-        size = f"{self.work.rows} x {len(self.work.prompt):,} in, {self.work.new_tokens} out"
-        return [
-            self.feature,
-            size,
-            self.interface,
-            f"{self.seconds:.2f}",
-            self.over_stock,
-            f"{self.share_of_limit:.0%}",
-        ]
+        size = f"{self.work.rows} x {len(self.work.prompt):,} + {self.work.new_tokens}"
+        return [self.feature, size, *(str(self.figures.get(name, "")) for name in INTERFACES)]
 
 
 def import_llama() -> None:
@@ -71,7 +74,9 @@ def least_seconds(feature: Feature, model: Any, work: Work, bandwidth: float, fl
     seconds = step(work.rows, prompt, prompt / 2, prompt if feature.scores_prompts else 1)
     if feature.has_image:
         tower = model.model.vision_model
-        seconds += 2 * work.rows * tower.num_parameters() * tower.embeddings.num_patches / flops
+        patches, sizes = tower.embeddings.num_patches, tower.config
+        for_a_patch = tower.num_parameters() + 2 * patches * sizes.hidden_size * sizes.num_hidden_layers
+        seconds += 2 * work.rows * patches * for_a_patch / flops
     return seconds + (work.new_tokens - 1) * step(work.rows * feature.beams, 1, prompt + work.new_tokens / 2, 1)
 
 
@@ -84,16 +89,21 @@ def corners_of(feature: Feature, wanted: Collection[str], limits: Limits, rounds
     bandwidth, flops = limits.bytes_a_second(), limits.flops()
     with ways_to_run(feature, model, wanted) as ways:
         for work in feature.works:
-            names = [name for name in ways if name != COMMAND or work is feature.works[-1]]
+            least = least_seconds(feature, model, work, bandwidth, flops)
+            is_left_out = {COMMAND: work is not feature.works[-1], STOCK: least > _MAX_SECONDS_FOR_STOCK}
+            names = [name for name in ways if not is_left_out.get(name)]
             for name in set(names) - {COMMAND}:
-                ways[name](Work(work.prompt[:64], min(work.new_tokens, 8), rows=work.rows))
+                is_ours = name != STOCK  # so it has steps to capture, and a copy to draft with
+                for _ in range(3 if is_ours and work.rows == 1 else 1):
+                    ways[name](Work(work.prompt[:8], work.new_tokens if is_ours else 1, rows=work.rows))
             runs = {name: partial(timed, ways[name], work) for name in names}
             times = interleave(runs | ({IMPORT: partial(timed, import_llama)} if COMMAND in runs else {}), rounds)
-            least, stock = least_seconds(feature, model, work, bandwidth, flops), times.get(STOCK)
+            seconds, figures = {name: median(each) for name, each in times.items()}, {}
             for name in set(names) - {STOCK}:
-                start, seconds = median(times[IMPORT]) if name == COMMAND else 0, median(times[name])
-                over_stock = ratio([start + each for each in stock], times[name]) if stock else ""
-                yield Corner((start + least) / seconds, feature.name, work, name, seconds, over_stock)
+                start = seconds[IMPORT] if name == COMMAND else 0
+                over_stock = (start + seconds[STOCK]) / seconds[name] if STOCK in seconds else None
+                figures[name] = Figure((start + least) / seconds[name], over_stock)
+            yield Corner(feature.name, work, figures)
 
 
 def main() -> None:
@@ -103,6 +113,7 @@ def main() -> None:
     parser.add_argument("--through", nargs="+", choices=(STOCK, *INTERFACES), default=(STOCK, *INTERFACES))
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     hf.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         limits = Limits(options.threads, Path(folder))
@@ -112,8 +123,9 @@ def main() -> None:
             for corner in corners_of(feature, options.through, limits, options.rounds):
                 print(*corner.cells(), sep="; ", file=sys.stderr)
                 corners.append(corner)
-    heading = ["feature", "input", "interface", "seconds", "over stock", "share of the limit"]
-    print_table([heading, *(corner.cells() for corner in sorted(corners, key=lambda corner: corner.share_of_limit))])
+    print("The share of the limit, and then the speed over stock's")
+    heading = ["feature", "rows x tokens in + out", *INTERFACES]
+    print_table([heading, *(corner.cells() for corner in sorted(corners, key=Corner.worst_share))])
 
 
 if __name__ == "__main__":

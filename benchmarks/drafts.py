@@ -22,7 +22,7 @@ from worker import Recipe, Worker, close_all
 
 import graphswitch as gs
 from graphswitch.core.drafts.self_drafter import SelfDrafter
-from graphswitch.models.loaded import load
+from graphswitch.models.borrowing import load
 
 OURS = "graphswitch"
 _TEMPERATURES = {"greedy": 0.0, "sampled at 0.7": 0.7}

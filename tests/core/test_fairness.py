@@ -9,7 +9,7 @@ from graphswitch.core.core import EngineCore
 from graphswitch.core.kv.kv_cache import KVCache
 from graphswitch.core.request import Request, RequestOptions, Settings
 from graphswitch.core.scheduler import SchedulerConfig
-from graphswitch.models.loaded import load
+from graphswitch.models.borrowing import load
 from graphswitch.switch.scopes import new_scope
 
 

@@ -15,7 +15,7 @@ import graphswitch as gs
 from graphswitch import ops
 from graphswitch.core import input_batch
 from graphswitch.graphs import runner
-from graphswitch.models import loaded, skeleton
+from graphswitch.models import borrowing, skeleton
 from graphswitch.models.architectures import llama
 
 MODELS = {"llama": tiny.llama, "replayed llama": tiny.llama, "gpt2": tiny.gpt2}
@@ -74,7 +74,7 @@ def test_the_first_wrong_layer_and_step_are_named_and_show_in_the_heat_map(monke
 
 
 def forget_what_moved(model, monkeypatch):
-    structure = loaded.load(model).structure
+    structure = borrowing.load(model).structure
     monkeypatch.setattr(skeleton, "digest", lambda value: structure)
     monkeypatch.setattr(runner.Buckets, "anchor", lambda self, anchor: None)
 

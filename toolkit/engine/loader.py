@@ -21,10 +21,11 @@ from graphswitch.checkpoints.loading import (
 )
 from graphswitch.graphs.identity import placement
 from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.models.borrowing import load
 from graphswitch.models.foreign import ForeignModel
 from graphswitch.models.inspection.adapters import check_adapters, unwrapped
 from graphswitch.models.inspection.snapshot import Snapshot
-from graphswitch.models.loaded import LoadedModel, load
+from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.parts import Decoder, Mxfp4
 from graphswitch.models.protocol import Model
 from graphswitch.models.quantised.quantising import quantised
@@ -150,7 +151,7 @@ class ModelLoader:
         target, drafter = self._read_target(), self._drafter
         if drafter is None and self.drafter is not None:
             with _refusing("draft model"):
-                drafter = load(self.drafter)
+                drafter = load(self.drafter, watch=True)
         if drafter is not None and drafter.spec.device != target.spec.device:
             raise ValueError(f"the draft model must be on the model's device, {target.spec.device}")
         return Models(target, drafter)
@@ -165,7 +166,7 @@ class ModelLoader:
                 own_code.requantise()
                 return own_code
             self._own_code = None
-        on_decoder = partial(load, self.model, Quantisation(cache=self.quantisation.cache))
+        on_decoder = partial(load, self.model, Quantisation(cache=self.quantisation.cache), watch=True)
         with _refusing("model"):
             target = model_for_engine(on_decoder, lambda: self.model, self.quantisation, is_borrowed=True)
         if isinstance(target, OwnCodeModel):

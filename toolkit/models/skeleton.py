@@ -31,7 +31,8 @@ class Skeleton:
         self._take_apart(decoder, tensors, numbers)
         self.addresses = identities([], [], tensors)
         self.structure = digest((numbers, self.addresses.hex()))
-        self.spec, self.step_bytes = spec_of(decoder), _step_bytes(decoder)
+        self.spec = spec_of(decoder)
+        self.step_bytes: StepBytes | None = None  # until someone asks
         self.weight_bytes = prepared_bytes(tensors)
 
     def filled(self, tensors: Sequence[Tensor]) -> Decoder:
@@ -72,7 +73,7 @@ class Disassembled(NamedTuple):
         return cls(Skeleton(decoder, tensors), tensors)
 
 
-def _step_bytes(decoder: Decoder) -> StepBytes:
+def step_bytes_of(decoder: Decoder) -> StepBytes:
     experts, share = 0, 0.0
     for layer in decoder.layers:
         mlp = layer.mlp.mixture if isinstance(layer.mlp, MlpAndMixture) else layer.mlp

@@ -3,7 +3,7 @@
 from torch import nn
 
 from graphswitch.core.sharing import core_of
-from graphswitch.models.loaded import load
+from graphswitch.models.borrowing import load
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.report import Report
 

@@ -12,7 +12,7 @@ import torch
 from peft.helpers import rescale_adapter_scale
 
 import graphswitch as gs
-from graphswitch.models import checksum, loaded
+from graphswitch.models import borrowing, checksum
 from graphswitch.models.inspection import registry
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -146,10 +146,10 @@ def test_a_loop_reads_the_model_only_when_it_has_changed(model, monkeypatch):
     with gs.mode("replay", strict=True) as scope, torch.no_grad():
         for _ in range(5):
             before = model(ids).logits
-        assert len(reads) == 1
+        assert len(reads) == 2
         model.lm_head.weight.data = model.lm_head.weight * 2
         assert torch.equal(model(ids).logits, before * 2)
-    assert (len(reads), scope.report.captures) == (2, 2)
+    assert (len(reads), scope.report.captures) == (3, 2)
 
 
 def test_a_direct_call_s_quantised_copy_follows_a_write_through_data(model):
@@ -203,21 +203,21 @@ def test_a_checksum_sees_any_bit_two_signs_and_a_swap(checksums, shape):
 @pytest.fixture
 def readings(monkeypatch):
     """Only the test's own collections happen."""
-    made, read = [], loaded.read_model
-    monkeypatch.setattr(loaded, "read_model", lambda model: made.append(None) or read(model))
+    made, read = [], borrowing.read_model
+    monkeypatch.setattr(borrowing, "read_model", lambda model: made.append(None) or read(model))
     gc.disable()
     yield made
     gc.enable()
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, lambda: tiny.model("Mixtral"), lambda: tiny.model("Qwen3_5")])
-def test_an_unchanged_model_is_read_once(make, readings):
+def test_an_unchanged_model_is_read_only_twice(make, readings):
     model, inputs = make(), tiny.prompts(5)
     first = tiny.logits(model, inputs)
     assert torch.equal(tiny.logits(model, inputs), first)
     next(model.parameters()).data *= 2
     changed = tiny.logits(model, inputs)
-    assert len(readings) == 1
+    assert len(readings) == 2
     assert torch.equal(changed, tiny.logits(copy.deepcopy(model), inputs))
 
 
@@ -233,7 +233,9 @@ def test_an_unchanged_model_is_read_once(make, readings):
 )
 def test_a_reading_keeps_no_weight_that_the_model_has_let_go(change, readings):
     model = tiny.llama()
-    tiny.generate(model, tiny.prompts(5), "replay")
+    for _ in range(3):
+        tiny.generate(model, tiny.prompts(5), "replay")
+    assert len(readings) == 2
     memory = weakref.ref(model.model.layers[1].mlp.up_proj.weight.untyped_storage())
     change(model)
     assert memory() is None
@@ -242,7 +244,9 @@ def test_a_reading_keeps_no_weight_that_the_model_has_let_go(change, readings):
 @pytest.mark.parametrize("has_cycle", [False, True])
 def test_a_reading_does_not_keep_its_model(has_cycle, readings):
     model = tiny.llama()
-    tiny.generate(model, tiny.prompts(5))
+    for _ in range(3):
+        tiny.generate(model, tiny.prompts(5))
+    assert len(readings) == 2
     memory = weakref.ref(model.model.norm.weight.untyped_storage())
     if has_cycle:
         model.model.norm.register_forward_hook(lambda *_, model=model: None)
@@ -250,3 +254,20 @@ def test_a_reading_does_not_keep_its_model(has_cycle, readings):
     if has_cycle:
         gc.collect()
     assert memory() is None
+
+
+@pytest.mark.parametrize("kind", ["int8", "lossless"])
+def test_a_quantised_decoder_is_made_again_only_if_a_byte_or_a_copy_is_gone(kind, monkeypatch):
+    def run(model):
+        with gs.mode("eager", strict=True, quantize=kind):
+            return model.generate(**tiny.prompts(5), max_new_tokens=2, **EVERYTHING).logits[1]
+
+    model, made, quantised = tiny.llama(torch.bfloat16), [], borrowing.quantised
+    monkeypatch.setattr(borrowing, "quantised", lambda *args: made.append(None) or quantised(*args))
+    first = run(model)
+    assert torch.equal(run(model), first) and len(made) == 1
+    gs.free_memory()
+    assert torch.equal(run(model), first) and len(made) == 2
+    model.model.layers[1].mlp.down_proj.weight.data[-1] += 1
+    changed = run(model)
+    assert not torch.equal(changed, first) and torch.equal(changed, run(copy.deepcopy(model)))

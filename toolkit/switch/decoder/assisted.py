@@ -9,7 +9,7 @@ from graphswitch.core.drafts.fixed import FixedSpeculator
 from graphswitch.core.drafts.proposers import MAX_NGRAM_LENGTH, DraftModel, PromptLookup
 from graphswitch.core.sharing import core_of
 from graphswitch.core.speculation import MAX_DRAFTS
-from graphswitch.models.loaded import load
+from graphswitch.models.borrowing import load
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import current_quantisation
 

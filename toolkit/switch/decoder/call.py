@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graphswitch.core.media import Media
 from graphswitch.core.sharing import SharedCore, core_of
 from graphswitch.core.speculation import Speculator
+from graphswitch.models.borrowing import load
 from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.inspection.registry import description_of
 from graphswitch.models.internals import (
@@ -18,7 +19,7 @@ from graphswitch.models.internals import (
     LogitsProcessorList,
     StoppingCriteriaList,
 )
-from graphswitch.models.loaded import LoadedModel, load
+from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.parts import windows_of
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.unsupported import Unsupported
@@ -99,7 +100,7 @@ def prepare(
     began, scope = time.perf_counter(), active_scope()
     callbacks = users_callbacks(logits_processor, stopping_criteria, streamer)
     runs_user_code = bool(callbacks or (scope and scope.observer))
-    loaded = load(model, current_quantisation(), afresh=True)
+    loaded = load(model, current_quantisation(), watch=runs_user_code, afresh=True)
     decoder = loaded.decoder
     check_torch_state()
     _check_skipped_methods(model)
@@ -161,7 +162,7 @@ def _check_arguments(model: nn.Module, arguments: Mapping[str, Any]) -> None:
 def reloaded(call: Call, scope: Scope) -> LoadedModel | None:
     """The call's model as it is now, or None if the core cannot go on with it."""
     try:
-        model = load(call.module, current_quantisation())
+        model = load(call.module, current_quantisation(), watch=True)
     except Unsupported as unsupported:
         scope.count_way(None, [f"it went on with its own code, because {unsupported}"])
         return None

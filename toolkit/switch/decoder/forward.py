@@ -18,9 +18,10 @@ from graphswitch.core.media import Array, Media
 from graphswitch.core.sharing import SharedCore, core_of
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode
+from graphswitch.models.borrowing import load
 from graphswitch.models.inspection.registry import description_of
 from graphswitch.models.internals import BaseModelOutputWithPast, CausalLMOutputWithPast, DynamicCache, GenerationMixin
-from graphswitch.models.loaded import LoadedModel, load
+from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import active_scope
@@ -180,7 +181,7 @@ def _loaded(model: Any, afresh: bool) -> LoadedModel:
     kept: WeakKeyDictionary[Any, LoadedModel | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     is_again = model in kept
     try:
-        loaded = load(model, scope.quantisation, afresh=afresh)
+        loaded = load(model, scope.quantisation, watch=is_again, afresh=afresh)
     finally:
         kept[model] = None
     kept[model] = loaded if is_again else None

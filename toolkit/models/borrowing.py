@@ -1,0 +1,128 @@
+"""Loads a user's model onto the built-in decoder, and reads it again only if it has changed."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from graphswitch.ops.runtime.scope import UNQUANTISED, Quantisation, active_scope
+
+from .inspection.registry import description_of, is_built_in, read_model
+from .inspection.snapshot import Snapshot, Sources
+from .loaded import LoadedModel
+from .quantised.compressed_tensors import holds_codes
+from .quantised.quantising import quantised, refuse_in_verify, with_cache
+from .side_table import kept_for
+from .skeleton import Disassembled, Skeleton
+
+
+class _WatchedModel(LoadedModel):
+    def __init__(self, decoder: Disassembled, is_still: Callable[[nn.Module], bool]) -> None:
+        super().__init__(decoder, is_borrowed=True)
+        self.is_still = is_still
+
+
+class _Reading:
+    """All that it takes to load an unchanged model again. It keeps no weight alive that the model does not.
+
+    Its snapshot holds the modules' hooks and attributes, which may refer to the model. So that the model can still be
+    freed, nothing holds a reading but itself, and the next full garbage collection takes it.
+    """
+
+    def __init__(self, snapshot: Snapshot, skeleton: Skeleton, sources: Sources) -> None:
+        self.snapshot, self.skeleton, self.sources = snapshot, skeleton, sources
+        self.itself: _Reading | None = self
+        if gc.isenabled():
+            gc.collect(1)  # which moves it to the oldest generation
+
+
+class _QuantisedReading(NamedTuple):
+    """Each of its tensors is one of the unquantised decoder's, or else a copy, which it does not keep alive."""
+
+    structure: bytes
+    values: bytes
+    skeleton: Skeleton
+    sources: list[int | weakref.ref[Tensor]]
+
+
+@dataclass
+class _Known:
+    """What is known of a model under one quantisation."""
+
+    in_use: Callable[[], _WatchedModel | None] = lambda: None
+    reading: Callable[[], _Reading | None] = lambda: None
+    quantised: _QuantisedReading | None = None
+    structure: bytes = b""  # when it was last read
+
+
+def load(
+    model: nn.Module, quantisation: Quantisation = UNQUANTISED, *, watch: bool = False, afresh: bool = False
+) -> LoadedModel:
+    """The model as it is now. Raises Unsupported if the built-in decoder could differ from it.
+
+    After a call with `watch`, or two that find the same, a quick check takes the place of reading the model, until it
+    changes. That check may miss a quantised copy whose weight was written through `.data`, which `afresh` does not.
+    """
+    known = kept_for(model, ("loaded", quantisation), _Known)
+    is_compressed = holds_codes(model)
+    if is_compressed:
+        refuse_in_verify(active_scope())
+    in_use = None if afresh and (quantisation.weights or is_compressed) else known.in_use()
+    if in_use is not None and in_use.is_still(model):
+        return in_use
+    if quantisation.weights is None:
+        loaded = _from_reading(model, known) or _read(model, known, quantisation.cache, watch, is_compressed)
+    else:
+        unquantised = load(model, Quantisation(cache=quantisation.cache), watch=watch, afresh=afresh)
+        loaded = _with_copies(unquantised, known, quantisation.weights)
+    if isinstance(loaded, _WatchedModel):
+        known.in_use = weakref.ref(loaded)
+    return loaded
+
+
+def _from_reading(model: nn.Module, known: _Known) -> LoadedModel | None:
+    if (reading := known.reading()) is None:
+        return None
+    if (held := reading.snapshot.held()) is None or not reading.snapshot.matches(model, held):
+        reading.itself = None
+        return None
+    decoder = Disassembled(reading.skeleton, reading.sources.tensors(held.tensors))
+    return _WatchedModel(decoder, partial(reading.snapshot.matches, held=held))
+
+
+def _read(model: nn.Module, known: _Known, cache: str | None, watch: bool, is_compressed: bool) -> LoadedModel:
+    """A reading is kept only if none of it can come from a weight's values, as a user's description may."""
+    decoder = Disassembled.of(with_cache(read_model(model), cache))
+    is_steady, known.structure = known.structure == decoder.skeleton.structure, decoder.skeleton.structure
+    may_keep = not is_compressed and is_built_in(description_of(model))
+    if not (watch or (is_steady and may_keep)):  # a snapshot takes longer than the reading did
+        return LoadedModel(decoder, is_borrowed=True)
+    snapshot = Snapshot(model, decoder.tensors, counts_writes=is_compressed)
+    held = snapshot.held()
+    if may_keep and snapshot.has_only_the_model_s_tensors and held is not None:
+        sources = Sources.among(held.tensors, decoder.tensors)
+        if sources is not None:
+            known.reading = weakref.ref(_Reading(snapshot, decoder.skeleton, sources))
+    return _WatchedModel(decoder, partial(snapshot.matches, held=held))
+
+
+def _with_copies(unquantised: LoadedModel, known: _Known, kind: str) -> LoadedModel:
+    """Every byte of the weights is checked."""
+    (skeleton, originals), marks, values = unquantised.parts, unquantised.marks(), unquantised.values()
+    decoder = None
+    if (last := known.quantised) is not None and (last.structure, last.values) == (skeleton.structure, values):
+        found = [originals[source] if isinstance(source, int) else source() for source in last.sources]
+        if len(tensors := [tensor for tensor in found if tensor is not None]) == len(found):
+            decoder = Disassembled(last.skeleton, tensors)
+    if decoder is None:
+        decoder = Disassembled.of(quantised(skeleton.filled(originals), kind))
+        places = {id(tensor): place for place, tensor in enumerate(originals)}
+        sources = [places[id(each)] if id(each) in places else weakref.ref(each) for each in decoder.tensors]
+        known.quantised = _QuantisedReading(skeleton.structure, values, decoder.skeleton, sources)
+    if not isinstance(unquantised, _WatchedModel):
+        return LoadedModel(decoder, is_borrowed=True)
+    return _WatchedModel(decoder, lambda model: unquantised.is_still(model) and unquantised.marks() == marks)
