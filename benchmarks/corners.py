@@ -86,7 +86,7 @@ def corners_of(feature: Feature, wanted: Collection[str], limits: Limits, rounds
         return seconds_of(partial(run, *arguments))
 
     model = loaded(feature)
-    bandwidth, flops = limits.bytes_a_second(), limits.flops()
+    bandwidth, flops = limits.bytes_a_second(), max(limits.flops() for _ in range(3))
     with ways_to_run(feature, model, wanted) as ways:
         for work in feature.works:
             least = least_seconds(feature, model, work, bandwidth, flops)

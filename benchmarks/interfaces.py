@@ -53,7 +53,7 @@ def ways_to_run(feature: Feature, model: Any, wanted: Collection[str]) -> Iterat
         if SERVER in wanted and feature.fields is not None:
             port, _ = stack.enter_context(listening(*_command("serve", feature), "--strict"))
             ways[SERVER] = partial(_on_server, feature, port)
-        if feature.fields is not None:
+        if feature.fields is not None and not feature.scores_prompts:
             ways[COMMAND] = partial(_on_command_line, feature)
         yield {name: way for name, way in ways.items() if name in wanted}
 
@@ -99,7 +99,7 @@ def _on_server(feature: Feature, port: int, work: Work) -> None:
 
 def _on_command_line(feature: Feature, work: Work) -> None:
     fields = {"max_new_tokens": work.new_tokens, "ignore_eos": True, **(feature.params or {})}
-    lines = "".join(json.dumps({"prompt": prompt} | fields) + "\n" for prompt in _new_prompts(work))
+    lines = "".join(json.dumps({"input_ids": prompt} | fields) + "\n" for prompt in _new_prompts(work))
     command = *_command("generate", feature), "--input", "-"
     if (done := subprocess.run(command, input=lines, text=True, capture_output=True)).returncode:
         raise SystemExit(f"the command failed on {feature.name}: {done.stderr}")
