@@ -19,6 +19,8 @@ from .quantised.quantising import quantised, refuse_in_verify, with_cache
 from .side_table import kept_for
 from .skeleton import Disassembled, Skeleton
 
+_MAX_PATIENCE = 64
+
 
 class _WatchedModel(LoadedModel):
     def __init__(self, decoder: Disassembled, is_still: Callable[[nn.Module], bool]) -> None:
@@ -51,12 +53,19 @@ class _QuantisedReading(NamedTuple):
 
 @dataclass
 class _Known:
-    """What is known of a model under one quantisation."""
+    """What is known of a model under one quantisation.
+
+    Attributes:
+        patience: how many readings in a row must find the same before one is kept. A snapshot takes longer than a
+            reading, so this doubles with each that is never used, as when every call sets the same adapter again.
+    """
 
     in_use: Callable[[], _WatchedModel | None] = lambda: None
     reading: Callable[[], _Reading | None] = lambda: None
     quantised: _QuantisedReading | None = None
     structure: bytes = b""  # when it was last read
+    steady_readings: int = 0
+    patience: int = 1
 
 
 def load(
@@ -90,6 +99,7 @@ def _from_reading(model: nn.Module, known: _Known) -> LoadedModel | None:
     if (held := reading.snapshot.held()) is None or not reading.snapshot.matches(model, held):
         reading.itself = None
         return None
+    known.patience = 1
     decoder = Disassembled(reading.skeleton, reading.sources.tensors(held.tensors))
     return _WatchedModel(decoder, partial(reading.snapshot.matches, held=held))
 
@@ -97,10 +107,12 @@ def _from_reading(model: nn.Module, known: _Known) -> LoadedModel | None:
 def _read(model: nn.Module, known: _Known, cache: str | None, watch: bool, is_compressed: bool) -> LoadedModel:
     """A reading is kept only if none of it can come from a weight's values, as a user's description may."""
     decoder = Disassembled.of(with_cache(read_model(model), cache))
-    is_steady, known.structure = known.structure == decoder.skeleton.structure, decoder.skeleton.structure
+    known.steady_readings = known.steady_readings + 1 if known.structure == decoder.skeleton.structure else 0
+    known.structure, is_steady = decoder.skeleton.structure, known.steady_readings >= known.patience
     may_keep = not is_compressed and is_built_in(description_of(model))
-    if not (watch or (is_steady and may_keep)):  # a snapshot takes longer than the reading did
+    if not (watch or (is_steady and may_keep)):
         return LoadedModel(decoder, is_borrowed=True)
+    known.steady_readings, known.patience = 0, min(2 * known.patience, _MAX_PATIENCE)
     snapshot = Snapshot(model, decoder.tensors, counts_writes=is_compressed)
     held = snapshot.held()
     if may_keep and snapshot.has_only_the_model_s_tensors and held is not None:

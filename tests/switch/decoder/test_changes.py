@@ -241,6 +241,15 @@ def test_a_reading_keeps_no_weight_that_the_model_has_let_go(change, readings):
     assert memory() is None
 
 
+def test_a_model_that_is_touched_before_each_call_gets_ever_fewer_snapshots(model, monkeypatch):
+    made, snapshot = [], borrowing.Snapshot
+    monkeypatch.setattr(borrowing, "Snapshot", lambda *args, **more: made.append(call) or snapshot(*args, **more))
+    for call in range(20):
+        model.model.note = [call]
+        borrowing.load(model)
+    assert made == [1, 3, 7, 15]
+
+
 @pytest.mark.parametrize("has_cycle", [False, True])
 def test_a_reading_does_not_keep_its_model(has_cycle, readings):
     model = tiny.llama()
