@@ -17,7 +17,7 @@ from inputs import LARGER_MODEL, LARGEST_MODEL, SMALL_MODEL
 from tables import print_table, ratio
 from timing import Clock, interleave, seconds_of, time_interleaved
 from transformers.utils.hub import cached_file
-from uses import by_hand, generate
+from uses import generate
 
 import graphswitch as gs
 
@@ -27,6 +27,13 @@ switched, undrafted = gs.inference(strict=True), gs.inference(strict=True, specu
 
 def loaded(name: str = SMALL_MODEL) -> Any:
     return hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+
+
+@torch.no_grad()
+def by_hand(model: Any, ids: torch.Tensor, count: int) -> None:
+    cache = hf.DynamicCache()
+    for _ in range(count):
+        ids = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1)
 
 
 def short(rounds: int) -> None:

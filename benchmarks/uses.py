@@ -48,13 +48,6 @@ def architectures(rounds: int) -> None:
     print_table(rows)
 
 
-@torch.no_grad()
-def by_hand(model: Any, ids: torch.Tensor, count: int) -> None:
-    cache = hf.DynamicCache()
-    for _ in range(count):
-        ids = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1)
-
-
 def in_threads(mode: str, model: Any, ids: torch.Tensor, count: int, **options: Any) -> None:
     def call(thread: int) -> None:
         under(mode, partial(generate, model, ids.roll(thread), count, **options))()
@@ -75,7 +68,6 @@ def functions(rounds: int) -> None:
     runs = {"stock beams": under("stock", beams)}
     for mode in MODES:
         runs[f"{mode} plain"] = under(mode, partial(generate, model, ids, 64))
-        runs[f"{mode} loop"] = under(mode, partial(by_hand, model, ids, 64))
         runs[f"{mode} lora"] = under(mode, partial(generate, adapted, ids, 64))
         runs[f"{mode} beams"] = under(mode, beams)
         runs[f"{mode} threads"] = partial(in_threads, mode, model, ids, 64)
@@ -93,7 +85,6 @@ def functions(rounds: int) -> None:
     print_table(
         [
             ["tokens/s", *MODES],
-            row("a hand-written cached loop, over `generate`", "loop"),
             row("unmerged rank-8 LoRA on every linear layer, over the plain model", "lora"),
             row("4 beams, over transformers' 4 beams", "beams", baseline="stock beams"),
             row("8 threads, over one", "threads", calls=THREADS),
