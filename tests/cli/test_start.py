@@ -56,3 +56,14 @@ def test_whatever_is_used_first_the_ops_have_their_kernels_and_the_decorator_nee
         print(inference(lambda: current_mode())())
     """
     assert python(script) == "['cpu', 'cuda']\nauto\n"
+
+
+def test_generate_collects_garbage_again_once_it_has_its_imports(python):
+    script = """
+        import gc, sys
+        from graphswitch.cli import answer, main
+        answer.answer = lambda *_: print(gc.isenabled(), gc.get_freeze_count() > 100_000)
+        sys.argv[1:] = "generate", "hi"
+        main()
+    """
+    assert python(script) == "True True\n"

@@ -17,8 +17,6 @@ from .run import CONTEXT, run
 from .serve import serve
 from .verify import verify
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
 app = typer.Typer(
     help="Run transformers models on fast, exact kernels.",
     no_args_is_help=True,
@@ -56,9 +54,10 @@ def main() -> None:
     """The process is ours, unless it runs a user's script.
 
     Importing torch and transformers makes a million objects that never die. Looking among them for garbage, as they
-    come and again at the exit, would take a fifth of a short command's time.
+    come and again at the exit, would take a fifth of a short answer's time. `generate` collects again once it has them.
     """
+    if sys.argv[1:2] == ["generate"]:
+        gc.disable()
     if sys.argv[1:2] != ["run"]:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
     app(prog_name="graphswitch")

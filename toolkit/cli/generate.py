@@ -1,5 +1,6 @@
 """`graphswitch generate`: its options, for one prompt or for a file of them."""
 
+import gc
 import json
 import sys
 from contextlib import ExitStack
@@ -148,6 +149,9 @@ def generate(
         from .model import quiet_unless_watched
         from .ranks import parallel_options, reporting_rank_failure, run_worker
 
+        if not gc.isenabled():  # `main` has kept it off for the imports
+            gc.freeze()
+            gc.enable()
         quiet_unless_watched()
         stack.enter_context(refusing(NoValidToken))
         stack.enter_context(reporting_rank_failure(advice if output and not save_logits else ""))
