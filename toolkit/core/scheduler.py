@@ -136,10 +136,8 @@ class Scheduler:
 
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
-        start, end = (
-            request.kv.computed,
-            request.kv.computed + min(request.pending, budget, self.config.max_prefill_tokens),
-        )
+        start = request.kv.computed
+        end = start + min(request.pending, budget, self.config.max_prefill_tokens)
         if self._cache.states is not None and request.scheduling.chunk_ends:
             rounded = end - end % self._block_size if end < len(request.tokens) else end
             end = min(each for each in (end, rounded, *request.scheduling.chunk_ends) if each > start)
@@ -171,9 +169,7 @@ class Scheduler:
 
         One whose prefix is being computed waits for it, and keeps its place in the queue while later ones pass.
         """
-        prefilling = fairness.prefilling(self.running)
-        backlog, coming = sum(request.pending for request in prefilling), self.prefixes.coming(prefilling)
-        passed = 0
+        backlog, coming, passed = self._backlog(), self._coming(), 0
         while passed < len(self.waiting) and backlog < self._budget:
             request = self.waiting[passed]
             if len(self.running) < self.config.max_batch_size and self.prefixes.would_take(request, coming):
@@ -190,19 +186,21 @@ class Scheduler:
         if not any(callers):
             return
         for request in fairness.first_of_each_caller(self.waiting):
-            if self.prefixes.would_take(request, self.prefixes.coming(fairness.prefilling(self.running))):
+            if self.prefixes.would_take(request, self._coming()):
                 continue
-            if self._is_behind() and not fairness.is_far_shorter(request, self.running):
+            if self._backlog() >= self._budget and not fairness.is_far_shorter(request, self.running):
                 continue
             while not self._start(request) and (other := fairness.one_to_yield(request, self.running)):
                 self._preempt(other)
             if not request.kv.blocks and request.options.caller not in callers:
                 return  # or a stream of smaller requests would starve it
 
-    def _is_behind(self) -> bool:
-        """Whether the running requests have a whole step of prompt tokens to read."""
-        backlog = sum(request.pending for request in fairness.prefilling(self.running))
-        return backlog >= self._budget
+    def _backlog(self) -> int:
+        """How many prompt tokens the running requests have left to read."""
+        return sum(request.pending for request in fairness.prefilling(self.running))
+
+    def _coming(self) -> set[bytes]:
+        return self.prefixes.coming(fairness.prefilling(self.running))
 
     def _start(self, request: Request) -> bool:
         """Make a waiting request run, if there is a place for it and there are blocks."""

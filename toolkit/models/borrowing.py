@@ -115,7 +115,7 @@ def _read(model: nn.Module, known: _Known, cache: str | None, watch: bool, is_co
     known.steady_readings, known.patience = 0, min(2 * known.patience, _MAX_PATIENCE)
     snapshot = Snapshot(model, decoder.tensors, counts_writes=is_compressed)
     held = snapshot.held()
-    if may_keep and snapshot.has_only_the_model_s_tensors and held is not None:
+    if may_keep and held is not None and not held.watched.others:
         sources = Sources.among(held.tensors, decoder.tensors)
         if sources is not None:
             known.reading = weakref.ref(_Reading(snapshot, decoder.skeleton, sources))

@@ -165,9 +165,8 @@ class PrefixCache:
 
     def _is_current(self, chain: _Chain, request: Request) -> bool:
         """Whether the request's bits are still those that its keys stand for. If they are not, it leaves."""
-        if chain.numerics != _numerics(request):
-            self.leave(request)
-        elif chain.marks != request.model.marks():
+        self.check(request)
+        if request in self._chains and chain.marks != request.model.marks():
             self.forget()
         return request in self._chains
 

@@ -54,9 +54,6 @@ class Snapshot:
     """Classes, attributes, hooks, adapters and the weights' addresses, but not the weights' values.
 
     It holds neither the model, nor a module or a weight that has been taken out of it, so those can be freed.
-
-    Attributes:
-        has_only_the_model_s_tensors: each tensor that is used is a parameter or a buffer, or a view of one.
     """
 
     def __init__(self, model: nn.Module, used: Iterable[Tensor], counts_writes: bool) -> None:
@@ -79,7 +76,6 @@ class Snapshot:
         alive = [each for each in contents if id(each) not in is_weak]
         watched = _Watched(containers, tables, names, list(others.values()), alive)
 
-        self.has_only_the_model_s_tensors = not others
         self._ids = list(map(id, contents))
         # The tables hold a module's weights, so when one dies, its weak reference takes their place.
         self._holder: deque[Any] = deque([watched], maxlen=1)
