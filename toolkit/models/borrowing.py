@@ -38,8 +38,18 @@ class _Reading:
     def __init__(self, snapshot: Snapshot, skeleton: Skeleton, sources: Sources) -> None:
         self.snapshot, self.skeleton, self.sources = snapshot, skeleton, sources
         self.itself: _Reading | None = self
+        _readings.add(self)
         if gc.isenabled():
             gc.collect(1)  # which moves it to the oldest generation
+
+
+_readings: weakref.WeakSet[_Reading] = weakref.WeakSet()
+
+
+def forget_readings() -> None:
+    """They may be all that still holds an attribute which a model has lost."""
+    for reading in _readings.copy():
+        reading.itself = None
 
 
 class _QuantisedReading(NamedTuple):

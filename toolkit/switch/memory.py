@@ -1,6 +1,7 @@
 """`gs.free_memory`."""
 
 from graphswitch.graphs import idle
+from graphswitch.models.borrowing import forget_readings
 from graphswitch.models.quantised.copies import forget_copies
 
 from .scopes import open_scopes
@@ -14,6 +15,7 @@ def free_memory() -> None:
     for scope in open_scopes():
         scope.kept = {}
     forget_copies()
+    forget_readings()
     for copy in idle.copies():
         copy.free()
     for keeper in idle.keepers():

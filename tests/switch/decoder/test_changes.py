@@ -250,6 +250,17 @@ def test_a_model_that_is_touched_before_each_call_gets_ever_fewer_snapshots(mode
     assert made == [1, 3, 7, 15]
 
 
+def test_free_memory_frees_what_only_a_reading_holds(model, readings):
+    model.scratch = torch.zeros(8)
+    for _ in range(3):
+        tiny.generate(model, tiny.prompts(5))
+    assert len(readings) == 2
+    memory = weakref.ref(model.scratch.untyped_storage())
+    del model.scratch
+    gs.free_memory()
+    assert memory() is None
+
+
 @pytest.mark.parametrize("has_cycle", [False, True])
 def test_a_reading_does_not_keep_its_model(has_cycle, readings):
     model = tiny.llama()
