@@ -136,6 +136,42 @@ def for_openvino(name: str, weights: str = "fp16") -> str | None:
     return _cached(name, f"openvino-{weights}", make) if OPENVINO_PYTHON.exists() else None
 
 
+def for_onnx_runtime(name: str, model: Any, is_int8: bool = False) -> str:
+    """An encoder, with its attention, norms and activations fused by ONNX Runtime's own optimiser."""
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    def make(path: Path) -> None:
+        ids = torch.ones(2, 9, dtype=torch.int64)
+        inputs = {"input_ids": ids, "attention_mask": ids.tril(5)}
+        axes = {each: {0: "rows", 1: "tokens"} for each in inputs}
+        torch.onnx.export(
+            _FirstOutput(model), (*inputs.values(),), path, dynamo=False, input_names=[*inputs], dynamic_axes=axes
+        )
+        config = model.config
+        optimize_model(str(path), "bert", config.num_attention_heads, config.hidden_size).save_model_to_file(str(path))
+
+    source = _cached(name, "float32.onnx", make)
+    options = {"DefaultTensorType": 1}  # float32, which the fused ops do not declare
+    return _cached(name, "int8.onnx", partial(quantize_dynamic, source, extra_options=options)) if is_int8 else source
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+def for_ctranslate2(name: str) -> str:
+    from ctranslate2.converters import TransformersConverter
+
+    return _cached(name, "ctranslate2", lambda folder: TransformersConverter(name).convert(str(folder), force=True))
+
+
 def folder_of(model: str) -> Path:
     return BUILD / "exports" / model.strip("/.").replace("/", "--")
 

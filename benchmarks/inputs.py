@@ -1,5 +1,6 @@
 """The models and the text that the benchmarks run on."""
 
+import random
 from pathlib import Path
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,3 +31,11 @@ QUESTIONS = {
 """Written by a model. Nothing was tuned on them."""
 TRIAL_QUESTIONS = "How do vaccines work?", "Write a Python function that reverses a linked list."
 """For picking each peer's fastest setting."""
+
+
+def passages(count: int, fewest: int = 8, most: int = 160, seed: int = 0) -> list[str]:
+    """Runs of the text, of `fewest` to `most` words. Short ones are the more common, as in a real collection."""
+    words, draw = TEXT.split(), random.Random(seed)
+    lengths = [round(fewest * (most / fewest) ** draw.random()) for _ in range(count)]
+    starts = [draw.randrange(len(words) - length) for length in lengths]
+    return [" ".join(words[start : start + length]) for start, length in zip(starts, lengths, strict=True)]

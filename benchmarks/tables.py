@@ -1,6 +1,6 @@
 """Markdown tables, ready for the manual."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 
@@ -20,3 +20,9 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> str:
     """The median and the range of the ratios within each round."""
     each = ratios(above, below)
     return f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})"
+
+
+def print_against(title: str, times: Mapping[str, Sequence[float]], ours: str) -> None:
+    """Each contender's time, and how many times as fast as it `ours` is."""
+    rows = [[name, f"{median(each) * 1000:,.0f}", ratio(each, times[ours])] for name, each in times.items()]
+    print_table([[title, "ms", f"{ours} over it"], *rows])

@@ -53,3 +53,19 @@ def seconds_of(run: Callable[[], object]) -> float:
 def let_threads_settle() -> None:
     """The previous contender's threads spin for a while before they sleep."""
     time.sleep(0.1)
+
+
+def fastest(settings: Mapping[Name, Callable[[], object]], rounds: int = 2) -> Name:
+    """The setting whose best round is the quickest."""
+    times = interleave({name: partial(seconds_of, run) for name, run in settings.items()}, rounds)
+    return min(times, key=lambda name: min(times[name]))
+
+
+def time_settled(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """As `time_interleaved` after one warm-up, for contenders that have their own threads."""
+
+    def settled(run: Callable[[], object]) -> float:
+        let_threads_settle()
+        return seconds_of(run)
+
+    return interleave({name: partial(settled, run) for name, run in runs.items()}, rounds, warm_up=1)
