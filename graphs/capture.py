@@ -22,13 +22,12 @@ from graphswitch.ops.runtime.torch_internals import (
     tree_unflatten,
 )
 
-from . import idle
 from .compiler import Variants
 from .definitions import run_or_fall_back
 from .identity import PLAIN, describe, layout, placement
 from .policy import Action
 from .recording import Recording, is_recording
-from .runner import BACK_ENDS, Bucket, Buckets, Capture, record
+from .runner import BACK_ENDS, Bucket, Capture, IdleBuckets, record
 from .watch import Watch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,6 +47,10 @@ def capture(function: F) -> F:
     return cast(F, _Captured(function))
 
 
+def is_captured(function: object) -> bool:
+    return isinstance(getattr(function, "__func__", function), _Captured)
+
+
 @dataclass
 class _Entry(Capture):
     """What is known of the function for one kind of arguments."""
@@ -60,31 +63,13 @@ class _Entry(Capture):
         return recording if recording and self.watch and self.watch.holds() and recording.is_current() else None
 
 
-class _FunctionBuckets(Buckets):
-    """A function's buckets, which count towards the idle limit.
-
-    The newest is spared, or a large function would be captured at every call.
-    """
-
-    weight_bytes = 0
-
-    def idle_bytes(self) -> int:
-        return self.nbytes
-
-    def shrink(self, allowance: int, spared: int = 1) -> None:
-        super().shrink(allowance, spared)
-
-    def free(self) -> None:
-        self.clear()
-
-
 class _Captured:
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function, updated=())
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._variants = Variants(function, self._name)
-        self._buckets = _FunctionBuckets()
+        self._buckets = IdleBuckets()
         self._large: dict[Hashable, int | None] = {}  # by place and layout, the address; None once that has changed
         self._reachable: set[int] | None = None  # the addresses of the storages that the function itself can reach
         self._writes = True  # until a capture shows otherwise
@@ -130,17 +115,10 @@ class _Captured:
         copied = self._to_copy(leaves)
         places = [layout(leaf) if i in copied else describe(leaf, placement) for i, leaf in enumerate(leaves)]
         key = structure, tuple(places), torch.is_grad_enabled(), scope.invariant
-        bucket = self._buckets.lease(key, lambda: [_empty_like(leaves[i]) for i in copied])
-        bytes_before = bucket.nbytes
-        try:
+        with self._buckets.leased(key, lambda: [_empty_like(leaves[i]) for i in copied]) as bucket:
             entry: _Entry = bucket.captures.get(None) or self._new_entry(bucket, leaves)
             result = self._run(entry, scope, leaves, structure, dict(zip(copied, bucket.buffers, strict=True)))
             problem = entry.policy.problem
-        finally:
-            self._buckets.release(bucket)
-        if bucket.nbytes > bytes_before:
-            idle.register(self._buckets)
-            idle.trim()
         if problem is not None:
             scope.fall_back(f"{self._name} cannot be captured, because {problem}; it runs op by op")
         return result

@@ -42,7 +42,9 @@ class Compiled:
     gradients or autocast. Without, Dynamo works out what varies.
     """
 
-    def __init__(self, function: Callable[..., Any], label: str, open_dims: OpenDims | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], label: str, open_dims: OpenDims | None = None, is_small: bool = False
+    ) -> None:
         def call(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling():
                 raise CannotCompile("torch.compile is disabled here")
@@ -51,7 +53,7 @@ class Compiled:
         def compile_graph(graph: Any, inputs: list[Any], **options: Any) -> Any:
             if open_dims is not None and not _dims_are_marked.get():  # as after torch.compiler.reset()
                 raise _Unmarked
-            return backend(label, graph, inputs)
+            return backend(label, graph, inputs, is_small)
 
         # Dynamo stops at eight compiles of one code object, so each function gets a copy of `call`'s.
         own_call = FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
@@ -90,7 +92,7 @@ class Compiled:
             if isinstance(getattr(error, "inner_exception", None), _Unmarked):
                 raise _Unmarked from None
             if not remove_damaged_files(error):
-                self.problem = _explain(error)
+                self.problem = explain(error)
                 self._is_compiled = False
                 raise CannotCompile(self.problem) from error
         return self._attempt(args, kwargs)  # the damaged files are gone
@@ -101,7 +103,7 @@ def _without_global_state(guards: Sequence[Any]) -> list[bool]:
     return [guard.guard_type != "GLOBAL_STATE" for guard in guards]
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, torch_internals.FailOnRecompileLimitHit):
         return "it has been compiled for too many kinds of argument"
     cause = getattr(error, "inner_exception", error)
@@ -112,7 +114,8 @@ def _explain(error: Exception) -> str:
 
 
 def _is_ours(file: str) -> bool:
-    return any(
+    """Or torch's."""
+    return file.startswith(torch_internals.FOLDER) or any(
         getattr(module, "__file__", None) == file
         for name, module in list(sys.modules.items())
         if name.startswith("graphswitch")

@@ -5,20 +5,28 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
+from graphswitch.eager.cpu import checksums
 from graphswitch.ops.runtime.registry import Op, Program, Values
+from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.trees import tensors_in
 
-from .guard import unguarded
+from .guard import here, unguarded
+from .identity import aliases
+from .lowering.rules import lower
 from .memory import span
 from .recording import Recording, first_kernel
+from .torch_calls import TorchCall, is_sized_by_values, written_by
+
+aten = torch.ops.aten
 
 
 class CpuRecording(Recording):
     _program: Program | None = None
     _borrowed_storages: set[UntypedStorage] | None = None
+    _scope: Scope
 
     def keep_arguments(self, borrowed: set[UntypedStorage]) -> None:
         """From now on, keep alive the memory that torch has allocated for the ops' arguments, except `borrowed`."""
@@ -49,10 +57,86 @@ class CpuRecording(Recording):
             memory = self._program.empty(span(shape, strides) * dtype.itemsize, self._lend)
             return memory.view(dtype).as_strided(shape, strides)
 
+    def torch_write(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        target, values = args[0], (*args, *kwargs.values())
+        if not isinstance(target, Tensor) or self._is_refused(function, args, values):
+            return False
+        overlaps = any(aliases(other, [target]) for other in tensors_in(values[1:]))  # torch checks how
+        if overlaps or 0 in target.stride() or not self._lower(function, target, args, kwargs):
+            return False
+        if self.footprint is not None:
+            self.footprint.note(function, values, [target])
+        return True
+
+    def torch_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        """Our ops stand in for the call where they give its very bits. Otherwise each replay makes it in Python."""
+        values: Any = (*args, *kwargs.values())
+        if self._is_refused(function, args, values):
+            return result
+        written, is_lowered = written_by(function, args, kwargs), False
+        if type(result) is Tensor and not written:
+            if _makes_a_constant(function, values):
+                # The function may go on to write to its result, so each replay copies the constant.
+                function, args, kwargs = aten.clone.default, (result.clone(),), {}
+                values = str(result.shape), str(result.dtype), checksums([result])[0]
+                self._kept += args
+            out = self._like(result)
+            if is_lowered := self._lower(function, out, args, kwargs):
+                result = out
+                self._kept += filter(_is_from_torch, [out])
+        if not is_lowered:
+            self.add_torch_call(TorchCall(function, args, kwargs, list(tensors_in(result))), function)
+            self._kept += (each for each in tensors_in(result) if not aliases(each, written))
+        if self.footprint is not None:
+            self.footprint.note(function, values, written, result)
+        return result
+
+    def add_torch_call(self, call: TorchCall, function: Any) -> None:
+        """It has been made once already."""
+        key = function.overloadpacket.__name__, TORCH
+        self.add_python(call)
+        self.calls[key] += 1
+        self._scope.add_calls({key: 1})
+
+    def _is_refused(self, function: Any, args: Sequence[Any], values: Sequence[Any]) -> bool:
+        tensors = list(tensors_in(values))
+        if any(
+            type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or not each.is_cpu
+            for each in tensors
+        ):
+            self.refuse(here("it computes with something other than a plain tensor on the CPU"))
+        elif is_sized_by_values(function, args):
+            self.refuse(here("it makes a tensor whose size must be read on the host"))
+        elif torch.Tag.inplace_view in function.tags:
+            self.refuse(here("it resizes a tensor"))
+        elif function.overloadpacket is aten.lift_fresh and not _is_from_torch(args[0]):
+            self.refuse(here("it computes with an array of NumPy's"))
+        elif torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            self.refuse(here("gradients are enabled; call it under torch.no_grad()"))
+        return self.problem is not None
+
+    def _like(self, result: Tensor) -> Tensor:
+        out = self.empty(result.shape, result.stride(), result.dtype)
+        return (
+            torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu") if out is None else out
+        )
+
+    def _lower(self, function: Any, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """These ops are not the function's own, so they are in neither its log nor its footprint."""
+        before = self._borrowed_storages
+        self._borrowed_storages = {each.untyped_storage() for each in tensors_in((*args, *kwargs.values()))}
+        try:
+            with self._scope.inner("replay", _Lowering(self._add)):
+                return lower(function, out, args, kwargs, exact=True)
+        finally:
+            self._borrowed_storages = before
+
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
+        self._scope = scope
         # Dynamo runs nothing compiled under the guard, so in `graph` each compiled part enters the guard itself.
         self.result = self._run_recorded(function, scope, guard=not scope.traits.compiles)
         self._borrowed_storages = None
+        del self._scope
 
     def _own_bytes(self) -> int:
         storages = {tensor.untyped_storage() for tensor in tensors_in(self._kept)}
@@ -80,6 +164,25 @@ class CpuRecording(Recording):
                 return result
         self._program = None
         return self._add_break(op, scope, values)
+
+
+class _Lowering:
+    """An interceptor that adds each op's call straight to the launch list."""
+
+    reaches_inner_scopes = False
+
+    def __init__(self, add: Callable[[Op[..., Any], Scope, Values], Any]) -> None:
+        self._add = add
+
+    def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
+        return self._add(op, scope, values)
+
+
+def _makes_a_constant(function: Any, values: Sequence[Any]) -> bool:
+    if function.overloadpacket is aten.lift_fresh:
+        return True
+    is_pure = function.namespace == "aten" and torch.Tag.nondeterministic_seeded not in function.tags
+    return is_pure and "empty" not in function.__name__ and not any(True for _ in tensors_in(values))
 
 
 def _is_from_torch(tensor: Tensor) -> bool:

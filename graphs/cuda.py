@@ -16,11 +16,12 @@ from torch import Tensor
 from graphswitch.eager.cuda.shortage import is_shortage, with_room
 from graphswitch.ops.runtime.registry import Op, Values
 from graphswitch.ops.runtime.scope import Scope
-from graphswitch.ops.runtime.torch_internals import schema_of, tree_leaves, tree_map_only
+from graphswitch.ops.runtime.torch_internals import tree_leaves, tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import here
 from .recording import Break, Recording, copy_result, first_kernel
+from .torch_calls import is_sized_by_values, written_by
 
 _RETRY_SECONDS = 10  # before a capture that lacked memory is tried again
 
@@ -92,19 +93,17 @@ class CudaRecording(Recording):
         with self._shared.turn():
             super().replay(scope)
 
-    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
+    def torch_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         # Only the first result is checked, since torch's attention also returns a seed on the CPU.
-        first_result = islice(tensors_in(result), 1)
+        values, first_result = (*args, *kwargs.values()), islice(tensors_in(result), 1)
         if any(tensor.device != self.device for tensor in (*tensors_in(values), *first_result)):
             name = function.overloadpacket.__name__
             self.refuse(here(f"it computes with a tensor that is not on {self.device}, in torch's {name}"))
-        elif _sized_by_data(function, values):
+        elif is_sized_by_values(function, args):
             self.refuse(here("it makes a tensor whose size must be read on the host"))
         elif self.footprint is not None:
-            written = []
-            if schema_of(function).is_mutable:
-                written = list(tensors_in(values[0] if result is None else result))
-            self.footprint.note(function, values, written, result)
+            self.footprint.note(function, values, written_by(function, args, kwargs), result)
+        return result
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         self._shared = _devices.get(self.device) or _devices.setdefault(self.device, _DeviceState(self.device))
@@ -186,9 +185,3 @@ class CudaRecording(Recording):
         if graph is not None:
             graph.capture_end()
             self._pieces.append(graph.replay)
-
-
-def _sized_by_data(function: Any, values: Sequence[Any]) -> bool:
-    if function.overloadpacket is torch.ops.aten.index:
-        return any(index.dtype == torch.bool for index in tensors_in(values[1]))
-    return torch.Tag.dynamic_output_shape in function.tags

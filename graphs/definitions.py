@@ -87,4 +87,4 @@ def _token_dims(op: Op[..., Any], *values: Any) -> Iterator[tuple[Tensor, int]]:
     """Each tensor that has a dim named "tokens", with that dim, which is compiled as dynamic."""
     for name, value in zip(op.signature.parameters, values, strict=True):
         if value is not None and name in op.types and "tokens" in op.types[name].dims:
-            yield value, op.types[name].dims.index("tokens")
+            yield value, op.types[name].axis_of("tokens", value)

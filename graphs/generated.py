@@ -11,8 +11,20 @@ from graphswitch.ops.runtime.scope import active_scope
 from .cpu import CpuRecording
 from .recording import is_recording
 
-# These allocate, view or check. Whatever goes through `torch` or `aten` is seen by the recording's guard.
-_HARMLESS = {"torch", "aten", "empty_strided_cpu", "reinterpret_tensor", "assert_size_stride", "assert_alignment"}
+# These allocate, view or check. Whatever goes through the first three is seen by the recording's guard.
+_HARMLESS = {
+    "torch",
+    "aten",
+    "extern_kernels",
+    "device",
+    "math",
+    "inf",
+    "nan",
+    "empty_strided_cpu",
+    "reinterpret_tensor",
+    "assert_size_stride",
+    "assert_alignment",
+}
 
 
 def cpu_recording() -> CpuRecording | None:

@@ -26,13 +26,19 @@ _HOST_READS = frozenset(
     {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "__reduce_ex__"}
     | {"__repr__", "__format__", "apply_", "map_"}
 )
+_VIEWS_IN_PLACE = "squeeze_", "unsqueeze_", "t_", "transpose_", "detach_"
 
 
 class Listener(Protocol):
     def refuse(self, problem: str) -> None: ...
 
-    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
-        """Told of each call that computes something."""
+
+class Recorder(Listener, Protocol):
+    def torch_write(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Asked before each call that writes to its first argument. True says that it has made the call itself."""
+
+    def torch_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        """Told of each other call that computes something. Returns the result, or one of the same values."""
 
 
 def at_line(problem: str, file: str, line: int | None) -> str:
@@ -47,7 +53,7 @@ def here(problem: str) -> str:
 
 
 @contextmanager
-def guarded(listener: Listener) -> Iterator[None]:
+def guarded(listener: Recorder) -> Iterator[None]:
     """Tells the listener of each torch call and each read on the host."""
     with holding_ctrl_c(), _HostReadMode(listener), _DispatchMode(listener):
         yield
@@ -79,26 +85,30 @@ class _HostReadMode(TorchFunctionMode):
 
 
 class _DispatchMode(TorchDispatchMode):
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._listener = listener
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         if func.namespace == "graphswitch":  # one of our ops, called by compiled code
-            return result
-        values = (*args, *(kwargs or {}).values())
+            return func(*args, **kwargs)
+        if func.overloadpacket.__name__.endswith("_") and torch.Tag.inplace_view not in func.tags:
+            with unguarded():
+                if self._listener.torch_write(func, args, kwargs):
+                    return args[0]
+        result = func(*args, **kwargs)
         with unguarded():
             if isinstance(result, bool | int | float | complex):
                 self._listener.refuse(here("it reads a tensor on the host"))
-            elif not _only_views(func, values, result):
-                self._listener.torch_call(func, values, result)
+            elif not _only_views(func, (*args, *kwargs.values()), result):
+                return self._listener.torch_call(func, args, kwargs, result)
         return result
 
 
 def _only_views(function: Any, values: Sequence[Any], result: Any) -> bool:
     """Judged by the result, since `reshape`, `to` and `contiguous` copy only when they must."""
     if schema_of(function).is_mutable or function.overloadpacket is torch.ops.aten.lift_fresh:
-        return False
+        return torch.Tag.inplace_view in function.tags and function.__name__.startswith(_VIEWS_IN_PLACE)
     given: list[Tensor] = list(tensors_in(values))
-    return all(aliases(made, given) for made in tensors_in(result))
+    return result is not None and all(aliases(made, given) for made in tensors_in(result))

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -25,13 +26,18 @@ from .guard import guarded
 INDUCTOR = "inductor"
 """What the report calls the kernel of an op that was generated."""
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the definitions round
     "cpp.dynamic_threads": True,  # one compile for every thread count
     "cpp.vec_isa_ok": True,  # trust the CPU's flags; trial builds for each instruction set take seconds
     "size_asserts": False,  # Dynamo's guards have checked the inputs, and the opaque ops keep their promises
     "alignment_asserts": False,
 }
+_ON_ONE_THREAD = {"cpp.dynamic_threads": False, "cpp.threads": 1}
+_FOR_ANY_CODE = {"fallback_random": True, "size_asserts": True}  # torch's own draws; no guard checks a piece's inputs
+# Generated code that meets a bad index on several threads ends the process, so lookups are left to torch too.
+_HEAVY_CALLS = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "embedding", "gather")]
+_HEAVY_CALLS.append(torch.ops.aten.index.Tensor)
 
 
 def _forget_build_threads() -> None:
@@ -49,12 +55,26 @@ def missing_compiler() -> str | None:
     return None if shutil.which(name) else f"there is no C++ compiler ({name!r} was not found; install it or set CXX)"
 
 
-def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any], is_small: bool = False) -> Callable[..., Any]:
+    with reported_compile(label):
+        return compile_graph(graph, inputs, is_small=is_small)
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, inputs: list[Any], *, is_small: bool, keeps_heavy_calls: bool = False
+) -> Callable[..., Any]:
+    """Inductor's code for the graph, which joins any recording that it is called in.
+
+    Args:
+        is_small: its loops are too short to share between threads.
+        keeps_heavy_calls: matmuls and lookups stay calls of torch's, which our ops may then take.
+    """
     generated = Counter((name, INDUCTOR) for name in traced_ops())
-    with _progress(label):
-        run, why_not_recordable = _compile(graph, inputs)
-    if (scope := active_scope()) is not None:
-        scope.count("compiles")
+    traced_ops().clear()  # of several pieces, the first counts them
+    options = _OPTIONS | (_ON_ONE_THREAD if is_small else {})
+    if keeps_heavy_calls:
+        options |= _FOR_ANY_CODE | {"post_grad_custom_post_pass": _keeping_heavy_calls()}
+    run, why_not_recordable = _compile(graph, inputs, options)
 
     def run_and_count(*args: Any) -> Any:
         if (scope := active_scope()) is not None:
@@ -70,7 +90,21 @@ def backend(label: str, graph: torch.fx.GraphModule, inputs: list[Any]) -> Calla
     return run_and_count
 
 
-def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str | None]:
+@cache
+def _keeping_heavy_calls() -> Any:
+    class KeepHeavyCalls(torch_internals.CustomGraphPass):  # type: ignore[name-defined, misc]
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for node in graph.nodes:
+                if node.target in _HEAVY_CALLS and node.meta["val"].is_cpu:
+                    node.meta["should_fallback"] = True
+
+        def uuid(self) -> str:
+            return repr(_HEAVY_CALLS)
+
+    return KeepHeavyCalls()
+
+
+def _compile(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> tuple[Any, str | None]:
     """The compiled graph, and why a CPU recording could not hold it, if so.
 
     Inductor keys its disk cache on the graph, constants included, the options and torch; we add our version.
@@ -89,14 +123,14 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Any]) -> tuple[Any, str |
         # A hit in AOTAutograd's cache would skip `compile_inner`.
         torch_internals.patch_functorch_config(enable_autograd_cache=False),
     ):
-        run = torch_internals.compile_fx(graph, inputs, compile_inner, config_patches=dict(_OPTIONS))
+        run = torch_internals.compile_fx(graph, inputs, compile_inner, config_patches=options)
     if len(problems) != 1:
         return run, "it was not compiled as one graph"
     return run, problems[0]
 
 
 @contextmanager
-def _progress(label: str) -> Iterator[None]:
+def reported_compile(label: str) -> Iterator[None]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     start = time.perf_counter()
     message = f"graphswitch: compiling {label}"
@@ -108,3 +142,5 @@ def _progress(label: str) -> Iterator[None]:
     with spinner if console.is_terminal else nullcontext():
         yield
     console.print(f"graphswitch: compiled {label} in {time.perf_counter() - start:.1f} s")
+    if (scope := active_scope()) is not None:
+        scope.count("compiles")

@@ -103,6 +103,7 @@ def _outputs(weights: Sequence[Dense | Packed | Quantised]) -> int:
 
 
 @_with_weights(ops.linear, Dense, f"({_DENSE}, bool float32) -> Tensor")
+@_with_weights(ops.bulk_linear, Dense, f"({_DENSE}, bool float32) -> Tensor")
 @_with_weights(packed_linear, Packed, f"({_PACKED}, bool float32) -> Tensor")
 @_with_weights(ops.quantised_linear, Quantised, f"({_QUANTISED}, bool float32) -> Tensor")
 def _(x: Tensor, weights: Any, float32: bool) -> Tensor:
@@ -162,8 +163,15 @@ def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.dense_attention)
-def _(q: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(*q.shape[:3], values.shape[3])
+def _(q: Tensor, keys: Tensor, values: Tensor, *options: Any) -> Tensor:
+    rows, heads, queries, _ = q.shape
+    by_token = options[3:] == (True,)
+    return q.new_empty(rows, *((queries, heads) if by_token else (heads, queries)), values.shape[3])
+
+
+@_opaque(ops.packed_attention)
+def _(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
 
 
 @_opaque(ops.causal_conv)

@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 MAX_ATTEMPTS = 3
 RUNS_TO_REPAY = 3
+STEPS_TO_REPAY_A_TRACE = 100  # of a model that runs its own code
 _MIN_STEPS = 16  # that a version of a model must run for its captures to have paid
 _MAX_WASTED_VERSIONS = 6  # in a row
 _SETTLING_STEPS = 128

@@ -60,6 +60,10 @@ class Recording:
                 self._record(function, scope)
         self.nbytes = self._own_bytes() + _LOG_BYTES * len(self.log)
 
+    @property
+    def slab_bytes(self) -> int:
+        return sum(map(len, self._borrowed.values()))
+
     def is_current(self) -> bool:
         """False once an op's kernels have changed, or memory that it uses has moved."""
         same_kernels = all(op.kernels is kernels for op, kernels in self._kernels.items())
@@ -94,8 +98,11 @@ class Recording:
     def refuse(self, problem: str) -> None:
         self.problem = self.problem or problem
 
-    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
-        self.refuse(here(f"it calls torch's {function.overloadpacket.__name__}, which is not a graphswitch op,"))
+    def torch_write(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        return False
+
+    def torch_call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        raise NotImplementedError
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         raise NotImplementedError

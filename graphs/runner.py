@@ -1,7 +1,8 @@
 """Buckets of static buffers, the captures made on them, and when those are dropped."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import call
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from graphswitch.ops.runtime.integers import round_up
 from graphswitch.ops.runtime.scope import Scope
 
+from . import idle
 from .cpu import CpuRecording
 from .cuda import CudaRecording
 from .interrupts import outside_inference_mode
@@ -155,3 +157,33 @@ class Buckets:
                 for bucket in self._buckets:
                     bucket.captures.clear()
             self._anchor = anchor
+
+
+class IdleBuckets(Buckets):
+    """A user's function's or module's buckets, which count towards the idle limit.
+
+    The newest is spared, or a large function would be captured at every call.
+    """
+
+    weight_bytes = 0
+
+    @contextmanager
+    def leased(self, key: Hashable, make_buffers: Callable[[], Sequence[Tensor]]) -> Iterator[Bucket]:
+        bucket = self.lease(key, make_buffers)
+        bytes_before = bucket.nbytes
+        try:
+            yield bucket
+        finally:
+            self.release(bucket)
+        if bucket.nbytes > bytes_before:
+            idle.register(self)
+            idle.trim()
+
+    def idle_bytes(self) -> int:
+        return self.nbytes
+
+    def shrink(self, allowance: int, spared: int = 1) -> None:
+        super().shrink(allowance, spared)
+
+    def free(self) -> None:
+        self.clear()

@@ -35,6 +35,7 @@ class Watch:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.tensors: list[Tensor] = []
+        self.reaches_an_op = False
         self._places: list[_Place] = []
         self._values: list[Any] = []  # what each place held
         self._sized: list[Any] = []  # containers whose lengths are watched
@@ -91,11 +92,14 @@ class Watch:
         elif isinstance(value, property):
             self._pending.append(value.fget)
         elif isinstance(value, ModuleType):
+            self.reaches_an_op |= value.__name__.partition(".")[0] == "graphswitch"
             if not _is_library(value.__name__):
                 self._modules.append(value)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif not isinstance(value, Op):
+        elif isinstance(value, Op):
+            self.reaches_an_op = True
+        else:
             self._visit_instance(value)
 
     def _visit_container(self, container: dict[Any, Any] | list[Any] | set[Any] | deque[Any]) -> None:

@@ -6,6 +6,7 @@ from .activations import clamped_swiglu as clamped_swiglu
 from .adapters import LowRank, add_low_rank
 from .attention import paged_attention
 from .dense_attention import dense_attention
+from .dense_attention import packed_attention as packed_attention
 from .experts import combine_experts, routed_linear
 from .experts import reweigh_experts as reweigh_experts
 from .latent import latent_cache_write, rope_join
@@ -14,6 +15,7 @@ from .lookup import embedding
 from .lookup import replace_token as replace_token
 from .lossless import Packed as Packed
 from .matmul import Dense, linear
+from .matmul import bulk_linear as bulk_linear
 from .mxfp4 import mxfp4_routed_linear as mxfp4_routed_linear
 from .norms import layer_norm, rms_norm
 from .norms import unit_heads as unit_heads

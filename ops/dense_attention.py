@@ -1,5 +1,6 @@
-"""Attention over keys and values as a model's own code holds them."""
+"""Attention with no cache: over keys and values as a model's own code holds them, or as an encoder packs them."""
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -17,12 +18,19 @@ _SHAPES = {
 
 @op(shapes=_SHAPES)
 def dense_attention(
-    q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    by_token: bool = False,
 ) -> Tensor:
     """torch's `scaled_dot_product_attention`, with grouped queries: [rows, heads, queries, value_dim].
 
     A mask is [rows, heads, queries, length]: true where a query may see a key, or else added to the scores. With
-    `causal`, query i sees the keys up to i. A query that sees none gets zeros. Works in float32; rounds once.
+    `causal`, query i sees the keys up to i. A query that sees none gets zeros. With `by_token`, the result has its
+    queries before its heads. Works in float32; rounds once.
     """
     group = q.shape[1] // keys.shape[1]
     scores = q.float() @ keys.float().repeat_interleave(group, 1).mT * scale
@@ -31,14 +39,15 @@ def dense_attention(
     if causal:
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
     weights = scores.softmax(-1).where((scores != -torch.inf).any(-1, keepdim=True), 0)
-    return (weights @ values.float().repeat_interleave(group, 1)).to(q.dtype)
+    result = (weights @ values.float().repeat_interleave(group, 1)).to(q.dtype)
+    return result.transpose(1, 2).contiguous() if by_token else result
 
 
 dense_attention.terms = lambda arguments: int(sum(arguments["keys"].shape[2:]))
 
 
 @dense_attention.check
-def _check(q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None, causal: bool) -> None:
+def _check(q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None, *_: bool) -> None:
     if 0 in (q.shape[1], q.shape[3], keys.shape[1], values.shape[3]) or q.shape[1] % keys.shape[1]:
         raise ValueError(f"q's {q.shape[1]} heads must be a multiple of the keys' {keys.shape[1]}, and not empty")
     shape = [*q.shape[:3], keys.shape[2]]
@@ -62,4 +71,82 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         "scale": head_dim**-0.5 * draw.choice([1, 2]),
         "mask": None if mask is None else draw.place(mask).expand(shape),
         "causal": draw.flag(),
+        "by_token": draw.flag(),
+    }
+
+
+@op(
+    shapes={
+        "q": "T[queries, heads, head_dim]",
+        "keys": "T[tokens, heads, head_dim]",
+        "values": "T[tokens, heads, head_dim]",
+        "query_starts": "int64[bounds]",
+        "spans": "int64[rows, 3]",
+        "bias": "float32[heads, offsets]",
+    }
+)
+def packed_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_starts: Tensor,
+    spans: Tensor,
+    scale: float,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Attention both ways within each row of packed tokens: [queries, heads * head_dim].
+
+    A row's span is its first key, the end of its keys, and the place among the keys' tokens of its first query. `bias`
+    is added to a score by the key's place less the query's, and its middle column is for 0. Works in float32; rounds
+    once.
+    """
+    out = torch.empty_like(q)
+    for (first, last), (begin, end, place) in zip(pairwise(query_starts.tolist()), spans.tolist(), strict=True):
+        mask = None
+        if bias is not None:
+            offsets = torch.arange(begin, end) - torch.arange(place, place + last - first)[:, None]
+            mask = bias[None, :, offsets + bias.shape[1] // 2]
+        row = (each.transpose(0, 1)[None] for each in (q[first:last], keys[begin:end], values[begin:end]))
+        out[first:last] = dense_attention.definition(*row, scale, mask)[0].transpose(0, 1)
+    return out.flatten(1)
+
+
+packed_attention.terms = lambda arguments: int(sum(arguments["keys"].shape[::2]))
+
+
+@packed_attention.check
+def _check_packed(
+    q: Tensor, keys: Tensor, values: Tensor, query_starts: Tensor, spans: Tensor, scale: float, bias: Tensor | None
+) -> None:
+    starts = query_starts.tolist()
+    if 0 in q.shape[1:] or len(starts) != len(spans) + 1 or (bias is not None and not bias.shape[1] % 2):
+        raise ValueError("q needs a head, query_starts one entry more than spans, and bias a middle column")
+    if starts != sorted(starts) or (starts[0], starts[-1]) != (0, len(q)):
+        raise IndexError(f"query_starts must rise from 0 to {len(q)}")
+    for (first, last), (begin, end, place) in zip(pairwise(starts), spans.tolist(), strict=True):
+        if not 0 <= begin <= end <= len(keys):
+            raise IndexError(f"spans holds {begin} to {end}, but there are {len(keys)} keys")
+        furthest = max(end - 1 - place, place + last - first - 1 - begin)
+        if bias is not None and first < last and begin < end and furthest > bias.shape[1] // 2:
+            raise IndexError(f"spans has a key {furthest} places from a query, which is past the end of bias")
+
+
+@packed_attention.inputs
+def _packed_inputs(draw: Draw) -> dict[str, Any]:
+    heads, head_dim = draw.size(1, 3), draw.choice([6, 32, 64])
+    lengths = [draw.size(1, draw.choice([9, 40, 300])) for _ in range(draw.size(0, 3))]
+    counts, spans = [], []
+    for start, end in pairwise(accumulate(lengths, initial=0)):
+        begin, place = draw.size(start, end), draw.size(start, end - 1)
+        counts.append(draw.size(0, end - place))
+        spans.append([begin, draw.size(begin, end), place])
+    bias = draw.floats(heads, 2 * max(lengths, default=0) + 1, dtype=torch.float32)
+    return {
+        "q": draw.floats(sum(counts), heads, head_dim),
+        "keys": draw.floats(sum(lengths), heads, head_dim),
+        "values": draw.floats(sum(lengths), heads, head_dim),
+        "query_starts": draw.place(torch.tensor([0, *accumulate(counts)])),
+        "spans": draw.place(torch.tensor(spans, dtype=torch.int64).view(-1, 3)),
+        "scale": head_dim**-0.5,
+        "bias": draw.choice([None, bias, bias.where(bias > -1, -torch.inf)]),
     }

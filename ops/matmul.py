@@ -31,7 +31,14 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Tensor
     return torch.cat(outputs, dim=1).to(torch.float32 if float32 else x.dtype)
 
 
+@op(shapes={"x": "float[tokens, inputs]"}, sums_over="inputs", invariant_over="tokens")
+def bulk_linear(x: Tensor, weights: Sequence[Dense], float32: bool = False) -> Tensor:
+    """`linear`, for callers that never decode. Its kernel may sum in another order, which is faster on many tokens."""
+    return linear.definition(x, weights, float32)
+
+
 @linear.check
+@bulk_linear.check
 def _check(x: Tensor, weights: Sequence[Dense], float32: bool) -> None:
     check_dense(x, weights, {"x": "T[tokens, inputs]", "matrix": "T[outputs, inputs]", "bias": "T[outputs]"})
 
@@ -47,6 +54,7 @@ def check_dense(x: Tensor, weights: Sequence[Dense], shapes: Mapping[str, str]) 
 
 
 @linear.inputs
+@bulk_linear.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
     inputs = draw.size(1, draw.choice([40, 200, 1200]))
     weights = []

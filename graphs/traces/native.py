@@ -4,9 +4,7 @@ Views are never made, since each value's layout is known, and constants are take
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,24 +12,31 @@ from torch import Tensor, UntypedStorage
 
 from graphswitch.graphs.generated import cpu_recording
 from graphswitch.graphs.guard import unguarded
-from graphswitch.ops.runtime.registry import TORCH, Op
+from graphswitch.graphs.lowering.layouts import apply
+from graphswitch.graphs.lowering.rules import lower
+from graphswitch.graphs.torch_calls import TorchCall
+from graphswitch.ops.runtime.registry import Op
+from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import active_scope
 from graphswitch.ops.runtime.trees import mapped, tensors_in
 
-from .layouts import NoKernel, apply
-from .lowering import RULES
 from .trace import Memory, Node, Trace, Value, values_in
 
+Check = Callable[[Node], None]
 
-def run_natively(trace: Trace, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The inputs must have the layouts that they had when it was traced."""
+
+def run_natively(trace: Trace, inputs: Sequence[Tensor], check: Check | None = None) -> list[Tensor]:
+    """The inputs must have the layouts that they had when it was traced.
+
+    With `check`, our ops stand in only where they give torch's bits, and it is told of each call that is left to torch.
+    """
     with unguarded():
-        return _Run(trace, inputs).outputs()
+        return _Run(trace, inputs, check).outputs()
 
 
 class _Run:
-    def __init__(self, trace: Trace, inputs: Sequence[Tensor]) -> None:
-        self._trace = trace
+    def __init__(self, trace: Trace, inputs: Sequence[Tensor], check: Check | None) -> None:
+        self._trace, self._check = trace, check
         self._recording = cpu_recording()
         given = [*zip(trace.inputs, inputs, strict=True), *((value, value.kept) for value in trace.outside)]
         self._storages = {value.memory: tensor.untyped_storage() for value, tensor in given if tensor is not None}
@@ -77,7 +82,6 @@ class _Run:
                 apply(self._tensor(value), "copy", tensor)
 
     def _call_aten(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        name = node.target.overloadpacket.__name__
         is_several = isinstance(node.result, tuple)
 
         def output(value: Value) -> Tensor | None:
@@ -85,17 +89,17 @@ class _Run:
             return None if is_several and value.memory not in self._trace.used else self._tensor(value)
 
         out = mapped(node.result, Value, output)
-        if (rule := RULES.get(name.removesuffix("_"))) is not None and "out" not in kwargs:
-            with suppress(NoKernel):
-                rule(out, *args, **kwargs)
-                return
-        call = partial(_call_torch, partial(node.target, *args, **kwargs), out if is_several else (out,), is_several)
+        if lower(node.target, out, args, kwargs, exact=self._check is not None):
+            return
+        if self._check is not None:
+            self._check(node)
+        outs = list(map(output, values_in(node.result)))
+        call = TorchCall(node.target, args, kwargs, outs)
         call()
-        if (scope := active_scope()) is not None:
-            scope.add_calls({(name, TORCH): 1})
         if self._recording is not None:
-            self._recording.add_python(call)
-            self._recording.calls[name, TORCH] += 1
+            self._recording.add_torch_call(call, node.target)
+        elif (scope := active_scope()) is not None:
+            scope.add_calls({(node.target.overloadpacket.__name__, TORCH): 1})
 
     def _tensor(self, value: Value) -> Tensor:
         """A value's memory is allocated when it is first used."""
@@ -113,10 +117,3 @@ class _Run:
 
 def _is_constant(node: Node) -> bool:
     return bool(node.written) and all(memory.constant is not None for memory in node.written)
-
-
-def _call_torch(call: Any, outs: Sequence[Tensor | None], is_several: bool) -> None:
-    result = call()
-    for out, tensor in zip(outs, result if is_several else (result,), strict=True):
-        if out is not None and out.data_ptr() != tensor.data_ptr():
-            out.copy_(tensor)

@@ -12,10 +12,10 @@ from graphswitch.graphs.cpu import CpuRecording
 from graphswitch.graphs.memory import Slabs
 from graphswitch.graphs.recording import Recording
 from graphswitch.graphs.runner import BACK_ENDS, record
-from graphswitch.ops.runtime.registry import TORCH
+from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import Scope
 
-from .native import run_natively
+from .native import Check, run_natively
 from .trace import Trace
 from .tracer import NotStatic
 
@@ -29,18 +29,19 @@ class Player:
         problem: why it runs as in `replay` though the mode is `graph`, if so.
     """
 
-    def __init__(self, trace: Trace, inputs: Sequence[Tensor], scope: Scope, label: str) -> None:
+    def __init__(
+        self, trace: Trace, inputs: Sequence[Tensor], scope: Scope, label: str, check: Check | None = None
+    ) -> None:
         self._device = inputs[0].device
         self._slabs = Slabs()
         self._is_native = BACK_ENDS[self._device.type] is CpuRecording
-        plain = partial(run_natively, trace, inputs) if self._is_native else partial(trace.function, *inputs)
+        plain = partial(run_natively, trace, inputs, check) if self._is_native else partial(trace.function, *inputs)
         self._function: Callable[[], Sequence[Tensor]] = plain
         self._plain = plain
-        self._is_compiled = scope.traits.compiles
         self.problem: str | None = None
-        if self._is_compiled:
+        if scope.traits.compiles:
             if trace not in _compiled:
-                _compiled[trace] = Compiled(trace.function, label, open_dims=lambda *_: ())
+                _compiled[trace] = Compiled(trace.function, label, open_dims=lambda *_: (), is_small=True)
             self._function = partial(_compiled[trace], *inputs)
             try:
                 self._recording = self._record(scope, "graph")
@@ -48,7 +49,6 @@ class Player:
             except CannotCompile as problem:
                 self.problem = str(problem)
                 self._function = plain
-                self._is_compiled = False
         self._recording = self._record(scope, "replay")
         if self._recording.problem is not None:
             raise NotStatic(self._recording.problem)
@@ -66,11 +66,11 @@ class Player:
         if scope.audit is not None:
             with scope.inner("replay"):
                 return self._plain()
-        if recording.problem is not None:  # compiled code that calls torch's own kernels runs from its wrapper
+        if recording.problem is not None:  # compiled code that cannot be recorded runs from its wrapper
             with capped_threads():
                 return self._function()
         replay = partial(recording.replay, scope)
-        if self._is_native and not self._is_compiled and any(kernel == TORCH for _, kernel in recording.calls):
+        if self._is_native and any(kernel == TORCH for _, kernel in recording.calls):
             with_team(replay)  # the threads stand by while torch's calls run between the launch lists
         else:
             replay()

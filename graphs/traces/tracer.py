@@ -9,13 +9,13 @@ from torch import Tensor
 
 from graphswitch.graphs.guard import noticing_host_reads, unguarded
 from graphswitch.graphs.interrupts import holding_ctrl_c
+from graphswitch.graphs.torch_calls import is_sized_by_values, written_by
 from graphswitch.ops.runtime.registry import Op, Values
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.torch_internals import (
     DisableTorchFunction,
     TorchDispatchMode,
     incompatibility,
-    schema_of,
     tree_leaves,
 )
 from graphswitch.ops.runtime.trees import mapped, tensors_in
@@ -79,9 +79,6 @@ class _Tracer(TorchDispatchMode):
         where = "" if frame is None else f" in {frame.f_code.co_qualname}"
         raise NotStatic(problem.partition(" at ")[0] + where)
 
-    def torch_call(self, function: Any, values: Sequence[Any], result: Any) -> None:
-        """Nothing to do, since `__torch_dispatch__` sees every call."""
-
     def __call__(self, op: Op[..., Any], scope: Scope, values: Values) -> Any:
         with unguarded(), scope.inner(scope.mode) as direct:
             args = mapped(values, Tensor, self._value)
@@ -97,7 +94,7 @@ class _Tracer(TorchDispatchMode):
             traced_args, traced_kwargs = mapped((args, kwargs), Tensor, self._value)
             if torch.Tag.inplace_view in func.tags:
                 return self._add_in_place_view(func, args, kwargs, traced_args, traced_kwargs)
-            written = list(tensors_in(_written(func, args, kwargs)))
+            written = written_by(func, args, kwargs)
             return self._add(func, traced_args, traced_kwargs, written, lambda: func(*args, **kwargs))
 
     def _check(self, func: Any, args: Sequence[Any]) -> None:
@@ -105,11 +102,8 @@ class _Tracer(TorchDispatchMode):
             self.refuse("it draws random numbers")
         if torch.Tag.data_dependent_output in func.tags:
             self.refuse("it reads a tensor on the host")
-        if func.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
-            is_sized_by_values = any(index.dtype == torch.bool for index in tensors_in(args[1]))
-        else:
-            is_sized_by_values = torch.Tag.dynamic_output_shape in func.tags
-        if is_sized_by_values:
+        is_put = func.overloadpacket in (aten.index_put, aten.index_put_)  # on CUDA, it reads a mask's count
+        if is_sized_by_values(aten.index.Tensor if is_put else func, args):
             self.refuse("it makes a tensor whose size depends on values")
 
     def _add(self, target: Any, args: Any, kwargs: Any, written: Sequence[Tensor], run: Callable[[], Any]) -> Any:
@@ -173,10 +167,3 @@ class _Tracer(TorchDispatchMode):
 
 def _is_attention(target: Any) -> bool:
     return not isinstance(target, Op) and "attention" in target.__name__
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    if not schema_of(func).is_mutable:
-        return []
-    declared = [(i, each.name) for i, each in enumerate(schema_of(func).arguments) if each.is_write]
-    return [args[i] if i < len(args) else kwargs.get(name) for i, name in declared]

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 from weakref import WeakKeyDictionary
@@ -25,10 +26,10 @@ Arguments = dict[str, Any]
 Values = tuple[Any, ...]  # all of an op's arguments, in order
 
 DEFINITION = "definition"
-TORCH = "torch"
-"""What the report calls the kernel where a model's own call of torch was left as it was."""
 REGISTRY: "dict[str, Op[..., Any]]" = {}
 """Every op, by qualified name."""
+keeps_kernels = ContextVar("graphswitch_keeps_kernels", default=False)
+"""Whether Dynamo is to keep each op's call whole, in place of reading its definition."""
 _OWN_TYPES = frozenset((Tensor, Parameter, tuple, list, type(None), bool, int, float, str))
 _traced_ops: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()
 
@@ -245,6 +246,8 @@ class Op(Generic[P, R]):
         """What torch.compile sees of a call. Shapes are checked now, since the definition might broadcast them."""
         if self.opaque is not None and not obstacle((*args, *kwargs.values())):
             return self.opaque(*args, **kwargs)
+        if _keeps_kernels():
+            return call_by_name(self.qualified_name, *args, **kwargs)
         self._bind_dims(dict(zip(self._names, args, strict=False)) | kwargs)
         return self.traced_definition(*args, **kwargs)
 
@@ -338,7 +341,19 @@ def _note_traced(name: str) -> None:
     traced_ops().append(name)
 
 
-assume_constant_result(_note_traced)  # so Dynamo really calls it, once, as it traces
+def _keeps_kernels() -> bool:
+    return keeps_kernels.get()
+
+
+def call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """An op's call, as one node of a graph that will not be compiled. Dynamo runs it on fake tensors first."""
+    op = REGISTRY[name]
+    is_real = all(type(tensor) in _OWN_TYPES for tensor in tensors_in((*args, *kwargs.values())))
+    return op(*args, **kwargs) if is_real else op.definition(*args, **kwargs)
+
+
+for _function in (_note_traced, _keeps_kernels):
+    assume_constant_result(_function)  # so Dynamo really calls it, once, as it traces
 
 
 def obstacle(values: Sequence[Any]) -> str | None:

@@ -8,6 +8,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from graphswitch.choices import MODES
+
+TORCH = "torch"
+"""What the report calls the kernel where a model's own call of torch was left as it was."""
+
 
 class Report:
     """The counts of one scope, including the scopes opened inside it.
@@ -15,7 +20,7 @@ class Report:
     Attributes:
         accelerated: `generate` and direct model calls that ran on graphswitch's ops.
         fallbacks: each distinct reason why something did not.
-        ways: the number of those calls that ran each way: "decoder", "traced" or "swapped".
+        ways: the number of those calls that ran each way: "decoder", "encoder", "traced" or "swapped".
         reasons: each distinct reason why one of them did not run in a faster way.
         compiles: graphs compiled.
         captures: steps captured.
@@ -39,6 +44,7 @@ class Report:
         self._first_tokens, self._seconds_to_first = 0, 0.0
         self._later_tokens, self._seconds_decoding, self._decoded_until = 0, 0.0, 0.0
         self._mode = mode
+        self._not_switched: str | None = None
         self._no_drafts: str | None = None
         self._calls: defaultdict[tuple[str, str], int] = defaultdict(int)  # by (op, kernel)
 
@@ -51,6 +57,17 @@ class Report:
     def why_not_drafted(self) -> str | None:
         """Why nothing was drafted, where the mode or `speculate` would have allowed it."""
         return None if self.drafts else self._no_drafts
+
+    @property
+    def why_not_switched(self) -> str | None:
+        """Why nothing ran on graphswitch's ops, or None if something did."""
+        if self.compiles or self.captures or any(kernel != TORCH for _, kernel in self._calls.copy()):
+            return None
+        if self.fallbacks or self._not_switched:
+            return self.fallbacks[0] if self.fallbacks else self._not_switched
+        if self.accelerated:
+            return "each of torch's calls was one that torch does as fast, or that has no kernel here"
+        return "no model, module or op was called" if MODES[self._mode].switches else f"the mode is {self._mode}"
 
     @property
     def acceptance_rate(self) -> float | None:
@@ -96,8 +113,8 @@ class Report:
                 for kernel, calls in kernels.items():
                     table.add_row(op, kernel, f"{calls:,}")
             console.print(table)
-        else:
-            console.print("Nothing was switched in this scope.")
+        if (why := self.why_not_switched) is not None:
+            console.print(f"Nothing was switched in this scope, because {why}.", soft_wrap=True)
         for reason in self.reasons:
             console.print(f"Slower way: {reason}", soft_wrap=True)
         for reason in self.fallbacks:

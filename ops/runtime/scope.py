@@ -128,6 +128,10 @@ class Scope:
         for report in self.reports:
             report._no_drafts = reason
 
+    def note_not_switched(self, reason: str) -> None:
+        for report in self.reports:
+            report._not_switched = report._not_switched or reason
+
     def count_way(self, way: str | None, reasons: Collection[str] = ()) -> None:
         for report in self.reports:
             report._note_way(way, reasons)
@@ -150,13 +154,13 @@ class Scope:
         return scope
 
     @contextmanager
-    def tallied_at_the_end(self) -> Iterator[None]:
+    def tallied_at_the_end(self) -> Iterator["Scope"]:
         """A scope inside this one whose ops count in one tally, which is quicker, and then in all of the reports."""
         calls: defaultdict[tuple[str, str], int] = defaultdict(int)
         with self.inner(self.mode) as scope:
             scope.tallies = (calls,)
             try:
-                yield
+                yield scope
             finally:
                 self.add_calls(calls)
 

@@ -2,7 +2,7 @@
 
 A declaration reads `dtype[dim, dim]`. The dtype is a torch name (`int64`), `float` for any floating type, a capital
 letter for a floating type that several arguments share, or `any` if the op's own check decides. A dim is a number or a
-name; dims of one name must be equal.
+name; dims of one name must be equal. A first dim of `...` stands for any leading dims, which must be equal too.
 """
 
 import re
@@ -16,6 +16,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 """The floating dtypes that the kernels take."""
+LEADING = "..."
+_LEADING_RANK = "number of leading dims"
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,16 @@ class TensorType:
 
     @classmethod
     def parse(cls, declaration: str) -> "TensorType":
-        match = re.fullmatch(r"(\w+)\[([\w, ]*)\]", declaration)
+        match = re.fullmatch(r"(\w+)\[((?: *\.\.\. *(?:,|(?=\])))?[\w, ]*)\]", declaration)
         if not match or not _is_dtype(match[1]):
-            raise ValueError(f"cannot read the shape {declaration!r}; write it like 'float[tokens, hidden]'")
-        return cls(match[1], tuple(re.findall(r"\w+", match[2])))
+            examples = "'float[tokens, hidden]' or 'float[..., hidden]'"
+            raise ValueError(f"cannot read the shape {declaration!r}; write it like {examples}")
+        return cls(match[1], tuple(re.findall(r"\w+|\.\.\.", match[2])))
+
+    def axis_of(self, dim: str, tensor: Tensor) -> int:
+        """Where a dim is in a tensor of this type. For the leading dims, that is the first of them."""
+        index = self.dims.index(dim)
+        return index + tensor.ndim - len(self.dims) if index and self.dims[0] == LEADING else index
 
 
 def _is_dtype(name: str) -> bool:
@@ -49,9 +57,15 @@ def bind_dims(types: Mapping[str, TensorType], arguments: Mapping[str, Any]) -> 
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, but is {type(tensor).__name__}")
         _check_dtype(name, tensor, declared.dtype, dtypes)
-        if tensor.ndim != len(declared.dims):
+        dims = declared.dims
+        if dims[:1] == (LEADING,) and (count := tensor.ndim - len(dims) + 1) >= 0:
+            rank, source = sizes.setdefault(_LEADING_RANK, (count, name))
+            if count != rank:
+                raise ValueError(f"{_wrong_shape(name, declared, tensor)}; {source} has {rank} leading dims")
+            dims = (*(f"leading dim {index}" for index in range(count)), *dims[1:])
+        if tensor.ndim != len(dims):
             raise ValueError(_wrong_shape(name, declared, tensor))
-        for dim, size in zip(declared.dims, tensor.shape, strict=True):
+        for dim, size in zip(dims, tensor.shape, strict=True):
             expected, source = (int(dim), "") if dim.isdigit() else sizes.setdefault(dim, (size, name))
             if guard_or_false(size != expected):  # a compiler may be holding the size open
                 wrong = _wrong_shape(name, declared, tensor)

@@ -6,6 +6,7 @@ reason to fall back. A name that is found is torch's own object, with no wrapper
 """
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -93,11 +94,11 @@ is_autocasting: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") 
 is_alias_of: Callable[[Tensor, Tensor], bool] = _find("torch._C:_is_alias_of") or _has_same_storage
 foreach_copy_: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = _find("torch:_foreach_copy_") or _copy_one_by_one
 InferenceMode: Callable[[bool], AbstractContextManager[Any]] = _find("torch._C:_InferenceMode") or torch.inference_mode
-stock_linear: Callable[..., Tensor] = _find("torch._C:_nn.linear") or torch.ops.aten.linear.default
 grouped_mm: Callable[..., Tensor] | None = _find("torch:_grouped_mm")
 
 EXTENSION_FILE = inspect.getfile(torch.Generator)
 """The file of `torch._C`, the extension module that loads torch's libraries."""
+FOLDER = os.path.join(torch.__path__[0], "")  # noqa: PTH118 - with a separator at its end
 
 
 def compiled_module_class() -> type:
@@ -170,6 +171,9 @@ def _dispatch_key(name: str) -> Any:
 SPARE_KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 """Two dispatch keys above autograd, to which torch gives no job."""
 SPARE_KEYS = [_dispatch_key(name) for name in SPARE_KEY_NAMES]
+SPARE_KEY_SET = None if "swap" in _missing else DispatchKeySet(SPARE_KEYS[0]).add(SPARE_KEYS[1])
+if "swap" in _missing:  # a capture makes torch's calls below these keys
+    _missing["capture"] = _missing["swap"]
 
 
 # Watching torch's calls, to capture or trace a function.
@@ -180,6 +184,7 @@ else:
     TorchDispatchMode = _needed("capture", "torch.utils._python_dispatch:TorchDispatchMode")
 
 schema_of: Callable[[Any], torch.FunctionSchema] = _getter("capture", torch.ops.aten.add.Tensor, "_schema")
+OpOverload = type(torch.ops.aten.add.Tensor)
 DisableTorchFunction = _needed("capture", "torch._C:DisableTorchFunction")
 DisableTorchDispatch = _needed("capture", "torch._C:_DisableTorchDispatch")
 if "capture" in _missing:  # nothing is then watched, so there is nothing to switch off
@@ -195,12 +200,38 @@ if _tracing_context is None:
     _missing["compile"] = "torch._guards:TracingContext.get"
 
 
+_context_if_any = _find("torch._guards:TracingContext.try_get")
+
+
+def is_compiling_here() -> bool:
+    """Whether this thread is inside a compiler or an export, which call modules on fake tensors."""
+    return torch.compiler.is_compiling() if _context_if_any is None else _context_if_any() is not None
+
+
 def tracing_context() -> object:
     """An object that stands for the graph which Dynamo is working on, or None if this torch does not say."""
     return None if _tracing_context is None else _tracing_context()
 
 
+def example_of(node: Any) -> Any:
+    """The fake tensors or the symbolic number that stood for a node's value while Dynamo traced it."""
+    return node.meta.get("example_value")
+
+
+def is_module_state(placeholder: Any) -> bool:
+    """Whether Dynamo found the tensor among a module's parameters or buffers."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def size_hint(size: Any) -> int:
+    """The value that a size had while it was traced, or 0 if it depends on a tensor's values."""
+    return int(size if isinstance(size, int) else size.node.hint or 0)
+
+
 _FOUND_ON_USE = {
+    "patch_dynamo_config": "torch._dynamo.config:patch",
+    "forget_code": "torch._dynamo:reset_code",
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "FailOnRecompileLimitHit": "torch._dynamo.exc:FailOnRecompileLimitHit",
     "TorchDynamoException": "torch._dynamo.exc:TorchDynamoException",
     "mark_unbacked": "torch._dynamo.decorators:mark_unbacked",

@@ -12,7 +12,11 @@ from graphswitch.eager.cupy import launch
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.runtime.integers import ceil_div
 
-WITHOUT_A_KERNEL = {"dense_attention": "on CUDA, a swapped model keeps torch's own attention"}
+WITHOUT_A_KERNEL = {
+    "dense_attention": "on CUDA, a swapped model keeps torch's own attention",
+    "packed_attention": "the built-in encoder runs only on the CPU",
+    "bulk_linear": "it serves the built-in encoder, and swapped models on the CPU",
+}
 """The ops that have no CUDA kernel, each with the reason."""
 
 OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.models.inspection.reading import check_weights
+from graphswitch.models.inspection.reading import check_parts
 from graphswitch.models.inspection.registry import described
 from graphswitch.models.parts import Decoder
 from graphswitch.models.quantised.coded import tiled, with_coded
@@ -54,7 +54,7 @@ def load_shard(
             tile = cache(partial(tiled, device=torch.device(device)))
             decoder = _retied(with_coded(views, read.coded_rows, tile, read))
             fill_towers(model, read)
-    check_weights(decoder)
+    check_parts(decoder, decoder.dtype, decoder.device)
     return model, decoder
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from graphswitch.graphs.interrupts import holding_ctrl_c
 from graphswitch.graphs.traces.tracer import NotStatic
@@ -65,9 +65,11 @@ def worst(errors: Sequence[Errors]) -> Errors:
 
 def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Tensor | None:
     """On a shallow copy of the model and a copy of its cache, with the random numbers that the call itself will get."""
-    model_copy = shallow_copy(model)
-    args, kwargs = tree_map_only(Cache, copy.deepcopy, arguments)
-    args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, (args, kwargs))
+    if isinstance(model, PreTrainedModel):
+        model_copy, arguments = shallow_copy(model), tree_map_only(Cache, copy.deepcopy, arguments)
+    else:
+        model_copy, arguments = _with_own_state(model, arguments)
+    args, kwargs = tree_map_only(Tensor, _wide if widened else Tensor.clone, arguments)
     if widened:
         for buffers in map(own_buffers, model_copy.modules()):
             buffers.update({name: _wide(buffer) for name, buffer in buffers.items() if buffer is not None})
@@ -81,6 +83,17 @@ def _on_stock(model: nn.Module, arguments: tuple[Any, Any], widened: bool) -> Te
         Widened(torch.float32) if widened else nullcontext(),
     ):
         return _main_result(model_copy(*args, **kwargs))
+
+
+def _with_own_state(module: nn.Module, arguments: Any) -> tuple[Any, Any]:
+    """A user's module may keep its cache in any of its attributes or arguments, so only the weights are shared."""
+    try:
+        return copy.deepcopy((module, arguments), {id(weight): weight for weight in module.parameters()})
+    except (TypeError, RuntimeError) as error:
+        name = type(module).__name__
+        raise ValueError(
+            f"gs.verify runs a copy of {name} and of its arguments, but cannot make one: {error}"
+        ) from None
 
 
 def _widen_cache(cache: Cache) -> None:

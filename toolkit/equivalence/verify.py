@@ -12,7 +12,8 @@ from torch import Tensor
 
 from graphswitch.choices import MODES, checked_mode
 from graphswitch.models.inspection.registry import description_of
-from graphswitch.ops.runtime.registry import DEFINITION, TORCH
+from graphswitch.ops.runtime.registry import DEFINITION
+from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import FallbackError, is_invariant
 from graphswitch.ops.runtime.tolerance import model_error, same_values
 

@@ -1,6 +1,5 @@
 """Loads a user's model onto the built-in decoder, and reads it again only if it has changed."""
 
-import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 from graphswitch.ops.runtime.scope import UNQUANTISED, Quantisation, active_scope
 
 from .inspection.registry import description_of, is_built_in, read_model
-from .inspection.snapshot import Snapshot, Sources
+from .inspection.snapshot import Snapshot
 from .loaded import LoadedModel
 from .quantised.compressed_tensors import holds_codes
 from .quantised.quantising import quantised, refuse_in_verify, with_cache
+from .readings import Reading
 from .side_table import kept_for
 from .skeleton import Disassembled, Skeleton
 
@@ -26,30 +26,6 @@ class _WatchedModel(LoadedModel):
     def __init__(self, decoder: Disassembled, is_still: Callable[[nn.Module], bool]) -> None:
         super().__init__(decoder, is_borrowed=True)
         self.is_still = is_still
-
-
-class _Reading:
-    """All that it takes to load an unchanged model again. It keeps no weight alive that the model does not.
-
-    Its snapshot holds the modules' hooks and attributes, which may refer to the model. So that the model can still be
-    freed, nothing holds a reading but itself, and the next full garbage collection takes it.
-    """
-
-    def __init__(self, snapshot: Snapshot, skeleton: Skeleton, sources: Sources) -> None:
-        self.snapshot, self.skeleton, self.sources = snapshot, skeleton, sources
-        self.itself: _Reading | None = self
-        _readings.add(self)
-        if gc.isenabled():
-            gc.collect(1)  # which moves it to the oldest generation
-
-
-_readings: weakref.WeakSet[_Reading] = weakref.WeakSet()
-
-
-def forget_readings() -> None:
-    """They may be all that still holds an attribute which a model has lost."""
-    for reading in _readings.copy():
-        reading.itself = None
 
 
 class _QuantisedReading(NamedTuple):
@@ -71,7 +47,7 @@ class _Known:
     """
 
     in_use: Callable[[], _WatchedModel | None] = lambda: None
-    reading: Callable[[], _Reading | None] = lambda: None
+    reading: Callable[[], Reading[Skeleton] | None] = lambda: None
     quantised: _QuantisedReading | None = None
     structure: bytes = b""  # when it was last read
     steady_readings: int = 0
@@ -104,13 +80,10 @@ def load(
 
 
 def _from_reading(model: nn.Module, known: _Known) -> LoadedModel | None:
-    if (reading := known.reading()) is None:
-        return None
-    if (held := reading.snapshot.held()) is None or not reading.snapshot.matches(model, held):
-        reading.itself = None
+    if (reading := known.reading()) is None or (held := reading.held_by(model)) is None:
         return None
     known.patience = 1
-    decoder = Disassembled(reading.skeleton, reading.sources.tensors(held.tensors))
+    decoder = Disassembled(reading.tree, reading.sources.tensors(held.tensors))
     return _WatchedModel(decoder, partial(reading.snapshot.matches, held=held))
 
 
@@ -124,12 +97,9 @@ def _read(model: nn.Module, known: _Known, cache: str | None, watch: bool, is_co
         return LoadedModel(decoder, is_borrowed=True)
     known.steady_readings, known.patience = 0, min(2 * known.patience, _MAX_PATIENCE)
     snapshot = Snapshot(model, decoder.tensors, counts_writes=is_compressed)
-    held = snapshot.held()
-    if may_keep and held is not None and not held.watched.others:
-        sources = Sources.among(held.tensors, decoder.tensors)
-        if sources is not None:
-            known.reading = weakref.ref(_Reading(snapshot, decoder.skeleton, sources))
-    return _WatchedModel(decoder, partial(snapshot.matches, held=held))
+    if may_keep:
+        known.reading = Reading.weakly(snapshot, decoder.skeleton, decoder.tensors)
+    return _WatchedModel(decoder, partial(snapshot.matches, held=snapshot.held()))
 
 
 def _with_copies(unquantised: LoadedModel, known: _Known, kind: str) -> LoadedModel:

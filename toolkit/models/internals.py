@@ -78,6 +78,7 @@ BaseModelOutputWithPast = _needed("modeling_outputs", "BaseModelOutputWithPast")
 CausalLMOutputWithPast = _needed("modeling_outputs", "CausalLMOutputWithPast")
 ROPE_INIT_FUNCTIONS = _needed("modeling_rope_utils", "ROPE_INIT_FUNCTIONS")
 ALL_ATTENTION_FUNCTIONS = _needed("modeling_utils", "ALL_ATTENTION_FUNCTIONS", "_global_mapping", "_local_mapping")
+EncoderDecoderCache = _needed("cache_utils", "EncoderDecoderCache", reorder_cache=1)
 import_utils = _needed("utils.import_utils")
 
 if TYPE_CHECKING:

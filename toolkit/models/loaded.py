@@ -27,7 +27,7 @@ class LoadedModel:
         # `weight.data = ...` and `model.to(...)` move a parameter's memory, and leave that of its detached view alone.
         with outside_inference_mode():
             views = list(map(Tensor.detach, self._originals))
-        self.decoder = self._skeleton.filled(views)
+        self.decoder: Decoder = self._skeleton.filled(views)
         self.spec, self.structure = self._skeleton.spec, self._skeleton.structure
         self.weight_bytes = self._skeleton.weight_bytes
         self._forward, self._weights = Forward(self.decoder, self.spec), WatchedWeights(views, is_borrowed)

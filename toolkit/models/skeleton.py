@@ -15,34 +15,28 @@ from .spec import spec_of
 from .weights import digest, prepared_bytes
 
 
-class Skeleton:
-    """What is known of a decoder for as long as its tensors stay where they are.
+class Tree:
+    """Nested named tuples, such as a decoder, without their tensors.
 
     Attributes:
-        structure: a digest of the weights' addresses and layouts, the adapters and every number.
+        numbers: all that there is to say of them, but for the tensors.
     """
 
-    def __init__(self, decoder: Decoder, tensors: list[Tensor]) -> None:
-        """It adds the decoder's tensors to `tensors`, in the order in which `filled` takes them."""
+    def __init__(self, parts: tuple[Any, ...], tensors: list[Tensor]) -> None:
+        """It adds their tensors to `tensors`, in the order in which `filled` takes them."""
         self._slots: list[Any] = []  # each part's, and empty for a tensor or a tuple
         self._tensor_slots: list[int] = []
         self._tuples: list[tuple[int, Any, Callable[[list[Any]], Any]]] = []  # each comes after its parts
-        numbers: list[object] = [decoder.device]
-        self._take_apart(decoder, tensors, numbers)
-        self.addresses = identities([], [], tensors)
-        self.structure = digest((numbers, self.addresses.hex()))
-        self.spec = spec_of(decoder)
-        self.step_bytes: StepBytes | None = None  # until someone asks
-        self.weight_bytes = prepared_bytes(tensors)
+        self.numbers: list[object] = []
+        self._take_apart(parts, tensors, self.numbers)
 
-    def filled(self, tensors: Sequence[Tensor]) -> Decoder:
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
         slots = self._slots.copy()
         for slot, tensor in zip(self._tensor_slots, tensors, strict=True):
             slots[slot] = tensor
         for slot, kind, parts_in in self._tuples:
             slots[slot] = tuple.__new__(kind, parts_in(slots))
-        decoder: Decoder = slots[-1]
-        return decoder
+        return slots[-1]
 
     def _take_apart(self, part: Any, tensors: list[Tensor], numbers: list[object]) -> int:
         """Returns the part's slot. All that there is to say of it, but for its tensors, goes into `numbers`."""
@@ -61,6 +55,22 @@ class Skeleton:
             numbers.append(part)
         self._slots.append(part)
         return len(self._slots) - 1
+
+
+class Skeleton(Tree):
+    """What is known of a decoder for as long as its tensors stay where they are.
+
+    Attributes:
+        structure: a digest of the weights' addresses and layouts, the adapters and every number.
+    """
+
+    def __init__(self, decoder: Decoder, tensors: list[Tensor]) -> None:
+        super().__init__(decoder, tensors)
+        self.addresses = identities([], [], tensors)
+        self.structure = digest((decoder.device, self.numbers, self.addresses.hex()))
+        self.spec = spec_of(decoder)
+        self.step_bytes: StepBytes | None = None  # until someone asks
+        self.weight_bytes = prepared_bytes(tensors)
 
 
 class Disassembled(NamedTuple):

@@ -14,7 +14,7 @@ from .swapped.dispatch import unswapped
 
 T = TypeVar("T")
 
-_FASTEST_FIRST = ("decoder", "traced", "swapped")
+_FASTEST_FIRST = ("decoder", "encoder", "traced", "swapped")
 
 
 class Outcome:
@@ -43,7 +43,7 @@ class Outcome:
         if not self._is_counted or not self.ways:
             return
         way = min(self.ways, key=_FASTEST_FIRST.index)
-        reasons = [] if way == "decoder" else list(self._reasons.values())
+        reasons = [] if way in ("decoder", "encoder") else list(self._reasons.values())
         if way == "swapped" and scope.traits.captures and all(missed != "traced" for missed, _ in self._reasons):
             reasons.append("not traced, because it decodes no token on a cache of transformers'")
         scope.count_way(way, reasons)
@@ -51,6 +51,11 @@ class Outcome:
 
 _outcome: ContextVar[Outcome | None] = ContextVar("graphswitch_outcome", default=None)
 _running: ContextVar[object] = ContextVar("graphswitch_running", default=None)
+_holder: ContextVar[object] = ContextVar("graphswitch_holder", default=None)
+running_model = _running.get
+"""The model or module within whose call this code is, once that call has found its way."""
+current_holder = _holder.get
+"""The module within whose call this code is, if that only holds a transformers model."""
 _is_on_stock = ContextVar("graphswitch_on_stock", default=False)  # inside a fallback that has been reported
 
 
@@ -89,9 +94,9 @@ def as_running(model: object, run: Callable[[], T]) -> T:
     return _with_value(_running, model, run)
 
 
-def is_running(model: object) -> bool:
-    """Whether this code is within a call of that model which has already found its way."""
-    return _running.get() is model
+def as_holder(module: object, run: Callable[[], T]) -> T:
+    """Of several, the outermost counts."""
+    return run() if _holder.get() is not None else _with_value(_holder, module, run)
 
 
 def _with_value(variable: ContextVar[Any], value: Any, run: Callable[[], T]) -> T:

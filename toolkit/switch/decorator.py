@@ -1,6 +1,7 @@
 """`@inference`: a scope around each call of a function, generator, coroutine or async generator."""
 
 import inspect
+import operator
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from .calls import switching_scope
 from .scopes import Options, checked_options, opened
 from .suspendable import Suspendable
 from .swaps import swap
-from .ways import ModelCall, call_method, call_model
+from .ways import call_method
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,7 +80,7 @@ class _ModelInMode:
     """Stands for a module, and opens a scope around each call of it or of a method that its own class adds."""
 
     def __init__(self, model: nn.Module, in_scope: Callable[[Any], Any]) -> None:
-        vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(_call_module, model)))
+        vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(operator.call, model)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -113,12 +114,6 @@ class _ModelInMode:
 
     def __repr__(self) -> str:
         return f"gs.inference({self.__wrapped__!r})"
-
-
-def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(module, PreTrainedModel) or (scope := switching_scope()) is None:
-        return module(*args, **kwargs)
-    return call_model(scope, ModelCall(type(module).__call__, module, args, kwargs))
 
 
 def _call_method(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

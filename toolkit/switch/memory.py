@@ -1,8 +1,8 @@
 """`gs.free_memory`."""
 
 from graphswitch.graphs import idle
-from graphswitch.models.borrowing import forget_readings
 from graphswitch.models.quantised.copies import forget_copies
+from graphswitch.models.readings import forget_readings
 
 from .scopes import open_scopes
 

@@ -1,4 +1,4 @@
-"""The stand-ins for transformers' methods. Each is transparent to a caller that has no scope.
+"""The stand-ins for transformers' methods and for a module's call. Each is transparent to a caller with no scope.
 
 `generate` itself does all of its usual preparation and checking. The work is taken over one level down, at
 `_sample`, which receives the prepared processors, criteria and streamer.
@@ -16,18 +16,26 @@ import torch
 from torch import nn
 
 from graphswitch.models.inspection.provenance import is_library_code
-from graphswitch.models.internals import GenerationMixin, PreTrainedModel, import_utils, incompatibility, reason_for
+from graphswitch.models.internals import (
+    EncoderDecoderCache,
+    GenerationMixin,
+    PreTrainedModel,
+    import_utils,
+    incompatibility,
+    reason_for,
+)
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.torch_internals import compiled_module_class
 
 from . import swaps
-from .calls import as_one_call, is_running, on_stock, switching_scope
+from .calls import as_one_call, current_outcome, on_stock, running_model, switching_scope
 from .decoder.assisted import prepare_assisted
 from .decoder.call import SKIPPED_METHODS, Call, prepare
 from .stand_ins import Place, StandIns
+from .swapped.beams import current_beams
 from .threads import Continue, ScopeCarrier, noting_the_scope, starting_scope
 from .traced.recorded import is_tracing
-from .ways import ModelCall, call_decoding_loop, call_method, call_model
+from .ways import ModelCall, call_beam_search, call_decoding_loop, call_method, call_model, call_module
 
 Method = Callable[..., Any]
 
@@ -46,7 +54,7 @@ class Patches:
         self._makers: dict[Place, Callable[[Method], Method]] = {
             (GenerationMixin, "generate"): lambda stock: stock,
             (GenerationMixin, "_sample"): partial(_decoding_loop, prepare),
-            (GenerationMixin, "_beam_search"): _as_one_call,
+            (GenerationMixin, "_beam_search"): _beam_search,
             (GenerationMixin, "_assisted_decoding"): partial(_decoding_loop, prepare_assisted),
             (GenerationMixin, "generate_batch"): partial(_on_stock, "generate_batch is not supported; use generate"),
             (GenerationMixin, "_prepare_encoder_decoder_kwargs_for_generation"): _encoding,
@@ -57,6 +65,8 @@ class Patches:
             (PreTrainedModel, "__init__"): self._covering_its_class,
             (import_utils, "is_cuda_stream_capturing"): _or_tracing,
             (compiled_module_class(), "__call__"): _compiled_call,
+            (nn.Module, "__call__"): _module_call,  # after its subclasses, whose stand-ins are to call torch's own
+            (EncoderDecoderCache, "reorder_cache"): _reordering,
             (threading.Thread, "start"): noting_the_scope,
         }
         self._continued, self._stand_ins = continued, StandIns(self._stand_in)
@@ -133,11 +143,9 @@ def _compiled_call(stock: Method) -> Method:
     """`torch.compile(model)` runs what it has traced, and never comes to our stand-ins."""
 
     def call(compiled: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or (scope := switching_scope()) is None
-            or not any(isinstance(module, GenerationMixin) for module in compiled.modules())
-        ):
+        if torch.compiler.is_dynamo_compiling() or (scope := switching_scope()) is None:
+            return stock(compiled, *args, **kwargs)
+        if torch.is_grad_enabled() and not any(isinstance(module, GenerationMixin) for module in compiled.modules()):
             return stock(compiled, *args, **kwargs)
         reason = "the model is wrapped by torch.compile; use the plain model, and the mode 'graph' to compile it"
         return on_stock(scope, reason, partial(stock, compiled, *args, **kwargs))
@@ -172,9 +180,26 @@ def _on_stock(reason: str, stock: Method) -> Method:
     return _in_a_scope(lambda scope, _, run: on_stock(scope, reason, run), stock)
 
 
-def _as_one_call(stock: Method) -> Method:
-    """transformers' own loop runs, and each of its model calls picks its way."""
-    return _in_a_scope(lambda scope, _, run: as_one_call(scope, run), stock)
+def _beam_search(stock: Method) -> Method:
+    @wraps(stock)
+    def search(model: Any, *args: Any, **kwargs: Any) -> Any:
+        call = ModelCall(stock, model, args, kwargs)
+        return call.run() if (scope := switching_scope()) is None else call_beam_search(scope, call)
+
+    return search
+
+
+def _reordering(stock: Method) -> Method:
+    @wraps(stock)
+    def reorder_cache(cache: Any, beam_idx: Any) -> None:
+        if (beams := current_beams()) is not None and switching_scope() is not None:
+            # A capture's buffers can be reordered where they lie, if no caller has had a chance to hold them.
+            in_place = "traced" in current_outcome().ways and not getattr(cache, "_is_user_defined", False)
+            if beams.reorder(cache, beam_idx, in_place):
+                return
+        stock(cache, beam_idx)
+
+    return reorder_cache
 
 
 def _encoding(stock: Method) -> Method:
@@ -210,12 +235,26 @@ def _direct_call(stock: Method) -> Method:
     return call
 
 
+def _module_call(stock: Method) -> Method:
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or running_model() is not None:
+            return stock(module, *args, **kwargs)
+        if (scope := switching_scope()) is not None:
+            return call_module(scope, ModelCall(stock, module, args, kwargs))
+        if not torch.is_grad_enabled() and (starter := starting_scope()) is not None:
+            starter.fall_back(_ANOTHER_THREAD, may_raise=False)
+        return stock(module, *args, **kwargs)
+
+    call.stands_for = stock  # type: ignore[attr-defined]
+    return call
+
+
 def _forward(stock: Method) -> Method:
     """For callers that use `model.forward(...)` directly, as sentence-transformers and PEFT do."""
 
     @wraps(stock)
     def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or is_running(model) or type(model).forward is not forward:
+        if torch.compiler.is_dynamo_compiling() or running_model() is model or type(model).forward is not forward:
             return stock(model, *args, **kwargs)
         scope = switching_scope() if isinstance(model, PreTrainedModel) else None
         if scope is None:

@@ -1,35 +1,42 @@
-"""The one place that picks a way to run: the first of decoder, traced, swapped and stock that gives the answer."""
+"""The one place that picks a way to run: the first of built-in, traced, swapped and stock that gives the answer."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from graphswitch.eager.cpu import tune_for, with_team
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.models.encoders.families import family_of
 from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.inspection.reading import check_kernels_exist, check_transformers
-from graphswitch.models.internals import GenerationMixin, PreTrainedModel
+from graphswitch.models.internals import GenerationMixin
 from graphswitch.models.protocol import Model
 from graphswitch.models.quantised.quantising import rounding_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Quantisation, Scope
-from graphswitch.ops.runtime.torch_internals import incompatibility
+from graphswitch.ops.runtime.torch_internals import incompatibility, is_compiling_here
 
-from .calls import as_one_call, as_running, current_outcome, on_stock
+from .calls import as_holder, as_one_call, as_running, current_holder, current_outcome, on_stock, running_model
 from .decoder.body import is_described_body
 from .decoder.call import Call
 from .decoder.checks import check_plain_run
 from .decoder.forward import named_arguments, prepare_forward
 from .decoder.generate import generate_rows
 from .decoder.paged_cache import is_paged
+from .encoder.call import prepare_encoding
+from .encoder.readers import has_encoder_body, seen_by
+from .modules import Kind, kind_of, switches_gradients_off
+from .swapped.beams import with_beams
 from .swapped.dispatch import as_own_code, current_swap, is_own_code, unswapped, with_swap
 from .swapped.engine_model import OwnCodeModel
 from .swapped.heavy_ops import swap_for
-from .swapped.limits import limits_in
+from .swapped.limits import INVARIANT, Limits, limits_in
 from .swapped.quantised_weights import QuantisedCopies
+from .traced.modules import run_module, stepper_of
 from .traced.step import continued_cache, decoding_rows
 from .traced.steps import run_traced
 
@@ -66,10 +73,38 @@ def call_decoding_loop(scope: Scope, read: Callable[..., Call], call: ModelCall)
     return unswapped(partial(generate_rows, accepted, scope, partial(as_one_call, scope, is_counted=False)))
 
 
+def call_beam_search(scope: Scope, call: ModelCall) -> Any:
+    """transformers' own loop runs, and each of its model calls picks its way."""
+    config = call.kwargs.get("generation_config")
+    if config is None or not is_library_code(call.stock):
+        return as_one_call(scope, call.run)
+    return as_one_call(scope, partial(with_beams, config.num_beams, call.kwargs.get("encoder_outputs"), call.run))
+
+
 def call_model(scope: Scope, call: ModelCall) -> Any:
     if is_own_code():
         return call.run()
-    return as_one_call(scope, partial(as_running, call.model, partial(_call_model, scope, call)))
+    caller = current_holder() if running_model() is None else running_model()
+    return as_one_call(scope, partial(as_running, call.model, partial(_call_model, scope, call, caller)))
+
+
+def call_module(scope: Scope, call: ModelCall) -> Any:
+    """For any other module, unless it is called within one that has found its way."""
+    module = call.model
+    if is_own_code() or is_compiling_here():
+        return call.run()
+    kind = kind_of(module, scope)
+    if kind.holds_model and not kind.has_work:
+        return as_holder(module, call.run)
+    if not kind.has_work or (current_holder() is not None and not kind.has_weights):
+        return call.run()
+    if not torch.is_grad_enabled():
+        return as_one_call(scope, partial(as_running, module, partial(_call_module, scope, call, kind)))
+    if switches_gradients_off(module):
+        with torch.no_grad():
+            return call_module(scope, call)
+    scope.note_not_switched(f"{type(module).__name__} was called with gradients enabled; call it under torch.no_grad()")
+    return call.run()
 
 
 def call_method(scope: Scope, model: nn.Module, run: Callable[[], T], is_counted: bool = True) -> T:
@@ -108,9 +143,19 @@ def way_in_engine(model: Model, is_invariant: bool) -> tuple[str, list[str]]:
     return "swapped", [_ran_own_code(model.refusal)]
 
 
-def _call_model(scope: Scope, call: ModelCall) -> Any:
+def _call_model(scope: Scope, call: ModelCall, caller: object) -> Any:
     model, outcome = call.model, current_outcome()
-    is_decoder = isinstance(model, GenerationMixin) or (isinstance(model, PreTrainedModel) and is_described_body(model))
+    if (family := family_of(model)) is not None:
+        try:
+            on_encoder = prepare_encoding(family(model), call.args, call.kwargs, seen_by(caller, model), scope)
+        except Unsupported as unsupported:
+            outcome.refusals[model] = str(unsupported)
+        else:
+            outcome.note_way("encoder", scope)
+            run = partial(unswapped, on_encoder)
+            return _observed(scope, call, run) if current_swap() is None else run()
+
+    is_decoder = isinstance(model, GenerationMixin) or is_described_body(model)
     if is_decoder and model not in outcome.refusals:
         try:
             on_decoder = prepare_forward(model, call.args, call.kwargs)
@@ -122,23 +167,63 @@ def _call_model(scope: Scope, call: ModelCall) -> Any:
 
     refusal = outcome.refusals.get(model) or f"{type(model).__name__} is not a built-in architecture"
     weight = next(model.parameters(), None)
-    if weight is None and isinstance(model, PreTrainedModel):
+    if weight is None:
         return call.run()
-    if (obstacle := _obstacle(scope, weight, refusal)) is not None:
-        return on_stock(scope, obstacle, call.run, may_raise=is_decoder)
+    is_head = weight.is_cpu and has_encoder_body(model)
+    if (obstacle := _obstacle(scope, weight, None if is_head else refusal)) is not None:
+        return on_stock(scope, obstacle, call.run, may_raise=is_decoder or not torch.is_grad_enabled())
 
-    is_body = is_decoder and getattr(model, "base_model", None) is model
-    if not outcome.ways or is_body:  # of the models inside another, only a body could have run on the decoder
+    is_body = family is not None or (is_decoder and getattr(model, "base_model", None) is model)
+    if is_body or not (outcome.ways or is_head):  # of the models inside another, only a body could have been built in
         outcome.note_missed("decoder", refusal, _ran_own_code(refusal))
     outcome.note_way("swapped", scope)
-    run = partial(_own_code, scope, call)
-    if scope.observer is not None and current_swap() is None:
-        return scope.observer.own_code(model, call.args, call.kwargs, run)
-    return run()
+    run = partial(_own_code, scope, call, INVARIANT if is_head else None)
+    return _observed(scope, call, run) if current_swap() is None else run()
 
 
-def _obstacle(scope: Scope, weight: Tensor | None, refusal: str) -> str | None:
-    """Why the model cannot even run its own code on our ops, or None if it can."""
+def _call_module(scope: Scope, call: ModelCall, kind: Kind) -> Any:
+    module, outcome, holder = call.model, current_outcome(), current_holder()
+    name, weight = type(module).__name__, next(module.parameters(), None)
+    is_head = kind.holds_encoder or (isinstance(holder, nn.Module) and kind_of(holder, scope).holds_encoder)
+    is_head = is_head and (weight is None or weight.is_cpu)
+    if (
+        obstacle := _obstacle(scope, weight, None if is_head else f"{name} is not a built-in architecture")
+    ) is not None:
+        return on_stock(scope, obstacle, call.run)
+    outcome.note_way("swapped", scope)
+
+    def run() -> Any:
+        if not scope.traits.captures:
+            return call.run()
+        try:
+            if kind.why_not_traced is not None:
+                raise NotStatic(kind.why_not_traced)
+            result, problem = run_module(module, call.args, call.kwargs, scope)
+        except NotStatic as refusal:
+            outcome.note_missed("traced", str(refusal), f"{name} is not traced, because {refusal}")
+        else:
+            if problem is None:
+                outcome.note_way("traced", scope)
+            else:
+                outcome.note_missed("traced", problem, f"a call of {name} was not captured, because {problem}")
+            return result
+        try:
+            return call.run()
+        except Exception:
+            stepper_of(
+                module, scope
+            ).problems.clear()  # the arguments were at fault, and this is the error that says how
+            raise
+
+    return _observed(scope, call, partial(_swapped, scope, module, run, None, INVARIANT if is_head else None))
+
+
+def _observed(scope: Scope, call: ModelCall, run: Callable[[], Any]) -> Any:
+    return run() if scope.observer is None else scope.observer.own_code(call.model, call.args, call.kwargs, run)
+
+
+def _obstacle(scope: Scope, weight: Tensor | None, refusal: str | None) -> str | None:
+    """Why the model cannot even run its own code on our ops, or None if it can. An encoder's head has no `refusal`."""
     try:
         check_transformers()
         check_plain_run()
@@ -146,15 +231,13 @@ def _obstacle(scope: Scope, weight: Tensor | None, refusal: str) -> str | None:
             check_kernels_exist(weight.dtype, weight.device)
     except Unsupported as unsupported:
         return str(unsupported)
-    return _needs_the_decoder("invariant=True", refusal) if scope.invariant else incompatibility("swap")
+    return _needs_the_decoder("invariant=True", refusal) if scope.invariant and refusal else incompatibility("swap")
 
 
-def _own_code(scope: Scope, call: ModelCall) -> Any:
+def _own_code(scope: Scope, call: ModelCall, limits: Limits | None) -> Any:
     """Traced if the mode captures and the call decodes a token, and otherwise swapped."""
     model, is_outermost = call.model, current_swap() is None
-    arguments: dict[str, Any] = {}
-    if isinstance(model, PreTrainedModel):
-        arguments = named_arguments(model, call.args, call.kwargs) or {}
+    arguments = named_arguments(model, call.args, call.kwargs) or {}
     cache = continued_cache(arguments)
     rows = 0 if cache is None else decoding_rows(arguments)
     has_own_cache = cache is not None and not is_paged(cache)
@@ -165,7 +248,10 @@ def _own_code(scope: Scope, call: ModelCall) -> Any:
         return as_own_code(partial(call.stock, module, **given))
 
     def run() -> Any:
-        if cache is not None and has_own_cache and rows and scope.traits.captures:
+        may_trace = scope.traits.captures or (
+            scope.traits.adapts and scope.audit is None and model.device.type == "cpu"
+        )
+        if cache is not None and has_own_cache and rows and may_trace:
             try:
                 result = run_traced(model, untraced, arguments, cache, rows, scope)
             except NotStatic as problem:
@@ -181,20 +267,27 @@ def _own_code(scope: Scope, call: ModelCall) -> Any:
             return with_team(call.run)
         return call.run()
 
-    return _swapped(scope, model, run, afresh=cache is None)
+    return _swapped(scope, model, run, afresh=cache is None, limits=limits)
 
 
-def _swapped(scope: Scope, model: nn.Module, run: Callable[[], T], afresh: bool) -> T:
-    """Our ops take the place of torch's, unless they already do. `afresh` checks the bytes of quantised weights."""
-    outer, kind = current_swap(), rounding_of(scope.quantize)
-    if outer is not None and outer.limits is limits_in(scope) and (outer.copies and outer.copies.kind) == kind:
+def _swapped(
+    scope: Scope, model: nn.Module, run: Callable[[], T], afresh: bool | None, limits: Limits | None = None
+) -> T:
+    """Our ops take the place of torch's, unless they already do.
+
+    `afresh` checks the bytes of quantised weights. With None, that is done if a quick check finds a change.
+    """
+    outer, kind, limits = current_swap(), rounding_of(scope.quantize), limits or limits_in(scope)
+    if outer is not None and outer.limits is limits and (outer.copies and outer.copies.kind) == kind:
         return run()
     copies: WeakKeyDictionary[nn.Module, QuantisedCopies | None] = scope.kept.setdefault(__name__, WeakKeyDictionary())
     if model not in copies:
         tune_for(model.parameters())
+    elif afresh is None and (known := copies[model]) is not None:
+        afresh = not known.is_current(model)
     if afresh or model not in copies:
         copies[model] = None if kind is None else QuantisedCopies(model, kind)
-    return with_swap(swap_for(model, scope, copies[model]), run)
+    return with_swap(swap_for(model, scope, copies[model], limits), run)
 
 
 def _ran_own_code(refusal: str) -> str:

@@ -154,9 +154,11 @@ def _check_case(op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: i
 def _check_invariance(op: Op[..., Any], kernel: Kernel, arguments: Arguments, whole: dict[str, Tensor]) -> None:
     """The batch's last entry alone, and its second half, must give the bits that they had in the whole batch."""
     batch_dims = {
-        name: declared.dims.index(op.invariant_over)
+        name: declared.axis_of(str(op.invariant_over), arguments[name])
         for name, declared in op.types.items()
-        if op.invariant_over in declared.dims and arguments[name] is not None
+        if op.invariant_over in declared.dims
+        and arguments[name] is not None
+        and arguments[name].ndim >= len(declared.dims)
     }
     size = next((arguments[name].shape[dim] for name, dim in batch_dims.items()), 0)
     if size < 2:

@@ -16,7 +16,7 @@ constexpr int64_t kFewQueries = 8;  // of one KV head; more share a transposed c
 struct Plan {
   Tensor q, keys, values, mask, out;
   float scale;
-  bool is_causal;
+  bool is_causal, has_few_queries;
   int64_t group, query_stride, total_stride;
   Scratch<float> queries, scores, totals, max_scores, sums, rows, transposed, bias;
 };
@@ -60,6 +60,8 @@ struct Bias {
 
   const float* of(const Plan& p, int64_t row, int64_t head, int64_t position, int64_t begin, int64_t count) {
     Strided from = row_of(p.mask, row, head, position, begin);
+    if (from.dtype == Dtype::f32 && from.step == sizeof(float) && count % kLanes == 0)
+      return reinterpret_cast<const float*>(from.data);
     if (std::exchange(source, from.data) == from.data) return values;
     load_elements(values, from, count);
     for (int64_t i = 0; p.mask.dtype == Dtype::flag && i < count; i += kLanes)
@@ -159,9 +161,8 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile) {
     Bias bias{worker[p.bias]};
     if (p.mask && is_hidden(p, tile, bias, begin, count)) continue;
     Rows keys = rows_of(p, worker, p.keys, tile, begin, count);
-    bool is_few = p.group * p.q.shape[2] <= kFewQueries;
     with_type(keys.dtype, [&]<class T>(T) {
-      if (is_few) score_by_dots<T>(p, worker, tile, keys, count);
+      if (p.has_few_queries) score_by_dots<T>(p, worker, tile, keys, count);
       else score_by_panel<T>(p, worker, tile, keys, count);
     });
     each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
@@ -190,6 +191,20 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile) {
   });
 }
 
+// For tiles of up to `size` queries.
+void add_scratch(Call& call, Plan& p, int64_t size, int64_t head_dim, int64_t value_dim) {
+  p.query_stride = round_up(head_dim, kLanes) + kLanes;
+  p.total_stride = round_up(value_dim, kLanes) + kLanes;
+  p.queries = call.scratch(size * p.query_stride);
+  p.scores = call.scratch(size * kScoreStride);
+  p.totals = call.scratch(size * p.total_stride);
+  p.max_scores = call.scratch(size);
+  p.sums = call.scratch(size);
+  p.rows = call.scratch(kSpan * std::max(p.query_stride, p.total_stride));
+  p.transposed = call.scratch(p.query_stride * kScoreStride);
+  p.bias = call.scratch(kSpan);
+}
+
 KERNEL(dense_attention) {
   Plan p{};
   p.q = call.input(floating, {any, any, any, any});
@@ -203,27 +218,80 @@ KERNEL(dense_attention) {
   int64_t value_dim = p.values.shape[3];
   accept(heads * kv_heads * head_dim * value_dim > 0 && heads % kv_heads == 0);
   accept(!p.mask || p.mask.dtype == Dtype::flag || is_floating(p.mask.dtype));
-  p.out = call.output(p.q.dtype, {rows, heads, positions, value_dim});
+  if (call.flag()) {
+    p.out = call.output(p.q.dtype, {rows, positions, heads, value_dim});
+    std::swap(p.out.stride[1], p.out.stride[2]);
+  } else {
+    p.out = call.output(p.q.dtype, {rows, heads, positions, value_dim});
+  }
   if (rows * positions == 0) return;
 
   p.group = heads / kv_heads;
-  p.query_stride = round_up(head_dim, kLanes) + kLanes;
-  p.total_stride = round_up(value_dim, kLanes) + kLanes;
   int64_t queries = p.group * positions, tiles = ceil_div(queries, kTileQueries), size = ceil_div(queries, tiles);
-  p.queries = call.scratch(size * p.query_stride);
-  p.scores = call.scratch(size * kScoreStride);
-  p.totals = call.scratch(size * p.total_stride);
-  p.max_scores = call.scratch(size);
-  p.sums = call.scratch(size);
-  p.rows = call.scratch(kSpan * std::max(p.query_stride, p.total_stride));
-  p.transposed = call.scratch(p.query_stride * kScoreStride);
-  p.bias = call.scratch(kSpan);
+  p.has_few_queries = queries <= kFewQueries;
+  add_scratch(call, p, size, head_dim, value_dim);
 
   call.launch(rows * heads * positions * head_dim * length / 2, [=](const Worker& worker) {
     for (Range run; run = worker.claim(p.q.shape[0] * kv_heads * tiles, 1, 1), run.begin < run.end;)
       for (int64_t i = run.begin; i < run.end; ++i) {
         int64_t first = i % tiles * size;
         attend(p, worker, {i / tiles / kv_heads, i / tiles % kv_heads, first, std::min(size, queries - first)});
+      }
+  });
+}
+
+// Some tokens of a tensor [tokens, heads, dims], as [1, heads, tokens, dims].
+Tensor as_row(const Tensor& t, int64_t begin, int64_t end) {
+  return {
+      t.at(begin), t.dtype, 4, {1, t.shape[1], end - begin, t.shape[2]}, {0, t.stride[1], t.stride[0], t.stride[2]}};
+}
+
+// Each row is planned as a dense one. All take the path for many queries, so that a query has the same bits alone.
+KERNEL(packed_attention) {
+  Tensor q = call.input(floating, {any, any, any});
+  const int64_t queries = q.shape[0], heads = q.shape[1], head_dim = q.shape[2];
+  Tensor keys = call.input(q.dtype, {any, heads, head_dim});
+  const int64_t length = keys.shape[0];
+  Tensor values = call.input(q.dtype, {length, heads, head_dim});
+  Tensor starts = call.input(Dtype::i64, {any});
+  const int64_t rows = starts.shape[0] - 1;
+  accept(rows >= 0 && heads * head_dim > 0);
+  Tensor spans = call.input(Dtype::i64, {rows, 3});
+  Plan plan{};
+  plan.scale = call.number();
+  plan.group = 1;
+  Tensor bias = call.optional(Dtype::f32, {heads, any});
+  accept(!bias || bias.shape[1] % 2);
+  Tensor out = call.output(q.dtype, {queries, heads * head_dim});
+  out = {out.data, out.dtype, 3, {queries, heads, head_dim}, {out.stride[0], head_dim * out.stride[1], out.stride[1]}};
+  const int64_t tile_queries = bias ? kTileQueries / 2 : kTileQueries;  // a window hides more spans from a small tile
+  add_scratch(call, plan, tile_queries, head_dim, head_dim);
+
+  call.launch(queries * heads * head_dim * (length / std::max<int64_t>(rows, 1)) / 2, [=](const Worker& worker) {
+    checked("query_starts", starts.integer(0), 0, 1);
+    checked("query_starts", starts.integer(rows), queries, queries + 1);
+    for (Range run; run = worker.claim(rows * heads, 1, heads), run.begin < run.end;)
+      for (int64_t i = run.begin; i < run.end; ++i) {
+        const int64_t row = i / heads, first = checked("query_starts", starts.integer(row), 0, queries + 1);
+        const int64_t count = checked("query_starts", starts.integer(row + 1), first, queries + 1) - first;
+        const int64_t begin = checked("spans", spans.integer(row, 0), 0, length + 1);
+        const int64_t end = checked("spans", spans.integer(row, 1), begin, length + 1);
+        Plan p = plan;
+        p.q = as_row(q, first, first + count);
+        p.out = as_row(out, first, first + count);
+        p.keys = as_row(keys, begin, end);
+        p.values = as_row(values, begin, end);
+        if (bias && count && begin < end) {
+          const int64_t reach = bias.shape[1] / 2;
+          const int64_t place = checked("spans", spans.integer(row, 2), end - 1 - reach, begin + reach - count + 2);
+          p.mask = {bias.at(0, reach + begin - place),
+                    Dtype::f32,
+                    4,
+                    {},
+                    {0, bias.stride[0], -bias.stride[1], bias.stride[1]}};
+        }
+        for (int64_t query = 0; query < count; query += tile_queries)
+          attend(p, worker, {0, i % heads, query, std::min(tile_queries, count - query)});
       }
   });
 }

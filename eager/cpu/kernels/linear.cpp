@@ -21,12 +21,16 @@ std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked) {
   return weights;
 }
 
-void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights) {
+void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights, bool is_bulk) {
   int64_t outputs = 0, parts = weights.size();
   accept(parts > 0);
   for (const Weight& weight : weights) outputs += weight.outputs;
   Tensor out = call.output(call.flag() ? Dtype::f32 : x.dtype, {x.shape[0], outputs});
-  launch_matmul(call, {.x = x.unsqueezed(), .out = out.unsqueezed(), .weights = std::move(weights), .parts = parts});
+  launch_matmul(call, {.x = x.unsqueezed(),
+                       .out = out.unsqueezed(),
+                       .weights = std::move(weights),
+                       .parts = parts,
+                       .is_bulk = is_bulk});
 }
 
 void plan_torch_linear(Call& call) {
@@ -49,6 +53,11 @@ namespace {
 KERNEL(linear) {
   Tensor x = call.input(floating, {any, any});
   plan_linear_layer(call, x, dense_weights(call, x, false));
+}
+
+KERNEL(bulk_linear) {
+  Tensor x = call.input(floating, {any, any});
+  plan_linear_layer(call, x, dense_weights(call, x, false), true);
 }
 
 }  // namespace

@@ -158,7 +158,7 @@ void along_outputs(const Piece& piece) {
   }
 }
 
-enum class Path { symmetric, affine, mxfp4, dots, broadcast, along_outputs };
+enum class Path { symmetric, affine, mxfp4, dots, broadcast, bulk, along_outputs };
 
 // Which tokens a thread has packed, and how, so that it packs them once for all the runs that need them.
 struct PackedTokens {
@@ -174,6 +174,7 @@ INLINE void with_operand(Dtype dtype, bool is_mixed, Body body) {
 }
 
 Path path_of(const Piece& piece) {
+  if (kHasBulk && piece.plan.is_bulk) return Path::bulk;
   if (piece.weight.is_mxfp4()) return Path::mxfp4;
   if (piece.weight.span) return Path::affine;
   if (piece.weight.scales) return Path::symmetric;
@@ -202,6 +203,10 @@ void compute(const Piece& piece, PackedTokens& packed) {
   if (path == Path::mxfp4) {
     if (must_pack) unzip_tokens(piece);
     return multiply_mxfp4(piece);
+  }
+  if (path == Path::bulk) {
+    if (must_pack) pack_for_bulk(piece);
+    return multiply_in_bulk(piece);
   }
   if (path == Path::along_outputs) {
     for (int64_t t = 0; must_pack && t < piece.count; ++t)
@@ -292,6 +297,10 @@ void choose_sizes(MatmulPlan& plan, bool is_quantised, bool uses_dots) {
     plan.unit = kQuantisedUnit;
     max_block = tokens_in(2 * kBlockBytes, 4 * kDotTokens);
     block_multiple = kTileTokens;
+  } else if (plan.is_bulk) {
+    plan.unit = kBulkPart;
+    max_block = kBulkTokens;
+    block_multiple = 2 * kLanes;
   } else if (plan.broadcasts) {
     plan.unit = 32;
     max_block = broadcast_block(ceil_div(token_bytes, sizeof(Vec)));
@@ -323,13 +332,15 @@ void launch_matmul(Call& call, Matmul matmul) {
   if (places * plan.out.shape[2] == 0) return;
   bool is_quantised = std::ranges::any_of(plan.weights, [](const Weight& each) { return bool(each.scales); });
   bool uses_dots = is_quantised || takes_dots(plan, plan.weights[0]);
+  plan.is_bulk &= kHasBulk && std::ranges::all_of(plan.weights, [&](const Weight& w) { return takes_dots(plan, w); });
   choose_sizes(plan, is_quantised, uses_dots);
 
-  int64_t padded = round_up(plan.block, kQuarters);
+  int64_t padded = round_up(plan.block, plan.is_bulk ? kLanes : kQuarters);
   plan.tokens = call.scratch(padded * widened_stride(is_quantised ? depth + kGroup : depth));
   if (is_quantised) plan.row_copy = call.scratch(2 * (depth + kGroup));
   plan.sums = call.scratch(std::max(padded * std::max(kSumsStride, kFinishedColumns), kSumsBytes / 4));
   if (plan.broadcasts) plan.carry = call.scratch<Vec>(padded * kCarriedColumns / kLanes);
+  if (plan.is_bulk) plan.carry = call.scratch<Vec>(kBulkStride * kBulkColumns / kLanes);
   plan.panel = call.scratch(std::max({kPanelDepth * kPanelColumns, kSumsBytes / 4, kPanelBytes / 4}));
   plan.places = call.scratch<int64_t>(places);
   plan.ends = call.scratch<int64_t>(experts);

@@ -24,6 +24,7 @@ struct Matmul {
   int64_t parts;
   Tensor experts = {};                         // [tokens, choices]; without it, choice i takes expert i
   std::optional<float> accumulate_scale = {};  // if given, out += result * this, in place of out = result
+  bool is_bulk = false;                        // its sums may have the order of bulk_matmul.cpp
 
   int64_t depth() const { return x.shape[2]; }
   Strided row(const Tensor& t, int64_t place, int64_t column = 0) const {
@@ -40,7 +41,7 @@ Weight dense_weight(Call& call, const Tensor& x);
 std::vector<Weight> dense_weights(Call& call, const Tensor& x, bool stacked);
 
 // Both read the arguments that follow the weights, make the output and launch.
-void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights);
+void plan_linear_layer(Call& call, const Tensor& x, std::vector<Weight> weights, bool is_bulk = false);
 void plan_routed_layer(Call& call, Tensor x, const std::vector<Weight>& weights);
 
 // `linear` as torch takes it. The arguments are x's rank, the most tokens to accept, x, a matrix and a bias.

@@ -34,7 +34,7 @@ struct Piece {
   const Weight& weight;
   int64_t out_column, begin, end;
 
-  Strided input(int64_t token) const { return plan.row(plan.x, places[token]); }
+  Strided input(int64_t token, int64_t column = 0) const { return plan.row(plan.x, places[token], column); }
 
   // For `finish`, which would otherwise wait for each line that it writes.
   void prefetch_output(int64_t token, int64_t column, int64_t width) const {
@@ -61,6 +61,15 @@ struct Piece {
     });
   }
 };
+
+// For `bulk_linear`. Only AVX2 has this path, since elsewhere broadcast.h serves many tokens.
+constexpr bool kHasBulk = kLanes == 8;
+constexpr int64_t kBulkTokens = 128;  // the most in a block
+constexpr int64_t kBulkStride = kBulkTokens + 2 * kLanes;
+constexpr int64_t kBulkColumns = 192;  // whose sums are carried between slabs
+constexpr int64_t kBulkPart = 48;      // columns that are finished together
+void pack_for_bulk(const Piece& piece);
+void multiply_in_bulk(const Piece& piece);
 
 constexpr int kGroup = 32;  // inputs that share a scale
 constexpr int kTile = 16;   // outputs that lie side by side

@@ -20,8 +20,8 @@ from switch.test_interrupts import interrupted
 from transformers.models.stablelm import modeling_stablelm
 
 import graphswitch as gs
-from graphswitch.graphs.traces import lowering
-from graphswitch.graphs.traces.layouts import apply
+from graphswitch.graphs.lowering import rules as lowering
+from graphswitch.graphs.lowering.layouts import apply
 
 pytestmark = pytest.mark.usefixtures("undescribed")
 

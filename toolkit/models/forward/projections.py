@@ -1,5 +1,7 @@
 """The linear layers and the norms that every part of a layer is made of."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 import graphswitch.ops as ops
@@ -15,10 +17,10 @@ def is_dense(weights: Weights) -> bool:
     return True
 
 
-def project(x: Tensor, linear: Linear, float32: bool = False) -> Tensor:
+def project(x: Tensor, linear: Linear, float32: bool = False, dense: Callable[..., Tensor] = ops.linear) -> Tensor:
     weights, adapters = linear
     if is_dense(weights):
-        y = ops.linear(x, weights, float32)
+        y = dense(x, weights, float32)
     elif type(weights[0]) is ops.Packed:
         y = packed_linear(x, weights, float32)
     elif type(weights[0]) is Rotated:

@@ -21,6 +21,8 @@ _CALLED_BY_MODELS = (
     "repeat_kv",
     "eager_attention_forward",
     "create_causal_mask",
+    "create_bidirectional_mask",
+    "create_bidirectional_sliding_window_mask",
     "create_sliding_window_causal_mask",
     "create_recurrent_attention_mask",
     "create_masks_for_vision_model",
@@ -48,6 +50,10 @@ def is_library_code(function: Any) -> bool:
         return "forward" not in vars(function) and is_library_code(type(function).forward)
     inner = getattr(function, "__wrapped__", None)
     return _is_library(_origin(function)[0]) and (inner is None or is_library_code(inner))
+
+
+def is_written_in(function: Any, package: str) -> bool:
+    return _origin(function)[0].partition(".")[0] == package
 
 
 def patched_functions(home: ModuleType) -> Iterator[str]:

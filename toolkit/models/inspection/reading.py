@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graphswitch.eager.cuda.probe import problem_with
 from graphswitch.models.internals import ALL_ATTENTION_FUNCTIONS, incompatibility, reason_for
-from graphswitch.models.parts import Decoder, DeltaRule, Linear, Mxfp4, Rope, Router, Scalar
+from graphswitch.models.parts import DeltaRule, Linear, Mxfp4, Rope, Router, Scalar
 from graphswitch.models.quantised.compressed_tensors import is_compressed, is_its_wrapper, weight_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Dense, LowRank
@@ -170,6 +170,10 @@ def walk(model: nn.Module) -> Iterator[nn.Module]:
             pending.extend(child for child in torch_internals.own_modules(module).values() if child is not None)
 
 
+def is_hooked(module: nn.Module) -> bool:
+    return bool(torch_internals.forward_hooks(module) or torch_internals.forward_pre_hooks(module))
+
+
 def _problem_with(module: nn.Module, methods: list[str]) -> str | None:
     hooks = torch_internals.forward_pre_hooks(module).values(), torch_internals.forward_hooks(module).values()
     if not all(map(is_its_wrapper, hooks[0])) or not all(map(_is_harmless, hooks[1])):
@@ -203,8 +207,8 @@ def check_kernels_exist(dtype: torch.dtype, device: torch.device) -> None:
         raise Unsupported(f"weights in {dtype} are not supported; use bfloat16, float16 or float32")
 
 
-def check_weights(decoder: Decoder) -> None:
-    dtype, device = decoder.dtype, decoder.device
+def check_parts(model: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse a decoder or an encoder whose weights are not plain tensors of this dtype, on this device."""
     check_kernels_exist(dtype, device)
 
     def check(parts: tuple[Any, ...], dtypes: tuple[torch.dtype, ...]) -> None:
@@ -223,4 +227,4 @@ def check_weights(decoder: Decoder) -> None:
             elif part.dtype not in dtypes:
                 raise Unsupported(f"the weights mix {dtype} and {part.dtype}; convert them with model.to(dtype)")
 
-    check(decoder, (dtype,))
+    check(model, (dtype,))

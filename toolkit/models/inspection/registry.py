@@ -13,7 +13,7 @@ from graphswitch.models.quantised.compressed_tensors import holds_codes, with_co
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Dense
 
-from .reading import check_untouched, check_weights, refuses_unknown_attributes
+from .reading import check_parts, check_untouched, refuses_unknown_attributes
 
 IS_BODY_ONLY = "is_body_only"
 """An attribute of a model that is made around a body, and whose logits nobody reads."""
@@ -76,7 +76,7 @@ def read_model(model: nn.Module) -> Decoder:
             decoder = with_compressed(decoder)
         except ValueError as error:
             raise Unsupported(str(error)) from None
-    check_weights(decoder)
+    check_parts(decoder, decoder.dtype, decoder.device)
     return decoder
 
 
@@ -101,7 +101,7 @@ def is_built_in(description: type[Description]) -> bool:
     return description.__module__.startswith("graphswitch.")
 
 
-def check_settings(description: type[Description], config: Any) -> None:
+def check_settings(description: type, config: Any) -> None:
     classes: tuple[Any, Any] = description, type(config)
     for name, default in _not_understood(*classes):
         if (value := getattr(config, name, default)) != default:
@@ -109,7 +109,7 @@ def check_settings(description: type[Description], config: Any) -> None:
 
 
 @cache
-def _not_understood(description: type[Description], config: type) -> list[tuple[str, Any]]:
+def _not_understood(description: type, config: type) -> list[tuple[str, Any]]:
     """The config's fields that the description does not know, with their defaults. Later versions may add some."""
     known = {name for base in description.__mro__ for name in vars(base).get("settings", "").split()}
     known |= {*_COMMON_SETTINGS.split(), *(field.name for field in dataclasses.fields(PreTrainedConfig))}

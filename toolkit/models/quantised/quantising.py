@@ -76,6 +76,12 @@ def quantised(decoder: Decoder, kind: str | None) -> Decoder:
         return decoder._replace(embedding=table(decoder.embedding), layers=layers, head=head, per_layer=per_layer)
 
 
+def quantised_parts(parts: Any, kind: str) -> Any:
+    """Any parts of a model, with a copy in place of each weight of a linear layer."""
+    with outside_inference_mode():
+        return with_weights(parts, partial(_quantised_copy, matrix_checksums(parts), bits=BITS[kind]))
+
+
 def with_weights(parts: Any, replace: Callable[[Any], Any]) -> Any:
     """The parts of a decoder, with each weight of a linear layer and each stack of experts replaced, but for MXFP4."""
     return with_matmuls(parts, lambda weights: tuple(map(replace, weights)))

@@ -14,10 +14,11 @@ from torch import is_grad_enabled
 from graphswitch.eager.cpu import has_only_our_kernels, torch_linear
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.runtime import torch_internals
-from graphswitch.ops.runtime.registry import TORCH
+from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.torch_internals import ExcludeDispatchKeyGuard, is_autocasting, is_transformed
 
+from .beams import sharing
 from .heavy_ops import BMM_AND_CONV, HEAVY_OPS, Swap
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ T = TypeVar("T")
 # than a small matmul.
 _KEY, _SECOND_KEY = torch_internals.SPARE_KEYS
 if torch_internals.incompatibility("swap") is None:
-    _KEYS, _BELOW = torch_internals.DispatchKeySet(_KEY).add(_SECOND_KEY), torch_internals.keys_after(_SECOND_KEY)
+    _KEYS, _BELOW = torch_internals.SPARE_KEY_SET, torch_internals.keys_after(_SECOND_KEY)
 _registering = threading.Lock()
 
 
@@ -132,7 +133,6 @@ def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
     """A decode step comes through here hundreds of times, so in the usual case C++ makes all of the checks."""
-    stock, excluding, left = torch_internals.stock_linear, ExcludeDispatchKeyGuard, ("linear", TORCH)
 
     def linear(keys: Any, x: Any, matrix: Any, bias: Any = None) -> Any:
         shortcut = _current.shortcut
@@ -141,10 +141,9 @@ def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
         _, tallies, max_tokens, call, run = shortcut  # one unpacking is quicker than four lookups
         if not x.is_cpu or x.is_nested or not (tokens := max_tokens.get(x.dtype)):
             return general(keys, x, matrix, bias)
-        if (rank := x.ndim) > 1 and x.numel() > tokens * x.shape[-1]:
-            with excluding(_KEYS):
-                result, call = stock(x, matrix, bias), left
-        elif (result := run(rank, tokens, x, matrix, bias)) is NotImplemented:
+        if ((rank := x.ndim) > 1 and x.numel() > tokens * x.shape[-1]) or sharing(x) > 1:
+            return general(keys, x, matrix, bias)
+        if (result := run(rank, tokens, x, matrix, bias)) is NotImplemented:
             return general(keys, x, matrix, bias)
         for tally in tallies:
             tally[call] += 1
@@ -159,6 +158,6 @@ def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
         return None
     if scope.interceptor not in (None, COMPILED_DEFINITIONS):
         return None
-    max_tokens = {dtype: sizes.tokens for dtype, sizes in swap.limits.on_cpu.items()}
+    max_tokens = {dtype: min(sizes.tokens, sizes.few_tokens) for dtype, sizes in swap.limits.on_cpu.items()}
     kernel_name, run = torch_linear()
     return _Shortcut(innermost.get(), scope.tallies, max_tokens, ("linear", kernel_name), run)

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import graphswitch.ops as ops
+from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.models.side_table import kept_for
 from graphswitch.ops import Dense
-from graphswitch.ops.runtime.scope import Scope
+from graphswitch.ops.runtime.scope import Scope, active_scope
 from graphswitch.ops.runtime.shapes import FLOATS
 from graphswitch.ops.runtime.torch_internals import is_autocasting
 
+from .beams import sharing
 from .limits import Limits, limits_in
 from .quantised_weights import QuantisedCopies
 
@@ -28,8 +30,8 @@ class Swap(NamedTuple):
     takes_any: bool = True  # if not, torch's ops do not even pass through Python
 
 
-def swap_for(model: nn.Module, scope: Scope, copies: QuantisedCopies | None) -> Swap:
-    limits, weight = limits_in(scope), next(model.parameters(), None)
+def swap_for(model: nn.Module, scope: Scope, copies: QuantisedCopies | None, limits: Limits | None = None) -> Swap:
+    limits, weight = limits or limits_in(scope), next(model.parameters(), None)
     if copies is not None or weight is None or weight.dtype not in FLOATS or is_autocasting():
         return Swap(limits, copies, True)
     sizes = limits.of(weight)
@@ -58,11 +60,15 @@ def linear(swap: Swap, x: Tensor, matrix: Tensor, bias: Tensor | None = None) ->
     (*rows, depth), (outputs, inputs), size = x.shape, matrix.shape, x.numel()
     if depth != inputs or not (size and outputs) or (bias is not None and bias.shape != (outputs,)):
         return None
+    if (beams := sharing(x)) > 1 and (once := linear(swap, x[::beams].contiguous(), matrix, bias)) is not None:
+        return once.repeat_interleave(beams, dim=0)
     if swap.copies is not None and (copy := swap.copies.of(matrix)) is not None:
         return ops.quantised_linear(x.reshape(-1, depth), (copy._replace(bias=bias),)).view(*rows, outputs)
-    if size // depth > swap.limits.of(x).tokens:
+    tokens, sizes = size // depth, swap.limits.of(x)
+    if tokens > sizes.tokens:
         return None
-    return ops.linear(x.reshape(-1, depth), (Dense(matrix, bias),)).view(*rows, outputs)
+    op = ops.linear if tokens <= sizes.few_tokens else ops.bulk_linear
+    return op(x.reshape(-1, depth), (Dense(matrix, bias),)).view(*rows, outputs)
 
 
 def mm(swap: Swap, x: Tensor, matrix: Tensor) -> Tensor | None:
@@ -136,7 +142,66 @@ def attention(
         if is_causal or not (fits and is_plain and mask.device == q.device):
             return None
         mask = mask.expand(shape)
-    return ops.dense_attention(q, keys, values, dims**-0.5 if scale is None else scale, mask, is_causal)
+    scale = dims**-0.5 if scale is None else scale
+    if queries == 1 and not is_causal and (beams := sharing(keys, values)) > 1:
+
+        def as_queries(tensor: Tensor) -> Tensor:
+            return tensor[:, :, 0].unflatten(0, (-1, beams)).transpose(1, 2)
+
+        mask = None if mask is None else as_queries(mask)
+        y = ops.dense_attention(as_queries(q), keys[::beams], values[::beams], scale, mask, False, True)
+        return y.view(rows, heads, 1, -1)
+    # torch lays out its result as q is laid out, and a model's `view` of it may count on that.
+    if queries == 1 or q.is_contiguous() or not q.is_cpu or values.shape[3] != dims:
+        return ops.dense_attention(q, keys, values, scale, mask, is_causal)
+    y = ops.dense_attention(q, keys, values, scale, mask, is_causal, True).transpose(1, 2)
+    is_by_token = q.stride(1) < q.stride(2) and (rows == 1 or q.stride(2) < q.stride(0))
+    return y if is_by_token else torch.empty_like(q).copy_(y)
+
+
+def layer_norm(
+    swap: Swap, x: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Tensor | None:
+    if not _is_row_norm(x, shape, weight, bias):
+        return None
+    bias = torch.zeros_like(weight) if bias is None else bias
+    return _run(ops.layer_norm, x.view(-1, shape[0]), weight, bias, eps).view(x.shape)
+
+
+def rms_norm(swap: Swap, x: Tensor, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Tensor | None:
+    if not _is_row_norm(x, shape, weight, None) or eps is None:
+        return None
+    return _run(ops.rms_norm, x.view(-1, shape[0]), weight, eps).view(x.shape)
+
+
+def _is_row_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> bool:
+    if weight is None or not (_are_alike(x, weight, bias) and x.is_cpu and x.numel() and x.is_contiguous()):
+        return False
+    return x.shape[-1:] == weight.shape == tuple(shape) and (bias is None or bias.shape == weight.shape)
+
+
+def gelu(swap: Swap, x: Tensor, *, approximate: str = "none") -> Tensor | None:
+    return _activation(x, {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate))
+
+
+def silu(swap: Swap, x: Tensor) -> Tensor | None:
+    return _activation(x, "silu")
+
+
+def _activation(x: Tensor, kind: str | None) -> Tensor | None:
+    if kind is None or not (_are_alike(x) and x.is_cpu and x.ndim and x.numel()):
+        return None
+    is_in_rows = x.is_contiguous() or (x.stride(-1) == 1 and list(x.stride()) == sorted(x.stride(), reverse=True))
+    return _run(ops.activation, x.reshape(-1, x.shape[-1]), kind).view(x.shape) if is_in_rows else None
+
+
+def _run(op: Callable[..., Tensor], *values: Any) -> Tensor:
+    """On its kernel, even in `graph`, where compiling this one call would only take time."""
+    scope = active_scope()
+    if scope is None or scope.interceptor is not COMPILED_DEFINITIONS:
+        return op(*values)
+    with scope.inner("eager"):
+        return op(*values)
 
 
 def convolution(
@@ -182,6 +247,11 @@ HEAVY_OPS: dict[str, Callable[..., Tensor | None]] = {
     "addmm": addmm,
     "_grouped_mm": grouped_mm,
     "scaled_dot_product_attention": attention,
+    # These are light. With our kernels in every mode, a capture holds them natively and still gives eager's bits.
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+    "gelu": gelu,
+    "silu": silu,
 }
 BMM_AND_CONV: dict[str, Callable[..., Tensor | None]] = {
     "bmm": bmm,

@@ -21,10 +21,12 @@ class Sizes(NamedTuple):
     tokens: int  # of a linear layer, or of an expert on average
     queries: int  # of attention, in each row
     takes_bmm_and_conv: bool
+    few_tokens: int = _ANY  # more go to `bulk_linear`. No bucket of padded rows has rows on both sides of it.
 
 
 _ALL = Sizes(_ANY, _ANY, True)
 _FLOAT32 = Sizes(96, _ANY, False)
+_WITH_BULK = Sizes(_ANY, _ANY, False, few_tokens=32)
 # Where torch has matmuls for the dtype that we lack or do not beat, we win only while memory is the limit.
 _UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
 _AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
@@ -43,6 +45,10 @@ class Limits(NamedTuple):
         return self.on_cpu[x.dtype].tokens if x.is_cpu else self.experts_on_cuda
 
 
+INVARIANT = Limits(dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), _ALL, _ANY)
+"""Our ops take every call, each in one way."""
+
+
 def limits_in(scope: Scope) -> Limits:
     """`reference` and a user's own kernels are not there for speed, so they take every call."""
     return _limits(select_instruction_set() if scope.is_fast and has_only_our_kernels() else None)
@@ -51,9 +57,9 @@ def limits_in(scope: Scope) -> Limits:
 @cache
 def _limits(isa: str | None) -> Limits:
     if isa is None:
-        return Limits(dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), _ALL, _ANY)
+        return INVARIANT
     has = torch.cpu.get_capabilities().get
-    on_cpu = {torch.float32: _UP_TO_8 if isa in ("portable", "neon_dot") else _FLOAT32}
+    on_cpu = {torch.float32: {"portable": _UP_TO_8, "neon_dot": _UP_TO_8, "avx2": _WITH_BULK}.get(isa, _FLOAT32)}
     for dtype in _AVX512_FLAGS:
         if isa == "portable" or any(map(has, _AMX_OR_ARM_FLAGS[dtype])):
             on_cpu[dtype] = _UP_TO_8

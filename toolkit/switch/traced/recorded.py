@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from graphswitch.models.internals import Cache
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.tolerance import is_close, model_error, same_values
 from graphswitch.ops.runtime.torch_internals import tree_flatten, tree_leaves, tree_unflatten
+from graphswitch.switch.swapped.beams import current_beams
 from graphswitch.switch.swapped.dispatch import current_swap
 from graphswitch.switch.swapped.quantised_weights import QuantisedCopies
 
@@ -44,6 +44,9 @@ class TracedStep:
         cache = with_tensors(step.cache, iter(buffers[first:]))
         layers = State(cache).layers
         make_static(layers, buffers[-1])
+        if step.beams > 1 and (beams := current_beams()) is not None:
+            pairs = zip(step.state.places, buffers[first:], strict=False)
+            beams.note_equal(buffer for place, buffer in pairs if place.kind == "source")
 
         def run() -> list[Tensor]:
             leaves, self._structure = tree_flatten(call(model_copy, step.arguments(buffers[:first], cache)))
@@ -117,7 +120,8 @@ class TracedStep:
             raise NotStatic("it lets padding into its result")
         allowed = model_error({t.dtype for t in (*expected, *self._weights) if t.is_floating_point()})
         replayed = runs[-1]
-        if len(replayed) != len(expected) or not all(map(is_close, replayed, expected, repeat(allowed))):
+        agree = same_values if step.is_exact else lambda ours, real: is_close(ours, real, allowed)
+        if len(replayed) != len(expected) or not all(map(agree, replayed, expected)):
             raise NotStatic("a capture of it did not give a real step's result")
         self.checked.add(step.neighbourhood)
 

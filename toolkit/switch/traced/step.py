@@ -11,6 +11,7 @@ from graphswitch.graphs.runner import padded_rows
 from graphswitch.graphs.traces.tracer import NotStatic
 from graphswitch.models.internals import Cache
 from graphswitch.ops.runtime.torch_internals import tree_flatten_with_path, tree_unflatten
+from graphswitch.switch.swapped.beams import sharing
 
 from .state import State
 
@@ -58,12 +59,15 @@ class Step:
     Attributes:
         tensors: those among the arguments. The cache's are in `state`.
         paddings: how each of those tensors is padded, the arguments' first.
+        is_exact: a trace of it must give the very bits of the model's own code.
+        beams: how many rows in a run have the same encoder's keys and values.
         signature: all that decides what the model's code does, but for the sizes that are padded.
         bucket: those sizes, when padded.
         neighbourhood: the range of sizes for which one check against a real step is enough.
     """
 
-    def __init__(self, model: Any, arguments: dict[str, Any], cache: Cache, rows: int) -> None:
+    def __init__(self, model: Any, arguments: dict[str, Any], cache: Cache, rows: int, is_exact: bool) -> None:
+        self.is_exact = is_exact
         self.cache, self.rows, self.state, self._given = cache, rows, State(cache), arguments
         length, config = self.state.length, model.config
         if any(layer.get_seq_length() != length for layer in self.state.layers):
@@ -79,10 +83,13 @@ class Step:
         if arguments.get("labels") is not None:
             raise NotStatic("it is given labels")
         self.bucket = Sizes(
-            rows=padded_rows(rows),
+            rows=rows if is_exact else padded_rows(rows),
             length=_padded_length(length + 1, config) if length else 0,
             source=_room(source, _MIN_SOURCE) if source else 0,
         )
+        pairs = zip(self.state.places, self.state.tensors, strict=True)
+        beams = sharing(*(tensor for place, tensor in pairs if place.kind == "source")) if self._is_seq2seq else 1
+        self.beams = 1 if self.bucket.rows % beams else beams
         past_window = sum(length >= vars(layer).get("sliding_window", length + 1) for layer in self.state.layers)
         self.neighbourhood = rows, past_window, _part(length, self.bucket.length), _part(source, self.bucket.source)
 
@@ -101,7 +108,8 @@ class Step:
             self._leaves.append(leaf)
         self.paddings += map(self._of_state, self.state.places, self.state.tensors)
         plain = describe([leaf is cache or leaf for leaf in self._leaves if not isinstance(leaf, Tensor)], id)
-        self.signature: Hashable = self._structure, plain, self.state.skeleton, tuple(map(_unpadded, self.paddings))
+        layouts = tuple(map(_unpadded, self.paddings))
+        self.signature: Hashable = self._structure, plain, self.state.skeleton, layouts, self.beams, is_exact
 
     def arguments(self, tensors: list[Tensor], cache: Cache) -> dict[str, Any]:
         """The same arguments, with other tensors and another cache."""

@@ -3,7 +3,6 @@
 import itertools
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
@@ -13,9 +12,10 @@ import torch
 
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode
-from graphswitch.graphs.policy import Action, Backoff, CapturePolicy
+from graphswitch.graphs.policy import STEPS_TO_REPAY_A_TRACE, Action, Backoff, CapturePolicy
 from graphswitch.graphs.traces.player import Player
 from graphswitch.graphs.traces.tracer import NotStatic
+from graphswitch.graphs.watch import Watch
 from graphswitch.models.inspection.reading import check_untouched, walk
 from graphswitch.models.inspection.snapshot import Snapshot
 from graphswitch.models.internals import Cache
@@ -25,12 +25,15 @@ from graphswitch.ops.runtime.scope import FallbackError, Scope
 from graphswitch.ops.runtime.torch_internals import is_autocasting
 from graphswitch.switch.swapped.dispatch import with_swap
 
+from .exactness import check_exact
 from .recorded import Call, TracedStep
 from .static_buffers import StaticBuffers
 from .step import Step
 
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.")
 _MAX_SIGNATURES, _MAX_TRACES, _MAX_BUFFERS, _MAX_VERSIONS = 12, 64, 8, 3
+_OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
+_NOT_YET = "it has not yet run enough steps to repay a capture"
 _signature_numbers = itertools.count()
 
 
@@ -47,10 +50,12 @@ class _Version:
 
     def __init__(self, model: Any, steps_to_wait: int) -> None:
         self.snapshot, self.problem = Snapshot(model, (), counts_writes=False), _problem_with(model)
+        self.watch = None if self.problem else _watch_over(_users_modules(model))
         self.traces: dict[Hashable, TracedStep] = {}  # the least recently used first
-        self.policies: defaultdict[Hashable, CapturePolicy] = defaultdict(CapturePolicy)
+        self.policies: dict[Hashable, CapturePolicy] = {}
         self.parked: list[_Parked] = []
-        self.steps, self.steps_to_wait = 0, steps_to_wait
+        # A user's code first runs for real, so that any state that it keeps shows as a change.
+        self.steps, self.steps_to_wait = 0, max(steps_to_wait, self.watch is not None)
         self._signatures: dict[Hashable, int] = {}
 
     def number_of(self, signature: Hashable) -> int:
@@ -77,6 +82,7 @@ class _Steps:
         self.allowance = idle.limit()
         self._versions: list[_Version] = []  # the most recently used first
         self._backoff = Backoff()
+        self._steps_to_repay = STEPS_TO_REPAY_A_TRACE
         self._lock = threading.RLock()
         idle.register(self)
 
@@ -95,8 +101,13 @@ class _Steps:
         self._versions, self._backoff = [], Backoff()
 
     def run(self, model: Any, call: Call, arguments: dict[str, Any], cache: Cache, rows: int, scope: Scope) -> Any:
+        if scope.traits.adapts and self._steps_to_repay > 0:
+            self._steps_to_repay -= 1
+            raise NotStatic(_NOT_YET)
         version = self._version(model)
-        step = Step(model, arguments, cache, rows)
+        if scope.traits.adapts and version.watch is not None:
+            raise NotStatic("a replay would skip your modules' Python, which only 'replay' may do")
+        step = Step(model, arguments, cache, rows, is_exact=scope.traits.adapts)
         traced, buffers = self._ready(version, model, call, step, scope)
 
         def replay() -> Any:
@@ -122,7 +133,10 @@ class _Steps:
     ) -> tuple[TracedStep, StaticBuffers]:
         """The step's trace, and buffers that are the caller's until it parks them. Raises NotStatic."""
         key = version.number_of((step.signature, scope.quantize)), step.bucket
-        policy, traced, buffers = version.policies[key], version.traces.get(key), None
+        if (policy := version.policies.get(key)) is None:
+            is_further = step.is_exact and bool(version.policies)  # the model's own wait has repaid only its first
+            policy = version.policies[key] = CapturePolicy(STEPS_TO_REPAY_A_TRACE if is_further else 0)
+        traced, buffers = version.traces.get(key), None
         if traced is not None and not traced.is_current():
             traced = None
         if traced is not None and policy.problem is None:
@@ -130,7 +144,7 @@ class _Steps:
         is_checked = traced is not None and step.neighbourhood in traced.checked
         action = policy.action(has_current_capture=is_checked and buffers is not None)
         if action is Action.RUN:
-            raise NotStatic(policy.problem)
+            raise NotStatic(policy.problem or _NOT_YET)
         if action is Action.CAPTURE:
             try:
                 traced, buffers = self._capture(model, call, step, traced, buffers, scope)
@@ -163,7 +177,8 @@ class _Steps:
                 traced = traced or TracedStep(model, call, step, buffers, inner)
                 buffers.load_state(step)  # tracing has run the step on them
                 label = f"a step of {type(model).__name__}"
-                buffers.player = with_swap(None, partial(Player, traced.trace, buffers.tensors, inner, label))
+                check = partial(check_exact, step.bucket) if step.is_exact else None
+                buffers.player = with_swap(None, partial(Player, traced.trace, buffers.tensors, inner, label, check))
             assert traced is not None
             if is_new or step.neighbourhood not in traced.checked:
                 traced.check(model, call, step, buffers, inner)
@@ -200,6 +215,9 @@ class _Steps:
         self._versions = [version, *(each for each in self._versions if each is not version)][:_MAX_VERSIONS]
         if version.problem is not None:
             raise NotStatic(version.problem)
+        if version.watch is not None and not version.watch.holds():
+            version.watch, version.steps_to_wait = _watch_over(_users_modules(model)), 1
+            version.traces, version.policies, version.parked = {}, {}, []
         if version.steps_to_wait > 0:
             version.steps_to_wait -= 1
             raise NotStatic("the model keeps changing between its steps")
@@ -237,10 +255,22 @@ def _shrinking(steps: _Steps) -> Callable[[], None]:
 
 
 def _problem_with(model: Any) -> str | None:
-    """Why it cannot be traced. A user's code may do what no trace shows, such as counting its calls."""
+    """Why it cannot be traced. A user's code may do what no trace shows, so only one written for our ops is taken."""
     try:
         check_untouched(model)
     except Unsupported as unsupported:
         return str(unsupported)
-    other = next((module for module in walk(model) if not type(module).__module__.startswith(_LIBRARIES)), None)
-    return None if other is None else f"{type(other).__name__} is not transformers' own code"
+    for module in _users_modules(model):
+        if module is model or not ((watch := _watch_over([module])) and watch.reaches_an_op):
+            return f"{type(module).__name__} is not transformers' own code, and calls no op"
+    return None
+
+
+def _users_modules(model: Any) -> list[Any]:
+    return [module for module in walk(model) if not type(module).__module__.startswith(_LIBRARIES)]
+
+
+def _watch_over(modules: list[Any]) -> Watch | None:
+    """What their code can reach, apart from the modules and weights themselves, which a snapshot covers."""
+    own = [value for module in modules for name, value in vars(module).items() if name not in _OF_ANY_MODULE]
+    return Watch([*map(type, modules), *own]) if modules else None

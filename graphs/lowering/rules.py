@@ -9,6 +9,8 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.ops.runtime.shapes import FLOATS
+from graphswitch.ops.runtime.torch_internals import schema_of
+from graphswitch.ops.runtime.trees import tensors_in
 
 from .layouts import NoKernel, apply, move, reduce
 
@@ -18,6 +20,43 @@ RULES: dict[str, Rule] = {}
 
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", 1: "copy"}
 _MAX_MULTIPLY_ADDS = 1 << 22  # of a matmul that the swap has left to torch
+
+
+# These round each result once, if at all, so they give torch's very bits. The last ones do so only in float32.
+_MOVES = """clone _to_copy copy cat stack repeat embedding index_select gather index_copy index index_put"""
+_EXACT = f"""{_MOVES} neg abs mul add sub rsub minimum maximum where relu eq ne lt le gt ge bitwise_and bitwise_or
+bitwise_not logical_and logical_or logical_not fill full full_like new_full zero zeros zeros_like new_zeros ones
+ones_like new_ones empty empty_like new_empty empty_strided masked_fill clamp clamp_min clamp_max
+constant_pad_nd""".split()
+_EXACT_IN_FLOAT32 = ("div", "reciprocal", "rsqrt", "pow")
+
+
+def lower(function: Any, out: Any, args: Sequence[Any], kwargs: dict[str, Any], exact: bool) -> bool:
+    """Fill `out` as the call would, if there is a rule for it. With `exact`, only one that gives torch's bits."""
+    name = function.overloadpacket.__name__.removesuffix("_")
+    if function.namespace != "aten" or name not in RULES or any(each.is_out for each in schema_of(function).arguments):
+        return False
+    if exact and not _is_exact(name, out, (*args, *kwargs.values())):
+        return False
+    try:
+        RULES[name](out, *args, **kwargs)
+    except NoKernel:
+        return False
+    return True
+
+
+def _is_exact(name: str, out: Any, values: Sequence[Any]) -> bool:
+    """Our ops do not promote dtypes as torch does, so only a copy may mix them."""
+    if not isinstance(out, Tensor) or any(each.is_neg() for each in tensors_in(values)):
+        return False
+    if name in _MOVES.split():
+        return True
+    dtypes = {each.dtype for each in (out, *tensors_in(values))} - {torch.bool}
+    if name in _EXACT_IN_FLOAT32:
+        is_product = name != "pow" or (not isinstance(values[1], Tensor) and values[1] in (1, 2, 3))
+        return dtypes == {torch.float32} and is_product
+    has_fraction = any(isinstance(each, float) for each in values)
+    return name in _EXACT and len(dtypes) <= 1 and not (has_fraction and not dtypes & set(FLOATS))
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -263,11 +302,11 @@ def _index_copy(out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor)
 
 
 @_rule("index")
-def _index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+def _index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None], writes: bool = False) -> None:
     """Where the indices are neighbours, their dims stand in place of the indexed ones."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     first, end = min(given), max(given) + 1
-    _require(end - first == len(given))
+    _require(end - first == len(given) and all(index.dtype == torch.int64 for index in given.values()))
     dims_after = x.ndim - end
     index_rank = out.ndim - x.ndim + len(given)  # of the indices, broadcast together
     aligned = []
@@ -275,4 +314,15 @@ def _index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         dims_before = first + index_rank - index.ndim
         aligned.append((dim, index[(None,) * dims_before + (...,) + (None,) * dims_after]))
     strides = [*x.stride()[:first], *[0] * index_rank, *x.stride()[end:]]
-    move(out, x, strides, aligned, wraps=True)
+    move(out, x, strides, aligned, wraps=True, writes=writes)
+
+
+@_rule("index_put")
+def _index_put(out: Tensor, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool = False) -> None:
+    """In place and along one dim, as a cache is written."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    _require(not adds and out.is_set_to(x) and len(given) == 1)
+    dim, index = given[0]
+    shape = *x.shape[:dim], *index.shape, *x.shape[dim + 1 :]
+    _require(shape[len(shape) - values.ndim :] == values.shape)
+    _index(values.expand(shape), x, indices, writes=True)

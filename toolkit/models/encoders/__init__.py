@@ -1,0 +1,1 @@
+"""The built-in encoder: BERT and its relatives, on packed tokens."""

@@ -1,0 +1,1 @@
+"""The way `encoder`: a call of a transformers encoder, on the built-in one."""
