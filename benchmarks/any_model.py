@@ -12,12 +12,12 @@ from command_line import run_parts
 from inputs import SMALL_MODEL, TEXT
 from linear_layers import seconds_per_step
 from tables import print_table, ratio
-from timing import Clock, interleave, seconds_of, time_interleaved
+from timing import Clock, interleave, seconds_of
 
 import graphswitch as gs
 from graphswitch.models.inspection.shallow_copy import shallow_copy
 
-MODES = ("eager", "replay")
+MODES = ("eager", "replay", "graph")
 TOKENS = 48
 LINEAR_LAYERS = "linear layers alone"
 Generate = Callable[..., object]
@@ -77,6 +77,7 @@ def compare(
     for label in (LINEAR_LAYERS, "compiled"):
         if label in runs:
             rows.append([f"replay over {label}", "", ratio(per_token[label], per_token["replay"]), "", ""])
+    rows.append(["graph over replay", "", ratio(per_token["replay"], per_token["graph"]), "", ""])
     print_table(rows)
 
 
@@ -129,27 +130,5 @@ def smolvlm(rounds: int) -> None:
     compare(name, model, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pixel_values": pixels}, rounds)
 
 
-def minilm(rounds: int) -> None:
-    from sentence_transformers import SentenceTransformer
-
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    sentences = TEXT.split(". ")
-    model, compiled = SentenceTransformer(name), SentenceTransformer(name)
-    compiled[0].auto_model.compile(dynamic=True)
-    rows = [[f"{name}, over stock", "eager", "compiled"]]
-    workloads = {"one at a time": [[each[:80]] for each in sentences], "32 together": [sentences[:32]]}
-
-    def encode(encoder: Any, batches: list[list[str]]) -> None:
-        for batch in batches:
-            encoder.encode(batch)
-
-    for work, batches in workloads.items():
-        run = partial(encode, model, batches)
-        runs = {mode: gs.inference(mode=mode, strict=True)(run) for mode in ("stock", "eager")}
-        times = time_interleaved(runs | {"compiled": partial(encode, compiled, batches)}, rounds, warm_up=1)
-        rows.append([work, ratio(times["stock"], times["eager"]), ratio(times["stock"], times["compiled"])])
-    print_table(rows)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, stablelm, stablelm_float32, t5, whisper, smolvlm, minilm)
+    run_parts(__doc__, stablelm, stablelm_float32, t5, whisper, smolvlm)

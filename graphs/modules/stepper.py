@@ -60,13 +60,15 @@ class _Refused(Exception):
 
 
 class Stepper:
-    """One module's graphs and captures, in one mode. It does not keep the module alive.
+    """One module's graphs and captures, in one mode. It does not keep the module alive. Raises NotStatic.
 
     Attributes:
         problems: why Dynamo cannot read the module, for each kind of call in which it has failed.
     """
 
     def __init__(self, label: str, compiles: bool) -> None:
+        if problem := torch_internals.incompatibility("capture") or torch_internals.incompatibility("compile"):
+            raise NotStatic(problem)
         torch.compiler.allow_in_graph(call_by_name)  # type: ignore[no-untyped-call]
         # Dynamo counts compiles for each code object, and remembers what has varied by its name.
         code = _call.__code__.replace(co_name=f"{label}_{next(_numbers)}")

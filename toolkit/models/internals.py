@@ -115,6 +115,9 @@ MinNewTokensLengthLogitsProcessor = _needed(
 )
 RepetitionPenaltyLogitsProcessor = _needed("", "RepetitionPenaltyLogitsProcessor", "penalty", "prompt_ignore_length")
 SuppressTokensLogitsProcessor = _needed("", "SuppressTokensLogitsProcessor", "suppress_tokens")
+SuppressTokensAtBeginLogitsProcessor = _needed(
+    "", "SuppressTokensAtBeginLogitsProcessor", "begin_suppress_tokens", "begin_index"
+)
 TemperatureLogitsWarper = _needed("", "TemperatureLogitsWarper", "temperature")
 TopKLogitsWarper = _needed("", "TopKLogitsWarper", "top_k", *_FILTER)
 TopPLogitsWarper = _needed("", "TopPLogitsWarper", "top_p", *_FILTER)

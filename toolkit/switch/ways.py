@@ -35,8 +35,9 @@ from .swapped.dispatch import as_own_code, current_swap, is_own_code, unswapped,
 from .swapped.engine_model import OwnCodeModel
 from .swapped.heavy_ops import swap_for
 from .swapped.limits import INVARIANT, Limits, limits_in
+from .swapped.processors import with_quick_bans
 from .swapped.quantised_weights import QuantisedCopies
-from .traced.modules import run_module, stepper_of
+from .traced.modules import forget_problems, run_module
 from .traced.step import continued_cache, decoding_rows
 from .traced.steps import run_traced
 
@@ -67,7 +68,7 @@ def call_decoding_loop(scope: Scope, read: Callable[..., Call], call: ModelCall)
     except Unsupported:
         accepted = None
     if accepted is None:
-        return as_one_call(scope, call.run)
+        return as_one_call(scope, _with_quick_bans(call).run)
     scope.count("accelerated")
     scope.count_way("decoder")
     return unswapped(partial(generate_rows, accepted, scope, partial(as_one_call, scope, is_counted=False)))
@@ -78,7 +79,9 @@ def call_beam_search(scope: Scope, call: ModelCall) -> Any:
     config = call.kwargs.get("generation_config")
     if config is None or not is_library_code(call.stock):
         return as_one_call(scope, call.run)
-    return as_one_call(scope, partial(with_beams, config.num_beams, call.kwargs.get("encoder_outputs"), call.run))
+    return as_one_call(
+        scope, partial(with_beams, config.num_beams, call.kwargs.get("encoder_outputs"), _with_quick_bans(call).run)
+    )
 
 
 def call_model(scope: Scope, call: ModelCall) -> Any:
@@ -141,6 +144,12 @@ def way_in_engine(model: Model, is_invariant: bool) -> tuple[str, list[str]]:
     if is_invariant:
         raise ValueError(_needs_the_decoder("invariant=True", model.refusal))
     return "swapped", [_ran_own_code(model.refusal)]
+
+
+def _with_quick_bans(call: ModelCall) -> ModelCall:
+    if "logits_processor" not in call.kwargs:
+        return call
+    return call._replace(kwargs=call.kwargs | {"logits_processor": with_quick_bans(call.kwargs["logits_processor"])})
 
 
 def _call_model(scope: Scope, call: ModelCall, caller: object) -> Any:
@@ -210,9 +219,7 @@ def _call_module(scope: Scope, call: ModelCall, kind: Kind) -> Any:
         try:
             return call.run()
         except Exception:
-            stepper_of(
-                module, scope
-            ).problems.clear()  # the arguments were at fault, and this is the error that says how
+            forget_problems(module, scope)  # the arguments were at fault, and this is the error that says how
             raise
 
     return _observed(scope, call, partial(_swapped, scope, module, run, None, INVARIANT if is_head else None))
@@ -248,9 +255,8 @@ def _own_code(scope: Scope, call: ModelCall, limits: Limits | None) -> Any:
         return as_own_code(partial(call.stock, module, **given))
 
     def run() -> Any:
-        may_trace = scope.traits.captures or (
-            scope.traits.adapts and scope.audit is None and model.device.type == "cpu"
-        )
+        is_direct = scope.traits.runs_op_by_op and scope.audit is None and is_outermost and model.device.type == "cpu"
+        may_trace = scope.traits.captures or (scope.traits.adapts and is_direct)
         if cache is not None and has_own_cache and rows and may_trace:
             try:
                 result = run_traced(model, untraced, arguments, cache, rows, scope)
@@ -262,8 +268,7 @@ def _own_code(scope: Scope, call: ModelCall, limits: Limits | None) -> Any:
                 return result
         # The threads stand by, and fetch the next weights while Python runs. torch's own ops then have only one.
         is_light = 0 < rows <= _MAX_TEAM_ROWS and not any(getattr(cache, "is_linear", ()))
-        is_direct = scope.traits.runs_op_by_op and scope.audit is None
-        if is_light and is_direct and is_outermost and model.device.type == "cpu":
+        if is_light and is_direct:
             return with_team(call.run)
         return call.run()
 

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kRows = 6, kVectors = 2;
 constexpr int64_t kPanelTokens = kVectors * kLanes;
-constexpr int64_t kMaxSlab = 512;  // inputs. A tile's weights stay in L1, and a block's tokens in L2.
+constexpr int64_t kMaxSlab = 768;  // inputs. A tile's weights stay in L1, and a block's tokens in L2.
 
 struct Tile {
   const float* rows[kRows];

@@ -64,7 +64,7 @@ struct Piece {
 
 // For `bulk_linear`. Only AVX2 has this path, since elsewhere broadcast.h serves many tokens.
 constexpr bool kHasBulk = kLanes == 8;
-constexpr int64_t kBulkTokens = 128;  // the most in a block
+constexpr int64_t kBulkTokens = 80;  // the most in a block
 constexpr int64_t kBulkStride = kBulkTokens + 2 * kLanes;
 constexpr int64_t kBulkColumns = 192;  // whose sums are carried between slabs
 constexpr int64_t kBulkPart = 48;      // columns that are finished together

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -9,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graphswitch.eager.cpu import thread_count
+from graphswitch.eager.cpu import thread_count, with_team
 from graphswitch.models.unsupported import Unsupported
 
 from .forward import EncoderLayer, Positions, Rows, encode
 
-_TOKENS_PER_THREAD = 512  # in a chunk, whose activations then stay in the CPU's caches
+_TOKENS_PER_THREAD = 320  # in a chunk, whose activations then stay in the CPU's caches
 
 
 class Seen(Enum):
@@ -54,7 +55,9 @@ class Batch:
             }
             states: list[Tensor] = []
             x = _packed(embeddings[chunk], tokens)
-            last = encode(x, layers, self._rows(chunk), packed, first_only, states if all_layers else None)
+            last = with_team(
+                partial(encode, x, layers, self._rows(chunk), packed, first_only, states if all_layers else None)
+            )
             for result, state in zip(results, [*states, last], strict=True):
                 if first_only:
                     result[chunk, 0] = state

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar
+from weakref import ref
 
 import torch
 from torch import Tensor
 
+from graphswitch.eager.cpu import checksums
 from graphswitch.models.internals import DynamicLayer
 from graphswitch.ops.runtime.torch_internals import write_count
 
@@ -18,22 +20,22 @@ class Beams:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._shared: dict[int, tuple[Tensor, int]] = {}  # by id, with the count of writes
+        self._shared: dict[int, tuple[ref[Tensor], int]] = {}  # by id, with the count of writes
 
     def are_equal_in(self, tensor: Tensor) -> bool:
         known = self._shared.get(id(tensor))
-        return known is not None and known[1] == _writes(tensor)
+        return known is not None and known[0]() is tensor and known[1] == _writes(tensor)
 
     def note_equal(self, tensors: Iterable[Tensor]) -> None:
-        self._shared |= {id(tensor): (tensor, _writes(tensor)) for tensor in tensors}
+        self._shared |= {id(tensor): (ref(tensor), _writes(tensor)) for tensor in tensors}
 
     def compare(self, tensor: Any) -> bool:
         """Whether the beams' rows are equal. If so, that is remembered."""
         if type(tensor) is not Tensor or not tensor.is_cpu or tensor.ndim < 3 or len(tensor) % self.count:
             return False
         if not self.are_equal_in(tensor):
-            first, *others = tensor.unflatten(0, (-1, self.count)).unbind(1)
-            if not all(torch.equal(first, other) for other in others):
+            sums = checksums(list(tensor.unbind())) if tensor.stride(0) == max(tensor.stride()) else []
+            if not sums or any(each != sums[row - row % self.count] for row, each in enumerate(sums)):
                 return False
             self.note_equal([tensor])
         return True

@@ -44,14 +44,14 @@ def _may_have_experts(model: nn.Module) -> bool:
 
 def _are_alike(x: Tensor, *others: Tensor | None) -> bool:
     """Whether they are plain tensors that the kernels take, of one dtype and device."""
-    dtype, device = x.dtype, x.device
+    dtype, device = x.dtype, x.get_device()  # a number is quicker to get than a device
     for tensor in (x, *others):
         if tensor is None:
             continue
-        is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided
-        if not is_plain or tensor.dtype is not dtype or tensor.device != device:
+        is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)
+        if not is_plain or tensor.dtype is not dtype or tensor.get_device() != device:
             return False
-    return dtype in FLOATS and device.type in ("cpu", "cuda") and not x.is_nested
+    return dtype in FLOATS and not x.is_nested
 
 
 def linear(swap: Swap, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -165,17 +165,17 @@ def layer_norm(
     if not _is_row_norm(x, shape, weight, bias):
         return None
     bias = torch.zeros_like(weight) if bias is None else bias
-    return _run(ops.layer_norm, x.view(-1, shape[0]), weight, bias, eps).view(x.shape)
+    return _run(ops.layer_norm, x.contiguous().view(-1, shape[0]), weight, bias, eps).view(x.shape)
 
 
 def rms_norm(swap: Swap, x: Tensor, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Tensor | None:
-    if not _is_row_norm(x, shape, weight, None) or eps is None:
+    if not (_is_row_norm(x, shape, weight, None) and x.is_contiguous()) or eps is None:  # torch would keep x's layout
         return None
     return _run(ops.rms_norm, x.view(-1, shape[0]), weight, eps).view(x.shape)
 
 
 def _is_row_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> bool:
-    if weight is None or not (_are_alike(x, weight, bias) and x.is_cpu and x.numel() and x.is_contiguous()):
+    if weight is None or not (_are_alike(x, weight, bias) and x.is_cpu and x.numel()):
         return False
     return x.shape[-1:] == weight.shape == tuple(shape) and (bias is None or bias.shape == weight.shape)
 

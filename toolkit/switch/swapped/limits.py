@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 
 _ALL = Sizes(_ANY, _ANY, True)
 _FLOAT32 = Sizes(96, _ANY, False)
-_WITH_BULK = Sizes(_ANY, _ANY, False, few_tokens=32)
+_WITH_BULK = Sizes(_ANY, _ANY, False, few_tokens=28)
 # Where torch has matmuls for the dtype that we lack or do not beat, we win only while memory is the limit.
 _UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
 _AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}

@@ -17,6 +17,7 @@ from .state import State
 
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 _MIN_LENGTH, _MIN_SOURCE = 256, 64
+_FEW_ROWS = 8  # for more, padding costs more than further captures do
 _CHECKS_IN_A_BUCKET = 8  # along each length
 
 
@@ -84,7 +85,7 @@ class Step:
             raise NotStatic("it is given labels")
         self.bucket = Sizes(
             rows=rows if is_exact else padded_rows(rows),
-            length=_padded_length(length + 1, config) if length else 0,
+            length=_padded_length(length + 1, rows, config) if length else 0,
             source=_room(source, _MIN_SOURCE) if source else 0,
         )
         pairs = zip(self.state.places, self.state.tensors, strict=True)
@@ -155,9 +156,10 @@ class Step:
         return Padding(tuple(shape), tensor.dtype, rows if has_rows else None, tokens)
 
 
-def _padded_length(length: int, config: Any) -> int:
+def _padded_length(length: int, rows: int, config: Any) -> int:
     """It is not past the model's context while the tokens are not."""
-    room, context = _room(length, _MIN_LENGTH), getattr(config.get_text_config(), "max_position_embeddings", None)
+    room = _room(length, _MIN_LENGTH if rows <= _FEW_ROWS else _MIN_LENGTH // 4)
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
     return context if isinstance(context, int) and length < context < room else room
 
 
