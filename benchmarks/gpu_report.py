@@ -85,6 +85,7 @@ def checking(options: Sequence[str]) -> list[Stage]:
     capture = "tests/graphs/test_cuda.py", "tests/core/test_running_ahead.py", "tests/models/test_on_cuda.py"
     others = (
         "tests/switch/traced/test_steps.py",
+        "tests/switch/traced/test_modules.py",
         "tests/engine/parallel/test_shares.py",
         "tests/models/test_uses_on_a_gpu.py",
     )

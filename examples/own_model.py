@@ -1,92 +1,74 @@
-"""A small Llama-like model and its generate function, in plain torch and `gs.ops`, run in every mode.
+"""A small GPT and its generate function, in plain PyTorch, run in every mode. Only the decorator is graphswitch's.
 
 The weights are random, so the tokens mean nothing. The point is that every mode gives the same ones.
 """
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 import graphswitch as gs
-from graphswitch import ops
 
-VOCAB = 256
-HIDDEN = 128
-HEADS = 4
-HEAD_DIM = 32
-CONTEXT = 128
-BLOCK_SIZE = 32
-BLOCKS = CONTEXT // BLOCK_SIZE
-EPS = 1e-6
+CONTEXT, HEAD_DIM = 512, 64
+Past = tuple[Tensor, Tensor]  # a layer's keys and values, [rows, heads, tokens, head_dim]
 
 
-def project(x: Tensor, layer: nn.Linear) -> Tensor:
-    return ops.linear(x, [ops.Dense(layer.weight, layer.bias)])
-
-
-class Layer(nn.Module):
-    def __init__(self) -> None:
+class Block(nn.Module):
+    def __init__(self, width: int, grows: bool) -> None:
         super().__init__()
-        self.attention_norm = nn.Parameter(torch.ones(HIDDEN))
-        self.mlp_norm = nn.Parameter(torch.ones(HIDDEN))
-        self.qkv = nn.Linear(HIDDEN, 3 * HEADS * HEAD_DIM)
-        self.out = nn.Linear(HEADS * HEAD_DIM, HIDDEN)
-        self.gate_up = nn.Linear(HIDDEN, 4 * HIDDEN)
-        self.down = nn.Linear(2 * HIDDEN, HIDDEN)
-        self.keys = nn.Buffer(torch.zeros(BLOCKS, HEADS, HEAD_DIM, BLOCK_SIZE))
-        self.values = nn.Buffer(torch.zeros(BLOCKS, HEADS, BLOCK_SIZE, HEAD_DIM))
-        self.block_table = nn.Buffer(torch.arange(BLOCKS)[None])  # blocks in order, so a token's slot is its position
+        self.grows = grows
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def forward(
-        self, x: Tensor, residual: Tensor, positions: Tensor, angles: Tensor, starts: Tensor, length: Tensor
-    ) -> Tensor:
-        x = ops.rms_norm(x, self.attention_norm, EPS, residual)  # adds x into the residual first
-        q = ops.rope_cache_write(project(x, self.qkv), positions, self.keys, self.values, angles)
-        x = ops.paged_attention(q, self.keys, self.values, self.block_table, starts, length, HEAD_DIM**-0.5)
-        x = ops.rms_norm(project(x, self.out), self.mlp_norm, EPS, residual)
-        return project(ops.gated_activation(project(x, self.gate_up), "silu"), self.down)
+    def forward(self, x: Tensor, start: int, past: Past) -> tuple[Tensor, Past]:
+        rows, count, width = x.shape
+        q, k, v = self.qkv(self.norm1(x)).view(rows, count, 3, -1, HEAD_DIM).permute(2, 0, 3, 1, 4)
+        if self.grows:
+            past = k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
+        else:
+            past[0][:, :, start : start + count], past[1][:, :, start : start + count] = k, v
+            k, v = past[0][:, :, : start + count], past[1][:, :, : start + count]
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=count > 1)
+        x = x + self.out(y.transpose(1, 2).reshape(rows, count, width))
+        return x + self.mlp(self.norm2(x)), past
 
 
-class Model(nn.Module):
-    def __init__(self, layers: int = 2) -> None:
+class Gpt(nn.Module):
+    """Its cache either `grows` at each step, or has room for the whole context and is written in place."""
+
+    def __init__(self, layers: int = 2, width: int = 128, vocab: int = 256, grows: bool = False) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.randn(VOCAB, HIDDEN) * 0.1)
-        self.layers = nn.ModuleList(Layer() for _ in range(layers))
-        self.norm = nn.Parameter(torch.ones(HIDDEN))
-        self.head = nn.Linear(HIDDEN, VOCAB)
-        self.inv_freq = nn.Buffer(10_000 ** -(torch.arange(0, HEAD_DIM, 2) / HEAD_DIM))
+        self.cache_shape = 1, width // HEAD_DIM, 0 if grows else CONTEXT, HEAD_DIM
+        self.tokens, self.positions = nn.Embedding(vocab, width), nn.Embedding(CONTEXT, width)
+        self.blocks = nn.ModuleList(Block(width, grows) for _ in range(layers))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab, bias=False)
 
-    @gs.capture  # without it, each op switches on its own
-    def forward(self, token_ids: Tensor, positions: Tensor, residual: Tensor, starts: Tensor, length: Tensor) -> Tensor:
-        """The last token's logits. Whatever changes from step to step comes in as a tensor."""
-        x = ops.embedding(token_ids, self.table)
-        angles = ops.rope_angles(positions, self.inv_freq)
-        for layer in self.layers:
-            x = layer(x, residual, positions, angles, starts, length)
-        return project(ops.last_tokens(ops.rms_norm(x, self.norm, EPS, residual), starts), self.head)
+    def forward(self, ids: Tensor, start: int, cache: list[Past]) -> tuple[Tensor, list[Past]]:
+        x = self.tokens(ids) + self.positions(torch.arange(start, start + ids.shape[1]))
+        kept = []
+        for block, past in zip(self.blocks, cache, strict=True):
+            x, past = block(x, start, past)
+            kept.append(past)
+        return self.head(self.norm(x[:, -1])), kept
 
 
 @gs.inference
 @torch.no_grad()
-def generate(model: Model, prompt: list[int], new_tokens: int) -> list[int]:
-    tokens, computed = list(prompt), 0
+def generate(model: Gpt, prompt: list[int], new_tokens: int) -> list[int]:
+    ids, start, new = torch.tensor([prompt]), 0, []
+    cache = [(torch.zeros(model.cache_shape), torch.zeros(model.cache_shape)) for _ in model.blocks]
     for _ in range(new_tokens):
-        count = len(tokens) - computed
-        logits = model(
-            token_ids=torch.tensor(tokens[computed:]),
-            positions=torch.arange(computed, len(tokens)),
-            residual=torch.zeros(count, HIDDEN),
-            starts=torch.tensor([0, count]),
-            length=torch.tensor([len(tokens)]),
-        )
-        computed = len(tokens)
-        tokens.append(int(logits.argmax()))
-    return tokens[len(prompt) :]
+        logits, cache = model(ids, start, cache)
+        start, ids = start + ids.shape[1], logits.argmax(-1, keepdim=True)
+        new.append(int(ids))
+    return new
 
 
 def main() -> None:
     torch.manual_seed(0)
-    model = Model()
-    for mode in ("eager", "replay", "graph", "reference", "stock"):
+    model = Gpt().eval()
+    for mode in ("stock", "eager", "replay", "graph"):
         with gs.mode(mode, strict=True) as scope:
             print(generate(model, [1, 2, 3], 12), repr(scope.report))
 

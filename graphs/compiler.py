@@ -39,7 +39,7 @@ class Compiled:
     """One function, compiled at its first call.
 
     With `open_dims`, all other sizes and all plain arguments are constants, and it must be called without
-    gradients or autocast. Without, Dynamo works out what varies.
+    gradients or autocast. Without, Dynamo works out what varies. If it `is_small`, its CPU code has one thread.
     """
 
     def __init__(
@@ -125,7 +125,9 @@ def _is_ours(file: str) -> bool:
 _specialised: dict[Hashable, Compiled] = {}
 
 
-def specialised(function: Callable[..., Any], label: str, args: Sequence[Any], open_dims: OpenDims) -> Compiled:
+def specialised(
+    function: Callable[..., Any], label: str, args: Sequence[Any], open_dims: OpenDims, is_small: bool = False
+) -> Compiled:
     """The compile for arguments like these, which all callers share. The arguments must need no gradient."""
     dynamic = {(id(tensor), dim) for tensor, dim in open_dims(*args)}
 
@@ -136,7 +138,9 @@ def specialised(function: Callable[..., Any], label: str, args: Sequence[Any], o
 
     key = function, describe(args, form)
     if key not in _specialised:
-        _specialised.setdefault(key, Compiled(function, label, open_dims))  # another thread may have come first
+        _specialised.setdefault(
+            key, Compiled(function, label, open_dims, is_small)
+        )  # another thread may have come first
     return _specialised[key]
 
 

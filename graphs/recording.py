@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from graphswitch.ops.runtime.registry import Kernel, Op, Program, Values
 from graphswitch.ops.runtime.scope import Scope
-from graphswitch.ops.runtime.torch_internals import incompatibility, tree_leaves, tree_map_only
+from graphswitch.ops.runtime.torch_internals import below_swapping, incompatibility, tree_leaves, tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .guard import guarded, here, unguarded
@@ -168,7 +168,7 @@ class Break:
         self._values = tree_map_only(Tensor, lambda tensor: tensor, values)
 
     def run(self, scope: Scope) -> None:
-        with scope.inner(scope.mode) if scope.interceptor else nullcontext(scope) as direct:
+        with scope.inner(scope.mode) if scope.interceptor else nullcontext(scope) as direct, below_swapping():
             copy_result(self.result, self._op.run_kernel(direct, self._values), f"the op {self._op.name}")
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphswitch.ops.runtime import torch_internals
-from graphswitch.ops.runtime.torch_internals import InferenceMode, schema_of
+from graphswitch.ops.runtime.torch_internals import InferenceMode, below_swapping, schema_of
 from graphswitch.ops.runtime.trees import mapped, tensors_in
 
 aten = torch.ops.aten
@@ -40,7 +39,7 @@ class TorchCall:
         self._args, self._kwargs, self._outs = mapped((args, kwargs, outs), Tensor, Tensor.detach)
 
     def __call__(self) -> None:
-        with InferenceMode(True), torch_internals.ExcludeDispatchKeyGuard(torch_internals.SPARE_KEY_SET):
+        with InferenceMode(True), below_swapping():
             result = self._function(*self._args, **self._kwargs)
             for out, tensor in zip(
                 self._outs, (result,) if type(result) is Tensor else tensors_in(result), strict=False

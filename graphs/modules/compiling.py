@@ -10,7 +10,7 @@ from torch.nn import functional
 from graphswitch.graphs.compiler import CannotCompile, explain
 from graphswitch.graphs.damaged_files import remove_damaged_files
 from graphswitch.graphs.inductor import compile_graph, missing_compiler, reported_compile
-from graphswitch.ops.runtime.torch_internals import SPARE_KEY_NAMES, example_of, size_hint
+from graphswitch.ops.runtime.torch_internals import SPARE_KEY_NAMES, example_of, incompatibility, size_hint
 
 from .partition import Piece
 
@@ -33,8 +33,9 @@ def _like_result(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return torch.empty_permuted(query.shape, dense_order(query), dtype=query.dtype, device=query.device)
 
 
-for _key in ("CompositeExplicitAutograd", SPARE_KEY_NAMES[0]):
-    _library.impl("attention", _attention, _key)
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+if incompatibility("swap") is None:
+    _library.impl("attention", _attention, SPARE_KEY_NAMES[0])
 torch.library.register_fake("graphswitch_torch::attention", _like_result, lib=_library)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from graphswitch.graphs.compiler import explain
 from graphswitch.graphs.interrupts import holding_ctrl_c
@@ -22,6 +22,7 @@ from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.registry import call_by_name, keeps_kernels
 from graphswitch.ops.runtime.scope import Scope
 
+from .idioms import Rewriting
 from .piecewise import Piecewise, Weights
 
 Around = Callable[[Callable[[], Any]], Any]
@@ -52,11 +53,15 @@ class Call:
     why_not_compiled: str | None = None
 
 
-_current: ContextVar[tuple[Call, IdleBuckets]] = ContextVar("graphswitch_module_call")
+_current: ContextVar[tuple[Call, IdleBuckets, bool]] = ContextVar("graphswitch_module_call")
 
 
 class _Refused(Exception):
     """As NotStatic, which Dynamo would not let through."""
+
+
+class _Specialised(Exception):
+    """A number that is known to vary has been traced for one value."""
 
 
 class Stepper:
@@ -76,7 +81,7 @@ class Stepper:
         compiled = torch.compile(FunctionType(code, globals()), fullgraph=True, backend=backend)
         self._run = torch_internals.patch_dynamo_config(_DYNAMO_OPTIONS)(compiled)
         self._compiles, self._buckets = compiles, IdleBuckets()
-        self._needs_plain_flags: set[Hashable] = set()
+        self._rewritten: set[Hashable] = set()  # the kinds of call that need `Rewriting`
         self.problems: dict[Hashable, str] = {}
         weakref.finalize(self, torch_internals.forget_code, code).atexit = False
 
@@ -85,15 +90,16 @@ class Stepper:
         kind = _kind_of_call(args, kwargs)
         if kind in self.problems:
             raise NotStatic(self.problems[kind])
-        current, keeping = _current.set((call, self._buckets)), keeps_kernels.set(not self._compiles)
+        rewrites = kind in self._rewritten
+        current, keeping = _current.set((call, self._buckets, rewrites)), keeps_kernels.set(not self._compiles)
         try:
             with holding_ctrl_c():  # Dynamo changes much of torch's state, and Python's way of running frames
-                return self._run(module, args, kwargs, kind in self._needs_plain_flags)
+                return self._run(module, args, kwargs, rewrites)
         except (torch_internals.TorchDynamoException, torch_internals.FailOnRecompileLimitHit) as error:
-            if "'is_causal' must be bool" in str(error) and kind not in self._needs_plain_flags:
-                self._needs_plain_flags.add(kind)
+            inner = getattr(error, "inner_exception", error)
+            if not rewrites and (isinstance(inner, _Specialised) or "'is_causal' must be bool" in str(error)):
+                self._rewritten.add(kind)
             else:
-                inner = getattr(error, "inner_exception", error)
                 self.problems[kind] = str(inner) if isinstance(inner, _Refused) else explain(error)
         finally:
             keeps_kernels.reset(keeping)
@@ -107,30 +113,24 @@ def _kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     return None if first is None else (first.dtype, *(size == 1 for size in first.shape))
 
 
-class _PlainFlags(TorchFunctionMode):
-    """Attention refuses `is_causal=tokens > 1` once the count is a symbol. This has Dynamo decide it, with a guard."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs and "is_causal" in kwargs:
-            kwargs = {**kwargs, "is_causal": True if kwargs["is_causal"] else False}  # noqa: SIM210 - `bool` keeps it open
-        return func(*args, **(kwargs or {}))
-
-
-def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], with_plain_flags: bool) -> Any:
+def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], rewrites: bool) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         raise NotStatic("torch.compile is disabled here")
-    with _PlainFlags() if with_plain_flags else nullcontext():
+    with Rewriting() if rewrites else nullcontext():
         return module(*args, **kwargs)
 
 
 def _read_graph(label: str, compiles: bool, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    _, _, is_rewritten = _current.get()
+    if not is_rewritten and any(isinstance(each, torch.SymInt) and not free_symbols(each) for each in inputs):
+        raise _Specialised
     try:
         piecewise = Piecewise(graph, label, compiles)
     except NotStatic as refusal:
         raise _Refused(str(refusal)) from None
 
     def run(*inputs: Any) -> list[Any]:
-        call, buckets = _current.get()
+        call, buckets, _ = _current.get()
         results: list[Any]
         results, call.why_not_captured = call.around(partial(piecewise.run, inputs, call.scope, buckets, call.weights))
         call.why_not_compiled = piecewise.problem

@@ -16,7 +16,7 @@ from .dlpack import call_with_arrays, holds_foreign, is_foreign
 from .draw import Draw
 from .scope import Scope, active_scope, default, innermost
 from .shapes import TensorType, bind_dims
-from .torch_internals import is_autocasting, tracing_context
+from .torch_internals import below_swapping, is_autocasting, tracing_context
 from .trees import tensors_in
 
 P = ParamSpec("P")
@@ -125,7 +125,8 @@ class Op(Generic[P, R]):
                     for tally in scope.tallies:
                         tally[call] += 1
                     return result
-        return self._dispatch(args, kwargs)
+        with below_swapping():  # a swapped module may call an op, whose own calls of torch must stay torch's
+            return self._dispatch(args, kwargs)
 
     def _find_shortcut(self) -> None:
         """A first kernel in C++ needs no checks in Python, since it declines any argument that is not torch's."""

@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -172,8 +173,10 @@ SPARE_KEY_NAMES = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 """Two dispatch keys above autograd, to which torch gives no job."""
 SPARE_KEYS = [_dispatch_key(name) for name in SPARE_KEY_NAMES]
 SPARE_KEY_SET = None if "swap" in _missing else DispatchKeySet(SPARE_KEYS[0]).add(SPARE_KEYS[1])
-if "swap" in _missing:  # a capture makes torch's calls below these keys
-    _missing["capture"] = _missing["swap"]
+below_swapping: Callable[[], AbstractContextManager[Any]] = (
+    nullcontext if SPARE_KEY_SET is None else partial(ExcludeDispatchKeyGuard, SPARE_KEY_SET)
+)
+"""A block in which torch's calls are torch's own."""
 
 
 # Watching torch's calls, to capture or trace a function.

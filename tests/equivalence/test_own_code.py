@@ -47,7 +47,7 @@ def test_the_first_wrong_op_is_named_with_its_layer_and_step(monkeypatch, tmp_pa
 def test_a_wrong_kernel_that_only_a_traced_step_uses_is_named(monkeypatch, tmp_path):
     def slightly_off(out, kind, *inputs):
         map_elements.definition(out, kind, *inputs)
-        if kind == "silu":
+        if kind == "mul" and out.is_floating_point():
             out.mul_(1.0002)
 
     register(map_elements, slightly_off, monkeypatch)

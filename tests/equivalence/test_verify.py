@@ -3,8 +3,8 @@ import json
 import threading
 from collections import defaultdict
 
+import model_of_ops
 import numpy as np
-import own_model
 import pytest
 import tiny
 import torch
@@ -162,19 +162,20 @@ def test_users_text_stays_text(model):
 @pytest.mark.parametrize("whole", [True, False], ids=["captured", "op by op"])
 def test_a_model_of_the_users_own(whole, monkeypatch, tmp_path):
     if not whole:
-        monkeypatch.setattr(own_model.Model, "forward", own_model.Model.forward.__wrapped__)
+        monkeypatch.setattr(model_of_ops.Model, "forward", model_of_ops.Model.forward.__wrapped__)
     torch.manual_seed(0)
-    model = own_model.Model()
-    result = gs.verify(own_model.generate, model, [1, 2, 3], 8)
+    model = model_of_ops.Model()
+    result = gs.verify(model_of_ops.generate, model, [1, 2, 3], 8)
     assert verdicts(result) == dict.fromkeys(["reference", "eager", "graph"], "within rounding") | {
         "auto": "identical bits",
         "replay": "identical bits",
+        "stock": "baseline",
     }
 
     monkeypatch.setattr(ops.gated_activation, "kernels", ops.gated_activation.kernels)
     ops.gated_activation.kernel(lambda x, kind: ops.gated_activation.definition(x, "gelu"))
-    fault = gs.verify(own_model.generate, model, [1, 2, 3], 8, modes=[], folder=tmp_path).modes["eager"].fault
-    assert (fault.cause, fault.op, fault.layer) == ("kernel", "gated_activation", None)
+    fault = gs.verify(model_of_ops.generate, model, [1, 2, 3], 8, modes=[], folder=tmp_path).modes["eager"].fault
+    assert (fault.cause, fault.op, fault.layer) == ("kernel", "gated_activation", 0)
 
 
 def test_a_number_that_a_users_capture_has_frozen_is_found(tmp_path):

@@ -3,31 +3,16 @@ import pytest
 import torch
 
 import graphswitch as gs
-from graphswitch.eager.cpu import select_instruction_set
-
-NATIVE = f"cpu/{select_instruction_set()}"
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["captured", "op by op"])
-@pytest.mark.parametrize(
-    ("mode", "light", "heavy"),
-    [
-        ("eager", NATIVE, NATIVE),
-        ("replay", NATIVE, NATIVE),
-        pytest.param("graph", "inductor", NATIVE, marks=pytest.mark.long),
-        ("reference", "definition", "definition"),
-    ],
-)
-def test_the_example_gives_the_same_tokens_in_every_mode(mode, light, heavy, whole, monkeypatch):
-    if not whole:
-        monkeypatch.setattr(example.Model, "forward", example.Model.forward.__wrapped__)
+@pytest.mark.parametrize("grows", [False, True])
+@pytest.mark.parametrize("mode", ["auto", "replay", pytest.param("graph", marks=pytest.mark.long)])
+def test_the_example_gives_the_same_tokens_in_every_mode(mode, grows):
     torch.manual_seed(0)
-    model = example.Model()
+    model = example.Gpt(layers=1, grows=grows)
     with gs.mode("stock"):
-        expected = example.generate(model, [1, 2, 3], 40)
-    assert len(set(expected)) > 5
+        expected = example.generate(model, [1, 2, 3], 20)
     with gs.mode(mode, strict=True) as scope:
-        assert example.generate(model, [1, 2, 3], 40) == expected
-    assert scope.report.kernels["rms_norm"] == {light: 40 * 5}
-    assert scope.report.kernels["linear"] == {heavy: 40 * 9}
-    assert (scope.report.captures > 0) == (mode == "replay" and whole)
+        assert example.generate(model, [1, 2, 3], 20) == expected
+    assert len(set(expected)) > 5 and "torch" not in scope.report.kernels["linear"]
+    assert scope.report.ways.get("traced", 0) == (0 if mode == "auto" else 18)

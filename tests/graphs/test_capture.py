@@ -15,6 +15,7 @@ import graphswitch as gs
 from graphswitch import ops
 
 WEIGHT = torch.linspace(0.5, 1.5, 8)
+ARRAY = WEIGHT.numpy()
 CALLS = 6  # the first two record, and the rest replay
 
 
@@ -103,13 +104,13 @@ def test_each_shape_layout_and_plain_argument_has_its_own_recording():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: norm(x) * 2, r"torch's mul.*test_capture.py:\d+ \(`.*norm\(x\) \* 2"),
-        (lambda x: norm(x.T.contiguous().T), "torch's clone"),
+        (lambda x: norm(x)[x > 0], r"size must be read on the host at .*test_capture.py:\d+ \(`.*x > 0"),
+        (lambda x: norm(x) + torch.from_numpy(ARRAY), "NumPy"),
+        (lambda x: (x * 2).resize_(4), "resizes a tensor"),
         (lambda x: norm(x, abs(x[0, 0].item())), r"on the host at .*test_capture.py:\d+ \(`.*item\(\)"),
         (lambda x: norm(x, abs(x.tolist()[0][0])), "on the host"),
         (lambda x: norm(x, float(abs(x.numpy()[0, 0]))), "on the host"),
         (lambda x: norm(x) if x[0, 0] else x, "on the host"),
-        (lambda x: ops.rms_norm(x, torch.tensor([1.0] * 8), 1e-6), "not a graphswitch op"),
     ],
 )
 def test_what_cannot_be_captured_is_named_and_still_right(function, reason):
@@ -117,6 +118,41 @@ def test_what_cannot_be_captured_is_named_and_still_right(function, reason):
         assert agree(function, fresh()).captures == 0
     with gs.mode("replay", strict=True), pytest.raises(gs.FallbackError, match=reason):
         gs.capture(function)(rows(0))
+
+
+@pytest.mark.parametrize(
+    ("function", "left_to_torch"),
+    [
+        (lambda x: norm(x.T.contiguous().T) * 2 + torch.arange(8.0), set()),
+        (lambda x: torch.tensor([1.0] * 8).add_(norm(x)[0]).unsqueeze_(0), set()),
+        (lambda x: torch.empty(3, 8).copy_(x).index_copy_(0, torch.tensor([1]), -x[:1]), set()),
+        (lambda x: norm((x @ x.T).softmax(-1) @ x), {"mm", "_softmax"}),
+        (lambda x: torch.sort(x).indices[:, :2].float() + torch.exp(x, out=torch.empty(3, 8))[:, :2], {"sort", "exp"}),
+        (lambda x: (x.bfloat16() + torch.arange(255, 263)).float(), {"add"}),
+    ],
+)
+def test_torch_s_own_calls_are_captured_with_their_very_bits(function, left_to_torch):
+    body = Counted(function)
+    report = agree(function, fresh(), gs.capture(body))
+    assert (body.runs, report.captures) == (2, 1)
+    assert {name for name, kernels in report.kernels.items() if "torch" in kernels} == left_to_torch
+
+
+def test_a_capture_made_in_inference_mode_draws_new_numbers_outside_it():
+    captured = gs.capture(function := lambda x: x + torch.rand(8))
+    results = []
+    for each in (captured, function):
+        torch.manual_seed(0)
+        with gs.mode("replay", strict=True), torch.no_grad():
+            results.append([torch.inference_mode(call < 3)(torch.no_grad()(each))(rows(0)) for call in range(CALLS)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_torch_s_calls_on_a_weight_that_needs_gradients_are_not_captured():
+    weight = nn.Parameter(torch.ones(8))
+    captured = gs.capture(lambda x: x * weight)
+    with gs.mode("replay"), pytest.warns(gs.FallbackWarning, match="gradients"):
+        assert all(captured(*args).requires_grad for args in fresh())
 
 
 def test_a_python_kernel_is_a_break_between_pieces():

@@ -167,13 +167,13 @@ def test_generated_code_never_reads_a_result_of_the_wrong_shape(model, monkeypat
         tiny.generate(model, tiny.prompts(5), "graph")
 
 
-def test_a_stray_torch_call_in_the_step_is_noticed(model, monkeypatch):
+def test_a_stray_torch_call_in_the_step_is_captured_too(model, monkeypatch):
     normalise = decoder_module.normalise
     monkeypatch.setattr(decoder_module, "normalise", lambda *args: normalise(*args) * 2)
     expected = tiny.generate(model, tiny.prompts(5))
-    with gs.mode("replay") as scope, pytest.warns(gs.FallbackWarning, match=r"torch's mul.*normalise\(\*args\) \* 2"):
+    with gs.mode("replay", strict=True) as scope:
         assert torch.equal(model.generate(**tiny.prompts(5), max_new_tokens=8), expected)
-    assert scope.report.captures == 0
+    assert scope.report.captures == 1 and "map_elements" in scope.report.kernels
 
 
 def test_recordings_are_freed_with_the_model(mode):

@@ -144,3 +144,26 @@ def test_kernels_refuse_exactly_the_arguments_that_the_op_refuses(op, data):
             op(*values)
     else:
         assert op.kernels[0].run(*values) is not NotImplemented
+
+
+def test_shapes_take_leading_dims():
+    @gs.op(shapes={"x": "T[..., width]", "gate": "T[..., 1]", "weight": "T[width]"}, invariant_over="...")
+    def scaled(x, gate, weight):
+        return x * gate * weight
+
+    for leading in ((), (2,), (2, 3, 4)):
+        assert scaled(torch.ones(*leading, 5), torch.ones(*leading, 1), torch.ones(5)).shape == (*leading, 5)
+    for x, gate, message in [
+        ((2, 5), (3, 1), "leading dim 0 is 2 in x"),
+        ((2, 5), (1,), "x has 1 leading"),
+        ((), (), "x must"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            scaled(torch.ones(x), torch.ones(gate), torch.ones(5))
+    with pytest.raises(ValueError, match="cannot read the shape"):
+        gs.op(shapes={"x": "float[width, ...]"})(lambda x: x)
+
+    scaled.kernel(name="by the batch")(lambda x, gate, weight: x * gate * weight * (1 + 2**-23 * (len(x) > 1)))
+    scaled.inputs(lambda draw: {"x": draw.floats(3, 2, 5), "gate": draw.floats(3, 2, 1), "weight": draw.floats(5)})
+    with pytest.raises(AssertionError, match="changed with the other"):
+        gs.testing.check_op(scaled, compiled=False)

@@ -40,6 +40,15 @@ CASES = {  # the op that must run, the call, and the shapes of its tensors
     "blind rows": ("dense_attention", lambda *x: attention(*x, CAUSAL.tril(-2)), [(1, 1, 5, 8), *[(1, 1, 9, 8)] * 2]),
     "bias": ("dense_attention", attention, [(2, 3, 5, 16), *[(2, 3, 9, 16)] * 2, (3, 1, 9)]),
     "shared queries": (None, attention, [(1, 3, 5, 16), *[(2, 3, 9, 16)] * 2]),
+    "by token": ("dense_attention", lambda x: attention(*x.permute(2, 0, 3, 1, 4)), [(2, 5, 3, 3, 16)]),
+    "tokens first": ("dense_attention", lambda x: attention(*x.permute(2, 1, 3, 0, 4)), [(5, 2, 3, 3, 16)]),
+    "layer norm": ("layer_norm", lambda x, *rest: functional.layer_norm(x.mT, [9], *rest), [(2, 9, 4), (9,), (9,)]),
+    "norm with no bias": ("layer_norm", lambda x, weight: functional.layer_norm(x, [9], weight), [(2, 9), (9,)]),
+    "norm of two dims": (None, lambda x, weight: functional.layer_norm(x, [2, 9], weight), [(3, 2, 9), (2, 9)]),
+    "rms norm": ("rms_norm", lambda x, weight: functional.rms_norm(x, [9], weight, 0.1), [(2, 3, 9), (9,)]),
+    "gelu": ("activation", lambda x: functional.gelu(x[..., :4], approximate="tanh"), [(2, 3, 9)]),
+    "silu": ("activation", functional.silu, [(9,)]),
+    "silu of columns": (None, lambda x: functional.silu(x.mT), [(2, 3, 9)]),
     "speech": ("linear", lambda *x: functional.conv1d(*x, stride=2, padding=1), [(2, 5, 30), (6, 5, 3), (6,)]),
     "patches": ("linear", lambda *x: functional.conv2d(*x, stride=(4, 2)), [(2, 3, 13, 8), (6, 3, 4, 2), (6,)]),
     "valid": ("linear", lambda *x: functional.conv2d(*x, stride=4, padding="valid"), [(2, 3, 13, 8), (6, 3, 4, 4)]),
@@ -75,7 +84,9 @@ def test_it_gives_torch_s_result(swapped, name):
     with gs.mode("stock") as outer:
         result = swapped(function, *tensors)
     torch.testing.assert_close(result, function(*tensors), rtol=1e-5, atol=2e-5)
-    assert result.is_contiguous() or not function(*tensors).is_contiguous()
+    assert result.stride() == function(*tensors).stride() or (
+        result.is_contiguous() and function(*tensors).is_contiguous()
+    )
     assert [op for op, kernels in outer.report.kernels.items() if set(kernels) != {"torch"}] == [op] * bool(op)
 
 
@@ -93,7 +104,8 @@ def test_a_wrong_call_gets_torch_s_error(swapped, name):
     ("flags", "dtype", "tokens", "is_ours"),
     [
         ({}, torch.float32, 8, True),
-        ({}, torch.float32, 500, False),
+        ({}, torch.float32, 500, True),
+        ({"avx512_f": True}, torch.float32, 500, False),
         ({}, torch.bfloat16, 500, True),
         ({"avx512_bf16": True}, torch.bfloat16, 500, False),
         ({"avx512_bf16": True}, torch.float16, 500, True),
@@ -103,8 +115,9 @@ def test_a_wrong_call_gets_torch_s_error(swapped, name):
 )
 def test_where_torch_s_op_is_faster_it_is_kept(monkeypatch, flags, dtype, tokens, is_ours):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
-    monkeypatch.setattr(limits, "_limits", lambda isa, find=limits._limits.__wrapped__: find("avx2"))
+    found = limits._limits.__wrapped__("avx512" if flags else "avx2")
+    monkeypatch.setattr(limits, "_limits", lambda isa: found)
     layer = gs.inference(mode="eager")(nn.Linear(8, 8, dtype=dtype))
     with gs.mode("stock") as outer, torch.no_grad():
         layer(torch.ones(tokens, 8, dtype=dtype))
-    assert ("torch" not in outer.report.kernels["linear"]) == is_ours
+    assert (outer.report.kernels.get("linear") != {"torch": 1}) == is_ours and outer.report.kernels

@@ -89,7 +89,8 @@ def test_other_threads_and_inner_stock_scopes_are_untouched(model):
 
     plain = ours(direct(model)[1])
     model.model.norm.register_forward_hook(look)
-    assert ours(direct(model)[1]) == plain
+    with pytest.warns(gs.FallbackWarning, match="a thread that was started in the scope"):
+        assert ours(direct(model)[1]) == plain
     assert len(results) == 2 and all(torch.equal(result, expected) for result in results)
 
 
@@ -98,7 +99,7 @@ def test_after_an_error_torch_s_ops_are_its_own(model):
     with gs.mode() as scope, torch.no_grad():
         with pytest.raises(IndexError):
             model(torch.tensor([[tiny.VOCAB]]))
-        nn.Linear(4, 4)(torch.ones(4))
+        nn.functional.linear(torch.ones(4), torch.ones(4, 4))
     assert not scope.report.kernels and torch._C._dispatch_tls_local_include_set().raw_repr() == keys
 
 
@@ -173,7 +174,7 @@ def test_an_encoder_with_gradients_warns_but_is_no_error_under_strict():
         expected = encoder(**tiny.prompts(4, 7)).last_hidden_state
     output, report = direct(encoder)
     torch.testing.assert_close(output.last_hidden_state, expected, rtol=0, atol=1e-5)
-    assert expected.requires_grad and ours(report, "dense_attention")
+    assert expected.requires_grad and report.ways == {"encoder": 1}
 
 
 class Plain(nn.Module):

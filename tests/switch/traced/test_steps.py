@@ -22,6 +22,8 @@ from transformers.models.stablelm import modeling_stablelm
 import graphswitch as gs
 from graphswitch.graphs.lowering import rules as lowering
 from graphswitch.graphs.lowering.layouts import apply
+from graphswitch.switch.swapped import heavy_ops
+from graphswitch.switch.traced import steps
 
 pytestmark = pytest.mark.usefixtures("undescribed")
 
@@ -292,3 +294,81 @@ def test_ctrl_c_anywhere_in_a_step_leaves_nothing_switched_and_later_calls_right
         assert model.lm_head(x).requires_grad
         torch.testing.assert_close(call()[0], expected, rtol=0, atol=0)
     assert point > 800
+
+
+def whisper():
+    sizes = {"d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "max_source_positions": 20, "num_mel_bins": 8}
+    sizes |= {f"{half}coder_{name}": 2 for half in ("en", "de") for name in ("layers", "attention_heads")}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = hf.WhisperConfig(
+        vocab_size=tiny.VOCAB, begin_suppress_tokens=[5], suppress_tokens=[6, 10**6], **sizes, **ids
+    )
+    return tiny.randomised(hf.WhisperForConditionalGeneration(config), torch.float32, 0)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "way"),
+    [
+        (t5, {"num_beams": 3}, "traced"),
+        (whisper, {"min_new_tokens": 8}, "traced"),
+        *((partial(tiny.model, name, **MODELS[name]), {}, "traced") for name in ("StableLm", "Olmo3")),
+        (partial(tiny.model, "StableLm", attn_implementation="eager"), {}, "swapped"),
+    ],
+)
+def test_auto_traces_once_that_pays_and_only_with_eager_s_bits(build, options, way, monkeypatch):
+    monkeypatch.setattr(steps, "STEPS_TO_REPAY_A_TRACE", 8)
+    model, inputs = build(), {"input_features": torch.randn(3, 8, 40)} if build is whisper else tiny.prompts(4, 9, 2)
+    agrees(model, inputs, "swapped", "eager", **options)
+    expected = generate(model, inputs, "eager", **options)[0]
+    for taken in ("swapped", way, way):
+        ours, report = generate(model, inputs, "auto", **options)
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+        assert report.ways == {taken: 1}, report.reasons
+
+
+@pytest.mark.parametrize("mode", ["eager", "replay"])
+def test_beams_read_their_encoder_s_keys_once(mode, monkeypatch):
+    rows, attend = [], heavy_ops.ops.dense_attention
+    monkeypatch.setattr(heavy_ops.ops, "dense_attention", lambda q, *rest: rows.append(len(q)) or attend(q, *rest))
+    agrees(t5(), tiny.prompts(4, 9), "swapped" if mode == "eager" else "traced", mode, num_beams=4)
+    assert rows[-4:] == [8, 2, 8, 2]
+
+
+def test_beams_whose_encoder_keys_differ_are_reordered_as_on_stock():
+    model = t5()
+    noise = torch.randn(8, 1, 32)
+    model.decoder.block[0].layer[1].EncDecAttention.k.register_forward_hook(lambda _, inputs, keys: keys * noise)
+    agrees(model, tiny.prompts(4, 9), "swapped", "eager", num_beams=4)
+
+
+@gs.op(shapes={"x": "float[..., width]"})
+def leaky(x, slope):
+    return x.where(x > 0, x * slope)
+
+
+SETTINGS = {"slope": 0.1}
+
+
+class Leaky(torch.nn.Module):
+    def forward(self, x):
+        return leaky(x, SETTINGS["slope"])
+
+
+class CountingLeaky(Leaky):
+    def forward(self, x):
+        SETTINGS["calls"] += 1
+        return super().forward(x)
+
+
+def test_a_users_op_in_a_model_is_captured_and_follows_its_settings(model, monkeypatch):
+    leaky.kernel("cpu", name="mine")(torch.nn.functional.leaky_relu)
+    model.model.layers[0].mlp.act_fn = Leaky()
+    for slope in (0.1, 0.9):
+        monkeypatch.setitem(SETTINGS, "slope", slope)
+        assert agrees(model, tiny.prompts(4, 9)).kernels["leaky"] == {"mine": 8}
+
+
+def test_a_users_module_that_keeps_a_state_runs_at_every_step(model, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "calls", 0)
+    model.model.layers[0].mlp.act_fn = CountingLeaky()
+    assert generate(model, tiny.prompts(4, 9))[1].ways == {"swapped": 1} and SETTINGS["calls"] == 8

@@ -35,7 +35,7 @@ class CompiledForward(Forward):
         if key not in self._parts:
             label, open_dims = _PARTS[part]
             self._kept_alive.append(weights)
-            self._parts[key] = specialised(part, label, (weights, *args), open_dims)
+            self._parts[key] = specialised(part, label, (weights, *args), open_dims, is_small=True)
         if (scope := active_scope()) is not None and scope.audit is not None:
             return scope.audit.compiled_part(scope, self._parts[key], part, (weights, *args))
         return self._parts[key](weights, *args)

@@ -16,7 +16,7 @@ from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
-from graphswitch.ops.runtime.torch_internals import ExcludeDispatchKeyGuard, is_autocasting, is_transformed
+from graphswitch.ops.runtime.torch_internals import below_swapping, is_autocasting, is_transformed
 
 from .beams import sharing
 from .heavy_ops import BMM_AND_CONV, HEAVY_OPS, Swap
@@ -27,7 +27,7 @@ T = TypeVar("T")
 # than a small matmul.
 _KEY, _SECOND_KEY = torch_internals.SPARE_KEYS
 if torch_internals.incompatibility("swap") is None:
-    _KEYS, _BELOW = torch_internals.SPARE_KEY_SET, torch_internals.keys_after(_SECOND_KEY)
+    _BELOW = torch_internals.keys_after(_SECOND_KEY)
 _registering = threading.Lock()
 
 
@@ -114,12 +114,12 @@ def _let_higher_order_ops_through(key: Any) -> None:
 def _kernel(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
     name, _, overload = name.partition(".")
     stock = getattr(getattr(torch.ops.aten, name), overload or "default")
-    excluding, left = ExcludeDispatchKeyGuard, {(name, TORCH): 1}
+    left = {(name, TORCH): 1}
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if is_autocasting():  # which comes back here with the tensors converted
             return stock.redispatch(keys & _BELOW, *args, **kwargs)
-        with excluding(_KEYS):
+        with below_swapping():
             swap, scope = _current.swap, active_scope()
             if swap is None or scope is None or not scope.traits.switches or is_grad_enabled() or is_transformed():
                 return stock(*args, **kwargs)

@@ -35,7 +35,7 @@ def swap_for(model: nn.Module, scope: Scope, copies: QuantisedCopies | None, lim
     if copies is not None or weight is None or weight.dtype not in FLOATS or is_autocasting():
         return Swap(limits, copies, True)
     sizes = limits.of(weight)
-    return Swap(limits, None, sizes.takes_bmm_and_conv, any(sizes) or _may_have_experts(model))
+    return Swap(limits, None, sizes.takes_bmm_and_conv, bool(sizes.tokens) or _may_have_experts(model))
 
 
 def _may_have_experts(model: nn.Module) -> bool:
