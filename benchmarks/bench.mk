@@ -2,7 +2,7 @@
 .PHONY: bench
 
 bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_server/built
-	$(LLAMA_CPP) matplotlib lm-eval
+	$(LLAMA_CPP) matplotlib lm-eval onnx onnxruntime onnxscript ctranslate2 sentencepiece
 	$(BIN)/python benchmarks/side_by_side.py $(ARGS)
 	$(BIN)/python benchmarks/drafts.py
 	$(BIN)/python benchmarks/corners.py
@@ -14,6 +14,9 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_
 	$(BIN)/python benchmarks/uses.py
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/any_model.py
+	$(BIN)/python benchmarks/plain_gpt.py
+	$(BIN)/python benchmarks/encoders.py
+	$(BIN)/python benchmarks/speech_and_vision.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/server.py
 	$(BIN)/python benchmarks/quantised.py --cache

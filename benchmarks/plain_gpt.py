@@ -30,7 +30,7 @@ def compare(name: str, rounds: int, **sizes: int) -> None:
         }
         runs["torch.compile"] = partial(generate, torch.compile(model))
         print("First calls, s:", ", ".join(f"{label} {seconds_of(run):.1f}" for label, run in runs.items()))
-        assert all(run() == runs["stock"]() for run in runs.values())
+        assert len({tuple(run()) for run in runs.values()}) == 1
         cache = "grows by cat" if grows else "is written in place"
         times = time_settled(runs, rounds)
         for mode in ("graph", "eager"):

@@ -11,16 +11,21 @@ from command_line import run_parts
 from exports import for_ctranslate2
 from inputs import passages
 from tables import print_against
-from timing import time_settled
+from timing import seconds_of, time_settled
 
 import graphswitch as gs
 
 PEER = "CTranslate2"
+CALLS_TO_SETTLE = 4  # in which auto comes to trace a decode step
 
 
 def compare(title: str, run: Callable[[], object], rounds: int, peer: Callable[[], object] | None = None) -> None:
-    runs = {mode: gs.inference(mode=mode, strict=True)(torch.no_grad()(run)) for mode in ("auto", "replay", "stock")}
-    print_against(title, time_settled(runs if peer is None else runs | {PEER: peer}, rounds), "auto")
+    runs = {mode: gs.inference(mode=mode, strict=True)(torch.no_grad()(run)) for mode in ("auto", "stock")}
+    if peer is None:
+        return print_against(title, time_settled(runs, rounds), "auto")
+    first_calls = [seconds_of(runs["auto"]) for _ in range(CALLS_TO_SETTLE)]
+    print("auto's first calls, ms:", ", ".join(f"{seconds * 1000:,.0f}" for seconds in first_calls))
+    print_against(title, time_settled(runs | {PEER: peer}, rounds), "auto")
 
 
 def whisper(rounds: int) -> None:

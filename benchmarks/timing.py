@@ -61,11 +61,11 @@ def fastest(settings: Mapping[Name, Callable[[], object]], rounds: int = 2) -> N
     return min(times, key=lambda name: min(times[name]))
 
 
-def time_settled(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """As `time_interleaved` after one warm-up, for contenders that have their own threads."""
+def time_settled(runs: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, list[float]]:
+    """As `time_interleaved`, for contenders that have their own threads."""
 
     def settled(run: Callable[[], object]) -> float:
         let_threads_settle()
         return seconds_of(run)
 
-    return interleave({name: partial(settled, run) for name, run in runs.items()}, rounds, warm_up=1)
+    return interleave({name: partial(settled, run) for name, run in runs.items()}, rounds, warm_up)

@@ -92,7 +92,7 @@ def compile_graph(
 
 @cache
 def _keeping_heavy_calls() -> Any:
-    class KeepHeavyCalls(torch_internals.CustomGraphPass):  # type: ignore[name-defined, misc]
+    class KeepHeavyCalls(torch_internals.CustomGraphPass):  # type: ignore[misc]
         def __call__(self, graph: torch.fx.Graph) -> None:
             for node in graph.nodes:
                 if node.target in _HEAVY_CALLS and node.meta["val"].is_cpu:

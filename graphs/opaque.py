@@ -163,10 +163,13 @@ def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any) -> Tensor:
 
 
 @_opaque(ops.dense_attention)
-def _(q: Tensor, keys: Tensor, values: Tensor, *options: Any) -> Tensor:
-    rows, heads, queries, _ = q.shape
-    by_token = options[3:] == (True,)
-    return q.new_empty(rows, *((queries, heads) if by_token else (heads, queries)), values.shape[3])
+def _(q: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:3], values.shape[3])
+
+
+@_opaque(ops.attention_by_token)
+def _(q: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], values.shape[3])
 
 
 @_opaque(ops.packed_attention)

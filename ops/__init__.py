@@ -5,6 +5,7 @@ from .activations import apply_gate as apply_gate
 from .activations import clamped_swiglu as clamped_swiglu
 from .adapters import LowRank, add_low_rank
 from .attention import paged_attention
+from .dense_attention import attention_by_token as attention_by_token
 from .dense_attention import dense_attention
 from .dense_attention import packed_attention as packed_attention
 from .experts import combine_experts, routed_linear

@@ -18,19 +18,12 @@ _SHAPES = {
 
 @op(shapes=_SHAPES)
 def dense_attention(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    scale: float,
-    mask: Tensor | None = None,
-    causal: bool = False,
-    by_token: bool = False,
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
     """torch's `scaled_dot_product_attention`, with grouped queries: [rows, heads, queries, value_dim].
 
     A mask is [rows, heads, queries, length]: true where a query may see a key, or else added to the scores. With
-    `causal`, query i sees the keys up to i. A query that sees none gets zeros. With `by_token`, the result has its
-    queries before its heads. Works in float32; rounds once.
+    `causal`, query i sees the keys up to i. A query that sees none gets zeros. Works in float32; rounds once.
     """
     group = q.shape[1] // keys.shape[1]
     scores = q.float() @ keys.float().repeat_interleave(group, 1).mT * scale
@@ -39,15 +32,24 @@ def dense_attention(
     if causal:
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
     weights = scores.softmax(-1).where((scores != -torch.inf).any(-1, keepdim=True), 0)
-    result = (weights @ values.float().repeat_interleave(group, 1)).to(q.dtype)
-    return result.transpose(1, 2).contiguous() if by_token else result
+    return (weights @ values.float().repeat_interleave(group, 1)).to(q.dtype)
 
 
-dense_attention.terms = lambda arguments: int(sum(arguments["keys"].shape[2:]))
+@op(shapes=_SHAPES)
+def attention_by_token(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """`dense_attention` as [rows, queries, heads, value_dim], which is what an output projection reads."""
+    return dense_attention.definition(q, keys, values, scale, mask, causal).transpose(1, 2).contiguous()
 
 
+attention_by_token.fuses = (dense_attention,)
+dense_attention.terms = attention_by_token.terms = lambda arguments: int(sum(arguments["keys"].shape[2:]))
+
+
+@attention_by_token.check
 @dense_attention.check
-def _check(q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None, *_: bool) -> None:
+def _check(q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor | None, causal: bool) -> None:
     if 0 in (q.shape[1], q.shape[3], keys.shape[1], values.shape[3]) or q.shape[1] % keys.shape[1]:
         raise ValueError(f"q's {q.shape[1]} heads must be a multiple of the keys' {keys.shape[1]}, and not empty")
     shape = [*q.shape[:3], keys.shape[2]]
@@ -55,6 +57,7 @@ def _check(q: Tensor, keys: Tensor, values: Tensor, scale: float, mask: Tensor |
         raise ValueError(f"mask must be booleans or floats of shape {shape}; expand it")
 
 
+@attention_by_token.inputs
 @dense_attention.inputs
 def _inputs(draw: Draw) -> dict[str, Any]:
     rows, kv_heads, group = draw.size(1, 2), draw.size(1, 2), draw.choice([1, 2, 3])
@@ -71,7 +74,6 @@ def _inputs(draw: Draw) -> dict[str, Any]:
         "scale": head_dim**-0.5 * draw.choice([1, 2]),
         "mask": None if mask is None else draw.place(mask).expand(shape),
         "causal": draw.flag(),
-        "by_token": draw.flag(),
     }
 
 
@@ -106,8 +108,8 @@ def packed_attention(
         if bias is not None:
             offsets = torch.arange(begin, end) - torch.arange(place, place + last - first)[:, None]
             mask = bias[None, :, offsets + bias.shape[1] // 2]
-        row = (each.transpose(0, 1)[None] for each in (q[first:last], keys[begin:end], values[begin:end]))
-        out[first:last] = dense_attention.definition(*row, scale, mask)[0].transpose(0, 1)
+        row_q, k, v = (each.transpose(0, 1)[None] for each in (q[first:last], keys[begin:end], values[begin:end]))
+        out[first:last] = dense_attention.definition(row_q, k, v, scale, mask)[0].transpose(0, 1)
     return out.flatten(1)
 
 

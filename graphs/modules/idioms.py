@@ -6,6 +6,7 @@ This slows tracing, so it is used only for a module that has been found to need 
 from types import EllipsisType, NoneType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +17,8 @@ class Rewriting(TorchFunctionMode):
             kwargs = {**kwargs, "is_causal": True if kwargs["is_causal"] else False}  # noqa: SIM210 - `bool` would not
         elif (func is Tensor.__getitem__ or func is Tensor.__setitem__) and isinstance(args[1], tuple):
             args = *_selected(args[0], args[1]), *args[2:]
+        elif func is Tensor.unflatten:  # Dynamo cannot follow this method's own Python from here
+            func = torch.unflatten
         return func(*args, **(kwargs or {}))
 
 

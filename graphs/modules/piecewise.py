@@ -148,7 +148,8 @@ class Piecewise:
 
     def _capture(self, values: list[Any], scope: Scope, capture: _Capture) -> None:
         """It is a real run. The capture is whole, or else has a problem."""
-        pieces, problems = {}, []
+        pieces = {}
+        problems: list[str] = []
         for number, step in enumerate(self._steps):
             inputs = [values[place] for place in step.inputs]
             if not step.is_static:

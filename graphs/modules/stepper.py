@@ -74,7 +74,7 @@ class Stepper:
     def __init__(self, label: str, compiles: bool) -> None:
         if problem := torch_internals.incompatibility("capture") or torch_internals.incompatibility("compile"):
             raise NotStatic(problem)
-        torch.compiler.allow_in_graph(call_by_name)  # type: ignore[no-untyped-call]
+        torch.compiler.allow_in_graph(call_by_name)
         # Dynamo counts compiles for each code object, and remembers what has varied by its name.
         code = _call.__code__.replace(co_name=f"{label}_{next(_numbers)}")
         backend = partial(_read_graph, f"a step of {label}", compiles)
@@ -129,9 +129,8 @@ def _read_graph(label: str, compiles: bool, graph: torch.fx.GraphModule, inputs:
     except NotStatic as refusal:
         raise _Refused(str(refusal)) from None
 
-    def run(*inputs: Any) -> list[Any]:
+    def run(*inputs: Any) -> Any:
         call, buckets, _ = _current.get()
-        results: list[Any]
         results, call.why_not_captured = call.around(partial(piecewise.run, inputs, call.scope, buckets, call.weights))
         call.why_not_compiled = piecewise.problem
         return results

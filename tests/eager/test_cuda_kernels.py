@@ -14,6 +14,7 @@ from graphswitch.ops.runtime.integers import ceil_div
 
 WITHOUT_A_KERNEL = {
     "dense_attention": "on CUDA, a swapped model keeps torch's own attention",
+    "attention_by_token": "likewise",
     "packed_attention": "the built-in encoder runs only on the CPU",
     "bulk_linear": "it serves the built-in encoder, and swapped models on the CPU",
 }

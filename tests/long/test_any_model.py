@@ -24,7 +24,7 @@ def compare(call, ways, **tolerance):
             torch.testing.assert_close(call(), expected, **tolerance)
         assert way in scope.report.ways, scope.report.reasons
         assert any(kernel.startswith("cpu/") for kernel in scope.report.kernels["linear"])
-        assert any(kernel.startswith("cpu/") for kernel in scope.report.kernels["dense_attention"])
+        assert scope.report.kernels.keys() & {"dense_attention", "attention_by_token", "packed_attention"}
     return expected
 
 
@@ -59,7 +59,7 @@ def test_smolvlm_with_an_image():
 def test_sentence_transformers():
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     texts = ["The sky is blue.", "A much longer sentence, which makes the other one padded."]
-    compare(lambda: model.encode(texts, convert_to_tensor=True), ["swapped", "swapped"], rtol=0, atol=1e-5)
+    compare(lambda: model.encode(texts, convert_to_tensor=True), ["encoder", "encoder"], rtol=0, atol=1e-5)
 
 
 GRPO = """

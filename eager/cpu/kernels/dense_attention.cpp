@@ -205,7 +205,7 @@ void add_scratch(Call& call, Plan& p, int64_t size, int64_t head_dim, int64_t va
   p.bias = call.scratch(kSpan);
 }
 
-KERNEL(dense_attention) {
+void plan_dense(Call& call, bool by_token) {
   Plan p{};
   p.q = call.input(floating, {any, any, any, any});
   auto [rows, heads, positions, head_dim] = p.q.shape;
@@ -218,7 +218,7 @@ KERNEL(dense_attention) {
   int64_t value_dim = p.values.shape[3];
   accept(heads * kv_heads * head_dim * value_dim > 0 && heads % kv_heads == 0);
   accept(!p.mask || p.mask.dtype == Dtype::flag || is_floating(p.mask.dtype));
-  if (call.flag()) {
+  if (by_token) {
     p.out = call.output(p.q.dtype, {rows, positions, heads, value_dim});
     std::swap(p.out.stride[1], p.out.stride[2]);
   } else {
@@ -239,6 +239,9 @@ KERNEL(dense_attention) {
       }
   });
 }
+
+KERNEL(dense_attention) { plan_dense(call, false); }
+KERNEL(attention_by_token) { plan_dense(call, true); }
 
 // Some tokens of a tensor [tokens, heads, dims], as [1, heads, tokens, dims].
 Tensor as_row(const Tensor& t, int64_t begin, int64_t end) {

@@ -197,7 +197,7 @@ def test_any_module_under_gs_inference():
         torch.testing.assert_close(wrapped.twice(x), module.twice(x), rtol=0, atol=1e-5)
         with torch.no_grad():
             torch.testing.assert_close(wrapped(x), module(x), rtol=0, atol=1e-5)
-    assert (outer.report.accelerated, ours(outer.report), ours(outer.report, "dense_attention")) == (2, 12, 3)
+    assert (outer.report.accelerated, ours(outer.report), ours(outer.report, "attention_by_token")) == (2, 12, 3)
 
 
 def test_a_user_s_kernel_gets_the_calls_on_the_model_s_own_weights(model, monkeypatch):

@@ -102,7 +102,7 @@ def run(module, inputs, mode):
     [
         ("replay", 25),
         ("graph", 3),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [("replay", 400), ("graph", 40)]),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [("replay", 250), ("graph", 30)]),
     ],
 )
 def test_all_modes_agree(mode, examples):

@@ -328,10 +328,10 @@ def test_auto_traces_once_that_pays_and_only_with_eager_s_bits(build, options, w
 
 @pytest.mark.parametrize("mode", ["eager", "replay"])
 def test_beams_read_their_encoder_s_keys_once(mode, monkeypatch):
-    rows, attend = [], heavy_ops.ops.dense_attention
-    monkeypatch.setattr(heavy_ops.ops, "dense_attention", lambda q, *rest: rows.append(len(q)) or attend(q, *rest))
+    shapes, attend = [], heavy_ops._by_token
+    monkeypatch.setattr(heavy_ops, "_by_token", lambda q, *rest: shapes.append(q.shape) or attend(q, *rest))
     agrees(t5(), tiny.prompts(4, 9), "swapped" if mode == "eager" else "traced", mode, num_beams=4)
-    assert rows[-4:] == [8, 2, 8, 2]
+    assert shapes[-2:] == [(2, 4, 4, 8)] * 2  # two inputs, each with four beams as its queries
 
 
 def test_beams_whose_encoder_keys_differ_are_reordered_as_on_stock():

@@ -193,7 +193,7 @@ def family_of(model: Any) -> type[Family] | None:
 
 
 def _heads(head_dim: int, *projections: Any) -> int:
-    widths = {len(weight.matrix) for weight in linears(*projections).weights}  # type: ignore[union-attr]
+    widths = {len(weight.matrix) for weight in linears(*projections).weights}
     if len(widths) > 1 or min(widths) % head_dim:
         raise Unsupported("its queries, keys and values do not have the same whole number of heads")
     return min(widths) // head_dim

@@ -146,17 +146,23 @@ def attention(
     if queries == 1 and not is_causal and (beams := sharing(keys, values)) > 1:
 
         def as_queries(tensor: Tensor) -> Tensor:
-            return tensor[:, :, 0].unflatten(0, (-1, beams)).transpose(1, 2)
+            return torch.unflatten(tensor[:, :, 0], 0, (-1, beams)).transpose(1, 2)
 
         mask = None if mask is None else as_queries(mask)
-        y = ops.dense_attention(as_queries(q), keys[::beams], values[::beams], scale, mask, False, True)
+        y = _by_token(as_queries(q), keys[::beams], values[::beams], scale, mask, False)
         return y.view(rows, heads, 1, -1)
     # torch lays out its result as q is laid out, and a model's `view` of it may count on that.
     if queries == 1 or q.is_contiguous() or not q.is_cpu or values.shape[3] != dims:
         return ops.dense_attention(q, keys, values, scale, mask, is_causal)
-    y = ops.dense_attention(q, keys, values, scale, mask, is_causal, True).transpose(1, 2)
+    y = _by_token(q, keys, values, scale, mask, is_causal).transpose(1, 2)
     is_by_token = q.stride(1) < q.stride(2) and (rows == 1 or q.stride(2) < q.stride(0))
     return y if is_by_token else torch.empty_like(q).copy_(y)
+
+
+def _by_token(*values: Any) -> Tensor:
+    if ops.dense_attention.kernels[0].native:
+        return ops.attention_by_token(*values)
+    return ops.dense_attention(*values).transpose(1, 2).contiguous()  # a user's kernel must not be skipped
 
 
 def layer_norm(
