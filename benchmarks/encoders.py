@@ -48,7 +48,7 @@ def embeddings(name: str, rounds: int) -> None:
     expected = encode()
     for quantize in (None, "int8"):
         onnx = onnx_embedder(name, model, is_int8=quantize is not None)
-        best = fastest({size: partial(onnx, texts[:64], size) for size in BATCH_SIZES})
+        best = fastest({size: partial(onnx, texts, size) for size in BATCH_SIZES[:-1]})
         runs = {"graphswitch": gs.inference(quantize=quantize, strict=True)(encode)}
         runs |= {f"ONNX Runtime, batches of {size}": partial(onnx, texts, size) for size in sorted({best, 32})}
         for label, run in runs.items():

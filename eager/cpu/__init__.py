@@ -81,9 +81,9 @@ def has_only_our_kernels() -> bool:
     return all(op.kernels[0].native for op in _OPS)
 
 
-def torch_linear() -> tuple[str, Callable[[int, int, Tensor, Tensor, Tensor | None], Tensor]]:
-    """The name of `linear`'s kernel, and a form of it that takes torch's own arguments. See matmul.h."""
-    return f"cpu/{_selected}", _MODULES[_selected].torch_linear
+def torch_forms() -> tuple[str, Any]:
+    """The kernels' name, and their module. Its `torch_linear` and the like take tensors as torch does."""
+    return f"cpu/{_selected}", _MODULES[_selected]
 
 
 def identities(containers: list[Any], objects: list[Any], tensors: list[Tensor]) -> bytes:

@@ -14,6 +14,8 @@ from graphswitch.models.internals import PreTrainedModel
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.torch_internals import own_modules, own_parameters
 
+_LIBRARIES = ("transformers", "peft", "sentence_transformers")
+
 
 class Kind(NamedTuple):
     holds_model: bool  # of transformers', which picks its own way
@@ -36,10 +38,12 @@ def kind_of(module: nn.Module, scope: Scope) -> Kind:
 def _kind(module: nn.Module) -> Kind:
     parts = list(walk(module))
     models = [part for part in parts if isinstance(part, PreTrainedModel)]
-    is_torchs_layer = type(module).__module__.startswith("torch.nn.") and not own_modules(module)
-    has_matrix = any(weight is not None and weight.ndim > 1 for weight in own_parameters(module).values())
+    package = type(module).__module__.partition(".")[0]
     has_weights = any(map(own_parameters, parts))
-    has_work = has_matrix and not isinstance(module, nn.Embedding) if models or is_torchs_layer else True
+    if models or (type(module).__module__.startswith("torch.nn.") and not own_modules(module)):
+        has_work = _has_a_matrix(module)
+    else:  # a user's own code may call anything
+        has_work = package not in _LIBRARIES or any(map(_has_a_matrix, parts))
     why_not_traced = None
     if models or type(module).__module__.startswith("transformers."):
         why_not_traced = "it is a part of a transformers model, or holds one"
@@ -48,6 +52,17 @@ def _kind(module: nn.Module) -> Kind:
     elif not has_weights:
         why_not_traced = "it has no weights"
     return Kind(bool(models), any(map(family_of, models)), has_weights, has_work, why_not_traced)
+
+
+def _has_a_matrix(module: nn.Module) -> bool:
+    weights = () if isinstance(module, nn.Embedding) else own_parameters(module).values()
+    return any(weight is not None and weight.ndim > 1 for weight in weights)
+
+
+def is_plain_head(module: nn.Module) -> bool:
+    """Whether all of its sums are linear layers', so that it is batch-invariant if those are."""
+    kind = type(module)
+    return kind is nn.Linear or (kind.__name__ == "Dense" and kind.__module__.startswith("sentence_transformers."))
 
 
 def switches_gradients_off(module: Any) -> bool:

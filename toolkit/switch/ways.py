@@ -29,7 +29,7 @@ from .decoder.generate import generate_rows
 from .decoder.paged_cache import is_paged
 from .encoder.call import prepare_encoding
 from .encoder.readers import has_encoder_body, seen_by
-from .modules import Kind, kind_of, switches_gradients_off
+from .modules import Kind, is_plain_head, kind_of, switches_gradients_off
 from .swapped.beams import with_beams
 from .swapped.dispatch import as_own_code, current_swap, is_own_code, unswapped, with_swap
 from .swapped.engine_model import OwnCodeModel
@@ -147,7 +147,8 @@ def way_in_engine(model: Model, is_invariant: bool) -> tuple[str, list[str]]:
 
 
 def _with_quick_bans(call: ModelCall) -> ModelCall:
-    if "logits_processor" not in call.kwargs:
+    """Assisted decoding is left out, since it picks its assistant's processors by their classes."""
+    if "logits_processor" not in call.kwargs or call.stock.__name__ == "_assisted_decoding":
         return call
     return call._replace(kwargs=call.kwargs | {"logits_processor": with_quick_bans(call.kwargs["logits_processor"])})
 
@@ -195,10 +196,12 @@ def _call_module(scope: Scope, call: ModelCall, kind: Kind) -> Any:
     name, weight = type(module).__name__, next(module.parameters(), None)
     is_head = kind.holds_encoder or (isinstance(holder, nn.Module) and kind_of(holder, scope).holds_encoder)
     is_head = is_head and (weight is None or weight.is_cpu)
-    if (
-        obstacle := _obstacle(scope, weight, None if is_head else f"{name} is not a built-in architecture")
-    ) is not None:
-        return on_stock(scope, obstacle, call.run)
+    refusal = None if is_head and is_plain_head(module) else f"{name} is not a built-in architecture"
+    if (obstacle := _obstacle(scope, weight, refusal)) is not None:
+        if not kind.holds_model:
+            return on_stock(scope, obstacle, call.run)
+        scope.fall_back(obstacle)  # for its own code alone, since the model inside may still find a way
+        return call.run()
     outcome.note_way("swapped", scope)
 
     def run() -> Any:

@@ -1,7 +1,7 @@
 #include "activations.h"
 
-#include "runtime/call.h"
 #include "simd/lanes.h"
+#include "torch_rows.h"
 
 namespace gs {
 namespace {
@@ -22,12 +22,12 @@ auto function_of(std::string_view kind) {
                                : nullptr;
 }
 
-void plan_activations(Call& call, bool gated) {
-  Tensor x = call.input(floating, {any, any});
+void plan_activations(Call& call, bool gated, const TorchRows* torch = nullptr) {
+  Tensor x = torch ? torch->rows : call.input(floating, {any, any});
   auto function = function_of(call.text());
   accept(function && !(gated && x.shape[1] % 2));
   int64_t tokens = x.shape[0], width = x.shape[1] / (gated ? 2 : 1);
-  Tensor out = call.output(x.dtype, {tokens, width});
+  Tensor out = torch ? torch->output(call) : call.output(x.dtype, {tokens, width});
   auto gate = call.scratch(width), up = call.scratch(width);
 
   call.launch(tokens * width * 2, [=](const Worker& worker) {
@@ -87,4 +87,10 @@ KERNEL(clamped_swiglu) {
 }
 
 }  // namespace
+
+void plan_torch_activation(Call& call) {
+  TorchRows torch(call);
+  plan_activations(call, false, &torch);
+}
+
 }  // namespace gs

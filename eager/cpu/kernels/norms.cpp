@@ -1,6 +1,6 @@
 #include "norms.h"
 
-#include "runtime/call.h"
+#include "torch_rows.h"
 
 namespace gs {
 namespace {
@@ -12,15 +12,16 @@ void centre(float* x, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(x + i, first(load(x + i) - mean, count - i, 0));
 }
 
-void plan_norm(Call& call, bool is_layer_norm) {
-  Tensor x = call.input(floating, {any, any});
+void plan_norm(Call& call, bool is_layer_norm, const TorchRows* torch = nullptr) {
+  Tensor x = torch ? torch->rows : call.input(floating, {any, any});
   int64_t tokens = x.shape[0], hidden = x.shape[1];
   Tensor weight = call.input(floating, {hidden});
   Tensor bias = is_layer_norm ? call.input(weight.dtype, {hidden}) : Tensor{};
   float eps = call.number();
   Tensor residual = call.skip_none() ? Tensor{} : call.updated(Dtype::f32, {tokens, hidden});
   float scale = is_layer_norm ? 1 : call.number(), offset = is_layer_norm ? 0 : call.number();
-  Tensor out = call.output(weight.dtype, {tokens, hidden});
+  accept(!torch || weight.dtype == x.dtype);
+  Tensor out = torch ? torch->output(call) : call.output(weight.dtype, {tokens, hidden});
   auto values = call.scratch(hidden), stream = call.scratch(hidden);
   auto weights = call.scratch(hidden), biases = call.scratch(hidden);
 
@@ -75,4 +76,10 @@ KERNEL(unit_heads) {
 }
 
 }  // namespace
+
+void plan_torch_layer_norm(Call& call) {
+  TorchRows torch(call);
+  plan_norm(call, true, &torch);
+}
+
 }  // namespace gs

@@ -7,6 +7,7 @@
 #endif
 
 #include "kernels/matmul.h"
+#include "kernels/torch_rows.h"
 #include "openmp.h"
 #include "program.h"
 #include "team_size.h"
@@ -83,10 +84,15 @@ DEFINE_MODULE(MODULE_NAME, module) {
     names.append(kernel.op);
   }
   module.attr("ops") = names;
-  module.def("torch_linear", [](const nb::args& args) {
-    LaunchList list;
-    return call_kernel({"linear", plan_torch_linear}, args, list, {});
-  });
+  auto as_torch = [&](const char* name, Kernel kernel) {
+    module.def(name, [kernel](const nb::args& args) {
+      LaunchList list;
+      return call_kernel(kernel, args, list, {});
+    });
+  };
+  as_torch("torch_linear", {"linear", plan_torch_linear});
+  as_torch("torch_layer_norm", {"layer_norm", plan_torch_layer_norm});
+  as_torch("torch_activation", {"activation", plan_torch_activation});
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("add", &Program::add)

@@ -113,6 +113,15 @@ def test_padding_is_skipped_only_where_nobody_can_see_it(computed):
     assert computed == [60, 120, 120]
 
 
+def test_a_stray_setting_or_a_hook_on_the_head_hides_nothing():
+    model = encoder(head=HEADS[1], classifier_pooling="mean")  # which only ModernBERT reads
+    assert_is_stock_s(model, **batch(left=True))
+    seen = []
+    model.register_forward_pre_hook(lambda *_: seen.append(model.bert(**batch())[0]))
+    assert_is_stock_s(model, **batch())
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=2e-5)
+
+
 OBSTACLES = {
     "a hook": lambda model: model.encoder.layer[1].register_forward_hook(lambda _, inputs, output: output * 2),
     "an activation": lambda model: setattr(model.encoder.layer[0].intermediate, "intermediate_act_fn", torch.nn.Mish()),

@@ -43,6 +43,8 @@ CASES = {  # the op that must run, the call, and the shapes of its tensors
     "by token": ("attention_by_token", lambda x: attention(*x.permute(2, 0, 3, 1, 4)), [(2, 5, 3, 3, 16)]),
     "tokens first": ("attention_by_token", lambda x: attention(*x.permute(2, 1, 3, 0, 4)), [(5, 2, 3, 3, 16)]),
     "layer norm": ("layer_norm", lambda x, *rest: functional.layer_norm(x.mT, [9], *rest), [(2, 9, 4), (9,), (9,)]),
+    "dense norm": ("layer_norm", lambda x, *rest: functional.layer_norm(x, [9], *rest), [(2, 1, 9), (9,), (9,)]),
+    "dense gelu": ("activation", functional.gelu, [(2, 3, 9)]),
     "norm with no bias": ("layer_norm", lambda x, weight: functional.layer_norm(x, [9], weight), [(2, 9), (9,)]),
     "norm of two dims": (None, lambda x, weight: functional.layer_norm(x, [2, 9], weight), [(3, 2, 9), (2, 9)]),
     "rms norm": ("rms_norm", lambda x, weight: functional.rms_norm(x, [9], weight, 0.1), [(2, 3, 9), (9,)]),
@@ -61,6 +63,8 @@ WRONG = {
     "bmm": (torch.bmm, [(3, 5, 40), (2, 40, 7)]),
     "heads": (attention, [(2, 4, 5, 16), *[(2, 2, 9, 16)] * 2]),
     "mask": (attention, [(2, 3, 5, 16), *[(2, 3, 9, 16)] * 2, (5, 8)]),
+    "norm": (lambda x, *rest: functional.layer_norm(x, [8], *rest), [(2, 9), (9,), (9,)]),
+    "gelu": (lambda x: functional.gelu(x, approximate="other"), [(2, 9)]),
     "window": (functional.conv1d, [(2, 5, 2), (6, 5, 3)]),
 }
 

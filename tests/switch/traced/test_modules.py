@@ -82,6 +82,20 @@ def test_new_lengths_and_batches_need_no_new_graph(style, monkeypatch):
     assert counts[2] == counts[-1] <= 8
 
 
+def test_a_position_that_indexes_a_cache_needs_no_new_graph():
+    def step(self, x, position, cache):
+        cache[:, position] = self.mlp(x)
+        return self.mlp(cache[:, position - 1].unflatten(1, (1, -1)) + cache[..., position, None, :])
+
+    def run():
+        cache = torch.zeros(2, 30, 16)
+        return torch.stack([module(torch.full((2, 16), position / 9), position, cache) for position in range(1, 30)])
+
+    module = Calling(step)
+    result, report = in_mode("replay", run)
+    assert torch.equal(result, in_mode("eager", run)[0]) and report.ways == {"swapped": 2, "traced": 27}
+
+
 def test_on_cuda_the_static_pieces_become_graphs(cuda):
     model = Gpt("sliced").to(cuda.device)
     result, report = in_mode("replay", generate, model)
@@ -257,6 +271,10 @@ def test_a_model_inside_a_module_still_takes_its_own_way():
     wrapper.model = tiny.llama().float()
     _, report = in_mode("eager", wrapper, torch.tensor([[1, 2, 3]]))
     assert report.ways == {"decoder": 1, "swapped": 1}
+    wrapper.prompt = nn.Parameter(torch.ones(2, 2))
+    with gs.mode("eager", invariant=True) as scope, torch.no_grad(), pytest.warns(gs.FallbackWarning, match="Calling"):
+        wrapper(torch.tensor([[1, 2, 3]]))
+    assert scope.report.ways == {"decoder": 1}
 
 
 def test_threads_share_a_module():

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from graphswitch.models.encoders.families import family_of
+from graphswitch.models.encoders.families import ModernBert, family_of
 from graphswitch.models.encoders.packing import Seen
 from graphswitch.models.inspection.provenance import is_library_code, is_stock, is_written_in
 from graphswitch.models.inspection.reading import is_hooked, walk
@@ -28,7 +28,8 @@ def seen_by(caller: Any, body: Any) -> Seen:
     if pooler is not None and type(pooler).__module__ != type(body).__module__:
         return Seen.ALL
     if _is_pooling_head(caller, body):
-        return Seen.UNPADDED if getattr(caller.config, "classifier_pooling", "cls") != "cls" else Seen.FIRST
+        takes_the_mean = family_of(body) is ModernBert and caller.config.classifier_pooling != "cls"
+        return Seen.UNPADDED if takes_the_mean else Seen.FIRST
     return Seen.UNPADDED if _is_pooling_embedder(caller, body) and _is_encoding_sentences(caller) else Seen.ALL
 
 
@@ -39,9 +40,10 @@ def _is_pooling_head(model: Any, body: Any) -> bool:
     family = type(body).__name__.removesuffix("Model")
     if type(model).__name__ == family + _POOLING_HEADS[0] and hasattr(inspect.getmodule(body), family + _SLICING_HEAD):
         head = model.classifier
-        if not is_stock(head, family + _SLICING_HEAD) or is_hooked(head) or not is_library_code(head):
+        if not is_stock(head, family + _SLICING_HEAD) or not is_library_code(head):
             return False
-    return is_library_code(model)
+    around = [model, *(part for child in model.children() if child is not body for part in walk(child))]
+    return is_library_code(model) and not any(map(is_hooked, around))  # a hook could even call the body for itself
 
 
 def _is_pooling_embedder(model: Any, body: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import is_grad_enabled
 
-from graphswitch.eager.cpu import has_only_our_kernels, torch_linear
+from graphswitch.eager.cpu import has_only_our_kernels, torch_forms
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.report import TORCH
@@ -19,7 +19,7 @@ from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.torch_internals import below_swapping, is_autocasting, is_transformed
 
 from .beams import sharing
-from .heavy_ops import BMM_AND_CONV, HEAVY_OPS, Swap
+from .heavy_ops import BMM_AND_CONV, GELUS, HEAVY_OPS, Swap
 
 T = TypeVar("T")
 
@@ -32,13 +32,13 @@ _registering = threading.Lock()
 
 
 class _Shortcut(NamedTuple):
-    """What `linear`'s fast path needs. It is valid only in the scope in which it was made."""
+    """What the fast paths need. It is valid only in the scope in which it was made."""
 
     innermost: Scope | None
     tallies: Any
     max_tokens: dict[torch.dtype, int]
-    call: tuple[str, str]
-    run: Callable[..., Any]
+    kernel_name: str
+    kernels: Any
 
 
 class _Current(threading.local):
@@ -98,7 +98,11 @@ def _libraries() -> tuple[Any, Any]:
         others.fallback(torch.library.fallthrough_kernel, key)
         for name, ours in table.items():
             kernel = _kernel(name, ours)
-            aten.impl(name, _with_shortcut(kernel) if name == "linear" else kernel, key, with_keyset=True)
+            if name == "linear":
+                kernel = _with_shortcut(kernel)
+            elif name in _ROW_WISE:
+                kernel = _with_row_wise_shortcut(kernel, *_ROW_WISE[name])
+            aten.impl(name, kernel, key, with_keyset=True)
     for spare in torch_internals.SPARE_KEYS:
         _let_higher_order_ops_through(spare)
     return others, aten
@@ -138,18 +142,51 @@ def _with_shortcut(general: Callable[..., Any]) -> Callable[..., Any]:
         shortcut = _current.shortcut
         if shortcut is None or innermost.get() is not shortcut.innermost or is_grad_enabled() or is_autocasting():
             return general(keys, x, matrix, bias)
-        _, tallies, max_tokens, call, run = shortcut  # one unpacking is quicker than four lookups
+        _, tallies, max_tokens, kernel_name, kernels = shortcut  # one unpacking is quicker than four lookups
         if not x.is_cpu or x.is_nested or not (tokens := max_tokens.get(x.dtype)):
             return general(keys, x, matrix, bias)
         if ((rank := x.ndim) > 1 and x.numel() > tokens * x.shape[-1]) or sharing(x) > 1:
             return general(keys, x, matrix, bias)
-        if (result := run(rank, tokens, x, matrix, bias)) is NotImplemented:
+        if (result := kernels.torch_linear(rank, tokens, x, matrix, bias)) is NotImplemented:
             return general(keys, x, matrix, bias)
         for tally in tallies:
-            tally[call] += 1
+            tally["linear", kernel_name] += 1
         return result
 
     return linear
+
+
+def _layer_norm(
+    kernels: Any, x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Any:
+    fits = bias is not None and len(shape) == 1 and x.shape[-1:] == (shape[0],)
+    return kernels.torch_layer_norm(x, weight, bias, eps, None) if fits else NotImplemented
+
+
+_ROW_WISE: dict[str, tuple[str, Callable[..., Any]]] = {  # by torch's name: our op's, and a call that may decline
+    "layer_norm": ("layer_norm", _layer_norm),
+    "gelu": (
+        "activation",
+        lambda kernels, x, approximate="none": kernels.torch_activation(x, GELUS.get(approximate, "")),
+    ),
+    "silu": ("activation", lambda kernels, x: kernels.torch_activation(x, "silu")),
+}
+
+
+def _with_row_wise_shortcut(general: Callable[..., Any], name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    """As for `linear`. Checks in Python would make these slower than torch's own."""
+
+    def kernel(keys: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        shortcut = _current.shortcut
+        if shortcut is None or innermost.get() is not shortcut.innermost or is_grad_enabled() or is_autocasting():
+            return general(keys, x, *args, **kwargs)
+        if not x.is_cpu or x.is_nested or (result := run(shortcut.kernels, x, *args, **kwargs)) is NotImplemented:
+            return general(keys, x, *args, **kwargs)
+        for tally in shortcut.tallies:
+            tally[name, shortcut.kernel_name] += 1
+        return result
+
+    return kernel
 
 
 def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
@@ -159,5 +196,4 @@ def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
     if scope.interceptor not in (None, COMPILED_DEFINITIONS):
         return None
     max_tokens = {dtype: min(sizes.tokens, sizes.few_tokens) for dtype, sizes in swap.limits.on_cpu.items()}
-    kernel_name, run = torch_linear()
-    return _Shortcut(innermost.get(), scope.tallies, max_tokens, ("linear", kernel_name), run)
+    return _Shortcut(innermost.get(), scope.tallies, max_tokens, *torch_forms())

@@ -20,6 +20,7 @@ from .limits import Limits, limits_in
 from .quantised_weights import QuantisedCopies
 
 _PLAIN = (Tensor, nn.Parameter)
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _MIN_DEPTH = 16  # of a matmul of two activations; less is an outer product or the like
 
 
@@ -187,7 +188,7 @@ def _is_row_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: T
 
 
 def gelu(swap: Swap, x: Tensor, *, approximate: str = "none") -> Tensor | None:
-    return _activation(x, {"none": "gelu", "tanh": "gelu_tanh"}.get(approximate))
+    return _activation(x, GELUS.get(approximate))
 
 
 def silu(swap: Swap, x: Tensor) -> Tensor | None:
