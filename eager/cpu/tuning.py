@@ -27,6 +27,8 @@ _DRAFTS, _BATCH, _PROMPT = 5, 16, 120  # tokens
 _ROWS = 256  # of a matrix, for each thread in a prompt's trial
 _ROUNDS = 24
 _MIN_GAIN = 1.02  # less is noise, and the default stays
+# Weights that go past the caches leave the rest of a step there, which a trial cannot see. Small models gain most.
+_UNSEEN_GAIN = 1.03
 
 
 class Tuning(NamedTuple):
@@ -40,6 +42,11 @@ class Tuning(NamedTuple):
     quantised_prefetch_bytes: int = 1024
     batches: int = 0
     broadcasts: bool = True
+
+    @property
+    def streamed(self) -> int:
+        """How many of the two kinds of weight go past the caches."""
+        return (self.cache_level == 0) + (self.quantised_cache_level == 0)
 
     def __str__(self) -> str:
         dense = _in_words(self.streams, self.cache_level, self.prefetch_bytes)
@@ -57,7 +64,17 @@ def _in_words(streams: int, cache_level: int, prefetch_bytes: int) -> str:
 
 # The alternatives for each group of Tuning's fields, with the default first.
 DENSE = ((4, 1, 1024), (4, 1, 512), (4, 1, 2048), (4, 0, 512), (4, 0, 1024), (4, 2, 2048), (1, 1, 2048), (1, 0, 2048))
-QUANTISED = (2, 1, 1024), (2, 1, 512), (2, 1, 2048), (2, 2, 2048), (4, 1, 512), (4, 1, 1024), (1, 1, 2048), (1, 1, 4096)
+QUANTISED = (
+    (2, 1, 1024),
+    (2, 1, 512),
+    (2, 1, 2048),
+    (2, 2, 2048),
+    (4, 1, 512),
+    (4, 1, 1024),
+    (1, 1, 2048),
+    (1, 1, 4096),
+    (1, 0, 4096),
+)
 _BATCHES = (0,), (1,), (2,)
 _BROADCASTS = (True,), (False,)
 CHOICES: tuple[Sequence[tuple[Any, ...]], ...] = (DENSE, QUANTISED, _BATCHES, _BROADCASTS)
@@ -104,12 +121,14 @@ def _timed(kernels: ModuleType) -> list[int]:
     codes = matrices.view(torch.uint8).view(_MATRICES, tiles, groups, 8, 64)
     dense = cycle(map(Dense, matrices))
     quantised = cycle(Quantised(each, scales, outputs=16 * tiles) for each in codes)
-    batch, prompt, rows = matrices[0, :_BATCH], matrices[0, :_PROMPT], _ROWS * kernels.thread_count()
+    # Weights that are multiplied as bf16 pairs have only one way for batches and prompts.
+    widened = matrices.view(torch.float16) if kernels.__name__.endswith("bf16") else matrices
+    batch, prompt, rows = widened[0, :_BATCH], widened[0, :_PROMPT], _ROWS * kernels.thread_count()
     matmuls = (  # one for each of CHOICES
         lambda: [kernels.linear(x, [next(dense)], False) for x in steps],
         lambda: [kernels.quantised_linear(x, [next(quantised)], False) for x in steps],
-        lambda: [kernels.linear(batch, [Dense(next(dense).matrix[: 4 * rows])], False)],
-        lambda: [kernels.linear(prompt, [Dense(next(dense).matrix[:rows])], False)],
+        lambda: [kernels.linear(batch, [Dense(next(dense).matrix[: 4 * rows].view(batch.dtype))], False)],
+        lambda: [kernels.linear(prompt, [Dense(next(dense).matrix[:rows].view(prompt.dtype))], False)],
     )
     indices = [0] * len(CHOICES)
     for choice, (ways, matmul) in enumerate(zip(CHOICES, matmuls, strict=True)):
@@ -128,4 +147,5 @@ def _fastest(kernels: ModuleType, tunings: Sequence[Tuning], matmul: Callable[[]
                 raise RuntimeError("the kernel declined the matmul that it is tuned on")
             times.append(time.perf_counter() - start)
     gains = [median(default / own for default, own in zip(seconds[0], times, strict=True)) for times in seconds]
-    return gains.index(max(gains)) if max(gains) > _MIN_GAIN else 0
+    gains = [gain * _UNSEEN_GAIN**tuning.streamed for gain, tuning in zip(gains, tunings, strict=True)]
+    return gains.index(max(gains)) if max(gains) > _MIN_GAIN * gains[0] else 0

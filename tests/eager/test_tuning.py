@@ -38,7 +38,7 @@ def test_every_way_gives_some_tokens_the_bits_that_they_have_among_many(kernels,
         whole = matmul(x, weights, True)
         for place in range(max(map(len, tuning.CHOICES))):
             kernels.tune(*tuning.tuning_of([place % len(ways) for ways in tuning.CHOICES]))
-            for tokens in (1, 2, 3, 5, 7, 13, 29, 50) if place < 2 else (1, 3, 6):
+            for tokens in (1, 2, 3, 5, 7, 9, 13, 29, 50) if place < 3 else (1, 3, 6):
                 assert torch.equal(matmul(x[:tokens], weights, True), whole[:tokens]), (place, tokens)
 
 

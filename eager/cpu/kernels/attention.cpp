@@ -4,61 +4,15 @@
 #include <cmath>
 #include <numbers>
 
-#include "activations.h"
-#include "elements.h"
+#include "attention_span.h"
 #include "packing.h"
-#include "panel.h"
 #include "runtime/call.h"
-#include "simd/exponential.h"
-#include "simd/lanes.h"
 
-namespace gs {
+namespace gs::attention {
 namespace {
 
-constexpr int64_t kSpan = 128, kScoreStride = kSpan + kLanes, kScoreBytes = kScoreStride * sizeof(float);
 constexpr int64_t kTileQueries = 24, kStagedTileQueries = 96;
-constexpr int64_t kWideningQueries = 36;  // with fewer, a widened copy of a span does not pay
-constexpr int64_t kFewTokens = 12;        // up to this many, threads share out spans as well as heads
-
-// Neighbouring tokens of one row, with all the query heads of one KV head, over some spans. Query i is token i / group.
-struct Tile {
-  int64_t row, kv_head, token, tokens, position, first_span, end_span;
-  int64_t end;      // of the keys that any of its tokens sees
-  bool joins_rows;  // its tokens are those of rows that continue each other, as drafts do, and `row` is the last
-  int64_t first_query = 0;  // among those that are loaded
-};
-
-// The part of a span that lies in one block.
-struct Part {
-  int64_t block, offset, column, count;
-};
-
-struct Plan {
-  Tensor q, keys, values, scales, tables, starts, seq_lens, sinks, ahead, out;
-  float scale, cap;  // times log2(e), for a softmax in base 2; a cap of 0 is none
-  int64_t window, group, head_dim, value_dim, block_size, tile_tokens, query_stride;
-  bool is_staged;   // the keys do not lie [dim][slot], so each block's keys are first copied that way
-  bool widens;      // many queries share a float32 copy of each span
-  bool uses_pairs;  // queries and keys stay bf16, two dims in each float, for a CPU that multiplies such pairs
-  int64_t stride;   // of a partial: the weighted values, then a vector that holds the maximum and the sum
-  Scratch<float> queries, scores, partials, totals, staged, row, span_scales;
-  Scratch<Tile> tiles;
-  Scratch<Part> parts;
-  float* shared;        // partials as [kv_head][span][token][group], when threads share out spans
-  float* has_partials;  // whether they have done so in this run
-  int64_t max_spans;
-
-  int64_t first_seen(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
-  int64_t last_seen(int64_t token, int64_t position) const {
-    return ahead ? position + ahead.integer(token) : position;
-  }
-  int64_t first_span(int64_t position) const { return first_seen(position) / kSpan; }
-  float& maximum(float* partial) const { return partial[stride - kLanes]; }
-  float& sum(float* partial) const { return partial[stride - kLanes + 1]; }
-  float* shared_partial(int64_t kv_head, int64_t span, int64_t token) const {
-    return shared + ((kv_head * max_spans + span) * q.shape[0] + token) * group * stride;
-  }
-};
+constexpr int64_t kFewTokens = 12;  // up to this many, threads share out spans as well as heads
 
 void check(const Plan& p) {
   check_query_starts(p.starts, p.q.shape[0]);
@@ -112,217 +66,10 @@ int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
   return next - tiles;
 }
 
-// Visits each query of a tile as (index, token, head, position).
-template <class Visit>
-INLINE void each_query(const Plan& p, const Tile& tile, Visit visit) {
-  for (int64_t t = 0, i = 0; t < tile.tokens; ++t)
-    for (int64_t g = 0; g < p.group; ++g) visit(i++, tile.token + t, tile.kv_head * p.group + g, tile.position + t);
-}
-
-void load_head(const Plan& p, float* to, Strided head) {
-  if (p.uses_pairs) copy_row({reinterpret_cast<char*>(to), head.dtype, sizeof(BF16)}, head, p.head_dim);
-  else load_row(to, head, p.head_dim);
-}
-
-// The queries are scaled as they are loaded. If they stay bf16 pairs, the scores are scaled instead.
-void load_queries(const Plan& p, const Worker& worker, const Tile& tile) {
-  each_query(p, tile, [&](int64_t i, int64_t token, int64_t head, int64_t) {
-    float* query = worker[p.queries] + i * p.query_stride;
-    load_head(p, query, row_of(p.q, token, head));
-    for (int64_t dim = 0; !p.uses_pairs && dim < p.head_dim; dim += kLanes)
-      store(query + dim, load(query + dim) * p.scale);
-  });
-}
-
-// Hides all of `count` scores but [first_seen, visible), and returns the largest that is left.
-INLINE float mask(float* scores, int64_t first_seen, int64_t visible, int64_t count) {
-  if (first_seen > 0) std::fill_n(scores, std::min(first_seen, count), -kInf);
-  for (int64_t i = std::max<int64_t>(visible, 0); i < count; i += kLanes) store(scores + i, splat(-kInf));
-  Vec largest = splat(-kInf);
-  for (int64_t i = 0; i < count; i += kLanes) largest = larger(load(scores + i), largest);
-  return reduce(largest, larger);
-}
-
-// Turns scores into weights relative to their maximum, and returns their sum.
-INLINE float exponentiate(float* scores, int64_t count, float maximum) {
-  Vec sum{}, shift = splat(maximum == -kInf ? 0 : maximum);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Vec weights = exp2(load(scores + i) - shift);
-    store(scores + i, weights);
-    sum += weights;
-  }
-  return reduce(sum, add);
-}
-
-// Copies `count` slots' keys of one block into [dim or pair][kScoreStride].
-const char* staged_keys(const Plan& p, const Worker& worker, const char* keys, int64_t count) {
-  float *staged = worker[p.staged], *row = worker[p.row];
-  for (int64_t slot = 0; slot < count; ++slot) {
-    load_head(p, row, {const_cast<char*>(keys) + slot * p.keys.stride[3], p.keys.dtype, p.keys.stride[2]});
-    for (int64_t dim = 0; dim < p.head_dim >> p.uses_pairs; ++dim) staged[dim * kScoreStride + slot] = row[dim];
-  }
-  return reinterpret_cast<char*>(staged);
-}
-
-// Rows of `count` elements become rows of float32, or of pairs. `to` has room for whole vectors.
-template <class T>
-INLINE void widen_rows(float* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t rows,
-                       int64_t count) {
-  const int64_t whole = count / kLanes * kLanes;
-  for (; rows > 0; --rows, to += to_stride, from += from_stride) {
-    for (int64_t i = 0; i < whole; i += kLanes)
-      store(to + i, load_step<T, false>(from + i * sizeof(T), from_stride, 0));
-    if (whole < count) store(to + whole, load_step<T, true>(from + whole * sizeof(T), from_stride, count - whole));
-  }
-}
-
-// The keys or values of one span, a quarter in each stream. That is a block, if blocks have the usual size.
-Upcoming upcoming(const Plan& p, const Tensor& cache, const Tile& tile, int64_t span) {
-  Upcoming next;
-  for (int64_t quarter = 0; quarter < 4; ++quarter) {
-    int64_t at = std::min(span * kSpan + quarter * kSpan / 4, tile.position), size = p.block_size;
-    next.streams[quarter] =
-        cache.at(p.tables.integer(tile.row, at / size), tile.kv_head) + at % size * p.value_dim * size_of(cache.dtype);
-  }
-  return next;
-}
-
-template <class T>
-void attend_together(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span,
-                     float* partials) {
-  const int64_t stride = p.stride;
-  int64_t begin = span * kSpan, end = std::min(begin + kSpan, tile.end);
-  int64_t queries = tile.tokens * p.group;
-  float* scores = worker[p.scores];
-  Part *parts = worker[p.parts], *last = parts;
-  for (int64_t at = begin, index = at / p.block_size, offset = at % p.block_size; at < end; ++index, offset = 0) {
-    *last = {p.tables.integer(tile.row, index), offset, at - begin, std::min(p.block_size - offset, end - at)};
-    at += last++->count;
-  }
-  auto each_block = [&](auto visit) {
-    for (const Part* part = parts; part < last; ++part) visit(part->block, part->offset, part->column, part->count);
-  };
-  Upcoming next = upcoming(p, p.values, tile, span);  // each matmul prefetches for the next
-  const bool widens = p.widens && queries >= kWideningQueries;
-  float* wide = widens ? worker[p.staged] : nullptr;
-  const int64_t width = round_up(end - begin, kLanes);
-
-  // The scores: queries times keys. The keys are of type K, and a copy of them is of type Copy.
-  auto score = [&]<class K, class Copy>(K, Copy) {
-    const int64_t together = p.uses_pairs ? 2 : 1, depth = p.head_dim / together,
-                  key_stride = together * p.keys.stride[2];
-    Panel whole{.c = scores,
-                .c_stride = kScoreStride,
-                .a = worker[p.queries] + tile.first_query * p.query_stride,
-                .a_stride = p.query_stride,
-                .b = reinterpret_cast<char*>(wide),
-                .b_stride = kScoreBytes,
-                .rows = queries,
-                .depth = depth,
-                .columns = width,
-                .accumulate = false,
-                .upcoming = &next,
-                .factor = p.scale};
-    each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-      Panel part = whole;
-      part.c += column;
-      part.b = p.keys.at(block, tile.kv_head, 0, offset);
-      // Whole vectors are faster, and the scores of unwritten slots are never used.
-      part.columns = p.is_staged ? count : std::min(round_up(count, kLanes), p.block_size - offset);
-      if (widens) {
-        widen_rows<K>(wide + column, kScoreStride, part.b, key_stride, depth, part.columns);
-      } else if (p.is_staged) {
-        part.b = staged_keys(p, worker, part.b, count);
-        multiply_panel<Copy>(part);
-      } else {
-        part.b_stride = key_stride;
-        multiply_panel<K, PanelPrefetch::upcoming>(part);
-      }
-    });
-    if (widens) multiply_panel<Copy>(whole);
-  };
-  if constexpr (kHasPairDot && std::is_same_v<T, BF16>)
-    if (p.uses_pairs) score(TwoRows{}, Paired{});
-  if (!p.uses_pairs) score(T{}, float{});
-  // Both matmuls take the codes as they are, and the scales go into the scores and then into the weights.
-  auto scale_by = [&](int which) {
-    float* scales = worker[p.span_scales];
-    each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-      load_row(scales + column, row_of(p.scales, block, tile.kv_head, which, offset), count);
-    });
-    for (float* row = scores; row < scores + queries * kScoreStride; row += kScoreStride)
-      for (int64_t i = 0; i < end - begin; i += kLanes) store(row + i, load(row + i) * load(scales + i));
-  };
-  if (p.scales) scale_by(0);
-  for (float* row = scores; p.cap > 0 && row < scores + queries * kScoreStride; row += kScoreStride)
-    for (int64_t i = 0; i < width; i += kLanes) store(row + i, tanh(load(row + i) * (1 / p.cap)) * p.cap);
-
-  // The softmax of this span.
-  each_query(p, tile, [&](int64_t i, int64_t token, int64_t, int64_t position) {
-    p.maximum(partials + i * stride) = mask(scores + i * kScoreStride, p.first_seen(position) - begin,
-                                            p.last_seen(token, position) + 1 - begin, width);
-  });
-  for (int64_t i = 0; i < queries; ++i)
-    p.sum(partials + i * stride) = exponentiate(scores + i * kScoreStride, width, p.maximum(partials + i * stride));
-  if (p.scales) scale_by(1);
-
-  // The partial results: weights times values.
-  const int64_t wide_stride = round_up(p.value_dim, kLanes) | kLanes;  // an odd count spreads over L1's sets
-  next = span + 1 < tile.end_span ? upcoming(p, p.keys, tile, span + 1)
-                                  : upcoming(p, p.keys, next_tile, next_tile.first_span);
-  each_block([&](int64_t block, int64_t offset, int64_t column, int64_t count) {
-    const char* values = p.values.at(block, tile.kv_head, offset);
-    if (widens)
-      return widen_rows<T>(wide + column * wide_stride, wide_stride, values, p.values.stride[2], count, p.value_dim);
-    multiply_panel<T, PanelPrefetch::upcoming>({.c = partials,
-                                                .c_stride = stride,
-                                                .a = scores + column,
-                                                .a_stride = kScoreStride,
-                                                .b = values,
-                                                .b_stride = p.values.stride[2],
-                                                .rows = queries,
-                                                .depth = count,
-                                                .columns = p.value_dim,
-                                                .accumulate = column > 0,
-                                                .upcoming = &next});
-  });
-  if (widens)
-    multiply_panel<float>({.c = partials,
-                           .c_stride = stride,
-                           .a = scores,
-                           .a_stride = kScoreStride,
-                           .b = reinterpret_cast<char*>(wide),
-                           .b_stride = wide_stride * int64_t(sizeof(float)),
-                           .rows = queries,
-                           .depth = end - begin,
-                           .columns = p.value_dim,
-                           .accumulate = false});
-}
-
-bool has_nan(const Plan& p, const float* partials, int64_t queries) {
-  Vec sum{};
-  for (; queries > 0; --queries, partials += p.stride)
-    for (int64_t i = 0; i < p.value_dim; i += kLanes) sum += first(load(partials + i), p.value_dim - i, 0);
-  return std::isnan(reduce(sum, add));
-}
-
-// Writes the partial of each of the tile's queries for one span. `next_tile` is prefetched.
-template <class T>
-void attend(const Plan& p, const Worker& worker, const Tile& tile, const Tile& next_tile, int64_t span,
-            float* partials) {
-  attend_together<T>(p, worker, tile, next_tile, span, partials);
-  if (!tile.joins_rows || !has_nan(p, partials, tile.tokens * p.group)) return;
-  // A value that is not finite spoils a result even at a weight of zero, and must not spoil another row's.
-  Tile one = tile;
-  for (one.tokens = 1; one.token < tile.token + tile.tokens; ++one.token, ++one.position, one.first_query += p.group)
-    if (one.end = one.position + 1; one.end > span * kSpan)
-      attend_together<T>(p, worker, one, next_tile, span, partials + one.first_query * p.stride);
-}
-
 // One step of the online softmax: adds a span's partial to a query's total.
 void merge(const Plan& p, float* total, float* partial) {
   bool has_new_max = p.maximum(partial) > p.maximum(total);
-  float rescale = exp2(splat(-std::abs(p.maximum(partial) - p.maximum(total))))[0];
+  float rescale = exp2(-std::abs(p.maximum(partial) - p.maximum(total)));
   float old_weight = has_new_max ? rescale : 1, new_weight = has_new_max ? 1 : rescale;
   for (int64_t i = 0; i < p.value_dim; i += kLanes)
     store(total + i, fma(load(partial + i), splat(new_weight), load(total + i) * old_weight));
@@ -444,6 +191,7 @@ KERNEL(paged_attention) {
   bool shares_spans = tokens <= kFewTokens && p.max_spans > 1;
   p.widens = kLanes == 16 && !p.is_staged && !shares_spans;
   p.tile_tokens = std::max<int64_t>(1, (p.is_staged || p.widens ? kStagedTileQueries : kTileQueries) / p.group);
+  p.softmax_tokens = std::max<int64_t>(1, kTileQueries / p.group);
   p.stride = round_up(p.value_dim, kLanes) + kLanes;
   p.query_stride = round_up(p.head_dim, kLanes) + kLanes;
   if (p.is_staged) {
@@ -476,4 +224,4 @@ KERNEL(paged_attention) {
 }
 
 }  // namespace
-}  // namespace gs
+}  // namespace gs::attention

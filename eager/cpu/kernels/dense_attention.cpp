@@ -121,9 +121,8 @@ void score_by_panel(const Plan& p, const Worker& worker, const Tile& tile, Rows 
 
 // Turns one query's scores into weights, of which the first `visible` count. Returns the factor that
 // rescales the earlier spans' weights.
-INLINE float exponentiate(float* scores, const float* bias, int64_t visible, int64_t count, float& max_score,
-                          float& sum) {
-  Vec largest = splat(max_score), sums{};
+INLINE float weigh(float* scores, const float* bias, int64_t visible, int64_t count, float& max_score, float& sum) {
+  Vec largest = splat(max_score);
   for (int64_t i = 0; i < count; i += kLanes) {
     Vec x = first(bias ? load(scores + i) + load(bias + i) : load(scores + i), visible - i, -kInf);
     store(scores + i, x);
@@ -131,11 +130,7 @@ INLINE float exponentiate(float* scores, const float* bias, int64_t visible, int
   }
   constexpr float kLog2E = 1.44269504f;
   float before = std::exchange(max_score, reduce(largest, larger)), shift = max_score == -kInf ? 0 : max_score;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Vec weights = exp2((load(scores + i) - shift) * kLog2E);
-    store(scores + i, weights);
-    sums += weights;
-  }
+  Vec sums = exponentiate(scores, count, [shift](Vec x) { return (x - shift) * kLog2E; });
   float rescale = before == max_score ? 1 : std::exp(before - shift);
   sum = sum * rescale + reduce(sums, add);
   return rescale;
@@ -168,7 +163,7 @@ void attend(const Plan& p, const Worker& worker, const Tile& tile) {
     each_query(p, tile, [&](int64_t i, int64_t head, int64_t position) {
       const float* added = p.mask ? bias.of(p, tile.row, head, position, begin, count) : nullptr;
       int64_t visible = p.is_causal ? std::min(count, position + 1 - begin) : count;
-      float rescale = exponentiate(scores + i * kScoreStride, added, visible, count, max_scores[i], sums[i]);
+      float rescale = weigh(scores + i * kScoreStride, added, visible, count, max_scores[i], sums[i]);
       if (rescale != 1) scale(totals + i * p.total_stride, value_dim, rescale);
     });
     Rows values = rows_of(p, worker, p.values, tile, begin, count);

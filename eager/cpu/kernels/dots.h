@@ -1,6 +1,6 @@
 // Dot products of tokens with weights stored [out, in]: a tile of a few weight rows by a few tokens, with
 // vectors along the sum. Each output has one accumulator and one reduction for each slab of the sum, and the slabs
-// are added in order, whatever the tile's shape.
+// are added in order, whatever the tile's shape. The accumulator is a vector, or a quarter of one if it is chained.
 #pragma once
 
 #include "runtime/tensor.h"
@@ -23,6 +23,9 @@ template <class T>
 struct Operand {
   static constexpr bool kPairs = kHasPairDot && std::is_same_v<T, BF16>;
   static constexpr int64_t kCount = kPairs ? 2 * kLanes : kLanes, kBytes = kCount * sizeof(T);
+  // Whether a step's four quarters go into the same four lanes, one after another. broadcast.cpp can then read such
+  // weights once, in order and in place. Weights that must be widened would gain nothing.
+  static constexpr bool kChained = kQuarters == 4 && kBytes == sizeof(Vec);
 
   template <bool Tight = false>
   static INLINE Vec load(const void* address) {
@@ -41,7 +44,15 @@ struct Operand {
   }
 };
 
-// With AVX2, widening a weight is nearly free. Elsewhere many tokens may share a widened copy, as in broadcast.h.
+// One chained step of four rows for some tokens. Each token's sums hold one row in each quarter.
+template <class T, int Tokens>
+INLINE void add_chained(Vec (&sums)[Tokens], Vec (&rows)[kQuarters], const Vec* x) {
+  transpose_quarters(rows);
+  UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) UNROLL for (int t = 0; t < Tokens; ++t) sums[t] =
+      Operand<T>::multiply_add(rows[quarter], load_quarter(reinterpret_cast<const Four*>(x + t) + quarter), sums[t]);
+}
+
+// With AVX2, widening a weight is nearly free. Elsewhere many tokens may share a widened copy, as in broadcast.cpp.
 constexpr bool kCanBroadcast = kLanes != 8;
 constexpr int64_t kMaxSlabSteps = 1024 / kLanes;  // a tile's copy of a slab stays in L1
 
@@ -110,10 +121,13 @@ void dot_tile(const Dots& d) {
     for (int r = 0; r < Rows; ++r) tails[r] = O::gather(d.rows[r] + whole, sizeof(T), left);
   for (int64_t begin = 0, is_last = false; !is_last; begin += d.slab * O::kBytes) {
     is_last = !kCanBroadcast || begin + d.slab * O::kBytes >= d.depth * int64_t(sizeof(T));
-    Vec sums[Tokens][Rows] = {};
+    Vec sums[Tokens][Rows] = {}, chains[Tokens] = {};
     auto step = [&](auto load) __attribute__((always_inline)) {
-      // Whichever side is smaller stays in registers while the other streams past.
-      if constexpr (Tokens < Rows) {
+      if constexpr (O::kChained) {
+        Vec w[Rows];
+        UNROLL for (int r = 0; r < Rows; ++r) w[r] = in_register(load(r));
+        add_chained<T>(chains, w, x);
+      } else if constexpr (Tokens < Rows) {  // the smaller side stays in registers while the other streams past
         Vec tokens[Tokens];
         UNROLL for (int t = 0; t < Tokens; ++t) tokens[t] = in_register(x[t]);
         UNROLL for (int r = 0; r < Rows; ++r) {
@@ -161,7 +175,7 @@ void dot_tile(const Dots& d) {
       }
       write(std::exchange(out, out + out_stride), four);
     };
-    constexpr int kTogether = kQuarters == 4 ? Tokens / 4 * 4 : 0;  // which takes fewer shuffles
+    constexpr int kTogether = kQuarters == 4 && !O::kChained ? Tokens / 4 * 4 : 0;  // which takes fewer shuffles
     if constexpr (kTogether > 0) UNROLL for (int t = 0; t < kTogether; t += 4) {
         Vec folded[Rows];
         UNROLL for (int r = 0; r < Rows; ++r) folded[r] =
@@ -169,12 +183,15 @@ void dot_tile(const Dots& d) {
         Vec totals = sum_quarters(folded[0], folded[1], folded[2], folded[Rows - 1]);
         UNROLL for (int quarter = 0; quarter < 4; ++quarter) emit(quarter_of(totals, quarter));
       }
-    UNROLL for (int t = kTogether; t < Tokens; ++t)
-        emit(sum_each(sums[t][0], sums[t][1], sums[t][std::min(2, Rows - 1)], sums[t][Rows - 1]));
+    UNROLL for (int t = kTogether; t < Tokens; ++t) {
+      if constexpr (O::kChained) emit(sum_each_quarter(chains[t]));
+      else emit(sum_each(sums[t][0], sums[t][1], sums[t][std::min(2, Rows - 1)], sums[t][Rows - 1]));
+    }
   }
 }
 
-template <class T, int Rows, Prefetch How, int Tokens = tokens_in_tile(Rows)>
+// Chained weights come here for one token only, since broadcast.cpp is faster for more.
+template <class T, int Rows, Prefetch How, int Tokens = Operand<T>::kChained ? 1 : tokens_in_tile(Rows)>
 INLINE void dots(const Dots& d, int64_t tokens) {
   if (tokens >= Tokens) dot_tile<T, Rows, Tokens, How>(d);
   else if constexpr (Tokens > (Rows == kThinRows ? kDotTokens + 1 : 1)) dots<T, Rows, How, Tokens - 1>(d, tokens);

@@ -29,10 +29,8 @@ void multiply(const PackedCopy& copy, int64_t begin, int64_t end, const Vec* x, 
   for (int64_t row = begin * kPackedRows, stop = std::min(end * kPackedRows, copy.outputs); row < stop; row += kStrip) {
     const int64_t width = std::min(kStrip, stop - row);
     float sums[kPackedTokens][kStrip] = {}, bias[kStrip];
-    for (int64_t r = 0; r < width; r += kPackedRows, tile.words += depth * 4, tile.column += depth) {
-      if (tokens == 1) packed_tile(tile, x, sums[0] + r);
-      else if constexpr (kPackedTokens > 1) packed_tile(tile, x, tokens, sums[0] + r, kStrip);
-    }
+    for (int64_t r = 0; r < width; r += kPackedRows, tile.words += depth * 4, tile.column += depth)
+      packed_tile(tile, x, tokens, sums[0] + r, kStrip);
     if (copy.bias) load_row(bias, row_of(copy.bias, row), width);
     for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t i = 0; copy.bias && i < width; ++i) sums[token][i] += bias[i];

@@ -32,11 +32,10 @@ struct RowPairs {
   Bits rows[4];
 };
 
-template <bool Prefetches>
 INLINE RowPairs unpack_columns(const char* words, int64_t plane, Bits lowest) {
   Bits w[3];
   UNROLL for (int i = 0; i < 3; ++i) {
-    if (Prefetches) prefetch_into(tuning.cache_level, words + i * plane + kPackedPrefetchBytes);
+    prefetch_into(tuning.cache_level, words + i * plane + kPackedPrefetchBytes);
     w[i] = read<Bits>(words + i * plane);
   }
   Bits fourth =
@@ -53,8 +52,8 @@ INLINE Vec halves_of(Bits a, Bits b) {
   }(std::make_integer_sequence<int, 2 * kLanes>{});
 }
 
-// Calls `visit(step, row, weights)` for these steps of each of the tile's rows, with the weights as dots.h takes them.
-template <bool Prefetches, class Visit>
+// Calls `visit(step, half, rows)` for these steps of each four of the tile's rows, which are as dots.h takes them.
+template <class Visit>
 INLINE void unpack_steps(PackedTile& tile, int64_t step, int64_t end, Visit visit) {
   using O = Operand<BF16>;
   constexpr int kVectors = O::kCount / kLanes;  // of words, for one step
@@ -67,13 +66,16 @@ INLINE void unpack_steps(PackedTile& tile, int64_t step, int64_t end, Visit visi
   auto unpack = [&](auto patch) __attribute__((always_inline)) {
     RowPairs w[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) w[v] =
-        unpack_columns<Prefetches>(words + (step * kVectors + v) * sizeof(Bits), plane, lowest);
+        unpack_columns(words + (step * kVectors + v) * sizeof(Bits), plane, lowest);
     patch(w);
+    Vec low[4], high[4];
     UNROLL for (int r = 0; r < 4; ++r) {
       Bits a = w[0].rows[r], b = w[kVectors - 1].rows[r];
-      visit(step, r, O::kPairs ? halves_of<0>(a, b) : (Vec)(a << 16));
-      visit(step, r + 4, O::kPairs ? halves_of<1>(a, b) : (Vec)(a & 0xffff0000));
+      low[r] = O::kPairs ? halves_of<0>(a, b) : (Vec)(a << 16);
+      high[r] = O::kPairs ? halves_of<1>(a, b) : (Vec)(a & 0xffff0000);
     }
+    visit(step, 0, low);
+    visit(step, 1, high);
   };
   for (; step < end; ++step) {
     for (int64_t stop = std::min(end, patched_column() / O::kCount); step < stop; ++step) unpack([](RowPairs*) {});
@@ -88,66 +90,32 @@ INLINE void unpack_steps(PackedTile& tile, int64_t step, int64_t end, Visit visi
   }
 }
 
-// For one token, the weights are rebuilt in registers. `x` has the token's elements in order: bf16 where the CPU
+// The weights are rebuilt in registers. `x` has each token's elements in order, [step][token]: bf16 where the CPU
 // multiplies pairs, and otherwise float32.
-inline void packed_tile(PackedTile& tile, const Vec* x, float* out) {
-  using O = Operand<BF16>;
-  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps);
-  for (int64_t begin = 0; begin < steps; begin += slab) {
-    Vec sums[kPackedRows] = {};
-    auto add = [&](int64_t step, int row, Vec weights) __attribute__((always_inline)) {
-      sums[row] = O::multiply_add(weights, x[step], sums[row]);
-    };
-    unpack_steps<true>(tile, begin, std::min(begin + slab, steps), add);
-#if defined(__AVX512F__)
-    if constexpr (!O::kPairs)  // as `load_unordered` would have put them
-      UNROLL for (Vec& sum : sums) sum =
-          __builtin_shufflevector(sum, sum, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
-#endif
-    UNROLL for (int r = 0; r < kPackedRows; r += 4) {
-      Four four = sum_each(sums[r], sums[r + 1], sums[r + 2], sums[r + 3]);
-      write(out + r, begin ? four + read<Four>(out + r) : four);
-    }
-  }
-}
-
-// For several tokens, the registers cannot hold the sums of all the rows. So a slab takes several passes, each of which
-// rebuilds one or two of the four pairs of rows, and prefetches its share of the next slab.
 template <int Tokens = kPackedTokens>
 void packed_tile(PackedTile& tile, const Vec* x, int64_t tokens, float* out, int64_t out_stride) {
   using O = Operand<BF16>;
-  if constexpr (Tokens > 2)
+  if constexpr (Tokens > 1)
     if (tokens < Tokens) return packed_tile<Tokens - 1>(tile, x, tokens, out, out_stride);
-  constexpr int kRowPairs = Tokens > 4 ? 1 : 2, kPasses = 4 / kRowPairs;
-  constexpr int64_t kStepBytes = O::kCount * sizeof(uint32_t);  // in each plane
-  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps), plane = tile.plane;
+  const int64_t steps = tile.depth / O::kCount, slab = slab_steps(steps);
   for (int64_t begin = 0; begin < steps; begin += slab) {
-    const int64_t end = std::min(begin + slab, steps);
-    const Patch* const first_patch = tile.patch;
-    const char* upcoming = tile.words + end * kStepBytes;
-    auto pass = [&]<int Pass>() {
-      Vec sums[Tokens][4] = {};
-      auto add = [&](int64_t step, int row, Vec weights) __attribute__((always_inline)) {
-        if (row < 3) __builtin_prefetch(upcoming + row * plane);
-        if (row == 3) upcoming += kStepBytes / kPasses;
-        if (row % 4 / kRowPairs != Pass) return;
-        const int place = row % kRowPairs + row / 4 * 2;
-        UNROLL for (int t = 0; t < Tokens; ++t) sums[t][place] =
-            O::multiply_add(weights, x[step * Tokens + t], sums[t][place]);
-      };
-      tile.patch = first_patch;
-      unpack_steps<false>(tile, begin, end, add);
-      UNROLL for (int t = 0; t < Tokens; ++t) {
-        Four four = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
-        UNROLL for (int place = 0; place < 4; ++place) {
-          if (place % 2 >= kRowPairs) continue;
-          float& total = out[t * out_stride + kRowPairs * Pass + place % 2 + place / 2 * 4];
-          total = begin ? four[place] + total : four[place];
-        }
-      }
+    Vec sums[2][4] = {}, chains[2][Tokens] = {};
+    auto add = [&](int64_t step, int half, auto& rows) __attribute__((always_inline)) {
+      if constexpr (O::kChained) add_chained<BF16>(chains[half], rows, x + step * Tokens);
+      else UNROLL for (int r = 0; r < 4; ++r) sums[half][r] = O::multiply_add(rows[r], x[step], sums[half][r]);
     };
-    pass.template operator()<0>(), pass.template operator()<1>();
-    if constexpr (kPasses == 4) pass.template operator()<2>(), pass.template operator()<3>();
+    unpack_steps(tile, begin, std::min(begin + slab, steps), add);
+    UNROLL for (int half = 0; half < 2; ++half) UNROLL for (int t = 0; t < Tokens; ++t) {
+      Vec(&rows)[4] = sums[half];
+#if defined(__AVX512F__)
+      if constexpr (!O::kPairs)  // as `load_unordered` would have put them
+        UNROLL for (Vec& sum : rows) sum =
+            __builtin_shufflevector(sum, sum, 0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15);
+#endif
+      Four four = O::kChained ? sum_each_quarter(chains[half][t]) : sum_each(rows[0], rows[1], rows[2], rows[3]);
+      float* total = out + t * out_stride + 4 * half;
+      write(total, begin ? four + read<Four>(total) : four);
+    }
   }
 }
 

@@ -45,9 +45,9 @@ void along_inputs(const Piece& piece) {
              .slab = slab};
       __builtin_prefetch(d.upcoming + kPagePrefetchBytes, 0, 2);
       for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(std::min(strip + column + r, piece.end - 1));
-      if (piece.count > kDotTokens) dots_in_place<T>(d, piece.count);
-      else if (streamed) dots<T, Rows, Prefetch::streamed>(d, piece.count);
-      else dots<T, Rows, Prefetch::kept>(d, piece.count);
+      if (streamed) dots<T, Rows, Prefetch::streamed>(d, piece.count);
+      else if (piece.count <= kDotTokens) dots<T, Rows, Prefetch::kept>(d, piece.count);
+      else if constexpr (Rows == kFullRows) dots_in_place<T>(d, piece.count);
     }
     piece.finish(sums, kSumsStride, strip, width);
   }
@@ -75,37 +75,24 @@ void in_groups(const Piece& piece) {
   }
 }
 
-// For one tile of tokens: it takes a row from each of `Rows` runs of columns, so that memory is read as so many
-// streams.
 template <class T, int Rows>
-void along_streams(const Piece& piece) {
-  constexpr int64_t kMaxTokens = tokens_in_tile(Rows);
-  constexpr int64_t kStride = kSumsBytes / 4 / 2 / kMaxTokens;  // columns; the sums are held in two orders
-  constexpr int64_t kMaxColumns = ((kStride / Rows - 3) | 1) * Rows;
-  const Tensor& matrix = piece.weight.matrix;
-  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + kMaxTokens * kStride;
-  for (int64_t strip = piece.begin; strip < piece.end; strip += kMaxColumns) {
-    // An odd number of rows apart, the streams do not meet in the caches' sets.
-    int64_t width = std::min(kMaxColumns, piece.end - strip), run = ceil_div(width, Rows) | 1;
-    Dots d{.rows = {},
-           .depth = piece.plan.depth(),
-           .upcoming = nullptr,
-           .x = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]),
-           .out = mixed,
-           .out_stride = kStride};
-    d.slab = slab_steps(ceil_div(d.depth, Operand<T>::kCount));
-    d.prefetch_step = tuning.prefetch_bytes;
-    for (int64_t i = 0; i < run; ++i, d.out += Rows) {
-      for (int r = 0; r < Rows; ++r) d.rows[r] = matrix.at(strip + std::min(r * run + i, width - 1));
-      if (tuning.cache_level == 0) dots<T, Rows, Prefetch::apart_streamed>(d, piece.count);
-      else if (tuning.cache_level == 1) dots<T, Rows, Prefetch::apart>(d, piece.count);
-      else dots<T, Rows, Prefetch::apart_into_l2>(d, piece.count);
-    }
-    for (int64_t token = 0; token < piece.count; ++token)
-      for (int r = 0; r < Rows; ++r)
-        for (int64_t i = 0; i < run; ++i) sums[token * kStride + r * run + i] = mixed[token * kStride + i * Rows + r];
-    piece.finish(sums, kStride, strip, width);
-  }
+void dots_along_streams(const Piece& piece) {
+  Dots d{.rows = {},
+         .depth = piece.plan.depth(),
+         .upcoming = nullptr,
+         .x = reinterpret_cast<Vec*>(piece.worker[piece.plan.tokens]),
+         .out = nullptr,
+         .out_stride = 0,
+         .slab = slab_steps(ceil_div(piece.plan.depth(), Operand<T>::kCount)),
+         .prefetch_step = tuning.prefetch_bytes};
+  along_streams<Rows>(piece, piece.count, [&](auto row_at, float* out, int64_t out_stride) {
+    for (int r = 0; r < Rows; ++r) d.rows[r] = row_at(r);
+    d.out = out;
+    d.out_stride = out_stride;
+    if (tuning.cache_level == 0) dots<T, Rows, Prefetch::apart_streamed>(d, piece.count);
+    else if (tuning.cache_level == 1) dots<T, Rows, Prefetch::apart>(d, piece.count);
+    else dots<T, Rows, Prefetch::apart_into_l2>(d, piece.count);
+  });
 }
 
 // Whether vectors lie along the sum. In an adapter's second matmul, summing across their lanes would be most of the
@@ -167,20 +154,33 @@ struct PackedTokens {
   int64_t variant = 0;  // a symmetric weight's bits, or the address of an affine one's order
 };
 
-template <class Body>
-INLINE void with_operand(Dtype dtype, bool is_mixed, Body body) {
-  if (is_mixed && dtype == Dtype::bf16) body(WideBF16{});
-  else with_type(dtype, body);
-}
-
 Path path_of(const Piece& piece) {
   if (kHasBulk && piece.plan.is_bulk) return Path::bulk;
   if (piece.weight.is_mxfp4()) return Path::mxfp4;
   if (piece.weight.span) return Path::affine;
   if (piece.weight.scales) return Path::symmetric;
   if (!takes_dots(piece.plan, piece.weight)) return Path::along_outputs;
+  if (is_chained(piece.plan, piece.weight)) return piece.count > 1 ? Path::broadcast : Path::dots;
   if (piece.plan.broadcasts && piece.count > piece.plan.memory_bound_tokens) return Path::broadcast;
   return Path::dots;
+}
+
+template <class T>
+void multiply_by_dots(const Piece& piece) {
+  if (piece.count <= kFewTokens)
+    return tuning.streams > 1 ? dots_along_streams<T, kDotRows>(piece) : along_inputs<T, kDotRows>(piece);
+  if constexpr (kThinTokens > 0)
+    if (piece.count <= kThinTokens)
+      return piece.count <= kDotTokens ? dots_along_streams<T, kFullRows>(piece)
+                                       : dots_along_streams<T, kThinRows>(piece);
+  if constexpr (!Operand<T>::kChained) {
+    if (tuning.batches == Batches::staged_groups && piece.count <= kDotTokens)
+      return dots_along_streams<T, kFullRows>(piece);
+    if (tuning.batches != Batches::in_order && piece.count <= piece.plan.memory_bound_tokens)
+      return tuning.batches == Batches::groups ? in_groups<T, Prefetch::split>(piece)
+                                               : in_groups<T, Prefetch::staged>(piece);
+    along_inputs<T, kFullRows>(piece);
+  }
 }
 
 void compute(const Piece& piece, PackedTokens& packed) {
@@ -189,7 +189,6 @@ void compute(const Piece& piece, PackedTokens& packed) {
   Path path = path_of(piece);
   int64_t variant = path == Path::symmetric ? piece.weight.bits() : reinterpret_cast<int64_t>(piece.weight.order.data);
   bool must_pack = packed.places != piece.places || packed.path != path || packed.variant != variant;
-  bool is_mixed = matrix.dtype != plan.x.dtype;
   packed = {piece.places, path, variant};
   float* to = piece.worker[plan.tokens];
   if (path == Path::affine) {
@@ -213,28 +212,16 @@ void compute(const Piece& piece, PackedTokens& packed) {
       load_row(to + t * widened_stride(plan.depth()), piece.input(t), plan.depth());
     return with_type(matrix.dtype, [&]<class T>(T) { along_outputs<T>(piece); });
   }
+  if (path == Path::broadcast) {
+    if (must_pack) pack_for_broadcast(piece);
+    return multiply_by_broadcast(piece);
+  }
   if (must_pack)
-    with_operand(plan.x.dtype, is_mixed, [&]<class T>(T) {
-      if constexpr (kCanBroadcast)
-        if (path == Path::broadcast) return pack_quarters<T>(piece);
+    with_operand(plan, piece.weight, plan.x.dtype, [&]<class T>(T) {
       auto input = [&](int64_t token) { return piece.input(token); };
       pack_tiles<T>(reinterpret_cast<Vec*>(to), input, piece.count, plan.depth());
     });
-  with_operand(matrix.dtype, is_mixed, [&]<class T>(T) {
-    if constexpr (kCanBroadcast)
-      if (path == Path::broadcast) return multiply_by_broadcast<T>(piece);
-    if (piece.count <= kFewTokens)
-      return tuning.streams > 1 ? along_streams<T, kDotRows>(piece) : along_inputs<T, kDotRows>(piece);
-    if constexpr (kThinTokens > 0)
-      if (piece.count <= kThinTokens)
-        return piece.count <= kDotTokens ? along_streams<T, kFullRows>(piece) : along_streams<T, kThinRows>(piece);
-    if (tuning.batches == Batches::staged_groups && piece.count <= kDotTokens)
-      return along_streams<T, kFullRows>(piece);
-    if (tuning.batches != Batches::in_order && piece.count <= plan.memory_bound_tokens)
-      return tuning.batches == Batches::groups ? in_groups<T, Prefetch::split>(piece)
-                                               : in_groups<T, Prefetch::staged>(piece);
-    along_inputs<T, kFullRows>(piece);
-  });
+  with_operand(plan, piece.weight, matrix.dtype, [&]<class T>(T) { multiply_by_dots<T>(piece); });
 }
 
 // A counting sort of the places by expert. Every thread sorts for itself, which takes less than a barrier.
@@ -286,8 +273,9 @@ void choose_sizes(MatmulPlan& plan, bool is_quantised, bool uses_dots) {
   bool packs_two_bytes = is_quantised ? !first.is_mxfp4() : uses_dots && kHasPairDot && is_bf16;
   int64_t token_bytes = plan.depth() * (packs_two_bytes ? 2 : 4);
   plan.memory_bound_tokens = std::clamp<int64_t>(2 * kBlockBytes / token_bytes, 2 * kDotTokens, 4 * kDotTokens);
-  plan.broadcasts =
-      kCanBroadcast && tuning.broadcasts && uses_dots && !is_quantised && tokens > plan.memory_bound_tokens;
+  const bool chains = is_chained(plan, first);
+  plan.broadcasts = kCanBroadcast && uses_dots && !is_quantised &&
+                    (chains || (tuning.broadcasts && tokens > plan.memory_bound_tokens));
 
   auto tokens_in = [&](int64_t bytes, int64_t min_tokens) {
     return std::clamp<int64_t>(bytes / token_bytes, min_tokens, 256);
@@ -302,9 +290,10 @@ void choose_sizes(MatmulPlan& plan, bool is_quantised, bool uses_dots) {
     max_block = kBulkTokens;
     block_multiple = 2 * kLanes;
   } else if (plan.broadcasts) {
-    plan.unit = 32;
-    max_block = broadcast_block(ceil_div(token_bytes, sizeof(Vec)));
-    block_multiple = kBroadcastTokens;
+    const BroadcastShape shape = broadcast_shape(chains);
+    plan.unit = tokens > plan.memory_bound_tokens ? shape.finished_columns / 2 : kUnit;
+    max_block = shape.max_block(ceil_div(token_bytes, sizeof(Vec)));
+    block_multiple = shape.tokens();
   } else if (uses_dots) {
     plan.unit = kUnit;
     max_block = tokens_in(kCanBroadcast ? kBlockBytes : kBlockBytes / 2, 4 * kDotTokens);
@@ -338,8 +327,11 @@ void launch_matmul(Call& call, Matmul matmul) {
   int64_t padded = round_up(plan.block, plan.is_bulk ? kLanes : kQuarters);
   plan.tokens = call.scratch(padded * widened_stride(is_quantised ? depth + kGroup : depth));
   if (is_quantised) plan.row_copy = call.scratch(2 * (depth + kGroup));
-  plan.sums = call.scratch(std::max(padded * std::max(kSumsStride, kFinishedColumns), kSumsBytes / 4));
-  if (plan.broadcasts) plan.carry = call.scratch<Vec>(padded * kCarriedColumns / kLanes);
+  plan.sums = call.scratch(std::max(padded * std::max(kSumsStride, kFinishedStride), kSumsBytes / 4));
+  if (kCanBroadcast) {
+    constexpr BroadcastShape shape = broadcast_shape(true);  // which needs more
+    plan.carry = call.scratch<Vec>(padded / kQuarters * shape.fours() * shape.carried_columns() / shape.rows);
+  }
   if (plan.is_bulk) plan.carry = call.scratch<Vec>(kBulkStride * kBulkColumns / kLanes);
   plan.panel = call.scratch(std::max({kPanelDepth * kPanelColumns, kSumsBytes / 4, kPanelBytes / 4}));
   plan.places = call.scratch<int64_t>(places);

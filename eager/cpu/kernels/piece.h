@@ -18,7 +18,7 @@ struct MatmulPlan : Matmul {
   int64_t units;    // in all of one expert's weights
   int64_t min_run;  // units that a thread takes at once: weights stored [in, out] are read well only in wide runs
   int64_t memory_bound_tokens;  // up to this many tokens, a matmul is limited by reading the weights
-  bool broadcasts;              // see broadcast.h
+  bool broadcasts;              // see broadcast.cpp
   Scratch<float> tokens, sums, panel, row_copy;
   Scratch<Vec> carry;
   Scratch<int64_t> places, ends;
@@ -62,7 +62,27 @@ struct Piece {
   }
 };
 
-// For `bulk_linear`. Only AVX2 has this path, since elsewhere broadcast.h serves many tokens.
+// For one tile of tokens: it takes a row from each of `Rows` runs of columns, so that memory is read as so many
+// streams. `tile` gets those rows, where their sums go, and the stride of those.
+template <int Rows>
+INLINE void along_streams(const Piece& piece, int64_t max_tokens, auto tile) {
+  const int64_t stride = kSumsBytes / 4 / 2 / max_tokens;  // columns; the sums are held in two orders
+  const int64_t max_columns = ((stride / Rows - 3) | 1) * Rows;
+  const Tensor& matrix = piece.weight.matrix;
+  float *mixed = piece.worker[piece.plan.sums], *sums = mixed + max_tokens * stride;
+  for (int64_t strip = piece.begin; strip < piece.end; strip += max_columns) {
+    // An odd number of rows apart, the streams do not meet in the caches' sets.
+    int64_t width = std::min(max_columns, piece.end - strip), run = ceil_div(width, Rows) | 1;
+    for (int64_t i = 0; i < run; ++i)
+      tile([&](int r) { return matrix.at(strip + std::min(r * run + i, width - 1)); }, mixed + i * Rows, stride);
+    for (int64_t token = 0; token < piece.count; ++token)
+      for (int r = 0; r < Rows; ++r)
+        for (int64_t i = 0; i < run; ++i) sums[token * stride + r * run + i] = mixed[token * stride + i * Rows + r];
+    piece.finish(sums, stride, strip, width);
+  }
+}
+
+// For `bulk_linear`. Only AVX2 has this path, since elsewhere broadcast.cpp serves many tokens.
 constexpr bool kHasBulk = kLanes == 8;
 constexpr int64_t kBulkTokens = 80;  // the most in a block
 constexpr int64_t kBulkStride = kBulkTokens + 2 * kLanes;

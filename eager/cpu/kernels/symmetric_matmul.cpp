@@ -45,7 +45,8 @@ struct Columns {
   }
   INLINE Bits codes_at(int64_t row, int v) const { return read<Bits>(codes[v] + row * 64); }
   INLINE Vec scales_of(int64_t group, int v) const {
-    if (v == 0 || kLanes == kTile) __builtin_prefetch(scales[v] + group * kTile * sizeof(F16) + prefetch_bytes / 4);
+    if (v == 0 || kLanes == kTile)
+      prefetch_into(std::min(cache_level, 1), scales[v] + group * kTile * sizeof(F16) + prefetch_bytes / 4);
     return load<F16>(scales[v] + group * kTile * sizeof(F16));
   }
 };

@@ -91,7 +91,15 @@ INLINE Vec fold_each(Vec a, Vec b, Vec c, Vec d) {
   transpose_quarters(x);
   return x[0] + x[1] + x[2] + x[3];
 }
+
+// The sum of each quarter, with the bits of `sum_quarters`.
+INLINE Four sum_each_quarter(Vec x) {
+  x += pick<2, 3, 0, 1>(x, x);
+  x += pick<1, 0, 3, 2>(x, x);
+  return __builtin_shufflevector(x, x, 0, 4, 8, 12);
+}
 #else
+Four sum_each_quarter(Vec x);
 Vec fold_each(Vec a, Vec b, Vec c, Vec d);
 INLINE void transpose_quarters(Vec (&)[kQuarters]) {}
 #endif
@@ -100,10 +108,7 @@ INLINE void transpose_quarters(Vec (&)[kQuarters]) {}
 // quarters are first added in order.
 INLINE Four sum_each(Vec a, Vec b, Vec c, Vec d) {
 #if defined(__AVX512F__)
-  Vec sums = fold_each(a, b, c, d);
-  sums += pick<2, 3, 0, 1>(sums, sums);
-  sums += pick<1, 0, 3, 2>(sums, sums);
-  return __builtin_shufflevector(sums, sums, 0, 4, 8, 12);
+  return sum_each_quarter(fold_each(a, b, c, d));
 #else
   return fold(sum_quarters(a, b, c, d), add);
 #endif

@@ -255,6 +255,11 @@ INLINE void store_two(char* address, Vec a, Vec b) {
                               _mm256_packus_epi32((__m256i)nearest_bf16(a), (__m256i)nearest_bf16(b)), 0b11011000));
 #elif defined(__AVX512F__)
   if constexpr (std::is_same_v<T, BF16>) {
+#if defined(__AVX512BF16__)
+    constexpr int kUnusual = 0xa1;  // NaN and subnormals, which the instruction rounds in its own way
+    if (_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kUnusual), _mm512_fpclass_ps_mask(b, kUnusual))) [[likely]]
+      return write(address, _mm512_cvtne2ps_pbh(b, a));
+#endif
     __m512i mixed = _mm512_packus_epi32((__m512i)nearest_bf16(a), (__m512i)nearest_bf16(b));
     return write(address, __builtin_shufflevector(mixed, mixed, 0, 2, 4, 6, 1, 3, 5, 7));
   }
@@ -279,7 +284,9 @@ INLINE Vec load(const void* address, int64_t count) {
 
 constexpr auto add = [](auto a, auto b) { return a + b; };
 constexpr auto larger = []<class V>(V a, V b) {  // b if either is NaN
-#if defined(__AVX2__) && !defined(__AVX512F__)   // against a constant, the compiler would compare and blend
+#if defined(__AVX512F__)                         // against a constant, the compiler would compare and blend
+  if constexpr (std::is_same_v<V, Vec>) return (V)_mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
   if constexpr (std::is_same_v<V, Vec>) return (V)_mm256_max_ps(a, b);
 #endif
   return a > b ? a : b;
