@@ -125,3 +125,22 @@ def test_where_torch_s_op_is_faster_it_is_kept(monkeypatch, flags, dtype, tokens
     with gs.mode("stock") as outer, torch.no_grad():
         layer(torch.ones(tokens, 8, dtype=dtype))
     assert (outer.report.kernels.get("linear") != {"torch": 1}) == is_ours and outer.report.kernels
+
+
+@pytest.mark.parametrize(
+    ("has_amx", "dtype", "is_transposed", "is_ours"),
+    [
+        (False, torch.float32, True, True),
+        (False, torch.bfloat16, False, True),
+        (False, torch.bfloat16, True, False),
+        (True, torch.float32, False, False),
+    ],
+)
+def test_with_bf16_pairs_a_long_prompt_is_ours(monkeypatch, has_amx, dtype, is_transposed, is_ours):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "amx_bf16": has_amx})
+    found = limits._limits.__wrapped__("avx512_bf16")
+    monkeypatch.setattr(limits, "_limits", lambda isa: found)
+    x, matrix = torch.ones(200, 8, dtype=dtype), torch.ones(8, 8, dtype=dtype)
+    with gs.mode("stock") as outer, torch.no_grad():
+        gs.inference(mode="eager")(Calling())(functional.linear, x, matrix.T if is_transposed else matrix)
+    assert ("torch" not in outer.report.kernels["linear"]) == is_ours

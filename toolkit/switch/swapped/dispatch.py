@@ -195,5 +195,8 @@ def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
         return None
     if scope.interceptor not in (None, COMPILED_DEFINITIONS):
         return None
-    max_tokens = {dtype: min(sizes.tokens, sizes.few_tokens) for dtype, sizes in swap.limits.on_cpu.items()}
+    max_tokens = {
+        dtype: min(sizes.tokens, sizes.few_tokens, sizes.transposed_tokens)
+        for dtype, sizes in swap.limits.on_cpu.items()
+    }
     return _Shortcut(innermost.get(), scope.tallies, max_tokens, *torch_forms())

@@ -66,7 +66,7 @@ def linear(swap: Swap, x: Tensor, matrix: Tensor, bias: Tensor | None = None) ->
     if swap.copies is not None and (copy := swap.copies.of(matrix)) is not None:
         return ops.quantised_linear(x.reshape(-1, depth), (copy._replace(bias=bias),)).view(*rows, outputs)
     tokens, sizes = size // depth, swap.limits.of(x)
-    if tokens > sizes.tokens:
+    if tokens > sizes.tokens_for(matrix):
         return None
     op = ops.linear if tokens <= sizes.few_tokens else ops.bulk_linear
     return op(x.reshape(-1, depth), (Dense(matrix, bias),)).view(*rows, outputs)
@@ -103,7 +103,7 @@ def grouped_mm(
         return None
     rows = torch.arange(len(x), device=x.device, dtype=ends.dtype)
     experts = torch.searchsorted(ends[:-1], rows, right=True)[:, None]
-    y = _routed(swap, x[:, None], matrices.mT, experts, len(x) <= swap.limits.for_experts(x) * len(matrices))
+    y = _routed(swap, x[:, None], matrices.mT, experts, len(x) <= swap.limits.for_experts(matrices.mT) * len(matrices))
     return None if y is None else y[:, 0]
 
 

@@ -22,6 +22,10 @@ class Sizes(NamedTuple):
     queries: int  # of attention, in each row
     takes_bmm_and_conv: bool
     few_tokens: int = _ANY  # more go to `bulk_linear`. No bucket of padded rows has rows on both sides of it.
+    transposed_tokens: int = _ANY  # for a matrix that is stored [inputs, outputs]
+
+    def tokens_for(self, matrix: Tensor) -> int:
+        return self.tokens if matrix.stride(-1) == 1 else min(self.tokens, self.transposed_tokens)
 
 
 _ALL = Sizes(_ANY, _ANY, True)
@@ -29,6 +33,8 @@ _FLOAT32 = Sizes(96, _ANY, False)
 _WITH_BULK = Sizes(_ANY, _ANY, False, few_tokens=28)
 # Where torch has matmuls for the dtype that we lack or do not beat, we win only while memory is the limit.
 _UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
+# With AVX-512 and bf16 but no AMX, as on Zen 4 and Zen 5. We multiply bf16 pairs only along a matrix's inputs.
+_WITH_PAIRS = {torch.float32: Sizes(_ANY, _ANY, False), torch.bfloat16: Sizes(_ANY, _ANY, False, transposed_tokens=32)}
 _AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
 _AMX_OR_ARM_FLAGS = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
 
@@ -41,8 +47,8 @@ class Limits(NamedTuple):
     def of(self, x: Tensor) -> Sizes:
         return self.on_cpu[x.dtype] if x.is_cpu else self.on_cuda
 
-    def for_experts(self, x: Tensor) -> int:
-        return self.on_cpu[x.dtype].tokens if x.is_cpu else self.experts_on_cuda
+    def for_experts(self, matrices: Tensor) -> int:
+        return self.on_cpu[matrices.dtype].tokens_for(matrices) if matrices.is_cpu else self.experts_on_cuda
 
 
 INVARIANT = Limits(dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), _ALL, _ANY)
@@ -67,4 +73,6 @@ def _limits(isa: str | None) -> Limits:
             on_cpu[dtype] = _UP_TO_32
         else:
             on_cpu[dtype] = _ALL
+    if isa == "avx512_bf16" and not has("amx_bf16"):
+        on_cpu |= _WITH_PAIRS
     return Limits(on_cpu, Sizes(0, 0, False), 8)  # on CUDA, torch's experts may read their sizes on the host
