@@ -40,6 +40,15 @@ def _fastest_first(row: list[str]) -> tuple[str, bool, bool]:
     return eager, replay != "`traced`", engine != "yes"
 
 
+def templates() -> list[list[str]]:
+    """tests/templates.py writes the file."""
+    groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name, row in json.loads(Path(__file__).with_name("templates.json").read_text()).items():
+        groups[tuple(row)].append(name)
+    rows = [[*row, str(len(group)), ", ".join(group)] for row, group in sorted(groups.items())]
+    return [["calls", "reasoning", "count", "templates"], *rows]
+
+
 def names() -> list[list[str]]:
     """Names with the same entry share a row, so the classes have one and the modules another."""
     groups: defaultdict[str, list[str]] = defaultdict(list)
@@ -133,7 +142,7 @@ def _flag(option: Any) -> list[str]:
 
 
 TABLES: dict[str, Callable[..., list[list[str]]]] = {
-    table.__name__: table for table in (architectures, census, names, parameters, ops, shared_flags, flags)
+    table.__name__: table for table in (architectures, census, templates, names, parameters, ops, shared_flags, flags)
 }
 
 

@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from graphswitch.checkpoints.loading import is_telechat, load_model, load_tokenizer, locate, method_of
+from graphswitch.checkpoints.revisions import resolved
 from graphswitch.engine import checks
 from graphswitch.engine.engine import Engine
 from graphswitch.graphs.interrupts import outside_inference_mode
@@ -47,6 +48,8 @@ def quantize(
     calibration: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Quantized:
     """Round a model's weights with error feedback, and save it in the compressed-tensors format.
 
@@ -57,6 +60,7 @@ def quantize(
         calibration: text like that which the model will see. By default, the model samples its own.
         overwrite: replace a model that this function wrote into `output`. Other files there are kept.
         progress: show progress bars.
+        revision, subfolder: as for `gs.Engine`.
     """
     if not isinstance(model, str | os.PathLike) or not isinstance(calibration, str | None):
         raise TypeError("gs.quantize takes a model's name or folder, and calibration text as a string")
@@ -64,7 +68,7 @@ def quantize(
         raise ValueError(f"bits must be 4 or 8, but is {bits!r}")
     if calibration is not None and len(calibration) > text.MAX_CHARACTERS:
         raise ValueError(f"the calibration text has over {text.MAX_CHARACTERS:,} characters; give a part of it")
-    path = Path(output).expanduser().resolve()
+    model, path = resolved(model, revision, subfolder), Path(output).expanduser().resolve()
     destination.check_output(path, Path(model), checks.flag("overwrite", overwrite))
     no_outer_scope = scopes.opened(scopes.Options("stock"), None)  # its `quantize` would change the original
     with (

@@ -73,7 +73,7 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
     return None if name is None else getattr(torch, str(name).removeprefix("torch."))
 
 
-def gguf_file(name: str | os.PathLike[str]) -> Path | None:
+def gguf_file(name: str | os.PathLike[str], revision: str | None = None) -> Path | None:
     """The GGUF file that a path or OWNER/REPO/FILE.gguf names, downloaded if need be. None for any other name."""
     if not str(name).lower().endswith(".gguf") or Path(name).is_dir():
         return None
@@ -82,7 +82,7 @@ def gguf_file(name: str | os.PathLike[str]) -> Path | None:
     *repository, file = str(name).split("/", 2)
     if len(repository) < 2 or str(name).startswith((".", "/", "~")) or Path(repository[0]).is_dir():
         raise ValueError("there is no such file")
-    return Path(internals.cached_file("/".join(repository), file) or "")
+    return Path(internals.cached_file("/".join(repository), file, revision=revision) or "")
 
 
 def method_of(config: dict[str, Any]) -> str | None:

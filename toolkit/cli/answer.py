@@ -9,6 +9,7 @@ import typer
 from torch import Tensor
 from transformers import GenerationConfig
 
+from graphswitch.checkpoints.chat_templates import find_chat_template, with_chat_template
 from graphswitch.checkpoints.loading import read_config
 from graphswitch.checkpoints.shard import is_read_by_us
 from graphswitch.choices import MODES, checked_mode, mode_from_environment
@@ -80,21 +81,29 @@ def _from_generate(
     speculate: Any,
     quantize: str | None,
     quantize_cache: str | None,
+    chat_template: str | None,
 ) -> None:
     in_scope = speculate if speculate in (False, "self") else None
     with scopes.mode(mode, quantize=quantize, quantize_cache=quantize_cache, speculate=in_scope) as scope:
         network, tokenizer = load(model, device, dtype)
+        tokenizer = with_chat_template(tokenizer, find_chat_template(chat_template, tokenizer))
         network.generation_config = _only_special_tokens(network.generation_config)
         context = context_of(network)
-        ids = torch.tensor([encode(tokenizer, prompt, context, raw, system)], device=network.device)
-        prompt_tokens = ids.shape[1]
+        prompt_ids, turn_end_ids = encode(tokenizer, prompt, context, raw, system)
+        ids, prompt_tokens = torch.tensor([prompt_ids], device=network.device), len(prompt_ids)
         options = _generate_options(params)
+        if turn_end_ids:
+            own_ends = network.generation_config.eos_token_id
+            options["eos_token_id"] = [
+                *torch.tensor([] if own_ends is None else own_ends).view(-1).tolist(),
+                *turn_end_ids,
+            ]
         if speculate == "ngram":
             options["prompt_lookup_num_tokens"] = MAX_DRAFTS
         elif is_draft_model(speculate):
             options["assistant_model"] = load_network(speculate, device, dtype)
-        continued_ids = [] if network.config.is_encoder_decoder else ids[0].tolist()
-        printer = _Printer(tokenizer, params.stop, continued_ids)
+        continued_ids = [] if network.config.is_encoder_decoder or turn_end_ids is not None else prompt_ids
+        printer = _Printer(tokenizer, params.stop, continued_ids, turn_end_ids or ())
         if params.stop:
             options["stopping_criteria"] = [lambda ids, scores: torch.tensor([printer.has_stopped], device=ids.device)]
         if params.seed is not None:
@@ -131,7 +140,8 @@ def _generate_options(params: SamplingParams) -> dict[str, Any]:
 class _Printer:
     """A streamer that writes each token as soon as its text is certain, and notes when it came."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Any, stops: Sequence[str], prompt: list[int], hidden: Sequence[int]) -> None:
+        self._hidden = hidden
         self.token_times: list[float] = []
         self._text = IncrementalDetokenizer(tokenizer, stops, prompt)
         self.start = time.perf_counter()
@@ -148,7 +158,7 @@ class _Printer:
         for token in tokens.flatten().tolist():
             if not self.has_stopped:
                 self.token_times.append(time.perf_counter())
-                write(self._text.add(token))
+                write("" if token in self._hidden else self._text.add(token))
 
     def end(self) -> None:
         write(self._text.end(), "\n")

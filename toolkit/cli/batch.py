@@ -43,7 +43,8 @@ def run_file(
     """Returns the exit status."""
     logits = nullcontext() if save_logits is None else closing(LogitFiles(save_logits))
     with logits as files, Engine(model, **options) as engine:
-        results.set_model(fingerprints.of_model(model_digest(model), options, engine.lossy_rule))
+        template = None if options["chat_template"] is None else engine.tokenizer.chat_template
+        results.set_model(fingerprints.of_model(model_digest(model), options, engine.lossy_rule, template))
         pending = {index: line for index, line in enumerate(lines) if index not in results.done}
         for index, line in pending.items():
             with blaming(source, line.number):

@@ -7,7 +7,7 @@ import typer
 
 from graphswitch.choices import checked_mode
 
-from .options import DEFAULT_MODEL, Device, Dtype, Model, check_options
+from .options import DEFAULT_MODEL, Device, Dtype, Model, Revision, Subfolder, check_options, located
 from .terminal import refusing
 
 _MAX_BATCH_SIZE = 1024
@@ -15,6 +15,8 @@ _MAX_BATCH_SIZE = 1024
 
 def bench(
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     mode: Annotated[
         list[str] | None, typer.Option(help="May be repeated; by default stock, eager, replay and graph.")
     ] = None,
@@ -41,4 +43,5 @@ def bench(
         from .model import load_network
         from .timing import time_modes
 
-        time_modes(load_network(model, device, dtype), modes, sizes, input_len, output_len, rounds, table, overwrite)
+        network = load_network(located(model, revision, subfolder), device, dtype)
+        time_modes(network, modes, sizes, input_len, output_len, rounds, table, overwrite)

@@ -13,15 +13,19 @@ from graphswitch.engine.params import SamplingParams
 from .flags import given_values, note_unused_seed
 from .options import (
     DEFAULT_MODEL,
+    ChatTemplate,
     Device,
     Dtype,
     FastMode,
     Model,
     Quantize,
     QuantizeCache,
+    Revision,
     Speculate,
+    Subfolder,
     System,
     engine_options,
+    located,
     mode_for_a_service,
 )
 from .speed import print_speed
@@ -38,6 +42,9 @@ _HELP = (
 def chat(
     context: typer.Context,
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    chat_template: ChatTemplate = None,
     mode: FastMode = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -52,7 +59,7 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     with refusing(ValueError, OSError):
-        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate, chat_template)
         params = SamplingParams(max_new_tokens, **given_values(context, ("temperature", "top_p", "seed")))
         note_unused_seed(seed, temperature > 0)
         options["mode"] = mode_for_a_service(mode, device)
@@ -63,7 +70,7 @@ def chat(
         from .model import quiet_unless_watched
 
         quiet_unless_watched()
-        with refusing(NoValidToken), Engine(model, **options) as engine:
+        with refusing(NoValidToken), Engine(located(model, revision, subfolder), **options) as engine:
             if getattr(engine.tokenizer, "chat_template", None) is None:
                 raise ValueError(f"{model} has no chat template; use graphswitch generate")
             typer.echo(f"{model}, in {engine.mode}. {_HELP}", err=True)

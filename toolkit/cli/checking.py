@@ -20,7 +20,7 @@ def check_model(
     model: Any, tokenizer: Any, prompts: list[str], new_tokens: int, modes: list[str], folder: Path | None
 ) -> Verification:
     context = context_of(model)
-    rows = [torch.tensor(encode(tokenizer, prompt, context)) for prompt in prompts]
+    rows = [torch.tensor(encode(tokenizer, prompt, context)[0]) for prompt in prompts]
     longest = max(map(len, rows))
     if longest + new_tokens > context:
         raise ValueError(

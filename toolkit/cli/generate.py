@@ -22,6 +22,7 @@ from .files.text_file import STANDARD_INPUT
 from .flags import given_values, note_unused_seed, refuse_flags
 from .options import (
     DEFAULT_MODEL,
+    ChatTemplate,
     Column,
     Device,
     Dtype,
@@ -31,10 +32,13 @@ from .options import (
     Quantize,
     QuantizeCache,
     RankTimeout,
+    Revision,
     Speculate,
+    Subfolder,
     System,
     TensorParallel,
     engine_options,
+    located,
 )
 from .terminal import refusing
 
@@ -66,6 +70,9 @@ def generate(
         str | None, typer.Argument(help="A chat model takes it as the user's message; others continue it.")
     ] = None,
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    chat_template: ChatTemplate = None,
     mode: Mode = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -118,9 +125,11 @@ def generate(
         if source is None:
             refuse_flags(context, _FILE_FLAGS, "is for a file of prompts; use --input FILE, or leave it out")
         if_exists = _if_output_exists(output, resume, overwrite, save_logits)
+        if raw and chat_template is not None:
+            raise ValueError("--chat-template cannot go with --raw; leave one out")
         if raw and system is not None:
             raise ValueError("--system cannot go with --raw; put the text in --template")
-        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate, chat_template)
         input_options = InputOptions(encoding, column, None if template is None else Template(template), system)
         if prompt is not None:
             _check_prompt(prompt, template, system)
@@ -156,6 +165,7 @@ def generate(
         stack.enter_context(refusing(NoValidToken))
         stack.enter_context(reporting_rank_failure(advice if output and not save_logits else ""))
         options |= limits | parallel_options(tensor_parallel, rank_timeout)
+        model = located(model, revision, subfolder)
         if not is_first_rank():
             return run_worker(model, options)
         if source is not None:

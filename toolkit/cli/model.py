@@ -53,9 +53,13 @@ def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None =
     return [{"role": "system", "content": system}, *prompt]
 
 
-def encode(tokenizer: Any, text: str, context: int, raw: bool = False, system: str | None = None) -> list[int]:
-    """The ids that the engine would give this prompt."""
+def encode(
+    tokenizer: Any, text: str, context: int, raw: bool = False, system: str | None = None
+) -> tuple[list[int], tuple[int, ...] | None]:
+    """The ids that the engine would give this prompt, and for a chat those that end the model's turn."""
     encoder, prompt = prompts.PrivateTokenizer(tokenizer), as_chat(tokenizer, text, raw, system)
+    turn_end_ids = None
     if prompts.is_conversation(prompt):
-        prompt = chat_prompt(encoder, prompt, context, get_processor=lambda: None).inputs
-    return prompts.encode(prompt, encoder, context)
+        prompt, _, template = chat_prompt(encoder, prompt, context, get_processor=lambda: None)
+        turn_end_ids = template.end_ids(template.reply_format(with_calls=False), len(tokenizer))
+    return prompts.encode(prompt, encoder, context), turn_end_ids

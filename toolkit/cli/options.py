@@ -19,6 +19,11 @@ from graphswitch.choices import (
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[str, typer.Option(help="A Hugging Face name, a folder, or a GGUF file.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model's repository.")]
+Subfolder = Annotated[str | None, typer.Option(help="The folder that holds the model, within its repository.")]
+ChatTemplate = Annotated[
+    str | None, typer.Option(help="A Jinja file, the name of one of the model's templates, or another model.")
+]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda; by default the GPU, if it can be used.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the checkpoint's.")]
 Quantize = Annotated[
@@ -72,6 +77,7 @@ def engine_options(
     quantize: str | None,
     quantize_cache: str | None,
     speculate: str | None,
+    chat_template: str | None,
 ) -> dict[str, Any]:
     """These flags, checked, as arguments of `gs.Engine`."""
     check_options(mode, dtype, quantize, quantize_cache)
@@ -83,6 +89,7 @@ def engine_options(
         "speculate": False if speculate == "off" else speculate,
         "quantize": quantize,
         "quantize_cache": quantize_cache,
+        "chat_template": chat_template,
     }
 
 
@@ -93,3 +100,10 @@ def mode_for_a_service(mode: str | None, device: str | None) -> str:
     if mode is not None:
         return checked_mode(mode)
     return "replay" if not is_mode_in_environment() and chosen_device(device) != "cpu" else mode_from_environment()
+
+
+def located(model: str, revision: str | None, subfolder: str | None) -> str:
+    """What to open for these flags."""
+    from graphswitch.checkpoints.revisions import resolved
+
+    return str(resolved(model, revision, subfolder))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from .files.text_file import read_text
-from .options import DEFAULT_MODEL, Model
+from .options import DEFAULT_MODEL, Model, Revision, Subfolder, located
 from .terminal import refusing
 
 _MAX_BYTES = 2**24
@@ -15,6 +15,8 @@ _MAX_BYTES = 2**24
 def quantize(
     output: Annotated[Path, typer.Option(help="The new folder.", show_default=False)],
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     bits: Annotated[int, typer.Option(help="4 or 8.")] = 4,
     calibration: Annotated[Path | None, typer.Option(help="A text file; by default the model samples text.")] = None,
     encoding: Annotated[str | None, typer.Option(help="The encoding of that file, such as cp1251.")] = None,
@@ -36,7 +38,9 @@ def quantize(
 
         quiet_unless_watched()
         try:
-            result = api.quantize(model, output, bits=bits, calibration=text, overwrite=overwrite)
+            result = api.quantize(
+                located(model, revision, subfolder), output, bits=bits, calibration=text, overwrite=overwrite
+            )
         except FileExistsError:
             raise ValueError(f"{output} exists; name another folder, or add --overwrite") from None
     typer.echo(f"{result.path}: {result.size / 1e6:,.1f} MB, from {result.original_size / 1e6:,.1f} MB")

@@ -15,6 +15,7 @@ from graphswitch.engine.parallel.torchrun import is_first_rank
 
 from .options import (
     DEFAULT_MODEL,
+    ChatTemplate,
     Device,
     Dtype,
     FastMode,
@@ -22,9 +23,12 @@ from .options import (
     Quantize,
     QuantizeCache,
     RankTimeout,
+    Revision,
     Speculate,
+    Subfolder,
     TensorParallel,
     engine_options,
+    located,
     mode_for_a_service,
 )
 from .terminal import refusing
@@ -36,6 +40,9 @@ def _engine_option(text: str, *names: str, **limits: Any) -> Any:
 
 def serve(
     model: Model = DEFAULT_MODEL,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    chat_template: ChatTemplate = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     name: Annotated[str | None, Option(help="What requests call the model; by default what --model says.")] = None,
@@ -66,7 +73,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     with refusing(ValueError, OSError):
-        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate)
+        options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate, chat_template)
         keys = _keys(api_key, no_api_key)
         if draft_tokens is not None and not _may_draft(mode, speculate):
             raise ValueError("--draft-tokens needs --speculate, or the mode auto")
@@ -95,10 +102,11 @@ def serve(
         from .model import quiet_unless_watched
 
         quiet_unless_watched()
+        name, model = name or model, located(model, revision, subfolder)
         options |= ranks.parallel_options(tensor_parallel, rank_timeout)
         with refusing(NoValidToken), ranks.reporting_rank_failure(advice=""):
             if listener is not None:
-                config = ServerConfig(name or model, keys, max_sequences, shutdown_timeout)
+                config = ServerConfig(name, keys, max_sequences, shutdown_timeout)
                 return run_server(listener, model, options, config)
             # torchrun signals every rank, but rank 0 needs the others until its requests have finished.
             for number in (signal.SIGTERM, signal.SIGINT):

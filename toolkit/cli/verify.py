@@ -9,7 +9,7 @@ from graphswitch.choices import MODES, checked_mode
 
 from .files.input_file import read_prompts
 from .flags import refuse_flags
-from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, check_options
+from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, Revision, Subfolder, check_options, located
 from .terminal import refusing, write
 
 _DEFAULT_PROMPTS = [
@@ -24,6 +24,8 @@ def verify(
     model: Annotated[
         str | None, typer.Option(help=f"A Hugging Face name, or a folder; by default {DEFAULT_MODEL}.")
     ] = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     prompts: Annotated[Path | None, typer.Option(help="A text file with one prompt on each line, or a table.")] = None,
     mode: Annotated[list[str] | None, typer.Option(help="A mode to check; may be repeated. By default, all.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, max=512, help="For each prompt.")] = 16,
@@ -40,7 +42,7 @@ def verify(
 ) -> None:
     """Check that the modes agree. The exit status is 1 if one diverged or only fell back."""
     with refusing(ValueError, IndexError, ModuleNotFoundError):
-        subjects = [ops, logits is not None, model is not None or prompts is not None]
+        subjects = [ops, logits is not None, any(each is not None for each in (model, prompts, revision, subfolder))]
         if subjects.count(True) > 1:
             raise ValueError("give only one of --ops, --logits, and --model with --prompts")
         if prompts is None:
@@ -68,7 +70,7 @@ def verify(
         if logits is not None:
             result = compare_logits(*logits, chosen_dtype(dtype))
         else:
-            network, tokenizer = load(model or DEFAULT_MODEL, device, dtype)
+            network, tokenizer = load(located(model or DEFAULT_MODEL, revision, subfolder), device, dtype)
             result = check_model(network, tokenizer, texts, max_new_tokens, modes, folder)
     write(result.to_json() if as_json else str(result), "\n")
     raise typer.Exit(0 if result.ok else 1)

@@ -1,7 +1,6 @@
 """Tokens into text, as they come."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -21,13 +20,18 @@ class IncrementalDetokenizer:
     """
 
     def __init__(
-        self, tokenizer: Any, stops: Sequence[str] = (), prompt: Sequence[int] = (), skips_special: bool = True
+        self,
+        tokenizer: Any,
+        stops: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        skips_special: bool = True,
+        kept: Sequence[int] = (),
     ) -> None:
+        """`kept` are special tokens that are never skipped."""
         self.has_stopped = False
         self._tokenizer, self._stops = tokenizer, list(stops)
-        self._decode = partial(
-            getattr(tokenizer, "backend_tokenizer", tokenizer).decode, skip_special_tokens=skips_special
-        )
+        self._skips_special, self._kept = skips_special, set(kept)
+        self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._context = self._end_of(prompt)  # the tokens of the last text, on which the next may depend
         self._given: str = self._decode(self._context)  # what has been given out of those
         self._pending: list[int] = []  # tokens that have given no text yet
@@ -39,6 +43,16 @@ class IncrementalDetokenizer:
 
     def end(self) -> str:
         return "" if self.has_stopped else self._release(self._pending_text(), is_last=True)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        if not self._skips_special or self._kept.isdisjoint(tokens):
+            return str(self._backend.decode(tokens, skip_special_tokens=self._skips_special))
+        shown = [token for token in tokens if token in self._kept or not self._is_special(token)]
+        return str(self._backend.decode(shown, skip_special_tokens=False))
+
+    def _is_special(self, token: int) -> bool:
+        skipped, shown = (self._backend.decode([token], skip_special_tokens=flag) for flag in (True, False))
+        return bool(skipped != shown)
 
     def _end_of(self, prompt: Sequence[int]) -> list[int]:
         """Its last tokens that make whole characters."""

@@ -1,7 +1,6 @@
 """`gs.Engine`: checks requests in the caller's thread, and hands them to its core."""
 
 import os
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait as wait_for
 from contextlib import ExitStack, closing, nullcontext
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.checkpoints.identity import refusing_changes
+from graphswitch.checkpoints.revisions import resolved
 from graphswitch.choices import checked_mode
 from graphswitch.core.drafts.choice import self_drafting_obstacle
 from graphswitch.core.grammar_matcher import MaskBudget
@@ -62,6 +62,8 @@ class Engine:
             "lossless" packs bfloat16 weights instead, for the same bits sooner.
         quantize_cache: "int8", to keep keys and values in 8 bits. It is lossy.
         device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
+        revision, subfolder: for a model given by name: a branch, tag or commit, and a folder that holds the model.
+        chat_template: in place of the model's: Jinja text, a file, the name of one that it has, or another model.
         deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
         tensor_parallel: under torchrun, split the model over this many ranks; such groups share out the requests.
             Every rank makes the engine and closes it, and rank 0 alone makes requests.
@@ -95,6 +97,9 @@ class Engine:
         quantize_cache: str | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         deliver_to: OutputQueue | str | None = None,
         tensor_parallel: int | None = None,
         rank_timeout: float = RANK_TIMEOUT,
@@ -129,7 +134,8 @@ class Engine:
                 on_error.callback(ranks.close)
                 device, place, ranks_on_machine = ranks.device, ranks.place, ranks.neighbours
             with nullcontext() if ranks is None else ranks.together(), refusing_changes(model):
-                loader = ModelLoader(model, tokenizer, speculate, device, dtype, quantisation, place)
+                model = resolved(model, revision, subfolder)
+                loader = ModelLoader(model, tokenizer, speculate, device, dtype, quantisation, place, chat_template)
                 models = loader.read()
                 way_in_engine(models.target, first_mode.invariant)  # which raises if no request could run
                 if config.speculate == "self" and (obstacle := self_drafting_obstacle(models.target)):
@@ -295,7 +301,7 @@ class Engine:
         models, requests = self._open().read(), []
         for prompt in as_list(prompts):
             first = self._frontend.check(prompt, params[0], models, check)
-            others = [self._frontend.check(first.request.tokens, each, models) for each in params[1:]]
+            others = [self._frontend.check(first.prompt_ids(), each, models) for each in params[1:]]
             for other in others:
                 other.request.media = first.request.media
             requests += [first, *others]
@@ -309,8 +315,8 @@ class Engine:
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Prompt:
         """Raise what `submit` would, without starting it. Returns the token ids, or a prompt with images as it is."""
-        request, _ = self._frontend.check(prompt, params, self._open().read())
-        return array("i", request.tokens) if request.media is None else prompt
+        checked = self._frontend.check(prompt, params, self._open().read())
+        return checked.prompt_ids() if checked.request.media is None else prompt
 
     def token_offsets(self, text: str) -> list[int]:
         """Where each of the tokens that this prompt becomes begins in it."""

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from .parallel.ranks import Ranks
 from .parallel.replica import Replica
 from .parallel.router import Router
 from .parallel.worker import Worker
-from .params import SamplingParams
+from .params import ReplyParams, SamplingParams
 from .processed import ids_in, media_in
 from .prompts import PrivateTokenizer, encode, is_conversation, is_processor_output
 from .request_state import RequestState
@@ -49,9 +50,23 @@ class ModeChoice(NamedTuple):
         return ModeConfig(scopes.mode_within(scope, self.mode), strict, invariant)
 
 
+class _TurnIds(array):  # type: ignore[type-arg]
+    """The token ids of a conversation, which remember that they are one."""
+
+    turn_end_ids: tuple[int, ...]
+
+
 class CheckedRequest(NamedTuple):
     request: Request
     params: SamplingParams
+
+    def prompt_ids(self) -> Sequence[int]:
+        """As a prompt, they make the same request."""
+        if not isinstance(self.params, ReplyParams):
+            return array("i", self.request.tokens)
+        ids = _TurnIds("i", self.request.tokens)
+        ids.turn_end_ids = self.params.turn_end_ids
+        return ids
 
 
 class Frontend:
@@ -111,7 +126,11 @@ class Frontend:
             raise ValueError("logits_processors cannot be sent to other ranks; use an engine without tensor_parallel")
         loader, spec = self.loader(), models.target.spec
         if is_conversation(prompt):
-            prompt = chat_prompt(loader.encoder, prompt, context_of(spec), loader.processor).inputs
+            chat = chat_prompt(loader.encoder, prompt, context_of(spec), loader.processor)
+            turn_end_ids = chat.template.end_ids(chat.template.reply_format(with_calls=False), spec.vocab)
+            prompt, params = chat.inputs, ReplyParams.of(params, turn_end_ids)
+        elif isinstance(prompt, _TurnIds) and not isinstance(params, ReplyParams):
+            params = ReplyParams.of(params, prompt.turn_end_ids)
         ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(spec))
         request = new_request(ids, params, loader, spec, self.config)
         if is_processor_output(prompt):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from graphswitch.checkpoints.chat_templates import find_chat_template, with_chat_template
 from graphswitch.checkpoints.loading import (
     chosen_device,
     chosen_dtype,
@@ -67,6 +68,7 @@ class ModelLoader:
         dtype: Any,
         quantisation: Quantisation,
         place: Place | None = None,
+        chat_template: Any = None,
     ) -> None:
         _check_arguments(model, speculate, has_placement=device is not None or dtype is not None, place=place)
         self.is_borrowed = not isinstance(model, _Name)
@@ -91,8 +93,11 @@ class ModelLoader:
 
         if tokenizer is None and self._origin:
             tokenizer = self._own_tokenizer()
-        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
-        self.tokenizer = _checked(getattr(self._processor, "tokenizer", tokenizer))
+        processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        tokenizer = _checked(getattr(processor, "tokenizer", tokenizer))
+        self.chat_template = find_chat_template(chat_template, tokenizer)  # if it is not the model's own
+        self._processor = with_chat_template(processor, self.chat_template)
+        self.tokenizer = with_chat_template(tokenizer, self.chat_template)
         self.grammars, self.encoder = Grammars(self.tokenizer), PrivateTokenizer(self.tokenizer)
         if not self.is_borrowed and (path := gguf_file(model)) is not None:
             from graphswitch.checkpoints.gguf.tokenizer import end_ids_of
@@ -140,7 +145,8 @@ class ModelLoader:
                     "this model takes no images, or has no processor; give the engine one as its tokenizer"
                 )
             with loading(self._origin):
-                self._processor = transformers.AutoProcessor.from_pretrained(self._origin, trust_remote_code=False)
+                processor = transformers.AutoProcessor.from_pretrained(self._origin, trust_remote_code=False)
+            self._processor = with_chat_template(processor, self.chat_template)
         return self._processor
 
     @property

@@ -150,6 +150,24 @@ class SamplingParams:
             raise ValueError(f"{given[0]} decides where the output may end, so leave out ignore_eos and min_new_tokens")
 
 
+@dataclass(frozen=True)
+class ReplyParams(SamplingParams):
+    """Those of a conversation's next turn. Its text does not go on from the prompt's, so no space is put in front.
+
+    Attributes:
+        turn_end_ids: further end tokens, which are left out of the text.
+        mark_ids: special tokens that stay in the text, since the reply is read by them.
+    """
+
+    turn_end_ids: tuple[int, ...] = ()
+    mark_ids: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(params: SamplingParams, turn_end_ids: tuple[int, ...]) -> "ReplyParams":
+        fields: dict[str, Any] = vars(params) | {"turn_end_ids": () if params.ignore_eos else turn_end_ids}
+        return ReplyParams(**fields)
+
+
 def _biases(given: Any) -> tuple[tuple[int, float], ...]:
     """JSON writes the ids as text."""
     pairs = checks.listed("logit_bias", given.items() if isinstance(given, Mapping) else given, MAX_BIASES)

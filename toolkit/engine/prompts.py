@@ -55,6 +55,7 @@ class PrivateTokenizer:
 
     def __init__(self, shared: Any) -> None:
         self.shared = shared
+        self.chat_templates: dict[object, Any] = {}  # what has been learnt of each
         self._for_short, self._for_long = _Copy(), _Copy()
 
     def ids_of(self, text: str) -> list[int]:

@@ -16,7 +16,7 @@ from graphswitch.ops.runtime.report import Report
 from .delivery.job import Job
 from .delivery.results import Piece, Result
 from .detokenizer import IncrementalDetokenizer
-from .params import SamplingParams
+from .params import ReplyParams, SamplingParams
 
 _MAX_STARTS = 4
 _REASONS = {Finish.END_TOKEN: "stop", Finish.STOP_SEQUENCE: "stop", Finish.LENGTH: "length"}
@@ -50,7 +50,13 @@ class RequestState:
         self._starts = 1
         self._sampler: Sampler | None = None
         self._text: IncrementalDetokenizer | None = None
-        if tokenizer is not None:
+        self._hidden_ids: set[int] = set()  # end tokens that would otherwise be in the text
+        if request.matcher is not None or not params.skip_special_tokens:
+            self._hidden_ids.update(request.settings.model_end_ids)
+        if isinstance(params, ReplyParams):
+            self._hidden_ids.update(params.turn_end_ids, request.settings.model_end_ids)
+            self._text = IncrementalDetokenizer(tokenizer, params.stop, (), params.skip_special_tokens, params.mark_ids)
+        elif tokenizer is not None:
             self._text = IncrementalDetokenizer(tokenizer, params.stop, request.tokens, params.skip_special_tokens)
         self._tokens: list[int] = []
         self._texts: list[str] = []
@@ -100,12 +106,11 @@ class RequestState:
             if request.matcher is not None and (problem := request.matcher.problem):
                 raise ValueError(f"the schema or grammar cannot be followed: {problem}")
             raise NoValidToken
-        hides_end_token = request.matcher is not None or not self.params.skip_special_tokens
         for token in request.tokens[request.prompt_len + len(self._tokens) :]:
             self._tokens.append(token)
             if collected.logits is not None:
                 self._note_logits(collected.logits.pop(0), token)
-            if self._text is not None and not (hides_end_token and token in request.settings.model_end_ids):
+            if self._text is not None and token not in self._hidden_ids:
                 self._texts.append(self._text.add(token))
                 if self._text.has_stopped:
                     return self.last_piece("stop")

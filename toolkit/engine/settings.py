@@ -6,7 +6,7 @@ from graphswitch.core.request import FOREVER, Settings
 
 from . import checks
 from .grammars import grammar_of
-from .params import SamplingParams
+from .params import ReplyParams, SamplingParams
 
 _MIN_TEMPERATURE = 1e-30  # logits divided by less may overflow float32
 
@@ -22,6 +22,8 @@ def settings_for(
     think_end, newline = (-1 if id_ is None else id_ for id_ in (params.think_end_id, params.think_newline_id))
     checks.in_vocabulary("think_end_id or think_newline_id", (think_end, newline), vocab)
     all_end_ids = tuple(params.stop_token_ids) if params.ignore_eos else (*end_ids, *params.stop_token_ids)
+    if isinstance(params, ReplyParams):
+        all_end_ids += tuple(id_ for id_ in params.turn_end_ids if id_ not in all_end_ids)
     bans = dict.fromkeys(all_end_ids, params.min_new_tokens) if params.min_new_tokens else {}
     bans |= dict.fromkeys(params.banned_token_ids, FOREVER)
     bans |= {id_: FOREVER for id_ in suppressed_ids if id_ < vocab}

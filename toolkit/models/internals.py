@@ -124,7 +124,6 @@ TopPLogitsWarper = _needed("", "TopPLogitsWarper", "top_p", *_FILTER)
 MinPLogitsWarper = _needed("", "MinPLogitsWarper", "min_p", *_FILTER)
 
 _FOUND_ON_USE = {
-    "get_response_template": "cli.serving.utils",
     "get_model_conversion_mapping": "conversion_mapping",
     "WeightConverter": "core_model_loading",
     "WeightRenaming": "core_model_loading",

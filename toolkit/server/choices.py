@@ -33,15 +33,13 @@ class ChatChoice:
 
     async def chunks(self) -> AsyncIterator[Json]:
         delta: Json = {"role": "assistant", "content": ""}
-        calls = 0
         async for part in self._stream:
             if part.content:
                 delta["content"] = part.content
             if part.reasoning:
                 delta["reasoning_content"] = part.reasoning
-            if part.tool_calls:
-                delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(part.tool_calls, calls)]
-                calls += len(part.tool_calls)
+            if part.tool_call_deltas:
+                delta["tool_calls"] = part.tool_call_deltas
             if delta or part.finish_reason or self._token_bytes:
                 yield {"delta": delta, "logprobs": self._logprobs(part.piece), "finish_reason": part.finish_reason}
             delta = {}

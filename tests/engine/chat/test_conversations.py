@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 
 import chatting
 import jsonschema
@@ -86,7 +85,7 @@ def test_a_model_may_reason_before_a_schema_or_a_required_call(engine, opening, 
     text = '{"name": "Zoë", "age": 3}'
     reply = ask(engine, f"{opening}Free {{</think>\n{text}", {"json_schema": PERSON}, chat_template_kwargs=variables)
     assert (reply.reasoning, reply.content) == ("Free {", text)
-    says = f'{opening}Hm</think>{{"name": "clock", "arguments": {{}}}}'
+    says = f'{opening}Hm</think><tool_call>{{"name": "clock", "arguments": {{}}}}</tool_call>'
     reply = ask(engine, says, tools=TOOLS, tool_choice="required", chat_template_kwargs=variables)
     assert (reply.reasoning, calls(reply)) == ("Hm", [("clock", {})])
 
@@ -94,7 +93,7 @@ def test_a_model_may_reason_before_a_schema_or_a_required_call(engine, opening, 
 def test_a_strict_tool_s_arguments_keep_to_its_schema_and_text_stays_free(engine):
     assert ask(engine, "Any <text", tools=STRICT).content == "Any <text"
     assert calls(ask(engine, f"So.{CALL}", tools=STRICT)) == [ZOE]
-    ((_, arguments),) = calls(ask(engine, CALL.replace("3", '"old"'), tools=STRICT))
+    ((_, arguments),) = calls(ask(engine, CALL.replace("3", '"old"'), tools=STRICT, parallel_tool_calls=False))
     jsonschema.validate(arguments, PERSON)
     assert calls(ask(engine, CALL, {"json_schema": PERSON}, tools=TOOLS)) == [ZOE]
 
@@ -115,13 +114,6 @@ def test_the_tokenizer_s_own_response_template_is_used():
     with gs.Engine(chatting.model(), tokenizer) as engine:
         reply = ask(engine, "[[Hm]]Yes")
     assert (reply.reasoning, reply.content) == ("Hm", "Yes")
-
-
-def test_if_transformers_moves_its_response_templates_only_conversations_fail(engine, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers.cli.serving.utils", None)
-    with pytest.raises(ValueError, match=r"get_response_template; install transformers 5"):
-        engine.chat(HELLO)
-    assert engine.generate([HELLO], gs.SamplingParams(2))[0].token_ids
 
 
 def test_a_spelt_out_control_token_is_refused_where_it_cannot_stay_text(engine, monkeypatch):

@@ -62,13 +62,16 @@ def test_calls_and_results_that_a_template_would_drop_are_put_in_words(prompt_of
     assert prompt.index("Hello") < prompt.index("clock") < prompt.index("Noon")
 
 
+def test_a_system_message_that_a_template_would_drop_joins_the_user_s(prompt_of):
+    assert text(prompt_of([{"role": "system", "content": "Be brief."}, *HELLO], TWO_ROLES)) == "[Be brief.\nHello]"
+
+
 @pytest.mark.parametrize(
     ("messages", "template", "message"),
     [
         ([{"role": "User", "content": "a"}], chatting.PLAIN, "needs a role"),
         ([{"role": "user", "content": "a", "images": ["x"]}], chatting.PLAIN, "images is not supported"),
-        ([{"role": "system", "content": "a"}, *HELLO], TWO_ROLES, r"no place for messages\[0\], whose role is system"),
-        (HELLO * 2, LAST_ONLY, r"no place for messages\[0\]"),
+        ([*HELLO, {"role": "assistant", "content": "a"}, *HELLO], LAST_ONLY, r"no place for messages\[0\], whose role"),
     ],
 )
 def test_what_would_be_dropped_is_refused(prompt_of, messages, template, message):

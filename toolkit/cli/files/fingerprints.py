@@ -28,7 +28,8 @@ class Fingerprints:
         return digest_of(given, size=4)
 
 
-def of_model(files_digest: str, options: dict[str, Any], lossy_rule: Any) -> str:
+def of_model(files_digest: str, options: dict[str, Any], lossy_rule: Any, chat_template: str | None) -> str:
     """Options that change only the last bits, such as the mode and the number of ranks, are left out."""
     weights = None if options["quantize"] == PACKED else options["quantize"]
-    return digest_of([files_digest, options["dtype"], weights, options["quantize_cache"], lossy_rule], size=4)
+    facts = [files_digest, options["dtype"], weights, options["quantize_cache"], lossy_rule]
+    return digest_of(facts if chat_template is None else [*facts, chat_template], size=4)

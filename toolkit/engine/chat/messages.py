@@ -25,10 +25,6 @@ def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
     return [_message(f"messages[{index}]", message, images) for index, message in enumerate(messages)], images
 
 
-def as_text(message: Message) -> Message:
-    return message | {"content": "\n".join(part["text"] for part in message["content"])}
-
-
 def _message(where: str, message: Any, images: list[Any]) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
@@ -39,10 +35,12 @@ def _message(where: str, message: Any, images: list[Any]) -> Message:
     if "content" not in given and role != "assistant":
         raise ValueError(f"{where} has no content")
     content = given.get("content", "")
-    parts = checks.listed(f"{where}.content", [_text(content)] if isinstance(content, str) else content, MAX_MESSAGES)
+    parts = checks.listed(
+        f"{where}.content", [text_part(content)] if isinstance(content, str) else content, MAX_MESSAGES
+    )
     result: Message = {
         "role": _ROLES[role],
-        "content": _joined([_part(f"{where}.content", part, images) for part in parts]),
+        "content": joined([_part(f"{where}.content", part, images) for part in parts]),
     }
     for name in _TEXT_FIELDS:
         if name in given:
@@ -52,21 +50,21 @@ def _message(where: str, message: Any, images: list[Any]) -> Message:
     return result
 
 
-def _joined(parts: Sequence[Message]) -> list[Message]:
+def joined(parts: Sequence[Message]) -> list[Message]:
     """Neighbouring texts become lines of one, so that every template reads them alike."""
-    joined: list[Message] = []
+    result: list[Message] = []
     for kind, run in groupby(parts, lambda part: part["type"]):
         if kind == "text":
-            joined.append(_text("\n".join(part["text"] for part in run)))
+            result.append(text_part("\n".join(part["text"] for part in run)))
         else:
-            joined += run
-    return joined
+            result += run
+    return result
 
 
 def _part(where: str, part: Any, images: list[Any]) -> Message:
     match part:
         case {"type": "text", "text": str(text)}:
-            return _text(text)
+            return text_part(text)
         case {"type": "image_url", "image_url": {"url": str(), "detail": "low"}}:
             raise ValueError(f"{where}: an image's detail cannot be low; send a smaller image")
         case {"type": "image_url" | "image"} if len(images) == MAX_IMAGES:
@@ -89,6 +87,8 @@ def _call(where: str, call: Any) -> Message:
                 arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
             except (ValueError, RecursionError):
                 raise ValueError(f"{where}.tool_calls has arguments that are not JSON") from None
+            if not isinstance(arguments, dict):
+                raise ValueError(f"{where}.tool_calls has arguments that are not a JSON object")
             return {
                 "id": str(call.get("id", "")),
                 "type": "function",
@@ -97,24 +97,5 @@ def _call(where: str, call: Any) -> Message:
     raise ValueError(f"each of {where}.tool_calls needs a function with a name and arguments")
 
 
-def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Tools, calls and results as plain text in the Hermes format, for a template that knows no tools."""
-    result = []
-    for message in messages:
-        parts, role = list(message["content"]), message["role"]
-        for call in message.get("tool_calls", ()):
-            parts.append(_text(f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"))
-        if role == "tool":
-            role, parts = "user", [_text("<tool_response>"), *parts, _text("</tool_response>")]
-        result.append({"role": role, "content": _joined([part for part in parts if part.get("text") != ""])})
-    if not tools:
-        return result
-    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
-    instructions = f"You may call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n{example}"
-    system_parts = result.pop(0)["content"] if result[0]["role"] == "system" else []
-    return [{"role": "system", "content": _joined([*system_parts, _text(instructions)])}, *result]
-
-
-def _text(text: str) -> Message:
+def text_part(text: str) -> Message:
     return {"type": "text", "text": text}

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from graphswitch.engine.prompts import PrivateTokenizer, check_text
 
 from .images import decode_images
-from .messages import Message, as_text, read_messages, with_tools_in_words
+from .messages import read_messages
+from .template import ChatTemplate
 
 _MAX_PIXEL_VALUES = 2**28
-_PROBE = re.compile(r"probe\d+ofchat")
 
 
 class ChatPrompt(NamedTuple):
@@ -20,19 +20,11 @@ class ChatPrompt(NamedTuple):
 
     Attributes:
         inputs: token ids, or with images what the processor makes.
-        has_own_tools: the template writes tools and calls in its own way. Otherwise they are put in words.
     """
 
     inputs: Any
-    template: str
-    has_own_tools: bool
-
-
-class _Form(NamedTuple):
-    """A way to hand a conversation to a template."""
-
-    has_own_tools: bool
-    has_parts: bool  # each content is a list of parts, and not a string
+    text: str
+    template: ChatTemplate
 
 
 def chat_prompt(
@@ -51,41 +43,37 @@ def chat_prompt(
         raise ValueError("this engine has no tokenizer; give it one, or give prompts as token ids")
     messages, images = read_messages(messages)
     processor = get_processor() if images else None
-    template = _template(tokenizer, processor, tools)
-    variables = _checked_variables(tokenizer, template, {} if variables is None else variables)
-
-    def render(tokenizer: Any, form: _Form, messages: Sequence[Message], tools: Sequence[Any], **options: Any) -> Any:
-        if not form.has_own_tools and (tools or any(map(_is_about_tools, messages))):
-            messages, tools = with_tools_in_words(messages, tools), ()
-        given = list(messages if form.has_parts else map(as_text, messages))
-        options |= {"chat_template": template, "add_generation_prompt": True, "tools": list(tools) or None}
-        try:
-            return tokenizer.apply_chat_template(given, **options, **variables)
-        except MemoryError:
-            raise
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the chat template refuses these messages: {error}") from error
-
-    def as_string(form: _Form, messages: Sequence[Message], tools: Sequence[Any]) -> str:
-        return str(render(tokenizer, form, messages, tools, tokenize=False))
-
-    form = _form_that_keeps_all(template, messages, tools, bool(images), as_string)
-    text = as_string(form, messages, tools)
+    source = _source(tokenizer, processor, tools)
+    variables = _checked_variables(tokenizer, source, {} if variables is None else variables)
+    template = _template(encoder, source, variables)
+    layout = template.layout_for(messages, tools, variables)
+    text = template.render(layout, messages, tools, **variables)
     check_text(text, context, encoder.count)
     can_escape = not images and _can_escape_control_tokens(tokenizer)
     _refuse_control_tokens(tokenizer, [messages, tools, variables], can_escape, bool(images))
     if processor is not None:
         process = partial(processor, add_special_tokens=False, return_tensors="pt")
         images = decode_images(images)
-        one_image_text = as_string(form, [{"role": "user", "content": [{"type": "image"}]}], ())
+        one_image_text = template.render(layout, [{"role": "user", "content": [{"type": "image"}]}], (), **variables)
         if len(images) > 1:
             each_alone = (process(text=[one_image_text], images=[[image]]) for image in images)
             _check_images_fit(each_alone, encoder.count(one_image_text), context)
-        return ChatPrompt(process(text=[text], images=[images]), template, form.has_own_tools)
-    options = {"sanitize_control_tokens": True} if can_escape else {}
+        return ChatPrompt(process(text=[text], images=[images]), text, template)
+    options: dict[str, Any] = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+    if can_escape:
+        options["sanitize_control_tokens"] = True
     with encoder.borrowed(text) as borrowed:
-        ids = render(borrowed, form, messages, tools, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
-    return ChatPrompt(ids, template, form.has_own_tools)
+        ids = template.render(layout, messages, tools, tokenizer=borrowed, **options, **variables)
+    return ChatPrompt(ids, text, template)
+
+
+def _template(encoder: PrivateTokenizer, source: str, variables: Mapping[str, Any]) -> ChatTemplate:
+    """What has been learnt is kept, unless the template needs the request's variables to render anything."""
+    tokenizer = encoder.shared
+    known: dict[object, ChatTemplate] = encoder.chat_templates
+    if (key := (source, tokenizer.eos_token)) not in known:
+        known[key] = ChatTemplate(tokenizer, source, {})
+    return ChatTemplate(tokenizer, source, variables) if variables and not known[key].renders else known[key]
 
 
 def _check_images_fit(each_alone: Iterable[Any], tokens_around: int, context: int) -> None:
@@ -104,7 +92,7 @@ def _check_images_fit(each_alone: Iterable[Any], tokens_around: int, context: in
             )
 
 
-def _template(tokenizer: Any, processor: Any, tools: Sequence[Any]) -> str:
+def _source(tokenizer: Any, processor: Any, tools: Sequence[Any]) -> str:
     if template := getattr(processor, "chat_template", None):
         return str(template)
     if tokenizer.chat_template is None:
@@ -116,7 +104,14 @@ def _checked_variables(tokenizer: Any, template: str, given: Any) -> dict[str, A
     """No variable may have the name of an argument of `apply_chat_template`, or a caller could swap the template."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise TypeError("chat_template_kwargs must map names to values")
-    taken = {*_arguments_of(type(tokenizer).apply_chat_template), "messages", "conversations"}
+    taken = {
+        *_arguments_of(type(tokenizer).apply_chat_template),
+        "messages",
+        "conversations",
+        "calls",
+        "layout",
+        "tokenizer",
+    }
     if reserved := sorted(given.keys() & taken):
         raise ValueError(f"chat_template_kwargs may not set {reserved[0]}")
     unused = given.keys() - set(re.findall(r"\w+", template)) if given else set()
@@ -130,64 +125,6 @@ def _checked_variables(tokenizer: Any, template: str, given: Any) -> dict[str, A
 @cache
 def _arguments_of(method: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(method).parameters)
-
-
-def _is_about_tools(message: Message) -> bool:
-    return message["role"] == "tool" or "tool_calls" in message
-
-
-def _form_that_keeps_all(
-    template: str,
-    messages: Sequence[Message],
-    tools: Sequence[Mapping[str, Any]],
-    has_images: bool,
-    render: Callable[[_Form, Sequence[Message], Sequence[Any]], str],
-) -> _Form:
-    """Templates skip what they do not know. So each form is tried on a copy with a marker for each piece of text."""
-    markers: dict[str, str] = {}
-
-    def marker(what: str) -> str:
-        name = f"probe{len(markers)}ofchat"
-        markers[name] = what
-        return name
-
-    def renamed(entry: Mapping[str, Any], what: str) -> Message:
-        return {**entry, "function": {**entry["function"], "name": marker(what)}}
-
-    probes = []
-    for index, message in enumerate(messages):
-        probe, what = dict(message), f"messages[{index}], whose role is {message['role']}"
-        if "tool_calls" in message:  # some formats have no place for text beside a call
-            probe["tool_calls"] = [renamed(call, f"messages[{index}].tool_calls") for call in message["tool_calls"]]
-        else:
-            probe["content"] = [
-                part | {"text": marker(what)} if part.get("text") else part for part in message["content"]
-            ]
-        probes.append(probe)
-    tool_probes = [renamed(tool, "the tools") for tool in tools]
-
-    problems = []
-    for form in _candidate_forms(template, has_images):
-        try:
-            text = render(form, probes, tool_probes)
-        except ValueError as error:
-            problems.append(str(error))
-            continue
-        kept = set(_PROBE.findall(text))
-        lost = [what for name, what in markers.items() if name not in kept]
-        if form.has_parts and "'type': 'text'" in text:  # the template has printed the list itself
-            lost.append("a content's parts")
-        if not lost:
-            return form
-        problems.append(f"the chat template has no place for {lost[0]}")
-    raise ValueError(problems[0])
-
-
-def _candidate_forms(template: str, has_images: bool) -> list[_Form]:
-    """The best is first."""
-    own_tools = [True, False] if "tools" in template else [False]
-    parts = [True] if has_images else [False, True]
-    return [_Form(has_own_tools, has_parts) for has_own_tools in own_tools for has_parts in parts]
 
 
 def _can_escape_control_tokens(tokenizer: Any) -> bool:

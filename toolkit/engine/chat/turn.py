@@ -6,20 +6,19 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from graphswitch.engine.delivery.job import Job, Stream
-from graphswitch.engine.grammars import grammar_of
+from graphswitch.engine.grammars import rule_of
 from graphswitch.engine.loader import ModelLoader
-from graphswitch.engine.params import SamplingParams
+from graphswitch.engine.params import ReplyParams, SamplingParams
 from graphswitch.engine.processed import ids_in
 from graphswitch.engine.prompts import is_processor_output
 from graphswitch.engine.requests import context_of
 from graphswitch.models.protocol import ModelSpec
 
+from .grammar import grammar_for
 from .prompt import chat_prompt
 from .replies import Reply, ReplyReader
-from .response_template import constrained, new_parser, response_template
+from .reply_format import ReplyFormat
 from .tools import Tools
-
-_PROMPT_END_TOKENS = 256  # the template begins the assistant's turn within these
 
 
 class ChatStream:
@@ -79,13 +78,18 @@ def prepare_chat(
     """`variables` go to the template."""
     prompt = chat_prompt(loader.encoder, messages, context_of(spec), loader.processor, tools.offered, variables)
     ids = ids_in(prompt.inputs) if is_processor_output(prompt.inputs) else prompt.inputs
-    parser_for = partial(new_parser, loader.tokenizer, loader.tokenizer.decode(ids[-_PROMPT_END_TOKENS:]), tools)
-    response = response_template(loader.tokenizer, loader.config, prompt.template, prompt.has_own_tools)
-    if grammar_of(params) is not None or tools.is_required or tools.is_strict:
-        vocabulary = loader.grammars.vocabulary(spec.vocab, loader.end_ids)
-        params, response = constrained(params, tools, response, parser_for(response), vocabulary)
-    elif tools.callable and "tool_calls" not in response["fields"]:
-        raise ValueError("tool_choice cannot be auto, since this model's way to call tools is unknown; use required")
-    if parser_for(response) is not None:  # the marks that a parser looks for may be special tokens
-        params = replace(params, skip_special_tokens=False)
-    return ChatTurn(prompt.inputs, len(ids), params, lambda: ReplyReader(parser_for(response), tools))
+    form = prompt.template.reply_format(with_calls=bool(tools.callable))
+    reply_params = ReplyParams.of(params, prompt.template.end_ids(form, spec.vocab))
+    in_reasoning = prompt.template.is_in_reasoning(prompt.text)
+    if params.grammar is not None:
+        if tools.callable:
+            raise ValueError("grammar cannot go with tools")
+        form = ReplyFormat()
+    elif (text_rule := rule_of(params)) is not None or tools.is_required or tools.is_strict:
+        own_ends = loader.grammars.end_ids(loader.end_ids)
+        other_ends = [id_ for id_ in reply_params.turn_end_ids if id_ not in own_ends]
+        vocabulary = loader.grammars.vocabulary(spec.vocab, own_ends)
+        grammar = grammar_for(form, tools, text_rule, in_reasoning, vocabulary, other_ends)
+        reply_params = replace(reply_params, json_schema=None, regex=None, choices=(), grammar=grammar)
+    reply_params = replace(reply_params, mark_ids=tuple(prompt.template.tokens_in(form.marks()).values()))
+    return ChatTurn(prompt.inputs, len(ids), reply_params, partial(ReplyReader, form, tools, in_reasoning))
