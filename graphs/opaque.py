@@ -55,7 +55,7 @@ def _opaque(op: Op[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., An
 def _fields_of(item: tuple[Any, ...], kind: Any) -> tuple[Any, ...]:
     """`quantised_linear` may have a Dense among its weights. That goes as the codes of a Quantised with no scales."""
     if kind is Quantised and isinstance(item, Dense):
-        return item.matrix, None, 0, item.bias, None, 0, None
+        return item.matrix, None, 0, item.bias, None, 0, None, None
     return item
 
 
@@ -94,7 +94,7 @@ def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callabl
 
 _DENSE = "Tensor x, Tensor[] matrices, Tensor?[] biases"
 _QUANTISED = "Tensor x, Tensor[] codes, Tensor?[] scales, SymInt[] outputs, Tensor?[] biases"
-_QUANTISED += ", Tensor?[] steps, SymInt[] spans, Tensor?[] orders"
+_QUANTISED += ", Tensor?[] steps, SymInt[] spans, Tensor?[] orders, Tensor?[] levels"
 _PACKED = f"{_DENSE}, Tensor[] words, Tensor[] lowest, Tensor[] patches"
 
 

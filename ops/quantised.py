@@ -16,12 +16,12 @@ from .runtime.shapes import TensorType, bind_dims, check_range
 
 GROUP = 32  # inputs whose codes lie together
 TILE = 16  # outputs that lie side by side
-MIDDLES = {4: 0, 5: 0, 6: 32, 8: 128}
+MIDDLES = {2: 0, 3: 4, 4: 0, 5: 0, 6: 32, 8: 128}
 """What the affine form subtracts from each code, by the number of bits."""
 
-_CODES, _STEPS = "uint8[tiles, groups, bits, 64]", "int8[tiles, groups, 2, 16]"
+_CODES, _STEPS = "uint8[tiles, groups, bits, 64]", "int8[tiles, groups, factors, 16]"
 _SYMMETRIC_TYPES = {"codes": TensorType.parse(_CODES), "scales": TensorType.parse("float16[tiles, groups, 16]")}
-_AFFINE_TYPES = {"codes": TensorType.parse(_CODES), "scales": TensorType.parse("float[tiles, blocks, 2, 16]")}
+_AFFINE_TYPES = {"codes": TensorType.parse(_CODES), "scales": TensorType.parse("float[tiles, blocks, factors, 16]")}
 
 
 class Quantised(NamedTuple):
@@ -30,7 +30,8 @@ class Quantised(NamedTuple):
     `codes` is uint8 [tiles, groups, bits, 64]. Each row of 64 bytes holds a quad, four inputs, of each of a tile's 16
     outputs. With fewer than 8 bits, four rows hold the low four bits, and their high halves have the inputs 16 further
     on. A fifth row has the top bit of each 5-bit code of quad r in its bit r. With 6 bits, a fifth and a sixth row have
-    the top two bits of four quads each.
+    the top two bits of four quads each. With 2 or 3 bits, the first two rows have the low two bits in that way, and a
+    third has the top bit as the fifth row of 5-bit codes does.
 
     The scales have one of two forms:
 
@@ -38,17 +39,21 @@ class Quantised(NamedTuple):
       [tiles, groups, 16], and a weight is (code - 2^(bits - 1)) * scale.
     - Affine, which holds other programs' weights exactly: K-quants, zero points and any group size. `scales` is
       [tiles, blocks, 2, 16], for blocks of `span` groups. A group has two factors: its block's two scales, times its
-      own two `steps` if there are any. With q = code - MIDDLES[bits], a weight is q * first - second. With 6 bits, it
-      is q * first in the first half of the group, and q * second in the other.
+      own two `steps` if there are any. With q = code - MIDDLES[bits], a weight is q * first - second.
+
+      - With 3 or 6 bits, it is q * first in the first half of the group, and q * second in the other.
+      - With 2 bits, each half of the group has two factors. Its step has theirs in its low and its high four bits.
+      - With `levels`, the codes have 4 bits and a group has only one factor. A weight is levels[code] * that.
     """
 
     codes: Tensor
     scales: Tensor
     outputs: int
     bias: Tensor | None = None  # [matrices * outputs]
-    steps: Tensor | None = None  # int8 [tiles, groups, 2, 16]
+    steps: Tensor | None = None  # int8 [tiles, groups, factors, 16]
     span: int = 0
     order: Tensor | None = None  # in the affine form: for each stored column, the input that it multiplies
+    levels: Tensor | None = None  # in the affine form: int8 [16]
 
     @property
     def matrices(self) -> int:
@@ -59,43 +64,55 @@ class Quantised(NamedTuple):
         return self.span != 0
 
 
+def fields_of(bits: int, quad: int) -> list[tuple[int, int, int, int]]:
+    """Where a quad's codes lie, as (row, shift within its bytes, width, shift within the code)."""
+    if bits == 8:
+        return [(quad, 0, 8, 0)]
+    low = 4 if bits >= 4 else 2
+    fields = [(quad % 4, quad // 4 * 4, 4, 0) if low == 4 else (quad // 4, quad % 4 * 2, 2, 0)]
+    if width := bits - low:
+        fields.append((low + quad * width // 8, quad * width % 8, width, low))
+    return fields
+
+
 def _unpacked_codes(codes: Tensor) -> Tensor:
     """[tiles, groups, 8 quads, 64], a byte each."""
-    bits = codes.shape[2]
-    if bits == 8:
-        return codes
-    low = torch.cat([codes[:, :, :4] & 15, codes[:, :, :4] >> 4], dim=2)
-    if bits == 4:
-        return low
-    top_bits, tops = bits - 4, []
+    quads = []
     for quad in range(8):
-        row, shift = divmod(quad * top_bits, 8)
-        tops.append((codes[:, :, 4 + row] >> shift) & (2**top_bits - 1))
-    return low | (torch.stack(tops, dim=2) << 4)
+        low, *top = (
+            (codes[:, :, row] >> shift & 2**width - 1) << place
+            for row, shift, width, place in fields_of(codes.shape[2], quad)
+        )
+        quads.append(low | top[0] if top else low)
+    return torch.stack(quads, dim=2)
 
 
-def _dequantised(codes: Tensor, scales: Tensor, steps: Tensor | None, span: int) -> Tensor:
+def _dequantised(codes: Tensor, scales: Tensor, steps: Tensor | None, span: int, levels: Tensor | None) -> Tensor:
     """The float32 weights, as [tiles, 16, padded inputs]."""
     _, groups, bits, _ = codes.shape
-    q: Tensor = _unpacked_codes(codes).float().unflatten(3, (TILE, 4))  # [tiles, groups, 8 quads, 16, 4]
+    q: Tensor = _unpacked_codes(codes).unflatten(3, (TILE, 4))  # [tiles, groups, 8 quads, 16, 4]
+    q = q.float() if levels is None else levels.float()[q.long()]
     if span == 0:
         weights: Tensor = (q - 2 ** (bits - 1)) * scales[:, :, None, :, None]
+        return weights.permute(0, 3, 1, 2, 4).flatten(2)
+    factors = scales.float()[:, torch.arange(groups, device=codes.device) // span, ..., None]
+    if steps is not None and bits == 2:
+        halves = steps.repeat_interleave(4, dim=2)[..., None]
+        weights = q * (factors[:, :, :1] * (halves & 15)) - factors[:, :, 1:] * (halves >> 4 & 15)
     else:
-        factors = scales.float()[:, torch.arange(groups, device=codes.device) // span]
-        if steps is not None:
-            factors = factors * steps
-        q, factors = q - MIDDLES[bits], factors[..., None]
-        if bits == 6:
+        q, factors = q - MIDDLES[bits], factors if steps is None else factors * steps[..., None]
+        if levels is not None:
+            weights = q * factors
+        elif bits in (3, 6):
             weights = q * factors.repeat_interleave(4, dim=2)
         else:
-            first, second = factors[:, :, :1], factors[:, :, 1:]
-            weights = q * first - second
+            weights = q * factors[:, :, :1] - factors[:, :, 1:]
     return weights.permute(0, 3, 1, 2, 4).flatten(2)
 
 
 def matrices_of(w: Quantised) -> Tensor:
     """In float32, as [matrices, outputs, padded inputs], with the columns in the order in which they are stored."""
-    tiles = _dequantised(w.codes, w.scales, w.steps, w.span)
+    tiles = _dequantised(w.codes, w.scales, w.steps, w.span, w.levels)
     return tiles.reshape(w.matrices, -1, GROUP * w.codes.shape[1])[:, : w.outputs]
 
 
@@ -137,14 +154,20 @@ def quantised_routed_linear(
 
 @op(shapes={"token_ids": "int64[tokens]", "codes": _CODES, "steps": _STEPS}, invariant_over="tokens")
 def quantised_embedding(
-    token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, steps: Tensor | None = None, span: int = 0
+    token_ids: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    hidden: int,
+    steps: Tensor | None = None,
+    span: int = 0,
+    levels: Tensor | None = None,
 ) -> Tensor:
     """Each token's row of a quantised matrix, in float32. So an output layer can share its table.
 
-    `codes`, `scales`, `steps` and `span` are the fields of a `Quantised` that has no `order`.
+    `codes`, `scales`, `steps`, `span` and `levels` are the fields of a `Quantised` that has no `order`.
     """
     tile = token_ids // TILE
-    tiles = _dequantised(codes[tile], scales[tile], None if steps is None else steps[tile], span)
+    tiles = _dequantised(codes[tile], scales[tile], None if steps is None else steps[tile], span, levels)
     return tiles[torch.arange(tiles.shape[0], device=tiles.device), token_ids % TILE, :hidden]
 
 
@@ -155,19 +178,25 @@ quantised_embedding.terms = lambda arguments: 1 if arguments["span"] else None
 def _check_layout(w: Quantised, inputs: int) -> None:
     if type(w.span) is not int or w.span < 0:
         raise ValueError(f"span must be a count of groups, or 0 for the symmetric form, but is {w.span!r}")
-    if not w.is_affine and (w.steps is not None or w.order is not None):
-        raise ValueError("only the affine form has steps or an order; give a span of 1 or more")
+    if not w.is_affine and any(part is not None for part in (w.steps, w.order, w.levels)):
+        raise ValueError("only the affine form has steps, levels or an order; give a span of 1 or more")
     types = dict(_AFFINE_TYPES if w.is_affine else _SYMMETRIC_TYPES)
     if w.steps is not None:
         types["steps"] = TensorType.parse(_STEPS)
     if w.order is not None:
         types["order"] = TensorType.parse("int64[inputs]")
+    if w.levels is not None:
+        types["levels"] = TensorType.parse("int8[16]")
     dims = bind_dims(types, w._asdict())
-    allowed_bits, in_words = (tuple(MIDDLES), "4, 5, 6 or 8") if w.is_affine else ((4, 8), "4 or 8")
+    allowed_bits, in_words = (tuple(MIDDLES), "2 to 6, or 8") if w.is_affine else ((4, 8), "4 or 8")
     if dims["bits"] not in allowed_bits or inputs < 1 or dims["groups"] != ceil_div(inputs, GROUP):
         raise ValueError(f"codes of shape {list(w.codes.shape)} are not {in_words} bits for {inputs} inputs")
     if w.is_affine and dims["blocks"] != ceil_div(dims["groups"], w.span):
         raise ValueError(f"{dims['blocks']} blocks of {w.span} groups do not make {dims['groups']} groups")
+    if w.is_affine and dims["factors"] != (2 if w.levels is None else 1):
+        raise ValueError(f"a group has one factor with levels, and two without, but has {dims['factors']}")
+    if (w.levels is not None and dims["bits"] != 4) or (dims["bits"] == 2 and w.steps is None):
+        raise ValueError("levels need codes of 4 bits, and codes of 2 bits need steps")
     for name in types:
         if not getattr(w, name).is_contiguous():
             raise ValueError(f"{name} must be contiguous")
@@ -207,10 +236,16 @@ def _check_routed(x: Tensor, weights: Sequence[Quantised], experts: Tensor | Non
 
 @quantised_embedding.check
 def _check_embedding(
-    token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, steps: Tensor | None, span: int
+    token_ids: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    hidden: int,
+    steps: Tensor | None,
+    span: int,
+    levels: Tensor | None,
 ) -> None:
     vocab = len(codes) * TILE
-    _check_layout(Quantised(codes, scales, outputs=vocab, steps=steps, span=span), hidden)
+    _check_layout(Quantised(codes, scales, outputs=vocab, steps=steps, span=span, levels=levels), hidden)
     check_range("token_ids", token_ids, 0, vocab)
 
 
@@ -236,12 +271,13 @@ def _draw_symmetric(draw: Draw, matrices: int, outputs: int, inputs: int) -> Qua
 
 def _draw_affine(draw: Draw, matrices: int, outputs: int, inputs: int) -> Quantised:
     tiles, groups = matrices * ceil_div(outputs, TILE), ceil_div(inputs, GROUP)
-    bits, span, has_steps = draw.choice(list(MIDDLES)), draw.choice([1, 2, 8]), draw.flag()
-    codes = _draw_codes(draw, tiles, groups, bits)
-    steps = draw.integers(tiles * groups * 2 * TILE, low=-128, end=128).to(torch.int8).view(tiles, groups, 2, TILE)
-    size = inputs**-0.5 / 2**bits / (64 if has_steps else 1)
-    scales = draw.floats(tiles, ceil_div(groups, span), 2, TILE, dtype=torch.float32, scale=size)
-    if bits != 6:  # the second factor is then an offset, as large as a weight
+    bits, span = draw.choice([*MIDDLES, 4]), draw.choice([1, 2, 8])
+    has_steps, has_levels = bits == 2 or draw.flag(), bits == 4 and draw.flag()
+    codes, factors = _draw_codes(draw, tiles, groups, bits), 1 if has_levels else 2
+    steps = draw.integers(tiles, groups, factors, TILE, low=-128, end=128).to(torch.int8)
+    size = inputs**-0.5 / 2 ** (8 if has_levels else bits) / (64 if has_steps else 1)
+    scales = draw.floats(tiles, ceil_div(groups, span), factors, TILE, dtype=torch.float32, scale=size)
+    if bits not in (3, 6) and not has_levels:  # the second factor is then an offset, as large as a weight
         scales = scales * torch.tensor([[1], [2 ** (bits - 1)]])
     return Quantised(
         codes=codes,
@@ -251,6 +287,7 @@ def _draw_affine(draw: Draw, matrices: int, outputs: int, inputs: int) -> Quanti
         steps=draw.place(steps, dense=True) if has_steps else None,
         span=span,
         order=draw.place(draw.permutation(inputs), dense=True) if draw.choice([False, False, True]) else None,
+        levels=draw.place(draw.integers(16, low=-128, end=128).to(torch.int8), dense=True) if has_levels else None,
     )
 
 
@@ -282,4 +319,5 @@ def _embedding_inputs(draw: Draw) -> dict[str, Any]:
         "hidden": hidden,
         "steps": table.steps,
         "span": table.span,
+        "levels": table.levels,
     }

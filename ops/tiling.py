@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .quantised import GROUP, MIDDLES, TILE
+from .quantised import GROUP, MIDDLES, TILE, fields_of
 from .runtime.draw import Draw
 from .runtime.integers import ceil_div
 from .runtime.registry import op
@@ -19,17 +19,10 @@ def tile_codes(rows: Tensor, tiles: Tensor, in_pairs: bool = False) -> None:
     count, groups, bits, _ = tiles.shape
     codes = functional.pad(codes, (0, 0, 0, count * TILE - len(codes))).reshape(count, TILE, groups, 8, 4)
     quads = codes.permute(0, 2, 3, 1, 4).flatten(3)  # [tiles, groups, 8, 64]
-    if bits == 8:
-        tiles.copy_(quads)
-        return
-    tiles[:, :, :4] = (quads[:, :, :4] & 15) | (quads[:, :, 4:] << 4)
-    if bits == 4:
-        return
-    tiles[:, :, 4:] = 0
-    top_bits = bits - 4
+    tiles.zero_()
     for quad in range(8):
-        row, shift = divmod(quad * top_bits, 8)
-        tiles[:, :, 4 + row] |= ((quads[:, :, quad] >> 4) & (2**top_bits - 1)) << shift
+        for row, shift, width, place in fields_of(bits, quad):
+            tiles[:, :, row] |= (quads[:, :, quad] >> place & 2**width - 1) << shift
 
 
 @tile_codes.check

@@ -95,7 +95,7 @@ def change_config(folder, **changes):
 
 
 SCALES_AT = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2]}
-SCALES_AT |= {"Q6_K": [208]}
+SCALES_AT |= {"Q6_K": [208], "Q2_K": [80, 82], "Q3_K": [108], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": []}
 
 
 def random_blocks(kind, shape, seed=0):
@@ -103,18 +103,29 @@ def random_blocks(kind, shape, seed=0):
     random, type_ = np.random.default_rng(seed), gguf.GGMLQuantizationType[kind]
     weights, size = gguf.GGML_QUANT_SIZES[type_]
     blocks = random.integers(256, size=(np.prod(shape) // weights, size), dtype=np.uint8)
-    reach = {"Q8_0": 700, "Q4_K": 2500, "Q5_K": 5000, "Q6_K": 14_000}.get(kind, 45 * (1 + ("5" in kind)))
-    lows = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}.get(kind)
+    reach = {
+        "Q8_0": 700,
+        "Q4_K": 2500,
+        "Q5_K": 5000,
+        "Q6_K": 14_000,
+        "Q2_K": 140,
+        "Q3_K": 400,
+        "IQ4_NL": 700,
+        "IQ4_XS": 13_000,
+    }.get(kind, 45 * (1 + ("5" in kind)))
+    lows = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q2_K": 1.5}.get(kind)
     scales = (random.random((len(blocks), 1)) + 0.5) / reach
     for at in SCALES_AT[kind]:
-        blocks[:, at : at + 2] = (scales * (lows if at == 2 else 1)).astype(np.float16).view(np.uint8)
+        blocks[:, at : at + 2] = (scales * (lows if at in (2, 82) else 1)).astype(np.float16).view(np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = random.integers(120, 124, len(blocks))
     blocks = blocks.reshape(*shape[:-1], -1)
     return blocks, torch.from_numpy(gguf.dequantize(blocks, type_))
 
 
-def save_llama_gguf(model, path, kinds, tokenizer=None, change=lambda writer: None):
+def save_llama_gguf(model, path, kinds, tokenizer=None, change=lambda writer: None, **splitting):
     """Its matrices, a Llama's or a Mixtral's, take the types in turn. `change` may add to the file."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config, writer = model.config, gguf.GGUFWriter(path, "llama", **splitting)
     head_dim = config.hidden_size // config.num_attention_heads
     sizes = {"context_length": config.max_position_embeddings, "embedding_length": config.hidden_size}
     sizes |= {"block_count": config.num_hidden_layers, "feed_forward_length": config.intermediate_size}

@@ -24,6 +24,5 @@ def since_transformers(version, reason):
 
 
 needs_images = since_transformers("5.18", "earlier transformers cannot encode images apart from a call")
-needs_gguf_tokenizer = since_transformers("5.18", "earlier transformers does not say how it splits a GGUF file's text")
 graph_is_long = pytest.mark.parametrize("mode", mostly_long(tiny.SWITCHED, "eager", "replay", "reference"))
 """Every mode, for a test that would compile shapes of its own for a feature that another test already compiles."""

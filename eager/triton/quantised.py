@@ -15,7 +15,7 @@ from graphswitch.ops.runtime.integers import ceil_div
 from . import quantised_gemv
 from .experts import COLUMNS, PLACES, expert_and_places, plan_launches
 from .matmul import triton_matmul
-from .quantised_layout import centred_codes_at, factor_at, quantised_arguments, weight_arguments
+from .quantised_layout import centred_codes_at, factor_at, half_factor_at, quantised_arguments, weight_arguments
 from .splitting import FEW_TOKENS, PROGRAMS, Split
 from .tiles import dot, load_f32, program_id, quantise_rows, tile_range
 
@@ -31,8 +31,8 @@ def _group_dot(x_codes: tl.tensor, q: tl.tensor) -> tl.tensor:
 @triton.jit
 def _multiply(
     rows: tl.tensor, step: tl.tensor, is_real: tl.tensor, output: tl.tensor, mask: tl.tensor, first: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, order: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr,
-    STEPS: tl.constexpr, INPUTS: tl.constexpr,
+    codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, levels: tl.tensor, order: tl.tensor,
+    BITS: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The sum over STEPS groups, from the `first`. `rows` point to the starts of rows [places, 1].
 
@@ -47,11 +47,21 @@ def _multiply(
         x_codes, x_scale = quantise_rows(
             load_f32(rows + source[None, :] * step, is_real & ((source >= 0) & (source < INPUTS))[None, :])
         )
-        q = centred_codes_at(codes, output, k[:, None], is_valid, GROUPS, BITS, SPAN)
+        q = centred_codes_at(codes, levels, output, k[:, None], is_valid, GROUPS, BITS, SPAN)
         if SPAN == 0:
             scale = load_f32(scales + (output // 16 * GROUPS + group) * 16 + output % 16, is_valid)
             acc = tl.fma(_group_dot(x_codes, q), x_scale * scale, acc)
-        elif BITS == 6:
+        elif levels is not None:
+            scale = factor_at(scales, steps, output, group, 0, is_valid, GROUPS, SPAN, 1)
+            acc = tl.fma(_group_dot(x_codes, q), x_scale * scale, acc)
+        elif BITS == 2:
+            for half in tl.static_range(2):
+                half_x = tl.where(k[None, :] // 16 % 2 == half, x_codes, 0.0)
+                scale = half_factor_at(scales, steps, output, group, half, is_valid, GROUPS, SPAN, 0)
+                acc = tl.fma(_group_dot(half_x, q), x_scale * scale, acc)
+                offsets = half_factor_at(scales, steps, output, group, half, is_valid, GROUPS, SPAN, 1)
+                acc = tl.fma(-x_scale * tl.sum(half_x, 1, keep_dims=True), offsets, acc)
+        elif BITS == 3 or BITS == 6:
             for half in tl.static_range(2):
                 sums = _group_dot(x_codes, tl.where(k[:, None] // 16 % 2 == half, q, 0.0))
                 acc = tl.fma(sums, x_scale * factor_at(scales, steps, output, group, half, is_valid, GROUPS, SPAN), acc)
@@ -69,7 +79,7 @@ def _multiply(
 @triton.jit(do_not_specialize=["tokens"])
 def _plain(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple, tokens: tl.tensor,
-    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, orders: tl.tuple, biases: tl.tuple,
+    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, levels: tl.tuple, orders: tl.tuple, biases: tl.tuple,
     BITS: tl.constexpr, SPANS: tl.constexpr,
     TILES: tl.constexpr, STARTS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
     PARTS: tl.constexpr, STEPS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -86,7 +96,7 @@ def _plain(
                 part = program_id(1) + turn
                 partial = _multiply(
                     x + token * strides[0], strides[1], token < tokens, column, mask, part * STEPS,
-                    codes[i], scales[i], steps[i], orders[i], BITS[i], SPANS[i], STEPS, INPUTS,
+                    codes[i], scales[i], steps[i], levels[i], orders[i], BITS[i], SPANS[i], STEPS, INPUTS,
                 )  # fmt: skip
                 if biases[i] is not None:
                     partial += load_f32(biases[i] + column, mask & (part == 0))
@@ -97,8 +107,8 @@ def _plain(
 @triton.jit(do_not_specialize=["experts"])
 def _by_expert(
     out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, strides: tl.tuple, places: tl.tensor, starts: tl.tensor,
-    experts: tl.tensor, CHOICES: tl.constexpr, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, order: tl.tensor,
-    bias: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr,
+    experts: tl.tensor, CHOICES: tl.constexpr, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor,
+    levels: tl.tensor, order: tl.tensor, bias: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PLACES: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, place = expert_and_places(places, starts, experts, PLACES)
@@ -107,7 +117,7 @@ def _by_expert(
         acc = _multiply(
             x + place // CHOICES * strides[0] + place % CHOICES * strides[1], strides[2], place >= 0,
             expert * ((OUTPUTS + 15) // 16 * 16) + column, column < OUTPUTS, 0,
-            codes, scales, steps, order, BITS, SPAN, (INPUTS + 31) // 32, INPUTS,
+            codes, scales, steps, levels, order, BITS, SPAN, (INPUTS + 31) // 32, INPUTS,
         )  # fmt: skip
         if bias is not None:
             acc += load_f32(bias + expert * OUTPUTS + column, column < OUTPUTS)
@@ -167,17 +177,22 @@ def quantised_routed_linear(x: Tensor, weights: Sequence[Quantised], experts: Te
 
 @triton.jit
 def _look_up(
-    out: tl.tensor, token_ids: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, rows: tl.tensor,
-    HIDDEN: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tensor, token_ids: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, levels: tl.tensor,
+    rows: tl.tensor, HIDDEN: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token id out of range gives NaN."""
     GROUPS: tl.constexpr = (HIDDEN + 31) // 32
     row, k = tl.load(token_ids + program_id(0)), tile_range(program_id(1), BLOCK)
     mask = (k < HIDDEN) & (row >= 0) & (row < rows)
-    q = centred_codes_at(codes, row, k, mask, GROUPS, BITS, SPAN)
+    q = centred_codes_at(codes, levels, row, k, mask, GROUPS, BITS, SPAN)
     if SPAN == 0:
         weights = q * load_f32(scales + (row // 16 * GROUPS + k // 32) * 16 + row % 16, mask)
-    elif BITS == 6:
+    elif levels is not None:
+        weights = q * factor_at(scales, steps, row, k // 32, 0, mask, GROUPS, SPAN, 1)
+    elif BITS == 2:
+        weights = q * half_factor_at(scales, steps, row, k // 32, k // 16 % 2, mask, GROUPS, SPAN, 0)
+        weights -= half_factor_at(scales, steps, row, k // 32, k // 16 % 2, mask, GROUPS, SPAN, 1)
+    elif BITS == 3 or BITS == 6:
         weights = q * factor_at(scales, steps, row, k // 32, k // 16 % 2, mask, GROUPS, SPAN)
     else:
         weights = q * factor_at(scales, steps, row, k // 32, 0, mask, GROUPS, SPAN)
@@ -186,11 +201,27 @@ def _look_up(
 
 
 def quantised_embedding(
-    token_ids: Tensor, codes: Tensor, scales: Tensor, hidden: int, steps: Tensor | None, span: int
+    token_ids: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    hidden: int,
+    steps: Tensor | None,
+    span: int,
+    levels: Tensor | None,
 ) -> Tensor:
     out = scales.new_empty(len(token_ids), hidden, dtype=torch.float32)
     if len(out):
         _look_up[len(out), ceil_div(hidden, _BLOCK)](
-            out, token_ids.contiguous(), codes, scales, steps, TILE * len(codes), hidden, codes.shape[2], span, _BLOCK
+            out,
+            token_ids.contiguous(),
+            codes,
+            scales,
+            steps,
+            levels,
+            TILE * len(codes),
+            hidden,
+            codes.shape[2],
+            span,
+            _BLOCK,
         )
     return out

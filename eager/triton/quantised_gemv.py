@@ -90,7 +90,7 @@ def _multiply_quads(
 @triton.jit(do_not_specialize=["tokens"])
 def _by_quads(
     out: tl.tensor, quads: tl.tensor, factors: tl.tensor, tokens: tl.tensor,
-    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, orders: tl.tuple, biases: tl.tuple,
+    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, levels: tl.tuple, orders: tl.tuple, biases: tl.tuple,
     BITS: tl.constexpr, SPANS: tl.constexpr, TILES: tl.constexpr, STARTS: tl.constexpr, WIDTH: tl.constexpr,
     GROUPS: tl.constexpr, STEPS: tl.constexpr, COLUMNS: tl.constexpr, UNROLLED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -111,6 +111,7 @@ def _by_quads(
 
 def suits(x: Tensor, weights: Sequence[Quantised]) -> bool:
     is_plain = all(w.codes.data_ptr() % 4 == 0 and w.order is None for w in weights)
+    is_plain &= all(w.codes.shape[2] >= 4 and w.levels is None for w in weights)
     return 0 < len(x) <= _MAX_TOKENS and is_plain
 
 

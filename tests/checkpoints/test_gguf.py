@@ -10,8 +10,8 @@ import tiny
 import torch
 from quantised_files import SCALES_AT, coded_weights, decoder_of, distance, save_llama_gguf, values_of
 from server.hosting import launched
-from sweeps import needs_gguf_tokenizer
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 from transformers.utils import cached_file, hub
 from typer.testing import CliRunner
 
@@ -69,6 +69,45 @@ def test_a_quantised_file_runs_in_the_smallest_dtype_that_holds_its_norms(tmp_pa
     assert decoder_of(gs.Engine(path)).dtype == dtype
 
 
+def test_a_bfloat16_model_that_was_stored_in_float16_runs_in_bfloat16(tmp_path):
+    path = save_llama_gguf(tiny.llama(torch.bfloat16).float(), tmp_path / "model.gguf", ["F16"])
+    assert decoder_of(gs.Engine(path)).dtype == torch.bfloat16
+
+
+def test_a_file_opens_under_any_name_and_in_parts(tmp_path):
+    whole = save_llama_gguf(tiny.llama(), tmp_path / "sha256-0a1b", ["Q8_0"])
+    save_llama_gguf(tiny.llama(), tmp_path / "m.gguf", ["Q8_0"], split_max_tensors=8)
+    first, second, last = sorted(tmp_path.glob("m-*"))
+    for part in (first, last):
+        assert torch.equal(all_logits(gs.Engine(part), IDS), all_logits(gs.Engine(whole), IDS))
+    second.unlink()
+    with pytest.raises(ValueError, match=r"part m-00002-of-00003\.gguf is not beside it"):
+        gs.Engine(first)
+
+
+def test_a_setting_of_zero_or_the_same_for_each_layer_changes_nothing(tmp_path):
+    def more(writer):
+        setting("expert_shared_feed_forward_length", 0)(writer), without("llama.attention.head_count_kv")(writer)
+        writer.add_head_count_kv([tiny.llama().config.num_key_value_heads] * 2)
+
+    plain, other = (save_llama_gguf(tiny.llama(), tmp_path / n, ["Q8_0"], None, c) for n, c in (("a", id), ("b", more)))
+    assert torch.equal(all_logits(gs.Engine(plain), IDS), all_logits(gs.Engine(other), IDS))
+
+
+def test_llama_3s_vocabulary_has_a_bos_whole_words_and_any_control_token(tmp_path):
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, "ab", "abc", "<\uff5cbegin\u2581\uff5c>", "<|end|>", "<|call|>", "<|return|>"]
+
+    def vocabulary(writer):
+        writer.kv_data[0]["tokenizer.ggml.model"].value = "gpt2"
+        writer.add_tokenizer_pre("llama-bpe"), writer.add_token_list(tokens), writer.add_token_merges(["a b"])
+        writer.add_token_types([1] * 258 + [3] * 4), writer.add_bos_token_id(258)
+
+    with gs.Engine(save_llama_gguf(tiny.llama(vocab_size=288), tmp_path / "m", ["Q8_0"], None, vocabulary)) as engine:
+        assert list(engine.prepare("abc<\uff5cbegin\u2581\uff5c>ab")) == [258, 257, 258, 256]
+        assert (len(engine.tokenizer), sorted(engine._open().end_ids)) == (len(tokens), [260, 261])
+
+
 def test_llama_3s_rope_comes_from_a_tensor(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
     model = tiny.llama(rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
@@ -85,7 +124,6 @@ def with_tokenizer(tmp_path, smol):
     return save_llama_gguf(model, tmp_path / "model.gguf", ["Q8_0"], smol[1])
 
 
-@needs_gguf_tokenizer
 def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(with_tokenizer, smol):
     path, tokenizer = with_tokenizer, smol[1]
     with gs.Engine(path) as engine:
@@ -94,7 +132,9 @@ def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(with_t
         expected = Tokenizer.from_file(cached_file(tokenizer.name_or_path, "tokenizer.json")).encode(text).ids
         assert engine.generate(text, gs.SamplingParams(1))[0].prompt_token_ids == expected
         assert (tokenizer.decode(result.prompt_token_ids), result.text) == (text, tokenizer.decode(result.token_ids))
-        assert engine._open().end_ids == tuple(tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
+        assert engine._open().end_ids == tuple(
+            tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>", "<reponame>"])
+        )
     done = CliRunner().invoke(app, ["generate", MESSAGES[0]["content"], "--model", str(path), "--max-new-tokens", "3"])
     assert (done.exit_code, done.stdout) == (0, result.text + "\n")
     refused = CliRunner().invoke(app, ["bench", "--model", str(path)])
@@ -114,7 +154,7 @@ def test_the_server_answers_from_a_file_as_the_engine_does(with_tokenizer):
 
 @pytest.mark.parametrize("file", ["model.gguf", "Q8_0/Model.GGUF"])
 def test_a_file_in_a_hugging_face_repository_is_downloaded_by_its_name(tmp_path, monkeypatch, file):
-    def download(*name):
+    def download(*name, revision):
         if name != ("owner/repo", file):
             raise OSError(f"{name[0]} has no file named {name[1]}")
         return str(path)
@@ -173,11 +213,11 @@ def setting(name, value):
     ("change", "message"),
     [
         (
-            lambda w: w.add_tensor("x", np.zeros((1, 110), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q3_K),
-            "Q3_K is not",
+            lambda w: w.add_tensor("x", np.zeros((1, 110), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ3_S),
+            "IQ3_S is not",
         ),
         (renamed, "the GGUF architecture 'mamba' is not supported"),
-        pytest.param(with_splitting, "pre-tokenizer 'deepseek-v9' is not supported", marks=needs_gguf_tokenizer),
+        (with_splitting, "pre-tokenizer 'deepseek-v9' is not supported"),
         (lambda writer: writer.add_uint16("split.count", 2), "one part of a model"),
         (
             lambda writer: writer.add_tensor("blk.0.attn_sinks.weight", np.ones(4, np.float32)),

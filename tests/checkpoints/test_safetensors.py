@@ -118,7 +118,7 @@ def scheme(**changes):
     ("method", "change", "message"),
     [
         (CT, scheme(num_bits=3), "with int3 weights by group is not supported"),
-        (CT, scheme(type="float", num_bits=8), "with float8 weights"),
+        (CT, scheme(type="float", num_bits=4), "with float4 weights"),
         (CT, scheme(strategy="block"), "by block is not supported"),
         (CT, scheme(input_activations={"num_bits": 8}), "quantised activations"),
         (CT, lambda config: config.update(transform_config={"config_groups": {}}), "with a transform_config"),
@@ -195,4 +195,85 @@ def test_gptq_s_zero_points_are_right_wherever_their_version_is_said(tmp_path, w
     assert torch.equal(all_logits(gs.Engine(folder), IDS), expected)
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 8}))
     with pytest.raises(ValueError, match=r"bits is 4 in config\.json, but 8"):
+        gs.Engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "file"),
+    [
+        ("gptq", {"bits": 4, "group_size": 32, "sym": False}, "quantize_config.json"),
+        ("awq", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}, "quant_config.json"),
+        ("gptq", {"packing_format": "auto_round:auto_gptq"}, None),
+        ("gptq_v2", {"packing_format": "auto_round"}, None),
+        ("awq", {"packing_format": "auto_round:auto_awq"}, None),
+    ],
+)
+def test_settings_in_a_side_file_or_in_auto_round_s_words(tmp_path, method, settings, file):
+    save_safetensors(tiny.llama(), folder := tmp_path / "model", method, symmetric=False)
+    expected, config = all_logits(gs.Engine(folder), IDS), json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    if file:
+        (folder / file).write_text(json.dumps(settings))
+    else:
+        config["quantization_config"] = settings | {"quant_method": "auto-round", "bits": 4, "group_size": 32}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(all_logits(gs.Engine(folder, strict=True), IDS), expected)
+
+
+def test_gptq_s_layers_may_be_skipped_or_have_their_own_bits_and_groups(tmp_path):
+    model, folder = tiny.llama(**WIDE), tmp_path / "model"
+    widened = save_safetensors(model, folder, "gptq", symmetric=False, skip=("k_proj.weight",))
+    other = save_safetensors(model, tmp_path / "other", "gptq", bits=8, group=128, symmetric=False)
+    own = {key: each for key, each in load_file(tmp_path / "other/model.safetensors").items() if ".mlp." in key}
+    save_file(load_file(folder / "model.safetensors") | own, tmp_path / "new")
+    (tmp_path / "new").replace(folder / "model.safetensors")
+    widened.load_state_dict({key: each for key, each in other.state_dict().items() if ".mlp." in key}, strict=False)
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    dynamic = {"-:.*k_proj.*": {}, "+:.*mlp.*": {"bits": 8, "group_size": 128}}
+    change_config(folder, quantization_config=config | {"dynamic": dynamic})
+    with gs.Engine(folder, strict=True) as engine:
+        assert distance(all_logits(engine, IDS), widened(torch.tensor([IDS])).logits[0].detach()) < 0.05
+        assert {weight.codes.shape[2] for weight in coded_weights(engine)} == {4, 8}
+
+
+def save_fp8(model, folder, block, suffix, settings):
+    """Returns the model with the values that the file stands for."""
+    model.save_pretrained(widened := folder.with_name("widened"))
+    model.save_pretrained(folder)
+    values, stored = load_file(widened / "model.safetensors"), {}
+    for key, weight in values.items():
+        stored[key] = weight.clone()
+        if weight.ndim == 2 and ".layers." in key and not key.endswith("gate.weight"):
+            rows, columns = (torch.arange(size) // each for size, each in zip(weight.shape, block, strict=True))
+            scales = (torch.rand(rows[-1] + 1, columns[-1] + 1) + 0.5) / 100
+            stored[key] = (weight / scales[rows][:, columns]).to(torch.float8_e4m3fn)
+            stored[key + suffix] = scales.reshape(()) if scales.numel() == 1 else scales
+            stored[key.replace("weight", "input_scale")] = torch.ones(1)
+            values[key] = stored[key].float() * scales[rows][:, columns]
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    change_config(folder, quantization_config=settings)
+    return type(model).from_pretrained(None, config=model.config, state_dict=values).eval()
+
+
+_FP8_BY_ROW = {"quant_method": CT, "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8}}}}
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3Moe"])
+@pytest.mark.parametrize(
+    ("block", "suffix", "settings"),
+    [
+        ((16, 40), "_scale_inv", {"quant_method": "fp8", "weight_block_size": [16, 40]}),
+        ((999, 999), "_scale", {"quant_method": "fp8", "activation_scheme": "static"}),
+        ((1, 999), "_scale", _FP8_BY_ROW),
+    ],
+    ids=["block", "tensor", "row"],
+)
+def test_fp8_weights_are_multiplied_by_their_scales(tmp_path, name, block, suffix, settings):
+    widened = save_fp8(tiny.model(name), folder := tmp_path / "model", block, suffix, settings)
+    with gs.Engine(folder, strict=True) as engine:
+        assert distance(all_logits(engine, IDS), widened(torch.tensor([IDS])).logits[0].detach()) < 1e-4
+    tensors = load_file(folder / "model.safetensors")
+    save_file({key: each for key, each in tensors.items() if "o_proj.weight_" not in key}, tmp_path / "new")
+    (tmp_path / "new").replace(folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"o_proj\.weight is in FP8, but has no scales"):
         gs.Engine(folder)

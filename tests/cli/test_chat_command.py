@@ -10,7 +10,6 @@ import pytest
 import torch
 from chatting import PERSON
 from quantised_files import save_llama_gguf
-from sweeps import needs_gguf_tokenizer
 from typer.testing import CliRunner
 
 import graphswitch as gs
@@ -71,7 +70,6 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(folder, asked, monke
     assert ", in eager." in result.stderr and "/clear starts again" in result.stderr
 
 
-@needs_gguf_tokenizer
 def test_a_gguf_file_brings_its_template_and_holds_a_conversation(tmp_path):
     tokenizer, params = chatting.tokenizer(chatting.PLAIN), gs.SamplingParams(12)
     path = save_llama_gguf(chatting.model(vocab_size=len(tokenizer)), tmp_path / "m.gguf", ["Q8_0", "Q4_0"], tokenizer)

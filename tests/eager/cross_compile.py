@@ -106,12 +106,17 @@ def build_triton(dtype):
             call(ops.quantised_linear, x, [ops.Quantised(*packed, MLP)])
             call(ops.quantised_routed_linear, x[:, None], [ops.Quantised(*packed, MLP // 8)], chosen)
             call(ops.quantised_embedding, ids, *packed, HIDDEN)
-        for bits in (4, 5, 6, 8) if dtype == torch.bfloat16 else ():
+        for bits in (2, 3, 4, 5, 6, 8) if dtype == torch.bfloat16 else ():
             codes_, scales = floats(256, 128, bits, 64, dtype=torch.uint8), floats(256, 16, 2, 16).half()
             steps, order = floats(256, 128, 2, 16, dtype=torch.int8), integers(HIDDEN) if bits == 8 else None
             call(ops.quantised_linear, x, [ops.Quantised(codes_, scales, 4096, None, steps, 8, order)])
             call(ops.quantised_routed_linear, x[:, None], [ops.Quantised(codes_, scales, 512, None, steps, 8)], chosen)
             call(ops.quantised_embedding, ids, codes_, scales, HIDDEN, steps, 8)
+            if bits == 4:
+                scales, steps = (each[:, :, :1].contiguous() for each in (scales, steps))
+                levels = floats(16, dtype=torch.int8)
+                call(ops.quantised_linear, x, [ops.Quantised(codes_, scales, 4096, None, steps, 8, None, levels)])
+                call(ops.quantised_embedding, ids, codes_, scales, HIDDEN, steps, 8, levels)
         call(ops.combine_experts, floats(tokens, 2, HIDDEN), chosen.float(), x)
         if dtype != torch.float32:  # DeepSeek-V3's shapes
             latent = floats(4096, 1, 32, 576)

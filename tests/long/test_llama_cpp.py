@@ -118,6 +118,9 @@ def smol_file(tmp_path_factory):
         ("Q4_K_M", "Q4_K"),
         ("Q5_K_M", "Q5_K"),
         ("Q6_K", "Q6_K"),
+        ("Q3_K_M", "Q3_K"),
+        ("IQ4_NL", "IQ4_NL"),
+        ("IQ4_XS", "IQ4_XS"),
     ],
 )
 def test_a_real_model_in_each_type_answers_as_in_llama_cpp(smol_file, smol, kind, has):

@@ -9,7 +9,6 @@ import pytest
 import tiny
 import torch
 import transformers as hf
-from sweeps import needs_gguf_tokenizer
 from switch.later_transformers import CHANGES
 from transformers import GenerationMixin
 from transformers.generation.utils import GENERATION_MODES_MAPPING
@@ -29,7 +28,6 @@ def test_the_installed_transformers_has_all_that_running_a_model_needs():
     assert internals.incompatibility() is None
 
 
-@needs_gguf_tokenizer
 def test_it_has_what_single_features_take_from_it():
     assert all(getattr(internals, name) for name in internals._FOUND_ON_USE)
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .loading import load_tokenizer
+from .loading import gguf_file, load_tokenizer
 
 _MAX_BYTES = 2**20
 
@@ -31,7 +31,7 @@ def find_chat_template(given: Any, tokenizer: Any) -> str | None:
         return given
     if isinstance(own := tokenizer.chat_template, dict) and given in own:
         return str(own[given])
-    if Path(given).is_file() and Path(given).suffix != ".gguf":
+    if Path(given).is_file() and gguf_file(given) is None:
         return _read(Path(given))
     try:
         other = load_tokenizer(given)

@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 from graphswitch.models import internals
 
 from .files import weight_files
+from .gguf.parts import parts_of
 from .loading import base_of, gguf_file
 
 # Stored fingerprints depend on these lists. Only files that loading downloads are in them.
@@ -55,7 +56,7 @@ def _sizes_and_times(name: object) -> list[tuple[int, int]]:
 
 def _files(name: str | os.PathLike[str]) -> list[Path]:
     if (path := gguf_file(name)) is not None:
-        return [path]
+        return parts_of(path)
     base, _ = base_of(name)
     folders = [_folder(base, "config.json")]
     if base != name:

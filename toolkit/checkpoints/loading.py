@@ -36,6 +36,8 @@ from graphswitch.models.inspection.registry import DESCRIPTIONS
 
 from .completeness import check_files, check_keys, without_spare
 from .files import TOKENIZER_FILES, adapter_config_file, optional_file, weight_files
+from .gguf.parts import is_gguf, part_names
+from .side_settings import quantisation_settings
 from .stored import Stored, open_tensors
 from .tasks import other_task
 from .telechat2 import TeleChat2ForCausalLM
@@ -75,14 +77,16 @@ def chosen_dtype(name: str | torch.dtype | None) -> torch.dtype | None:
 
 def gguf_file(name: str | os.PathLike[str], revision: str | None = None) -> Path | None:
     """The GGUF file that a path or OWNER/REPO/FILE.gguf names, downloaded if need be. None for any other name."""
-    if not str(name).lower().endswith(".gguf") or Path(name).is_dir():
-        return None
+    has_suffix = str(name).lower().endswith(".gguf")
     if Path(name).is_file():
-        return Path(name)
+        return Path(name) if has_suffix or is_gguf(Path(name)) else None
+    if not has_suffix or Path(name).is_dir():
+        return None
     *repository, file = str(name).split("/", 2)
     if len(repository) < 2 or str(name).startswith((".", "/", "~")) or Path(repository[0]).is_dir():
         raise ValueError("there is no such file")
-    return Path(internals.cached_file("/".join(repository), file, revision=revision) or "")
+    first, *_ = [internals.cached_file("/".join(repository), part, revision=revision) for part in part_names(file)]
+    return Path(first or "")
 
 
 def method_of(config: dict[str, Any]) -> str | None:
@@ -122,6 +126,8 @@ def locate(name: str | os.PathLike[str]) -> Location:
             config = GgufCheckpoint(path).config | {"quantization_config": {"quant_method": "gguf"}}
         elif not (config := PreTrainedConfig.get_config_dict(base)[0]):
             raise ValueError("it has no config.json")
+        elif settings := quantisation_settings(base, config.get("quantization_config")):
+            config["quantization_config"] = settings
     return Location(base, has_adapter, config)
 
 

@@ -1,10 +1,7 @@
 """Weight-only quantised checkpoints in safetensors: compressed-tensors, GPTQ and AWQ."""
 
-import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +13,6 @@ from graphswitch.models.quantised.zero_points import GroupedMatrix, unpacked
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.shapes import FLOATS
 
-from .files import optional_file
 from .stored import Stored
 
 METHODS = "compressed-tensors", "gptq", "awq"
@@ -35,6 +31,13 @@ class GptqMatrix(GroupedMatrix):
         packed_shape = parts["qweight"].shape
         if len(packed_shape) != 2 or 0 in packed_shape:
             raise ValueError(f"{name} is quantised, but is no matrix")
+        is_own = bool(config.get("dynamic")) and all(
+            len(getattr(parts.get(p), "shape", ())) == 2 for p in ("scales", "qzeros")
+        )
+        if is_own and not self._OUTPUTS_IN_WORDS:  # layers may differ, and their tensors show how
+            self.bits = 32 * parts["qzeros"].shape[1] // packed_shape[1]
+            if self.bits not in (4, 8):
+                raise ValueError(f"{name} has {self.bits} bits, which is not supported; 4 and 8 are")
         pack_factor = 32 // self.bits
         inputs, outputs = packed_shape
         if self._OUTPUTS_IN_WORDS:
@@ -44,6 +47,8 @@ class GptqMatrix(GroupedMatrix):
         self.shape = outputs, inputs
         group_size = config.get("group_size", 128)
         self.group = group_size if group_size > 0 else inputs
+        if is_own and (groups := parts["scales"].shape[0]) not in (0, ceil_div(inputs, self.group)):
+            self.group = 1 << (ceil_div(inputs, groups) - 1).bit_length() if groups > 1 else inputs
         self.expect("qweight", parts["qweight"], packed_shape, torch.int32)
         self.expect("scales", parts.get("scales"), (self.groups, outputs), *FLOATS)
         self.expect("qzeros", parts.get("qzeros"), (self.groups, ceil_div(outputs, pack_factor)), torch.int32)
@@ -116,16 +121,6 @@ def with_matrices(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> d
     return stored
 
 
-def with_side_file(name: str | os.PathLike[str], config: Mapping[str, Any]) -> dict[str, Any]:
-    """GPTQ's tools write their settings twice, and the copy in config.json may lack some."""
-    file = optional_file(name, "quantize_config.json") if config.get("quant_method") == "gptq" else None
-    beside = {} if file is None else json.loads(Path(file).read_bytes())
-    for key in ("bits", "group_size", "sym", "checkpoint_format"):
-        if key in config and beside.get(key, config[key]) != config[key]:
-            raise ValueError(f"its {key} is {config[key]} in config.json, but {beside[key]} in quantize_config.json")
-    return {**beside, **config}
-
-
 def _reader_for(config: Mapping[str, Any]) -> tuple[Callable[[str, Mapping[str, Any]], CodedMatrix], Sequence[str]]:
     """A function that makes a matrix of a layer's name and tensors, and the names of those tensors."""
     if (method := config.get("quant_method")) == "compressed-tensors":
@@ -138,8 +133,9 @@ def _reader_for(config: Mapping[str, Any]) -> tuple[Callable[[str, Mapping[str, 
     if _format_of(config) not in layouts or config.get("bits") not in widths:
         kind = f"{str(method).upper()} with {config.get('bits')} bits in the format {_format_of(config)}"
         raise ValueError(f"{kind} is not supported; {' or '.join(map(str, widths))} bits in {' or '.join(layouts)} are")
-    for name in ("dynamic", "rotation", "adapter"):
-        if config.get(name):
+    by_layer = [each for each in (config.get("dynamic") or {}).values() if isinstance(each, Mapping)]
+    for name in ("rotation", "adapter"):
+        if any(each.get(name) for each in (config, *by_layer)):
             raise ValueError(f"{str(method).upper()} with the setting {name} is not supported")
     return partial(GptqMatrix if method == "gptq" else AwqMatrix, config=config), _GPTQ_AND_AWQ_PARTS
 

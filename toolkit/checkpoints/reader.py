@@ -14,6 +14,9 @@ from graphswitch.models.quantised.coded import CodedMatrix, Rows
 
 from .stored import Stored
 
+# Quantisers store each expert apart, even where the original has stacks.
+_ONE_EXPERT = re.compile(r"(?P<owner>.*\.experts)\.(?P<index>\d+)\.(?P<kind>gate|up|down)_proj\.weight")
+
 
 class Tile(NamedTuple):
     """A stored tensor, and its place in a weight. transformers stacks some weights from several."""
@@ -53,7 +56,11 @@ class Checkpoint:
             if name not in weights and key in weights:
                 name, pattern = key, None
             shape = stored.shape
-            if pattern is None:
+            if name not in weights and (expert := _ONE_EXPERT.fullmatch(name)) and len(shape) == 2:
+                stack = "down_proj" if expert["kind"] == "down" else "gate_up_proj"
+                start = int(expert["index"]), shape[0] if expert["kind"] == "up" else 0, 0
+                tiles[f"{expert['owner']}.{stack}"].append(Tile(key, start, (1, *shape)))
+            elif pattern is None:
                 tiles[name].append(Tile(key, (0,) * len(shape), shape))
             else:
                 converter = next(each for each in converters if pattern in each.source_patterns)
@@ -136,7 +143,7 @@ def _slices(starts: Sequence[int], stops: Sequence[int], origin: Sequence[int]) 
 
 
 def _is_floating(dtype: Any) -> bool:
-    return isinstance(dtype, torch.dtype) and dtype.is_floating_point
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _expert_tile(key: str, shape: tuple[int, ...], converter: Any, pattern: str) -> Tile:

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.inspection.reading import check_parts
-from graphswitch.models.inspection.registry import described
+from graphswitch.models.inspection.registry import DESCRIPTIONS, described
 from graphswitch.models.parts import Decoder
 from graphswitch.models.quantised.coded import tiled, with_coded
 from graphswitch.models.sharding import Place, sharded
@@ -18,9 +18,10 @@ from graphswitch.ops import Dense
 from graphswitch.ops.runtime.tolerance import same_values
 
 from .completeness import check_keys, without_spare
+from .fp8 import is_fp8, with_fp8_tensors
 from .loading import auto_class, gguf_file, is_telechat, loading, locate_generator, method_of, read_generation_config
 from .meta_model import add_adapter, fill_towers, meta_model
-from .quantised import METHODS, with_matrices, with_side_file
+from .quantised import METHODS, with_matrices
 from .reader import Checkpoint, Reader
 from .stored import open_tensors
 from .telechat2 import TeleChat2Config
@@ -29,6 +30,8 @@ from .telechat2 import TeleChat2Config
 def is_read_by_us(config: dict[str, Any]) -> bool:
     """transformers would widen these quantised weights to 16 bits, or needs other packages for them."""
     method = method_of(config)
+    if is_fp8(config.get("quantization_config") or {}):
+        return any(name in DESCRIPTIONS for name in config.get("architectures") or ())
     return method in (*METHODS, "gguf") or (method == "mxfp4" and config.get("model_type") == "gpt_oss")
 
 
@@ -61,7 +64,7 @@ def load_shard(
 def _open_checkpoint(name: Any, settings: dict[str, Any], is_split: bool) -> tuple[Checkpoint, Any]:
     """The checkpoint and its config. The config loses its `quantization_config`, except for MXFP4 experts."""
     method, path = method_of(settings), gguf_file(name)
-    tensors = {} if path else open_tensors(name, is_mapped=method not in METHODS)
+    tensors = {} if path else open_tensors(name, is_mapped=method in (None, "mxfp4"))
     if is_split and method not in (None, "mxfp4"):
         raise ValueError(
             f"it is stored quantised, by {method}, and cannot be split yet; use the original, with quantize"
@@ -73,11 +76,12 @@ def _open_checkpoint(name: Any, settings: dict[str, Any], is_split: bool) -> tup
         return checkpoint, AutoConfig.for_model(**checkpoint.config)
     config_class: Any = TeleChat2Config if is_telechat(settings) else AutoConfig
     config = config_class.from_pretrained(name, trust_remote_code=False)
-    if method not in METHODS:
+    quantisation = settings.get("quantization_config") or {}
+    if method not in METHODS and not is_fp8(quantisation):
         return Checkpoint(tensors), config
-    del config.quantization_config
-    quantization_config = with_side_file(name, settings["quantization_config"])
-    return Checkpoint(with_matrices(tensors, quantization_config)), config
+    vars(config).pop("quantization_config", None)
+    joined = with_fp8_tensors if is_fp8(quantisation) else with_matrices
+    return Checkpoint(joined(tensors, quantisation)), config
 
 
 def _without_harmless(checkpoint: Checkpoint, model: Any, keys: list[str]) -> list[str]:

@@ -100,9 +100,9 @@ class ModelLoader:
         self.tokenizer = with_chat_template(tokenizer, self.chat_template)
         self.grammars, self.encoder = Grammars(self.tokenizer), PrivateTokenizer(self.tokenizer)
         if not self.is_borrowed and (path := gguf_file(model)) is not None:
-            from graphswitch.checkpoints.gguf.tokenizer import end_ids_of
+            from graphswitch.checkpoints.gguf.tokenizer import token_ids_of
 
-            self._token_ids["eos_token_id"] = tuple(end_ids_of(path, self.tokenizer))
+            self._token_ids = token_ids_of(path, self.tokenizer)
 
         if isinstance(self.drafter, _Name):
             spec = self._read_target().spec

@@ -129,7 +129,6 @@ _FOUND_ON_USE = {
     "WeightRenaming": "core_model_loading",
     "rename_source_key": "core_model_loading",
     "revert_weight_conversion": "core_model_loading",
-    "GGUF_PRE_TOKENIZER_SPLITS": "integrations.gguf.gguf_tokenizer_mapping",
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES": "models.auto.modeling_auto",
     "MODEL_FOR_MASKED_LM_MAPPING_NAMES": "models.auto.modeling_auto",

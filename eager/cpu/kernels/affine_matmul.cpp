@@ -1,6 +1,7 @@
 // The matmul of quantised weights in the affine form. As in symmetric_matmul.cpp, a vector's lanes are outputs, a
 // group's products are summed as integers, and the groups in order as floats. One token unpacks each group into
 // registers. More tokens share a panel of unpacked groups.
+#include "codes.h"
 #include "piece.h"
 #include "runtime/tuning.h"
 #include "simd/bytes.h"
@@ -11,20 +12,27 @@ namespace {
 constexpr int kVectors = 2, kTokens = kRegisters == 32 ? 6 : 4, kQuads = kGroup / 4;
 constexpr int64_t kStrip = kQuantisedUnit;  // outputs
 constexpr int64_t kSlab = 16;               // groups in a panel, which stays in L1
-constexpr uint32_t kOnes = 0x01010101;
+
+// As `CodeBits`, this stands for codes of 4 bits that pick levels. Those are then multiplied as codes of 8 bits are.
+constexpr int kLevels = 0;
+constexpr int stored_bits(int bits) { return bits == kLevels ? 4 : bits; }
+constexpr int multiplied_bits(int bits) { return bits == kLevels ? 8 : bits; }
+constexpr bool is_halved(int bits) { return bits == 2 || bits == 3 || bits == 6; }
+constexpr int factors_in(int bits) { return bits == kLevels ? 1 : bits == 2 ? 4 : 2; }
 
 // 32 inputs of one token.
 struct TokenGroup {
   int32_t quads[kQuads];
   float step;
   float total;             // minus the sum of the quantised inputs, which multiplies the group's offset
-  int32_t corrections[2];  // for each half, -32 times the sum of its codes
+  float halves[2];         // the same for each half
+  int32_t corrections[2];  // for each half, minus the sum of its codes, times the middle of the weights' codes
 };
 
 // One group of some outputs.
 struct Group {
   Bits codes[kQuads][kVectors];
-  Vec factors[2][kVectors];
+  Vec factors[4][kVectors];
 
   INLINE Bits quad(int row, int v) const { return codes[row][v]; }
 };
@@ -32,11 +40,14 @@ struct Group {
 // Goes down the groups of some outputs, reading them in place.
 template <int CodeBits>
 struct Cursor {
+  static constexpr int kRows = stored_bits(CodeBits), kScales = std::min(factors_in(CodeBits), 2);
+
   const char *codes[kVectors], *scales[kVectors], *steps[kVectors];
   int64_t span, left = 0;  // groups in a block, and in this one
   Dtype dtype;
   int cache_level = tuning.quantised_cache_level;
-  Vec blocks[2][kVectors] = {}, factors[2][kVectors] = {};
+  Vec blocks[2][kVectors] = {}, factors[4][kVectors] = {};  // with 2 bits: both halves' scales, then their offsets
+  Bits levels = {};                                         // plus 128
 
   Cursor(const Weight& w, int64_t first) : span(w.span), dtype(w.scales.dtype) {
     for (int v = 0; v < kVectors; ++v) {
@@ -46,57 +57,69 @@ struct Cursor {
       scales[v] = w.scales.at(tile, 0, 0, lane);
       steps[v] = w.steps ? w.steps.at(tile, 0, 0, lane) : nullptr;
     }
+    for (int i = 0; CodeBits == kLevels && i < kLanes; ++i)
+      levels[i] = read<uint32_t>(w.levels.at(i % 4 * 4)) ^ 128 * kOnes;
   }
 
   INLINE void read_factors() {
     if (left-- == 0) {
       left = span - 1;
-      with_type(dtype, [&]<class T>(T) __attribute__((always_inline)) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          __builtin_prefetch(scales[v] + 256);
-          UNROLL for (int i = 0; i < 2; ++i) blocks[i][v] = load<T>(scales[v]), scales[v] += kTile * sizeof(T);
-        }
-      });
+      with_type(
+          dtype, [&]<class T>(T) __attribute__((always_inline)) {
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              __builtin_prefetch(scales[v] + 256);
+              UNROLL for (int i = 0; i < kScales; ++i) blocks[i][v] = load<T>(scales[v]),
+                                                       scales[v] += kTile * sizeof(T);
+            }
+          });
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) UNROLL for (int i = 0; i < 2; ++i) factors[i][v] = blocks[i][v];
-    if (steps[0]) UNROLL for (int v = 0; v < kVectors; ++v) {
-        __builtin_prefetch(steps[v] + 512);
-        UNROLL for (int i = 0; i < 2; ++i) factors[i][v] *= load<int8_t>(steps[v]), steps[v] += kTile;
+    UNROLL for (int v = 0; v < kVectors; ++v) UNROLL for (int i = 0; i < kScales; ++i) factors[i][v] = blocks[i][v];
+    if (!steps[0]) return;
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      __builtin_prefetch(steps[v] + 512);
+      UNROLL for (int i = 0; i < kScales; ++i, steps[v] += kTile) {
+        if constexpr (CodeBits == 2) {
+          Ints both = whole_bytes(read<Bytes>(steps[v]));
+          factors[i][v] = blocks[0][v] * __builtin_convertvector(both & 15, Vec);
+          factors[2 + i][v] = blocks[1][v] * __builtin_convertvector(both >> 4 & 15, Vec);
+        } else {
+          factors[i][v] *= load<int8_t>(steps[v]);
+        }
       }
+    }
   }
 
   INLINE Bits quad(int row, int v) const {
-    if constexpr (CodeBits == 8) return read<Bits>(codes[v] + row * 64);
-    Bits low = read<Bits>(codes[v] + row % 4 * 64) >> row / 4 * 4 & 15 * kOnes;
-    if constexpr (CodeBits == 4) return low;
-    int place = row * (CodeBits - 4), up = 4 - place % 8;
-    Bits top = read<Bits>(codes[v] + (4 + place / 8) * 64);
-    return low | ((up >= 0 ? top << up : top >> -up) & ((1 << CodeBits) - 16) * kOnes);
+    const CodeField low = low_field(kRows, row), top = top_field(kRows, row);
+    Bits bits = read<Bits>(codes[v] + low.row * 64) >> low.shift & low.mask();
+    if constexpr (CodeBits == kLevels) return look_up(levels, bits);
+    if (top.width == 0) return bits;
+    const Bits stored = read<Bits>(codes[v] + top.row * 64);
+    const int up = top.place - top.shift;
+    return bits | ((up >= 0 ? stored << up : stored >> -up) & top.mask() << top.place);
   }
 
   INLINE void prefetch(int64_t bytes_ahead) const {
-    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) UNROLL for (int row = 0; row < CodeBits; ++row)
+    UNROLL for (int v = 0; v < (kLanes == kTile ? kVectors : 1); ++v) UNROLL for (int row = 0; row < kRows; ++row)
         prefetch_into(cache_level, codes[v] + row * 64 + bytes_ahead);
   }
-  INLINE void advance() { UNROLL for (int v = 0; v < kVectors; ++v) codes[v] += CodeBits * 64; }
+  INLINE void advance() { UNROLL for (int v = 0; v < kVectors; ++v) codes[v] += kRows * 64; }
 };
 
 // Adds one group's products. Without `HasQuadDot`, pairs of products are summed in 16 bits for as long as they fit. In
 // that case, and where codes are signed, 8-bit codes go in two halves.
 template <int CodeBits, bool HasQuadDot, int Tokens, class Source>
 INLINE void add_group(const Source& w, const TokenGroup* x, Vec (&totals)[Tokens][kVectors]) {
-  constexpr bool kInHalves = CodeBits == 8 && (!HasQuadDot || kSignedCodes);
-  constexpr int kRows = CodeBits == 6 ? 4 : 8, kFitting = HasQuadDot      ? kRows
-                                                          : CodeBits == 6 ? 2
-                                                          : CodeBits == 5 ? 4
-                                                                          : 8;
+  constexpr bool kIsWhole = multiplied_bits(CodeBits) == 8, kInHalves = kIsWhole && (!HasQuadDot || kSignedCodes);
+  constexpr int kRows = is_halved(CodeBits) ? 4 : 8;
+  constexpr int kFitting = HasQuadDot ? kRows : CodeBits == 6 ? 2 : CodeBits == 5 ? 4 : kRows;
   auto each = [&](auto visit) __attribute__((always_inline)) {
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) visit(t, v);
   };
   UNROLL for (int half = 0; half < kQuads / kRows; ++half) {
     Ints sums[Tokens][kVectors], pairs[Tokens][kVectors];
     each([&](int t, int v) {
-      sums[t][v] = Ints{} + (CodeBits == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{};
+      sums[t][v] = Ints{} + (CodeBits == 3 || CodeBits == 6 ? x[t].corrections[half] : 0), pairs[t][v] = Ints{};
     });
     UNROLL for (int digit = kInHalves; digit >= 0; --digit) {
       UNROLL for (int row = half * kRows; row < (half + 1) * kRows; ++row) {
@@ -118,9 +141,11 @@ INLINE void add_group(const Source& w, const TokenGroup* x, Vec (&totals)[Tokens
     }
     asm volatile("" ::: "memory");  // or the factors would be loaded early, and spill
     each([&](int t, int v) {
-      if constexpr (CodeBits == 8) sums[t][v] += 4 * (x[t].corrections[0] + x[t].corrections[1]);
+      if constexpr (kIsWhole) sums[t][v] += x[t].corrections[0] + x[t].corrections[1];
       totals[t][v] = fma(__builtin_convertvector(sums[t][v], Vec), w.factors[half][v] * x[t].step, totals[t][v]);
-      if constexpr (CodeBits != 6) totals[t][v] = fma(w.factors[1][v], splat(x[t].total), totals[t][v]);
+      if constexpr (CodeBits == 2) totals[t][v] = fma(w.factors[2 + half][v], splat(x[t].halves[half]), totals[t][v]);
+      else if constexpr (!is_halved(CodeBits) && CodeBits != kLevels)
+        totals[t][v] = fma(w.factors[1][v], splat(x[t].total), totals[t][v]);
     });
   }
 }
@@ -159,7 +184,7 @@ INLINE void by_tiles(const Panel& p, const TokenGroup* x, float* sums, int64_t t
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v) totals[t][v] =
         p.first ? load(sums + t * kStrip + v * kLanes) : Vec{};
     for (int64_t group = 0; group < p.count; ++group) {
-      if (next) next->prefetch(group * CodeBits * 64);
+      if (next) next->prefetch(group * stored_bits(CodeBits) * 64);
       add_group<CodeBits, HasQuadDot>(p.groups[group], x + (p.first + group) * Tokens, totals);
     }
     UNROLL for (int t = 0; t < Tokens; ++t) UNROLL for (int v = 0; v < kVectors; ++v)
@@ -179,7 +204,7 @@ void by_panels(const Piece& piece, int64_t first, float* sums) {
       c.read_factors();
       UNROLL for (int v = 0; v < kVectors; ++v) {
         UNROLL for (int row = 0; row < kQuads; ++row) to->codes[row][v] = c.quad(row, v);
-        UNROLL for (int i = 0; i < 2; ++i) to->factors[i][v] = c.factors[i][v];
+        UNROLL for (int i = 0; i < factors_in(CodeBits); ++i) to->factors[i][v] = c.factors[i][v];
       }
     }
     Cursor<CodeBits> next = p.first + kSlab < p.all ? c : Cursor<CodeBits>(piece.weight, first + kVectors * kLanes);
@@ -217,6 +242,7 @@ void quantise_for_affine(const Piece& piece) {
   static_assert(kSlab * sizeof(Group) <= kPanelBytes);
   int64_t depth = piece.plan.depth(), groups = ceil_div(depth, kGroup);
   const Tensor& order = piece.weight.order;
+  const float middle = piece.weight.middle();
   for (int64_t token = 0; token < piece.count; ++token) {
     int64_t tile = token / kTokens * kTokens, width = std::min<int64_t>(kTokens, piece.count - tile);
     auto* to = reinterpret_cast<TokenGroup*>(piece.worker[piece.plan.tokens]) + tile * groups + token - tile;
@@ -233,15 +259,22 @@ void quantise_for_affine(const Piece& piece) {
         sums[2 * i / kGroup] += __builtin_convertvector(codes, Vec);
       }
       float first = reduce(sums[0], add), second = reduce(sums[1], add);
-      to->corrections[0] = int32_t(-32 * first);
-      to->corrections[1] = int32_t(-32 * second);
+      to->corrections[0] = int32_t(-middle * first);
+      to->corrections[1] = int32_t(-middle * second);
+      to->halves[0] = -first * to->step;
+      to->halves[1] = -second * to->step;
       to->total = -(first + second) * to->step;
     }
   }
 }
 
 void multiply_affine(const Piece& piece) {
+  if (piece.weight.levels) return multiply_piece<kLevels>(piece);
   switch (piece.weight.bits()) {
+    case 2:
+      return multiply_piece<2>(piece);
+    case 3:
+      return multiply_piece<3>(piece);
     case 4:
       return multiply_piece<4>(piece);
     case 5:

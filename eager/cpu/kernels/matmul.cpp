@@ -151,7 +151,10 @@ enum class Path { symmetric, affine, mxfp4, dots, broadcast, bulk, along_outputs
 struct PackedTokens {
   const int64_t* places = nullptr;
   Path path = Path::symmetric;
-  int64_t variant = 0;  // a symmetric weight's bits, or the address of an affine one's order
+  int middle = 0;  // of a quantised weight's codes
+  const char* order = nullptr;
+
+  bool operator==(const PackedTokens&) const = default;
 };
 
 Path path_of(const Piece& piece) {
@@ -187,9 +190,9 @@ void compute(const Piece& piece, PackedTokens& packed) {
   const MatmulPlan& plan = piece.plan;
   const Tensor& matrix = piece.weight.matrix;
   Path path = path_of(piece);
-  int64_t variant = path == Path::symmetric ? piece.weight.bits() : reinterpret_cast<int64_t>(piece.weight.order.data);
-  bool must_pack = packed.places != piece.places || packed.path != path || packed.variant != variant;
-  packed = {piece.places, path, variant};
+  const bool has_codes = path == Path::symmetric || path == Path::affine;
+  const PackedTokens needed{piece.places, path, has_codes ? piece.weight.middle() : 0, piece.weight.order.data};
+  const bool must_pack = std::exchange(packed, needed) != needed;
   float* to = piece.worker[plan.tokens];
   if (path == Path::affine) {
     if (must_pack) quantise_for_affine(piece);

@@ -9,11 +9,12 @@ struct Weight {
   Tensor matrix, bias;  // [outputs, inputs], or a quantised weight's codes
   int64_t outputs;
   Tensor scales = {};  // if it is quantised
-  Tensor steps = {}, order = {};
+  Tensor steps = {}, order = {}, levels = {};
   int64_t span = 0;  // 0 unless it is quantised in the affine form
 
   bool is_mxfp4() const { return scales && scales.dtype == Dtype::u8; }
   int64_t bits() const { return matrix.shape[2]; }
+  int middle() const { return levels ? 128 : 1 << (bits() - 1); }  // of the codes, as they are multiplied
 };
 
 // A place is one (token, chosen expert) pair, and has a row of x and of out. A plain layer has one choice and one

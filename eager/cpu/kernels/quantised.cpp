@@ -1,11 +1,12 @@
 // The ops on quantised weights. Their matmuls are in symmetric_matmul.cpp and affine_matmul.cpp.
+#include "codes.h"
 #include "piece.h"
 
 namespace gs {
 namespace {
 
 // Reads the codes and the scales that come next in the arguments. The scales' shape depends on the span, which comes
-// later, so `read_steps_and_span` checks it.
+// later, so `read_levels` checks it.
 Weight read_codes_and_scales(Call& call) {
   Weight w{};
   w.matrix = call.input(Dtype::u8, {any, any, any, 64});
@@ -18,19 +19,24 @@ bool has_shape(const Tensor& t, Shape shape) {
   return t.rank == int(shape.size()) && std::equal(shape.begin(), shape.end(), t.shape);
 }
 
-// Reads the steps and the span, and declines a weight that is not in the form that its span names.
-void read_steps_and_span(Call& call, Weight& w, int64_t inputs) {
-  int64_t tiles = w.matrix.shape[0], groups = w.matrix.shape[1], bits = w.bits();
-  w.steps = call.optional(Dtype::i8, {tiles, groups, 2, kTile});
+void read_steps_and_span(Call& call, Weight& w) {
+  w.steps = call.optional(Dtype::i8, {w.matrix.shape[0], w.matrix.shape[1], any, kTile});
   w.span = call.integer();
+}
+
+// Reads the last field, and declines a weight that is not in the form that its fields name.
+void read_levels(Call& call, Weight& w, int64_t inputs) {
+  w.levels = call.optional(Dtype::i8, {16});
+  int64_t tiles = w.matrix.shape[0], groups = w.matrix.shape[1], bits = w.bits(), factors = w.levels ? 1 : 2;
   accept(inputs > 0 && inputs <= groups * kGroup && ceil_div(inputs, kGroup) == groups);
   if (w.span == 0) {
-    accept((bits == 4 || bits == 8) && !w.steps);
+    accept((bits == 4 || bits == 8) && !w.steps && !w.levels);
     accept(w.scales.dtype == Dtype::f16 && has_shape(w.scales, {tiles, groups, kTile}));
-  } else {
-    accept((bits == 4 || bits == 5 || bits == 6 || bits == 8) && w.steps.is_contiguous());
-    accept(w.span > 0 && w.span < INT32_MAX && has_shape(w.scales, {tiles, ceil_div(groups, w.span), 2, kTile}));
+    return;
   }
+  accept(w.levels ? bits == 4 && w.levels.is_contiguous() : (bits >= 2 && bits <= 6) || bits == 8);
+  accept(w.steps ? w.steps.is_contiguous() && w.steps.shape[2] == factors : bits != 2);
+  accept(w.span > 0 && w.span < INT32_MAX && has_shape(w.scales, {tiles, ceil_div(groups, w.span), factors, kTile}));
 }
 
 // Reads the next argument, a list of Quantised. Each stack gives all of its matrices. A list of single matrices may
@@ -48,8 +54,9 @@ std::vector<Weight> quantised_weights(Call& call, const Tensor& x, bool stacked)
     int64_t tiles = ceil_div(outputs, kTile), matrices = all_tiles / tiles;
     accept(all_tiles % tiles == 0 && (stacked || matrices == 1));
     all.bias = call.optional(x.dtype, {matrices * outputs});
-    read_steps_and_span(call, all, depth);
+    read_steps_and_span(call, all);
     all.order = call.optional(Dtype::i64, {depth});
+    read_levels(call, all, depth);
     accept(!all.order || (all.span > 0 && all.order.is_contiguous()));
     auto part = [](const Tensor& t, int64_t i, int64_t count) { return t ? t.run(i, count) : t; };
     for (int64_t i = 0; i < matrices; ++i)
@@ -59,6 +66,7 @@ std::vector<Weight> quantised_weights(Call& call, const Tensor& x, bool stacked)
                          .scales = all.scales.run(i, tiles),
                          .steps = part(all.steps, i, tiles),
                          .order = all.order,
+                         .levels = all.levels,
                          .span = all.span});
     has_codes = true;
   });
@@ -68,13 +76,13 @@ std::vector<Weight> quantised_weights(Call& call, const Tensor& x, bool stacked)
 
 // One code, as it is stored.
 INLINE int code_at(const Tensor& codes, int64_t output, int64_t input) {
-  int64_t bits = codes.shape[2], quad = input / 4 % 8, place = quad * (bits - 4);
-  auto row = [&](int64_t index) {
-    return read<uint8_t>(codes.at(output / kTile, input / kGroup, index, output % kTile * 4 + input % 4));
-  };
-  if (bits == 8) return row(quad);
-  int top = bits == 4 ? 0 : row(4 + place / 8) >> place % 8 & ((1 << (bits - 4)) - 1);
-  return (row(quad % 4) >> quad / 4 * 4 & 15) | top << 4;
+  const int bits = codes.shape[2], quad = input / 4 % 8;
+  int code = 0;
+  for (CodeField field : {low_field(bits, quad), top_field(bits, quad)}) {
+    uint8_t byte = read<uint8_t>(codes.at(output / kTile, input / kGroup, field.row, output % kTile * 4 + input % 4));
+    code |= (byte >> field.shift & field.mask() & 255) << field.place;
+  }
+  return code;
 }
 
 KERNEL(quantised_linear) {
@@ -98,17 +106,22 @@ void dequantise_symmetric_row(const Weight& table, int64_t id, const Tensor& out
 
 void dequantise_affine_row(const Weight& table, int64_t id, const Tensor& out, int64_t token) {
   const int64_t hidden = out.shape[1], bits = table.bits();
-  const int middle = bits > 5 ? 1 << (bits - 1) : 0;
+  const bool is_halved = bits == 3 || bits == 6;
+  const int middle = is_halved || bits == 8 ? 1 << (bits - 1) : 0;
   for (int64_t group = 0; group * kGroup < hidden; ++group) {
-    float factors[2];
-    for (int i = 0; i < 2; ++i) {
+    float scales[2] = {};
+    int steps[2] = {1, 1};
+    for (int i = 0; i < table.scales.shape[2]; ++i) {
       const char* scale = table.scales.at(id / kTile, group / table.span, i, id % kTile);
-      factors[i] = with_type(table.scales.dtype, [&]<class T>(T) { return load<T>(scale, 1)[0]; });
-      if (table.steps) factors[i] *= read<int8_t>(table.steps.at(id / kTile, group, i, id % kTile));
+      scales[i] = with_type(table.scales.dtype, [&]<class T>(T) { return load<T>(scale, 1)[0]; });
+      if (table.steps) steps[i] = read<int8_t>(table.steps.at(id / kTile, group, i, id % kTile));
     }
     for (int64_t i = group * kGroup; i < std::min<int64_t>((group + 1) * kGroup, hidden); ++i) {
-      float q = code_at(table.matrix, id, i) - middle;
-      write(out.at(token, i), bits == 6 ? q * factors[i / 16 % 2] : q * factors[0] - factors[1]);
+      const int code = code_at(table.matrix, id, i), half = i / 16 % 2;
+      const float q = table.levels ? read<int8_t>(table.levels.at(code)) : code - middle;
+      write(out.at(token, i), is_halved   ? q * (scales[half] * steps[half])
+                              : bits == 2 ? q * (scales[0] * (steps[half] & 15)) - scales[1] * (steps[half] >> 4 & 15)
+                                          : q * (scales[0] * steps[0]) - scales[1] * steps[1]);
     }
   }
 }
@@ -117,7 +130,8 @@ KERNEL(quantised_embedding) {
   Tensor ids = call.input(Dtype::i64, {any});
   Weight table = read_codes_and_scales(call);
   int64_t hidden = call.integer(), tokens = ids.shape[0];
-  read_steps_and_span(call, table, hidden);
+  read_steps_and_span(call, table);
+  read_levels(call, table, hidden);
   Tensor out = call.output(Dtype::f32, {tokens, hidden});
 
   call.launch(tokens * hidden * 8, [=](const Worker& worker) {

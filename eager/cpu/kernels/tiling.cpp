@@ -1,10 +1,9 @@
 // A checkpoint's codes, put into tiles. Four codes are handled as one word.
+#include "codes.h"
 #include "piece.h"
 
 namespace gs {
 namespace {
-
-constexpr uint32_t kOnes = 0x01010101;
 
 // Spreads four 4-bit codes over the four bytes of a word.
 INLINE uint32_t spread(uint32_t pairs) {
@@ -24,11 +23,9 @@ void fill_tile(char* to, const Tensor& rows, int64_t first, int64_t groups) {
     }
     UNROLL for (int quad = 0; quad < 8; ++quad) for (int output = 0; output < kTile; ++output) {
       uint32_t codes = InPairs ? spread(quads[quad][output]) : quads[quad][output];
-      if constexpr (CodeBits == 8) words[quad][output] = codes;
-      else words[quad % 4][output] |= (codes & 15 * kOnes) << quad / 4 * 4;
-      if constexpr (CodeBits == 5 || CodeBits == 6)
-        words[4 + quad * (CodeBits - 4) / 8][output] |= (codes >> 4 & (2 * CodeBits - 9) * kOnes)
-                                                        << quad * (CodeBits - 4) % 8;
+      const CodeField low = low_field(CodeBits, quad), top = top_field(CodeBits, quad);
+      words[low.row][output] |= (codes & low.mask()) << low.shift;
+      if (top.width) words[top.row][output] |= (codes >> top.place & top.mask()) << top.shift;
     }
     std::memcpy(to, words, sizeof words);
   }
@@ -40,8 +37,10 @@ KERNEL(tile_codes) {
   bool in_pairs = call.flag();
   int64_t groups = tiles.shape[1], bits = tiles.shape[2];
   accept(rows.is_contiguous() && tiles.is_contiguous() && rows.shape[1] * (1 + in_pairs) == groups * kGroup);
-  accept(bits == 4 || (!in_pairs && (bits == 5 || bits == 6 || bits == 8)));
+  accept(bits == 4 || (!in_pairs && ((bits >= 2 && bits <= 6) || bits == 8)));
   auto* fill = in_pairs    ? fill_tile<4, true>
+               : bits == 2 ? fill_tile<2, false>
+               : bits == 3 ? fill_tile<3, false>
                : bits == 4 ? fill_tile<4, false>
                : bits == 5 ? fill_tile<5, false>
                : bits == 6 ? fill_tile<6, false>

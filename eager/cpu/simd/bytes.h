@@ -78,6 +78,22 @@ INLINE Ints quad_dot(Ints sum, Bits codes, Ints signed_bytes) {
   return sum;
 }
 
+// Each byte of `codes`, which is below 16, picks one of the table's. The table is the same in each quarter.
+INLINE Bits look_up(Bits table, Bits codes) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+  using Each = uint8_t __attribute__((vector_size(16)));
+  Each picked;
+  for (int i = 0; i < 16; ++i) picked[i] = ((Each)table)[((Each)codes)[i]];
+  return (Bits)picked;
+#endif
+}
+
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 #if defined(__AVX2__)

@@ -200,16 +200,17 @@ INLINE Halves narrow(Vec x, F16) {
 #endif
 }
 
-INLINE Vec widen(Bytes codes) {
+INLINE Ints whole_bytes(Bytes codes) {
 #if defined(__AVX512F__)
-  Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)codes);
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)codes);
 #elif defined(__AVX2__)
-  Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)codes));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)codes));
 #else
-  Ints whole = __builtin_convertvector(codes, Ints);
+  return __builtin_convertvector(codes, Ints);
 #endif
-  return __builtin_convertvector(whole, Vec);
 }
+
+INLINE Vec widen(Bytes codes) { return __builtin_convertvector(whole_bytes(codes), Vec); }
 
 // `Tight` is for a tile that has no register to spare.
 template <class T = float, bool Tight = false>

@@ -15,11 +15,13 @@ from graphswitch.checkpoints.reader import Checkpoint, Tile
 
 from .configs import config_of
 from .file import FloatTensor, TensorInfo, open_tensor, read_header
+from .gpt_oss import Expert
 
 _INTERLEAVED_ROPE = "llama", "smollm3", "granite", "granitemoe"  # a pair that turns together is two adjacent rows
 _NORMS_PLUS_ONE = "gemma2", "gemma3", "qwen35", "qwen35moe"
 _EXTRA_NAMES = {  # the names that the gguf package's map lacks, by the end of transformers' name
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "self_attn.sinks": "attn_sinks.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
@@ -28,6 +30,10 @@ _EXTRA_NAMES = {  # the names that the gguf package's map lacks, by the end of t
     "layer_scalar": "layer_output_scale.weight",
 }
 _FUSED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+_GPT_OSS_EXPERTS = re.compile(
+    r"model\.layers\.(?P<layer>\d+)\.mlp\.experts\.(?P<kind>\w+)_proj_(?P<part>blocks|scales|bias)"
+)
+_SAMPLED_ROWS = 64
 _IN_THE_CONFIG = re.compile(r"rope_f\w+\.weight")
 
 
@@ -47,19 +53,24 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The dtype of its largest 16-bit tensor; or else the smallest that holds its float32 tensors exactly."""
-        floats = [FloatTensor(info) for info in self._tensors.values() if info.is_float]
-        if halves := [tensor for tensor in floats if tensor.dtype != torch.float32]:
-            dtype: torch.dtype = max(halves, key=lambda tensor: math.prod(tensor.shape)).dtype
-            return dtype
-        if len(floats) == len(self._tensors):
+        """That of the model that it was made from: the smallest that holds its floating tensors exactly.
+
+        The converter keeps norms in float32, and by default turns bfloat16 matrices into float16. Gemma overflows that.
+        """
+        floats = {name: info for name, info in self._tensors.items() if info.is_float}
+        halves = [FloatTensor(info) for info in floats.values() if info.kind != "F32"]
+        if not halves and len(floats) == len(self._tensors):
             return torch.float32
-        exact = [torch.bfloat16, torch.float16]
-        for name, info in self._tensors.items():
-            if info.is_float and not name.endswith("ssm_a") and not _IN_THE_CONFIG.fullmatch(name):
-                values = FloatTensor(info, self._transform_for(name))[:]
+        is_gemma = str(self._architecture).startswith("gemma")
+        exact = [torch.bfloat16] if is_gemma else [torch.bfloat16, torch.float16]
+        for name, info in floats.items():
+            if not name.endswith("ssm_a") and not _IN_THE_CONFIG.fullmatch(name):
+                values = FloatTensor(info, self._transform_for(name))[: _SAMPLED_ROWS if info.shape[1:] else None]
                 exact = [dtype for dtype in exact if (values.to(dtype) == values).all()]
-        return exact[0] if exact else torch.float32
+        if exact or not halves:
+            return exact[0] if exact else torch.float32
+        largest: torch.dtype = max(halves, key=lambda tensor: math.prod(tensor.shape)).dtype
+        return torch.float32 if is_gemma and largest == torch.float16 else largest
 
     def adjust(self, model: Any) -> None:
         """Llama 3's RoPE comes as a divisor for each pair, and a delta net's rates as exponentials."""
@@ -76,12 +87,28 @@ class GgufCheckpoint(Checkpoint):
         name_map = gguf.get_tensor_name_map(architecture, self.config["num_hidden_layers"])
         unused = set(self._tensors)
         for name, weight in model.state_dict().items():
-            if sources := self._sources_of(name, name_map):
+            if experts := _GPT_OSS_EXPERTS.fullmatch(name):
+                self._tiles[name], sources = self._gpt_oss_tiles(experts, weight.shape)
+                unused -= set(sources)
+            elif sources := self._sources_of(name, name_map):
                 self._tiles[name] = self._tiles_of(sources, weight.shape)
                 unused -= set(sources)
         if unknown := [name for name in unused if not self._is_spare(name)]:
             raise ValueError(f"its tensor {min(unknown)} is not understood")
         return self._tiles
+
+    def _gpt_oss_tiles(self, name: re.Match[str], shape: torch.Size) -> tuple[list[Tile], list[str]]:
+        """The tiles, and the file's tensors that they come from."""
+        layer, kinds, part = name["layer"], name["kind"].split("_"), name["part"]
+        sources = [f"blk.{layer}.ffn_{kind}_exps.{'bias' if part == 'bias' else 'weight'}" for kind in kinds]
+        if lacking := [key for key in sources if key not in self._tensors or self._tensors[key].shape[0] != shape[0]]:
+            raise ValueError(f"it lacks {lacking[0]} for {shape[0]} experts")
+        tiles = []
+        for expert in range(shape[0]):
+            key = f"{sources[0]}[{expert}]_{part}"
+            self.stored[key] = Expert([self._tensors[source] for source in sources], expert, part, shape[1:])
+            tiles.append(Tile(key, start=(expert,) + (0,) * (len(shape) - 1), shape=(1, *shape[1:])))
+        return tiles, sources
 
     def _split_fused(self, info: TensorInfo, first: str, second: str) -> None:
         """The second part of a delta net's fused projection has a row for each value head, or each value channel."""

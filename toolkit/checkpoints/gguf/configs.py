@@ -18,7 +18,8 @@ class Metadata:
         self.architecture, self.tensors = metadata.get("general.architecture"), tensors
         prefix = f"{self.architecture}."
         self._values = {name.removeprefix(prefix): value for name, value in metadata.items() if name.startswith(prefix)}
-        self.unread = self._values.keys() - _HARMLESS
+        is_off = {name for name, value in self._values.items() if value == 0 and not isinstance(value, bool)}
+        self.unread = self._values.keys() - _HARMLESS - is_off
 
     def read(self, name: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(name)
@@ -28,6 +29,14 @@ class Metadata:
         if any(isinstance(item, int) and not 0 <= item <= _MAX_SIZE for item in items):
             raise ValueError(f"its {self.architecture}.{name} is {value}, which no model has")
         return value
+
+    def size(self, name: str, default: Any = _REQUIRED) -> Any:
+        """One number, if the file gives the same for each layer."""
+        value = self.read(name, default)
+        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+
+    def ignore(self, prefix: str) -> None:
+        self.unread = {name for name in self.unread if not name.startswith(prefix)}
 
     def expect(self, name: str, allowed: Any) -> None:
         """The setting must be absent, or have this value."""
@@ -42,7 +51,7 @@ class Metadata:
 
 
 def _common(meta: Metadata, has_partial_rope: bool = False) -> Config:
-    hidden, heads = meta.read("embedding_length"), meta.read("attention.head_count")
+    hidden, heads = meta.read("embedding_length"), meta.size("attention.head_count")
     layers = meta.read("block_count") - meta.read("nextn_predict_layers", 0)
     if "token_embd.weight" not in meta.tensors or not 0 < layers <= len(meta.tensors):
         raise ValueError(f"it lacks the tensors for an embedding and {layers:,} layers")
@@ -57,10 +66,10 @@ def _common(meta: Metadata, has_partial_rope: bool = False) -> Config:
     return {
         "vocab_size": meta.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": meta.read("feed_forward_length", 1),
+        "intermediate_size": meta.size("feed_forward_length", 1),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": meta.read("attention.head_count_kv", heads),
+        "num_key_value_heads": meta.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": meta.read("context_length"),
         "rms_norm_eps": meta.read("attention.layer_norm_rms_epsilon"),
@@ -113,7 +122,9 @@ def _smollm3(meta: Metadata) -> Config:
 
 def _granite(meta: Metadata) -> Config:
     meta.expect("rope.scaling.finetuned", True)
-    meta.expect("expert_shared_feed_forward_length", 0)
+    # Granite 4's converter writes these for a dense model too. Any tensor that they were for would be refused.
+    meta.ignore("ssm.")
+    meta.ignore("expert_shared_feed_forward_length")
     config = _common(meta)
     config |= {
         "logits_scaling": meta.read("logit_scale"),
@@ -234,7 +245,8 @@ def _gemma4(meta: Metadata) -> Config:
 
 def _lfm2(meta: Metadata) -> Config:
     config = _common(meta)
-    kv_heads, eps = config["num_key_value_heads"], config.pop("rms_norm_eps")  # a convolution layer has 0 heads
+    kv_heads = _for_each_layer(config["num_key_value_heads"], config["num_hidden_layers"])  # 0 for a convolution
+    eps = config.pop("rms_norm_eps")
     return config | {
         "model_type": "lfm2",
         "block_auto_adjust_ff_dim": False,
@@ -269,6 +281,19 @@ def _qwen35(meta: Metadata) -> Config:
     return config
 
 
+def _gpt_oss(meta: Metadata) -> Config:
+    config = _common(meta) | _experts(meta, "num_local_experts")
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"]["truncate"] = False  # as in the model's own config; the file has no key for it
+    return config | {
+        "model_type": "gpt_oss",
+        "intermediate_size": meta.read("expert_feed_forward_length"),
+        "sliding_window": meta.read("attention.sliding_window"),
+        "layer_types": _layer_types(_all_but_every(2, config["num_hidden_layers"])),
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
+
+
 ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
     "llama": _llama,
     "smollm3": _smollm3,
@@ -284,6 +309,7 @@ ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "lfm2": _lfm2,
+    "gpt-oss": _gpt_oss,
 }
 
 

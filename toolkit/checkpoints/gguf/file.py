@@ -18,6 +18,7 @@ from graphswitch.models.quantised.coded import CodedMatrix, Codes
 from graphswitch.ops.runtime.integers import round_up
 
 from .blocks import READERS
+from .parts import parts_of
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TRUNCATED = "the file is cut short, or is damaged"
@@ -48,8 +49,8 @@ class _Cursor:
     The gguf package's reader believes every count, and takes seconds to make an array for each token of a vocabulary.
     """
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data, self.at = data, 0
+    def __init__(self, data: mmap.mmap, reads_strings: bool) -> None:
+        self._data, self._reads_strings, self.at = data, reads_strings, 0
 
     def numbers(self, code: str, count: int) -> list[Any]:
         start = self._skip(count * struct.calcsize(f"<{code}"))
@@ -60,10 +61,10 @@ class _Cursor:
 
     def string(self) -> str:
         start = self._skip(self.number("Q"))
-        return self._data[start : self.at].decode()
+        return self._data[start : self.at].decode(errors="backslashreplace")
 
     def value(self) -> Any:
-        """None for a list of strings, since the tokenizer reads those itself."""
+        """None for a list of strings, unless they are wanted. Only a tokenizer needs them."""
         kind = gguf.GGUFValueType(self.number("I"))
         if kind != gguf.GGUFValueType.ARRAY:
             return self.string() if kind == gguf.GGUFValueType.STRING else self.number(_STRUCT_CODES[kind])
@@ -72,6 +73,8 @@ class _Cursor:
             return self.numbers(_STRUCT_CODES[kind], count)
         if kind != gguf.GGUFValueType.STRING:
             raise ValueError("its metadata has a list of lists, which is not supported")
+        if self._reads_strings:
+            return [self.string() for _ in range(count)]
         for _ in range(count):
             self._skip(8 + int.from_bytes(self._data[self.at : self.at + 8], "little"))
         return None
@@ -152,19 +155,48 @@ class BlockMatrix(CodedMatrix):
 
 
 def read_header(path: Path) -> Header:
-    """Raises ValueError for an unsupported type. Opening a model asks several times, so the result is cached."""
-    stat = path.stat()
-    return _parsed_header(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    """That of all the model's parts. Raises ValueError for an unsupported type."""
+    parts = parts_of(path)
+    if missing := [part for part in parts if not part.is_file()]:
+        raise ValueError(f"its part {missing[0].name} is not beside it")
+    headers = list(map(_header_of_part, parts))
+    for index, (metadata, _) in enumerate(headers):
+        if (metadata.get("split.no", 0), metadata.get("split.count") or 1) != (index, len(parts)):
+            raise ValueError(
+                "it is one part of a model, and the parts must keep their names, as in X-00001-of-00003.gguf"
+            )
+    metadata, tensors = headers[0].metadata, {name: info for each in headers for name, info in each.tensors.items()}
+    if (
+        not len(tensors)
+        == sum(len(each.tensors) for each in headers)
+        == metadata.get("split.tensors.count", len(tensors))
+    ):
+        raise ValueError("its parts do not belong together")
+    return Header(metadata, tensors)
 
 
-@lru_cache(4)
-def _parsed_header(path: Path, *cache_key: int) -> Header:
-    if not (size := path.stat().st_size):
+def read_vocabulary(path: Path) -> Mapping[str, Any]:
+    """The metadata, with its lists of strings."""
+    return _parsed(parts_of(path)[0], reads_strings=True).metadata
+
+
+def _parsed(path: Path, reads_strings: bool) -> Header:
+    if not path.stat().st_size:
         raise ValueError(_TRUNCATED)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        metadata, tensors = _read_header(_Cursor(data), path)
-    if metadata.get("split.count", 1) > 1:
-        raise ValueError("it is one part of a model; join the parts with llama-gguf-split --merge")
+        return _read_header(_Cursor(data, reads_strings), path)
+
+
+def _header_of_part(path: Path) -> Header:
+    """Opening a model asks several times, so the result is cached."""
+    stat = path.stat()
+    return _checked_header(path, stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@lru_cache(64)
+def _checked_header(path: Path, size: int, *cache_key: int) -> Header:
+    metadata, tensors = _parsed(path, reads_strings=False)
+    metadata = {name: value for name, value in metadata.items() if not name.endswith(_FOR_THE_TOKENIZER)}
     if lacking := sorted({info.kind for info in tensors.values()} - {*_FLOATS, *READERS}):
         raise ValueError(
             f"its type {' and '.join(lacking)} is not supported; these are: {', '.join([*_FLOATS, *READERS])}"
@@ -200,7 +232,7 @@ def _read_header(cursor: _Cursor, path: Path) -> Header:
         raise ValueError(f"its alignment is {alignment!r}")
     start = round_up(cursor.at, alignment)
     return Header(
-        {name: value for name, value in fields.items() if value is not None and not name.endswith(_FOR_THE_TOKENIZER)},
+        {name: value for name, value in fields.items() if value is not None},
         {name: replace(info, offset=start + info.offset) for name, info in infos.items()},
     )
 

@@ -40,7 +40,7 @@ def _look_up(embedding: Embedding, width: int, step: Step) -> Tensor:
         ids = ops.replace_token(ids, old, new)
     rows = ids if shard is None else collectives.own_rows(ids, shard.start, shard.end)
     if isinstance(table, ops.Quantised):
-        x = ops.quantised_embedding(rows, table.codes, table.scales, width, table.steps, table.span)
+        x = ops.quantised_embedding(rows, table.codes, table.scales, width, table.steps, table.span, table.levels)
     elif embedding.position_table is None:
         x = ops.embedding(rows, table)
     else:

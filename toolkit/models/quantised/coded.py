@@ -28,6 +28,7 @@ class Codes(NamedTuple):
     span: int = 0
     order: Tensor | None = None
     in_pairs: bool = False
+    levels: tuple[int, ...] | None = None
 
     def in_order(self, order: Tensor) -> "Codes":
         """With its columns taken as being in that order, which only the affine form can hold."""
@@ -109,6 +110,7 @@ def tiled(rows: Rows, device: torch.device | None = None) -> Quantised:
         steps=whole["steps"].to(device) if "steps" in whole else None,
         span=chunk.span,
         order=None if chunk.order is None else chunk.order.to(device),
+        levels=None if chunk.levels is None else torch.tensor(chunk.levels, dtype=torch.int8, device=device or "cpu"),
     )
 
 
@@ -181,7 +183,12 @@ def _can_stack(experts: Sequence[Quantised]) -> bool:
     """A stack has one form, and one order for all of its matrices."""
 
     def form(w: Quantised) -> object:
-        return w.span, *((tensor.shape, tensor.dtype) for tensor in (w.codes, w.scales, w.steps) if tensor is not None)
+        levels = None if w.levels is None else tuple(w.levels.tolist())
+        return (
+            w.span,
+            levels,
+            *((tensor.shape, tensor.dtype) for tensor in (w.codes, w.scales, w.steps) if tensor is not None),
+        )
 
     return len(experts) == 1 or (all(w.order is None for w in experts) and len(set(map(form, experts))) == 1)
 

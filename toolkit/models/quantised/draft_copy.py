@@ -158,7 +158,9 @@ def _copy_of(weight: Weight, scales: Tensor | None) -> Quantised:
     for first in range(0, rows, chunk):
         if isinstance(weight, Quantised):
             ids = torch.arange(first, min(first + chunk, rows), device="cpu")
-            matrix = quantised_embedding(ids, weight.codes, weight.scales, inputs, weight.steps, weight.span)
+            matrix = quantised_embedding(
+                ids, weight.codes, weight.scales, inputs, weight.steps, weight.span, weight.levels
+            )
         else:
             matrix = weight.matrix.detach()[first : first + chunk]
         parts.append(quantise(Dense(matrix if scales is None else rotate_groups(matrix, scales)), bits=4))
