@@ -110,18 +110,28 @@ def opening(rounds: int) -> None:
 
 def speed(rounds: int) -> None:
     """Only the 1B shape has widths that divide by 256. Most of the others' matrices are Q5_0 and Q8_0."""
+    _beside_llama_cpp([(model, "Q4_K_M") for model in ("random-1b", LARGER_MODEL, SMALL_MODEL)], rounds)
+
+
+def types(rounds: int) -> None:
+    """The smaller types of GGUF."""
+    _beside_llama_cpp([("random-1b", kind) for kind in ("IQ4_XS", "IQ4_NL", "Q3_K_M", "Q2_K")], rounds)
+
+
+def _beside_llama_cpp(files: list[tuple[str, str]], rounds: int) -> None:
     ids = AutoTokenizer.from_pretrained(SMALL_MODEL)(TEXT)["input_ids"]
     threads = torch.get_num_threads()
     works = {"decode": Work(ids[:32], 48), "prefill": Work(ids[:512], 1)}
-    rows = [["the same Q4_K_M file", *(f"{work} over llama.cpp" for work in works)]]
-    for model in ("random-1b", LARGER_MODEL, SMALL_MODEL):
-        workers = {"graphswitch": Worker(partial(OnEngine, _gguf(model), threads))}
-        workers |= {f"flash {on}": Worker(partial(LlamaCpp, _gguf(model), threads, on)) for on in (True, False)}
+    rows = [["the same file", *(f"{work} over llama.cpp" for work in works)]]
+    for model, kind in files:
+        path = exports.required_gguf(model, kind)
+        workers = {"graphswitch": Worker(partial(OnEngine, path, threads))}
+        workers |= {f"flash {on}": Worker(partial(LlamaCpp, path, threads, on)) for on in (True, False)}
         check_same_model(workers, ids[:32], tolerance=0.5)
-        rows.append([model, *(speedup(list(workers.values()), work, rounds) for work in works.values())])
+        rows.append([f"{model}, {kind}", *(speedup(list(workers.values()), work, rounds) for work in works.values())])
         close_all(workers.values())
     print_table(rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, quality, opening, speed)
+    run_parts(__doc__, quality, opening, speed, types)

@@ -30,6 +30,7 @@ from .recurrent import gated_delta as gated_delta
 from .rope import rope_angles, rope_cache_write, rope_heads
 from .routing import expert_load, route_experts
 from .sampling import filter_logits, sample_tokens
+from .scaling import position_scales as position_scales
 from .scaling import rescale
 from .scaling import update_residual as update_residual
 from .speculation import Reasoning, speculate_verify

@@ -1,4 +1,4 @@
-"""Scaling by a constant: of embeddings, of the residual stream and of logits."""
+"""Scaling: of embeddings, of the residual stream, of queries and of logits."""
 
 from typing import Any
 
@@ -57,3 +57,21 @@ def _residual_inputs(draw: Draw) -> dict[str, Any]:
         "x": draw.floats(*shape) if draw.flag() else None,
         "scale": draw.floats(1) if draw.flag() else None,
     }
+
+
+@op(shapes={"positions": "int64[tokens]"}, invariant_over="tokens")
+def position_scales(positions: Tensor, growth: float, period: int) -> Tensor:
+    """1 + growth * log(1 + position // period), as float32 [tokens, 1]. It keeps attention sharp in a long text."""
+    return (1 + growth * torch.log(1 + (positions // period).float()))[:, None]
+
+
+@position_scales.check
+def _check_period(positions: Tensor, growth: float, period: int) -> None:
+    if period < 1:
+        raise ValueError(f"period must be at least 1, but is {period}")
+
+
+@position_scales.inputs
+def _position_inputs(draw: Draw) -> dict[str, Any]:
+    positions = draw.integers(draw.size(0, 300), low=0, end=draw.choice([10, 200_000]))
+    return {"positions": positions, "growth": draw.choice([0.1, 1.0]), "period": draw.choice([1, 7, 16_384])}

@@ -30,6 +30,12 @@ ARCHITECTURES = {
         | {"position_embedding_size": 16},
         {"video_token_id": VIDEO, "audio_token_id": END},
     ),
+    "Gemma4Unified": (
+        tiny.ARCHITECTURES.get("Gemma4Unified", {}) | {"sliding_window": 9},
+        {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 32, "mm_posemb_size": 16, "output_proj_dims": 32},
+        {"video_token_id": VIDEO, "audio_token_id": END},
+    ),
+    "Mistral3": (tiny.ARCHITECTURES["Ministral3"] | {"model_type": "ministral3"}, _SIGLIP | {"head_dim": 16}, {}),
     "Qwen2VL": (
         _axes(2, 3, 3),
         {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2},
@@ -41,11 +47,12 @@ ARCHITECTURES = {
     "Qwen3_5": (tiny.ARCHITECTURES["Qwen3_5"] | _QWEN35, _QWEN | {"num_position_embeddings": 16}, _QWEN_IDS),
     "Qwen3_5Moe": (tiny.ARCHITECTURES["Qwen3_5Moe"] | _QWEN35, _QWEN | {"num_position_embeddings": 16}, _QWEN_IDS),
 }
+ARCHITECTURES = {name: parts for name, parts in ARCHITECTURES.items() if hasattr(hf, f"{name}ForConditionalGeneration")}
 
 
 def model(name, dtype=torch.float32):
     kind, (text, vision, rest) = getattr(hf, f"{name}ForConditionalGeneration"), ARCHITECTURES[name]
-    rest = rest | {"image_token_index" if name == "Gemma3" else "image_token_id": IMAGE}
+    rest = rest | {"image_token_index" if name in ("Gemma3", "Mistral3") else "image_token_id": IMAGE}
     made = kind(kind.config_class(text_config=_TEXT | text, vision_config=dict(vision), **rest))
     made.generation_config = hf.GenerationConfig(pad_token_id=tiny.PAD, bos_token_id=1)
     return tiny.randomised(made, dtype, 0)
@@ -66,13 +73,18 @@ def inputs(name, *rows, seed=0):
         is_real = torch.arange(most) < torch.tensor([[len(lengths) - 1] for lengths in rows])
         pixels = torch.rand(len(rows), most, 3, 24, 24, generator=generator) * is_real[..., None, None, None]
         return given | ({"pixel_values": pixels} if images else {})
+    if name == "Mistral3":
+        pixels, sizes = torch.rand(images, 3, 24, 24, generator=generator), torch.full((images, 2), 24)
+        return given | ({"pixel_values": pixels, "image_sizes": sizes} if images else {})
     given["token_type_ids" if name == "Gemma3" else "mm_token_type_ids"] = types
     if not images:
         return given
     if name == "Gemma3":
         return given | {"pixel_values": torch.rand(images, 3, 24, 24, generator=generator)}
-    if name == "Gemma4":
-        places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).expand(images, -1, -1)
-        return given | {"pixel_values": torch.rand(images, 36, 12, generator=generator), "image_position_ids": places}
+    if name.startswith("Gemma4"):
+        side = 6 if name == "Gemma4" else 3
+        places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).expand(images, -1, -1)
+        pixels = torch.rand(images, 36, 12, generator=generator).view(images, side**2, -1)
+        return given | {"pixel_values": pixels, "image_position_ids": places}
     pixels = torch.rand(images * 36, 24, generator=generator)
     return given | {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 6, 6]] * images)}

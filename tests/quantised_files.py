@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from graphswitch.ops.quantised import Quantised, matrices_of
 
@@ -87,6 +88,23 @@ def _config(method, bits, group, symmetric, shuffled, skip):
     ignored = ["lm_head", *(f"re:.*{name.removesuffix('.weight')}" for name in skip)]
     config = {"quant_method": method, "format": "pack-quantized", "quantization_status": "compressed"}
     return config | {"config_groups": groups, "ignore": ignored}
+
+
+def save_mxfp4(model, folder):
+    """A gpt-oss with random codes. The model gets their values."""
+    generator = torch.Generator().manual_seed(0)
+    model.save_pretrained(folder)
+    stored = {name: weight.clone() for name, weight in model.state_dict().items()}
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            count, inputs, outputs = stored.pop(name).shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:3], generator=generator, dtype=torch.uint8)
+            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(stored, folder / "model.safetensors")
+    change_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return model
 
 
 def change_config(folder, **changes):

@@ -47,6 +47,15 @@ _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _GEMMA4 = _WINDOW | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA4 |= {"head_dim": 8, "global_head_dim": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _GEMMA4 |= {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 4.0}
+_GROUPED_EXPERTS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+_GROUPED_EXPERTS |= {"moe_intermediate_size": 24}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10}
+_LATENT |= {"num_key_value_heads": 4}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0}
+SHARPENING = {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}
+_GRANITE4 = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 0}
+_GRANITE4 |= {"shared_intermediate_size": 96, "mamba_n_heads": 4}
+_LFM3 = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "conv", "full_attention"], "head_dim": 16}
 ARCHITECTURES = {
     "Mistral": _WINDOW,
     "Qwen2": _LAYERS,
@@ -58,9 +67,7 @@ ARCHITECTURES = {
     "GraniteMoe": _GRANITE | _EXPERTS,
     "Mixtral": _WINDOW | _EXPERTS,
     "Qwen3Moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
-    "DeepseekV3": {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
-    | {"moe_intermediate_size": 24, "first_k_dense_replace": 1, "num_key_value_heads": 4}
-    | {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 10},
+    "DeepseekV3": _GROUPED_EXPERTS | _LATENT | {"first_k_dense_replace": 1},
     "Gemma2": _LAYERS
     | {"head_dim": 24, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0}
     | {"attn_implementation": "eager"},
@@ -71,7 +78,16 @@ ARCHITECTURES = {
     "Qwen3Next": _DELTA | _SHARED_EXPERT | {"mlp_only_layers": [1]},
     "Lfm2": _CONV | {"block_auto_adjust_ff_dim": False},
     "Lfm2Moe": _CONV | _FEW_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "Ministral3": {"head_dim": 16, "max_position_embeddings": 512, "rope_parameters": _YARN | SHARPENING},
+    "Olmo2": {},
+    "Olmo3": _LAYERS,
+    "GraniteMoeHybrid": _GRANITE | _GRANITE4,
+    "Glm4Moe": _GROUPED_EXPERTS | {"head_dim": 24, "use_qk_norm": True},
+    "Glm4MoeLite": _GROUPED_EXPERTS | _LATENT,
+    "Gemma4Unified": {key: value for key, value in _GEMMA4.items() if "per_layer" not in key},
+    "Lfm3": _WINDOW | _LFM3,
 }
+ARCHITECTURES = {name: sizes for name, sizes in ARCHITECTURES.items() if hasattr(hf, f"{name}ForCausalLM")}
 RECURRENT = ["Qwen3_5", "Lfm2"]
 
 

@@ -59,3 +59,19 @@ def update_residual(residual: Tensor, dtype: str, x: Tensor | None, scale: Tenso
             num_warps=warps_for(_BLOCK),
         )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["period", "tokens"])
+def _position_scales(
+    out: tl.tensor, positions: tl.tensor, growth: tl.tensor, period: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr
+) -> None:  # fmt: skip
+    token = tile_range(program_id(0), BLOCK)
+    periods = tl.load(positions + token, token < tokens, 0) // period
+    tl.store(out + token, 1.0 + growth * tl.log(1.0 + periods.to(tl.float32)), token < tokens)
+
+
+def position_scales(positions: Tensor, growth: float, period: int) -> Tensor:
+    out = positions.new_empty(tokens := len(positions), 1, dtype=torch.float32)
+    if tokens:
+        _position_scales[(ceil_div(tokens, 128),)](out, positions.contiguous(), float(growth), period, tokens, 128)
+    return out

@@ -146,6 +146,7 @@ def build_triton(dtype):
             chosen.float(),
         )
         call(ops.replace_token, ids, 5, 0)
+        call(ops.position_scales, ids, 0.1, 4096)
         call(ops.long_rope_angles, ids, *where[1:], own, own, 4096, 1.2)
         call(ops.rope_angles, ids, floats(HEAD_DIM // 2).float())
         call(ops.embedding, ids, floats(VOCAB, HIDDEN))

@@ -18,8 +18,12 @@ config = json.loads((folder / "config.json").read_text())
 (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * config["vocab_size"]}, "added_tokens": []}))
 
 
-class Converter(get_model_class(config["architectures"][0])):
-    model_arch = get_model_class(config["architectures"][0]).model_arch
+base = get_model_class(config["architectures"][0])
+base = getattr(base, "Ministral3Model", base)  # to which it hands the work
+
+
+class Converter(base):
+    model_arch = base.model_arch
     no_mtp = True
 
     def set_vocab(self):

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import snapshot_download
-from quantised_files import distance
+from quantised_files import change_config, distance, save_mxfp4
 
 import graphswitch as gs
 from graphswitch.calibration.divergence import all_logits
@@ -28,6 +28,7 @@ _DELTA |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 _DELTA |= {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+_MINISTRAL = _YARN | tiny.SHARPENING | {"factor": 64.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 _LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 16, "long_factor": [3.0] * 16}
 _GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64}
 _GEMMA4 = {"head_dim": 64, "global_head_dim": 128, "hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 128}
@@ -37,6 +38,7 @@ MODELS = {
     "Llama": ("Llama", {"attention_bias": True, "mlp_bias": True}),
     "Llama 3": ("Llama", {"rope_parameters": _LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
     "Mistral": ("Mistral", {"sliding_window": None}),
+    "Ministral 3": ("Ministral3", {"head_dim": 64, "rope_parameters": _MINISTRAL}),
     "Mixtral": ("Mixtral", {"sliding_window": None}),
     "SmolLM3": ("SmolLM3", _UNWINDOWED | {"num_hidden_layers": 4, "no_rope_layers": None}),
     "Granite": ("Granite", {}),
@@ -52,8 +54,15 @@ MODELS = {
     "Gemma4": ("Gemma4", _GEMMA4),
     "Gemma4 with experts": ("Gemma4", _GEMMA4 | _GEMMA4_EXPERTS | {"use_double_wide_mlp": False}),
     "Lfm2": ("Lfm2", {}),
+    "Granite 4": ("GraniteMoeHybrid", {"shared_intermediate_size": 512, "num_experts_per_tok": 0}),
 }
 [IDS] = tiny.ids(40)
+
+
+def converted(folder):
+    script, path = Path(__file__).with_name("llama_cpp_files.py"), folder / "F32.gguf"
+    subprocess.run([sys.executable, script, SOURCE, folder, path], check=True)
+    return path
 
 
 def quantised(source, kind):
@@ -91,13 +100,22 @@ def test_each_architecture_gives_llama_cpps_logits_and_transformers(tmp_path, ca
     for key, weight in model.named_parameters():  # so that a rounding is not blown up
         weight.data *= 0.3 if weight.ndim > 1 or (name == "Gemma4" and "q_norm" in key) else 1
     model.save_pretrained(tmp_path)
-    script, source = Path(__file__).with_name("llama_cpp_files.py"), tmp_path / "F32.gguf"
-    subprocess.run([sys.executable, script, SOURCE, tmp_path, source], check=True)
-    ours = our_logits(source, IDS)
+    if case == "Granite 4":  # as its published config has it
+        change_config(tmp_path, layer_types=["attention"] * 2)
+    ours = our_logits(source := converted(tmp_path), IDS)
     assert distance(ours, model(torch.tensor([IDS])).logits[0].detach()) < 1e-4
     assert distance(ours, their_logits(source, IDS)) < 3e-3  # its GELU is a table of float16
     rounded = our_logits(path := quantised(source, "Q4_K_M"), IDS)
     assert distance(rounded, their_logits(path, IDS)) < distance(rounded, ours) / 3
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    model = save_mxfp4(tiny.model("GptOss", swiglu_limit=7.0, head_dim=64), tmp_path)
+    with gs.Engine(path := converted(tmp_path), strict=True, dtype="float32") as engine:
+        ours = all_logits(engine, IDS)
+    assert "mxfp4_routed_linear" in engine.report.kernels
+    assert distance(ours, model(torch.tensor([IDS])).logits[0].detach()) < 1e-4
+    assert distance(ours, their_logits(path, IDS)) < 0.05  # it rounds the experts' inputs to 8 bits
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +136,7 @@ def smol_file(tmp_path_factory):
         ("Q4_K_M", "Q4_K"),
         ("Q5_K_M", "Q5_K"),
         ("Q6_K", "Q6_K"),
-        ("Q3_K_M", "Q3_K"),
+        ("Q3_K_S", "Q3_K"),
         ("IQ4_NL", "IQ4_NL"),
         ("IQ4_XS", "IQ4_XS"),
     ],

@@ -49,6 +49,8 @@ PIECES += [
 
 def texts_for(tokenizer, path, count):
     rng, pieces = random.Random(0), PIECES + list(tokenizer.get_added_vocab())[:12]
+    if "phi-3" in path.name:  # after a special token, llama.cpp strips only ASCII spaces, and `tokenizers` all
+        pieces.remove("\u00a0")
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(count)]
     if (given := path.with_name(f"{path.name}.inp")).exists():
         texts += given.read_text().split("\n__ggml_vocab_test__\n")

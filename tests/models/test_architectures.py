@@ -46,6 +46,9 @@ CHOICES = {
     "num_kv_shared_layers": [2, 1, 0],
     "hidden_size_per_layer_input": [12, 0],
     "enable_moe_block": [False, True],
+    "use_qk_norm": [True, False],
+    "use_sandwich_norm": [True, False],
+    "use_attention_gate": [True, False],
 }
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 16}
 each_architecture = pytest.mark.parametrize("name", tiny.ARCHITECTURES)
@@ -56,16 +59,21 @@ def configs(draw, name):
     declared = getattr(hf, f"{name}ForCausalLM").config_class
     changes = {key: draw(st.sampled_from(values)) for key, values in CHOICES.items() if hasattr(declared, key)}
     rope = draw(st.sampled_from(ROPES[:1] if name == "Phi3" else ROPES)) | {"rope_theta": 500.0}
-    if name in ("Gemma3", "Gemma4"):
+    if name == "Ministral3":
+        rope = tiny.SHARPENING | rope
+    if name == "GraniteMoeHybrid":
+        changes["num_local_experts"] = draw(st.sampled_from([0, 5]))
+        changes["position_embedding_type"] = draw(st.sampled_from(["rope", None]))
+    if name in ("Gemma3", "Gemma4", "Gemma4Unified", "Olmo3", "Lfm3"):
         rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
     if name == "Gemma4":
         rope["full_attention"] = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 500.0}
         changes |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24, "num_global_key_value_heads": 1}
     if "linear_num_key_heads" in changes:
         changes["hidden_act"] = "silu"
-    if name == "Mixtral":
+    if name in ("Mixtral", "Olmo2", "Olmo3", "GraniteMoeHybrid"):
         changes["head_dim"] = 16  # which YaRN needs
-    if name == "DeepseekV3":
+    if name in ("DeepseekV3", "Glm4MoeLite"):
         del changes["num_key_value_heads"]
     changes["experts_implementation"] = "eager"  # the default takes only aligned sizes
     return changes | {"rope_parameters": rope, "max_position_embeddings": 256, "seed": draw(st.integers(0, 99))}

@@ -154,3 +154,13 @@ def test_verify_judges_a_call_with_images(name):
     result = gs.verify(lambda: model.generate(**inputs, max_new_tokens=4), modes=["eager", "replay"])
     assert result.ok, str(result)
     assert result.modes["eager"].max_error < 1e-4
+
+
+@needs_images
+def test_an_image_that_sees_beyond_the_window_runs_the_model_s_own_code():
+    model, inputs = multimodal.model("Gemma4Unified"), multimodal.inputs("Gemma4Unified", (3, 5))
+    model.config.text_config.sliding_window = 8
+    expected = model.generate(**inputs, max_new_tokens=4)
+    with gs.mode("eager") as scope:
+        assert torch.equal(model.generate(**inputs, max_new_tokens=4), expected)
+    assert "an image of 9 tokens is longer" in scope.report.reasons[0]

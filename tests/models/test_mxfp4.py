@@ -1,12 +1,9 @@
 """A gpt-oss checkpoint in MXFP4, against what transformers makes of it."""
 
-import json
-
 import pytest
 import tiny
 import torch
-from safetensors.torch import save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from quantised_files import save_mxfp4
 
 import graphswitch as gs
 from graphswitch.ops.runtime.trees import tensors_in
@@ -15,20 +12,7 @@ from graphswitch.ops.runtime.trees import tensors_in
 @pytest.fixture
 def saved(tmp_path):
     """The folder, and the same model with its experts widened."""
-    model, generator = tiny.model("GptOss"), torch.Generator().manual_seed(0)
-    model.save_pretrained(tmp_path)
-    stored = {name: weight.clone() for name, weight in model.state_dict().items()}
-    for name, weight in model.named_parameters():
-        if name.endswith(("gate_up_proj", "down_proj")):
-            count, inputs, outputs = stored.pop(name).shape
-            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
-            scales = torch.randint(120, 124, blocks.shape[:3], generator=generator, dtype=torch.uint8)
-            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    save_file(stored, tmp_path / "model.safetensors")
-    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return tmp_path, model
+    return tmp_path, save_mxfp4(tiny.model("GptOss"), tmp_path)
 
 
 @pytest.mark.parametrize("mode", ["eager", "replay", pytest.param("graph", marks=pytest.mark.long)])

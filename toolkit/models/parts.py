@@ -26,6 +26,12 @@ class Norm(NamedTuple):
     offset: float = 0.0  # added to an RMS norm's weight
 
 
+class NoNorm(NamedTuple):
+    """In place of a norm: the residual stream as it is, in the dtype of that name."""
+
+    dtype: str
+
+
 class DynamicScaling(NamedTuple):
     """Dynamic NTK scaling of RoPE: the last arguments of `stretched_rope_angles`."""
 
@@ -65,6 +71,9 @@ class Attention(NamedTuple):
     sees_ahead: bool = False  # an image's tokens see each other both ways
     sizes: tuple[int, int] | None = None  # its KV heads and their size, in place of the cache's
     source: int | None = None  # the earlier layer whose keys and values it reads; qkv then has only queries
+    wide_norms: tuple[Norm, Norm] | None = None  # of all the queries together, and of all the keys
+    head_gate: Linear | None = None  # the sigmoid of each output scales one head's result
+    sharpening: tuple[float, int] | None = None  # the last arguments of `position_scales`, by which queries grow
 
 
 class LatentAttention(NamedTuple):
@@ -187,9 +196,9 @@ class Scalar(NamedTuple):
 
 
 class Layer(NamedTuple):
-    attention_norm: Norm
+    attention_norm: Norm | NoNorm
     attention: Attention | LatentAttention | ShortConv | DeltaNet
-    mlp_norm: Norm
+    mlp_norm: Norm | NoNorm
     mlp: Mlp | Mixture | MlpAndMixture
     rope: int | None = 0  # which of the decoder's
     after_attention: Norm | None = None

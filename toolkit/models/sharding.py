@@ -58,7 +58,9 @@ def sharded(decoder: Decoder, place: Place) -> Decoder:
 
 def _layer(layer: Layer, decoder: Decoder, place: Place) -> Layer:
     a, mlp = layer.attention, layer.mlp
-    is_plain = not isinstance(a, Attention) or not (a.is_gated or a.sinks is not None or layer.scalar)
+    is_plain = not isinstance(a, Attention) or not (
+        a.is_gated or a.head_gate or a.wide_norms or a.sinks is not None or layer.scalar
+    )
     if not (is_plain and isinstance(a, Attention | LatentAttention) and isinstance(mlp, Mlp | Mixture)):
         raise Unsupported("its kind of layer cannot be split over ranks yet; use tensor_parallel=1")
     return layer._replace(

@@ -1,8 +1,23 @@
 #include "activations.h"
+#include <cmath>
+
 #include "runtime/call.h"
 
 namespace gs {
 namespace {
+
+KERNEL(position_scales) {
+  Tensor positions = call.input(Dtype::i64, {any});
+  float growth = call.number();
+  int64_t period = call.integer(), tokens = positions.shape[0];
+  accept(period > 0);
+  Tensor out = call.output(Dtype::f32, {tokens, 1});
+
+  call.launch(tokens, [=](const Worker& worker) {
+    for (auto [i, end] = worker.share(tokens); i < end; ++i)
+      write(out.at(i), 1 + growth * std::log(1 + float(positions.integer(i) / period)));
+  });
+}
 
 KERNEL(rescale) {
   Tensor x = call.input(floating, {any, any});

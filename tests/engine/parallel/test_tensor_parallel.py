@@ -14,6 +14,7 @@ from graphswitch.ops.runtime.scope import Quantisation
 BIASED = {"attention_bias": True, "mlp_bias": True, "vocab_size": 127, "hidden_size": 48, "num_attention_heads": 6}
 ALIGNED = {"hidden_size": 128, "intermediate_size": 128}  # every cut falls between groups of 32
 WHOLE = ["Gemma4", "GptOss", "Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Lfm2", "Lfm2Moe"]  # which cannot be split yet
+WHOLE += [name for name in ("Gemma4Unified", "Olmo2", "Olmo3", "Lfm3") if name in tiny.ARCHITECTURES]
 MODELS = {name: lambda name=name: tiny.model(name) for name in tiny.ARCHITECTURES if name not in WHOLE} | {
     "1 KV head": lambda: tiny.llama(num_key_value_heads=1, **BIASED),
     "3 KV heads": lambda: tiny.llama(num_key_value_heads=3, **BIASED),

@@ -14,7 +14,7 @@ LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attent
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8}
 MODELS = {
     "StableLm": {},
-    "Olmo3": LAYERS,
+    "Exaone4": LAYERS,
     "Gemma2": LAYERS | {"head_dim": 16, "attn_logit_softcapping": 0.5},
     "GptOss": LAYERS | {"head_dim": 16, "num_local_experts": 3, "num_experts_per_tok": 2},
     "MiniCPM3": LATENT | {"qk_nope_head_dim": 12, "v_head_dim": 10},

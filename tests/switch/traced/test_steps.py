@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("undescribed")
 LAYERS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "StableLm": {},
-    "Olmo3": LAYERS,
+    "Exaone4": LAYERS,
     "Gemma2": LAYERS | {"head_dim": 16},
     "Olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
     "Lfm2": {},
@@ -102,12 +102,12 @@ def test_lengths_and_batch_sizes_share_a_few_captures(build):
     assert sum(generate(model, inputs, max_new_tokens=3)[1].captures for inputs in cases) == 0
 
 
-@pytest.mark.parametrize("name", ["StableLm", "Olmo3"])
+@pytest.mark.parametrize("name", ["StableLm", "Exaone4"])
 def test_a_row_outgrows_its_bucket(name):
     assert agrees(tiny.model(name, **MODELS[name]), tiny.prompts(250, 9), max_new_tokens=12).captures == 2
 
 
-@pytest.mark.parametrize("name", ["StableLm", "Olmo3", "Lfm2"])
+@pytest.mark.parametrize("name", ["StableLm", "Exaone4", "Lfm2"])
 def test_the_caller_s_caches_stay_their_own_and_ordinary(name):
     model = tiny.model(name, **MODELS[name])
     ours, theirs = ([hf.DynamicCache(config=model.config) for _ in range(2)] for _ in range(2))
@@ -311,7 +311,7 @@ def whisper():
     [
         (t5, {"num_beams": 3}, "traced"),
         (whisper, {"min_new_tokens": 8}, "traced"),
-        *((partial(tiny.model, name, **MODELS[name]), {}, "traced") for name in ("StableLm", "Olmo3")),
+        *((partial(tiny.model, name, **MODELS[name]), {}, "traced") for name in ("StableLm", "Exaone4")),
         (partial(tiny.model, "StableLm", attn_implementation="eager"), {}, "swapped"),
     ],
 )

@@ -17,7 +17,7 @@ from .configs import config_of
 from .file import FloatTensor, TensorInfo, open_tensor, read_header
 from .gpt_oss import Expert
 
-_INTERLEAVED_ROPE = "llama", "smollm3", "granite", "granitemoe"  # a pair that turns together is two adjacent rows
+_INTERLEAVED_ROPE = "llama", "mistral3", "smollm3", "granite", "granitemoe"  # two adjacent rows turn together
 _NORMS_PLUS_ONE = "gemma2", "gemma3", "qwen35", "qwen35moe"
 _EXTRA_NAMES = {  # the names that the gguf package's map lacks, by the end of transformers' name
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",

@@ -95,6 +95,9 @@ def _rope(meta: Metadata) -> Config:
         meta.expect("rope.scaling.yarn_beta_fast", 32)
         meta.expect("rope.scaling.yarn_beta_slow", 1)
         rope["original_max_position_embeddings"] = original_context
+        rope["truncate"] = meta.read(
+            "rope.scaling.yarn_truncate", meta.architecture != "gpt-oss"
+        )  # older files lack it
     return rope
 
 
@@ -111,6 +114,20 @@ def _llama(meta: Metadata) -> Config:
         return _common(meta) | _experts(meta, "num_local_experts") | {"model_type": "mixtral"}
     meta.expect("expert_used_count", 0)
     return _common(meta) | _biases(meta) | {"model_type": "llama"}
+
+
+def _mistral3(meta: Metadata) -> Config:
+    """Mistral Small 3 has this architecture too, with queries that do not grow."""
+    config = _common(meta)
+    if not (growth := meta.read("attention.temperature_scale", 0)):
+        return config | {"model_type": "mistral", "sliding_window": None}
+    config["rope_parameters"] |= {
+        "llama_4_scaling_beta": growth,
+        "original_max_position_embeddings": meta.read("rope.scaling.original_context_length"),
+        "mscale": 1.0,
+        "mscale_all_dim": meta.read("rope.scaling.yarn_log_multiplier", 0.0),
+    }
+    return config | {"model_type": "ministral3"}
 
 
 def _smollm3(meta: Metadata) -> Config:
@@ -283,8 +300,6 @@ def _qwen35(meta: Metadata) -> Config:
 
 def _gpt_oss(meta: Metadata) -> Config:
     config = _common(meta) | _experts(meta, "num_local_experts")
-    if config["rope_parameters"]["rope_type"] == "yarn":
-        config["rope_parameters"]["truncate"] = False  # as in the model's own config; the file has no key for it
     return config | {
         "model_type": "gpt_oss",
         "intermediate_size": meta.read("expert_feed_forward_length"),
@@ -296,6 +311,7 @@ def _gpt_oss(meta: Metadata) -> Config:
 
 ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
     "llama": _llama,
+    "mistral3": _mistral3,
     "smollm3": _smollm3,
     "granite": _granite,
     "granitemoe": _granite,

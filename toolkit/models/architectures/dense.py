@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from graphswitch.models.inspection.reading import activation_of, expect, linears
+from graphswitch.models.inspection.reading import activation_of, attention_of, expect, linears
 from graphswitch.models.inspection.registry import register
-from graphswitch.models.parts import Attention, Embedding, Head, Layer, Mlp, Norm
+from graphswitch.models.parts import Attention, Embedding, Head, Layer, Mlp, NoNorm, Norm
 from graphswitch.models.unsupported import Unsupported
 
 from .llama import LlamaLike
@@ -19,6 +19,21 @@ class Mistral(LlamaLike):
         if self.config.sliding_window is not None and self.config.sliding_window < 2:
             raise Unsupported(f"a sliding_window of {self.config.sliding_window} is not supported; None turns it off")
         return self.config.sliding_window or 0
+
+
+@register("Ministral3ForCausalLM")
+class Ministral3(Mistral):
+    summary = "Queries that grow with the position"
+
+    def attention(self, module: Any, index: int) -> Attention:
+        growth, period = map(
+            self.config.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings")
+        )
+        if growth is None or growth < 0 or not isinstance(period, int) or period < 1:
+            raise Unsupported(
+                "it needs a llama_4_scaling_beta and an original_max_position_embeddings that are positive"
+            )
+        return self._plain_attention(module, index)._replace(sharpening=(float(growth), period))
 
 
 @register("Qwen2ForCausalLM")
@@ -36,7 +51,7 @@ class Qwen2(Mistral):
 class Qwen3(Qwen2):
     summary = "Norms on queries and keys"
 
-    def head_norms(self, attention: Any) -> tuple[Norm, Norm]:
+    def head_norms(self, attention: Any) -> tuple[Norm | None, Norm | None]:
         return self._head_norms(attention.q_norm, attention.k_norm)
 
     def _head_norms(self, *modules: Any) -> tuple[Norm, Norm]:
@@ -68,6 +83,28 @@ class Granite(LlamaLike):
 
     def layer(self, block: Any, index: int) -> Layer:
         return super().layer(block, index)._replace(residual_scale=float(block.residual_multiplier))
+
+
+@register("Olmo2ForCausalLM", "Olmo3ForCausalLM")
+class Olmo2(Qwen2):
+    summary = "Norms after each half of a layer and not before, and across all heads; a window in some layers"
+
+    def layer(self, block: Any, index: int) -> Layer:
+        module = attention_of(self.part(block.self_attn, "Attention"), index)
+        wide_norms = self.norm(module.q_norm), self.norm(module.k_norm)
+        no_norm = NoNorm(str(self.body.norm.weight.dtype).removeprefix("torch."))
+        return Layer(
+            attention_norm=no_norm,
+            attention=self._plain_attention(module, index)._replace(wide_norms=wide_norms),
+            after_attention=self.norm(block.post_attention_layernorm),
+            mlp_norm=no_norm,
+            mlp=self.mlp(block),
+            after_mlp=self.norm(block.post_feedforward_layernorm),
+            rope=self._rope_of(index),
+        )
+
+    def window(self, index: int) -> int:
+        return super().window(index) if self._class_prefix == "Olmo3" else 0
 
 
 @register("Phi3ForCausalLM")

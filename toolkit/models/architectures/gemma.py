@@ -16,7 +16,6 @@ from graphswitch.models.parts import (
     PerLayerEmbedding,
     PerLayerInput,
     Reweighing,
-    Rope,
     Router,
     Scalar,
 )
@@ -44,7 +43,7 @@ class _Gemma(Qwen2):
     def layer(self, block: Any, index: int) -> Layer:
         layer = super().layer(block, index)
         return layer._replace(
-            after_attention=layer.mlp_norm,
+            after_attention=self.norm(block.post_attention_layernorm),
             mlp_norm=self.norm(block.pre_feedforward_layernorm),
             after_mlp=self.norm(block.post_feedforward_layernorm),
         )
@@ -69,16 +68,11 @@ class Gemma2(_Gemma):
 class Gemma3(_Gemma, Qwen3):
     summary = "Gemma 2 with norms on queries and keys, and a RoPE for each kind of layer"
 
-    def ropes(self, rotary: Any) -> tuple[Rope, ...]:
-        kinds, parameters = sorted(set(self.config.layer_types)), self.config.rope_parameters
-        return tuple(self.rope(rotary, rotary.rope_type[kind], parameters[kind], f"{kind}_") for kind in kinds)
-
     def layer(self, block: Any, index: int) -> Layer:
-        kinds = self.config.layer_types
-        return super().layer(block, index)._replace(rope=sorted(set(kinds)).index(kinds[index]))
+        return super().layer(block, index)._replace(rope=self._rope_of(index))
 
 
-@register("Gemma4ForCausalLM")
+@register("Gemma4ForCausalLM", "Gemma4UnifiedForCausalLM")
 class Gemma4(Gemma3):
     summary = "Per-layer embeddings, shared keys and values, head sizes that differ by layer; experts beside the MLP"
     settings = """use_bidirectional_attention vocab_size_per_layer_input hidden_size_per_layer_input attention_k_eq_v
@@ -87,9 +81,10 @@ class Gemma4(Gemma3):
     def decoder(self) -> Decoder:
         self._kv_sources: dict[str, int] = {}  # for each layer type, the latest layer whose keys and values are shared
         decoder, body = super().decoder(), self.body
-        if any((layer.own_input is None) == bool(body.hidden_size_per_layer_input) for layer in decoder.layers):
+        has_own_inputs = self._has(body, "hidden_size_per_layer_input")
+        if any((layer.own_input is None) == has_own_inputs for layer in decoder.layers):
             raise Unsupported("only some of its layers have inputs of their own")
-        if not body.hidden_size_per_layer_input:
+        if not has_own_inputs:
             return decoder
         per_layer = PerLayerEmbedding(
             embedding=self._scaled_embedding(body.embed_tokens_per_layer),
@@ -122,7 +117,7 @@ class Gemma4(Gemma3):
 
     def layer(self, block: Any, index: int) -> Layer:
         layer = super().layer(block, index)._replace(scalar=Scalar(block.layer_scalar))
-        if block.hidden_size_per_layer_input:
+        if self._has(block, "hidden_size_per_layer_input"):
             own_input = PerLayerInput(
                 gate=linears(block.per_layer_input_gate),
                 activation=activation_of(block.act_fn),
@@ -133,7 +128,11 @@ class Gemma4(Gemma3):
             if own_input.out.weights[0].bias is not None:
                 raise Unsupported("a bias on per_layer_projection is not supported")
             layer = layer._replace(own_input=own_input)
-        return layer._replace(mlp=self._with_experts(block)) if block.enable_moe_block else layer
+        return layer._replace(mlp=self._with_experts(block)) if self._has(block, "enable_moe_block") else layer
+
+    def _has(self, module: Any, feature: str) -> bool:
+        """The unified models have neither per-layer inputs nor experts."""
+        return self._class_prefix != "Gemma4Unified" and bool(getattr(module, feature))
 
     def _with_experts(self, block: Any) -> MlpAndMixture:
         gate = self.part(block.router, "Router")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphswitch.models.inspection.reading import attention_of, expect, linears
 from graphswitch.models.inspection.registry import register
@@ -112,19 +112,21 @@ class Lfm2(Qwen3):
         return super()._rotary() if hasattr(self.body, "rotary_emb") else self.body.pos_emb
 
     def layer(self, block: Any, index: int) -> Layer:
-        if self.config.layer_types[index] != ("full_attention" if block.is_attention_layer else "conv"):
+        if (self.config.layer_types[index] != "conv") != block.is_attention_layer:
             raise Unsupported(f"layer {index} is not of the config's type")
         first_norm, mlp_norm, mlp = self.norm(block.operator_norm), self.norm(block.ffn_norm), self.mlp(block)
         if block.is_attention_layer:
             module = attention_of(self.part(block.self_attn, "Attention"), index)
-            return Layer(first_norm, self._plain_attention(module, index, out="out_proj"), mlp_norm, mlp)
+            return Layer(first_norm, self.attention(module, index), mlp_norm, mlp, self._rope_of(index))
         module = self.part(block.conv, "ShortConv")
         weight = _conv_weight(module, index, module.conv)
         conv = ShortConv(linears(module.in_proj), linears(module.out_proj), weight, module.conv.bias)
         return Layer(first_norm, conv, mlp_norm, mlp, rope=None)
 
-    def window(self, index: int) -> int:
-        return 0
+    def attention(self, module: Any, index: int) -> Attention:
+        if (kind := self.config.layer_types[index]) != "full_attention":
+            raise Unsupported(f"layers of type {kind!r} are not supported")
+        return self._plain_attention(module, index, out="out_proj")
 
     def head_norms(self, attention: Any) -> tuple[Norm, Norm]:
         return self._head_norms(attention.q_layernorm, attention.k_layernorm)
@@ -148,3 +150,23 @@ class Lfm2(Qwen3):
         if gate.norm_topk_prob:
             return mixture._replace(reweighing=Reweighing(floor=1e-6, scale=scale))
         return mixture
+
+
+@register("Lfm3ForCausalLM")
+class Lfm3(Lfm2):
+    summary = "LFM2 with four norms a layer, local and global layers, and a gate for each head"
+    settings = "use_sandwich_norm use_attention_gate"
+
+    def layer(self, block: Any, index: int) -> Layer:
+        after_attention, after_mlp = (
+            None if type(module) is nn.Identity else self.norm(module)
+            for module in (block.post_operator_norm, block.post_ffn_norm)
+        )
+        return super().layer(block, index)._replace(after_attention=after_attention, after_mlp=after_mlp)
+
+    def attention(self, module: Any, index: int) -> Attention:
+        gate = None if module.g_proj is None else linears(module.g_proj)
+        return self._plain_attention(module, index)._replace(head_gate=gate)
+
+    def head_norms(self, attention: Any) -> tuple[Norm, Norm]:
+        return self._head_norms(attention.q_norm, attention.k_norm)

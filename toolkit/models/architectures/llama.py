@@ -60,7 +60,8 @@ class LlamaLike(Description):
     def decoder(self) -> Decoder:
         blocks = list(self.body.layers)[: self.config.num_hidden_layers]
         layers = tuple(self.layer(self.part(block, "DecoderLayer"), index) for index, block in enumerate(blocks))
-        ropes = self.ropes(self.part(self._rotary(), "RotaryEmbedding"))  # RoPE scaling may lengthen `_context`
+        rotary = self._rotary()
+        ropes = () if rotary is None else self.ropes(self.part(rotary, "RotaryEmbedding"))  # may lengthen `_context`
         return Decoder(
             cache=self.cache_shape(blocks),
             final_norm=self.norm(getattr(self.body, self._final_norm)),
@@ -86,10 +87,20 @@ class LlamaLike(Description):
 
     def ropes(self, rotary: Any) -> tuple[Rope, ...]:
         parameters = self.config.rope_parameters
+        if isinstance(rotary.rope_type, dict):  # each kind of layer has its own
+            return tuple(self.rope(rotary, rotary.rope_type[key], parameters[key], f"{key}_") for key in self._kinds())
         if rotary.rope_type in ("linear", "yarn"):  # a config's length may be that from before the scaling
             trained = parameters.get("original_max_position_embeddings") or self._context
             self._context = max(self._context, int(trained * (parameters.get("factor") or 1)))
         return (self.rope(rotary, rotary.rope_type, parameters),)
+
+    def _kinds(self) -> list[str]:
+        return sorted(set(self.config.layer_types) - {"conv"})
+
+    def _rope_of(self, index: int) -> int:
+        """Which of `ropes` a layer takes."""
+        has_several = isinstance(self._rotary().rope_type, dict)
+        return self._kinds().index(self.config.layer_types[index]) if has_several else 0
 
     def rope(self, rotary: Any, kind: str, parameters: dict[str, Any], prefix: str = "") -> Rope:
         """The frequencies come from the model's buffer, since `half()` rounds them."""

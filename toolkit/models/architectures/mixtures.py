@@ -7,7 +7,7 @@ from torch.nn import functional
 from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.inspection.reading import activation_of, linears
 from graphswitch.models.inspection.registry import register
-from graphswitch.models.parts import Attention, CacheShape, LatentAttention, Mixture, Mlp, Mxfp4, Router
+from graphswitch.models.parts import Attention, CacheShape, LatentAttention, Layer, Mixture, Mlp, Mxfp4, Norm, Router
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops import Dense
 
@@ -50,9 +50,32 @@ class GraniteMoe(Granite):
     summary = "Granite with experts"
     settings = EXPERT_SETTINGS
 
-    def mlp(self, block: Any) -> Mixture:
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        return self._experts(block)
+
+    def _experts(self, block: Any) -> Mixture:
         module = self.part(block.block_sparse_moe, "MoE")
         return _top_k_mixture(self, module.router, module.experts)
+
+
+@register("GraniteMoeHybridForCausalLM")
+class Granite4(GraniteMoe):
+    summary = "Granite 4 without Mamba layers: dense, or experts with a shared one"
+    settings = """shared_intermediate_size position_embedding_type layer_types time_step_limit mamba_n_heads
+    mamba_n_groups mamba_d_state mamba_d_head mamba_d_conv mamba_expand mamba_chunk_size mamba_conv_bias
+    mamba_proj_bias"""
+
+    def layer(self, block: Any, index: int) -> Layer:
+        if block.mamba is not None:
+            raise Unsupported("its Mamba layers are not built in")
+        return super().layer(block, index)._replace(rope=None if self._rotary() is None else 0)
+
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        module = self.part(block.shared_mlp, "MLP")
+        shared = Mlp(linears(module.input_linear), linears(module.output_linear), activation_of(module.activation))
+        if not block.has_experts:
+            return shared
+        return self._experts(block)._replace(shared=None if _is_empty(shared) else shared)
 
 
 @register("MixtralForCausalLM")
@@ -89,12 +112,46 @@ class Qwen3Moe(Qwen3):
         return mixture._replace(shared=shared, shared_gate=linears(module.shared_expert_gate))
 
 
-@register("DeepseekV3ForCausalLM")
-class DeepseekV3(LlamaLike):
-    summary = "One latent cache; grouped `noaux_tc` routing; shared experts"
+class _GroupedExperts(LlamaLike):
     settings = f"""{EXPERT_SETTINGS} moe_intermediate_size n_shared_experts n_routed_experts routed_scaling_factor
-    n_group topk_group first_k_dense_replace norm_topk_prob num_mtp_layers kv_lora_rank q_lora_rank qk_rope_head_dim
-    v_head_dim qk_nope_head_dim rope_interleave"""
+    n_group topk_group first_k_dense_replace mlp_layer_types norm_topk_prob num_mtp_layers"""
+
+    def mlp(self, block: Any) -> Mlp | Mixture:
+        if not hasattr(block.mlp, "experts"):
+            return super().mlp(block)
+        gate = self.part(self.part(block.mlp, "MoE").gate, "TopkRouter")
+        router = Router(
+            weight=Dense(gate.weight),
+            top_k=gate.top_k,
+            scoring="sigmoid",
+            normalise=bool(gate.norm_topk_prob),
+            scale=float(gate.routed_scaling_factor),
+            bias=gate.e_score_correction_bias,
+            groups=gate.num_group,
+            kept_groups=gate.topk_group,
+        )
+        if gate.top_k * gate.num_group > gate.topk_group * len(gate.weight):
+            raise Unsupported("the router picks more experts than its kept groups have")
+        shared = self.gated_mlp(block.mlp.shared_experts)
+        return mixture_of(self, router, block.mlp.experts, None if _is_empty(shared) else shared)
+
+
+@register("Glm4MoeForCausalLM")
+class Glm4Moe(_GroupedExperts, Qwen3):
+    summary = "DeepSeek's routing; partial RoPE"
+    settings = "use_qk_norm"
+
+    def window(self, index: int) -> int:
+        return 0
+
+    def head_norms(self, attention: Any) -> tuple[Norm | None, Norm | None]:
+        return super().head_norms(attention) if attention.use_qk_norm else (None, None)
+
+
+@register("DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM")
+class DeepseekV3(_GroupedExperts):
+    summary = "One latent cache; grouped `noaux_tc` routing; shared experts"
+    settings = "kv_lora_rank q_lora_rank qk_rope_head_dim v_head_dim qk_nope_head_dim rope_interleave"
 
     def cache_shape(self, blocks: list[Any]) -> CacheShape:
         rank = self.config.kv_lora_rank
@@ -123,25 +180,6 @@ class DeepseekV3(LlamaLike):
             scale=module.scaling,
             interleaved=bool(self.config.rope_interleave),
         )
-
-    def mlp(self, block: Any) -> Mlp | Mixture:
-        if not hasattr(block.mlp, "experts"):
-            return super().mlp(block)
-        gate = self.part(self.part(block.mlp, "MoE").gate, "TopkRouter")
-        router = Router(
-            weight=Dense(gate.weight),
-            top_k=gate.top_k,
-            scoring="sigmoid",
-            normalise=bool(gate.norm_topk_prob),
-            scale=float(gate.routed_scaling_factor),
-            bias=gate.e_score_correction_bias,
-            groups=gate.num_group,
-            kept_groups=gate.topk_group,
-        )
-        if gate.top_k * gate.num_group > gate.topk_group * len(gate.weight):
-            raise Unsupported("the router picks more experts than its kept groups have")
-        shared = self.gated_mlp(block.mlp.shared_experts)
-        return mixture_of(self, router, block.mlp.experts, None if _is_empty(shared) else shared)
 
 
 @register("GptOssForCausalLM")

@@ -8,7 +8,7 @@ from graphswitch.models.inspection.registry import Description, check_settings, 
 from graphswitch.models.parts import Attention, Decoder, Mlp
 from graphswitch.models.unsupported import Unsupported
 
-from .dense import Qwen2
+from .dense import Ministral3, Mistral, Qwen2
 from .gemma import Gemma3, Gemma4
 from .hybrids import Qwen35
 from .llama import LlamaLike
@@ -21,6 +21,7 @@ class Multimodal(Description):
     Attributes:
         readers: the descriptions of the language models that it may hold, by their classes' names.
         token_types: the argument whose values in `whole_types` mark the runs of tokens that see each other both ways.
+        sees_whole_images: they do so in every layer, and even beyond its sliding window.
     """
 
     settings = """text_config vision_config image_token_id video_token_id vision_start_token_id vision_end_token_id"""
@@ -28,6 +29,7 @@ class Multimodal(Description):
     inner: ClassVar[str] = "language_model"
     token_types: ClassVar[str] = "mm_token_type_ids"
     whole_types: ClassVar[tuple[int, ...]] = ()
+    sees_whole_images: ClassVar[bool] = False
 
     def decoder(self) -> Decoder:
         outer = expect(self.model.model, type(self.model).__name__.replace("ForConditionalGeneration", "Model"))
@@ -65,6 +67,15 @@ class SmolVLM(Multimodal):
     inner = "text_model"
 
 
+@register("Mistral3ForConditionalGeneration")
+class MistralWithImages(Multimodal):
+    summary = "Mistral Small 3 and Ministral 3, with images"
+    settings = (
+        "image_token_index projector_hidden_act vision_feature_layer multimodal_projector_bias spatial_merge_size"
+    )
+    readers: ClassVar = {"MistralModel": Mistral, "Ministral3Model": Ministral3}
+
+
 @register("Gemma3ForConditionalGeneration")
 class Gemma3WithImages(Multimodal):
     summary = "Gemma 3, with images whose tokens see each other"
@@ -93,8 +104,15 @@ class Gemma4WithImages(Multimodal):
             embedding = decoder.per_layer.embedding._replace(replaced=replaced)
             decoder = decoder._replace(per_layer=decoder.per_layer._replace(embedding=embedding))
         if text_config.use_bidirectional_attention == "vision":
-            return _with_bidirectional_images(decoder, in_all_layers=False)
+            return _with_bidirectional_images(decoder, in_all_layers=self.sees_whole_images)
         return decoder
+
+
+@register("Gemma4UnifiedForConditionalGeneration")
+class Gemma4Unified(Gemma4WithImages):
+    summary = "Gemma 4 12B, with images and video"
+    readers: ClassVar = {"Gemma4UnifiedTextModel": Gemma4}
+    sees_whole_images = True
 
 
 class _Qwen2Text(Qwen2):

@@ -46,7 +46,7 @@ def _step_dims(step: Step) -> Dims:
     yield step.block_tables, 1
 
 
-def _embed_dims(embedding: Embedding, ropes: Any, norm: Any, step: Step) -> Dims:
+def _embed_dims(embedding: Embedding, ropes: Any, norm: Any, width: int, step: Step) -> Dims:
     if isinstance(embedding.table, Tensor):  # which may be a call's `inputs_embeds`
         yield embedding.table, 0
     yield from _step_dims(step)

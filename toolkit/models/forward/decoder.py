@@ -8,7 +8,7 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.eager.cpu import has_only_our_kernels
-from graphswitch.models.parts import Attention, Decoder, Head, Layer, Norm, PerLayerInput
+from graphswitch.models.parts import Attention, Decoder, Head, Layer, NoNorm, Norm, PerLayerInput
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
@@ -26,7 +26,7 @@ _MIN_SKIPPED = 32  # tokens; for fewer, a matmul costs about as much as for one
 
 def decoder_layer(
     layer: Layer,
-    next_norm: Norm,
+    next_norm: Norm | NoNorm,
     x: Tensor,
     residual: Tensor,
     cache: LayerCache,
@@ -86,6 +86,7 @@ class Forward:
         self._is_windowed = [self.spec.layers[index].group == "windows" for index in self._cache_of]
         self._cached_layers = max(self._cache_of, default=0) + 1  # later layers leave nothing for later tokens
         self._norms = [layer.attention_norm for layer in decoder.layers] + [decoder.final_norm]
+        self._width = decoder.hidden_size
 
     def __call__(self, step: Step, cache: Sequence[LayerCache], needs_hidden: bool = True) -> Output:
         """Without `needs_hidden`, the hidden states may be only those of each row's last token."""
@@ -119,7 +120,7 @@ class Forward:
         if vectors is not None:
             embedding = embedding._replace(table=vectors, scale=embedding.scale if embedding.scales_given else 1.0)
         full_step, window_step = _by_group(step)
-        x, residual, *angles = run(embed, embedding, decoder.ropes, self._norms[0], full_step)
+        x, residual, *angles = run(embed, embedding, decoder.ropes, self._norms[0], self._width, full_step)
         own_inputs = None if decoder.per_layer is None else embed_per_layer(decoder.per_layer, residual, full_step)
         for index, layer in enumerate(decoder.layers):
             if layer_inputs is not None:
@@ -181,4 +182,5 @@ def _of_last_tokens(step: Step) -> Step:
     starts = torch.cat([step.query_starts[:1], step.query_starts.diff().sign().cumsum(0)])
     nowhere = torch.full_like(step.seq_lens, -1)
     window_slots = None if step.window_slots is None else nowhere
-    return step._replace(query_starts=starts, slot_mapping=nowhere, window_slots=window_slots, media=None)
+    step = step._replace(positions=step.positions[step.query_starts[1:] - 1], query_starts=starts)
+    return step._replace(slot_mapping=nowhere, window_slots=window_slots, media=None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.models.parts import Embedding, Norm, PerLayerEmbedding, Rope
+from graphswitch.models.parts import Embedding, NoNorm, Norm, PerLayerEmbedding, Rope
 from graphswitch.models.step import Step
 from graphswitch.ops import collectives
 from graphswitch.ops.scaling import DTYPES
@@ -16,9 +16,11 @@ from .projections import normalise, project
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def embed(embedding: Embedding, ropes: Sequence[Rope], norm: Norm, step: Step) -> tuple[Tensor, ...]:
+def embed(
+    embedding: Embedding, ropes: Sequence[Rope], norm: Norm | NoNorm, width: int, step: Step
+) -> tuple[Tensor, ...]:
     """The first layer's normalised input, the residual stream, and the angles of each RoPE."""
-    residual = _look_up(embedding, norm.weight.shape[0], step)
+    residual = _look_up(embedding, width, step)
     if step.media is not None:
         residual[step.media.places] = step.media.vectors[:, 0].float()
     return normalise(residual, norm), residual, *(_angles(rope, step) for rope in ropes)

@@ -3,12 +3,14 @@
 Ops get their arguments by position here, since a call with keywords takes the slow path through the registry.
 """
 
+import torch
 from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.models.parts import Attention, DeltaNet, LatentAttention, ShortConv
 from graphswitch.models.step import LayerCache, Step
 
+from .embedding import DTYPE_NAMES
 from .projections import normalise, project
 
 
@@ -56,8 +58,11 @@ def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angl
         q = ops.rope_join(q[..., :0], q, angles)
     if attention.is_gated:
         q = q[:, 0::2]  # the gates have been rotated as if they were queries, to no effect
+    if attention.sharpening is not None:
+        scales = ops.update_residual(ops.position_scales(step.positions, *attention.sharpening), DTYPE_NAMES[q.dtype])
+        q = ops.apply_gate(q, scales[:, None].expand(q.shape), "relu").view(q.shape)  # they are positive
     ahead = step.media.ahead if step.media is not None and attention.sees_ahead else None
-    x = ops.paged_attention(
+    y = ops.paged_attention(
         q,
         keys,
         values,
@@ -71,10 +76,13 @@ def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angl
         ahead,
         cache_scales,
     )
-    if not attention.is_gated:
-        return x
-    gates = _by_head(qkv, head_dim)[:, 1 : 2 * q.shape[1] : 2]
-    return ops.apply_gate(x.view(q.shape), gates, "sigmoid")
+    if attention.is_gated:
+        gates = _by_head(qkv, head_dim)[:, 1 : 2 * q.shape[1] : 2]
+    elif attention.head_gate is not None:
+        gates = project(x, attention.head_gate)[..., None].expand(q.shape)
+    else:
+        return y
+    return ops.apply_gate(y.view(q.shape), gates, "sigmoid")
 
 
 def _by_head(x: Tensor, head_dim: int) -> Tensor:
@@ -88,6 +96,9 @@ def _rotate_and_store(
     """Apply the query and key norms and RoPE, write the keys and values into the cache, and return the queries."""
     keys, values = cache[:2]
     _, kv_heads, head_dim, _ = keys.shape
+    if attention.wide_norms is not None:
+        q, k, v = qkv.tensor_split((-2 * kv_heads * head_dim, -kv_heads * head_dim), 1)
+        qkv = torch.cat([normalise(q, attention.wide_norms[0]), normalise(k, attention.wide_norms[1]), v], 1)
     if attention.value_eps is not None:
         qkv = ops.unit_heads(qkv, kv_heads, head_dim, attention.value_eps)
     norm = attention.q_norm

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 import graphswitch.ops as ops
-from graphswitch.models.parts import Linear, Norm, Weights
+from graphswitch.models.parts import Linear, NoNorm, Norm, Weights
 from graphswitch.ops.lossless import packed_linear
 from graphswitch.ops.rotation import Rotated, rotate_groups
 
@@ -32,7 +32,9 @@ def project(x: Tensor, linear: Linear, float32: bool = False, dense: Callable[..
     return y
 
 
-def normalise(x: Tensor, norm: Norm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+def normalise(x: Tensor, norm: Norm | NoNorm, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    if isinstance(norm, NoNorm):
+        return ops.update_residual(x, norm.dtype) if residual is None else ops.update_residual(residual, norm.dtype, x)
     weight, eps, bias, offset = norm
     if bias is None:
         return ops.rms_norm(x, weight, eps, residual, scale, offset)

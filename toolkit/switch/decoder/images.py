@@ -11,7 +11,7 @@ from torch import Tensor
 from graphswitch.core.media import Array, Media
 from graphswitch.models.architectures.multimodal import multimodal_description
 from graphswitch.models.internals import reason_for
-from graphswitch.models.parts import Decoder
+from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.torch_internals import tree_leaves
 
@@ -114,6 +114,10 @@ def _seen_whole(model: Any, decoder: Decoder, arguments: Mapping[str, Any], shap
     whole = np.isin(types.cpu().numpy(), description.whole_types)
     if whole.any() and whole.shape != shape:
         raise Unsupported(f"{description.token_types} must have the shape of the input")
+    if description.sees_whole_images and whole.any():
+        longest = 1 + max(_ahead(row).max() for row in whole)
+        if any(0 < window < longest for window in windows_of(decoder)):
+            raise Unsupported(f"an image of {longest:,} tokens is longer than its sliding window")
     return whole if whole.shape == shape else np.zeros(shape, bool)
 
 
