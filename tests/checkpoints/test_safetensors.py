@@ -243,7 +243,7 @@ def save_fp8(model, folder, block, suffix, settings):
     values, stored = load_file(widened / "model.safetensors"), {}
     for key, weight in values.items():
         stored[key] = weight.clone()
-        if weight.ndim == 2 and ".layers." in key and not key.endswith("gate.weight"):
+        if weight.ndim == 2 and ".layers." in key and not key.endswith("gate.weight") and "vision" not in key:
             rows, columns = (torch.arange(size) // each for size, each in zip(weight.shape, block, strict=True))
             scales = (torch.rand(rows[-1] + 1, columns[-1] + 1) + 0.5) / 100
             stored[key] = (weight / scales[rows][:, columns]).to(torch.float8_e4m3fn)
@@ -277,3 +277,12 @@ def test_fp8_weights_are_multiplied_by_their_scales(tmp_path, name, block, suffi
     (tmp_path / "new").replace(folder / "model.safetensors")
     with pytest.raises(ValueError, match=r"o_proj\.weight is in FP8, but has no scales"):
         gs.Engine(folder)
+
+
+@needs_images
+def test_ministral_s_fp8_checkpoint_keeps_its_tower(tmp_path):
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    widened = save_fp8(multimodal.model("Mistral3"), tmp_path / "model", (999, 999), "_scale_inv", settings)
+    inputs, params = multimodal.inputs("Mistral3", (3, 4)), gs.SamplingParams(1, hidden_states=True)
+    engines = [gs.Engine(model, strict=True) for model in (tmp_path / "model", widened)]
+    assert distance(*(engine.generate([inputs], params)[0].hidden_states for engine in engines)) < 1e-4

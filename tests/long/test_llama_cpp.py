@@ -45,7 +45,7 @@ MODELS = {
     "GraniteMoe": ("GraniteMoe", {}),
     "Qwen2 with YaRN": ("Qwen2", _UNWINDOWED | {"rope_parameters": _YARN}),
     "Qwen3": ("Qwen3", _UNWINDOWED | {"head_dim": 128}),
-    "Qwen3Moe": ("Qwen3Moe", _EXPERTS | {"mlp_only_layers": [], "norm_topk_prob": True}),
+    "Qwen3Moe": ("Qwen3Moe", _EXPERTS | {"head_dim": 64, "mlp_only_layers": [], "norm_topk_prob": True}),
     "Qwen3.5": ("Qwen3_5", _DELTA),
     "Qwen3.5 with experts": ("Qwen3_5Moe", _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 256}),
     "Phi3": ("Phi3", {"sliding_window": None, "original_max_position_embeddings": 256, "rope_parameters": _LONG}),
@@ -59,9 +59,9 @@ MODELS = {
 [IDS] = tiny.ids(40)
 
 
-def converted(folder):
+def converted(folder, *settings):
     script, path = Path(__file__).with_name("llama_cpp_files.py"), folder / "F32.gguf"
-    subprocess.run([sys.executable, script, SOURCE, folder, path], check=True)
+    subprocess.run([sys.executable, script, SOURCE, folder, path, *settings], check=True)
     return path
 
 
@@ -109,13 +109,48 @@ def test_each_architecture_gives_llama_cpps_logits_and_transformers(tmp_path, ca
     assert distance(rounded, their_logits(path, IDS)) < distance(rounded, ours) / 3
 
 
+_ALWAYS = """block_count context_length embedding_length attention.head_count attention.head_count_kv rope.freq_base
+attention.layer_norm_rms_epsilon """
+_DENSE, _HEADS = "feed_forward_length ", "attention.key_length attention.value_length "
+_ROUTED = "expert_count expert_used_count expert_feed_forward_length "
+_SCALED = "rope.scaling.type rope.scaling.factor rope.scaling.original_context_length "
+_GEMMA4_KEYS = f"""{_DENSE}{_HEADS} rope.freq_base_swa final_logit_softcapping attention.sliding_window
+attention.shared_kv_layers embedding_length_per_layer_input attention.sliding_window_pattern attention.key_length_swa
+attention.value_length_swa rope.dimension_count rope.dimension_count_swa """
+PUBLISHED = {  # the settings of published files, which older converters wrote
+    "Llama 3": f"{_DENSE} rope.dimension_count vocab_size",
+    "Granite": f"{_DENSE} vocab_size rope.dimension_count attention.scale embedding_scale residual_scale logit_scale",
+    "Ministral 3": f"""{_DENSE}{_HEADS}{_SCALED} rope.dimension_count rope.scaling.yarn_log_multiplier
+    attention.temperature_scale""",
+    "Qwen3Moe": _DENSE + _HEADS + _ROUTED,
+    "Qwen3.5 with experts": f"""{_HEADS}{_ROUTED} rope.dimension_sections expert_shared_feed_forward_length
+    ssm.conv_kernel ssm.state_size ssm.group_count ssm.time_step_rank ssm.inner_size full_attention_interval
+    rope.dimension_count""",
+    "Phi3": f"""{_DENSE} rope.scaling.original_context_length rope.dimension_count attention.sliding_window
+    rope.scaling.attn_factor""",
+    "Gemma3": f"{_DENSE}{_HEADS} attention.sliding_window final_logit_softcapping",
+    "Gemma4": _GEMMA4_KEYS,
+    "Gemma4 with experts": _GEMMA4_KEYS + _ROUTED,
+    "Lfm2": f"{_DENSE} vocab_size shortconv.l_cache",
+}
+
+
+@pytest.mark.parametrize("case", PUBLISHED)
+def test_a_file_with_only_a_published_file_s_settings_gives_transformers_logits(tmp_path, case):
+    name, changes = MODELS[case]
+    (model := tiny.model(name, **WIDE | changes)).save_pretrained(tmp_path)
+    ours = our_logits(converted(tmp_path, *(_ALWAYS + PUBLISHED[case]).split()), IDS)
+    assert distance(ours, model(torch.tensor([IDS])).logits[0].detach()) < 1e-4
+
+
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     model = save_mxfp4(tiny.model("GptOss", swiglu_limit=7.0, head_dim=64), tmp_path)
-    with gs.Engine(path := converted(tmp_path), strict=True, dtype="float32") as engine:
+    published = f"{_ALWAYS}{_DENSE}{_HEADS}{_ROUTED}{_SCALED} attention.sliding_window"
+    with gs.Engine(converted(tmp_path, *published.split()), strict=True, dtype="float32") as engine:
         ours = all_logits(engine, IDS)
     assert "mxfp4_routed_linear" in engine.report.kernels
     assert distance(ours, model(torch.tensor([IDS])).logits[0].detach()) < 1e-4
-    assert distance(ours, their_logits(path, IDS)) < 0.05  # it rounds the experts' inputs to 8 bits
+    assert distance(ours, their_logits(converted(tmp_path), IDS)) < 0.05  # it rounds the experts' inputs to 8 bits
 
 
 @pytest.fixture(scope="module")

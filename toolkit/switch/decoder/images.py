@@ -17,7 +17,7 @@ from graphswitch.ops.runtime.torch_internals import tree_leaves
 
 ENCODED = "mm_encoder_outputs"
 _TOWER_INPUTS = """pixel_values pixel_values_videos pixel_attention_mask image_grid_thw video_grid_thw
-second_per_grid_ts image_position_ids video_position_ids num_frames_per_video"""
+second_per_grid_ts image_sizes image_position_ids video_position_ids num_frames_per_video"""
 
 
 def media_arguments(model: Any, is_encoded: bool) -> list[str]:
