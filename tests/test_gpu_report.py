@@ -47,7 +47,7 @@ def installs(monkeypatch, versions, modules=(), cuda="13.0"):
     """What pip is asked for where every package is new, but for `versions`, in which None stands for an absent one."""
 
     def version(package):
-        if (found := versions.get(package, "999")) is None:
+        if (found := versions.get(package, "9999")) is None:
             raise PackageNotFoundError(package)
         return found
 

@@ -28,7 +28,6 @@ _SHORTEST_HISTORY_IN_AUTO = 512
 T = TypeVar("T")
 Work = Callable[[Any, Sequence[LayerCache]], T]
 """A function of a model's forward, plain or compiled, and of the cache's layers."""
-_MAX_COMPILED_ON_CPU = 32  # tokens of a prompt. That code has one thread, since opening a team slows each decode step.
 
 
 class _StepAhead(NamedTuple):
@@ -148,18 +147,9 @@ class ModelRunner:
         self._direct_rows = buffers
         return buffers
 
-    def run(self, model: Model, work: Work[T], tokens: int = 0) -> T:
+    def run(self, model: Model, work: Work[T]) -> T:
         """With no capture. The work is called again after a failed compile."""
         self.has_replayed = False
-        scope = active_scope()
-        if (
-            scope is not None
-            and scope.traits.compiles
-            and tokens > _MAX_COMPILED_ON_CPU
-            and model.spec.device.type == "cpu"
-        ):
-            with scope.inner("replay"):
-                return self.run(model, work)
         return self._in_mode(model, lambda forward, layers: _op_by_op(model, partial(work, forward, layers)))
 
     def run_bucket(self, model: Model, key: Hashable, view: Batch | Rows, name: Hashable, work: Work[T]) -> T:
@@ -208,7 +198,7 @@ class ModelRunner:
             batch.forget_progress()
         if padded is None:
             kind = StepKind(rows, tokens, rule, needs_hidden=needs_hidden)
-            return _Started(ModelRunnerOutput(plan, view, *self.run(model, self._step(view, kind, media), tokens)))
+            return _Started(ModelRunnerOutput(plan, view, *self.run(model, self._step(view, kind, media))))
         results = self._run_padded(model, batch, padded)
         if not is_tokens_only:
             return _Started(ModelRunnerOutput(plan, view, *results))

@@ -42,6 +42,7 @@ def test_rank_0_alone_reads_the_prompts_and_writes_the_results(folder, tmp_path)
     for rank in range(4):
         (tmp_path / str(rank)).mkdir()
     source, sampling = write_prompts(tmp_path / "0/in.jsonl", [30, 2, 9, 1, 5, 7]), ("--seed", 1, "--temperature", 1)
+    sampling += ("--raw",)  # a conversation would end at a special token
     files = "--input", "in.jsonl", "--output", "out.jsonl", "--save-logits", "logits"
     ranks = on_ranks(4, run_in, tmp_path, folder, *files, *sampling, "--tensor-parallel", 2)
     assert ranks[0][0] == 0 and [rank[:2] for rank in ranks[1:]] == [(0, "")] * 3

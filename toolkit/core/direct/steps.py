@@ -110,11 +110,7 @@ class DirectSteps:
             final = forward.hidden(step, layers, self._inputs.vectors, layer_inputs if all_layers else None)
             return [*layer_inputs, final]
 
-        def run() -> list[Tensor]:
-            step = make_step(tokens)
-            return self._core.runner.run(self._model, partial(work, step), len(step.token_ids))
-
-        return self._core.in_turn(run)
+        return self._core.in_turn(lambda: self._core.runner.run(self._model, partial(work, make_step(tokens))))
 
     def _real_chunks(self) -> Iterator[Array]:
         tokens = np.flatnonzero(self._inputs.mask)

@@ -154,8 +154,9 @@ class _Rules:
         return self.add(f"{call(opening, written)} {more} {self.loose_mark(form.last and ' ' + form.last)}")
 
     def _arguments(self, form: Bracketed | Tagged, function: Mapping[str, Any]) -> str:
-        schema = {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS)
-        check_schema(f"the parameters of {function['name']}", schema)
+        parameters = function.get("parameters") or _NO_PARAMETERS
+        check_schema(f"the parameters of {function['name']}", parameters)
+        schema = {"type": "object"} | parameters
         try:
             if re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema)):
                 raise _OnlyAsJson

@@ -182,5 +182,5 @@ def _of_last_tokens(step: Step) -> Step:
     starts = torch.cat([step.query_starts[:1], step.query_starts.diff().sign().cumsum(0)])
     nowhere = torch.full_like(step.seq_lens, -1)
     window_slots = None if step.window_slots is None else nowhere
-    step = step._replace(positions=step.positions[step.query_starts[1:] - 1], query_starts=starts)
+    step = step._replace(positions=(step.seq_lens - 1).clamp(min=0), query_starts=starts)
     return step._replace(slot_mapping=nowhere, window_slots=window_slots, media=None)
