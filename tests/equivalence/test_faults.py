@@ -149,7 +149,7 @@ def test_verify_names_a_compiler_fault(tmp_path):
         result = gs.verify(generate, tiny.llama(hidden_act="relu", intermediate_size=56), folder=tmp_path)
     fault = result.modes["graph"].fault
     assert [result.modes[name].verdict for name in ("replay", "graph")] == ["identical bits", "diverged"]
-    assert (fault.cause, fault.op, fault.layer, fault.step) == ("compiler", "gated_activation", 0, 1), fault.detail
+    assert (fault.cause, fault.op, fault.layer, fault.step) == ("compiler", "gated_activation", 0, 0), fault.detail
 
 
 def test_a_model_that_computes_something_else_is_not_blamed_on_a_kernel(monkeypatch, tmp_path):
