@@ -118,6 +118,11 @@ def types(rounds: int) -> None:
     _beside_llama_cpp([("random-1b", kind) for kind in ("IQ4_XS", "IQ4_NL", "Q3_K_M", "Q2_K")], rounds)
 
 
+def mxfp4(rounds: int) -> None:
+    """As in gpt-oss's own file, the experts are in MXFP4 and the rest in Q8_0."""
+    _beside_llama_cpp([("random-gpt-oss", "MXFP4_MOE")], rounds)
+
+
 def _beside_llama_cpp(files: list[tuple[str, str]], rounds: int) -> None:
     ids = AutoTokenizer.from_pretrained(SMALL_MODEL)(TEXT)["input_ids"]
     threads = torch.get_num_threads()
@@ -134,4 +139,4 @@ def _beside_llama_cpp(files: list[tuple[str, str]], rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, quality, opening, speed, types)
+    run_parts(__doc__, quality, opening, speed, types, mxfp4)

@@ -36,6 +36,14 @@ RANDOM: dict[str, Callable[[], Any]] = {
     "random-wide": partial(_shallow, vocab_size=262_144),
     "random-1b": partial(_llama, hidden_size=2048, num_hidden_layers=16, num_attention_heads=32, head_dim=64),
     "random-3b": partial(_llama, hidden_size=3072, num_hidden_layers=28, num_attention_heads=24, head_dim=128),
+    "random-gpt-oss": partial(  # four layers of gpt-oss-20b, with half of their experts
+        hf.AutoConfig.for_model,
+        "gpt_oss",
+        num_hidden_layers=4,
+        num_local_experts=16,
+        vocab_size=49_152,
+        initializer_range=0.005,
+    ),
     "random-qwen3.5-0.8b": partial(
         hf.AutoConfig.for_model,
         "qwen3_5_text",

@@ -14,7 +14,7 @@ Weights = Iterator[tuple[str, Tensor]]
 
 
 def export(model: Any, path: Path, tokenizer: Any = None) -> None:
-    """With the very same bf16 weights. The model is a Llama, an LFM2, a Qwen3.5 or a Gemma 4."""
+    """With the very same bf16 weights. The model is of one of `_ARCHITECTURES`."""
     config = model.config
     architecture, describe = _ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, architecture)
@@ -36,8 +36,10 @@ def export(model: Any, path: Path, tokenizer: Any = None) -> None:
     for name, weight in describe(writer, model, parameters):
         target = names.get_name(name, try_suffixes=(".weight", ".bias")) if name.startswith(("model", "lm_")) else name
         assert target is not None, name
-        if weight.ndim != 2:  # llama.cpp takes norms and convolutions only as float32
-            writer.add_tensor(target, (weight[:, 0] if weight.ndim == 3 else weight).float().numpy())
+        if weight.ndim == 3 and weight.shape[1] == 1:  # llama.cpp takes convolutions, norms and biases as float32
+            writer.add_tensor(target, weight[:, 0].float().numpy())
+        elif weight.ndim == 1 or target.endswith((".bias", "ffn_gate_inp.weight")):
+            writer.add_tensor(target, weight.float().numpy())
         else:
             writer.add_tensor(target, weight.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
@@ -142,7 +144,32 @@ def _gemma4(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
     yield from weights.items()
 
 
+def _gpt_oss(writer: Any, model: Any, weights: dict[str, Tensor]) -> Weights:
+    config, rope = model.config, model.config.rope_parameters
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_expert_feed_forward_length(config.intermediate_size)
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(rope["factor"])
+    writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    for name, weight in weights.items():
+        if ".experts." not in name:
+            yield name.replace("sinks", "sinks.weight"), weight
+            continue
+        layer, kind = name.split(".")[2], "bias" if name.endswith("bias") else "weight"
+        weight = weight if kind == "bias" else weight.mT  # [experts, outputs, ...]
+        parts = {"gate": weight[:, ::2], "up": weight[:, 1::2]} if "gate_up" in name else {"down": weight}
+        yield from ((f"blk.{layer}.ffn_{part}_exps.{kind}", each.contiguous()) for part, each in parts.items())
+
+
 _ARCHITECTURES = {
+    "gpt_oss": ("gpt-oss", _gpt_oss),
     "llama": ("llama", _llama),
     "lfm2": ("lfm2", _lfm2),
     "qwen3_5_text": ("qwen35", _qwen35),

@@ -10,6 +10,7 @@ from .runtime.registry import op
 from .runtime.shapes import FLOATS
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @op(shapes={"x": "float[tokens, width]"}, invariant_over="tokens")

@@ -115,7 +115,7 @@ class Subject:
             if (thought := message.get("reasoning_content")) and thought in whole:
                 prompt = self.template.render(layout, messages[:1], tools, **dict.fromkeys(self.switches, True))
                 whole = prompt + whole[whole.index(thought) :] if self.template.is_in_reasoning(prompt) else whole
-        ends = self.template.end_ids(self.template.reply_format(bool(tools)), len(self.tokenizer))
+        ends = self.template.end_ids(len(self.tokenizer), bool(tools))
         ids = self.tokenizer.encode(whole[len(prompt) :], add_special_tokens=False)
         return prompt, ids[: min([len(ids)] + [ids.index(id_) for id_ in ends if id_ in ids])]
 

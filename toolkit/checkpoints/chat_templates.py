@@ -27,7 +27,7 @@ def find_chat_template(given: Any, tokenizer: Any) -> str | None:
         raise TypeError(f"chat_template must be a template's text, its file or a name, not {type(given).__name__}")
     if tokenizer is None:
         raise ValueError("chat_template needs a tokenizer; give the engine one")
-    if isinstance(given, str) and ("{{" in given or "{%" in given):
+    if isinstance(given, str) and _is_jinja(given):
         return given
     if isinstance(own := tokenizer.chat_template, dict) and given in own:
         return str(own[given])
@@ -42,6 +42,10 @@ def find_chat_template(given: Any, tokenizer: Any) -> str | None:
     return str(other.get_chat_template())
 
 
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def _read(path: Path) -> str:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path} has over {_MAX_BYTES:,} bytes, which is too many for a chat template")
@@ -49,6 +53,6 @@ def _read(path: Path) -> str:
         source = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8; save it so") from None
-    if path.suffix == ".json" or not ("{{" in source or "{%" in source):
+    if path.suffix == ".json" or not _is_jinja(source):
         raise ValueError(f"{path} is not a Jinja template; name a .jinja file, or the folder of a model")
     return source

@@ -94,10 +94,8 @@ def _from_generate(
         options = _generate_options(params)
         if turn_end_ids:
             own_ends = network.generation_config.eos_token_id
-            options["eos_token_id"] = [
-                *torch.tensor([] if own_ends is None else own_ends).view(-1).tolist(),
-                *turn_end_ids,
-            ]
+            own_ends = [own_ends] if isinstance(own_ends, int) else own_ends or []
+            options["eos_token_id"] = [*own_ends, *turn_end_ids]
         if speculate == "ngram":
             options["prompt_lookup_num_tokens"] = MAX_DRAFTS
         elif is_draft_model(speculate):

@@ -61,5 +61,5 @@ def encode(
     turn_end_ids = None
     if prompts.is_conversation(prompt):
         prompt, _, template = chat_prompt(encoder, prompt, context, get_processor=lambda: None)
-        turn_end_ids = template.end_ids(template.reply_format(with_calls=False), len(tokenizer))
+        turn_end_ids = template.end_ids(len(tokenizer))
     return prompts.encode(prompt, encoder, context), turn_end_ids

@@ -127,8 +127,7 @@ class Frontend:
         loader, spec = self.loader(), models.target.spec
         if is_conversation(prompt):
             chat = chat_prompt(loader.encoder, prompt, context_of(spec), loader.processor)
-            turn_end_ids = chat.template.end_ids(chat.template.reply_format(with_calls=False), spec.vocab)
-            prompt, params = chat.inputs, ReplyParams.of(params, turn_end_ids)
+            prompt, params = chat.inputs, ReplyParams.of(params, chat.template.end_ids(spec.vocab))
         elif isinstance(prompt, _TurnIds) and not isinstance(params, ReplyParams):
             params = ReplyParams.of(params, prompt.turn_end_ids)
         ids = encode(ids_in(prompt) if is_processor_output(prompt) else prompt, loader.encoder, context_of(spec))

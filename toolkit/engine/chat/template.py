@@ -136,8 +136,8 @@ class ChatTemplate:
         ends = tuple(token for token in form.end_tokens if token not in within)
         return form._replace(after_text=form.after_text + dropped, end_tokens=ends)
 
-    def end_ids(self, form: ReplyFormat, vocab: int) -> tuple[int, ...]:
-        ids = [*map(self._added.get, form.end_tokens), self._tokenizer.eos_token_id]
+    def end_ids(self, vocab: int, with_calls: bool = False) -> tuple[int, ...]:
+        ids = [*map(self._added.get, self.reply_format(with_calls).end_tokens), self._tokenizer.eos_token_id]
         return tuple(dict.fromkeys(id_ for id_ in ids if id_ is not None and id_ < vocab))
 
     def is_in_reasoning(self, prompt: str) -> bool | None:

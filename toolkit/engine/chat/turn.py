@@ -79,7 +79,7 @@ def prepare_chat(
     prompt = chat_prompt(loader.encoder, messages, context_of(spec), loader.processor, tools.offered, variables)
     ids = ids_in(prompt.inputs) if is_processor_output(prompt.inputs) else prompt.inputs
     form = prompt.template.reply_format(with_calls=bool(tools.callable))
-    reply_params = ReplyParams.of(params, prompt.template.end_ids(form, spec.vocab))
+    reply_params = ReplyParams.of(params, prompt.template.end_ids(spec.vocab, with_calls=bool(tools.callable)))
     in_reasoning = prompt.template.is_in_reasoning(prompt.text)
     if params.grammar is not None:
         if tools.callable:

@@ -6,6 +6,7 @@ from graphswitch.models.inspection.reading import activation_of, attention_of, e
 from graphswitch.models.inspection.registry import register
 from graphswitch.models.parts import Attention, Embedding, Head, Layer, Mlp, NoNorm, Norm
 from graphswitch.models.unsupported import Unsupported
+from graphswitch.ops.scaling import DTYPE_NAMES
 
 from .llama import LlamaLike
 
@@ -85,14 +86,14 @@ class Granite(LlamaLike):
         return super().layer(block, index)._replace(residual_scale=float(block.residual_multiplier))
 
 
-@register("Olmo2ForCausalLM", "Olmo3ForCausalLM")
-class Olmo2(Qwen2):
+@register("Olmo3ForCausalLM")
+class Olmo3(Qwen2):
     summary = "Norms after each half of a layer and not before, and across all heads; a window in some layers"
 
     def layer(self, block: Any, index: int) -> Layer:
         module = attention_of(self.part(block.self_attn, "Attention"), index)
         wide_norms = self.norm(module.q_norm), self.norm(module.k_norm)
-        no_norm = NoNorm(str(self.body.norm.weight.dtype).removeprefix("torch."))
+        no_norm = NoNorm(DTYPE_NAMES[self.body.norm.weight.dtype])
         return Layer(
             attention_norm=no_norm,
             attention=self._plain_attention(module, index)._replace(wide_norms=wide_norms),
@@ -103,8 +104,13 @@ class Olmo2(Qwen2):
             rope=self._rope_of(index),
         )
 
+
+@register("Olmo2ForCausalLM")
+class Olmo2(Olmo3):
+    summary = "OLMo 3 without windows"
+
     def window(self, index: int) -> int:
-        return super().window(index) if self._class_prefix == "Olmo3" else 0
+        return 0
 
 
 @register("Phi3ForCausalLM")

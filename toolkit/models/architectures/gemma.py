@@ -72,7 +72,7 @@ class Gemma3(_Gemma, Qwen3):
         return super().layer(block, index)._replace(rope=self._rope_of(index))
 
 
-@register("Gemma4ForCausalLM", "Gemma4UnifiedForCausalLM")
+@register("Gemma4ForCausalLM")
 class Gemma4(Gemma3):
     summary = "Per-layer embeddings, shared keys and values, head sizes that differ by layer; experts beside the MLP"
     settings = """use_bidirectional_attention vocab_size_per_layer_input hidden_size_per_layer_input attention_k_eq_v
@@ -131,8 +131,7 @@ class Gemma4(Gemma3):
         return layer._replace(mlp=self._with_experts(block)) if self._has(block, "enable_moe_block") else layer
 
     def _has(self, module: Any, feature: str) -> bool:
-        """The unified models have neither per-layer inputs nor experts."""
-        return self._class_prefix != "Gemma4Unified" and bool(getattr(module, feature))
+        return bool(getattr(module, feature))
 
     def _with_experts(self, block: Any) -> MlpAndMixture:
         gate = self.part(block.router, "Router")
@@ -165,3 +164,11 @@ class Gemma4(Gemma3):
 def _epsilon(norm: Any) -> float:
     """The attribute's name depends on the version of transformers."""
     return float(norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)
+
+
+@register("Gemma4UnifiedForCausalLM")
+class Gemma4Unified(Gemma4):
+    summary = "Gemma 4 without per-layer embeddings or experts"
+
+    def _has(self, module: Any, feature: str) -> bool:
+        return False

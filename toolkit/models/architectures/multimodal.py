@@ -9,7 +9,7 @@ from graphswitch.models.parts import Attention, Decoder, Mlp
 from graphswitch.models.unsupported import Unsupported
 
 from .dense import Ministral3, Mistral, Qwen2
-from .gemma import Gemma3, Gemma4
+from .gemma import Gemma3, Gemma4, Gemma4Unified
 from .hybrids import Qwen35
 from .llama import LlamaLike
 from .mixtures import Qwen3Moe
@@ -109,9 +109,9 @@ class Gemma4WithImages(Multimodal):
 
 
 @register("Gemma4UnifiedForConditionalGeneration")
-class Gemma4Unified(Gemma4WithImages):
+class Gemma4UnifiedWithImages(Gemma4WithImages):
     summary = "Gemma 4 12B, with images and video"
-    readers: ClassVar = {"Gemma4UnifiedTextModel": Gemma4}
+    readers: ClassVar = {"Gemma4UnifiedTextModel": Gemma4Unified}
     sees_whole_images = True
 
 

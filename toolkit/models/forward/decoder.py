@@ -14,8 +14,9 @@ from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
 from graphswitch.ops import collectives
 from graphswitch.ops.rescoring import rescore_best
+from graphswitch.ops.scaling import DTYPE_NAMES
 
-from .embedding import DTYPE_NAMES, embed, embed_per_layer
+from .embedding import embed, embed_per_layer
 from .feed_forward import feed_forward
 from .mixers import mix_tokens, store_keys
 from .projections import normalise, project

@@ -9,11 +9,9 @@ import graphswitch.ops as ops
 from graphswitch.models.parts import Embedding, NoNorm, Norm, PerLayerEmbedding, Rope
 from graphswitch.models.step import Step
 from graphswitch.ops import collectives
-from graphswitch.ops.scaling import DTYPES
+from graphswitch.ops.scaling import DTYPE_NAMES
 
 from .projections import normalise, project
-
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def embed(

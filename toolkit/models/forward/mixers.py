@@ -9,8 +9,8 @@ from torch import Tensor
 import graphswitch.ops as ops
 from graphswitch.models.parts import Attention, DeltaNet, LatentAttention, ShortConv
 from graphswitch.models.step import LayerCache, Step
+from graphswitch.ops.scaling import DTYPE_NAMES
 
-from .embedding import DTYPE_NAMES
 from .projections import normalise, project
 
 
