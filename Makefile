@@ -25,10 +25,15 @@ test: $(INSTALLED)
 test-long: long-tests sanitize oldest
 
 # The tests that `test` leaves out. Only here is tests/long collected, since it needs more packages.
-long-tests: $(INSTALLED) build/llama_cpp/source wheel
+long-tests: $(INSTALLED) build/llama_cpp/source build/clients/installed wheel
 	$(LLAMA_CPP)
 	$(PIP) lm-eval lm-format-enforcer trl langchain-openai tenacity sentencepiece
 	$(PYTEST) -m long -o norecursedirs=__pycache__ $(ARGS)
+
+build/clients/installed: tests/long/clients.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
 
 # Ten minutes, or ARGS="--seconds 3600".
 soak: $(INSTALLED)

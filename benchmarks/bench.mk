@@ -19,6 +19,7 @@ bench: $(INSTALLED) build/openvino/installed build/ik_llama/shim.so build/llama_
 	$(BIN)/python benchmarks/speech_and_vision.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/server.py
+	$(BIN)/python benchmarks/rag_server.py
 	$(BIN)/python benchmarks/quantised.py --cache
 	$(BIN)/python benchmarks/lossless.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -116,6 +117,31 @@ def for_llama_cpp(name: str, kind: str = "BF16") -> str | None:
     if kind == "BF16":
         return source
     return _cached(name, f"{kind.lower()}.gguf", lambda path: convert(source, path, kind))
+
+
+def encoder_for_llama_cpp(name: str, kind: str) -> str:
+    """By llama.cpp's own converter. `kind` is its name for a floating type."""
+    from huggingface_hub import snapshot_download
+
+    def make(path: Path) -> None:
+        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        script = BUILD / "llama_cpp/source/convert_hf_to_gguf.py"
+        command = [sys.executable, str(script), folder, "--outtype", kind, "--outfile", str(path)]
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+
+    return _cached(name, f"{kind}.gguf", make)
+
+
+def random_adapter(name: str, seed: int) -> str:
+    """A LoRA adapter of rank 8 on every linear layer, which changes the answers a little."""
+    import peft
+
+    def make(folder: Path) -> None:
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(r=8, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+        peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(name), config).save_pretrained(str(folder))
+
+    return _cached(name, f"adapter{seed}", make)
 
 
 def required_gguf(name: str, kind: str) -> str:

@@ -1,8 +1,7 @@
-"""`graphswitch serve` beside the engine in this process, llama.cpp's server and `transformers serve`, and a soak."""
+"""`graphswitch serve` beside the engine in this process, llama.cpp's server and `transformers serve`."""
 
 import http.client
 import json
-import random
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,18 +15,23 @@ from typing import Any, NamedTuple
 
 import exports
 import jsonschema
-import memory
 import torch
 from command_line import run_parts
 from hosting import listening
-from inputs import SMALL_MODEL, TEXT
+from inputs import LARGEST_MODEL, SMALL_MODEL, TEXT
 from tables import print_table, ratio
 from timing import order_in_round
 
 import graphswitch as gs
 
-STREAMS, REQUESTS, TOKENS = 16, 32, 64
-OURS = sys.executable, "-m", "graphswitch", "serve", "--model", SMALL_MODEL, "--strict"
+STREAMS, REQUESTS, TOKENS, ADAPTERS = 16, 32, 64, 8
+SERVE = sys.executable, "-m", "graphswitch", "serve"
+OURS = *SERVE, "--model", SMALL_MODEL, "--strict"
+QUESTIONS = (
+    "Explain how a refrigerator works.",
+    "Write a Python function that merges two sorted lists.",
+    "Write a short story about a lighthouse keeper.",
+)
 STORY_SCHEMA: dict[str, Any] = {
     "type": "object",
     "properties": {"title": {"type": "string"}, "story": {"type": "string", "minLength": 900}},
@@ -59,14 +63,20 @@ class Server(NamedTuple):
     port: int
     pid: int
 
-    def post(self, body: bytes) -> http.client.HTTPConnection:
+    def post(self, body: bytes, route: str = "/v1/chat/completions") -> http.client.HTTPConnection:
         """The standard library's client is the lightest, which matters since it shares the cores."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        connection.request("POST", route, body, {"Content-Type": "application/json"})
         return connection
 
-    def ask(self, fields: dict[str, Any], abandon: bool = False) -> Answer:
-        """With `abandon`, it hangs up at the first token."""
+    def call(self, route: str, fields: dict[str, Any]) -> Any:
+        with closing(self.post(json.dumps(fields).encode(), route)) as connection:
+            response = connection.getresponse()
+            if response.status != 200:
+                raise SystemExit(f"the server refused a request: {response.read().decode()}")
+            return json.load(response)
+
+    def ask(self, fields: dict[str, Any]) -> Answer:
         body = {"model": SMALL_MODEL, "stream": True, "stream_options": {"include_usage": True}} | fields
         start, waited = time.perf_counter(), 0.0
         events = []
@@ -77,8 +87,6 @@ class Server(NamedTuple):
                 events.append(line.removeprefix(b"data: "))
                 if not waited and json.loads(events[-1])["choices"][0]["delta"].get("content"):
                     waited = time.perf_counter() - start
-                    if abandon:
-                        return Answer("", 0, waited, None)
         chunks = list(map(json.loads, events))
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         text = "".join(choice["delta"].get("content") or "" for choice in choices)
@@ -150,9 +158,7 @@ def peers(rounds: int) -> None:
     commands = {f"llama.cpp, flash attention {state}": (*llama, "-fa", state) for state in ("on", "off")}
     with ExitStack() as stack:
         askers: dict[str, Any] = {"graphswitch serve": stack.enter_context(started(*OURS)).ask}
-        askers["gs.Engine"] = partial(
-            in_process, stack.enter_context(gs.Engine(SMALL_MODEL, mode="replay", strict=True))
-        )
+        askers["gs.Engine"] = partial(in_process, stack.enter_context(gs.Engine(SMALL_MODEL, strict=True)))
         compare(askers | {name: stack.enter_context(started(*each)).ask for name, each in commands.items()}, rounds)
 
 
@@ -178,39 +184,44 @@ def schema(rounds: int) -> None:
     print(f"Of {len(answers)} sampled answers, {len(finished)} finished and {valid} of those are valid.\n")
 
 
-def soak(_: int) -> None:
-    """Of 5,000 requests, a tenth are abandoned and a tenth malformed. The rest repeat 100 that have first run alone."""
-    formats: list[dict[str, Any]] = [
-        {},
-        {"structured_outputs": {"json": PERSON_SCHEMA}},
-        {"logit_bias": {"28": 3}},
-        {"top_p": 0.9},
-    ]
-    kinds = [story(2 + seed % 7, temperature=1, seed=seed, **formats[seed % 4]) for seed in range(100)]
-    malformed = [
-        b"{",
-        b"[]",
-        json.dumps(story(model=SMALL_MODEL, n=0)).encode(),
-        json.dumps(story(model=SMALL_MODEL, audio={})).encode(),
-    ]
+def single(rounds: int) -> None:
+    """One stream from SmolLM2-1.7B, on questions of several kinds."""
+    llama = exports.LLAMA_SERVER, "-m", exports.for_llama_cpp(LARGEST_MODEL), "-t", torch.get_num_threads(), "-c", 2048
+    commands: dict[str, tuple[object, ...]] = {
+        "graphswitch serve": (*SERVE, "--model", LARGEST_MODEL, "--name", SMALL_MODEL)
+    }
+    commands |= {f"llama.cpp, flash attention {state}": (*llama, "-fa", state) for state in ("on", "off")}
+    rates: dict[str, list[float]] = {name: [] for name in commands}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(started(*command)) for name, command in commands.items()}
+        for name, server in servers.items():  # ours makes its 4-bit copy while it answers
+            for _ in range(6 if name == "graphswitch serve" else 1):
+                server.ask(story(96))
+        for round_ in range(rounds):
+            for question in QUESTIONS:
+                fields = {"messages": [{"role": "user", "content": question}], "max_tokens": 96, "temperature": 0}
+                for name in order_in_round(servers, round_):  # a salt keeps ours from drafting from its last answer
+                    salt = {"cache_salt": f"{round_}"} if name == "graphswitch serve" else {"cache_prompt": False}
+                    start = time.perf_counter()
+                    rates[name].append(servers[name].ask(fields | salt).tokens / (time.perf_counter() - start))
+    ours = rates["graphswitch serve"]
+    rows = [[name, f"{median(own):.1f}", ratio(ours, own)] for name, own in rates.items()]
+    print_table([["one stream, 1.7B", "tokens/s", "the first row over it"], *rows])
 
-    def is_right(number: int) -> bool:
-        kind = random.Random(number).randrange(len(kinds))
-        if number % 10 == 0:
-            with closing(server.post(malformed[kind % len(malformed)])) as connection:
-                return connection.getresponse().status == 400
-        if number % 10 == 1:
-            return bool(server.ask(kinds[kind] | {"max_tokens": 500, "cache_salt": str(number)}, abandon=True))
-        return server.ask(kinds[kind]).text == alone[kind]
 
-    with started(*OURS, "--num-blocks", 256) as server, ThreadPoolExecutor(STREAMS) as pool:
-        alone = [server.ask(kind | {"cache_salt": "alone"}).text for kind in kinds]
-        rows = [["requests", "wrong", "MB"]]
-        for first in range(0, 5000, 1000):
-            wrong = 1000 - sum(pool.map(is_right, range(first, first + 1000)))
-            rows.append([f"{first + 1000:,}", str(wrong), f"{memory.resident(server.pid) / 1e6:,.0f}"])
-    print_table(rows)
+def adapters(rounds: int) -> None:
+    """Eight random adapters of rank 8 on every linear layer, each with two of the streams."""
+
+    def on_an_adapter(fields: dict[str, Any]) -> Answer:
+        return server.ask(fields | {"model": f"adapter{next(turns) % ADAPTERS}", "ignore_eos": True})
+
+    flags, turns = [], count()
+    for number in range(ADAPTERS):
+        flags += ["--adapter", f"adapter{number}={exports.random_adapter(SMALL_MODEL, number)}"]
+    with started(*OURS, *flags) as server, started(*OURS) as plain:
+        askers = {f"{ADAPTERS} adapters": on_an_adapter, "no adapters": lambda f: plain.ask(f | {"ignore_eos": True})}
+        compare(askers, rounds)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, peers, transformers, schema, soak)
+    run_parts(__doc__, peers, single, adapters, transformers, schema)

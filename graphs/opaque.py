@@ -12,7 +12,7 @@ from torch import Tensor
 
 import graphswitch.ops as ops
 from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
-from graphswitch.ops import Dense, LowRank, Packed, Quantised, collectives
+from graphswitch.ops import Dense, LowRank, Packed, Quantised, RoutedLowRank, collectives
 from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.lossless import packed_linear
 from graphswitch.ops.runtime.registry import Op
@@ -67,7 +67,7 @@ def _from_fields(fields: tuple[Any, ...], kind: Any) -> Any:
 def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `_opaque`, for an op that takes a list of named tuples. A schema has none, so each field goes as a list."""
     names, field_count = list(op.signature.parameters), len(kind._fields)
-    index = names.index("adapters" if kind is LowRank else "weights")
+    index = names.index("adapters" if "adapters" in names else "weights")
     defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
 
     def taking_lists(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,6 +95,7 @@ def _with_weights(op: Op[..., Any], kind: Any, schema: str) -> Callable[[Callabl
 _DENSE = "Tensor x, Tensor[] matrices, Tensor?[] biases"
 _QUANTISED = "Tensor x, Tensor[] codes, Tensor?[] scales, SymInt[] outputs, Tensor?[] biases"
 _QUANTISED += ", Tensor?[] steps, SymInt[] spans, Tensor?[] orders, Tensor?[] levels"
+_LOW_RANK = "Tensor(a!) y, Tensor x, Tensor[] downs, Tensor[] ups"
 _PACKED = f"{_DENSE}, Tensor[] words, Tensor[] lowest, Tensor[] patches"
 
 
@@ -123,8 +124,11 @@ def _(x: Tensor, weights: Any, experts: Tensor | None, parts: int) -> Tensor:
     return x.new_empty(tokens, choices, _outputs(first_of_each_part))
 
 
+@_with_weights(ops.add_low_rank, LowRank, f"({_LOW_RANK}, float[] scales, int[] at) -> ()")
 @_with_weights(
-    ops.add_low_rank, LowRank, "(Tensor(a!) y, Tensor x, Tensor[] downs, Tensor[] ups, float[] scales, int[] at) -> ()"
+    ops.add_routed_low_rank,
+    RoutedLowRank,
+    f"({_LOW_RANK}, Tensor[] spans, Tensor[] scales, int[] at, Tensor choices, Tensor query_starts) -> ()",
 )
 def _(*_: Any) -> None:
     return None

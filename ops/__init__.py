@@ -4,6 +4,8 @@ from .activations import activation, gated_activation
 from .activations import apply_gate as apply_gate
 from .activations import clamped_swiglu as clamped_swiglu
 from .adapters import LowRank, add_low_rank
+from .adapters import RoutedLowRank as RoutedLowRank
+from .adapters import add_routed_low_rank as add_routed_low_rank
 from .attention import paged_attention
 from .dense_attention import attention_by_token as attention_by_token
 from .dense_attention import dense_attention

@@ -182,3 +182,13 @@ def alone(model, prompt, params, mode="eager"):
     """A request's result on an engine of its own."""
     with gs.Engine(model, tokenizer(), mode=mode, prefix_cache=False, strict=True) as engine:
         return engine.generate([prompt], params)[0]
+
+
+def saved_adapter(model, folder, seed=0, **options):
+    """A random LoRA adapter for the model, which is left with it."""
+    import peft
+
+    torch.manual_seed(seed)
+    settings = {"r": 8, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | options
+    peft.get_peft_model(model, peft.LoraConfig(**settings)).save_pretrained(folder)
+    return str(folder)

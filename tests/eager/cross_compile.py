@@ -166,6 +166,10 @@ def build_triton(dtype):
             call(ops.linear, x, [ops.Dense(floats(VOCAB, HIDDEN))], True)
             if dtype == torch.bfloat16:
                 call(ops.add_low_rank, x, x, [ops.LowRank(floats(16, HIDDEN), floats(HIDDEN, 16))])
+                rows = torch.zeros(2, dtype=torch.int64, device=x.device)
+                tables = rows.new_zeros(256, 2), floats(256).float()
+                pool = ops.RoutedLowRank(floats(256, HIDDEN), floats(256, HIDDEN).T, *tables)
+                call(ops.add_routed_low_rank, x, x, [pool], rows[:1], rows)
     JITFunction.run = stock_run
 
 

@@ -21,7 +21,7 @@ WITHOUT_A_KERNEL = {
 """The ops that have no CUDA kernel, each with the reason."""
 
 OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]
-SLOW = ("quantised_routed", "mxfp4", "causal_conv", "gated_delta", "add_low_rank")
+SLOW = ("quantised_routed", "mxfp4", "causal_conv", "gated_delta", "low_rank")
 CASES = [pytest.param(op, False, id=op.name, marks=[pytest.mark.long] * op.name.startswith(SLOW)) for op in OPS] + [
     pytest.param(op, True, id=f"{op.name}-invariant", marks=pytest.mark.long)
     for op in (ops.linear, gated_linear, ops.paged_attention)

@@ -9,11 +9,14 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import anthropic
 import httpx2
 import openai
 import uvicorn
 
+from graphswitch.server.access import AccessRules
 from graphswitch.server.app import new_app
+from graphswitch.server.catalog import Catalog
 from graphswitch.server.connection import Connection
 
 NAME = "tiny"
@@ -24,15 +27,23 @@ def clients(url, key=None):
     api = openai.OpenAI(
         base_url=url, api_key=key or "none", max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
     )
-    return SimpleNamespace(url=url, port=http.base_url.port, http=http, api=api)
+    claude = anthropic.Anthropic(
+        base_url=url.removesuffix("/v1"),
+        api_key=key or "none",
+        max_retries=0,
+        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+    )
+    return SimpleNamespace(url=url, port=http.base_url.port, http=http, api=api, anthropic=claude)
 
 
 @contextmanager
-def hosted(model, key=None, most=256, other_keys=()):
+def hosted(model, key=None, most=256, other_keys=(), others=None, **rules):
+    """`others` are more models, by name."""
+    lines, catalog = [], Catalog({NAME: model} | (others or {}), most)
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a client that does not read is soon felt
     config = uvicorn.Config(
-        new_app(model, NAME, [key, *other_keys] if key else [], True, most),
+        new_app(catalog, AccessRules([key, *other_keys] if key else [], **rules), lines.append),
         http=Connection,
         log_config=None,
         timeout_graceful_shutdown=1,
@@ -41,7 +52,7 @@ def hosted(model, key=None, most=256, other_keys=()):
     (thread := threading.Thread(target=server.run, args=([listener],))).start()
     try:
         made = clients(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", key)
-        made.engine = model
+        made.engine, made.log = model, lines
         yield made
     finally:
         server.should_exit = True

@@ -12,6 +12,7 @@ import pytest
 from chatting import PERSON
 from engine.parallel.launching import LOOPBACK, free_port
 from server.hosting import launched
+from tiny import saved_adapter
 from typer.testing import CliRunner
 
 import graphswitch as gs
@@ -42,7 +43,29 @@ def test_it_serves_in_auto_on_loopback_and_sigterm_lets_what_is_running_finish_i
             list(endless)
         assert server.process.wait() == 0
         log = server.process.stdout.read()
+        assert " /v1/completions 200 " in log and " /v1/completions 503 " in log
         assert "private" not in log and "Traceback" not in log
+
+
+def test_several_models_and_adapters_in_one_process_whose_log_nobody_reads(folder, tmp_path):
+    adapter = saved_adapter(chatting.model(), tmp_path)
+    models = "--model", folder, "--name", "m", "--model", "sentence-transformers/all-MiniLM-L6-v2", "--name", "e"
+    with launched(
+        *models, "--adapter", f"a={adapter}", "--truncate", "--allow-origin", "HTTP://Page.test:80/"
+    ) as server:
+        assert "serving m, e, a in auto" in server.said
+        texts = [
+            server.api.completions.create(model=name, prompt="Who?", temperature=0).choices[0].text for name in "ma"
+        ]
+        assert server.api.embeddings.create(model="e", input="word " * 999).usage.total_tokens == 256
+        for _ in range(1000):  # more lines than a pipe holds
+            assert server.http.get("/health", headers={"Origin": "http://page.test"}).status_code == 200
+        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+            connection.sendall(b"no request, of which uvicorn warns\r\n\r\n")
+            assert b" 400 " in connection.recv(99)
+    with gs.Engine(folder, adapters={"a": adapter}) as engine:
+        results = engine.generate(["Who?"] * 2, [gs.SamplingParams(16, adapter=name) for name in (None, "a")])
+    assert texts == [result.text for result in results] and len(set(texts)) == 2
 
 
 @pytest.mark.long
@@ -95,13 +118,16 @@ def test_another_address_needs_a_key_or_the_waiver(monkeypatch, flags, variable,
 def test_an_embedding_model_refuses_the_engine_s_flags_by_their_own_names(tmp_path, flag):
     (tmp_path / "modules.json").write_text("[]")
     result = CliRunner().invoke(app, ["serve", "--port", "0", "--model", str(tmp_path), flag])
-    assert result.exit_code == 2 and f" {flag} does not apply to an embedding model" in result.stderr
+    assert result.exit_code == 2 and f" {flag} does not apply to an embedding model or" in result.stderr
 
 
 def test_bad_options_are_one_clear_message():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         cases = {("--port", str(taken.getsockname()[1])): "cannot listen", ("--api-key", ""): "the API key is empty"}
         cases |= {("--mode", "fast"): "unknown mode", ("--port", "0", "--model", "./no/model"): "cannot load the model"}
+        cases |= {("--model", "a", "--model", "a"): "'a' names 2", ("--name", "a", "--name", "b"): "but 2 names"}
+        cases |= {("--adapter", "./a"): "sql=./my-adapter", ("--model", "a", "--model", "b", "--revision", "c"): "one"}
+        cases |= {("--allow-origin", "*"): "one page's origin", ("--allow-host", "a:80"): "no port"}
         for arguments, message in cases.items():
             result = CliRunner().invoke(app, ["serve", *arguments])
             assert result.exit_code == 2 and message in result.stderr

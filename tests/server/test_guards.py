@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import socket
 import threading
 import time
@@ -74,7 +75,7 @@ def is_wholly_free(server):
         ({"stop": [""]}, 400, "stop"),
         ({"logit_bias": {"999": 1}}, 400, "logit_bias"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
-        ({"store": True}, 400, "store"),
+        ({"verbosity": "low"}, 400, "verbosity"),
         ({"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
         ({"stream_options": {"other": 1}}, 400, "stream_options.other is not supported"),
         ({"response_format": {"type": "json_schema"}}, 400, "needs json_schema"),
@@ -104,9 +105,7 @@ def test_a_body_saved_with_a_byte_order_mark_reads(server):
 
 def test_other_routes_and_methods_get_errors_of_the_same_shape(server):
     assert [refusal(server.http.get(path))[0] for path in ("/docs", CHAT, "/v1/models/x")] == [404, 405, 404]
-    assert (
-        "not an embedding model" in refusal(server.http.post("/v1/embeddings", json={"model": NAME, "input": "a"}))[1]
-    )
+    assert "only generates text" in refusal(server.http.post("/v1/embeddings", json={"model": NAME, "input": "a"}))[1]
 
 
 def test_a_large_body_is_refused_before_it_is_read_and_a_slow_one_in_time(server, monkeypatch):
@@ -124,6 +123,51 @@ def test_a_large_body_is_refused_before_it_is_read_and_a_slow_one_in_time(server
 def test_a_page_in_a_browser_cannot_use_it(server, headers):
     for response in (server.http.post(CHAT, json=GOOD, headers=headers), server.http.options(CHAT, headers=headers)):
         assert refusal(response)[0] == 403 and "access-control-allow-origin" not in response.headers
+
+
+def test_only_a_named_page_or_host_is_admitted(engine):
+    page = {"Origin": "http://localhost:3000", "Sec-Fetch-Site": "same-site"}
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    with hosted(engine, origins=[page["Origin"]], hosts=["box.internal"]) as server:
+        for response in (
+            server.http.options(CHAT, headers=page | asking),
+            server.http.post(CHAT, json=GOOD, headers=page),
+        ):
+            assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, page["Origin"])
+        assert server.http.post(CHAT, json=GOOD, headers={"Host": "Box.internal:8000"}).status_code == 200
+        for headers in ({"Origin": "http://localhost:3001"}, {"Sec-Fetch-Site": "same-site"}, {"Host": "page.test"}):
+            response = server.http.post(CHAT, json=GOOD, headers=headers)
+            assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
+    with hosted(engine, key="secret", origins=[page["Origin"]]) as server:
+        assert server.http.options(CHAT, headers=page | asking).status_code == 200
+        assert server.http.post(CHAT, json=GOOD, headers=page).status_code == 401
+
+
+@pytest.mark.parametrize(("route", "sign"), [(CHAT, ": keep-alive"), ("/v1/messages", "event: ping")])
+def test_a_stream_says_that_it_is_alive_while_its_prompt_is_read(server, monkeypatch, route, sign):
+    goes_on, execute = threading.Event(), model_runner.ModelRunner.execute
+    monkeypatch.setattr(limits, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(model_runner.ModelRunner, "execute", lambda *args: goes_on.wait(60) and execute(*args))
+    with server.http.stream("POST", route, json=GOOD | {"stream": True}) as response:
+        lines = response.iter_lines()
+        assert sign in lines and sign in lines
+        goes_on.set()
+        assert any("[DONE]" in line or "message_stop" in line for line in list(lines))
+
+
+def test_each_request_has_one_line_in_the_log_with_none_of_its_text(engine):
+    private = GOOD | {"messages": [{"role": "user", "content": "private"}], "user": "private", "ignore_eos": True}
+    with hosted(engine) as server:
+        for fields in ({}, {"stream": True}, {"model": "private"}, {"private": 1}):
+            server.http.post(f"{CHAT}?private", json=private | fields)
+        server.http.get("/private")
+        with raw(server, ENDLESS | {"stream": True}):
+            eventually(lambda: engine.stats.running)
+        eventually(lambda: len(server.log) == 6)
+    assert [line.split()[3] for line in server.log] == ["200", "200", "404", "400", "404", "499"]
+    tokens = r"model=tiny prompt_tokens=\d+ cached_tokens=\d+ new_tokens=2"
+    assert re.search(rf"POST {CHAT} 200 client=\S+ {tokens} first_token=[\d.]+s total=[\d.]+s$", server.log[1])
+    assert "private" not in "".join(server.log)
 
 
 def test_a_key_guards_every_route_but_health(engine):

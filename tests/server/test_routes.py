@@ -21,19 +21,10 @@ from server.hosting import NAME, eventually, hosted
 from sweeps import needs_images
 
 import graphswitch as gs
-from graphswitch.server.bodies import ChatBody, Sampling
+from graphswitch.server.protocols.completions import ChatBody
 
 PLAIN = {"logit_bias": {str(id_): -100 for id_ in (0, 1, 265, 266)}}  # no special tokens
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-@pytest.fixture(scope="module")
-def server():
-    with (
-        gs.Engine(chatting.model(), chatting.tokenizer(), mode="replay", strict=True) as engine,
-        hosted(engine) as made,
-    ):
-        yield made
 
 
 def chat(server, **fields):
@@ -111,6 +102,9 @@ def test_the_client_parses_an_answer_into_its_class(server):
         model=NAME, messages=HELLO, response_format=Pet, seed=0, extra_body=NO_THINKING
     )
     assert isinstance(answer.choices[0].message.parsed, Pet)
+    assert server.api.chat.completions.parse(
+        model=NAME, messages=[*HELLO, answer.choices[0].message, *HELLO], response_format=Pet, extra_body=NO_THINKING
+    )
     closing = dict.fromkeys(map(str, server.engine.tokenizer.convert_tokens_to_ids(["{", "}"])), 100)
     (choice,) = chat(
         server, response_format={"type": "json_object"}, logit_bias=closing, extra_body=NO_THINKING
@@ -118,13 +112,8 @@ def test_the_client_parses_an_answer_into_its_class(server):
     assert choice.message.content == "{}"
 
 
-def test_tool_calls_and_reasoning_are_streamed_as_the_client_gathers_them(server, monkeypatch):
-    says, params = f"<think>Hm</think>Wait.{CALL}{CALL}", Sampling.params
-
-    def scripted(*args, **more):
-        return params(*args, logits_processors=chatting.saying(says, chatting.tokenizer()), **more)
-
-    monkeypatch.setattr(Sampling, "params", scripted)
+def test_tool_calls_and_reasoning_are_streamed_as_the_client_gathers_them(server, says):
+    says(f"<think>Hm</think>Wait.{CALL}{CALL}")
     with server.api.chat.completions.stream(model=NAME, messages=HELLO, tools=TOOLS) as stream:
         gathered = stream.get_final_completion()
     for (choice,) in (gathered.choices, chat(server, tools=TOOLS, max_tokens=300).choices):
@@ -182,12 +171,68 @@ def test_each_offset_is_where_its_token_is_in_the_text(as_ids):
 def test_each_of_openai_s_fields_is_honoured_or_refused_by_its_name(server):
     theirs = completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
     refused = theirs - ChatBody.model_fields.keys()
-    assert {"audio", "prediction"} < refused
+    assert {"audio", "web_search_options"} < refused
     for name in refused:
         with pytest.raises(openai.BadRequestError) as caught:
             chat(server, extra_body={name: {"a": 1}})
         assert (caught.value.param, caught.value.code) == (name, "unsupported_parameter")
     assert chat(server, extra_body=dict.fromkeys(theirs - {"model", "messages", "max_tokens"})).choices
+
+
+def test_fields_that_cannot_change_the_answer_are_accepted_and_do_not(server):
+    cached = {"cache_control": {"type": "ephemeral"}}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hello"} | cached]} | cached]
+    spare = {"store": True, "service_tier": "flex", "prediction": {"type": "content", "content": "a"}}
+    plain = chat(server, seed=1, tools=TOOLS)
+    given = chat(server, seed=1, messages=messages, tools=[tool | cached for tool in TOOLS], **spare)
+    assert (given.choices, given.usage.prompt_tokens) == (plain.choices, plain.usage.prompt_tokens)
+
+
+def test_the_last_message_is_continued(server, says, prompts):
+    fields = {"messages": [*HELLO, {"role": "assistant", "content": "One,"}], "max_tokens": 99}
+    says("\n two <think>")
+    answer = chat(server, **fields, extra_body={"continue_final_message": True, "add_generation_prompt": False})
+    assert prompts[-1].endswith("<s>assistant\nOne,") and answer.choices[0].message.content.startswith("\n two")
+    says("m.</think>Yes")
+    fields["messages"][-1]["content"] = "<think>H"
+    message = chat(server, **fields, extra_body={"continue_final_message": True}).choices[0].message
+    assert (message.reasoning_content, message.content) == ("m.", "Yes")
+    for more in ({"messages": HELLO}, {"response_format": {"type": "json_object"}}):
+        with pytest.raises(openai.BadRequestError, match="continued"):
+            chat(server, **fields | more, extra_body={"continue_final_message": True})
+    with pytest.raises(openai.BadRequestError, match="add_generation_prompt"):
+        chat(server, extra_body={"add_generation_prompt": False})
+
+
+def test_allowed_tools_narrow_the_choice_and_not_the_prompt(server, prompts):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    fields = {"parallel_tool_calls": False, "max_tokens": 200, "reasoning_effort": "none"}
+    (call,) = chat(server, tools=TOOLS, tool_choice=allowed, **fields).choices[0].message.tool_calls
+    assert call.function.name == "clock" and "greet" in prompts[-1]
+
+
+@pytest.mark.parametrize("chunk", [3, 512])
+def test_echo_scores_a_prompt_on_a_model_that_runs_its_own_code(chunk):
+    model, rows = chatting.model("StableLm"), [list(range(5, 45)), [9, 8], [7]]
+    with gs.Engine(model, chatting.tokenizer(), max_prefill_tokens=chunk) as engine, hosted(engine) as server:
+        for _ in range(2):  # the second time, the prefix cache has the blocks
+            answer = complete(server, rows, echo=True, logprobs=1, max_tokens=2, temperature=0)
+            for ids, choice in zip(rows, answer.choices, strict=True):
+                expected = model(torch.tensor([ids])).logits[0].log_softmax(1)
+                wanted = [*expected[range(len(ids) - 1), ids[1:]].tolist(), expected[-1].max().item()]
+                assert choice.logprobs.token_logprobs[1:-1] == pytest.approx(wanted, abs=1e-4)
+    assert engine.report.ways == {"swapped": 2}
+
+
+def test_tokenize_counts_what_a_request_would_use_and_what_it_could_not(server):
+    def tokenize(**fields):
+        return server.http.post("/tokenize", json={"model": NAME} | fields)
+
+    text = "Zoë " * 2000
+    ids = server.engine.tokenizer.encode(text)
+    assert tokenize(prompt=text).json() == {"count": len(ids), "max_model_len": 2048, "tokens": ids}
+    assert tokenize(messages=HELLO, tools=TOOLS).json()["count"] == chat(server, tools=TOOLS).usage.prompt_tokens
+    assert [tokenize(**each).status_code for each in ({}, {"prompt": "a", "messages": HELLO})] == [400, 400]
 
 
 def test_models_health_and_metrics(server):
@@ -237,6 +282,18 @@ def test_a_multimodal_model_sees_images_that_come_as_data():
             assert colour in chat(server, **about(data_url(colour, kind=kind))).choices[0].message.content.lower()
         assert chat(server, max_tokens=2).choices[0].message.content
         asked = about(data_url("red"))["messages"]
+        question = "Which colour is this?"
+        parts = [{"type": "input_image", "image_url": data_url("blue")}, {"type": "input_text", "text": question}]
+        fields = {"model": NAME, "extra_body": {"temperature": 0}}
+        response = server.api.responses.create(
+            input=[{"role": "user", "content": parts}], max_output_tokens=6, **fields
+        )
+        source = {"type": "base64", "media_type": "image/png", "data": data_url("blue").partition(",")[2]}
+        parts = [{"type": "image", "source": source}, {"type": "text", "text": question}]
+        message = server.anthropic.messages.create(
+            messages=[{"role": "user", "content": parts}], max_tokens=6, **fields
+        )
+        assert response.output_text == message.content[0].text and "blue" in response.output_text.lower()
         assert "red" in engine.generate([asked], gs.SamplingParams(6))[0].text.lower()
 
 

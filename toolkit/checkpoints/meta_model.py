@@ -17,6 +17,7 @@ from .loading import attention_for, method_of
 from .reader import Checkpoint, Reader
 from .telechat2 import TeleChat2Config, TeleChat2ForCausalLM
 
+_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
 _UNSET = -128  # in a buffer of integers
 
 
@@ -63,12 +64,20 @@ def add_adapter(model: Any, name: str | os.PathLike[str]) -> None:
     """Every rank reads the whole adapter. PEFT's own loading would put it on the meta device with the model."""
     import peft
 
-    dtype = model.dtype
-    peft.inject_adapter_in_model(peft.PeftConfig.from_pretrained(str(name)), model, low_cpu_mem_usage=True)
+    dtype, config = model.dtype, peft.PeftConfig.from_pretrained(str(name))
+    if (start := getattr(config, "init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise ValueError(f"its init_lora_weights is {start!r}, which changes the base model; convert it to plain LoRA")
+    for setting in ("layer_replication", "use_dora"):
+        if getattr(config, setting, None):
+            raise ValueError(f"it has {setting}, so it is not plain LoRA; merge it")
+    peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     weights = {
         re.sub(r"(\.lora_[AB])\.", r"\1.default.", key.removeprefix("base_model.model.")): weight.to(dtype)
         for key, weight in peft.load_peft_weights(str(name), device="cpu").items()
     }
+    for key, place in model.named_parameters():
+        if key in weights and weights[key].shape != place.shape:
+            raise ValueError(f"it is for another model: {key} is {list(weights[key].shape)}, not {list(place.shape)}")
     missing, extra = model.eval().load_state_dict(weights, strict=False, assign=True)
     check_keys([key for key in missing if ".lora_" in key], extra)
 

@@ -148,7 +148,9 @@ def generate(
                 "quantize": quantize,
                 "quantize_cache": quantize_cache,
             }
-            settings |= {name: value for name, value in asdict(params).items() if name != "logits_processors"}
+            settings |= {
+                name: value for name, value in asdict(params).items() if name not in ("logits_processors", "adapter")
+            }
             results = stack.enter_context(OutputFile(output, if_exists, lines, settings, Fingerprints(raw, system)))
 
         from graphswitch.core.request import NoValidToken

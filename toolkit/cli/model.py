@@ -60,6 +60,6 @@ def encode(
     encoder, prompt = prompts.PrivateTokenizer(tokenizer), as_chat(tokenizer, text, raw, system)
     turn_end_ids = None
     if prompts.is_conversation(prompt):
-        prompt, _, template = chat_prompt(encoder, prompt, context, get_processor=lambda: None)
+        prompt, _, template, _ = chat_prompt(encoder, prompt, context, get_processor=lambda: None)
         turn_end_ids = template.end_ids(len(tokenizer))
     return prompts.encode(prompt, encoder, context), turn_end_ids

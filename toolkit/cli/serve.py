@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+from collections import Counter
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -19,7 +20,6 @@ from .options import (
     Device,
     Dtype,
     FastMode,
-    Model,
     Quantize,
     QuantizeCache,
     RankTimeout,
@@ -33,24 +33,45 @@ from .options import (
 )
 from .terminal import refusing
 
+_HOST = r"[a-z0-9._-]+|\[[0-9a-f:]+\]"
+
 
 def _engine_option(text: str, *names: str, **limits: Any) -> Any:
     return Option(*names, help=text, rich_help_panel="The engine", **limits)
 
 
 def serve(
-    model: Model = DEFAULT_MODEL,
+    model: Annotated[
+        list[str] | None,
+        Option(help="A Hugging Face name, a folder, or a GGUF file; may be repeated.", show_default=DEFAULT_MODEL),
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, Option(help="NAME=FOLDER: a LoRA adapter that requests name as their model; may be repeated.")
+    ] = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
     chat_template: ChatTemplate = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    name: Annotated[str | None, Option(help="What requests call the model; by default what --model says.")] = None,
+    name: Annotated[
+        list[str] | None, Option(help="What requests call each model, in order; by default what --model says.")
+    ] = None,
     api_key: Annotated[
         list[str] | None, Option(help="Requests must bring one; may be repeated. By default, GRAPHSWITCH_API_KEY's.")
     ] = None,
     no_api_key: Annotated[bool, Option("--no-api-key", help="Let anyone who can reach --host use the server.")] = False,
-    max_sequences: Annotated[int, Option(min=1, help="The most that run or wait; more get status 503.")] = 256,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="Let a page, such as http://localhost:3000, use the server; may be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="Another name for this machine, such as host.docker.internal; may be repeated.")
+    ] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut inputs to embed or rerank that are too long, and do not refuse them.")
+    ] = False,
+    max_sequences: Annotated[
+        int, Option(min=1, help="The most that run or wait on a model; more get status 503.")
+    ] = 256,
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds that requests may go on after SIGTERM.")] = 25,
     mode: FastMode = None,
     device: Device = None,
@@ -71,10 +92,14 @@ def serve(
     tensor_parallel: TensorParallel = None,
     rank_timeout: RankTimeout = None,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve models through OpenAI's and Anthropic's APIs."""
     with refusing(ValueError, OSError):
         options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate, chat_template)
         keys = _keys(api_key, no_api_key)
+        sources, adapters = _named(model or [DEFAULT_MODEL], name, adapter or [])
+        origins, hosts = list(map(_origin, allow_origin or ())), list(map(_host, allow_host or ()))
+        if len(sources) > 1 and (revision or subfolder or tensor_parallel):
+            raise ValueError("--revision, --subfolder and --tensor-parallel are for one --model")
         if draft_tokens is not None and not _may_draft(mode, speculate):
             raise ValueError("--draft-tokens needs --speculate, or the mode auto")
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
@@ -87,6 +112,7 @@ def serve(
             "draft_tokens": draft_tokens,
             "invariant": invariant,
             "strict": strict,
+            "adapters": adapters,
         }
         options = {name: value for name, value in options.items() if value is not None}
         options |= {name: value for name, value in limits.items() if value}
@@ -102,16 +128,44 @@ def serve(
         from .model import quiet_unless_watched
 
         quiet_unless_watched()
-        name, model = name or model, located(model, revision, subfolder)
+        sources = {each: located(source, revision, subfolder) for each, source in sources.items()}
         options |= ranks.parallel_options(tensor_parallel, rank_timeout)
         with refusing(NoValidToken), ranks.reporting_rank_failure(advice=""):
             if listener is not None:
-                config = ServerConfig(name, keys, max_sequences, shutdown_timeout)
-                return run_server(listener, model, options, config)
+                config = ServerConfig(keys, origins, hosts, max_sequences, shutdown_timeout, truncate)
+                return run_server(listener, sources, options, config)
             # torchrun signals every rank, but rank 0 needs the others until its requests have finished.
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)
-            ranks.run_worker(model, options)
+            [source] = sources.values()
+            ranks.run_worker(source, options)
+
+
+def _named(models: list[str], names: list[str] | None, adapters: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The models and the adapters, by the names that requests give."""
+    if names and len(names) != len(models):
+        raise ValueError(f"there are {len(models)} models but {len(names)} names; give --name for each, or for none")
+    pairs = [adapter.partition("=")[::2] for adapter in adapters]
+    if not all(name and source for name, source in pairs):
+        raise ValueError("--adapter takes a name and a folder or a Hugging Face name, as in sql=./my-adapter")
+    [(commonest, count)] = Counter([*(names or models), *(name for name, _ in pairs)]).most_common(1)
+    if count > 1:
+        raise ValueError(f"{commonest!r} names {count} models or adapters; give each a name of its own")
+    return dict(zip(names or models, models, strict=True)), dict(pairs)
+
+
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    if not (found := re.fullmatch(rf"([a-z][a-z0-9+.-]*)://({_HOST})(:\d+)?/?", given.lower())):
+        raise ValueError(f"--allow-origin takes one page's origin, such as http://localhost:3000, but has {given!r}")
+    scheme, host, port = found.groups("")
+    return f"{scheme}://{host}{'' if (scheme, port) in (('http', ':80'), ('https', ':443')) else port}"
+
+
+def _host(given: str) -> str:
+    if not re.fullmatch(_HOST, given.lower()):
+        raise ValueError(f"--allow-host takes one name with no port, such as host.docker.internal, but has {given!r}")
+    return given.lower().strip("[]")
 
 
 def _may_draft(mode: str | None, speculate: str | None) -> bool:

@@ -273,6 +273,7 @@ class InputBatch:
         buffers.write(
             index,
             prompt_lens=request.prompt_len,
+            adapters=request.options.adapter.choice,
             max_lengths=request.prompt_len + settings.max_new_tokens,
             repetition=settings.repetition_penalty,
             frequency=settings.frequency_penalty,

@@ -10,7 +10,7 @@ from graphswitch.ops.runtime.integers import round_up
 from graphswitch.ops.runtime.scope import on_kernels
 
 from .kv.prefix_cache import PrefixCache
-from .request import Request
+from .request import PromptLogits, Request
 
 _ROWS = 128  # of logits at a time
 
@@ -22,6 +22,9 @@ def collect_prompt_logprobs(request: Request, prefixes: PrefixCache, logits_of: 
     """
     collected, hidden = request.collected.prompt_logprobs, request.collected.prompt_hidden
     assert collected is not None and hidden is not None
+    if isinstance(hidden, PromptLogits):
+        collected += _from_logits(request, hidden, len(collected))
+        return
     known, size, last = prefixes.cache.logprobs, prefixes.cache.block_size, request.prompt_len - 1
     end = last if request.kv.computed >= last else request.kv.computed // size * size
     if len(collected) >= end:
@@ -39,8 +42,22 @@ def collect_prompt_logprobs(request: Request, prefixes: PrefixCache, logits_of: 
             for start in range(first, stop, size):
                 if start in keys:
                     known.put(keys[start], *(each[start - first :][:size] for each in scores))
-        rows = zip(*(each.tolist() for each in scores), strict=True)
-        collected += [(own, dict(zip(ids, values, strict=True))) for own, values, ids in rows]
+        collected += _by_token(scores)
+
+
+def _from_logits(request: Request, kept: PromptLogits, first: int) -> list[tuple[float, dict[int, float]]]:
+    """The positions from `first` on. After a preemption, earlier ones come again."""
+    logits = kept.states[first - kept.start : request.prompt_len - 1 - kept.start]
+    kept.write(0, torch.empty(0, 0))
+    if not len(logits):
+        return []
+    token_ids = request.tokens[first + 1 : first + 1 + len(logits)]
+    return _by_token(logprobs_of(logits, token_ids, request.collected.prompt_alternatives))
+
+
+def _by_token(scores: tuple[Tensor, ...]) -> list[tuple[float, dict[int, float]]]:
+    rows = zip(*(each.tolist() for each in scores), strict=True)
+    return [(own, dict(zip(ids, values, strict=True))) for own, values, ids in rows]
 
 
 def logprobs_of(logits: Tensor, token_ids: list[int], alternatives: int) -> tuple[Tensor, ...]:

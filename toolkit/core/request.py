@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphswitch.choices import Speculate
-from graphswitch.models.protocol import Model
+from graphswitch.models.protocol import NO_ADAPTER, Adapter, Model
 from graphswitch.models.step import Output
 from graphswitch.ops import Finish, Reasoning
 from graphswitch.ops.runtime.scope import Scope
@@ -75,6 +75,7 @@ class RequestOptions:
         salt: only requests with the same one share prefixes. With None, it shares none.
         caller: if it is not 0, the scheduler is fair between requests that have different ones.
         speculate: the option of that name.
+        adapter: among its model's routed adapters.
     """
 
     holds_blocks: bool = False
@@ -84,6 +85,7 @@ class RequestOptions:
     salt: str | None = ""
     caller: int = 0
     speculate: Speculate = None
+    adapter: Adapter = NO_ADAPTER
 
 
 class PromptHidden:
@@ -98,6 +100,17 @@ class PromptHidden:
             self.states = hidden.new_empty(len(self.states), hidden.shape[1])
         place = self.states[start : start + len(hidden)]
         place.copy_(hidden[: len(place)])
+
+
+class PromptLogits(PromptHidden):
+    """For a model that gives logits in place of hidden states. They are large, so only the last step's are kept."""
+
+    def __init__(self) -> None:
+        super().__init__(tokens=0)
+        self.start = 0
+
+    def write(self, start: int, hidden: Tensor) -> None:
+        self.start, self.states = start, hidden
 
 
 @dataclass

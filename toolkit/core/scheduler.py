@@ -13,6 +13,8 @@ from .kv.prefix_cache import PrefixCache
 from .request import FOREVER, Request
 from .step_sizes import step_sizes
 
+_MAX_ROWS_OF_LOGITS = 512  # for one request in a step, where a model's own code scores its prompt
+
 
 class SchedulerConfig(NamedTuple):
     """Prompts go in chunks of `max_prefill_tokens`, which bounds a step's time and the activations' memory."""
@@ -138,6 +140,8 @@ class Scheduler:
         """Only at the end of a chunk is a recurrent state written, and only after a full block can another use it."""
         start = request.kv.computed
         end = start + min(request.pending, budget, self.config.max_prefill_tokens)
+        if request.is_scoring_prompt and not request.model.spec.is_built_in:
+            end = min(end, start + _MAX_ROWS_OF_LOGITS)
         if self._cache.states is not None and request.scheduling.chunk_ends:
             rounded = end - end % self._block_size if end < len(request.tokens) else end
             end = min(each for each in (end, rounded, *request.scheduling.chunk_ends) if each > start)

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     computed: Tensor
     query_lens: Tensor  # how many tokens the step computes, after the first `computed`
     block_tables: Tensor  # [rows, width]
+    adapters: Tensor
     # These three have no columns unless they are needed.
     window_tables: Tensor  # [rows, width]
     state_slots: Tensor  # [rows, 2]: the recurrent state to read, and the one to write
@@ -60,6 +61,7 @@ def build_step(rows: Rows, spec: ModelSpec, block_size: int, tokens: int, media:
         window_slots=window_slots,
         window_tables=window_tables,
         media=media,
+        adapters=rows.adapters,
     )
 
 
@@ -85,6 +87,7 @@ class RowBuffers(Mirror):
             "computed": Field(),
             "query_lens": Field(),
             "block_tables": Field((self._width,), padding=-1),
+            "adapters": Field(padding=-1),
             "window_tables": Field((0 if self._windows is None else self._width,), padding=-1),
             "state_slots": Field((2 if self._has_states else 0,), padding=-1),
             "positions": Field((1 if has_positions else 0,)),

@@ -16,7 +16,7 @@ class IncrementalDetokenizer:
     The text goes on from the prompt's, so it may begin with a space. Each token takes a bounded time.
 
     Attributes:
-        has_stopped: a stop string has appeared, and the text before it has been given out.
+        stop_string: the one that has appeared, once the text before it has been given out.
     """
 
     def __init__(
@@ -28,8 +28,9 @@ class IncrementalDetokenizer:
         kept: Sequence[int] = (),
     ) -> None:
         """`kept` are special tokens that are never skipped."""
-        self.has_stopped = False
-        self._tokenizer, self._stops = tokenizer, list(stops)
+        self.stop_string: str | None = None
+        self._tokenizer = tokenizer
+        self._stops = {stop: stop for stop in stops}  # by how each may appear in the text
         self._skips_special, self._kept = skips_special, set(kept)
         self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._context = self._end_of(prompt)  # the tokens of the last text, on which the next may depend
@@ -37,6 +38,10 @@ class IncrementalDetokenizer:
         self._pending: list[int] = []  # tokens that have given no text yet
         self._marks: dict[int, str] = {}
         self._held = ""
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop_string is not None
 
     def add(self, token: int) -> str:
         return self._release(self._mark_of(token) or self._next_text(token), is_last=False)
@@ -64,9 +69,9 @@ class IncrementalDetokenizer:
         """A special token has no text, but a stop string may name it."""
         if self._stops and token not in self._marks and not self._decode([token]):
             name, mark = self._tokenizer.convert_ids_to_tokens(token), chr(_MARKS[len(self._marks) % len(_MARKS)])
-            if name and (marked := [stop.replace(name, mark) for stop in self._stops if name in stop]):
+            if name and (marked := {key.replace(name, mark): stop for key, stop in self._stops.items() if name in key}):
                 self._marks[token] = mark
-                self._stops += marked
+                self._stops |= marked
         return self._marks.get(token)
 
     def _next_text(self, token: int) -> str:
@@ -92,9 +97,9 @@ class IncrementalDetokenizer:
 
     def _release(self, text: str, is_last: bool) -> str:
         text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(found)].translate(_WITHOUT_MARKS)
+        if found := [(at, stop) for key, stop in self._stops.items() if (at := text.find(key)) >= 0]:
+            (end, self.stop_string), self._held = min(found), ""
+            return text[:end].translate(_WITHOUT_MARKS)
         safe = len(text)  # up to the first place where a stop string may be beginning
         if self._stops and not is_last:
             safe = next((at for at in range(safe) if any(stop.startswith(text[at:]) for stop in self._stops)), safe)

@@ -24,7 +24,7 @@ from graphswitch.switch.ways import way_in_engine
 
 from . import checks, options
 from .chat.tools import read_tools
-from .chat.turn import ChatStream, ChatTurn, prepare_chat
+from .chat.turn import ChatStream, ChatTurn, TurnOptions, prepare_chat
 from .client import Models
 from .delivery.job import Job, Stream
 from .delivery.logit_files import LogitFiles
@@ -64,6 +64,7 @@ class Engine:
         device, dtype: for a model given by name; by default a usable GPU, and the checkpoint's dtype.
         revision, subfolder: for a model given by name: a branch, tag or commit, and a folder that holds the model.
         chat_template: in place of the model's: Jinja text, a file, the name of one that it has, or another model.
+        adapters: LoRA adapters that requests may choose, as a name for each folder or Hugging Face name.
         deliver_to: a `gs.OutputQueue` or its address, which gets every request's pieces too.
         tensor_parallel: under torchrun, split the model over this many ranks; such groups share out the requests.
             Every rank makes the engine and closes it, and rank 0 alone makes requests.
@@ -100,6 +101,7 @@ class Engine:
         revision: str | None = None,
         subfolder: str | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         deliver_to: OutputQueue | str | None = None,
         tensor_parallel: int | None = None,
         rank_timeout: float = RANK_TIMEOUT,
@@ -136,6 +138,8 @@ class Engine:
             with nullcontext() if ranks is None else ranks.together(), refusing_changes(model):
                 model = resolved(model, revision, subfolder)
                 loader = ModelLoader(model, tokenizer, speculate, device, dtype, quantisation, place, chat_template)
+                if adapters is not None:
+                    loader.adapters.open(loader.read().target, adapters)
                 models = loader.read()
                 way_in_engine(models.target, first_mode.invariant)  # which raises if no request could run
                 if config.speculate == "self" and (obstacle := self_drafting_obstacle(models.target)):
@@ -143,7 +147,12 @@ class Engine:
                 config = options.fitted_config(config, models.target, first_mode, ranks_on_machine)
             if ranks is not None:
                 config = agreed(
-                    ranks, config, models, quantisation=quantisation, tokenizer=loader.tokenizer is not None
+                    ranks,
+                    config,
+                    models,
+                    quantisation=quantisation,
+                    tokenizer=loader.tokenizer is not None,
+                    adapters=loader.adapters.names,
                 )
             on_error.pop_all()
         self.report = Report(first_mode.mode)
@@ -184,6 +193,22 @@ class Engine:
         """The `verify_` options and `one_step_stop`, if they can make an output differ from plain decoding's."""
         rule, speculates = self._frontend.config.rule, bool(self._frontend.config.speculate)
         return rule if rule.one_step_stop or (speculates and rule.name != "target") else None
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that `gs.SamplingParams(adapter=...)` takes."""
+        return self._open().adapters.names
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Read a LoRA adapter from a folder or the Hub. It replaces any of that name, but for requests in flight."""
+        if self._frontend.ranks is not None:
+            raise ValueError("with tensor_parallel, each rank loads for itself; give gs.Engine its adapters")
+        loader = self._open()
+        loader.adapters.load(loader.read().target, name, source)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests in flight keep it, and its room is free once they have ended."""
+        self._open().adapters.unload(name)
 
     def generate(
         self,
@@ -255,10 +280,16 @@ class Engine:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        max_reasoning_tokens: int | None = None,
     ) -> ChatStream:
         """Start the next turn of a conversation, whose reasoning and tool calls come apart from its text.
 
         The messages, the tools and the choice are as in OpenAI's API. An image is a `data:` URL or one of Pillow's.
+
+        Args:
+            continue_final_message: the reply goes on from the last message, which is the assistant's.
+            max_reasoning_tokens: after so many, the model is made to end its reasoning and answer.
         """
         turn = self.chat_turn(
             messages,
@@ -267,6 +298,8 @@ class Engine:
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            max_reasoning_tokens=max_reasoning_tokens,
         )
         return turn.read(self.stream(turn.prompt, turn.params))
 
@@ -279,12 +312,17 @@ class Engine:
         tool_choice: str | Mapping[str, Any] = "auto",
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        max_reasoning_tokens: int | None = None,
     ) -> ChatTurn:
         """What `chat` would ask for, without starting it."""
         self._frontend.request_backend()
+        if max_reasoning_tokens is not None:
+            checks.integer("max_reasoning_tokens", max_reasoning_tokens, 1)
+        checks.flag("continue_final_message", continue_final_message)
         loader, offered = self._open(), read_tools(tools, tool_choice, parallel_tool_calls)
-        spec = loader.read().target.spec
-        return prepare_chat(loader, spec, messages, checked_params(params), offered, chat_template_kwargs)
+        turn = TurnOptions(offered, chat_template_kwargs, continue_final_message, max_reasoning_tokens)
+        return prepare_chat(loader, loader.read().target.spec, messages, checked_params(params), turn)
 
     def stream_group(
         self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], *, check: Callable[[], None] | None = None
@@ -317,6 +355,10 @@ class Engine:
         """Raise what `submit` would, without starting it. Returns the token ids, or a prompt with images as it is."""
         checked = self._frontend.check(prompt, params, self._open().read())
         return checked.prompt_ids() if checked.request.media is None else prompt
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that this text becomes as a prompt, even if they are more than the context."""
+        return self._open().encoder.ids_of(text)
 
     def token_offsets(self, text: str) -> list[int]:
         """Where each of the tokens that this prompt becomes begins in it."""

@@ -154,6 +154,7 @@ class Frontend:
 
     def start(self, states: Sequence[RequestState], models: Models) -> None:
         self.follow_caller()
+        models = models._replace(target=self.loader().adapters.with_pool(models.target))  # it may have grown
         marks = models.target.marks()
         for state in states:
             state.marks = marks

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from graphswitch.checkpoints.adapters import adapted_linears
 from graphswitch.checkpoints.chat_templates import find_chat_template, with_chat_template
 from graphswitch.checkpoints.loading import (
     chosen_device,
@@ -27,7 +28,7 @@ from graphswitch.models.foreign import ForeignModel
 from graphswitch.models.inspection.adapters import check_adapters, unwrapped
 from graphswitch.models.inspection.snapshot import Snapshot
 from graphswitch.models.loaded import LoadedModel
-from graphswitch.models.parts import Decoder, Mxfp4
+from graphswitch.models.parts import Decoder, Linear, Mxfp4
 from graphswitch.models.protocol import Model
 from graphswitch.models.quantised.quantising import quantised
 from graphswitch.models.sharding import Place
@@ -38,6 +39,7 @@ from graphswitch.ops.runtime.torch_internals import tree_leaves, tree_map_only
 from graphswitch.switch.swapped.engine_model import OwnCodeModel
 from graphswitch.switch.ways import model_for_engine
 
+from .adapters import Adapters, Source
 from .by_name import foreign_model, open_drafter, open_model
 from .client import Models
 from .grammars import Grammars
@@ -90,6 +92,7 @@ class ModelLoader:
             elif isinstance(model, ForeignModel):
                 self._target = foreign_model(model, quantisation, is_borrowed=True)
         self.config = getattr(self.model, "config", None)
+        self.adapters = Adapters(partial(_adapted_linears, self.config, place))
 
         if tokenizer is None and self._origin:
             tokenizer = self._own_tokenizer()
@@ -160,7 +163,7 @@ class ModelLoader:
                 drafter = load(self.drafter, watch=True)
         if drafter is not None and drafter.spec.device != target.spec.device:
             raise ValueError(f"the draft model must be on the model's device, {target.spec.device}")
-        return Models(target, drafter)
+        return Models(self.adapters.with_pool(target), drafter)
 
     def _read_target(self) -> Model:
         if self._target is not None:
@@ -175,6 +178,8 @@ class ModelLoader:
         on_decoder = partial(load, self.model, Quantisation(cache=self.quantisation.cache), watch=True)
         with _refusing("model"):
             target = model_for_engine(on_decoder, lambda: self.model, self.quantisation, is_borrowed=True)
+        if isinstance(target, LoadedModel) and target.has_routed_adapters:
+            raise ValueError("PEFT is running the model with adapter_names; wait until that call has ended")
         if isinstance(target, OwnCodeModel):
             self._own_code = Snapshot(self.model, (), counts_writes=False), target
         return target
@@ -204,6 +209,12 @@ def _check_arguments(model: Any, speculate: Any, has_placement: bool, place: Pla
         raise ValueError("device and dtype are for a model given by name; convert a loaded one with model.to(...)")
     if is_draft_model(speculate) and not isinstance(speculate, _Name | nn.Module):
         raise TypeError(f"speculate must be 'self', 'ngram', False, a loaded model or its name, not {speculate!r}")
+
+
+def _adapted_linears(config: Any, place: Place | None, model: Model, source: Source | None) -> list[Linear]:
+    if not model.spec.is_built_in:
+        raise ValueError("adapters can be chosen for each request only on a built-in architecture")
+    return adapted_linears(config, model.spec.dtype, place, source)
 
 
 def _with_own_tensors(decoders: list[Decoder]) -> list[Decoder]:

@@ -11,6 +11,7 @@ from .schemas import check_schema
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_IDS, MAX_LOGPROBS = 64, 256, 2**18, 1024
 MAX_PROCESSORS, MAX_BIASES, MAX_GRAMMAR_LENGTH, MAX_SALT_LENGTH = 64, 1024, 2**17, 1024
+MAX_NAME_LENGTH = 256  # of an adapter
 FORMATS = ("json_schema", "regex", "choices", "grammar")
 _FILTERS = ("top_k", "top_p", "min_p")
 _RANGES = {
@@ -57,6 +58,7 @@ class SamplingParams:
         prompt_logprobs: as `logprobs`, for the prompt's own tokens.
         cache_salt: only requests with the same salt share prefixes.
         skip_special_tokens: leave them out of the text. An end token is left out in any case.
+        adapter: the name of one of the engine's LoRA adapters.
     """
 
     max_new_tokens: int = 256
@@ -88,6 +90,7 @@ class SamplingParams:
     prompt_logprobs: bool | int | None = None
     cache_salt: str = ""
     skip_special_tokens: bool = True
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = vars(self)
@@ -134,6 +137,8 @@ class SamplingParams:
             raise ValueError("think_newline_id needs think_end_id")
         fields["logit_bias"] = _biases(self.logit_bias)
         checks.text("cache_salt", self.cache_salt, MAX_SALT_LENGTH)
+        if self.adapter is not None:
+            checks.text("adapter", self.adapter, MAX_NAME_LENGTH)
         self._check_format(fields)
 
     def _check_format(self, fields: dict[str, Any]) -> None:
@@ -152,15 +157,17 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class ReplyParams(SamplingParams):
-    """Those of a conversation's next turn. Its text does not go on from the prompt's, so no space is put in front.
+    """Those of a conversation's next turn.
 
     Attributes:
         turn_end_ids: further end tokens, which are left out of the text.
         mark_ids: special tokens that stay in the text, since the reply is read by them.
+        continues: its text goes on from the prompt's, and so may begin with a space.
     """
 
     turn_end_ids: tuple[int, ...] = ()
     mark_ids: tuple[int, ...] = ()
+    continues: bool = False
 
     @staticmethod
     def of(params: SamplingParams, turn_end_ids: tuple[int, ...]) -> "ReplyParams":

@@ -93,9 +93,13 @@ class PrivateTokenizer:
             yield private.tokenizer
 
 
+def max_characters(context: int) -> int:
+    return max(_MAX_CHARACTERS * context, 2 * _PIECE)
+
+
 def check_text(text: str, context: int, count: Callable[[str], int]) -> None:
     """Refuse text that is far too long before it is tokenised whole, which takes over 100 bytes for each character."""
-    if len(text) > max(_MAX_CHARACTERS * context, 2 * _PIECE):
+    if len(text) > max_characters(context):
         raise ValueError(f"the prompt has {len(text):,} characters but the model's context is {context:,} tokens")
     try:
         text.encode()

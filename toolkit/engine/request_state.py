@@ -55,7 +55,10 @@ class RequestState:
             self._hidden_ids.update(request.settings.model_end_ids)
         if isinstance(params, ReplyParams):
             self._hidden_ids.update(params.turn_end_ids, request.settings.model_end_ids)
-            self._text = IncrementalDetokenizer(tokenizer, params.stop, (), params.skip_special_tokens, params.mark_ids)
+            continued = request.tokens if params.continues else ()
+            self._text = IncrementalDetokenizer(
+                tokenizer, params.stop, continued, params.skip_special_tokens, params.mark_ids
+            )
         elif tokenizer is not None:
             self._text = IncrementalDetokenizer(tokenizer, params.stop, request.tokens, params.skip_special_tokens)
         self._tokens: list[int] = []
@@ -148,6 +151,7 @@ class RequestState:
             cached_tokens=request.scheduling.reused,
             prompt_logprobs=None if scored is None else [own for own, _ in scored],
             prompt_top_logprobs=[likeliest for _, likeliest in scored or ()] if params.prompt_logprobs else None,
+            stop_string=None if self._text is None else self._text.stop_string,
         )
 
     def _note_logits(self, logits: Tensor, token: int) -> None:

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from graphswitch.core.request import Collected, PromptHidden, Request, RequestOptions
+from graphswitch.core.request import Collected, PromptHidden, PromptLogits, Request, RequestOptions
 from graphswitch.models.protocol import ModelSpec
 from graphswitch.ops.runtime.integers import ceil_div
 
@@ -35,9 +35,9 @@ def new_request(
     if params.stop and loader.tokenizer is None:
         raise ValueError("stop strings need a tokenizer; give the engine one, or use stop_sequences")
     is_scored = params.prompt_logprobs is not None
-    if (params.hidden_states or is_scored) and not spec.is_built_in:
-        name = "prompt_logprobs" if is_scored else "hidden_states"
-        raise ValueError(f"{name} cannot be had from a model that runs its own code")
+    if params.hidden_states and not spec.is_built_in:
+        raise ValueError("hidden_states cannot be had from a model that runs its own code")
+    scored_from = (PromptHidden(len(ids)) if spec.is_built_in else PromptLogits()) if is_scored else None
     checks.in_vocabulary("the prompt", ids, spec.vocab)
     new_tokens = min(params.max_new_tokens, context_of(spec) - len(ids))
     if params.max_new_tokens == AS_MANY_AS_FIT:
@@ -58,13 +58,14 @@ def new_request(
         options=RequestOptions(
             is_processed=bool(params.logits_processors),
             runs_ahead=True,
-            takes_prefix=not params.hidden_states,
+            takes_prefix=not params.hidden_states and not isinstance(scored_from, PromptLogits),
             salt=params.cache_salt,
+            adapter=loader.adapters.chosen(params.adapter),
         ),
         collected=Collected(
             logits=None if params.logprobs is None else [],
             hidden=[] if params.hidden_states else None,
-            prompt_hidden=PromptHidden(len(ids)) if is_scored else None,
+            prompt_hidden=scored_from,
             prompt_logprobs=[] if is_scored else None,
             prompt_alternatives=params.prompt_logprobs or 0,
         ),

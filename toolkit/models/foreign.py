@@ -80,7 +80,7 @@ class ForeignModel:
 
 
 class OpaqueModel(ABC):
-    """The `Model` for code that computes its own steps on our cache. It gives logits and no hidden states."""
+    """The `Model` for code that computes its own steps on our cache. Logits stand in for its hidden states."""
 
     def __init__(self, spec: ModelSpec, weight_bytes: int = 0) -> None:
         self.spec = spec
@@ -96,8 +96,14 @@ class OpaqueModel(ABC):
         return self
 
     def __call__(self, step: Step, cache: Sequence[LayerCache], needs_hidden: bool = True) -> Output:
-        logits = self.logits(step, cache)
-        return Output(hidden=logits.new_empty(len(step.token_ids), 0), logits=logits)
+        if len(step.token_ids) == len(step.seq_lens):
+            logits = self.logits(step, cache)
+            return Output(hidden=logits, logits=logits)
+        if not needs_hidden:
+            logits = self.logits(step, cache)
+            return Output(hidden=logits.new_empty(len(step.token_ids), 0), logits=logits)
+        logits = self.logits(_row_for_each_token(step), cache)
+        return Output(hidden=logits, logits=logits[step.query_starts[1:] - 1])
 
     @abstractmethod
     def logits(self, step: Step, cache: Sequence[LayerCache]) -> Tensor:
@@ -169,6 +175,19 @@ def _checked_spec(model: ForeignModel) -> ModelSpec:
 
 
 def dense_mask(step: Step) -> Tensor:
+    _, seen = _rows_and_lengths(step)
+    return torch.arange(int(step.seq_lens.max()), device=seen.device) < seen[:, None]
+
+
+def _row_for_each_token(step: Step) -> Step:
+    row, seen = _rows_and_lengths(step)
+    starts = torch.arange(len(row) + 1, device=row.device)
+    return step._replace(
+        query_starts=starts, seq_lens=seen, block_tables=step.block_tables[row], prompt_lens=step.prompt_lens[row]
+    )
+
+
+def _rows_and_lengths(step: Step) -> tuple[Tensor, Tensor]:
+    """For each token, its row, and how many of the row's tokens it sees."""
     row, offset, _ = locate_tokens(step.query_starts, len(step.token_ids))
-    last_seen = (step.seq_lens - step.query_starts.diff())[row] + offset
-    return torch.arange(int(step.seq_lens.max()), device=row.device) <= last_seen[:, None]
+    return row, (step.seq_lens - step.query_starts.diff())[row] + offset + 1

@@ -29,7 +29,7 @@ class LoadedModel:
             views = list(map(Tensor.detach, self._originals))
         self.decoder: Decoder = self._skeleton.filled(views)
         self.spec, self.structure = self._skeleton.spec, self._skeleton.structure
-        self.weight_bytes = self._skeleton.weight_bytes
+        self.weight_bytes, self.has_routed_adapters = self._skeleton.weight_bytes, self._skeleton.has_routed_adapters
         self._forward, self._weights = Forward(self.decoder, self.spec), WatchedWeights(views, is_borrowed)
 
     @property

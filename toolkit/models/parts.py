@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops import Dense, LowRank, Quantised
+from graphswitch.ops import Dense, Quantised
 
 Weights = tuple[Any, ...]  # all Packed, or else Dense or Quantised; of stacks, all are Dense or none is
 Entry = tuple[tuple[int, ...], torch.dtype]  # a cache tensor's shape for one block or one state, and its dtype
@@ -16,7 +16,7 @@ class Linear(NamedTuple):
     """Weights whose outputs lie side by side."""
 
     weights: Weights
-    adapters: tuple[LowRank, ...] = ()
+    adapters: tuple[Any, ...] = ()  # any LowRank, and then any RoutedLowRank
 
 
 class Norm(NamedTuple):

@@ -1,6 +1,7 @@
 """All that the core and the engine know of a model, whether the built-in decoder computes it or its own code does."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -34,6 +35,22 @@ class ModelSpec(NamedTuple):
     recomputes_past: int | None = None
     has_dynamic_rope: bool = False
     has_multimodal_rope: bool = False
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One of a model's routed adapters. Its memory is not given to another while this object lives.
+
+    Attributes:
+        choice: for `add_routed_low_rank`.
+        serial: tells apart those that have had the same choice.
+    """
+
+    choice: int
+    serial: int = 0
+
+
+NO_ADAPTER = Adapter(-1)
 
 
 class StepBytes(NamedTuple):

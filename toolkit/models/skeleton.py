@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphswitch.eager.cpu import identities
+from graphswitch.ops import RoutedLowRank
 from graphswitch.ops.runtime.trees import tensors_in
 
 from .parts import Decoder, Mixture, MlpAndMixture
@@ -69,6 +70,7 @@ class Skeleton(Tree):
         self.addresses = identities([], [], tensors)
         self.structure = digest((decoder.device, self.numbers, self.addresses.hex()))
         self.spec = spec_of(decoder)
+        self.has_routed_adapters = RoutedLowRank.__name__ in self.numbers
         self.step_bytes: StepBytes | None = None  # until someone asks
         self.weight_bytes = prepared_bytes(tensors)
 

@@ -28,6 +28,7 @@ class Step(NamedTuple):
     window_slots: Tensor | None = None  # the slot mapping and the block tables of windowed layers
     window_tables: Tensor | None = None
     media: StepMedia | None = None
+    adapters: Tensor | None = None  # [rows]: each one's choice among routed adapters, or -1
 
 
 class Output(NamedTuple):

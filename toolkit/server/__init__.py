@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, as a thin layer over the engine."""
+"""OpenAI's and Anthropic's HTTP APIs, as a thin layer over the engine and the encoders."""

@@ -1,12 +1,19 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape or in Anthropic's."""
 
 import logging
 import traceback
 from typing import Any
 
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -15,18 +22,30 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param, code
 
     @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+    def message(self) -> str:
+        return str(self).encode(errors="replace").decode()
 
-    def response(self) -> JSONResponse:
+    def for_openai(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        details = {} if self.code is None else {"details": {"error_code": self.code}}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        body = self.for_anthropic() if is_for_anthropic(scope) else self.for_openai()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(self.status)
-        return JSONResponse(self.body, self.status, headers)
+        return JSONResponse(body, self.status, headers)
+
+
+def is_for_anthropic(scope: Scope) -> bool:
+    return bool(scope["path"].startswith("/v1/messages")) or b"anthropic-version" in dict(scope["headers"])
 
 
 def client_left() -> ApiError:
-    """Only the metrics see this status, which is nginx's."""
+    """Only the metrics and the log see this status, which is nginx's."""
     return ApiError(499, "the client has left")
 
 

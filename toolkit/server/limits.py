@@ -3,6 +3,7 @@
 from .errors import ApiError
 
 TIMEOUT = 30.0  # seconds for headers or a body to arrive, and for a client to take more of its answer
+KEEP_ALIVE = 5.0  # seconds of silence in a stream, after which it says that it is still there
 MAX_HEADER_BYTES = 2**16
 MAX_BODY_BYTES = 2**24
 MAX_PENDING_BYTES = 2**28  # of all the bodies that are arriving or waiting to be read
@@ -11,6 +12,8 @@ MAX_VALUES = 2**21  # in a body's JSON, where a value of two bytes may take 32 o
 MAX_FIELDS = 2**17  # its fields, objects and lists, which take far more
 MAX_SEQUENCES = 128
 MAX_INPUTS = 2048
+MAX_TEXT_TO_TOKENIZE = 2**20  # characters
+MAX_STORED_BYTES = 2**28  # of the responses that later ones may follow
 MAX_PROMPT_TOKENS = 2**21  # over all of a request's sequences
 MAX_SCORES = 2**20  # log-probabilities in an answer
 

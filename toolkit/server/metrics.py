@@ -1,9 +1,9 @@
 """What `/metrics` says, in Prometheus's format."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graphswitch.engine.engine import Engine
 
@@ -18,7 +18,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
-    def __init__(self, engine: Engine | None) -> None:
+    def __init__(self, engines: Sequence[Engine]) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.responses = Counter("graphswitch_responses", "By route and status", ["route", "status"], registry=registry)
@@ -26,9 +26,9 @@ class Metrics:
         self.first_token = Histogram(
             "graphswitch_time_to_first_token_seconds", "Of streams", buckets=_SECONDS, registry=registry
         )
-        if engine is not None:
+        if engines:
             for field, meaning in _GAUGES.items():
-                Gauge(f"graphswitch_{field}", meaning, registry=registry).set_function(partial(_stat, engine, field))
+                Gauge(f"graphswitch_{field}", meaning, registry=registry).set_function(partial(_stat, engines, field))
 
     def count_tokens(self, prompt: int, cached: int, new: int) -> None:
         for kind, count in (("prompt", prompt), ("cached", cached), ("completion", new)):
@@ -38,20 +38,5 @@ class Metrics:
         return generate_latest(self._registry)
 
 
-class ResponseCounter:
-    """A path that is no route's counts as "other", so that clients cannot make labels."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
-            await send(message)
-
-        await self._app(scope, receive, counted)
-
-
-def _stat(engine: Engine, field: str) -> float:
-    return float(getattr(engine.stats, field))
+def _stat(engines: Sequence[Engine], field: str) -> float:
+    return float(sum(getattr(engine.stats, field) for engine in engines))

@@ -72,7 +72,6 @@ async def until_disconnected(receive: Receive) -> None:
 
 
 def parsed(body: bytes, body_class: type[B]) -> B:
-    """A field that is null counts as left out."""
     _check_counts(body)
     try:
         value = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
@@ -84,13 +83,33 @@ def parsed(body: bytes, body_class: type[B]) -> B:
         raise ApiError(400, "the body must be a JSON object")
     _check_nesting(value)
     try:
-        return body_class.model_validate({name: field for name, field in value.items() if field is not None})
+        return body_class.model_validate(value)
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
-        name = ".".join(str(step)[:64] for step in first["loc"] if step not in ("str", "list[str]"))
-        if first["type"] == "extra_forbidden":
-            raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter") from None
-        raise ApiError(400, f"{name}: {first['msg']}", name) from None
+        raise _refusal(error, value) from None
+
+
+def _refusal(error: ValidationError, body: dict[str, Any]) -> ApiError:
+    """A field of several types has an error for each. The one that got furthest into the body is the one to tell."""
+    problems = error.errors(include_input=False, include_url=False, include_context=False)
+    path, problem = max(
+        ((_path_in(body, each["loc"], each["type"]), each) for each in problems), key=lambda x: len(x[0])
+    )
+    name = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        return ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
+    return ApiError(400, f"{name}: {problem['msg'][:300]}", name)
+
+
+def _path_in(value: Any, location: tuple[int | str, ...], kind: str) -> list[str]:
+    """Without the steps that only name one of a field's types."""
+    path, last = [], len(location) - 1
+    for index, step in enumerate(location):
+        is_inside = step in value if isinstance(value, dict) else isinstance(value, list) and isinstance(step, int)
+        is_its_type = index < last and isinstance(value, dict) and step == value.get("type")
+        if (is_inside and not is_its_type) or (kind == "missing" and index == last):
+            path.append(str(step)[:64])
+            value = value[step] if is_inside else None
+    return path
 
 
 def _check_nesting(body: dict[str, Any]) -> None:

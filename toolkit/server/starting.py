@@ -1,17 +1,21 @@
 """Turns a request's body into running sequences, once their work and their answer are known to be within the limits."""
 
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
+from graphswitch.engine.chat.turn import ChatStream, ChatTurn
 from graphswitch.engine.engine import Engine
 from graphswitch.engine.params import SamplingParams
 from graphswitch.engine.requests import AS_MANY_AS_FIT
 
 from . import limits
-from .bodies import ChatBody, CompletionBody, each_of
-from .choices import ChatChoice, Choice, TextChoice, TextPrompt
+from .catalog import Generator
 from .errors import ApiError, client_left
-from .scores import TextOffsets, TokenBytes
+from .protocols.choices import Choice, TextChoice, TextPrompt
+from .protocols.completions import CompletionBody
+from .protocols.conversation import Conversation
+from .protocols.fields import Json, each_of
+from .protocols.scores import TextOffsets, TokenBytes
 
 _ONE_TOKEN = SamplingParams(1)
 
@@ -27,41 +31,63 @@ class Client:
             raise client_left()
 
 
-def start_chat(engine: Engine, body: ChatBody, client: Client) -> list[Choice]:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    variables = body.chat_template_kwargs
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in str(engine.tokenizer.chat_template):
-            raise ApiError(
-                400, "reasoning_effort is not supported by this model", "reasoning_effort", "unsupported_parameter"
-            )
-        variables = variables | {"reasoning_effort": body.reasoning_effort}
-    asked = [each for each in (body.max_completion_tokens, body.max_tokens) if each is not None]
-    max_new_tokens = min([*asked, AS_MANY_AS_FIT])
-    if body.logprobs and asked:
-        limits.check_scores(body.n * min(max_new_tokens, engine.context_length), body.top_logprobs)
-    elif body.logprobs:
-        max_new_tokens = min(limits.MAX_SCORES // (body.n * (1 + body.top_logprobs)), max_new_tokens)
-    params = body.params(client.name, max_new_tokens, logprobs=body.top_logprobs if body.logprobs else None)
-    turn = engine.chat_turn(
-        body.messages,
-        params,
-        tools=body.tools,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template_kwargs=variables,
+class Replies(NamedTuple):
+    """`token_bytes` is None unless log-probabilities were asked for."""
+
+    streams: list[ChatStream]
+    prompt_tokens: int
+    token_bytes: TokenBytes | None
+
+
+def turn_of(generator: Generator, conversation: Conversation, client: Client) -> ChatTurn:
+    engine, n, alternatives = generator.engine, conversation.n, conversation.logprobs
+    max_new_tokens = min(conversation.max_new_tokens or AS_MANY_AS_FIT, AS_MANY_AS_FIT)
+    if alternatives is not None and conversation.max_new_tokens:
+        limits.check_scores(n * min(max_new_tokens, engine.context_length), alternatives)
+    elif alternatives is not None:
+        max_new_tokens = limits.MAX_SCORES // (n * (1 + alternatives))
+    more = {"logprobs": alternatives, "stop": conversation.stop, "adapter": generator.adapter}
+    return engine.chat_turn(
+        conversation.messages,
+        conversation.sampling.params(client.name, max_new_tokens, **more, **conversation.constraint),
+        tools=conversation.tools,
+        tool_choice=conversation.tool_choice,
+        parallel_tool_calls=conversation.parallel_tool_calls,
+        chat_template_kwargs=conversation.chat_template_kwargs | _reasoning_variables(engine, conversation),
+        continue_final_message=conversation.continue_final_message,
+        max_reasoning_tokens=conversation.max_reasoning_tokens,
     )
-    limits.check_prompt_tokens(body.n * turn.tokens)
-    token_bytes = engine.token_speller() if body.logprobs else None
-    streams = engine.stream_group([turn.prompt], _for_each_choice(turn.params, body.n), check=client.check)
-    return [ChatChoice(turn.read(stream), token_bytes) for stream in streams]
 
 
-def start_completion(engine: Engine, body: CompletionBody, client: Client) -> list[Choice]:
-    top_logprobs, given = body.logprobs, each_of("prompt", body.prompt, limits.MAX_SEQUENCES)
+def start_replies(generator: Generator, conversation: Conversation, client: Client) -> Replies:
+    engine, turn = generator.engine, turn_of(generator, conversation, client)
+    limits.check_prompt_tokens(conversation.n * turn.tokens)
+    token_bytes = None if conversation.logprobs is None else engine.token_speller()
+    streams = engine.stream_group([turn.prompt], _for_each_choice(turn.params, conversation.n), check=client.check)
+    return Replies(list(map(turn.read, streams)), turn.tokens, token_bytes)
+
+
+def _reasoning_variables(engine: Engine, conversation: Conversation) -> Json:
+    """The engine refuses a variable that the template does not use."""
+    template, effort, thinks = str(engine.tokenizer.chat_template), conversation.reasoning_effort, conversation.thinks
+    variables: Json = {}
+    if effort is not None and "reasoning_effort" in template:
+        variables["reasoning_effort"] = effort
+    elif effort == "none":
+        thinks = False
+    elif effort is not None:
+        problem = "reasoning_effort is not supported by this model; leave the effort out"
+        raise ApiError(400, problem, "reasoning_effort", "unsupported_parameter")
+    if thinks is False or (thinks and "enable_thinking" in template):
+        variables["enable_thinking"] = thinks
+    return variables
+
+
+def start_completion(generator: Generator, body: CompletionBody, client: Client) -> list[Choice]:
+    engine, top_logprobs, given = generator.engine, body.logprobs, each_of("prompt", body.prompt, limits.MAX_SEQUENCES)
+    scores = {"logprobs": top_logprobs, "prompt_logprobs": top_logprobs if body.echo else None}
     params = body.params(
-        client.name, max(body.max_tokens, 1), logprobs=top_logprobs, prompt_logprobs=top_logprobs if body.echo else None
+        client.name, max(body.max_tokens, 1), stop=body.stop, adapter=generator.adapter, **scores, **body.constraint()
     )
     rows, tokens = [], 0
     for prompt in given:
@@ -78,7 +104,7 @@ def start_completion(engine: Engine, body: CompletionBody, client: Client) -> li
         _text_prompt(engine, prompt, ids, body.echo, token_bytes) for prompt, ids in zip(given, rows, strict=True)
     ]
     streams = engine.stream_group(rows, _for_each_choice(params, body.n))
-    return [TextChoice(stream, body, prompts[index // body.n], token_bytes) for index, stream in enumerate(streams)]
+    return [TextChoice(stream, body.max_tokens, prompts[i // body.n], token_bytes) for i, stream in enumerate(streams)]
 
 
 def _for_each_choice(params: SamplingParams, count: int) -> list[SamplingParams]:

@@ -16,7 +16,7 @@ constexpr int64_t kGroupBytes = 128 * 1024;  // of rows, which stay in L2 beside
 constexpr int64_t kPanelColumns = kRegisters == 32 ? 64 : 48, kPanelDepth = 128;  // when widened, it stays in L1
 constexpr int64_t kSumsStride = kPanelColumns + kLanes;
 constexpr int64_t kTileTokens = kRegisters == 32 ? 6 : 4;  // a quantised or [in, out] block is a multiple of this
-constexpr int64_t kStreamDepth = 8, kMaxShallowDepth = 32;
+constexpr int64_t kStreamDepth = 8;
 constexpr int64_t kPrefetchBytes = 2048;       // bytes that prefetching runs ahead of the next tile
 constexpr int64_t kPagePrefetchBytes = 16384;  // one prefetch this much further on gets the page walk done early
 constexpr int64_t kStreamedBytes = 16 * 1024;  // a streamed line lives only in L1, so it must be read soon
@@ -95,14 +95,11 @@ void dots_along_streams(const Piece& piece) {
   });
 }
 
-// Whether vectors lie along the sum. In an adapter's second matmul, summing across their lanes would be most of the
-// work.
-bool takes_dots(const Matmul& matmul, const Weight& weight) {
-  return weight.matrix.is_dense(1) && !(matmul.accumulate_scale && matmul.depth() <= kMaxShallowDepth);
-}
+// Whether vectors lie along the sum.
+bool takes_dots(const Weight& weight) { return weight.matrix.is_dense(1); }
 
-// For weights stored [in, out], and for shallow ones. A few tokens read wide runs of the first kind in place. Otherwise
-// the tokens share a float32 copy of one small panel at a time.
+// For weights stored [in, out]. A few tokens read wide runs of them in place. Otherwise the tokens share a float32 copy
+// of one small panel at a time.
 template <class T>
 void along_outputs(const Piece& piece) {
   const Tensor& matrix = piece.weight.matrix;
@@ -130,8 +127,7 @@ void along_outputs(const Piece& piece) {
         multiply_panel<T, PanelPrefetch::next_rows>(p);
         continue;
       }
-      if (matrix.is_dense(1)) transpose_rows<T>(panel, kPanelColumns, p.b, matrix.stride[0], width, rows);
-      for (int64_t i = 0; !matrix.is_dense(1) && i < p.depth; ++i) {
+      for (int64_t i = 0; i < p.depth; ++i) {
         for (size_t line = 0; line <= kPanelColumns * sizeof(T); line += 64)
           __builtin_prefetch(matrix.at(strip, k + i + 16) + line);
         load_row(panel + i * kPanelColumns, {matrix.at(strip, k + i), matrix.dtype, matrix.stride[0]}, width);
@@ -162,7 +158,7 @@ Path path_of(const Piece& piece) {
   if (piece.weight.is_mxfp4()) return Path::mxfp4;
   if (piece.weight.span) return Path::affine;
   if (piece.weight.scales) return Path::symmetric;
-  if (!takes_dots(piece.plan, piece.weight)) return Path::along_outputs;
+  if (!takes_dots(piece.weight)) return Path::along_outputs;
   if (is_chained(piece.plan, piece.weight)) return piece.count > 1 ? Path::broadcast : Path::dots;
   if (piece.plan.broadcasts && piece.count > piece.plan.memory_bound_tokens) return Path::broadcast;
   return Path::dots;
@@ -323,8 +319,8 @@ void launch_matmul(Call& call, Matmul matmul) {
   accept(depth > 0);
   if (places * plan.out.shape[2] == 0) return;
   bool is_quantised = std::ranges::any_of(plan.weights, [](const Weight& each) { return bool(each.scales); });
-  bool uses_dots = is_quantised || takes_dots(plan, plan.weights[0]);
-  plan.is_bulk &= kHasBulk && std::ranges::all_of(plan.weights, [&](const Weight& w) { return takes_dots(plan, w); });
+  bool uses_dots = is_quantised || takes_dots(plan.weights[0]);
+  plan.is_bulk &= kHasBulk && std::ranges::all_of(plan.weights, takes_dots);
   choose_sizes(plan, is_quantised, uses_dots);
 
   int64_t padded = round_up(plan.block, plan.is_bulk ? kLanes : kQuarters);

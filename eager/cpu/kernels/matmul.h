@@ -1,4 +1,4 @@
-// The one matmul behind plain, routed, low-rank and quantised linear layers.
+// The one matmul behind plain, routed and quantised linear layers.
 #pragma once
 
 #include "runtime/call.h"
@@ -23,9 +23,8 @@ struct Matmul {
   Tensor x, out;                // [tokens, choices, width]
   std::vector<Weight> weights;  // [expert][part]; an expert's parts lie side by side in out
   int64_t parts;
-  Tensor experts = {};                         // [tokens, choices]; without it, choice i takes expert i
-  std::optional<float> accumulate_scale = {};  // if given, out += result * this, in place of out = result
-  bool is_bulk = false;                        // its sums may have the order of bulk_matmul.cpp
+  Tensor experts = {};   // [tokens, choices]; without it, choice i takes expert i
+  bool is_bulk = false;  // its sums may have the order of bulk_matmul.cpp
 
   int64_t depth() const { return x.shape[2]; }
   Strided row(const Tensor& t, int64_t place, int64_t column = 0) const {

@@ -45,16 +45,12 @@ struct Piece {
   // Adds the bias to sums [count, width], and rounds them into the output.
   void finish(float* sums, int64_t stride, int64_t column, int64_t width) const {
     float* other = worker[plan.panel];
-    const bool adds = bool(plan.accumulate_scale), has_bias = bool(weight.bias);
+    const bool has_bias = bool(weight.bias);
     if (has_bias) load_row(other, row_of(weight.bias, column), width);
     with_type(plan.out.dtype, [&, count = count, first = out_column + column]<class T>(T) {
       for (int64_t token = 0; token < count; ++token, sums += stride) {
         Strided out = plan.row(plan.out, places[token], first);
-        if (adds) {
-          load_row(other, out, width);
-          for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) * *plan.accumulate_scale);
-        }
-        if (has_bias || adds)
+        if (has_bias)
           for (int64_t i = 0; i < width; i += kLanes) store(sums + i, load(sums + i) + load(other + i));
         store_row<T>(out, sums, width);
       }

@@ -59,6 +59,31 @@ def test_switching_between_adapters_captures_nothing_again(model):
     assert not torch.equal(logits[0], logits[1])
 
 
+@graph_is_long
+@torch.no_grad()
+def test_adapter_names_give_each_row_its_own_adapter_and_the_bits_that_it_has_alone(model, mode):
+    model, names = adapted(model), ["other", "__base__", "default", "other"]
+    model.add_adapter("other", peft.LoraConfig(r=3, target_modules=["v_proj"], init_lora_weights=False))
+    inputs = tiny.padded([*tiny.ids(40) * 3, *tiny.ids(5)])
+
+    def run(mode):
+        with gs.mode(mode, strict=True) as scope:
+            results = [tiny.logits(model.eval(), inputs, mode, adapter_names=names)]
+            results.append(tiny.generate(model, inputs, mode, num_beams=2, adapter_names=names))
+            results.append(model(**inputs, adapter_names=names).logits)
+            results.append(model(inputs["input_ids"][:3], adapter_names=names[:3]).logits)
+        assert mode == "stock" or (
+            scope.report.ways == {"decoder": 4} and "add_routed_low_rank" in scope.report.kernels
+        )
+        return results
+
+    torch.testing.assert_close(ours := run(mode), run("stock"), atol=5e-5, rtol=0)
+    if mode in ("eager", "replay"):
+        assert torch.equal(ours[0][2:3], tiny.logits(model, tiny.prompts(40), mode))
+    with gs.mode(mode), pytest.raises(ValueError, match="Length of `adapter_names`"):
+        model.generate(**inputs, adapter_names=names[:2], max_new_tokens=2)
+
+
 @torch.no_grad()
 def test_toggling_inside_one_scope(model):
     model, inputs = adapted(model), tiny.prompts(1)

@@ -31,7 +31,7 @@ _PROMPT_KINDS = {
 _SETTINGS = [
     field.name
     for field in fields(SamplingParams)
-    if field.name not in ("hidden_states", "logits_processors", "prompt_logprobs")
+    if field.name not in ("hidden_states", "logits_processors", "prompt_logprobs", "adapter")
 ]
 
 

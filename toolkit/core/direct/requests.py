@@ -39,15 +39,16 @@ class DirectRequests:
         self._core, self._model, self._inputs, self._kept = core, model, inputs, kept
         self._needs_hidden = not (isinstance(kept, slice) and kept == slice(-1, None) and inputs.mask[:, -1].all())
         settings, scope = Settings(max_new_tokens=1), scope.child()
+        prompts = (row[mask].tolist() for row, mask in zip(inputs.token_ids, inputs.mask, strict=True))
         self._requests = [
             Request(
                 ids,
                 settings,
-                options=RequestOptions(holds_blocks=True),
+                options=RequestOptions(holds_blocks=True, adapter=inputs.adapter_of(row)),
                 collected=Collected(prompt_hidden=PromptHidden(len(ids))) if self._needs_hidden else Collected([]),
                 kv=KVState(keeps_windows=inputs.keeps_windows),
             ).bind(model, scope)
-            for ids in (row[mask].tolist() for row, mask in zip(inputs.token_ids, inputs.mask, strict=True))
+            for row, ids in enumerate(prompts)
         ]
         self._client = CoreClient(core, self._requests)
 

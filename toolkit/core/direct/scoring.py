@@ -44,9 +44,13 @@ def score_rows(
 
 def _distinct_rows(inputs: DirectInputs) -> tuple[DirectInputs, list[int]]:
     """The inputs without repeated rows, and which of those each original row equals."""
-    whole_rows = np.concatenate([inputs.token_ids, inputs.positions, inputs.mask], axis=1)
+    choices = [[inputs.adapter_of(row).choice] for row in range(len(inputs.mask))]
+    whole_rows = np.concatenate([inputs.token_ids, inputs.positions, inputs.mask, choices], axis=1)
     _, firsts, copy_of = np.unique(whole_rows, axis=0, return_index=True, return_inverse=True)
     distinct = inputs._replace(
-        token_ids=inputs.token_ids[firsts], positions=inputs.positions[firsts], mask=inputs.mask[firsts]
+        token_ids=inputs.token_ids[firsts],
+        positions=inputs.positions[firsts],
+        mask=inputs.mask[firsts],
+        adapters=list(map(inputs.adapter_of, firsts)),
     )
     return distinct, copy_of.ravel().tolist()

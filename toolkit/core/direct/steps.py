@@ -18,6 +18,7 @@ from graphswitch.core.step_builder import RowBuffers, Rows, build_step
 from graphswitch.core.step_sizes import step_sizes
 from graphswitch.models.forward.decoder import Forward
 from graphswitch.models.loaded import LoadedModel
+from graphswitch.models.protocol import NO_ADAPTER, Adapter
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.ops.runtime.scope import active_scope
 
@@ -33,6 +34,10 @@ class DirectInputs(NamedTuple):
     vectors: Tensor | None = None
     media: Sequence[Media | None] = ()  # each row's, by the numbers of its real tokens
     keeps_windows: bool = False
+    adapters: Sequence[Adapter] = ()  # each row's, if the model has routed ones
+
+    def adapter_of(self, row: int) -> Adapter:
+        return self.adapters[row] if self.adapters else NO_ADAPTER
 
 
 class Scored(NamedTuple):
@@ -175,7 +180,11 @@ class DirectSteps:
             buffers.write_tokens(index, kv.computed, self._token_ids[own])
             buffers.write_query(index, kv, kv.computed, len(own))
             buffers.write(
-                index, lengths=length, prompt_lens=length, positions=self._positions[own[0]] if len(own) else 0
+                index,
+                lengths=length,
+                prompt_lens=length,
+                positions=self._positions[own[0]] if len(own) else 0,
+                adapters=self._inputs.adapter_of(row).choice,
             )
             kv.computed += len(own)
         for index in range(len(by_row), all_rows):

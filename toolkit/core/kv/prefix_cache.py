@@ -66,7 +66,8 @@ class PrefixCache:
 
     def _start_chain(self, request: Request, values: bytes, marks: object) -> None:
         previous, numerics = next(reversed(self._chains), None), _numerics(request)
-        root = _key(repr((numerics, values, _rope_scaling(request), request.options.salt)).encode())
+        options = request.options
+        root = _key(repr((numerics, values, _rope_scaling(request), options.salt, options.adapter)).encode())
         self._chains[request] = _Chain(numerics, [root], marks)
         request.scheduling.chunk_ends.add((request.prompt_len - 1) // self._block_size * self._block_size)
         if previous is not None and (self.cache.windows or self.cache.states):
@@ -151,7 +152,7 @@ class PrefixCache:
         size = self._block_size
         chain, full = self._chains.get(request), request.kv.computed // size
         if chain is not None and chain.published < full and self._is_current(chain, request):
-            if (hidden := request.collected.prompt_hidden) is not None:
+            if (hidden := request.collected.prompt_hidden) is not None and request.model.spec.is_built_in:
                 with self.cache.locked():
                     for index in range(chain.published, min(full, request.prompt_len // size)):
                         key = self._key(chain, request, index)

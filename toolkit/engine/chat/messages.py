@@ -13,6 +13,8 @@ from .images import MAX_IMAGES, check_url
 MAX_MESSAGES = 8192
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
+# Client libraries add these to a reply, or they are for a hosted service's cache. None could reach a prompt.
+_SPARE_FIELDS = ("parsed", "annotations", "provider_specific_fields", "cache_control")
 
 Message = dict[str, Any]
 
@@ -30,7 +32,9 @@ def _message(where: str, message: Any, images: list[Any]) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise ValueError(f"{where} needs a role, which is one of {', '.join(_ROLES)}")
     given = {name: value for name, value in message.items() if value is not None and (value != [] or name == "content")}
-    if unknown := sorted(given.keys() - {"role", "content", "tool_calls", *_TEXT_FIELDS}):
+    if "reasoning" in given:  # vLLM's name
+        given.setdefault("reasoning_content", given.pop("reasoning"))
+    if unknown := sorted(given.keys() - {"role", "content", "tool_calls", *_TEXT_FIELDS, *_SPARE_FIELDS}):
         raise ValueError(f"{where}.{unknown[0][:64]} is not supported")
     if "content" not in given and role != "assistant":
         raise ValueError(f"{where} has no content")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graphswitch.engine.prompts import PrivateTokenizer, check_text
 
 from .images import decode_images
-from .messages import read_messages
+from .messages import Message, read_messages
 from .template import ChatTemplate
 
 _MAX_PIXEL_VALUES = 2**28
@@ -20,11 +20,13 @@ class ChatPrompt(NamedTuple):
 
     Attributes:
         inputs: token ids, or with images what the processor makes.
+        last_text: that of the last message.
     """
 
     inputs: Any
     text: str
     template: ChatTemplate
+    last_text: str
 
 
 def chat_prompt(
@@ -34,10 +36,12 @@ def chat_prompt(
     get_processor: Callable[[], Any],
     tools: Sequence[Mapping[str, Any]] = (),
     variables: Any = None,
+    continues: bool = False,
 ) -> ChatPrompt:
     """Each message, tool and past call is in the prompt, as plain text, or else this raises ValueError.
 
-    `get_processor` is called only if there are images, and raises if the model takes none.
+    `get_processor` is called only if there are images, and raises if the model takes none. With `continues`, the
+    prompt ends within the last message.
     """
     if (tokenizer := encoder.shared) is None:
         raise ValueError("this engine has no tokenizer; give it one, or give prompts as token ids")
@@ -47,7 +51,9 @@ def chat_prompt(
     variables = _checked_variables(tokenizer, source, {} if variables is None else variables)
     template = _template(encoder, source, variables)
     layout = template.layout_for(messages, tools, variables)
-    text = template.render(layout, messages, tools, **variables)
+    ending = _open_ending(messages[-1]) if continues else {}
+    text = template.render(layout, messages, tools, **ending, **variables)
+    last_text = "".join(part.get("text", "") for part in messages[-1]["content"])
     check_text(text, context, encoder.count)
     can_escape = not images and _can_escape_control_tokens(tokenizer)
     _refuse_control_tokens(tokenizer, [messages, tools, variables], can_escape, bool(images))
@@ -58,13 +64,19 @@ def chat_prompt(
         if len(images) > 1:
             each_alone = (process(text=[one_image_text], images=[[image]]) for image in images)
             _check_images_fit(each_alone, encoder.count(one_image_text), context)
-        return ChatPrompt(process(text=[text], images=[images]), text, template)
+        return ChatPrompt(process(text=[text], images=[images]), text, template, last_text)
     options: dict[str, Any] = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
     if can_escape:
         options["sanitize_control_tokens"] = True
     with encoder.borrowed(text) as borrowed:
-        ids = template.render(layout, messages, tools, tokenizer=borrowed, **options, **variables)
-    return ChatPrompt(ids, text, template)
+        ids = template.render(layout, messages, tools, tokenizer=borrowed, **ending, **options, **variables)
+    return ChatPrompt(ids, text, template, last_text)
+
+
+def _open_ending(last: Message) -> dict[str, Any]:
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise ValueError("to be continued, the last message must be the assistant's, and have no tool calls")
+    return {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def _template(encoder: PrivateTokenizer, source: str, variables: Mapping[str, Any]) -> ChatTemplate:

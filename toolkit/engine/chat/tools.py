@@ -21,9 +21,10 @@ class Tools(NamedTuple):
 
 
 def read_tools(tools: Any, choice: Any, is_parallel: Any) -> Tools:
-    offered = list(checks.listed("tools", tools, MAX_TOOLS))
+    given = list(map(_function, checks.listed("tools", tools, MAX_TOOLS)))
+    offered: list[Mapping[str, Any]] = [{"type": "function", "function": function} for function in given]
     checks.flag("parallel_tool_calls", is_parallel)
-    functions = {function["name"]: function for function in map(_function, offered)}
+    functions = {function["name"]: function for function in given}
     if len(functions) < len(offered):
         raise ValueError("tools has two functions of one name")
     match choice:
@@ -35,12 +36,19 @@ def read_tools(tools: Any, choice: Any, is_parallel: Any) -> Tools:
             return Tools(offered, list(functions.values()), is_required=True, is_parallel=is_parallel)
         case {"type": "function", "function": {"name": str(name)}} if name in functions:
             return Tools(offered, [functions[name]], is_required=True, is_parallel=False)
-    raise ValueError("tool_choice must be auto, none, required with some tools, or a function that is among the tools")
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as some},
+        }:
+            if (names := {_function(tool)["name"] for tool in some}) <= functions.keys():
+                allowed = [function for function in given if function["name"] in names]
+                return Tools(offered, allowed, is_required=mode == "required", is_parallel=is_parallel)
+    raise ValueError("tool_choice must be auto, none, required with some tools, or name functions that are among them")
 
 
 def _function(tool: Any) -> Mapping[str, Any]:
     match tool:
         case {"type": "function", "function": {"name": str(name)} as function} if re.fullmatch(r"[\w.-]{1,128}", name):
             if isinstance(function.get("parameters"), dict | None):
-                return dict(function)
+                return {key: value for key, value in function.items() if key != "cache_control"}
     raise ValueError("each of tools must be of the type function, with a plain name, and a JSON schema as parameters")

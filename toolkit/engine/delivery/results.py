@@ -20,6 +20,7 @@ class Result:
         hidden_states: [positions, hidden], after the final norm, for the prompt and all but the last token.
         cached_tokens: how many of the prompt's the prefix cache supplied.
         prompt_logprobs, prompt_top_logprobs: as for the output, for each prompt token but the first.
+        stop_string: the one that ended it, if any.
     """
 
     token_ids: list[int]
@@ -32,6 +33,7 @@ class Result:
     cached_tokens: int = field(default=0, repr=False, compare=False)
     prompt_logprobs: list[float] | None = field(default=None, repr=False)
     prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    stop_string: str | None = field(default=None, repr=False, compare=False)
 
 
 class Piece(str):

@@ -73,7 +73,7 @@ def encode(
 
 
 def _project(x: Tensor, linear: Linear) -> Tensor:
-    return project(x, linear, dense=ops.bulk_linear)
+    return project(x, linear, None, dense=ops.bulk_linear)
 
 
 def _heads(qkv: Tensor, heads: int, angles: Tensor | None) -> tuple[Tensor, ...]:

@@ -37,29 +37,29 @@ def decoder_layer(
 ) -> Tensor:
     """From one layer's normalised input [tokens, hidden] to the next one's. Adds to residual in place."""
     is_partial = layer.group is not None  # a rank's part of a sum stays in float32 until it is summed
-    x = project(mix_tokens(x, layer.attention, cache, step, angles), layer.attention.out, is_partial)
+    x = project(mix_tokens(x, layer.attention, cache, step, angles), layer.attention.out, step, is_partial)
     if layer.group is not None:
         x = collectives.sum_over_ranks(x, layer.group)
     if layer.after_attention is not None:
         x = normalise(x, layer.after_attention)
 
     x = normalise(x, layer.mlp_norm, residual, layer.residual_scale)
-    x = feed_forward(x, residual, layer.mlp, is_partial)
+    x = feed_forward(x, residual, layer.mlp, step, is_partial)
     if layer.group is not None:
         x = collectives.sum_over_ranks(x, layer.group)
     if layer.after_mlp is not None:
         x = normalise(x, layer.after_mlp)
 
     if layer.own_input is not None and own_input is not None:
-        x = _gated_own_input(layer.own_input, x, residual, own_input)
+        x = _gated_own_input(layer.own_input, x, residual, own_input, step)
     if layer.scalar is not None:
         return normalise(ops.update_residual(residual, "float32", x, layer.scalar.value), next_norm)
     return normalise(x, next_norm, residual, layer.residual_scale)
 
 
-def _gated_own_input(part: PerLayerInput, x: Tensor, residual: Tensor, own_input: Tensor) -> Tensor:
-    gates = project(ops.update_residual(residual, DTYPE_NAMES[own_input.dtype], x), part.gate)
-    x = project(ops.apply_gate(own_input[:, None], gates[:, None], part.activation), part.out)
+def _gated_own_input(part: PerLayerInput, x: Tensor, residual: Tensor, own_input: Tensor, step: Step) -> Tensor:
+    gates = project(ops.update_residual(residual, DTYPE_NAMES[own_input.dtype], x), part.gate, step)
+    x = project(ops.apply_gate(own_input[:, None], gates[:, None], part.activation), part.out, step)
     return normalise(x, part.norm, scale=part.scale)
 
 
@@ -67,7 +67,7 @@ def logits_of(head: Head, x: Tensor, query_starts: Tensor | None) -> Tensor:
     """The logits of each row's last token or, without `query_starts`, of every token."""
     if query_starts is not None:
         x = ops.last_tokens(x, query_starts)
-    logits = project(x, head.linear, float32=True)
+    logits = project(x, head.linear, None, float32=True)
     if head.exact is not None:
         rescore_best(logits, x, head.exact.matrix, min(_RESCORED, logits.shape[1]), head.exact.bias)
     if head.share is not None:

@@ -27,7 +27,7 @@ def embed(
 def embed_per_layer(per_layer: PerLayerEmbedding, residual: Tensor, step: Step) -> Tensor:
     """As [tokens, layers, width]. It is never compiled, since Inductor cannot reshape across a dynamic dim."""
     dtype, width = DTYPE_NAMES[per_layer.norm.weight.dtype], per_layer.norm.weight.shape[0]
-    x = project(ops.update_residual(residual, dtype), per_layer.projection)  # [tokens, layers * width]
+    x = project(ops.update_residual(residual, dtype), per_layer.projection, step)  # [tokens, layers * width]
     shape = x.shape[0], x.shape[1] // width, width
     projected = normalise(x.view(shape).flatten(0, 1), per_layer.norm, None, per_layer.scale).view(x.shape)
     looked_up = _look_up(per_layer.embedding, x.shape[1], step)

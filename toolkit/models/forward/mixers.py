@@ -29,7 +29,7 @@ def mix_tokens(
         return _attend_to_latents(x, mixer, cache[0], step, angles)
     slots, starts = step.state_slots, step.query_starts
     assert slots is not None
-    x = project(x, mixer.into)
+    x = project(x, mixer.into, step)
     if isinstance(mixer, ShortConv):
         is_gated = True
         return ops.causal_conv(x, mixer.weight, cache[0], slots, starts, mixer.bias, is_gated)
@@ -41,14 +41,14 @@ def mix_tokens(
 
 def store_keys(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> None:
     """Only write the tokens' keys and values into the cache."""
-    _rotate_and_store(project(x, attention.qkv), attention, cache, step, angles)
+    _rotate_and_store(project(x, attention.qkv, step), attention, cache, step, angles)
 
 
 def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angles: Tensor | None) -> Tensor:
     keys, values = cache[:2]
     cache_scales = cache[2] if len(cache) > 2 else None  # only an 8-bit cache has them
     head_dim = keys.shape[2]
-    qkv = project(x, attention.qkv)
+    qkv = project(x, attention.qkv, step)
     if attention.source is None:
         q = _rotate_and_store(qkv, attention, cache, step, angles)
     else:  # an earlier layer has stored the keys and values, and qkv has only queries
@@ -79,7 +79,7 @@ def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angl
     if attention.is_gated:
         gates = _by_head(qkv, head_dim)[:, 1 : 2 * q.shape[1] : 2]
     elif attention.head_gate is not None:
-        gates = project(x, attention.head_gate)[..., None].expand(q.shape)
+        gates = project(x, attention.head_gate, step)[..., None].expand(q.shape)
     else:
         return y
     return ops.apply_gate(y.view(q.shape), gates, "sigmoid")
@@ -118,11 +118,11 @@ def _attend_to_latents(x: Tensor, attention: LatentAttention, cache: Tensor, ste
     q = x
     if attention.q_down is not None:
         down, norm = attention.q_down
-        q = normalise(project(x, down), norm)
-    q = project(q, attention.q)
+        q = normalise(project(x, down, step), norm)
+    q = project(q, attention.q, step)
     q = q.unflatten(1, (heads, q.shape[1] // heads))
 
-    kv = project(x, attention.kv)
+    kv = project(x, attention.kv, step)
     latent, rotary_key = normalise(kv[:, :rank], attention.kv_norm), kv[:, rank:]
     entries = ops.rope_join(latent[:, None], rotary_key[:, None], angles, attention.interleaved)
     ops.latent_cache_write(entries[:, 0], step.slot_mapping, cache)

@@ -13,11 +13,12 @@ from graphswitch.models.internals import ALL_ATTENTION_FUNCTIONS, incompatibilit
 from graphswitch.models.parts import DeltaRule, Linear, Mxfp4, Rope, Router, Scalar
 from graphswitch.models.quantised.compressed_tensors import is_compressed, is_its_wrapper, weight_of
 from graphswitch.models.unsupported import Unsupported
-from graphswitch.ops import Dense, LowRank
+from graphswitch.ops import Dense, LowRank, RoutedLowRank
 from graphswitch.ops.quantised import Quantised
 from graphswitch.ops.runtime import torch_internals
 from graphswitch.ops.runtime.shapes import FLOATS
 
+from .adapters import choices_among, names_by_row, names_in, routed
 from .provenance import (
     is_library_code,
     is_stock,
@@ -79,7 +80,7 @@ def expect(module: Any, kind: str | type) -> Any:
 def linears(*modules: Any) -> Linear:
     """Linear layers side by side, each plain or under PEFT's LoRA."""
     weights: list[Dense] = []
-    adapters: list[LowRank] = []
+    adapters: list[LowRank | RoutedLowRank] = []
     for module in modules:
         if (type(module).__module__, type(module).__name__) == _LORA:
             adapters += _adapters_of(module, sum(len(weight.matrix) for weight in weights))
@@ -89,18 +90,23 @@ def linears(*modules: Any) -> Linear:
     return Linear(tuple(weights), tuple(adapters))
 
 
-def _adapters_of(module: Any, column: int) -> Iterator[LowRank]:
+def _adapters_of(module: Any, column: int) -> Iterator[LowRank | RoutedLowRank]:
     if type(module).forward.__globals__["__name__"] != _LORA[0]:
         raise Unsupported("PEFT's Linear.forward has been patched by other code")
-    if module.disable_adapters and module.merged:
-        raise Unsupported("adapters are both merged and disabled; call unmerge_adapter() first")
-    if not (module.disable_adapters or module.merged):
-        for name in module.active_adapters:
-            if name in module.lora_A:
-                down, up = (expect(half[name], "Linear") for half in (module.lora_A, module.lora_B))
-                if name in module.lora_variant or down.bias is not None or up.bias is not None:
-                    raise Unsupported(f"the adapter {name!r} is not plain LoRA; merge it")
-                yield LowRank(down.weight, up.weight, float(module.scaling[name]), column)
+    by_row = names_by_row(module)
+    if module.merged and (module.disable_adapters or by_row is not None):
+        raise Unsupported("adapters are both merged and disabled or chosen by name; call unmerge_adapter() first")
+    if module.disable_adapters or module.merged:
+        return
+    names = module.active_adapters if by_row is None else choices_among(by_row)
+    for choice, name in enumerate(names):
+        if name not in module.lora_A:
+            continue
+        down, up = (expect(half[name], "Linear") for half in (module.lora_A, module.lora_B))
+        if name in module.lora_variant or down.bias is not None or up.bias is not None:
+            raise Unsupported(f"the adapter {name!r} is not plain LoRA; merge it")
+        adapter = LowRank(down.weight, up.weight, float(module.scaling[name]), column)
+        yield adapter if by_row is None else routed(adapter, choice, len(names))
 
 
 def table_of(module: Any, kind: str | type = "Embedding") -> Tensor:
@@ -133,7 +139,7 @@ def attention_of(module: Any, index: int) -> Any:
 
 
 @refuses_unknown_attributes
-def check_untouched(model: Any) -> None:
+def check_untouched(model: Any, takes_adapter_names: bool = False) -> None:
     """Refuse hooks, patched methods, dropout and unknown attention: our ops would skip them all."""
     check_transformers()
     if torch_internals.global_forward_hooks or torch_internals.global_forward_pre_hooks:
@@ -142,7 +148,7 @@ def check_untouched(model: Any) -> None:
     for module in walk(model):
         if (kind := type(module)) not in classes:
             classes[kind] = methods_called(kind)
-        if problem := _problem_with(module, classes[kind]):
+        if problem := _problem_with(module, classes[kind], takes_adapter_names):
             name = next(name for name, other in model.named_modules() if other is module)
             raise Unsupported(f"{name or 'the model'} {problem}")
     patched = [name for kind, called in classes.items() for name in patched_methods(kind, called)]
@@ -174,9 +180,11 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(torch_internals.forward_hooks(module) or torch_internals.forward_pre_hooks(module))
 
 
-def _problem_with(module: nn.Module, methods: list[str]) -> str | None:
-    hooks = torch_internals.forward_pre_hooks(module).values(), torch_internals.forward_hooks(module).values()
-    if not all(map(is_its_wrapper, hooks[0])) or not all(map(_is_harmless, hooks[1])):
+def _problem_with(module: nn.Module, methods: list[str], takes_adapter_names: bool) -> str | None:
+    for hook in torch_internals.forward_pre_hooks(module).values():
+        if not (is_its_wrapper(hook) or (takes_adapter_names and names_in(hook) is not None)):
+            return "has a forward hook; remove it"
+    if not all(map(_is_harmless, torch_internals.forward_hooks(module).values())):
         return "has a forward hook; remove it"
     if "_original_forward_func" in vars(module):
         return "has been widened by compressed-tensors, as a call on stock does; load the model again"
@@ -215,6 +223,8 @@ def check_parts(model: tuple[Any, ...], dtype: torch.dtype, device: torch.device
         for part in parts:
             if isinstance(part, Quantised):
                 check((part.codes, part.bias), (torch.uint8, dtype))
+            elif isinstance(part, RoutedLowRank):
+                check((part.down, part.up), FLOATS)
             elif isinstance(part, tuple):
                 own = FLOATS if isinstance(part, Rope | LowRank | DeltaRule | Scalar) else dtypes
                 check(part, {Router: (dtype, torch.float32), Mxfp4: (dtype, torch.uint8)}.get(type(part), own))

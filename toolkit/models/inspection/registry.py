@@ -11,7 +11,7 @@ from graphswitch.models.internals import PreTrainedConfig
 from graphswitch.models.parts import Decoder
 from graphswitch.models.quantised.compressed_tensors import holds_codes, with_compressed
 from graphswitch.models.unsupported import Unsupported
-from graphswitch.ops import Dense
+from graphswitch.ops import Dense, RoutedLowRank
 
 from .reading import check_parts, check_untouched, refuses_unknown_attributes
 
@@ -83,10 +83,12 @@ def read_model(model: nn.Module) -> Decoder:
 def described(model: nn.Module) -> Decoder:
     """As `read_model`, but the weights are not looked at, so they may be on the meta device."""
     description = description_of(model)
-    check_untouched(model)
+    check_untouched(model, takes_adapter_names=True)
     check_settings(description, model.config)
     read = refuses_unknown_attributes(_read) if is_built_in(description) else _read  # a user's mistakes are raised
     decoder = read(description, model)
+    if any(isinstance(each, RoutedLowRank) for each in decoder.head.linear.adapters):
+        raise Unsupported("adapter_names chooses an adapter of the output layer")
     outputs = sum(len(weight.matrix) for weight in decoder.head.linear.weights if isinstance(weight, Dense))
     if outputs not in (0, decoder.vocab) and not vars(model).get(IS_BODY_ONLY):
         raise Unsupported(f"its output layer has {outputs:,} rows, but its embedding has {decoder.vocab:,}")

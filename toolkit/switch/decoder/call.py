@@ -12,6 +12,7 @@ from graphswitch.core.media import Media
 from graphswitch.core.sharing import SharedCore, core_of
 from graphswitch.core.speculation import Speculator
 from graphswitch.models.borrowing import load
+from graphswitch.models.inspection.adapters import adapters_by_row
 from graphswitch.models.inspection.provenance import is_library_code
 from graphswitch.models.inspection.registry import description_of
 from graphswitch.models.internals import (
@@ -21,7 +22,7 @@ from graphswitch.models.internals import (
 )
 from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.parts import windows_of
-from graphswitch.models.protocol import ModelSpec
+from graphswitch.models.protocol import Adapter, ModelSpec
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope, active_scope, current_quantisation
 
@@ -64,6 +65,7 @@ class Call:
     cache_name: str | None  # the result's field for the cache, if there is a cache
     cache: Any
     media: Sequence[Media | None]
+    adapters: Sequence[Adapter]
     arguments: Mapping[str, Any]  # that stock's loop would give the model
     speculator: Speculator | None = None
 
@@ -139,6 +141,7 @@ def prepare(
         cache_name=cache_name,
         cache=cache,
         media=media,
+        adapters=adapters_by_row(model, loaded, len(input_ids)),
         arguments=model_kwargs,
     )
 

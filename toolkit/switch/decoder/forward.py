@@ -19,6 +19,7 @@ from graphswitch.core.sharing import SharedCore, core_of
 from graphswitch.graphs import idle
 from graphswitch.graphs.interrupts import outside_inference_mode
 from graphswitch.models.borrowing import load
+from graphswitch.models.inspection.adapters import adapters_by_row
 from graphswitch.models.inspection.registry import description_of
 from graphswitch.models.internals import BaseModelOutputWithPast, CausalLMOutputWithPast, DynamicCache, GenerationMixin
 from graphswitch.models.loaded import LoadedModel
@@ -130,7 +131,8 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if given.get("output_hidden_states") and any(each and each.vectors.shape[1] > 1 for each in media):
         raise Unsupported("output_hidden_states is not supported with this model's images")
     keeps_all = cache is not None and keeps_windows(cache, decoder)
-    inputs = DirectInputs(token_ids, positions, mask[:, past:], vectors, media, keeps_all)
+    adapters = adapters_by_row(model, loaded, len(token_ids))
+    inputs = DirectInputs(token_ids, positions, mask[:, past:], vectors, media, keeps_all, adapters)
     return _DirectCall(model, whole, loaded, inputs, mask[:, :past], cache, given).run
 
 

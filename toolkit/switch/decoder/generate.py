@@ -151,20 +151,21 @@ class _Generation:
         returns_windows = call.returns_cache and keeps_windows(call.cache, call.model.decoder)
         requests: list[Request] = []
         first_with_prompt: dict[object, Request] = {}
-        for ids, mask, seed, media in zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, strict=True):
+        each_row = zip(call.input_ids.cpu(), call.mask.cpu(), seeds, call.media, call.adapters, strict=True)
+        for ids, mask, seed, media, adapter in each_row:
             request = Request(
                 ids[mask].tolist(),
                 settings,
                 seed,
                 media,
-                options=replace(options),
+                options=replace(options, adapter=adapter),
                 collected=Collected(None if self.logits is None else [], None if self.scores is None else []),
                 kv=KVState(keeps_windows=returns_windows or self.scope.observer is not None),
                 last_token_time=call.began,
                 speculator=self.speculator,
             )
             images = media.key(0, request.prompt_len) if media and rows > 1 else None
-            first = first_with_prompt.setdefault((tuple(request.tokens), images), request)
+            first = first_with_prompt.setdefault((tuple(request.tokens), images, adapter), request)
             if first is not request:
                 request.scheduling.fork_of = first
             requests.append(request.bind(call.model, self.scope))

@@ -135,7 +135,7 @@ def _probe(module: Any, paged: _PagedCopy) -> ModelSpec:
     def step(computed: Tensor, query_lens: Tensor) -> Step:
         """Row i has block i."""
         tables, unused = torch.arange(len(_PROBES), device=device)[:, None], lengths.new_empty(len(_PROBES), 0)
-        rows = Rows(history, lengths, lengths, computed, query_lens, tables, unused, unused, unused)
+        rows = Rows(history, lengths, lengths, computed, query_lens, tables, nothing - 1, unused, unused, unused)
         return build_step(rows, spec, _PROBE_BLOCK, int(query_lens.sum()))
 
     with _in_mode("eager"):

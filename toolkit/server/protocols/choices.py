@@ -9,10 +9,8 @@ from graphswitch.engine.chat.turn import ChatStream
 from graphswitch.engine.delivery.job import Job, Stream
 from graphswitch.engine.delivery.results import Piece, Result
 
-from .bodies import CompletionBody
+from .fields import Json
 from .scores import TextOffsets, TokenBytes, for_chat, for_completion, scored
-
-Json = dict[str, Any]
 
 
 class Choice(Protocol):
@@ -70,15 +68,12 @@ class TextPrompt(NamedTuple):
 class TextChoice:
     """The engine makes at least one token, which is dropped if the request asked for none."""
 
-    def __init__(
-        self, stream: Stream, body: CompletionBody, prompt: TextPrompt, token_bytes: TokenBytes | None
-    ) -> None:
+    def __init__(self, stream: Stream, max_tokens: int, prompt: TextPrompt, token_bytes: TokenBytes | None) -> None:
         self.job, self._stream = stream.job, stream
-        self._body, self._prompt, self._token_bytes = body, prompt, token_bytes
+        self._max_tokens, self._prompt, self._token_bytes = max_tokens, prompt, token_bytes
 
     async def chunks(self) -> AsyncIterator[Json]:
-        scores_prompt = self._body.echo and self._token_bytes is not None  # those scores come only with the result
-        if not self._body.max_tokens or scores_prompt:
+        if not self._max_tokens or self._prompt.offsets:  # a prompt's scores come only with the result
             await self.job
             yield await asyncio.to_thread(self.whole)
             return
@@ -95,7 +90,7 @@ class TextChoice:
 
     def whole(self) -> Json:
         result, logprobs = self.job.result(), None
-        if not self._body.max_tokens:
+        if not self._max_tokens:
             result = replace(result, token_ids=[], text="", finish_reason="length", logprobs=[], top_logprobs=[])
         if self._token_bytes:
             tokens = scored(result.token_ids, result.logprobs, result.top_logprobs)
@@ -108,7 +103,7 @@ class TextChoice:
         return {"text": self._prompt.echoed + result.text, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
     def new_tokens(self) -> int:
-        return len(self.job.result().token_ids) if self._body.max_tokens else 0
+        return len(self.job.result().token_ids) if self._max_tokens else 0
 
     def _offsets(self, token_bytes: TokenBytes) -> TextOffsets:
         return TextOffsets(self._prompt.tokenizer, token_bytes, self._prompt.ids, len(self._prompt.echoed))

@@ -1,0 +1,1 @@
+"""Embedding models and rerankers, whose clients share batches."""
