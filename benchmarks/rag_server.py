@@ -16,18 +16,17 @@ import exports
 import memory
 import torch
 from command_line import run_parts
-from inputs import SMALL_MODEL, TEXT
+from inputs import SMALL_MODEL, passages
 from sentence_transformers import SentenceTransformer
 from server import OURS, PERSON_SCHEMA, SERVE, STREAMS, Server, started, story
 from tables import print_table, ratio
-from timing import order_in_round, seconds_of
+from timing import seconds_of, time_settled
 
 import graphswitch as gs
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 ALL_MODELS = *OURS, "--model", EMBEDDER, "--model", RERANKER
-WORDS = TEXT.split()
-PASSAGES = [" ".join(WORDS[number * 5 :][: 20 + number * 37 % 130]) for number in range(256)]
+PASSAGES = passages(256, most=120)
 
 
 def embed(server: Server, texts: str | list[str]) -> Any:
@@ -35,11 +34,11 @@ def embed(server: Server, texts: str | list[str]) -> Any:
 
 
 def embeddings(rounds: int) -> None:
-    """Sixteen clients send one passage at a time. In one process, `encode` is given them all at once."""
+    """Sixteen clients send passages, a few at a time or singly. In one process, `encode` is given them all at once."""
 
-    def by_clients(server: Server) -> None:
+    def by_clients(server: Server, size: int) -> None:
         with ThreadPoolExecutor(STREAMS) as pool:
-            list(pool.map(partial(embed, server), PASSAGES))
+            list(pool.map(partial(embed, server), (PASSAGES[at : at + size] for at in range(0, len(PASSAGES), size))))
 
     encode = gs.inference(partial(SentenceTransformer(EMBEDDER, device="cpu").encode, PASSAGES))
     commands: dict[str, tuple[object, ...]] = {"graphswitch serve": (*SERVE, "--model", EMBEDDER)}
@@ -48,18 +47,15 @@ def embeddings(rounds: int) -> None:
         file = exports.encoder_for_llama_cpp(EMBEDDER, kind)
         commands[f"llama.cpp, {kind}, {slots} slots"] = exports.LLAMA_SERVER, "-m", file, "--embeddings", *sizes
     with ExitStack() as stack:
-        runs: dict[str, Callable[[], Any]] = {
-            name: partial(by_clients, stack.enter_context(started(*command))) for name, command in commands.items()
-        }
-        runs["in one process"] = encode
-        rates: dict[str, list[float]] = {name: [] for name in runs}
-        for round_ in range(rounds + 1):
-            for name in order_in_round(runs, round_):
-                rates[name].append(len(PASSAGES) / seconds_of(runs[name]))
-    rows = [
-        [name, f"{median(own[1:]):.0f}", ratio(rates["graphswitch serve"][1:], own[1:])] for name, own in rates.items()
-    ]
-    print_table([["MiniLM", "passages/s", "the first row over it"], *rows])
+        servers = {name: stack.enter_context(started(*command)) for name, command in commands.items()}
+        for size in (8, 1):
+            runs: dict[str, Callable[[], Any]] = {
+                name: partial(by_clients, each, size) for name, each in servers.items()
+            }
+            seconds = time_settled(runs | {"in one process": encode}, rounds)
+            ours = seconds["graphswitch serve"]
+            rows = [[name, f"{len(PASSAGES) / median(own):.0f}", ratio(own, ours)] for name, own in seconds.items()]
+            print_table([[f"MiniLM, {size} in a request", "passages/s", "the first row over it"], *rows])
 
 
 def sharing(rounds: int) -> None:
@@ -106,7 +102,7 @@ def _request(seed: int) -> tuple[str, dict[str, Any]]:
         ("/v1/responses", sampled | {"input": messages, "max_output_tokens": tokens}),
         ("/v1/messages", sampled | {"messages": messages, "max_tokens": tokens}),
         ("/v1/embeddings", {"model": EMBEDDER, "input": PASSAGES[seed : seed + 2]}),
-        ("/v1/rerank", {"model": RERANKER, "query": WORDS[seed], "documents": PASSAGES[seed : seed + 2]}),
+        ("/v1/rerank", {"model": RERANKER, "query": PASSAGES[seed][:30], "documents": PASSAGES[seed : seed + 2]}),
         ("/tokenize", {"model": SMALL_MODEL, "messages": messages}),
     ]
     return requests[seed % len(requests)]

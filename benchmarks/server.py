@@ -18,7 +18,7 @@ import jsonschema
 import torch
 from command_line import run_parts
 from hosting import listening
-from inputs import LARGEST_MODEL, SMALL_MODEL, TEXT
+from inputs import LARGEST_MODEL, QUESTIONS, SMALL_MODEL, TEXT
 from tables import print_table, ratio
 from timing import order_in_round
 
@@ -27,11 +27,6 @@ import graphswitch as gs
 STREAMS, REQUESTS, TOKENS, ADAPTERS = 16, 32, 64, 8
 SERVE = sys.executable, "-m", "graphswitch", "serve"
 OURS = *SERVE, "--model", SMALL_MODEL, "--strict"
-QUESTIONS = (
-    "Explain how a refrigerator works.",
-    "Write a Python function that merges two sorted lists.",
-    "Write a short story about a lighthouse keeper.",
-)
 STORY_SCHEMA: dict[str, Any] = {
     "type": "object",
     "properties": {"title": {"type": "string"}, "story": {"type": "string", "minLength": 900}},
@@ -198,10 +193,10 @@ def single(rounds: int) -> None:
             for _ in range(6 if name == "graphswitch serve" else 1):
                 server.ask(story(96))
         for round_ in range(rounds):
-            for question in QUESTIONS:
+            for question in (kind[round_ % len(kind)] for kind in QUESTIONS.values()):
                 fields = {"messages": [{"role": "user", "content": question}], "max_tokens": 96, "temperature": 0}
-                for name in order_in_round(servers, round_):  # a salt keeps ours from drafting from its last answer
-                    salt = {"cache_salt": f"{round_}"} if name == "graphswitch serve" else {"cache_prompt": False}
+                for name in order_in_round(servers, round_):  # a salt keeps ours from drafting from an earlier answer
+                    salt = {"cache_salt": f"{round_}"} if name == "graphswitch serve" else {}
                     start = time.perf_counter()
                     rates[name].append(servers[name].ask(fields | salt).tokens / (time.perf_counter() - start))
     ours = rates["graphswitch serve"]

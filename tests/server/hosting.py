@@ -14,6 +14,7 @@ import httpx2
 import openai
 import uvicorn
 
+import graphswitch as gs
 from graphswitch.server.access import AccessRules
 from graphswitch.server.app import new_app
 from graphswitch.server.catalog import Catalog
@@ -57,6 +58,9 @@ def hosted(model, key=None, most=256, other_keys=(), others=None, **rules):
     finally:
         server.should_exit = True
         thread.join()
+        for each in (model, *(others or {}).values()):
+            if not isinstance(each, gs.Engine):
+                each.close()
 
 
 @contextmanager

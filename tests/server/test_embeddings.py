@@ -4,7 +4,6 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import chatting
 import openai
@@ -137,7 +136,7 @@ def test_a_model_that_is_not_whole_is_refused(tmp_path):
 def test_the_model_is_loaded_once_and_transformers_is_left_as_it_was(monkeypatch):
     made, post_init, stock = [], BertModel.post_init, vars(PreTrainedModel)["from_pretrained"]
     monkeypatch.setattr(BertModel, "post_init", lambda model: made.append(model) or post_init(model))
-    Embedder(MINI, OPTIONS)
+    Embedder(MINI, OPTIONS).close()
     assert len(made) == 1
     assert vars(PreTrainedModel)["from_pretrained"] is stock
 
@@ -151,7 +150,7 @@ def test_a_long_request_takes_turns_with_others_and_ends_when_its_client_leaves(
     encoded, real = [], Embedder._compute
     monkeypatch.setattr(Embedder, "_compute", compute)
     body = json.dumps({"model": NAME, "input": ["long " * 200] * 2048}).encode()
-    with closing(Embedder(MINI, OPTIONS)) as embedder, hosted(embedder, most=2) as server:
+    with hosted(Embedder(MINI, OPTIONS), most=2) as server:
         with socket.create_connection(("127.0.0.1", server.port)) as client:
             client.sendall(
                 b"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)

@@ -34,6 +34,7 @@ from .store import ResponseStore
 B = TypeVar("B", bound=Body)
 S = TypeVar("S", bound=Served)
 T = TypeVar("T")
+_FEW_ENTRIES = 16  # writing so few is quicker than handing them to another thread
 
 
 class _Exchange:
@@ -157,14 +158,14 @@ class Routes:
             embedder, inputs = self._reserve(exchange, body, Embedder), each_of("input", body.input, MAX_INPUTS)
             vectors, tokens = await exchange.while_connected(embedder.embed(inputs, body.dimensions, body.truncate))
             request.state.record.usage = Usage(prompt=tokens)
-            return await asyncio.to_thread(_json, body.answer(vectors, tokens))
+            return await _json_of_many(body.answer(vectors, tokens), len(vectors))
 
     async def rerank(self, request: Request) -> Response:
         async with self._exchange(request, RerankBody) as (exchange, body):
             reranker, texts = self._reserve(exchange, body, Reranker), each_of("documents", body.texts, MAX_INPUTS)
             scores, tokens = await exchange.while_connected(reranker.score(body.query, texts, body.truncate))
             request.state.record.usage = Usage(prompt=tokens)
-            return await asyncio.to_thread(_json, body.answer(scores, tokens))
+            return await _json_of_many(body.answer(scores, tokens), len(scores))
 
     @asynccontextmanager
     async def _exchange(self, request: Request, body_class: type[B]) -> AsyncIterator[tuple[_Exchange, B]]:
@@ -209,3 +210,7 @@ class Routes:
 
 def _json(value: Json) -> Response:
     return Response(to_json(value), media_type="application/json")
+
+
+async def _json_of_many(value: Json, entries: int) -> Response:
+    return _json(value) if entries <= _FEW_ENTRIES else await asyncio.to_thread(_json, value)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from graphswitch.engine.chat.turn import ChatStream, ChatTurn
+from graphswitch.engine.delivery.job import Stream
 from graphswitch.engine.engine import Engine
 from graphswitch.engine.params import SamplingParams
 from graphswitch.engine.requests import AS_MANY_AS_FIT
@@ -18,6 +19,7 @@ from .protocols.fields import Json, each_of
 from .protocols.scores import TextOffsets, TokenBytes
 
 _ONE_TOKEN = SamplingParams(1)
+_INTERVAL_PER_STREAM, _MAX_INTERVAL = 0.004, 0.05  # seconds
 
 
 class Client:
@@ -64,7 +66,7 @@ def start_replies(generator: Generator, conversation: Conversation, client: Clie
     limits.check_prompt_tokens(conversation.n * turn.tokens)
     token_bytes = None if conversation.logprobs is None else engine.token_speller()
     streams = engine.stream_group([turn.prompt], _for_each_choice(turn.params, conversation.n), check=client.check)
-    return Replies(list(map(turn.read, streams)), turn.tokens, token_bytes)
+    return Replies(list(map(turn.read, _paced(engine, streams))), turn.tokens, token_bytes)
 
 
 def _reasoning_variables(engine: Engine, conversation: Conversation) -> Json:
@@ -103,8 +105,15 @@ def start_completion(generator: Generator, body: CompletionBody, client: Client)
     prompts = [
         _text_prompt(engine, prompt, ids, body.echo, token_bytes) for prompt, ids in zip(given, rows, strict=True)
     ]
-    streams = engine.stream_group(rows, _for_each_choice(params, body.n))
+    streams = _paced(engine, engine.stream_group(rows, _for_each_choice(params, body.n)))
     return [TextChoice(stream, body.max_tokens, prompts[i // body.n], token_bytes) for i, stream in enumerate(streams)]
+
+
+def _paced(engine: Engine, streams: list[Stream]) -> list[Stream]:
+    """An event takes CPU time from the model, so with many streams each event has several tokens."""
+    for stream in streams:
+        stream.interval = lambda: min(_INTERVAL_PER_STREAM * (engine.stats.running - 1), _MAX_INTERVAL)
+    return streams
 
 
 def _for_each_choice(params: SamplingParams, count: int) -> list[SamplingParams]:

@@ -13,6 +13,7 @@ constexpr int kRanks = 4, kTokens = kRegisters == 32 ? 4 : 2;  // in a tile of t
 constexpr int64_t kRankShares = 4;                             // among which an adapter's ranks are divided
 constexpr int64_t kStrip = 256, kSlab = 16;                    // columns and ranks, in a panel of the second
 constexpr int64_t kBlockBytes = 256 * 1024;                    // of widened tokens, which stay in the L2 cache
+constexpr int64_t kMemoryBoundTokens = 4, kPrefetchedBytes = 32 * 1024;
 
 struct Adapter {
   Tensor down, up;
@@ -83,6 +84,20 @@ void down_tiles(const Plan& plan, const float* down, const float* x, int64_t cou
   if constexpr (Tokens > 1) down_tiles<Tokens - 1>(plan, down, x, count, out);
 }
 
+// Few tokens are bound by reading their adapter, in runs too short for the CPU to find by itself.
+void prefetch_ranks(const Plan& plan, const Block& block) {
+  if (block.count > kMemoryBoundTokens) return;
+  for (const Adapter& adapter : plan.adapters) {
+    const auto [first, last] = adapter.ranks_of(block.choice);
+    auto prefetch = [&](const char* begin, int64_t rank_bytes) {
+      for (int64_t at = 0; at < std::min((last - first) * rank_bytes, kPrefetchedBytes); at += kCacheLine)
+        __builtin_prefetch(begin + at, 0, 2);
+    };
+    prefetch(adapter.down.at(first), adapter.down.shape[1] * size_of(adapter.down.dtype));
+    prefetch(adapter.up.at(0, first), adapter.up.shape[0] * size_of(adapter.up.dtype));
+  }
+}
+
 void multiply_by_down(const Plan& plan, const Worker& worker) {
   const int64_t per_block = plan.adapters.size() * kRankShares, inputs = plan.x.shape[1];
   float *down = worker[plan.widened], *x = down + kRanks * plan.stride;
@@ -93,6 +108,7 @@ void multiply_by_down(const Plan& plan, const Worker& worker) {
     const auto [first, last] = adapter.ranks_of(block.choice);
     const int64_t tiles = ceil_div(last - first, kRanks), share = item % kRankShares;
     for (int64_t tile = tiles * share / kRankShares; tile < tiles * (share + 1) / kRankShares; ++tile) {
+      if (widened != &block) prefetch_ranks(plan, block);
       for (int64_t t = 0; widened != &block && t < block.count; ++t)
         load_row(x + t * plan.stride, row_of(plan.x, worker[plan.tokens][block.first + t]), inputs);
       widened = &block;
@@ -121,6 +137,20 @@ void up_panels(Panel p, const Tensor& up, int64_t output, Range ranks, float* pa
   }
 }
 
+template <class T>
+INLINE void add_scaled(Strided y, const float* sums, Vec scale, int64_t count) {
+  int64_t i = 0;
+  for (char* at = y.data; y.step == sizeof(T) && i + 2 * kLanes <= count; i += 2 * kLanes, at = y.data + i * sizeof(T))
+    store_two<T>(at, fma(load(sums + i), scale, load<T>(at)),
+                 fma(load(sums + i + kLanes), scale, load<T>(at + kLanes * sizeof(T))));
+  for (float lanes[kLanes]; i < count; i += kLanes) {
+    const Strided part{y.data + i * y.step, y.dtype, y.step};
+    load_row(lanes, part, std::min<int64_t>(kLanes, count - i));
+    store(lanes, fma(load(sums + i), scale, load(lanes)));
+    store_row<T>(part, lanes, std::min<int64_t>(kLanes, count - i));
+  }
+}
+
 // A strip of y takes its adapters in turn, since their columns may overlap.
 void multiply_by_up(const Plan& plan, const Worker& worker) {
   const int64_t strips = ceil_div(plan.y.shape[1], kStrip);
@@ -145,13 +175,11 @@ void multiply_by_up(const Plan& plan, const Worker& worker) {
       with_type(adapter.up.dtype,
                 [&]<class T>(T) { up_panels<T>(p, adapter.up, column - adapter.column, ranks, panel); });
       const Vec scale = splat(adapter.spans ? adapter.scales.real(block.choice) : adapter.scale);
-      for (int64_t t = 0; t < block.count; ++t) {
-        const Strided out = row_of(plan.y, worker[plan.tokens][block.first + t], column);
-        load_row(panel, out, columns);
-        for (int64_t i = 0; i < columns; i += kLanes)
-          store(panel + i, fma(load(sums + t * kStrip + i), scale, load(panel + i)));
-        store_row(out, panel, columns);
-      }
+      with_type(plan.y.dtype, [&]<class T>(T) {
+        for (int64_t t = 0; t < block.count; ++t)
+          add_scaled<T>(row_of(plan.y, worker[plan.tokens][block.first + t], column), sums + t * kStrip, scale,
+                        columns);
+      });
     }
 }
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from graphswitch.eager.cpu import release_threads
 
-from .results import Piece, Result
+from .results import Piece, Result, joined
 
 
 class Job:
@@ -86,11 +86,14 @@ class Stream:
 
     Attributes:
         job: the request, for its result.
+        interval: gives the seconds that `async for` lets pass after a piece. What comes meanwhile is joined into one.
     """
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.interval: Callable[[], float] = lambda: 0.0
         self._index = 0
+        self._ending: asyncio.Future[None] | None = None
         self._cancel = weakref.finalize(self, job.cancel)
 
     def close(self) -> None:
@@ -115,9 +118,14 @@ class Stream:
         return self._take(StopIteration)
 
     async def __anext__(self) -> Piece:
+        if self._index and (interval := self.interval()) > 0 and not self.job.done():
+            await asyncio.wait([self._end()], timeout=interval)
         if (arrival := self._arrival()) is not None:
             await asyncio.wrap_future(arrival)
-        return self._take(StopAsyncIteration)
+        pieces = [self._take(StopAsyncIteration)]
+        while self._ending is not None and self._index < len(self.job._pieces):
+            pieces.append(self._take(StopAsyncIteration))
+        return joined(pieces)
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +138,13 @@ class Stream:
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
+
+    def _end(self) -> asyncio.Future[None]:
+        if self._ending is None:
+            ended: Future[None] = Future()
+            self.job.add_done_callback(lambda _: ended.set_result(None))
+            self._ending = asyncio.wrap_future(ended)
+        return self._ending
 
     def _arrival(self) -> Future[None] | None:
         if self._index == 0:

@@ -70,6 +70,19 @@ class Piece(str):
         return str(self)
 
 
+def joined(pieces: Sequence[Piece]) -> Piece:
+    """Neighbouring pieces of one request, as one."""
+    *earlier, last = pieces
+    if not earlier:
+        return last
+    token_ids = [id_ for piece in pieces for id_ in piece.token_ids]
+    whole = Piece("".join(pieces), last.request_id, token_ids, last.finish_reason)
+    if last.logprobs is not None:
+        whole.logprobs = [each for piece in pieces for each in piece.logprobs or ()]
+        whole.top_logprobs = [each for piece in pieces for each in piece.top_logprobs or ()] or None
+    return whole
+
+
 class Stats(NamedTuple):
     """What an engine is doing, and has done.
 

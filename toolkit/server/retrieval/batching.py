@@ -44,7 +44,10 @@ class Batcher:
         return await job.done
 
     async def _work(self) -> None:
-        while batch := self._next_batch():
+        while self._jobs:
+            await self.between_batches(lambda: None)  # so that inputs which are being checked can join
+            if not (batch := self._next_batch()):
+                continue
             jobs, inputs = zip(*batch, strict=True)
             try:
                 results = await self.between_batches(self._compute, list(inputs))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -41,11 +42,17 @@ class _Encoder(ABC):
         self._model, self._options = load_encoder(self._class_name, name, options.device, options.dtype), options
         self.max_tokens = int(min(self._model.max_seq_length or _MAX_TOKENS, _MAX_TOKENS))
         self._batcher = Batcher(self._run)
-        self._sample_result, self._batcher.shares = self._batcher.thread.submit(self._try).result()
+        self._scope = ExitStack()  # of the model's thread, for as long as that lives
+        try:
+            self._sample_result, self._batcher.shares = self._batcher.thread.submit(self._start).result()
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         """Wait for the batch that is running."""
-        self._batcher.thread.shutdown(cancel_futures=True)
+        self._batcher.thread.submit(self._scope.close)
+        self._batcher.thread.shutdown()
 
     async def tokenize(self, text: str) -> list[int]:
         [ids] = await self._batcher.between_batches(self._ids_of, [text])
@@ -70,13 +77,12 @@ class _Encoder(ABC):
         return results, sum(tokens for _, tokens in checked)
 
     def _run(self, inputs: list[Any]) -> Any:
-        with scopes.mode(self._options.mode, quantize=self._options.quantize):
-            return self._compute(inputs).float().cpu().numpy()
+        return self._compute(inputs).float().cpu().numpy()
 
-    def _try(self) -> tuple[Any, bool]:
-        """One result, and whether the built-in encoder made it."""
-        with scopes.mode(self._options.mode) as scope:
-            [result] = self._run([self._sample])
+    def _start(self) -> tuple[Any, bool]:
+        """Returns one result, and whether the built-in encoder made it."""
+        scope = self._scope.enter_context(scopes.mode(self._options.mode, quantize=self._options.quantize))
+        [result] = self._run([self._sample])
         return result, set(scope.report.ways) == {"encoder"}
 
     def _checked(self, inputs: Sequence[Any], first: int, truncates: bool) -> list[tuple[Any, int]]:
@@ -174,6 +180,7 @@ class Reranker(_Encoder):
     def __init__(self, name: str, options: EncoderOptions) -> None:
         super().__init__(name, options)
         if self._sample_result.size != 1:
+            self.close()
             raise ValueError(f"{name} gives {self._sample_result.size} scores for a pair, and a reranker gives one")
 
     async def score(self, query: str, documents: Sequence[str], truncate: bool | None) -> tuple[list[float], int]:
