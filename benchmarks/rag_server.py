@@ -72,6 +72,7 @@ def sharing(rounds: int) -> None:
             "beside embeddings": partial(embed, server, PASSAGES),
             "beside generation": lambda: server.ask(story(200, ignore_eos=True, n=STREAMS, temperature=1)),
         }
+        server.ask(story(1000, ignore_eos=True))  # meanwhile it makes its 4-bit copy
         columns = [_seconds_beside(job, asks, rounds) for job in jobs.values()]
     print_table([["seconds", *jobs], *([name, *(f"{each[name]:.3f}" for each in columns)] for name in asks)])
 
@@ -136,10 +137,11 @@ def soak(_: int) -> None:
         alone = [
             answer(route, fields | ({"cache_salt": "alone"} if "seed" in fields else {})) for route, fields in kinds
         ]
-        rows = [["requests", "wrong", "MB"]]
+        rows = [["requests", "wrong", "resident MB", "of that, kept under the idle limit"]]
         for first in range(0, 5000, 1000):
             wrong = 1000 - sum(pool.map(is_right, range(first, first + 1000)))
-            rows.append([f"{first + 1000:,}", str(wrong), f"{memory.resident(server.pid) / 1e6:,.0f}"])
+            sizes = memory.resident(server.pid), server.metric("graphswitch_idle_bytes")
+            rows.append([f"{first + 1000:,}", str(wrong), *(f"{size / 1e6:,.0f}" for size in sizes)])
     print_table(rows)
 
 

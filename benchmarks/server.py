@@ -71,6 +71,12 @@ class Server(NamedTuple):
                 raise SystemExit(f"the server refused a request: {response.read().decode()}")
             return json.load(response)
 
+    def metric(self, name: str) -> float:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
+
     def ask(self, fields: dict[str, Any]) -> Answer:
         body = {"model": SMALL_MODEL, "stream": True, "stream_options": {"include_usage": True}} | fields
         start, waited = time.perf_counter(), 0.0

@@ -260,6 +260,7 @@ def test_models_health_and_metrics(server):
     before = samples()
     complete(server, max_tokens=5, stream=True, extra_body={"ignore_eos": True})
     assert (samples() - before).tolist() == [1, 5, 1]
+    assert sample("idle_bytes") > 0
     assert sample("num_blocks") == server.engine.stats.num_blocks
 
 

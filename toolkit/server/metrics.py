@@ -6,6 +6,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from graphswitch.engine.engine import Engine
+from graphswitch.graphs.idle import idle_memory
 
 _GAUGES = {
     "running": "Sequences in the batch",
@@ -26,6 +27,8 @@ class Metrics:
         self.first_token = Histogram(
             "graphswitch_time_to_first_token_seconds", "Of streams", buckets=_SECONDS, registry=registry
         )
+        idle = Gauge("graphswitch_idle_bytes", "Of captures and prefixes, up to the idle limit", registry=registry)
+        idle.set_function(idle_memory)
         if engines:
             for field, meaning in _GAUGES.items():
                 Gauge(f"graphswitch_{field}", meaning, registry=registry).set_function(partial(_stat, engines, field))

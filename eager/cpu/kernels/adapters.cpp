@@ -13,14 +13,12 @@ constexpr int kRanks = 4, kTokens = kRegisters == 32 ? 4 : 2;  // in a tile of t
 constexpr int64_t kRankShares = 4;                             // among which an adapter's ranks are divided
 constexpr int64_t kStrip = 256, kSlab = 16;                    // columns and ranks, in a panel of the second
 constexpr int64_t kBlockBytes = 256 * 1024;                    // of widened tokens, which stay in the L2 cache
-constexpr int64_t kMemoryBoundTokens = 4, kPrefetchedBytes = 32 * 1024;
 
 struct Adapter {
   Tensor down, up;
   float scale = 1;
   Tensor spans = {}, scales = {};  // if it is routed
   int64_t column = 0;
-  int64_t offset = 0;  // of its ranks in a row of the buffer
 
   Range ranks_of(int64_t choice) const {
     if (!spans) return {0, down.shape[0]};
@@ -33,17 +31,39 @@ struct Adapter {
 // Tokens [first, first + count), in the order that sorts them by choice.
 struct Block {
   int64_t choice, first, count;
+  float* low_rank = nullptr;  // [count, width], with the adapters' ranks side by side
+  int64_t width = 0;
 };
 
 struct Plan {
   Tensor y, x, choices = {}, query_starts = {};
   std::vector<Adapter> adapters = {};
-  int64_t block = 0, stride = 0, width = 0;  // tokens in a block; floats in a widened token, and in a row of `low_rank`
-  float* low_rank = nullptr;                 // [sorted tokens, width]
+  int64_t block = 0, stride = 0;  // tokens in a block, and floats in a widened token
+  int64_t width = 0;              // the most that a block can have
+  float* low_rank = nullptr;
   Scratch<int64_t> rows = {}, tokens = {};
   Scratch<Block> blocks = {};
   Scratch<float> widened = {}, panel = {}, sums = {};
 };
+
+int64_t width_of(Range ranks) { return round_up(ranks.end - ranks.begin, kRanks); }
+
+// The blocks lie end to end in the buffer, so that little of it is touched. Returns their number.
+int64_t lay_out(const Plan& plan, std::span<Block> blocks) {
+  float* next = plan.low_rank;
+  for (Block& block : blocks) {
+    for (const Adapter& adapter : plan.adapters) block.width += width_of(adapter.ranks_of(block.choice));
+    block.low_rank = std::exchange(next, next + block.count * block.width);
+  }
+  return blocks.size();
+}
+
+float* low_rank_of(const Plan& plan, const Block& block, const Adapter& adapter) {
+  float* at = block.low_rank;
+  for (const Adapter* each = plan.adapters.data(); each != &adapter; ++each)
+    at += width_of(each->ranks_of(block.choice));
+  return at;
+}
 
 // Every thread sorts for itself. Returns the number of blocks.
 int64_t sort_into_blocks(const Plan& plan, const Worker& worker) {
@@ -56,7 +76,7 @@ int64_t sort_into_blocks(const Plan& plan, const Worker& worker) {
       tokens[sorted++] = token;
     }
   };
-  if (!plan.choices) return add(0, 0, plan.y.shape[0]), count;
+  if (!plan.choices) return add(0, 0, plan.y.shape[0]), lay_out(plan, {blocks, size_t(count)});
   int64_t routed = 0;
   for (int64_t row = 0, start = checked("query_starts[0]", plan.query_starts.integer(0), 0, 1);
        row < plan.choices.shape[0]; ++row) {
@@ -66,55 +86,60 @@ int64_t sort_into_blocks(const Plan& plan, const Worker& worker) {
   std::ranges::sort(rows, rows + routed, {}, [&](int64_t row) { return std::pair(plan.choices.integer(row), row); });
   for (int64_t row : std::span(rows, routed))
     add(plan.choices.integer(row), plan.query_starts.integer(row), plan.query_starts.integer(row + 1));
-  return count;
+  return lay_out(plan, {blocks, size_t(count)});
 }
 
-// kRanks widened rows of `down`, times `count` widened tokens.
-template <int Tokens = kTokens>
-void down_tiles(const Plan& plan, const float* down, const float* x, int64_t count, float* out) {
-  for (; count >= Tokens; count -= Tokens, x += Tokens * plan.stride, out += Tokens * plan.width) {
+// Rows of `down`. An adapter is read in runs too short for the CPU to find, so others are prefetched beside them.
+struct DownTile {
+  const char *rows[kRanks], *upcoming[2 * kRanks];
+};
+
+template <class T, int Tokens = kTokens>
+void down_tiles(const Plan& plan, const DownTile& tile, const float* x, int64_t count, float* out, int64_t width) {
+  for (; count >= Tokens; count -= Tokens, x += Tokens * plan.stride, out += Tokens * width) {
     Vec sums[Tokens][kRanks] = {};
-    for (int64_t i = 0; i < plan.x.shape[1]; i += kLanes) UNROLL for (int r = 0; r < kRanks; ++r) {
-        Vec weights = in_register(load(down + r * plan.stride + i));
+    for (int64_t i = 0; i < plan.x.shape[1]; i += kLanes) {
+      if (count == Tokens && i * sizeof(T) % kCacheLine == 0)
+        UNROLL for (const char* row : tile.upcoming) __builtin_prefetch(row + i * sizeof(T), 0, 2);
+      UNROLL for (int r = 0; r < kRanks; ++r) {
+        Vec weights = in_register(load<T>(tile.rows[r] + i * sizeof(T)));
         UNROLL for (int t = 0; t < Tokens; ++t) sums[t][r] = fma(weights, load(x + t * plan.stride + i), sums[t][r]);
       }
+    }
     UNROLL for (int t = 0; t < Tokens; ++t)
-        write(out + t * plan.width, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
+        write(out + t * width, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
   }
-  if constexpr (Tokens > 1) down_tiles<Tokens - 1>(plan, down, x, count, out);
+  if constexpr (Tokens > 1) down_tiles<T, Tokens - 1>(plan, tile, x, count, out, width);
 }
 
-// Few tokens are bound by reading their adapter, in runs too short for the CPU to find by itself.
-void prefetch_ranks(const Plan& plan, const Block& block) {
-  if (block.count > kMemoryBoundTokens) return;
-  for (const Adapter& adapter : plan.adapters) {
-    const auto [first, last] = adapter.ranks_of(block.choice);
-    auto prefetch = [&](const char* begin, int64_t rank_bytes) {
-      for (int64_t at = 0; at < std::min((last - first) * rank_bytes, kPrefetchedBytes); at += kCacheLine)
-        __builtin_prefetch(begin + at, 0, 2);
-    };
-    prefetch(adapter.down.at(first), adapter.down.shape[1] * size_of(adapter.down.dtype));
-    prefetch(adapter.up.at(0, first), adapter.up.shape[0] * size_of(adapter.up.dtype));
-  }
-}
-
+// `down` is read in place if its rows are whole vectors, and otherwise through a float32 copy.
 void multiply_by_down(const Plan& plan, const Worker& worker) {
   const int64_t per_block = plan.adapters.size() * kRankShares, inputs = plan.x.shape[1];
-  float *down = worker[plan.widened], *x = down + kRanks * plan.stride;
+  const int64_t blocks = sort_into_blocks(plan, worker);
+  float *copy = worker[plan.widened], *x = copy + kRanks * plan.stride;
   const Block* widened = nullptr;
-  for (auto [item, end] = worker.share(sort_into_blocks(plan, worker) * per_block); item < end; ++item) {
-    const Block& block = worker[plan.blocks][item / per_block];
+  for (auto [item, end] = worker.share(blocks * per_block); item < end; ++item) {
+    const Block &block = worker[plan.blocks][item / per_block], &next = (&block)[item / per_block + 1 < blocks];
     const Adapter& adapter = plan.adapters[item % per_block / kRankShares];
     const auto [first, last] = adapter.ranks_of(block.choice);
     const int64_t tiles = ceil_div(last - first, kRanks), share = item % kRankShares;
-    for (int64_t tile = tiles * share / kRankShares; tile < tiles * (share + 1) / kRankShares; ++tile) {
-      if (widened != &block) prefetch_ranks(plan, block);
+    const bool is_in_place = adapter.down.is_dense(1) && inputs % kLanes == 0;
+    for (int64_t index = tiles * share / kRankShares; index < tiles * (share + 1) / kRankShares; ++index) {
       for (int64_t t = 0; widened != &block && t < block.count; ++t)
         load_row(x + t * plan.stride, row_of(plan.x, worker[plan.tokens][block.first + t]), inputs);
       widened = &block;
-      for (int r = 0; r < kRanks; ++r)
-        load_row(down + r * plan.stride, row_of(adapter.down, std::min(first + tile * kRanks + r, last - 1)), inputs);
-      down_tiles(plan, down, x, block.count, plan.low_rank + block.first * plan.width + adapter.offset + tile * kRanks);
+      DownTile tile;
+      for (int r = 0; r < kRanks; ++r) {
+        const int64_t rank = std::min(first + index * kRanks + r, last - 1);
+        if (!is_in_place) load_row(copy + r * plan.stride, row_of(adapter.down, rank), inputs);
+        tile.rows[r] = is_in_place ? adapter.down.at(rank) : reinterpret_cast<char*>(copy + r * plan.stride);
+        tile.upcoming[r] =
+            adapter.down.at(std::min(adapter.ranks_of(next.choice).begin + rank - first, adapter.down.shape[0] - 1));
+        tile.upcoming[kRanks + r] = adapter.up.at(0, rank);
+      }
+      with_type(is_in_place ? adapter.down.dtype : Dtype::f32, [&]<class T>(T) {
+        down_tiles<T>(plan, tile, x, block.count, low_rank_of(plan, block, adapter) + index * kRanks, block.width);
+      });
     }
   }
 }
@@ -126,6 +151,9 @@ void up_panels(Panel p, const Tensor& up, int64_t output, Range ranks, float* pa
     p.depth = std::min(kSlab, ranks.end - rank);
     if (up.is_dense(0)) {
       p.b = up.at(output, rank), p.b_stride = up.stride[1];
+      for (int64_t k = 0; k < p.depth; ++k)  // the next strip
+        for (size_t line = 0; line < kStrip * sizeof(T); line += kCacheLine)
+          __builtin_prefetch(p.b + k * p.b_stride + kStrip * sizeof(T) + line, 0, 2);
       multiply_panel<T>(p);
       continue;
     }
@@ -164,8 +192,8 @@ void multiply_by_up(const Plan& plan, const Worker& worker) {
       if (ranks.begin == ranks.end) continue;
       const Panel p{.c = sums,
                     .c_stride = kStrip,
-                    .a = plan.low_rank + block.first * plan.width + adapter.offset,
-                    .a_stride = plan.width,
+                    .a = low_rank_of(plan, block, adapter),
+                    .a_stride = block.width,
                     .b = nullptr,
                     .b_stride = 0,
                     .rows = block.count,
@@ -189,7 +217,7 @@ Plan read_plan(Call& call, const char* kind, auto read_scale) {
   Plan plan{.y = y, .x = call.input(floating, {y.shape[0], any})};
   call.each(kind, [&] {
     Tensor down = call.input(floating, {any, plan.x.shape[1]});
-    Adapter adapter{.down = down, .up = call.input(down.dtype, {any, down.shape[0]}), .offset = plan.width};
+    Adapter adapter{.down = down, .up = call.input(down.dtype, {any, down.shape[0]})};
     read_scale(adapter);
     adapter.column = call.integer();
     accept(adapter.column >= 0 && adapter.column <= y.shape[1] - adapter.up.shape[0]);
