@@ -1,5 +1,6 @@
 """A random-weight Llama in every mode, beside transformers plain and compiled, interleaved on one GPU."""
 
+import argparse
 import copy
 import time
 import traceback
@@ -27,44 +28,58 @@ SHAPES: dict[str, dict[str, Any]] = {  # those of Llama 3.2 1B and Llama 3.1 8B
     "8B": dict(_COMMON, hidden_size=4096, intermediate_size=14_336, num_hidden_layers=32),
 }
 OUR_OPTIONS: dict[str, dict[str, Any]] = {
+    "default": {},
     "replay": {"mode": "replay"},
     "eager": {"mode": "eager"},
-    "replay, invariant": {"mode": "replay", "invariant": True},
-    "replay, int4": {"mode": "replay", "quantize": "int4"},
+    "default, invariant": {"invariant": True},
+    "default, int4": {"quantize": "int4"},
     "graph": {"mode": "graph"},
 }
 
 
-def main() -> None:
-    parser = new_parser(__doc__)
-    parser.add_argument("--device", default="cuda")
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = new_parser(description)
+    parser.add_argument("--device", default="cuda", type=_present_device)
     parser.add_argument("--shape", choices=SHAPES, default="1B")
-    parser.add_argument("--model-type", default="llama", help="such as stablelm, which runs traced")
+    parser.add_argument("--model-type", default="llama", help="such as stablelm, which replay traces")
     parser.add_argument("--layers", type=int, help="in place of the shape's own number")
-    parser.add_argument("--decode-only", action="store_true", help="batch 1, and of our modes only replay")
-    parser.add_argument("--new-tokens", type=int, default=64)
-    options = parser.parse_args()
-    device = torch.device(options.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("torch sees no CUDA GPU")
+    return parser
 
+
+def _present_device(name: str) -> torch.device:
+    if (device := torch.device(name)).type == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("torch sees no CUDA GPU")
+    return device
+
+
+def random_model(options: argparse.Namespace) -> Any:
     torch.manual_seed(0)
     sizes = SHAPES[options.shape] | ({"num_hidden_layers": options.layers} if options.layers else {})
     config = hf.AutoConfig.for_model(options.model_type, **sizes)
     try:
-        with device:
-            model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-            ids = torch.randint(config.vocab_size, (16, 512))
+        with options.device:
+            return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     except torch.OutOfMemoryError:
         print(f"The {options.shape} shape does not fit this GPU.")
-        return
+        raise SystemExit(0) from None
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--decode-only", action="store_true", help="batch 1, and of our modes the default and replay")
+    parser.add_argument("--no-compiled", action="store_true", help=f"leave out {COMPILED}, which takes a minute")
+    parser.add_argument("--new-tokens", type=int, default=64)
+    options = parser.parse_args()
+    model, device = random_model(options), options.device
+    ids = torch.randint(model.config.vocab_size, (16, 512), device=device)
     prompts = {BATCH_1: ids[:1, :32]}
     if not options.decode_only:
         prompts |= {"decode, batch 16": ids[:, :32], "prefill 512": ids[:1]}
     contenders = {"transformers": model.generate}
-    for name in ["replay"] if options.decode_only else OUR_OPTIONS:
+    for name in ["default", "replay"] if options.decode_only else OUR_OPTIONS:
         contenders[name] = gs.inference(strict=True, prefix_cache=False, **OUR_OPTIONS[name])(model.generate)
-    contenders[COMPILED] = compiled(model).generate
+    if not options.no_compiled:
+        contenders[COMPILED] = compiled(model).generate
 
     runs = {
         (name, job): partial(rate, generate, prompt, options.new_tokens if "decode" in job else 1)
@@ -115,10 +130,13 @@ def rate(generate: Callable[..., Any], prompt: Tensor, new_tokens: int) -> float
         generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, eos_token_id=None).tolist()
         return time.perf_counter() - start
 
-    seconds(new_tokens)  # the run before may have had other weights or a smaller cache, and so other captures
+    # The run before may have had other weights or a smaller cache, and the default mode captures a step's fourth run.
+    for _ in range(4 if new_tokens == 1 else 1):
+        seconds(new_tokens)
     if new_tokens == 1:
         return prompt.numel() / seconds(1)
-    return len(prompt) * (new_tokens - 1) / (seconds(new_tokens) - seconds(1))
+    first_token = min(seconds(1) for _ in range(4))
+    return len(prompt) * (new_tokens - 1) / (seconds(new_tokens) - first_token)
 
 
 def copy_bandwidth(device: torch.device) -> float:

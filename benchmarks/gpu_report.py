@@ -21,7 +21,7 @@ from typing import NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ROOT / "build/gpu"
-_EXTRAS = "cuda", "lora", "testing"
+_EXTRAS = "cuda", "lora", "serve", "testing"
 _BUILT_ON_TORCH = "peft", "accelerate"  # with their dependencies, pip would put a second torch into the folder
 _GRACE = 10  # seconds, in which a stage that is out of time may print what it has
 
@@ -52,7 +52,7 @@ def requirements(cuda_version: str) -> dict[str, str]:
 def is_lacking(package: str, lowest: str) -> bool:
     """Whether it is absent or too old."""
     try:
-        return _numbers(version(package)) < _numbers(lowest)
+        return _numbers(version(package.partition("[")[0])) < _numbers(lowest)
     except PackageNotFoundError:
         # These two also come under other names, as torch's nightly Triton and conda's CuPy do.
         module = package.partition("-")[0]
@@ -79,24 +79,26 @@ def installing(cuda_version: str) -> list[Stage]:
 
 def checking(options: Sequence[str]) -> list[Stage]:
     """Each is a process of its own, since an error on a GPU may spoil all that the same process does after it."""
-    processes = min(os.cpu_count() or 1, 8)
+    processes = min(os.cpu_count() or 1, 16)
     pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "cuda and not long", "-n", processes
-    kernels = "tests/eager/test_cuda_kernels.py", "tests/eager/test_first_use.py", "tests/eager/test_probe.py"
-    capture = "tests/graphs/test_cuda.py", "tests/core/test_running_ahead.py", "tests/models/test_on_cuda.py"
-    others = (
-        "tests/switch/traced/test_steps.py",
-        "tests/switch/traced/test_modules.py",
-        "tests/engine/parallel/test_shares.py",
-        "tests/models/test_uses_on_a_gpu.py",
-    )
+    tests = [path.relative_to(ROOT) for path in sorted(ROOT.glob("tests/**/test_*.py")) if _has_gpu_tests(path)]
     timing = sys.executable, "-u", "benchmarks/gpu.py", *options
+    use = sys.executable, "-u", "benchmarks/gpu_uses.py", *options
     return [
-        Stage("doctor", (sys.executable, "-m", "graphswitch", "doctor"), 30),
-        Stage("kernels", (*pytest, *kernels), 110),
-        Stage("capture", (*pytest, *capture, *others), 100),
-        Stage("speed, 1B", timing, 160),
-        Stage("speed, 8B", (*timing, "--shape", "8B", "--decode-only"), 130),
+        Stage("doctor", (sys.executable, "-m", "graphswitch", "doctor"), 20),
+        Stage("tests", (*pytest, *tests), 130),
+        Stage("1B", timing, 115),
+        Stage("8B", (*timing, "--shape", "8B", "--decode-only", "--no-compiled"), 45),
+        Stage("a traced model", (*timing, "--model-type", "stablelm", "--decode-only", "--no-compiled"), 35),
+        Stage("8B in the engine", (*use, "engine", "--shape", "8B"), 70),
+        Stage("the server", (*use, "server"), 50),
+        Stage("a plain PyTorch model", (*use, "own_model"), 50),
     ]
+
+
+def _has_gpu_tests(path: Path) -> bool:
+    """Other files may import packages that are not installed here."""
+    return path.parent.name != "long" and bool(re.search(r"def test_\w+\([^)]*\bcuda\b|mark\.cuda", path.read_text()))
 
 
 def run(stage: Stage, report: TextIO, environment: dict[str, str]) -> str:
@@ -136,7 +138,7 @@ def run_all(stages: Sequence[Stage], path: Path) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to gpu.py.")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to gpu.py and gpu_uses.py.")
     parser.add_argument("--output", type=Path, default=ROOT / "build/gpu-report.txt")
     options, for_timing = parser.parse_known_args()
     ask = "import torch; assert torch.cuda.is_available(); print(torch.version.cuda)"

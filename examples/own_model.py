@@ -45,7 +45,7 @@ class Gpt(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab, bias=False)
 
     def forward(self, ids: Tensor, start: int, cache: list[Past]) -> tuple[Tensor, list[Past]]:
-        x = self.tokens(ids) + self.positions(torch.arange(start, start + ids.shape[1]))
+        x = self.tokens(ids) + self.positions(torch.arange(start, start + ids.shape[1], device=ids.device))
         kept = []
         for block, past in zip(self.blocks, cache, strict=True):
             x, past = block(x, start, past)
@@ -56,8 +56,9 @@ class Gpt(nn.Module):
 @gs.inference
 @torch.no_grad()
 def generate(model: Gpt, prompt: list[int], new_tokens: int) -> list[int]:
-    ids, start, new = torch.tensor([prompt]), 0, []
-    cache = [(torch.zeros(model.cache_shape), torch.zeros(model.cache_shape)) for _ in model.blocks]
+    like = model.head.weight
+    ids, start, new = torch.tensor([prompt], device=like.device), 0, []
+    cache = [(like.new_zeros(model.cache_shape), like.new_zeros(model.cache_shape)) for _ in model.blocks]
     for _ in range(new_tokens):
         logits, cache = model(ids, start, cache)
         start, ids = start + ids.shape[1], logits.argmax(-1, keepdim=True)

@@ -13,7 +13,6 @@ from torch import Tensor
 import graphswitch.ops as ops
 from graphswitch.eager import collectives as _kernels  # noqa: F401 - registers them
 from graphswitch.ops import Dense, LowRank, Packed, Quantised, RoutedLowRank, collectives
-from graphswitch.ops.fused import gated_linear
 from graphswitch.ops.lossless import packed_linear
 from graphswitch.ops.runtime.registry import Op
 
@@ -109,11 +108,6 @@ def _outputs(weights: Sequence[Dense | Packed | Quantised]) -> int:
 @_with_weights(ops.quantised_linear, Quantised, f"({_QUANTISED}, bool float32) -> Tensor")
 def _(x: Tensor, weights: Any, float32: bool) -> Tensor:
     return x.new_empty(x.shape[0], _outputs(weights), dtype=torch.float32 if float32 else x.dtype)
-
-
-@_with_weights(gated_linear, Dense, f"({_DENSE}, str kind) -> Tensor")
-def _(x: Tensor, weights: Any, kind: str) -> Tensor:
-    return x.new_empty(x.shape[0], _outputs(weights[:1]))
 
 
 @_with_weights(ops.routed_linear, Dense, f"({_DENSE}, Tensor? experts, int parts) -> Tensor")

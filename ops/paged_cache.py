@@ -28,6 +28,11 @@ def write_slots(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
     cache[slots[source] // block_size, slots[source] % block_size] = heads[source]
 
 
+def write_heads(keys: Tensor, values: Tensor, slots: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
+    write_slots(key_cache.permute(0, 3, 1, 2), slots, keys)
+    write_slots(value_cache.permute(0, 2, 1, 3), slots, values)
+
+
 def check_cache(cache: Tensor) -> None:
     if 0 in cache.shape:
         raise ValueError(f"the cache may have no empty dim, but is {list(cache.shape)}")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .paged_cache import check_cache, draw_slot_mapping, write_slots
+from .paged_cache import check_cache, draw_slot_mapping, write_heads, write_slots
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
@@ -40,8 +40,7 @@ def quantised_cache_write(
     """Round each head to 8 bits, by its largest element, into its slot. Slots are distinct, and -1 stores nothing."""
     key_codes, key_scales = rounded_heads(keys)
     value_codes, value_scales = rounded_heads(values)
-    write_slots(key_cache.permute(0, 3, 1, 2), slot_mapping, key_codes)
-    write_slots(value_cache.permute(0, 2, 1, 3), slot_mapping, value_codes)
+    write_heads(key_codes, value_codes, slot_mapping, key_cache, value_cache)
     write_slots(scales.permute(0, 3, 1, 2), slot_mapping, torch.cat([key_scales, value_scales], dim=2))
 
 

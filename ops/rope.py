@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .norms import unit_rms
-from .paged_cache import CACHE_SHAPES, check_cache, draw_slot_mapping, write_slots
+from .paged_cache import CACHE_SHAPES, check_cache, draw_slot_mapping, write_heads
 from .runtime.draw import Draw
 from .runtime.registry import op
 from .runtime.shapes import check_range
@@ -97,8 +97,7 @@ def rope_cache_write(
     _, kv_heads, head_dim, _ = key_cache.shape
     options = angles, interleaved, q_norm, k_norm, eps, norm_offset, alternating
     q, k, v = rope_heads.definition(qkv, kv_heads, head_dim, *options)
-    write_slots(key_cache.permute(0, 3, 1, 2), slot_mapping, k)
-    write_slots(value_cache.permute(0, 2, 1, 3), slot_mapping, v)
+    write_heads(k, v, slot_mapping, key_cache, value_cache)
     return q
 
 

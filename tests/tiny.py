@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 import graphswitch as gs
+from graphswitch.core.step_sizes import is_async_device
 
 VOCAB = 97
 PAD, EOS = 0, 2
@@ -136,7 +137,8 @@ def generate(model, inputs, mode="eager", **options):
         assert ("definition" in scope.report.kernels["quantised_linear" if scope.quantize else "linear"]) == (
             mode == "reference"
         )
-        assert any("inductor" in kernels for kernels in scope.report.kernels.values()) == (mode == "graph")
+        is_compiled = mode == "graph" and not is_async_device(model.device)
+        assert any("inductor" in kernels for kernels in scope.report.kernels.values()) == is_compiled
     return result
 
 

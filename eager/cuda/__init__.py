@@ -5,14 +5,14 @@ from typing import Any
 
 import graphswitch.ops as ops
 from graphswitch.eager import cpu as cpu  # the CPU's kernels come first, since they are the quicker to decline
-from graphswitch.ops.fused import gated_linear
+from graphswitch.ops.fused import gated_linear, qkv_cache_write
 from graphswitch.ops.outcomes import step_outcomes
 from graphswitch.ops.runtime.registry import Kernel, Op
 
 from .checked import CheckedKernel
 from .probe import LIBRARIES
 
-OPS = [*(op for op in vars(ops).values() if isinstance(op, Op)), gated_linear, step_outcomes]
+OPS = [*(op for op in vars(ops).values() if isinstance(op, Op)), gated_linear, qkv_cache_write, step_outcomes]
 
 
 def kernel_for(op: Op[..., Any], device: str = "cuda") -> Kernel | None:

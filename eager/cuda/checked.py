@@ -16,6 +16,7 @@ from graphswitch.ops.runtime.shapes import FLOATS
 from graphswitch.ops.runtime.torch_internals import tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
+from .plans import Plan, run_and_plan
 from .samples import samples_of
 from .self_test_inputs import binary_of, calls_like, judged_part
 from .shortage import is_shortage, summary, with_room
@@ -41,24 +42,26 @@ class CheckedKernel:
     def __init__(self, op: Op[..., Any], library: str, stem: str, device: str) -> None:
         self._op, self._library, self._stem, self._device = op, library, stem, device
         self._problems: dict[Hashable, str] = {}  # the problem with each kind of call, or "" for none
-        self._trials: dict[Hashable, str] = {}  # likewise, for each device and binary
+        self._plans: dict[Hashable, Plan | None] = {}  # for those with none
+        self._trials: dict[Hashable, str] = {}  # the problem with each device and binary
 
     def __call__(self, *values: Any) -> Any:
         if not isinstance(values[0], Tensor) or values[0].device.type != self._device:
             return NotImplemented
-        key, device = (_kind(values), is_invariant()), values[0].device
+        tensors: list[Tensor] = []
+        key, device = (_kind(values, tensors), is_invariant()), values[0].device
         with torch.cuda.device(device.index):
             try:
-                problem = self._problems.get(key)
-                if problem is None:
-                    problem = self._check_first_call(key, values)
-                if problem:
+                launch: Callable[[], Any] | None
+                if (plan := self._plans.get(key)) is not None:
+                    launch = partial(plan.run, tensors)
+                elif (launch := self._launcher(key, values, tensors)) is None:
                     return NotImplemented
-                launch = partial(getattr(self.module, self._op.name), *values)
                 return launch() if self._op.mutates else with_room(launch)
             except Exception as error:
                 if is_shortage(error) or key not in self._problems:
                     raise
+                self._plans.pop(key, None)
                 self._problems[key] = self._failure(device, error)
                 return NotImplemented
 
@@ -69,18 +72,34 @@ class CheckedKernel:
     def explain(self, values: Values) -> str | None:
         if not isinstance(values[0], Tensor) or values[0].device.type != self._device:
             return None
-        return self._problems.get((_kind(values), is_invariant()), _DURING_CAPTURE)
+        return self._problems.get((_kind(values, []), is_invariant()), _DURING_CAPTURE)
 
     def trial_of(self, values: Values) -> Arguments:
         """A small call that Triton serves with the same binaries."""
         calls = calls_like(self._op, values)
         return next(call for call in calls if self._variant([*call.values()]) == self._variant(values))
 
+    def _launcher(self, key: Hashable, values: Values, tensors: list[Tensor]) -> Callable[[], Any] | None:
+        """None if the call is declined. A kind of call is planned when it comes for the second time."""
+        is_known = key in self._problems
+        if self._problems.get(key) if is_known else self._check_first_call(key, values):
+            return None
+        launch = partial(getattr(self.module, self._op.name), *values)
+        if not is_known or key in self._plans or self._library != "triton":
+            return launch
+
+        def launch_and_plan() -> Any:
+            result, self._plans[key] = run_and_plan(launch, tensors)
+            return result
+
+        return launch_and_plan
+
     def _check_first_call(self, key: Hashable, values: Values) -> str:
         """The problem with this kind of call, or "" for none. It is remembered, unless a capture has put it off."""
         self._op.validate(values)
         if len(self._problems) >= _MAX_CALLS:
             self._problems.clear()
+            self._plans.clear()
         tensors = list(tensors_in(values))
         dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         if not dtypes <= set(FLOATS) or not all(map(_is_plain, tensors)):
@@ -149,18 +168,25 @@ class CheckedKernel:
         return f"its {self._library} kernel could not be built or run on {device} ({summary(error)})"
 
 
-def _kind(value: Any) -> Hashable:
-    """All that validation and the binary depend on."""
-    if value is None:
-        return None
-    if isinstance(value, Tensor):
-        place = (value.stride(), value.data_ptr() % 16) if _is_plain(value) else None
-        return id(type(value)), value.shape, value.dtype, value.device, place
-    if isinstance(value, (list, tuple)):
-        return id(type(value)), *map(_kind, value)
-    if isinstance(value, (int, str)):
-        return id(type(value)), value
-    return id(type(value)), isinstance(value, float) and value == 0  # of a float, only whether it is zero matters
+def _kind(values: Sequence[Any], tensors: list[Tensor]) -> Hashable:
+    """All that validation, the binary and the launcher depend on. The tensors are appended to the list."""
+    kind: list[Hashable] = [id(type(values))]
+    for value in values:
+        if value is None:
+            kind.append(None)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            place = (value.stride(), value.data_ptr() % 16) if _is_plain(value) else None
+            kind.append((value.shape, value.dtype, value.device, place))
+        elif isinstance(value, (list, tuple)):
+            kind.append(_kind(value, tensors))
+        elif isinstance(value, (int, str)):
+            kind.append((id(type(value)), value))
+        elif isinstance(value, float):
+            kind.append(value.hex())
+        else:  # such as one of NumPy's numbers
+            kind.append((id(type(value)), repr(value)))
+    return tuple(kind)
 
 
 def _is_plain(tensor: Tensor) -> bool:

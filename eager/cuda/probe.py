@@ -48,6 +48,12 @@ def _probe(device: torch.device) -> str | None:
 
 def _launch_triton(x: torch.Tensor) -> None:
     _expect(import_module("graphswitch.eager.triton.activations").activation(x, "relu"), x.relu())
+    # The checksum is no op, so this is its one self-test. The tensors fill a program each, and then part of another.
+    ones = x.new_ones(3, 2**15 + 4)
+    ones[2, 5] = 2
+    first, same, other = import_module("graphswitch.eager.triton.checksum").checksums(list(ones))
+    if not first == same != other:
+        raise RuntimeError("its checksum is wrong")
 
 
 def _launch_cupy(major: str, x: torch.Tensor) -> None:

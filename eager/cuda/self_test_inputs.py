@@ -61,7 +61,7 @@ def calls_like(op: Op[..., Any], values: Values) -> Iterator[Arguments]:
 def judged_part(op: Op[..., Any], arguments: Arguments) -> tuple[Arguments, Callable[[Tensor], Tensor]]:
     """A copy on the CPU, with only the first outputs of each matrix; and a function that cuts an output to match."""
     part, widths = dict(arguments), []
-    if isinstance(weights := arguments.get("weights"), list | tuple):
+    if isinstance(weights := arguments.get("weights"), list | tuple) and not op.mutates:  # a cache needs them all
         part["weights"] = [_first_outputs(weight) for weight in weights]
         weights_per_part = len(weights) // arguments.get("parts", len(weights))
         widths = [w.matrix.shape[-2] if isinstance(w, Dense) else w.outputs for w in weights[::weights_per_part]]

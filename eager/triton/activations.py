@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .tiles import load_f32, program_id, tile_range, warps_for
@@ -27,6 +28,7 @@ def activate(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     return y
 
 
+@Launchable
 @triton.jit
 def _activate(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple,
@@ -61,6 +63,7 @@ def _launch(out: Tensor, x: Tensor, kind: str, gated: bool) -> Tensor:
     return out
 
 
+@Launchable
 @triton.jit
 def _gate(
     out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, gates: tl.tensor, strides: tl.tuple,
@@ -83,6 +86,7 @@ def apply_gate(x: Tensor, gates: Tensor, kind: str) -> Tensor:
     return out
 
 
+@Launchable
 @triton.jit
 def _clamped(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple, alpha: tl.tensor, limit: tl.tensor,

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops import Dense, LowRank, RoutedLowRank
 from graphswitch.ops.runtime.integers import ceil_div
 
@@ -48,6 +49,7 @@ def _ranks_of(
     return choice, tl.maximum(first, 0), tl.minimum(end, RANKS)
 
 
+@Launchable
 @triton.jit(do_not_specialize=["rows"])
 def _routed_down(
     low_rank: tl.tensor, x: tl.tensor, x_strides: tl.tuple, down: tl.tensor, down_strides: tl.tuple, spans: tl.tensor,
@@ -67,6 +69,7 @@ def _routed_down(
         rank += SHARES
 
 
+@Launchable
 @triton.jit(do_not_specialize=["rows"])
 def _routed_up(
     y: tl.tensor, y_strides: tl.tuple, low_rank: tl.tensor, up: tl.tensor, up_strides: tl.tuple, scales: tl.tensor,

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import is_invariant
 
@@ -106,6 +107,7 @@ def _first_seen(position: tl.tensor, window: tl.tensor) -> tl.tensor:
     return first_seen
 
 
+@Launchable
 @triton.jit(do_not_specialize=["tokens", "rows", "width", "blocks"])
 def _by_tiles(
     out: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
@@ -161,6 +163,7 @@ def _spans(visible: tl.tensor, window: tl.tensor, SPAN: tl.constexpr, MAX_SPANS:
     return begin.to(tl.int32), (tl.maximum(tl.cdiv(visible - begin, SPAN * MAX_SPANS), 1) * SPAN).to(tl.int32)
 
 
+@Launchable
 @triton.jit(do_not_specialize=["rows", "width", "blocks"])
 def _by_spans(
     accs: tl.tensor, max_scores: tl.tensor, exp_sums: tl.tensor, q: tl.tensor, q_strides: tl.tuple,
@@ -191,6 +194,7 @@ def _by_spans(
         tl.store(exp_sums + index, exp_sum, query < GROUP)
 
 
+@Launchable
 @triton.jit(do_not_specialize=["rows", "capacity", "spans"])
 def _merge(
     out: tl.tensor, accs: tl.tensor, max_scores: tl.tensor, exp_sums: tl.tensor, starts: tl.tensor, seq_lens: tl.tensor,

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops import Dense
 from graphswitch.ops.runtime.integers import ceil_div
 
@@ -29,6 +30,7 @@ def expert_and_places(order: tl.tensor, starts: tl.tensor, experts: tl.tensor, P
     return expert, tl.load(order + at, (at >= first) & (at < end), -1)
 
 
+@Launchable
 @triton.jit(do_not_specialize=["experts"])
 def _routed(
     out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, x_strides: tl.tuple, order: tl.tensor, starts: tl.tensor,
@@ -85,6 +87,7 @@ def routed_linear(x: Tensor, weights: Sequence[Dense], experts: Tensor | None, p
     return out
 
 
+@Launchable
 @triton.jit
 def _combine(
     out: tl.tensor, y: tl.tensor, strides: tl.tuple, weights: tl.tensor, shared: tl.tensor,
@@ -111,6 +114,7 @@ def combine_experts(y: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor
     return out
 
 
+@Launchable
 @triton.jit
 def _reweigh(
     out: tl.tensor, weights: tl.tensor, experts: tl.tensor, floor: tl.tensor, scale: tl.tensor, scales: tl.tensor,

@@ -4,9 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
+
 from .tiles import load_f32, next_power_of_2, program_id, tile_range, warps_for
 
 
+@Launchable
 @triton.jit
 def _join(
     out: tl.tensor, plain: tl.tensor, plain_strides: tl.tuple, turning: tl.tensor, strides: tl.tuple, angles: tl.tensor,
@@ -37,6 +40,7 @@ def rope_join(plain: Tensor, turning: Tensor, angles: Tensor, interleaved: bool)
     return out
 
 
+@Launchable
 @triton.jit(do_not_specialize=["blocks"])
 def _write(
     cache: tl.tensor, cache_strides: tl.tuple, entries: tl.tensor, strides: tl.tuple, slots: tl.tensor,

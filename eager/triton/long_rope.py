@@ -5,10 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
+
 from .rope import store_angles
 from .tiles import find_row, load_f32, next_power_of_2, program_id, tile_range
 
 
+@Launchable
 @triton.jit(do_not_specialize=["rows"])
 def _long_angles(
     out: tl.tensor, positions: tl.tensor, starts: tl.tensor, lengths: tl.tensor, short: tl.tensor, long: tl.tensor,

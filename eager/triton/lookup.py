@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .tiles import contiguous, load_f32, program_id, tile_range, warps_for
@@ -20,6 +21,7 @@ def _row(
     return tl.where(is_valid, load_f32(table + index * strides[0] + column * strides[1], mask & is_valid), float("nan"))
 
 
+@Launchable
 @triton.jit
 def _embed(
     out: tl.tensor, token_ids: tl.tensor, table: tl.tensor, table_strides: tl.tuple, vocab: tl.tensor,
@@ -46,6 +48,7 @@ def embedding(token_ids: Tensor, table: Tensor, positions: Tensor | None, positi
     return out
 
 
+@Launchable
 @triton.jit(do_not_specialize=["old", "new", "tokens"])
 def _replace(
     out: tl.tensor, ids: tl.tensor, old: tl.tensor, new: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops import Dense
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import is_invariant
@@ -24,6 +25,14 @@ _TILE_BYTES = 8192  # of weights; with a few in flight on each SM, the memory is
 
 
 @triton.jit
+def load_inputs(
+    x: tl.tensor, strides: tl.tuple, token: tl.tensor, k: tl.tensor, tokens: tl.tensor, INPUTS: tl.constexpr
+) -> tl.tensor:
+    """A tile of x, as [tokens, inputs]."""
+    return tl.load(x + token * strides[0] + k[None, :] * strides[1], (token < tokens) & (k[None, :] < INPUTS), 0.0)
+
+
+@triton.jit
 def load_weights(
     matrix: tl.tensor, strides: tl.tuple, column: tl.tensor, k: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr
 ) -> tl.tensor:
@@ -33,6 +42,7 @@ def load_weights(
     )
 
 
+@Launchable
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
     out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, matrices: tl.tuple, strides: tl.tuple, biases: tl.tuple,
@@ -52,9 +62,8 @@ def _matmul(
                 part, partial = program_id(1) + turn, tl.zeros((TOKENS, COLUMNS), tl.float32)
                 for step in range(STEPS):
                     k = tile_range(part * STEPS + step, DEPTH)
-                    x_tile = x + token * x_strides[0] + k[None, :] * x_strides[1]
                     w_tile = load_weights(matrices[i], strides[i], column, k, STARTS[i + 1] - STARTS[i], INPUTS)
-                    partial = dot(tl.load(x_tile, (token < tokens) & (k[None, :] < INPUTS), 0.0), w_tile, partial)
+                    partial = dot(load_inputs(x, x_strides, token, k, tokens, INPUTS), w_tile, partial)
                 if biases[i] is not None:
                     partial += load_f32(biases[i] + column, mask & (part == 0))
                 # Triton would fold a plain sum into the dot, which rounds differently.

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
+
 from .experts import COLUMNS, PLACES, expert_and_places, plan_launches
 from .tiles import dot, load_f32, program_id, tile_range
 
@@ -16,6 +18,7 @@ def _decode(code: tl.tensor) -> tl.tensor:
     return tl.where((code & 8) == 0, magnitude, -magnitude)
 
 
+@Launchable
 @triton.jit(do_not_specialize=["experts"])
 def _routed_mxfp4(
     out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, x_strides: tl.tuple, order: tl.tensor, starts: tl.tensor,

@@ -4,9 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
+
 from .tiles import contiguous, load_f32, next_power_of_2, program_id, tile_range, warps_for
 
 
+@Launchable
 @triton.jit
 def _norm(
     out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, residual: tl.tensor, residual_strides: tl.tuple,
@@ -52,6 +55,7 @@ def _launch(
     return out
 
 
+@Launchable
 @triton.jit
 def _unit_heads(
     x: tl.tensor, stride: tl.tensor, eps: tl.tensor, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr

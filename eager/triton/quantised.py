@@ -1,4 +1,4 @@
-"""The codes are whole numbers that float16 holds exactly, so a group's matmul on tensor cores is exact."""
+"""Quantised matmuls in tiles, where a group is one matmul of bytes on tensor cores, and the quantised embedding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops import Dense
 from graphswitch.ops.quantised import GROUP, TILE, Quantised
 from graphswitch.ops.runtime.integers import ceil_div
@@ -15,74 +16,53 @@ from graphswitch.ops.runtime.integers import ceil_div
 from . import quantised_gemv
 from .experts import COLUMNS, PLACES, expert_and_places, plan_launches
 from .matmul import triton_matmul
-from .quantised_layout import centred_codes_at, factor_at, half_factor_at, quantised_arguments, weight_arguments
+from .quantised_input import add_piece, rounded_for
+from .quantised_layout import aligned, factor_at, has_offsets, pieces_of, quad_at, quantised_arguments, weight_arguments
 from .splitting import FEW_TOKENS, PROGRAMS, Split
-from .tiles import dot, load_f32, program_id, quantise_rows, tile_range
+from .tiles import load_f32, program_id, tile_range
 
 _TOKENS, _MANY_TOKENS = 16, 64  # in a tile
 _BLOCK = 256
 
 
 @triton.jit
-def _group_dot(x_codes: tl.tensor, q: tl.tensor) -> tl.tensor:
-    return dot(x_codes.to(tl.float16), q.to(tl.float16), tl.zeros((x_codes.shape[0], q.shape[1]), tl.float32))
+def _bytes_of(words: tl.tensor) -> tl.tensor:
+    """[outputs, 8 quads] as [32 inputs, outputs]. Each word's bytes stay in its thread."""
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+    return tl.join(even, odd).reshape(words.shape[0], 32).trans()
 
 
 @triton.jit
 def _multiply(
-    rows: tl.tensor, step: tl.tensor, is_real: tl.tensor, output: tl.tensor, mask: tl.tensor, first: tl.tensor,
-    codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, levels: tl.tensor, order: tl.tensor,
-    BITS: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr, INPUTS: tl.constexpr,
+    x_codes: tl.tensor, x_factors: tl.tensor, row: tl.tensor, is_real: tl.tensor, output: tl.tensor, mask: tl.tensor,
+    first: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, levels: tl.tensor,
+    BITS: tl.constexpr, SPAN: tl.constexpr, STEPS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The sum over STEPS groups, from the `first`. `rows` point to the starts of rows [places, 1].
-
-    A span of 0 means the symmetric form.
-    """
-    GROUPS: tl.constexpr = (INPUTS + 31) // 32
-    acc = tl.zeros((rows.shape[0], output.shape[1]), tl.float32)
+    """The sum over STEPS groups, from the `first`, for the input's rows [places, 1] and the outputs [columns]."""
+    quad = tl.arange(0, 8)[None, :]
+    acc = tl.zeros((row.shape[0], output.shape[0]), tl.float32)
     for index in range(STEPS):
         group = first + index
-        k, is_valid = tile_range(group, 32), mask & (group < GROUPS)
-        source = k if order is None else tl.load(order + k, k < INPUTS, -1)
-        x_codes, x_scale = quantise_rows(
-            load_f32(rows + source[None, :] * step, is_real & ((source >= 0) & (source < INPUTS))[None, :])
-        )
-        q = centred_codes_at(codes, levels, output, k[:, None], is_valid, GROUPS, BITS, SPAN)
-        if SPAN == 0:
-            scale = load_f32(scales + (output // 16 * GROUPS + group) * 16 + output % 16, is_valid)
-            acc = tl.fma(_group_dot(x_codes, q), x_scale * scale, acc)
-        elif levels is not None:
-            scale = factor_at(scales, steps, output, group, 0, is_valid, GROUPS, SPAN, 1)
-            acc = tl.fma(_group_dot(x_codes, q), x_scale * scale, acc)
-        elif BITS == 2:
-            for half in tl.static_range(2):
-                half_x = tl.where(k[None, :] // 16 % 2 == half, x_codes, 0.0)
-                scale = half_factor_at(scales, steps, output, group, half, is_valid, GROUPS, SPAN, 0)
-                acc = tl.fma(_group_dot(half_x, q), x_scale * scale, acc)
-                offsets = half_factor_at(scales, steps, output, group, half, is_valid, GROUPS, SPAN, 1)
-                acc = tl.fma(-x_scale * tl.sum(half_x, 1, keep_dims=True), offsets, acc)
-        elif BITS == 3 or BITS == 6:
-            for half in tl.static_range(2):
-                sums = _group_dot(x_codes, tl.where(k[:, None] // 16 % 2 == half, q, 0.0))
-                acc = tl.fma(sums, x_scale * factor_at(scales, steps, output, group, half, is_valid, GROUPS, SPAN), acc)
-        else:
-            acc = tl.fma(
-                _group_dot(x_codes, q),
-                x_scale * factor_at(scales, steps, output, group, 0, is_valid, GROUPS, SPAN),
-                acc,
-            )
-            offsets = factor_at(scales, steps, output, group, 1, is_valid, GROUPS, SPAN)
-            acc = tl.fma(-x_scale * tl.sum(x_codes, 1, keep_dims=True), offsets, acc)
+        x_mask, is_valid = is_real & (group < GROUPS), mask & (group < GROUPS)
+        x_tile = tl.load(x_codes + (row * GROUPS + group) * 32 + tl.arange(0, 32)[None, :], x_mask, 0)
+        words = quad_at(codes, levels, output[:, None], group, quad, is_valid[:, None], GROUPS, BITS, SPAN)
+        for piece in tl.static_range(pieces_of(BITS)):
+            own_words = words if pieces_of(BITS) == 1 else tl.where(quad // 4 == piece, words, 0)
+            acc = add_piece(
+                acc, tl.dot(x_tile, _bytes_of(own_words), out_dtype=tl.int32), x_factors + row * GROUPS * 4, x_mask,
+                scales, steps, levels, output[None, :], group, is_valid[None, :], piece, GROUPS, BITS, SPAN,
+            )  # fmt: skip
     return acc
 
 
+@Launchable
 @triton.jit(do_not_specialize=["tokens"])
 def _plain(
-    out: tl.tensor, x: tl.tensor, strides: tl.tuple, tokens: tl.tensor,
-    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, levels: tl.tuple, orders: tl.tuple, biases: tl.tuple,
-    BITS: tl.constexpr, SPANS: tl.constexpr,
-    TILES: tl.constexpr, STARTS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
-    PARTS: tl.constexpr, STEPS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, tokens: tl.tensor, x_codes: tl.tuple, x_factors: tl.tuple,
+    codes: tl.tuple, scales: tl.tuple, steps: tl.tuple, levels: tl.tuple, biases: tl.tuple,
+    BITS: tl.constexpr, SPANS: tl.constexpr, TILES: tl.constexpr, STARTS: tl.constexpr, WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr, PARTS: tl.constexpr, STEPS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, tile = (
         tile_range(program_id(0) % tl.cdiv(tokens, TOKENS), TOKENS)[:, None],
@@ -90,38 +70,40 @@ def _plain(
     )
     for i in tl.static_range(len(codes)):
         if (tile >= TILES[i]) & (tile < TILES[i + 1]):
-            column, acc = tile_range(tile - TILES[i], COLUMNS)[None, :], tl.zeros((TOKENS, COLUMNS), tl.float32)
+            column, acc = tile_range(tile - TILES[i], COLUMNS), tl.zeros((TOKENS, COLUMNS), tl.float32)
             mask = column < STARTS[i + 1] - STARTS[i]
             for turn in range(PARTS):
                 part = program_id(1) + turn
                 partial = _multiply(
-                    x + token * strides[0], strides[1], token < tokens, column, mask, part * STEPS,
-                    codes[i], scales[i], steps[i], levels[i], orders[i], BITS[i], SPANS[i], STEPS, INPUTS,
+                    x_codes[i], x_factors[i], token, token < tokens, column, mask, part * STEPS,
+                    codes[i], scales[i], steps[i], levels[i], BITS[i], SPANS[i], STEPS, GROUPS,
                 )  # fmt: skip
                 if biases[i] is not None:
-                    partial += load_f32(biases[i] + column, mask & (part == 0))
+                    partial += load_f32(biases[i] + column, mask & (part == 0))[None, :]
                 acc += partial
-            tl.store(out + (program_id(1) * tokens + token) * WIDTH + STARTS[i] + column, acc, (token < tokens) & mask)
+            row = out + (program_id(1) * tokens + token) * WIDTH + STARTS[i]
+            tl.store(row + column[None, :], acc, (token < tokens) & mask[None, :])
 
 
+@Launchable
 @triton.jit(do_not_specialize=["experts"])
 def _by_expert(
-    out: tl.tensor, out_stride: tl.tensor, x: tl.tensor, strides: tl.tuple, places: tl.tensor, starts: tl.tensor,
-    experts: tl.tensor, CHOICES: tl.constexpr, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor,
-    levels: tl.tensor, order: tl.tensor, bias: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PLACES: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, out_stride: tl.tensor, places: tl.tensor, starts: tl.tensor, experts: tl.tensor,
+    x_codes: tl.tensor, x_factors: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor,
+    levels: tl.tensor, bias: tl.tensor, BITS: tl.constexpr, SPAN: tl.constexpr, PLACES_PER_ROW: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, PLACES: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, place = expert_and_places(places, starts, experts, PLACES)
     if tl.max(place) >= 0:
-        column = tile_range(program_id(1), COLUMNS)[None, :]
+        column = tile_range(program_id(1), COLUMNS)
         acc = _multiply(
-            x + place // CHOICES * strides[0] + place % CHOICES * strides[1], strides[2], place >= 0,
+            x_codes, x_factors, place // PLACES_PER_ROW, place >= 0,
             expert * ((OUTPUTS + 15) // 16 * 16) + column, column < OUTPUTS, 0,
-            codes, scales, steps, levels, order, BITS, SPAN, (INPUTS + 31) // 32, INPUTS,
+            codes, scales, steps, levels, BITS, SPAN, GROUPS, GROUPS,
         )  # fmt: skip
         if bias is not None:
-            acc += load_f32(bias + expert * OUTPUTS + column, column < OUTPUTS)
-        tl.store(out + place * out_stride + column, acc, (place >= 0) & (column < OUTPUTS))
+            acc += load_f32(bias + expert * OUTPUTS + column, column < OUTPUTS)[None, :]
+        tl.store(out + place * out_stride + column[None, :], acc, (place >= 0) & (column < OUTPUTS)[None, :])
 
 
 def _tokens_in_a_tile(x: Tensor) -> int:
@@ -140,16 +122,18 @@ def quantised_linear(x: Tensor, weights: Sequence[Any], float32: bool) -> Tensor
         parts = [_dense(x, w, float32) if isinstance(w, Dense) else quantised_linear(x, [w], float32) for w in weights]
         return torch.cat(parts, dim=1)
     # One program has too few bytes in flight to keep its SM busy, so there are several for each.
-    split = Split.of(tuple(w.outputs for w in weights), COLUMNS, ceil_div(x.shape[1], GROUP), 4 * PROGRAMS)
+    groups = ceil_div(x.shape[1], GROUP)
+    split = Split.of(tuple(w.outputs for w in weights), COLUMNS, groups, 4 * PROGRAMS)
     out = x.new_empty(len(x), split.first_outputs[-1], dtype=torch.float32 if float32 else x.dtype)
+    operands = *zip(*rounded_for(x[:, None], weights), strict=True), *quantised_arguments(weights)
     if quantised_gemv.suits(x, weights):
-        quantised_gemv.gemv(out, x, weights, split, COLUMNS)
+        quantised_gemv.gemv(out, x.shape[1], operands, split, COLUMNS)
         return out
 
     def launch(grid: tuple[int, int], into: Tensor, parts: int) -> None:
         _plain[grid](
-            into, x, x.stride(), len(x), *quantised_arguments(weights), split.first_tiles, split.first_outputs,
-            out.shape[1], x.shape[1], parts, split.steps, _tokens_in_a_tile(x), COLUMNS, maxnreg=255,
+            into, len(x), *operands, split.first_tiles, split.first_outputs,
+            out.shape[1], groups, parts, split.steps, _tokens_in_a_tile(x), COLUMNS, maxnreg=255,
             num_warps=8 if len(x) > FEW_TOKENS else 4,
         )  # fmt: skip
 
@@ -165,16 +149,18 @@ def _dense(x: Tensor, weight: Dense, float32: bool) -> Tensor:
 
 def quantised_routed_linear(x: Tensor, weights: Sequence[Quantised], experts: Tensor | None, parts: int) -> Tensor:
     out, launches = plan_launches(x, [(weight.matrices, weight.outputs) for weight in weights], experts, parts)
-    for weight, (grid, *arguments) in zip(weights, launches, strict=True):
+    for weight, rounded, launch in zip(weights, rounded_for(x, weights), launches, strict=True):
+        grid, columns, out_stride, _, _, places, starts = launch
         if out.numel():
             _by_expert[grid](
-                *arguments, weight.matrices, out.shape[1], *weight_arguments(weight), weight.outputs, x.shape[2],
-                PLACES, COLUMNS,
+                columns, out_stride, places, starts, weight.matrices, *rounded, *weight_arguments(weight),
+                out.shape[1] // x.shape[1], weight.outputs, ceil_div(x.shape[2], GROUP), PLACES, COLUMNS,
                 maxnreg=168,  # left to itself, the assembler takes fewer registers, and spills
             )  # fmt: skip
     return out
 
 
+@Launchable
 @triton.jit
 def _look_up(
     out: tl.tensor, token_ids: tl.tensor, codes: tl.tensor, scales: tl.tensor, steps: tl.tensor, levels: tl.tensor,
@@ -184,19 +170,12 @@ def _look_up(
     GROUPS: tl.constexpr = (HIDDEN + 31) // 32
     row, k = tl.load(token_ids + program_id(0)), tile_range(program_id(1), BLOCK)
     mask = (k < HIDDEN) & (row >= 0) & (row < rows)
-    q = centred_codes_at(codes, levels, row, k, mask, GROUPS, BITS, SPAN)
-    if SPAN == 0:
-        weights = q * load_f32(scales + (row // 16 * GROUPS + k // 32) * 16 + row % 16, mask)
-    elif levels is not None:
-        weights = q * factor_at(scales, steps, row, k // 32, 0, mask, GROUPS, SPAN, 1)
-    elif BITS == 2:
-        weights = q * half_factor_at(scales, steps, row, k // 32, k // 16 % 2, mask, GROUPS, SPAN, 0)
-        weights -= half_factor_at(scales, steps, row, k // 32, k // 16 % 2, mask, GROUPS, SPAN, 1)
-    elif BITS == 3 or BITS == 6:
-        weights = q * factor_at(scales, steps, row, k // 32, k // 16 % 2, mask, GROUPS, SPAN)
-    else:
-        weights = q * factor_at(scales, steps, row, k // 32, 0, mask, GROUPS, SPAN)
-        weights -= factor_at(scales, steps, row, k // 32, 1, mask, GROUPS, SPAN)
+    group, quad, piece = k // 32, (k // 4 % 8).to(tl.int32), k // 16 % 2
+    word = quad_at(codes, levels, row, group, quad, mask, GROUPS, BITS, SPAN)
+    weights = (word >> (k % 4 * 8).to(tl.int32)).to(tl.int8).to(tl.float32)
+    weights *= factor_at(scales, steps, levels, row, group, piece, mask, GROUPS, BITS, SPAN, False)
+    if has_offsets(BITS, SPAN, levels is not None):
+        weights -= factor_at(scales, steps, levels, row, group, piece, mask, GROUPS, BITS, SPAN, True)
     tl.store(out + program_id(0) * HIDDEN + k, tl.where(mask, weights, float("nan")), k < HIDDEN)
 
 
@@ -214,7 +193,7 @@ def quantised_embedding(
         _look_up[len(out), ceil_div(hidden, _BLOCK)](
             out,
             token_ids.contiguous(),
-            codes,
+            aligned(codes),
             scales,
             steps,
             levels,

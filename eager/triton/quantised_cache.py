@@ -4,9 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
+
 from .tiles import load_f32, next_power_of_2, program_id, quantise_rows, tile_range, warps_for
 
 
+@Launchable
 @triton.jit(do_not_specialize=["blocks"])
 def _round_and_store(
     keys: tl.tensor, values: tl.tensor, slots: tl.tensor, key_cache: tl.tensor, key_strides: tl.tuple,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .activations import activate
@@ -20,6 +21,7 @@ def _continues(row: tl.tensor, slots: tl.tensor, starts: tl.tensor, rows: tl.ten
     return (source >= 0) & (source == written) & previous_has_tokens
 
 
+@Launchable
 @triton.jit(do_not_specialize=["rows", "num_slots"])
 def _convolve(
     out: tl.tensor, x: tl.tensor, x_strides: tl.tuple, weight: tl.tensor, weight_strides: tl.tuple,
@@ -76,6 +78,7 @@ def _l2_normalised(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return x * tl.div_rn(1.0, tl.sqrt_rn(tl.sum(x * x) + 1e-6))
 
 
+@Launchable
 @triton.jit(do_not_specialize=["tokens", "rows", "num_slots"])
 def _delta(
     out: tl.tensor, qkv: tl.tensor, qkv_strides: tl.tuple, gates: tl.tensor, gate_strides: tl.tuple,

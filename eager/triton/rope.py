@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .tiles import contiguous, load_f32, next_power_of_2, program_id, tile_range, warps_for
@@ -24,6 +25,7 @@ def store_angles(
     tl.store(out + (2 * token + 1) * PAIRS + pair, tl.sin(angle) * scale, pair < PAIRS)
 
 
+@Launchable
 @triton.jit
 def _angles(
     out: tl.tensor, positions: tl.tensor, inv_freq: tl.tensor, scale: tl.tensor,
@@ -67,6 +69,24 @@ def _rotated(
     return x
 
 
+@triton.jit
+def store_head(
+    cache: tl.tensor, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, dim: tl.tensor, y: tl.tensor,
+    mask: tl.tensor, blocks: tl.tensor, BLOCK_SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The strides are in the value cache's order. A slot out of range stores nothing."""
+    block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
+    place = cache + block * strides[0] + head * strides[1] + offset * strides[2] + dim * strides[3]
+    tl.store(place, y, mask & (slot >= 0) & (block < blocks))
+
+
+def cache_arguments(keys: Tensor, values: Tensor) -> tuple[object, ...]:
+    """Each cache, and its strides for `store_head`."""
+    block, head, dim, offset = keys.stride()
+    return keys, (block, head, offset, dim), values, values.stride()
+
+
+@Launchable
 @triton.jit(do_not_specialize=["tokens", "blocks"])
 def _rotate_and_store(
     q: tl.tensor, qkv: tl.tensor, qkv_strides: tl.tuple, slots: tl.tensor,
@@ -87,16 +107,13 @@ def _rotate_and_store(
         tl.store(q + (token * HEADS + head) * HEAD_DIM + dim, query, mask)
     else:
         slot = token if slots is None else tl.load(slots + token, token < tokens, -1)
-        block, offset, kv_head = slot // BLOCK_SIZE, slot % BLOCK_SIZE, head - HEADS
-        stored = mask & (slot >= 0) & (block < blocks)
+        kv_head = head - HEADS
         if ALTERNATING:
             source += kv_head * HEAD_DIM * step
         key = _rotated(source, step, dim, mask, angles, k_norm, eps, norm_offset, HEAD_DIM, PAIRS, INTERLEAVED)
-        key_head = keys + block * key_strides[0] + kv_head * key_strides[1]
-        tl.store(key_head + dim * key_strides[2] + offset * key_strides[3], key, stored)
+        store_head(keys, key_strides, slot, kv_head, dim, key, mask, blocks, BLOCK_SIZE)
         value = tl.load(source + ((1 if ALTERNATING else KV_HEADS) * HEAD_DIM + dim) * step, mask)
-        value_head = values + block * value_strides[0] + kv_head * value_strides[1]
-        tl.store(value_head + offset * value_strides[2] + dim * value_strides[3], value, stored)
+        store_head(values, value_strides, slot, kv_head, dim, value, mask, blocks, BLOCK_SIZE)
 
 
 def rope_heads(qkv: Tensor, kv_heads: int, head_dim: int, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,28 +122,33 @@ def rope_heads(qkv: Tensor, kv_heads: int, head_dim: int, *options: Any) -> tupl
     return rope_cache_write(qkv, None, keys[..., None], values[:, :, None], *options), keys, values
 
 
-def rope_cache_write(
+def rope_cache_write(qkv: Tensor, slot_mapping: Tensor | None, key_cache: Tensor, *rest: Any) -> Tensor:
+    _, kv_heads, head_dim, _ = key_cache.shape
+    q = qkv.new_empty(len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
+    return rotate_and_store(q, qkv, slot_mapping, key_cache, *rest)
+
+
+def rotate_and_store(
+    q: Tensor,
     qkv: Tensor,
     slot_mapping: Tensor | None,
     key_cache: Tensor,
     value_cache: Tensor,
     angles: Tensor | None,
-    interleaved: bool,
-    q_norm: Tensor | None,
-    k_norm: Tensor | None,
-    eps: float,
-    norm_offset: float,
-    alternating: bool,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    norm_offset: float = 0.0,
+    alternating: bool = False,
 ) -> Tensor:
-    blocks, kv_heads, head_dim, block_size = key_cache.shape
-    tokens, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
-    q = qkv.new_empty(tokens, heads, head_dim)
+    """Fills and returns `q`, whose dtype need not be that of `qkv`."""
+    (tokens, heads, _), (blocks, kv_heads, head_dim, block_size) = q.shape, key_cache.shape
     if tokens:
         pairs = 0 if angles is None else angles.shape[2]
         dims = next_power_of_2(head_dim)
         _rotate_and_store[ceil_div(tokens, _TOKENS), heads + kv_heads](
-            q, qkv, qkv.stride(), contiguous(slot_mapping),
-            key_cache, key_cache.stride(), value_cache, value_cache.stride(),
+            q, qkv, qkv.stride(), contiguous(slot_mapping), *cache_arguments(key_cache, value_cache),
             contiguous(angles), contiguous(q_norm), contiguous(k_norm), float(eps), float(norm_offset),
             tokens, blocks, bool(alternating),
             heads, kv_heads, head_dim, block_size, pairs, bool(interleaved), _TOKENS, dims,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.scaling import DTYPES
 
@@ -13,6 +14,7 @@ from .tiles import load_f32, program_id, softcap, tile_range, warps_for
 _BLOCK = 1024
 
 
+@Launchable
 @triton.jit
 def _rescale(
     out: tl.tensor, x: tl.tensor, strides: tl.tuple, scale: tl.tensor, cap: tl.tensor,
@@ -35,6 +37,7 @@ def rescale(x: Tensor, scale: float, cap: float | None) -> Tensor:
     return out
 
 
+@Launchable
 @triton.jit
 def _update(
     out: tl.tensor, residual: tl.tensor, strides: tl.tuple, x: tl.tensor, x_strides: tl.tuple, scale: tl.tensor,
@@ -61,6 +64,7 @@ def update_residual(residual: Tensor, dtype: str, x: Tensor | None, scale: Tenso
     return out
 
 
+@Launchable
 @triton.jit(do_not_specialize=["period", "tokens"])
 def _position_scales(
     out: tl.tensor, positions: tl.tensor, growth: tl.tensor, period: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .tiles import program_id, tile_range, warps_for
@@ -55,6 +56,7 @@ class Split(NamedTuple):
         )
 
 
+@Launchable
 @triton.jit(do_not_specialize=["size"])
 def _add_parts(out: tl.tensor, parts: tl.tensor, size: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     place, acc = tile_range(program_id(0), BLOCK), tl.zeros((BLOCK,), tl.float32)

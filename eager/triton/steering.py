@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops.runtime.integers import ceil_div
 
 from .tiles import program_id, tile_range, warps_for
@@ -11,6 +12,7 @@ from .tiles import program_id, tile_range, warps_for
 _BLOCK = 1024
 
 
+@Launchable
 @triton.jit(do_not_specialize=["count"])
 def _steer(
     out: tl.tensor, logits: tl.tensor, strides: tl.tuple, masks: tl.tensor, mask_strides: tl.tuple,

@@ -13,6 +13,9 @@ from emulation import dry_run
 import graphswitch as gs
 from graphswitch import ops
 from graphswitch.core.model_runner import ModelRunner
+from graphswitch.eager.cuda.plans import Launchable
+from graphswitch.models.forward.decoder import Forward
+from graphswitch.models.inspection import registry
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is set to compile for the GPU")
 
@@ -21,6 +24,7 @@ HIDDEN, MLP, KEYS, VOCAB = 2048, 8192, 512, 128_256
 
 @pytest.fixture
 def gpu(monkeypatch):
+    monkeypatch.setattr(Forward, "splits_layers", False)  # which only the CPU does
     return dry_run.install(monkeypatch)
 
 
@@ -45,19 +49,56 @@ def launches_in(events):
     return [event for event in events if isinstance(event, tuple)]
 
 
-def test_a_decode_step_of_a_1b_llama_has_at_most_160_launches_one_upload_and_one_wait(gpu):
+@pytest.mark.parametrize("mode", ["auto", "replay", "graph"])
+def test_a_decode_step_of_a_1b_llama_is_a_replay_of_at_most_143_launches_with_one_upload_and_one_wait(gpu, mode):
     options = {"max_new_tokens": 45, "do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
-    with gs.mode("replay", strict=True, prefix_cache=False):
+    with gs.mode(mode, strict=True, prefix_cache=False) as scope:
         tokens = llama_1b().generate(**tiny.prompts(20), **options)
     assert tokens[0, 20:].tolist() == [dry_run.TOKEN] * 45
     _, first, *steady, last = steps_in(["sync", *gpu.events])
     assert (len(steady), last) == (42, [])  # so each step was launched before the host waited for the one before it
     assert [name for name, _ in launches_in(first)].count("update_state") == 2
-    assert {len(launches_in(step)) for step in steady} == {159}
+    assert max(len(launches_in(step)) for step in steady) <= 143
+    assert sum(graph.replays for graph in gpu.graphs) >= 40 and scope.report.compiles == 0
     assert [step.count("upload") for step in steady].count(1) == 1  # for its second block
     assert all(step.count("upload") <= 1 for step in steady)
     whole_rows = [name for name, grid in launches_in(steady[0]) if grid and math.prod(grid) < 32]
     assert not {"divide_logits", "gather_candidates", "truncate_scores", "_matmul", "_gated_matmul"} & {*whole_rows}
+
+
+def test_in_eager_no_launcher_runs_after_the_first_steps(gpu, monkeypatch):
+    model, launched, launch = llama_1b(), [], Launchable.__getitem__
+    tiny.generate(model, tiny.prompts(20), "eager", max_new_tokens=4)
+    tiny.generate(model, tiny.prompts(20), "eager", max_new_tokens=4)
+    monkeypatch.setattr(Launchable, "__getitem__", lambda *args: (launched.append(1), launch(*args))[1])
+    tiny.generate(model, tiny.prompts(20), "eager", max_new_tokens=4)
+    assert len(launched) <= 3 * 16  # in each layer of the prompt, three launchers also call torch
+
+
+def test_a_later_prompt_in_auto_is_one_replay_and_does_not_read_the_model_again(gpu, monkeypatch):
+    model = llama_1b()
+    for _ in range(4):
+        tiny.generate(model, tiny.prompts(512), "auto", max_new_tokens=1)
+    monkeypatch.setattr(registry, "described", lambda *_: pytest.fail("the model was read again"))
+    gpu.events.clear()
+    tiny.generate(model, tiny.prompts(512), "auto", max_new_tokens=1)
+    assert sum(graph.replays for graph in gpu.graphs) == 1
+    assert len(launches_in(gpu.events)) <= 256
+
+
+def test_the_checksums_of_a_model_are_one_launch(gpu):
+    from graphswitch.eager.triton.checksum import checksums
+
+    assert len(checksums(list(llama_1b().parameters()))) == 146
+    assert len(launches_in(gpu.events)) == 1
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 512])
+def test_a_quantised_matmul_rounds_its_input_once(gpu, tokens):
+    with gs.mode("eager", strict=True):
+        ops.quantised_linear(empty(tokens, HIDDEN), [quantised(outputs, HIDDEN, 4) for outputs in (HIDDEN, KEYS, KEYS)])
+    assert [name for name, _ in gpu.events].count("_round_groups") == 1
+    assert len(gpu.events) <= 3
 
 
 def test_a_busy_batch_has_one_upload_a_step(gpu):
@@ -89,19 +130,20 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype)
 
 
+def quantised(outputs, inputs, bits):
+    tiles = outputs // 16, inputs // 32
+    return ops.Quantised(empty(*tiles, bits, 64, dtype=torch.uint8), empty(*tiles, 16, dtype=torch.half), outputs)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
     ("inputs", "widths"),
     [(HIDDEN, [KEYS]), (HIDDEN, [HIDDEN, KEYS, KEYS]), (HIDDEN, [HIDDEN]), (HIDDEN, [MLP, MLP]), (MLP, [HIDDEN])],
 )
 def test_a_product_of_one_token_has_128_programs_or_more(gpu, bits, inputs, widths):
-    def quantised(outputs):
-        tiles = outputs // 16, inputs // 32
-        return ops.Quantised(empty(*tiles, bits, 64, dtype=torch.uint8), empty(*tiles, 16, dtype=torch.half), outputs)
-
     for invariant in (False, True):
         with gs.mode("eager", strict=True, invariant=invariant):
-            ops.quantised_linear(empty(1, inputs), [quantised(outputs) for outputs in widths])
+            ops.quantised_linear(empty(1, inputs), [quantised(outputs, inputs, bits) for outputs in widths])
             ops.linear(empty(1, inputs), [ops.Dense(empty(outputs, inputs)) for outputs in widths])
     programs = [math.prod(grid) for name, grid in gpu.events if name not in ("_round_groups", "_add_parts")]
     assert (len(programs), [name for name, _ in gpu.events].count("_by_quads")) == (4, 2)

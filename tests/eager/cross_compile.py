@@ -23,7 +23,8 @@ from triton.runtime.jit import JITFunction
 import graphswitch as gs
 from graphswitch import ops
 from graphswitch.eager.cupy import launch
-from graphswitch.ops.fused import gated_linear
+from graphswitch.eager.triton import checksum
+from graphswitch.ops.fused import gated_linear, qkv_cache_write
 
 ARCH = int(sys.argv[1])
 HEAD_DIM = int(sys.argv[2]) if len(sys.argv) > 2 else 128
@@ -65,6 +66,7 @@ def build_triton(dtype):
             built.add(kernel.hash)
             (found,) = assemble(ptx := kernel.asm["ptx"])
             found |= {"shared": found["shared"] + kernel.metadata.shared, "dtype": str(dtype), "untried": is_real}
+            found["multiplies_bytes"] = bool(re.search(r"mma.*s32\.s8\.s8|kind::i8", ptx))
             print(json.dumps(found | {"tensor_cores": "mma" in ptx, "wide_loads": bool(re.search(WIDE, ptx))}))
 
     def floats(*shape, dtype=dtype):
@@ -104,6 +106,7 @@ def build_triton(dtype):
         for bits in (8, 4) if dtype == torch.bfloat16 else ():
             packed = floats(MLP // 16, 128, bits, 64, dtype=torch.uint8), floats(MLP // 16, 128, 16).half()
             call(ops.quantised_linear, x, [ops.Quantised(*packed, MLP)])
+            call(ops.quantised_linear, floats(16, HIDDEN), [ops.Quantised(*packed, MLP)])
             call(ops.quantised_routed_linear, x[:, None], [ops.Quantised(*packed, MLP // 8)], chosen)
             call(ops.quantised_embedding, ids, *packed, HIDDEN)
         for bits in (2, 3, 4, 5, 6, 8) if dtype == torch.bfloat16 else ():
@@ -161,6 +164,8 @@ def build_triton(dtype):
         x = floats(tokens, HIDDEN)
         with gs.mode(invariant=invariant):
             call(ops.linear, x, [ops.Dense(floats(size, HIDDEN), floats(size)) for size in (4096, 1024, 1024)])
+            qkv = [ops.Dense(floats(size, HIDDEN), floats(size)) for size in (4096, 1024, 1024)]
+            call(qkv_cache_write, x, qkv, integers(tokens), *cache, floats(tokens, 2, HEAD_DIM // 2).float())
             call(gated_linear, x, [ops.Dense(floats(MLP, HIDDEN))] * 2, "silu")
             call(ops.linear, floats(tokens, MLP), [ops.Dense(floats(HIDDEN // 2, MLP))])
             call(ops.linear, x, [ops.Dense(floats(VOCAB, HIDDEN))], True)
@@ -170,6 +175,8 @@ def build_triton(dtype):
                 tables = rows.new_zeros(256, 2), floats(256).float()
                 pool = ops.RoutedLowRank(floats(256, HIDDEN), floats(256, HIDDEN).T, *tables)
                 call(ops.add_routed_low_rank, x, x, [pool], rows[:1], rows)
+    is_real = False
+    checksum._sum_words[(1,)](*[integers(2)] * 4, 2, checksum._COLUMNS, checksum._ROWS)
     JITFunction.run = stock_run
 
 

@@ -12,7 +12,8 @@ import pytest
 
 FOLDER = Path(__file__).parents[2] / "eager"
 SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # for a block
-MATRIX_KERNELS = {"_matmul", "_gated_matmul", "_by_tiles", "_by_spans", "_routed"}
+MATRIX_KERNELS = {"_matmul", "_gated_matmul", "_rotated_matmul", "_by_tiles", "_by_spans", "_routed"}
+QUANTISED_KERNELS = {"_plain", "_by_expert"}  # whose layout allows loads of a word and no wider
 CUDA_C_KERNEL = r"__global__ void\s+(?:__launch_bounds__\(\d+\)\s+)?(\w+)\("
 
 
@@ -37,6 +38,7 @@ def test_every_kernel_fits_at_the_shapes_of_an_8b_llama_and_its_trial_builds_the
     assert [each for each in built if each.get("untried")] == []
     assert [each for each in built if each["spilt"] or each["shared"] > SHARED_KB[arch] * 1024] == []
     assert all(each["tensor_cores"] and each["wide_loads"] for each in built if each["kernel"] in MATRIX_KERNELS)
+    assert all(each["multiplies_bytes"] for each in built if each["kernel"] in QUANTISED_KERNELS)
 
 
 def test_the_cuda_c_and_attention_build_for_hopper():

@@ -9,7 +9,7 @@ import graphswitch as gs
 from graphswitch import ops
 from graphswitch.eager.cuda import kernel_for
 from graphswitch.eager.cupy import launch
-from graphswitch.ops.fused import gated_linear
+from graphswitch.ops.fused import gated_linear, qkv_cache_write
 from graphswitch.ops.runtime.integers import ceil_div
 
 WITHOUT_A_KERNEL = {
@@ -24,7 +24,7 @@ OPS = [op for op in emulation.OPS if op.name not in WITHOUT_A_KERNEL]
 SLOW = ("quantised_routed", "mxfp4", "causal_conv", "gated_delta", "low_rank")
 CASES = [pytest.param(op, False, id=op.name, marks=[pytest.mark.long] * op.name.startswith(SLOW)) for op in OPS] + [
     pytest.param(op, True, id=f"{op.name}-invariant", marks=pytest.mark.long)
-    for op in (ops.linear, gated_linear, ops.paged_attention)
+    for op in (ops.linear, gated_linear, qkv_cache_write, ops.paged_attention)
 ]
 
 

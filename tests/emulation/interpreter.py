@@ -34,6 +34,8 @@ def cast(builder, source, kind):
 
 def dot(builder, a, b, total, *options):
     """Term by term in order, since a BLAS may sum different rows in different orders."""
+    if a.dtype.scalar == tl.int8:
+        return TensorHandle(total.data + a.data.astype(np.int32) @ b.data.astype(np.int32), tl.int32)
     a, b = (widened(side).data.astype(np.float32) for side in (a, b))
     return TensorHandle(
         total.data + np.einsum("mk,kn->mn", np.ascontiguousarray(a), np.ascontiguousarray(b)), tl.float32
@@ -61,6 +63,16 @@ def patch_language(function):
     return stock_patch_language(function)
 
 
+class Binary:
+    """Stands for the compiled kernel that a launch returns."""
+
+    def __init__(self, function, options):
+        self.function, self.options = function, options
+
+    def __getitem__(self, grid):
+        return lambda *args: run(self.function, *args, **self.options)
+
+
 def run(function, *args, **kwargs):
     def launch():
         with lock, unguarded(), np.errstate(all="ignore"):
@@ -68,6 +80,7 @@ def run(function, *args, **kwargs):
             stock_run(function, *args, **kwargs)
 
     streams.launch_kernel(streams.current_stream().cuda_stream, function.__name__, kwargs["grid"], launch)
+    return Binary(function, kwargs)
 
 
 def install(monkeypatch):

@@ -68,13 +68,11 @@ def test_a_processor_runs_between_replays_and_all_graphs_share_a_pool(cuda):
     assert {graph.pool for graph in cuda.graphs} == {cuda.graphs[0].pool}
 
 
-@pytest.mark.parametrize("cuda", [pytest.param("gpu", marks=pytest.mark.cuda)], indirect=True)
-def test_graph_captures_the_compiled_step(cuda):
+def test_graph_runs_the_decoder_as_replay_does(cuda):
     tokens, logits, report = decode(cuda, "graph", (5, 1, 30))
-    expected_tokens, expected_logits, _ = decode(cuda, "eager", (5, 1, 30))
-    assert tokens == expected_tokens
-    torch.testing.assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
-    assert "inductor" in report.kernels["rms_norm"]
+    expected_tokens, expected_logits, expected_report = decode(cuda, "eager", (5, 1, 30))
+    assert tokens == expected_tokens and torch.equal(logits, expected_logits)
+    assert (report.kernels, report.compiles) == (expected_report.kernels, 0)
     assert [graph.replays for graph in cuda.graphs] == [0, 3]
 
 

@@ -98,6 +98,25 @@ def test_gate_and_up_are_one_launch_until_a_user_has_a_kernel_for_a_part(cuda, n
     assert (fused - apart).abs().max() <= 4 * torch.finfo(torch.bfloat16).eps * apart.abs().max()
 
 
+def test_the_rotation_joins_its_matmul_unless_something_lies_between(cuda):
+    for name, fused in (("Llama", True), ("Qwen3", False)):
+        model = tiny.model(name, torch.bfloat16).to(cuda.device)
+        with gs.mode() as scope:
+            tiny.logits(model, prompts(cuda, 3), "eager", max_new_tokens=1)
+        assert ("qkv_cache_write" in scope.report.kernels, "rope_cache_write" in scope.report.kernels) == (
+            fused,
+            not fused,
+        )
+
+
+def test_auto_gives_eagers_bits_while_it_moves_to_replays(cuda):
+    model, inputs = tiny.llama(torch.bfloat16, num_hidden_layers=1).to(cuda.device), prompts(cuda, 5, 2)
+    with gs.mode() as scope:
+        logits = tiny.logits(model, inputs, "auto", max_new_tokens=7)
+    assert torch.equal(logits, tiny.logits(model, inputs, "eager", max_new_tokens=7))
+    assert (sum(graph.replays for graph in cuda.graphs), scope.report.drafted) == (2, 0)
+
+
 @pytest.mark.parametrize("options", mostly_long(["drafts", "int4", "int8 cache", "bias"], "bias"))
 def test_an_engine_gives_references_answers(cuda, options):
     settings = {

@@ -232,8 +232,9 @@ class EngineCore:
         if not self.runner.is_async_device or len(plan) < len(self.scheduler.running):
             return False
         first = next(iter(plan))
-        spec = first.model.spec
-        if first.scope.audit or first.scope.interceptor or not spec.is_built_in or spec.is_sharded:
+        spec, scope = first.model.spec, first.scope
+        is_watched = scope.audit or (scope.interceptor and not scope.traits.compiles)  # `graph` always has one
+        if is_watched or not spec.is_built_in or spec.is_sharded:
             return False
         return (
             all(map(_needs_no_host, plan))

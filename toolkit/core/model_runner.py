@@ -272,11 +272,13 @@ class ModelRunner:
         with self.cache.locked() as layers:
             if (scope := _capturing_scope(model)) is None or not scope.traits.compiles:
                 return work(model.plain, layers)
-            try:
-                with capped_threads():
-                    return work(model.compiled, layers)
-            except CannotCompile as problem:  # only the cache has been written, and the same values go there again
-                scope.fall_back(f"the decoder cannot be compiled, because {problem}; it runs as in replay")
+            # On a GPU, generated code would save no launch, and it was slower than the kernels that it replaced.
+            if not self.is_async_device:
+                try:
+                    with capped_threads():
+                        return work(model.compiled, layers)
+                except CannotCompile as problem:  # only the cache has been written, and the same values go there again
+                    scope.fall_back(f"the decoder cannot be compiled, because {problem}; it runs as in replay")
             with scope.inner("replay"):
                 return work(model.plain, layers)
 

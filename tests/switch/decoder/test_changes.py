@@ -12,7 +12,7 @@ import torch
 from peft.helpers import rescale_adapter_scale
 
 import graphswitch as gs
-from graphswitch.models import borrowing, checksum
+from graphswitch.models import borrowing
 from graphswitch.models.inspection import registry
 
 EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
@@ -179,25 +179,6 @@ def test_a_busy_engine_runs_a_new_request_on_the_model_as_it_is_then(name):
         answer = engine.submit(prompt, params).result().token_ids
         assert answer == tiny.generate(model, tiny.padded([prompt]), "stock")[0, 70:].tolist() != expected_stream[:8]
         assert name == "through data" or stream.job.result().token_ids == expected_stream
-
-
-@pytest.mark.parametrize("checksums", [checksum.checksums, lambda each: list(map(checksum.device_checksum, each))])
-@pytest.mark.parametrize("shape", [(1,), (3, 700), (1100, 1030)], ids=str)
-def test_a_checksum_sees_any_bit_two_signs_and_a_swap(checksums, shape):
-    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
-    bits, variants = weight.view(torch.int16).view(-1), [weight.clone()]
-    for place in {0, len(bits) // 2, len(bits) - 1}:
-        for bit in (1, 1 << 7, -(1 << 15)):
-            bits[place] ^= bit
-            variants.append(weight.clone())
-            bits[place] ^= bit
-    if len(shape) > 1:
-        signs = weight.clone()
-        signs.view(-1)[[3, 7]] *= -1
-        variants += [signs, weight.flip(0), weight.view(-1).roll(2048).view(shape)]
-    sums = list(map(int, checksums(variants)))
-    assert len(set(sums)) == len(variants)
-    assert list(map(int, checksums([weight, weight.t()]))) == sums[:1] * 2
 
 
 @pytest.fixture

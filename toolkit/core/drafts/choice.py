@@ -3,6 +3,7 @@
 from graphswitch.choices import Speculate
 from graphswitch.core.core import EngineCore
 from graphswitch.core.speculation import MAX_DRAFTS, AcceptanceRule, Speculator
+from graphswitch.core.step_sizes import is_async_device
 from graphswitch.eager.cpu import has_only_our_kernels
 from graphswitch.models.protocol import Model
 from graphswitch.ops.runtime.scope import Scope
@@ -41,7 +42,7 @@ def self_drafting_obstacle(model: Model) -> str | None:
         return "the model runs its own code"
     if model.spec.is_sharded:
         return "the model is split over ranks"
-    return None if model.spec.device.type == "cpu" else "a model drafts for itself only on the CPU"
+    return "a model drafts for itself only on the CPU" if is_async_device(model.spec.device) else None
 
 
 def _reason_not_to(model: Model, rule: AcceptanceRule) -> str | None:

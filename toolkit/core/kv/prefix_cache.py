@@ -9,6 +9,7 @@ from hashlib import blake2b
 import torch
 
 from graphswitch.core.request import Request
+from graphswitch.core.step_sizes import is_async_device
 from graphswitch.eager.cpu import has_only_our_kernels
 from graphswitch.ops import linear
 from graphswitch.ops.runtime.scope import Scope
@@ -214,7 +215,7 @@ class PrefixCache:
 
 def reuses_prefixes(scope: Scope, device: torch.device) -> bool:
     """By default, wherever the bits are then those of a cold call."""
-    keeps_bits = scope.is_fast and (device.type == "cpu" or scope.invariant)
+    keeps_bits = scope.is_fast and (scope.invariant or not is_async_device(device))
     return keeps_bits if scope.prefix_cache is None else scope.prefix_cache
 
 

@@ -28,7 +28,7 @@ def _mlp(x: Tensor, mlp: Mlp, step: Step, float32: bool = False) -> Tensor:
     weights, adapters = mlp.up
     if not mlp.gated:
         x = ops.activation(project(x, mlp.up, step), mlp.activation)
-    elif can_fuse(x) and not adapters and is_dense(weights):
+    elif can_fuse(gated_linear, x) and not adapters and is_dense(weights):
         x = gated_linear(x, weights if len(weights) == 2 else _halves(weights[0]), mlp.activation)
     else:
         x = ops.gated_activation(project(x, mlp.up, step), mlp.activation)

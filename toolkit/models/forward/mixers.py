@@ -9,9 +9,10 @@ from torch import Tensor
 import graphswitch.ops as ops
 from graphswitch.models.parts import Attention, DeltaNet, LatentAttention, ShortConv
 from graphswitch.models.step import LayerCache, Step
+from graphswitch.ops.fused import can_fuse, qkv_cache_write
 from graphswitch.ops.scaling import DTYPE_NAMES
 
-from .projections import normalise, project
+from .projections import is_dense, normalise, project
 
 
 def mix_tokens(
@@ -48,11 +49,14 @@ def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angl
     keys, values = cache[:2]
     cache_scales = cache[2] if len(cache) > 2 else None  # only an 8-bit cache has them
     head_dim = keys.shape[2]
-    qkv = project(x, attention.qkv, step)
-    if attention.source is None:
+    if can_fuse(qkv_cache_write, x) and angles is not None and cache_scales is None and _only_rotates(attention):
+        q = qkv_cache_write(x, attention.qkv.weights, step.slot_mapping, keys, values, angles)
+    elif attention.source is None:
+        qkv = project(x, attention.qkv, step)
         q = _rotate_and_store(qkv, attention, cache, step, angles)
     else:  # an earlier layer has stored the keys and values, and qkv has only queries
         assert attention.q_norm is not None and angles is not None
+        qkv = project(x, attention.qkv, step)
         q = _by_head(qkv, head_dim)
         q = normalise(q.flatten(0, 1), attention.q_norm).view(q.shape)
         q = ops.rope_join(q[..., :0], q, angles)
@@ -83,6 +87,13 @@ def _attend(x: Tensor, attention: Attention, cache: LayerCache, step: Step, angl
     else:
         return y
     return ops.apply_gate(y.view(q.shape), gates, "sigmoid")
+
+
+def _only_rotates(attention: Attention) -> bool:
+    """Whether nothing but RoPE lies between a plain matmul and the cache."""
+    extras = attention.source, attention.q_norm, attention.k_norm, attention.wide_norms, attention.value_eps
+    is_plain = is_dense(attention.qkv.weights) and not attention.qkv.adapters
+    return is_plain and not (attention.is_gated or attention.alternating) and all(each is None for each in extras)
 
 
 def _by_head(x: Tensor, head_dim: int) -> Tensor:
