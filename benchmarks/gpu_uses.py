@@ -4,6 +4,7 @@ import random
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
@@ -83,7 +84,7 @@ def server(options: Namespace) -> None:
         flags = "--model", folder, "--name", "m", "--device", options.device.type, "--strict", "--no-prefix-cache"
         command = sys.executable, "-m", "graphswitch", "serve", *flags
         with listening(*command) as (port, _), ThreadPoolExecutor(CLIENTS) as pool:
-            runs = {
+            runs: dict[str, Callable[[], object]] = {
                 "alone": partial(ask, port, (requests[0][0][:16], 128)),
                 "together": lambda: list(pool.map(partial(ask, port), requests)),
             }

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from graphswitch.eager.cpu import checksums
+from graphswitch.eager.cpu import checksums, with_team
+from graphswitch.ops.runtime.profiling import is_watched, watched
 from graphswitch.ops.runtime.registry import Op, Program, Values
 from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import Scope
@@ -138,6 +139,17 @@ class CpuRecording(Recording):
         self._borrowed_storages = None
         del self._scope
 
+    def _replay_watched(self, piece: Callable[[], None], scope: Scope) -> None:
+        """Launch by launch, so that each op has its own name and time."""
+        if not isinstance(piece, _Launches):
+            return piece()
+
+        def each_launch() -> None:
+            for index, op in enumerate(piece.program.launch_ops()):
+                watched(op, scope, partial(piece.program.replay_launch, index))
+
+        with_team(each_launch)
+
     def _own_bytes(self) -> int:
         storages = {tensor.untyped_storage() for tensor in tensors_in(self._kept)}
         kept = sum(storage.nbytes() for storage in storages)
@@ -156,14 +168,23 @@ class CpuRecording(Recording):
             if not isinstance(self._program, kernel.program):
                 self._program = kernel.program()
                 self._programs.append(self._program)
-                self._pieces.append(self._program.replay)
-            if (result := self._program.add(op.name, values, self._lend)) is not NotImplemented:
+                self._pieces.append(_Launches(self._program))
+            add = partial(self._program.add, op.name, values, self._lend)
+            if (result := watched(op.name, scope, add) if is_watched(scope) else add()) is not NotImplemented:
                 self.calls[op.name, kernel.name] += 1
                 for tally in scope.tallies:
                     tally[op.name, kernel.name] += 1
                 return result
         self._program = None
         return self._add_break(op, scope, values)
+
+
+class _Launches:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def __call__(self) -> None:
+        self.program.replay()
 
 
 class _Lowering:

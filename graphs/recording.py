@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from graphswitch.ops.runtime.profiling import is_watched, watched
 from graphswitch.ops.runtime.registry import Kernel, Op, Program, Values
 from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.torch_internals import below_swapping, incompatibility, tree_leaves, tree_map_only
@@ -70,9 +71,12 @@ class Recording:
         return same_kernels and (self.footprint is None or self.footprint.is_in_place())
 
     def replay(self, scope: Scope) -> None:
+        is_profiled = is_watched(scope)
         for piece in self._pieces:
             if isinstance(piece, Break):
                 piece.run(scope)
+            elif is_profiled:
+                self._replay_watched(piece, scope)
             else:
                 piece()
         scope.add_calls(self.calls)
@@ -106,6 +110,9 @@ class Recording:
 
     def _record(self, function: Callable[[], Any], scope: Scope) -> None:
         raise NotImplementedError
+
+    def _replay_watched(self, piece: Callable[[], None], scope: Scope) -> None:
+        watched("replay", scope, piece, is_timed=False)
 
     def _own_bytes(self) -> int:
         results = tree_leaves([piece.result for piece in self._pieces if isinstance(piece, Break)])

@@ -117,6 +117,7 @@ class _Inputs:
             "seq_lens": [9, _CONTEXT],
             "slot_mapping": range(3, 3 + tokens),
             "block_tables": torch.arange(blocks, device="cpu").flip(0).view(_ROWS, width),
+            "choices": [-1, 0],  # no adapter, and the pool's first
             "state_slots": [[-1, 2], [1, 0]],
             "ahead": [0, *reversed(range(tokens - 1))],  # each token sees to the end of its row, and no further
         }

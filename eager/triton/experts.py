@@ -4,6 +4,7 @@ So an expert that no token has chosen is never read.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -55,7 +56,7 @@ def _routed(
 
 def plan_launches(
     x: Tensor, stacks: Sequence[tuple[int, ...]], experts: Tensor | None, parts: int
-) -> tuple[Tensor, list[tuple[object, ...]]]:
+) -> tuple[Tensor, list[tuple[Any, ...]]]:
     """The output, and for each stack of (experts, outputs) the grid and a kernel's first six arguments."""
     tokens, choices = (x if experts is None else experts).shape[:2]
     size = len(stacks) // parts  # stacks in each part
@@ -65,7 +66,7 @@ def plan_launches(
     chosen = torch.arange(choices, device=x.device).repeat(tokens) if experts is None else experts.flatten()
     chosen, order = chosen.sort(stable=True)
     starts = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device))
-    launches: list[tuple[object, ...]] = []
+    launches: list[tuple[Any, ...]] = []
     for part, columns in enumerate(out.split(widths, 2)):
         first = 0
         for stacked, outputs in stacks[part * size : (part + 1) * size]:

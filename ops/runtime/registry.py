@@ -14,9 +14,10 @@ from torch.nn import Parameter
 
 from .dlpack import call_with_arrays, holds_foreign, is_foreign
 from .draw import Draw
+from .profiling import is_watched, watched
 from .scope import Scope, active_scope, default, innermost
 from .shapes import TensorType, bind_dims
-from .torch_internals import below_swapping, is_autocasting, tracing_context
+from .torch_internals import below_swapping, is_autocasting, is_profiling, tracing_context
 from .trees import tensors_in
 
 P = ParamSpec("P")
@@ -43,6 +44,8 @@ class Program(Protocol):
     def empty(self, size: int, lend: Callable[[int], int], /) -> Tensor: ...
     def add_function(self, address: int, words: Sequence[int], /) -> bool: ...
     def replay(self) -> None: ...
+    def launch_ops(self) -> list[str]: ...
+    def replay_launch(self, index: int, /) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Op(Generic[P, R]):
             kernels, run, call = self._shortcut
             if kernels is not self.kernels:
                 self._find_shortcut()
-            elif run is not None and not (is_grad_enabled() or is_autocasting()):
+            elif run is not None and not (is_grad_enabled() or is_autocasting() or scope.timers or is_profiling()):
                 defaults = self._defaults.get(len(args))
                 result: R = NotImplemented if defaults is None else run(*args + defaults)
                 if result is not NotImplemented:
@@ -154,6 +157,12 @@ class Op(Generic[P, R]):
         """Run the newest kernel that accepts the arguments, or else the definition."""
         if scope.audit is not None:
             return cast(R, scope.audit.op_call(self, scope, values, functools.partial(self.run_kernel, values=values)))
+        if is_watched(scope):
+            is_on_cpu = all(tensor.is_cpu for tensor in tensors_in(values[:1]))
+            return watched(self.name, scope, functools.partial(self._run_first_kernel, scope, values), is_on_cpu)
+        return self._run_first_kernel(scope, values)
+
+    def _run_first_kernel(self, scope: Scope, values: Values) -> R:
         for kernel in self.kernels:
             result: R = kernel.run(*values)
             if result is not NotImplemented:

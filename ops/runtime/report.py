@@ -1,8 +1,10 @@
 """What ran inside a scope."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from io import StringIO
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,6 +14,21 @@ from graphswitch.choices import MODES
 
 TORCH = "torch"
 """What the report calls the kernel where a model's own call of torch was left as it was."""
+
+
+@dataclass
+class Timer:
+    """What `profile=True` measures.
+
+    Attributes:
+        bandwidth_of: times how many bytes a second a device can read.
+        decoded_bytes: of weights and of the KV cache, that decode steps have read on the `device`.
+    """
+
+    bandwidth_of: Callable[[Any], float]
+    op_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    decoded_bytes: float = 0.0
+    device: Any = None
 
 
 class Report:
@@ -44,6 +61,7 @@ class Report:
         self._first_tokens, self._seconds_to_first = 0, 0.0
         self._later_tokens, self._seconds_decoding, self._decoded_until = 0, 0.0, 0.0
         self._mode = mode
+        self._timer: Timer | None = None
         self._not_switched: str | None = None
         self._no_drafts: str | None = None
         self._calls: defaultdict[tuple[str, str], int] = defaultdict(int)  # by (op, kernel)
@@ -92,6 +110,19 @@ class Report:
             by_op.setdefault(op, {})[kernel] = calls
         return by_op
 
+    @property
+    def op_seconds(self) -> dict[str, float]:
+        """With `profile=True`, the time in each op's CPU kernels, the longest first."""
+        seconds = {} if self._timer is None else self._timer.op_seconds.copy()
+        return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+    @property
+    def bandwidth_share(self) -> float | None:
+        """With `profile=True`, the bytes a second that decoding read, over those that this machine's memory gives."""
+        if (timer := self._timer) is None or not timer.decoded_bytes or not self._seconds_decoding:
+            return None
+        return timer.decoded_bytes / self._seconds_decoding / timer.bandwidth_of(timer.device)
+
     def __str__(self) -> str:
         text = StringIO()
         console = Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
@@ -106,13 +137,15 @@ class Report:
             console.print(f"Nothing was drafted, because {self._no_drafts}.", soft_wrap=True)
         if self.ways.keys() - {"decoder"}:
             console.print("Calls by way: " + ", ".join(f"{calls:,} {way}" for way, calls in self.ways.items()))
+        if self._timer is not None and (share := self.bandwidth_share) is not None:
+            limit = self._timer.bandwidth_of(self._timer.device) / 1e9
+            console.print(
+                f"Decoding read {share * limit:,.1f} GB/s, which is {share:.0%} of the memory's {limit:,.1f}."
+            )
         if self._calls:
-            table = Table("op", "kernel", "calls", box=box.MARKDOWN, show_edge=False)
-            table.columns[2].justify = "right"
-            for op, kernels in self.kernels.items():
-                for kernel, calls in kernels.items():
-                    table.add_row(op, kernel, f"{calls:,}")
-            console.print(table)
+            console.print(self._table_of_ops())
+        if self._timer is not None and self._calls and not self.op_seconds:
+            console.print("Only kernels on the CPU are timed. torch.profiler shows those on a GPU.")
         if (why := self.why_not_switched) is not None:
             console.print(f"Nothing was switched in this scope, because {why}.", soft_wrap=True)
         for reason in self.reasons:
@@ -123,6 +156,26 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report {self._summary()}>"
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """For IPython and notebooks."""
+        printer.text(str(self))
+
+    def _table_of_ops(self) -> Table:
+        table, seconds, kernels = (
+            Table("op", "kernel", box=box.MARKDOWN, show_edge=False),
+            self.op_seconds,
+            self.kernels,
+        )
+        for title in ("calls", "ms", "share") if seconds else ("calls",):
+            table.add_column(title, justify="right")
+        total = sum(seconds.values())
+        for op in dict.fromkeys([*seconds, *kernels]):
+            time = [f"{1000 * seconds[op]:,.1f}", f"{seconds[op] / total:.0%}"] if op in seconds else []
+            for kernel, calls in kernels.get(op, {"": 0}).items():
+                table.add_row(op, kernel, f"{calls:,}" if calls else "", *time)
+                time = []
+        return table
 
     def _note_way(self, way: str | None, reasons: Iterable[str] = ()) -> None:
         if way is not None:

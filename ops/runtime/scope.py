@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from graphswitch.choices import MODES, Speculate
 
 from .block import Block
-from .report import Report
+from .report import Report, Timer
 
 Event = Literal["accelerated", "compiles", "captures", "reused_tokens", "new_tokens"]
 _LIBRARIES = ("graphswitch", "transformers", "torch", "contextlib")
@@ -106,6 +106,19 @@ class Scope:
             self.report._calls,
             *(parent.tallies if parent else ()),
         )
+        self.timers: tuple[Timer, ...] = parent.timers if parent else ()  # of the reports that have one
+
+    def __repr__(self) -> str:
+        options: dict[str, object] = {"strict": self.strict, "invariant": self.invariant, "quantize": self.quantize}
+        options |= {"quantize_cache": self.quantize_cache, "speculate": self.speculate}
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        return f"<{'open' if self.is_open else 'closed'} Scope {self.report._summary()}{given}>"
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(str(self.report))
+
+    def start_timing(self, timer: Timer) -> None:
+        self.report._timer, self.timers = timer, (timer, *self.timers)
 
     @property
     def quantize(self) -> str | None:
@@ -140,6 +153,7 @@ class Scope:
         """Count in these reports too, as work that is done for several callers at once must."""
         self.reports = tuple(dict.fromkeys((*self.reports, *reports)))
         self.tallies = tuple(report._calls for report in self.reports)
+        self.timers = tuple(report._timer for report in self.reports if report._timer is not None)
 
     def inner(self, mode: str, interceptor: Interceptor | None = None) -> Block["Scope"]:
         """A scope inside this one, for the length of one of our own calls."""

@@ -95,6 +95,11 @@ is_autocasting: Callable[[], bool] = _find("torch._C:_is_any_autocast_enabled") 
 is_alias_of: Callable[[Tensor, Tensor], bool] = _find("torch._C:_is_alias_of") or _has_same_storage
 foreach_copy_: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = _find("torch:_foreach_copy_") or _copy_one_by_one
 InferenceMode: Callable[[bool], AbstractContextManager[Any]] = _find("torch._C:_InferenceMode") or torch.inference_mode
+is_profiling: Callable[[], bool] = _find("torch._C._autograd:_profiler_enabled") or bool
+# The public `record_function` is a call through the dispatcher, which a capture would record.
+RecordFunction: Callable[[str], AbstractContextManager[Any]] = (
+    _find("torch._C._profiler:_RecordFunctionFast") or nullcontext
+)
 grouped_mm: Callable[..., Tensor] | None = _find("torch:_grouped_mm")
 
 EXTENSION_FILE = inspect.getfile(torch.Generator)

@@ -9,6 +9,9 @@ import jsonschema
 import pytest
 import torch
 from chatting import PERSON
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from quantised_files import save_llama_gguf
 from typer.testing import CliRunner
 
@@ -52,6 +55,21 @@ def test_a_conversation_reuses_its_prefix_and_switches_its_mode(asked):
     assert [(mode, bool(reused)) for mode, reused in speeds[:2]] == [("auto", False), ("auto", True)]
     assert speeds[2][0] == "eager" and "unknown mode 'fast'" in result.stderr
     assert list(map(len, asked)) == [1, 3, 5]
+
+
+def test_an_unknown_command_is_refused_and_a_path_is_a_message(folder, asked):
+    lines = "/reset", "/system Be brief", "/clear all", "/etc/hosts is what?", " /reset"
+    result = talk(*lines, options=["--model", folder, "--max-new-tokens", "1"])
+    assert [turn[-1]["content"] for turn in asked] == list(lines[3:])
+    assert result.stderr.count("is no command") == 3
+
+
+def test_a_paste_is_one_message(monkeypatch):
+    monkeypatch.setattr("prompt_toolkit.output.create_output", lambda **_: DummyOutput())
+    with create_pipe_input() as keys, create_app_session(keys):
+        keys.send_text("\x1b[200~/exit\rdef f():\r\tpass\x1b[201~\r")
+        message = (module := sys.modules["graphswitch.cli.chat"])._typed_reader()()
+    assert message == "/exit\ndef f():\n\tpass" and not module._COMMAND.fullmatch(message)
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(folder, asked, monkeypatch):

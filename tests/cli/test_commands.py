@@ -3,11 +3,14 @@ import re
 from importlib.metadata import version
 
 import pytest
+import tiny
 from sweeps import graph_is_long
 from typer.testing import CliRunner
 
-from graphswitch.cli import app
+import graphswitch as gs
+from graphswitch.cli import app, timing
 from graphswitch.eager.cpu import INSTRUCTION_SETS
+from graphswitch.ops.runtime import torch_internals
 
 
 def run(*arguments, **variables):
@@ -75,21 +78,52 @@ def test_bench_prints_a_table_and_writes_atb_s_columns(model, tmp_path):
     assert "add --overwrite" in run("bench", *options).stderr and table.read_text() == "old"
     result = run("bench", "--model", str(tmp_path), "--mode", "stock", "--mode", "replay", *options, "--overwrite")
     assert result.exit_code == 0
-    assert "decoder_token_time(ms)" in result.stdout
-    assert "decode_token_times" not in result.stdout
+    assert "over stock" in result.stdout and max(map(len, result.stdout.splitlines())) <= 100
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert ",".join(rows[0]) == (
         "batch_size,input_seq_len,output_seq_len,e2e_time(ms),prefill_time(ms),decoder_token_time(ms),prefill_count,"
-        "prefill_token_times,decode_token_times,max_generate_batch_size,mode"
+        "prefill_token_times,decode_token_times,max_generate_batch_size,mode,quantize,speculate"
     )
     assert [(row["batch_size"], row["mode"]) for row in rows] == [(n, m) for n in "13" for m in ("stock", "replay")]
     assert all(len(row["decode_token_times"].split(",")) == 3 for row in rows)
     assert run("bench", "--model", str(tmp_path), "--input-len", "9000").exit_code == 2
 
 
+def test_bench_compares_quantisation_and_drafts_on_pieces_of_a_text(model, tmp_path, monkeypatch):
+    model.save_pretrained(tmp_path), tiny.tokenizer().save_pretrained(tmp_path)
+    (text := tmp_path / "text.txt").write_text(words := " ".join(f"word{number}" for number in range(300)))
+    seen, time_tokens = [], timing._time_tokens
+
+    def noting(model, prompts, rows, count, case, number):
+        with gs.mode("eager") as scope:
+            times = time_tokens(model, prompts, rows, count, case, number)
+        seen.append((str(case), "quantised_linear" in scope.report.kernels, prompts.batch(number, rows)[0].tolist()))
+        return times
+
+    monkeypatch.setattr(timing, "_time_tokens", noting)
+    common = "bench", "--model", str(tmp_path), "--input-len", "12", "--output-len", "3", "--rounds", "2"
+    result = run(*common, "--mode", "eager", "--quantize", "int8", "--speculate", "ngram", "--text", str(text))
+    names = ["eager", "eager, ngram drafts", "eager, int8", "eager, int8, ngram drafts"]
+    assert [line.split("|")[0].strip() for line in result.stdout.splitlines()[2:]] == names
+    assert {(name, is_quantised) for name, is_quantised, _ in seen} == {(name, "int8" in name) for name in names}
+    prompts = {tiny.tokenizer().decode(ids) for *_, ids in seen}
+    assert len(prompts) == 3 and all(prompt.strip() in words for prompt in prompts)
+    for flags in (["--speculate", "big"], ["--mode", "stock", "--quantize", "int4"], ["--quantize", "int3"]):
+        assert run(*common, *flags).exit_code == 2
+
+
+def test_doctor_says_first_that_a_model_would_not_be_switched(monkeypatch):
+    monkeypatch.setitem(torch_internals._missing, "models", "torch._C:_gone")
+    result = run("doctor")
+    assert (result.exit_code, result.stdout.splitlines()[0]) == (1, "graphswitch is not ready.")
+    assert "_gone" in result.stdout.splitlines()[1]
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_doctor_names_the_device_the_instruction_set_and_each_kernel(isa):
     result = run("doctor", GRAPHSWITCH_CPU_ISA=isa)
+    assert result.stdout.startswith("graphswitch is ready, on the CPU")
+    assert ("has chosen slower kernels" in result.stdout) == (isa != INSTRUCTION_SETS[0])
     assert "device: cpu" in result.stdout
     assert f"instruction set: {isa} " in result.stdout
     assert re.search(r"^OpenMP: /.*/lib[gi]?omp", result.stdout, re.MULTILINE)

@@ -3,11 +3,14 @@ import json
 import pytest
 import tiny
 import torch
+import transformers
 from typer.testing import CliRunner
 
+import graphswitch as gs
 from graphswitch import ops
 from graphswitch.cli import app
 from graphswitch.cli.files.input_file import read_prompts
+from graphswitch.cli.files.input_formats import InputOptions
 
 
 def run(*arguments):
@@ -63,7 +66,10 @@ def test_logits_compares_two_folders(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompts_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "p.txt").write_bytes(newline.join(["café ", "", "two, words", ""]).encode(encoding))
-    assert read_prompts(tmp_path / "p.txt", encoding if encoding == "cp1252" else None, None) == ["café ", "two, words"]
+    assert read_prompts(tmp_path / "p.txt", InputOptions(encoding if encoding == "cp1252" else None)) == [
+        "café ",
+        "two, words",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -94,3 +100,25 @@ def test_a_bad_prompts_file_is_refused_before_the_model_loads(tmp_path, content,
 def test_bad_options_are_one_clear_message(arguments, message):
     result = run(*arguments)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("head", ["BertModel", "BertForSequenceClassification"])
+def test_an_encoder_is_checked_on_its_own_outputs(tmp_path, head, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    getattr(transformers, head)(transformers.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    def verified(*more):
+        arguments = "verify", "--model", str(tmp_path), "--mode", "eager", "--folder", str(tmp_path), *more
+        return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+    result = verified("--json")
+    assert result.exit_code == 0 and json.loads(result.stdout)["modes"]["eager"]["rms_error"] < 1e-5
+    assert verified("--max-new-tokens", "3").exit_code == 2
+    attention = gs.ops.packed_attention
+    monkeypatch.setattr(attention, "kernels", attention.kernels)
+    attention.kernel(name="wrong")(lambda *values: 2 * attention.definition(*values))
+    result = verified()
+    assert result.exit_code == 1 and "a wrong kernel (op packed_attention" in result.stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-USERS_EXTRAS = ("testing", "cuda", "lora", "serve", "embeddings")
+USERS_EXTRAS = ("testing", "cuda", "lora", "serve", "embeddings", "tables")
 DISTRIBUTIONS = {
     "cupy": "cupy-cuda13x",
     "PIL": "pillow",
@@ -35,7 +35,9 @@ def distributions_in(source):
                 modules.update(alias.name for alias in names)
             case ast.ImportFrom(module=module, level=0):
                 modules.add(module)
-            case ast.Call(args=[ast.Constant(value=str(module)), *_]) if "import_module" in ast.unparse(node.func):
+            case ast.Call(args=[ast.Constant(value=str(module)), *_]) if re.search(
+                "import_module|^library$", ast.unparse(node.func)
+            ):
                 modules.add(module)
     packages = {module.partition(".")[0] for module in modules} - {"", "graphswitch", *sys.stdlib_module_names}
     return {DISTRIBUTIONS.get(package, normalised(package)) for package in packages}

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from transformers import (
     CONFIG_NAME,
     AutoModelForCausalLM,
@@ -184,6 +185,18 @@ def load_model(
             read_generation_config(model, name)
         model.eval()
         return model if may_map else copied_out_of_files(model)
+
+
+def load_text_encoder(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
+    """With the head that it was saved with."""
+    with loading(name), without_load_report():
+        check_files(name)
+        saved_as = (read_config(name).get("architectures") or ["AutoModel"])[0]
+        model, loading_info = getattr(transformers, saved_as).from_pretrained(
+            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
+        )
+        check_keys([key for key in loading_info["missing_keys"] if not key.startswith("pooler.")], [])
+        return copied_out_of_files(model.eval())
 
 
 def copied_out_of_files(model: Any) -> Any:

@@ -51,6 +51,13 @@ def other_task(name: str | os.PathLike[str], config: dict[str, Any]) -> str | No
     return f"a {architecture}, which is an encoder"
 
 
+def is_text_encoder(config: dict[str, Any]) -> bool:
+    """Whether it is of BERT's kind, under any head or none."""
+    architectures = list(map(str, config.get("architectures") or ()))
+    is_masked = config.get("model_type") in internals.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_masked and not config.get("is_encoder_decoder") and not any(map(_may_generate, architectures))
+
+
 def _may_generate(architecture: str) -> bool:
     if architecture in DESCRIPTIONS or not hasattr(transformers, architecture):
         return True

@@ -40,7 +40,8 @@ def answer(
     prompt: str, params: SamplingParams, raw: bool, system: str | None, model: str, options: dict[str, Any]
 ) -> None:
     """`options` are arguments of `gs.Engine`."""
-    needs_engine = "tensor_parallel" in options or params.json_schema is not None or is_read_by_us(read_config(model))
+    has_format = params.json_schema is not None or bool(params.choices)
+    needs_engine = "tensor_parallel" in options or has_format or is_read_by_us(read_config(model))
     if needs_engine or MODES[checked_mode(options["mode"] or mode_from_environment())].switches:
         try:
             engine = Engine(model, **options)

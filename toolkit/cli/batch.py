@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -21,8 +21,9 @@ from graphswitch.engine.delivery.results import Result
 from graphswitch.engine.engine import Engine
 
 from .files import fingerprints
-from .files.input_file import Line
-from .files.output_file import OutputFile, Record
+from .files.input_file import EMPTY, Line
+from .files.output_file import OutputFile
+from .files.output_formats import Record
 from .files.text_file import blaming
 from .model import as_chat
 from .speed import drafts_accepted
@@ -46,27 +47,32 @@ def run_file(
         template = None if options["chat_template"] is None else engine.tokenizer.chat_template
         results.set_model(fingerprints.of_model(model_digest(model), options, engine.lossy_rule, template))
         pending = {index: line for index, line in enumerate(lines) if index not in results.done}
+        empty = [(index, ValueError(EMPTY)) for index, line in pending.items() if not line.prompt]
+        pending = {index: line for index, line in pending.items() if line.prompt}
         for index, line in pending.items():
             with blaming(source, line.number):
                 prompt = as_chat(engine.tokenizer, line.prompt, raw, system)
                 pending[index] = line._replace(prompt=engine.prepare(prompt, line.params))
         max_in_flight = max(_MIN_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
-        outcomes = _as_finished(engine, pending, max_in_flight, files)
-        start, tokens, failures = time.perf_counter(), 0, 0
+        outcomes = chain(empty, _as_finished(engine, pending, max_in_flight, files))
+        start, tokens = time.perf_counter(), 0
         with tqdm(total=len(lines), initial=len(results.done), unit="prompt", mininterval=0.5) as bar:
             for index, outcome in outcomes:
                 record = lines[index].labels | _record(outcome)
                 results.add(index, record)
                 tokens += len(record["token_ids"])
-                if "error" in record:
-                    failures += 1
                 bar.update()
         results.finish()
     rate = tokens / (time.perf_counter() - start)
     summary = f"{engine.mode}: {len(pending):,} prompts, {tokens:,} new tokens at {rate:,.1f} tokens/s"
     typer.echo(summary + drafts_accepted(engine.report.acceptance_rate), err=True)
+    failures, cut_short = results.finish_reasons["error"], results.finish_reasons["length"]
+    if cut_short:
+        typer.echo(f"{cut_short:,} of {len(lines):,} were cut short by --max-new-tokens or the context", err=True)
     if failures:
-        typer.echo(f"{failures:,} failed, and their results say why; --resume tries them again", err=True)
+        typer.echo(
+            f"{failures:,} of {len(lines):,} failed, and their results say why; --resume tries them again", err=True
+        )
     return 1 if failures else 0
 
 

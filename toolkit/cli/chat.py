@@ -1,7 +1,9 @@
 """`graphswitch chat`: a conversation in the terminal."""
 
+import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,6 +36,7 @@ from .terminal import refusing, write
 if TYPE_CHECKING:
     from graphswitch.engine.engine import Engine
 
+_COMMAND = re.compile(r"/[^\W\d][\w-]*([ \t].*)?")  # and not a path, or the first of several lines
 _HELP = (
     "/mode NAME switches the mode, /clear forgets the conversation, and /exit or Ctrl-D ends. Ctrl-C stops an answer."
 )
@@ -78,16 +81,17 @@ def chat(
 
 
 def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingParams) -> None:
-    if is_typed := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401 - gives `input` editing and a history
+    read = _typed_reader() if sys.stdin.isatty() else input
     messages = list(opening)
     while True:
         try:
-            line = input("> " if is_typed else "").removesuffix("\r")
+            line = read().removesuffix("\r")
+            if not _COMMAND.fullmatch(line):
+                if line.strip():
+                    asked = [*messages, {"role": "user", "content": line}]
+                    messages = [*asked, _answer(engine, asked, params)]
+                continue
             match line.split():
-                case []:
-                    pass
                 case ["/exit"]:
                     return
                 case ["/clear"]:
@@ -95,18 +99,26 @@ def _converse(engine: "Engine", opening: list[dict[str, Any]], params: SamplingP
                 case ["/mode", *name] if len(name) < 2:
                     engine.mode = name[0] if name else engine.mode
                     typer.echo(f"the mode is {engine.mode}", err=True)
-                case [word] if word.startswith("/") and word[1:].isalpha():
+                case ["/help"]:
                     typer.echo(_HELP, err=True)
                 case _:
-                    asked = [*messages, {"role": "user", "content": line}]
-                    messages = [*asked, _answer(engine, asked, params)]
+                    advice = "to send it as a message, put a space before it"
+                    raise ValueError(f"{line[:40]!r} is no command; /help lists them, and {advice}")
         except EOFError:
             return
         except KeyboardInterrupt:
             write("\n")
         except ValueError as error:
-            advice = "; /clear starts again" if "context" in str(error) else ""
+            advice = "; /clear starts again" if "model's context" in str(error) else ""
             typer.echo(f"graphswitch: {error}{advice}", err=True)
+
+
+def _typed_reader() -> Callable[[], str]:
+    """With editing and a history. A paste is one message, however many lines it has."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    return PromptSession[str]([("ansigreen", "> ")], output=create_output(always_prefer_tty=True)).prompt
 
 
 def _answer(engine: "Engine", messages: list[dict[str, Any]], params: SamplingParams) -> dict[str, Any]:

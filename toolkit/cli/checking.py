@@ -41,6 +41,20 @@ def check_model(
     return verify_function(generate, modes=modes, tokenizer=tokenizer, folder=folder)
 
 
+def check_encoder(model: Any, tokenizer: Any, texts: list[str], modes: list[str], folder: Path | None) -> Verification:
+    context = min(tokenizer.model_max_length, context_of(model))
+    batches = [texts[start : start + _BATCH_SIZE] for start in range(0, len(texts), _BATCH_SIZE)]
+    inputs = [tokenizer(batch, padding=True, return_tensors="pt", verbose=False).to(model.device) for batch in batches]
+    if (longest := max(each["input_ids"].shape[1] for each in inputs)) > context:
+        raise ValueError(f"a prompt has {longest:,} tokens, but the model's context is {context:,}; shorten it")
+
+    @torch.no_grad()
+    def encode_all() -> list[torch.Tensor]:
+        return [model(**each)[0] for each in inputs]
+
+    return verify_function(encode_all, modes=modes, folder=folder)
+
+
 def check_ops(compiled: bool, as_json: bool) -> bool:
     failures: dict[str, str | None] = {}
     for op in list(REGISTRY.values()):

@@ -1,5 +1,6 @@
 """`graphswitch generate`: its options, for one prompt or for a file of them."""
 
+import csv
 import gc
 import json
 import sys
@@ -15,8 +16,10 @@ from graphswitch.engine.parallel.torchrun import is_first_rank
 from graphswitch.engine.params import MAX_GRAMMAR_LENGTH, SamplingParams
 
 from .files.fingerprints import Fingerprints
-from .files.input_file import InputOptions, read_requests
+from .files.input_file import read_requests
+from .files.input_formats import InputOptions
 from .files.output_file import IfExists, OutputFile
+from .files.output_formats import check_output_name
 from .files.template import Template
 from .files.text_file import STANDARD_INPUT
 from .flags import given_values, note_unused_seed, refuse_flags
@@ -33,6 +36,7 @@ from .options import (
     QuantizeCache,
     RankTimeout,
     Revision,
+    Sheet,
     Speculate,
     Subfolder,
     System,
@@ -49,6 +53,7 @@ _FILE_FLAGS = (
     "overwrite",
     "save_logits",
     "column",
+    "sheet",
     "encoding",
     "max_batch_size",
     "max_prefill_tokens",
@@ -91,9 +96,11 @@ def generate(
     seed: Annotated[int | None, _sampling_option("For a file's first prompt; each later one gets the next.")] = None,
     stop: Annotated[list[str] | None, _sampling_option("End before this text; may be repeated.")] = None,
     source: Annotated[
-        Path | None, _file_option("A prompt on each line, JSON Lines, CSV or TSV; - is standard input.", "--input")
+        Path | None, _file_option("Text, JSON Lines, CSV, TSV, xlsx or Parquet; - is standard input.", "--input")
     ] = None,
-    output: Annotated[Path | None, _file_option("For the results, as JSON Lines; by default standard output.")] = None,
+    output: Annotated[
+        Path | None, _file_option("A .csv, .tsv or .parquet file, or else JSON Lines; by default standard output.")
+    ] = None,
     resume: Annotated[bool, _file_option("Keep the results that the output has, and do the rest.", "--resume")] = False,
     overwrite: Annotated[bool, _file_option("Replace an output that exists.", "--overwrite")] = False,
     max_batch_size: Annotated[int | None, _file_option("The most prompts in a step.")] = None,
@@ -103,9 +110,13 @@ def generate(
     tensor_parallel: TensorParallel = None,
     rank_timeout: RankTimeout = None,
     system: System = None,
-    template: Annotated[str | None, Option(help="Text around each prompt, in which {text} stands for it.")] = None,
+    template: Annotated[
+        str | None, Option(help="Text in which {text} stands for each prompt, and {name} for a column.")
+    ] = None,
     column: Column = None,
+    sheet: Sheet = None,
     encoding: Encoding = None,
+    choices: Annotated[str | None, _sampling_option("Each answer is one of these, as in yes,no,unsure.")] = None,
     schema: Annotated[
         str | None, _sampling_option("A JSON schema that each answer keeps to, or a file of one.")
     ] = None,
@@ -113,7 +124,8 @@ def generate(
     """Stream a model's answer to one prompt, or run a file of prompts."""
     advice = f"; finished results are kept, so add --resume to carry on with {output}"
     with refusing(ValueError, TypeError, IndexError, OSError), ExitStack() as stack:
-        flags = given_values(context, _SAMPLING_FLAGS) | {"json_schema": _schema(schema)}
+        flags = given_values(context, _SAMPLING_FLAGS)
+        flags |= {"json_schema": _schema(schema), "choices": _choices(choices)}
         # With a file, its lines may give the temperature that the other flags need.
         defaults: dict[str, Any] = {} if source is None else {"temperature": temperature}
         params = SamplingParams(**(defaults | flags))
@@ -124,21 +136,22 @@ def generate(
             raise ValueError("give either a prompt or --input FILE")
         if source is None:
             refuse_flags(context, _FILE_FLAGS, "is for a file of prompts; use --input FILE, or leave it out")
+        check_output_name(output)
         if_exists = _if_output_exists(output, resume, overwrite, save_logits)
         if raw and chat_template is not None:
             raise ValueError("--chat-template cannot go with --raw; leave one out")
         if raw and system is not None:
             raise ValueError("--system cannot go with --raw; put the text in --template")
         options = engine_options(mode, device, dtype, quantize, quantize_cache, speculate, chat_template)
-        input_options = InputOptions(encoding, column, None if template is None else Template(template), system)
+        input_options = InputOptions(encoding, column, None if template is None else Template(template), system, sheet)
         if prompt is not None:
             _check_prompt(prompt, template, system)
             note_unused_seed(seed, params.temperature > 0)
             if input_options.template is not None:
-                prompt = input_options.template.around(prompt, {})
+                prompt = input_options.template.over([]).around(prompt, {})
         elif source is not None and is_first_rank():
-            lines = read_requests(source, flags, input_options)
-            note_unused_seed(seed, any(line.params.temperature for line in lines))
+            requests = read_requests(source, flags, input_options)
+            note_unused_seed(seed, any(line.params.temperature for line in requests.lines))
             if output is not None and output.is_file() and output.samefile(_path_of(source)):
                 raise ValueError("--output is the input file; name another")
             settings = {
@@ -151,7 +164,7 @@ def generate(
             settings |= {
                 name: value for name, value in asdict(params).items() if name not in ("logits_processors", "adapter")
             }
-            results = stack.enter_context(OutputFile(output, if_exists, lines, settings, Fingerprints(raw, system)))
+            results = stack.enter_context(OutputFile(output, if_exists, requests, settings, Fingerprints(raw, system)))
 
         from graphswitch.core.request import NoValidToken
 
@@ -171,7 +184,7 @@ def generate(
         if not is_first_rank():
             return run_worker(model, options)
         if source is not None:
-            raise typer.Exit(run_file(source, lines, results, raw, system, save_logits, model, options))
+            raise typer.Exit(run_file(source, requests.lines, results, raw, system, save_logits, model, options))
         answer(prompt or "", params, raw, system, model, options)
 
 
@@ -203,6 +216,18 @@ def _schema(given: str | None) -> Any:
         raise ValueError(
             f"--schema {given} is not JSON of at most {MAX_GRAMMAR_LENGTH:,} characters ({error})"
         ) from None
+
+
+def _choices(given: str | None) -> list[str]:
+    """As a row of CSV, so that a choice with a comma goes in double quotes."""
+    if given is None:
+        return []
+    choices = [each.strip() for row in csv.reader(given.splitlines(), skipinitialspace=True) for each in row]
+    if len(choices) < 2 or not all(choices):
+        raise ValueError(
+            f"--choices takes two or more answers with commas between, as in yes,no, but has {given[:99]!r}"
+        )
+    return choices
 
 
 def _check_prompt(prompt: str, *others: str | None) -> None:

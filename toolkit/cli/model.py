@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import logging
 
-from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_tokenizer
+from graphswitch.checkpoints.loading import chosen_device, chosen_dtype, load_model, load_text_encoder, load_tokenizer
 from graphswitch.engine import prompts
 from graphswitch.engine.chat.prompt import chat_prompt
 from graphswitch.engine.prompts import MAX_CONTEXT_LENGTH
@@ -21,14 +21,16 @@ def quiet_unless_watched() -> None:
         logging.disable_progress_bar()
 
 
-def load_network(name: str, device: str | None, dtype: str | None) -> Any:
+def load_network(name: str, device: str | None, dtype: str | None, is_encoder: bool = False) -> Any:
     quiet_unless_watched()
     device = chosen_device(device)
+    if is_encoder:
+        return load_text_encoder(name, chosen_dtype(dtype)).to(device)
     return load_model(name, chosen_dtype(dtype), telechat=TeleChat2ForCausalLM).to(device)
 
 
-def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
-    network, tokenizer = load_network(name, device, dtype), load_tokenizer(name)
+def load(name: str, device: str | None, dtype: str | None, is_encoder: bool = False) -> tuple[Any, Any]:
+    network, tokenizer = load_network(name, device, dtype, is_encoder), load_tokenizer(name)
     if tokenizer is None:
         raise ValueError(f"{name} has no tokenizer; save one there")
     return network, tokenizer

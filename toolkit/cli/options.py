@@ -50,7 +50,8 @@ RankTimeout = Annotated[
         help="Seconds until a silent rank counts as lost; by default 300.", min=1, rich_help_panel="Under torchrun"
     ),
 ]
-Column = Annotated[str | None, typer.Option(help="In a table, the column of the prompts; by default 'prompt'.")]
+Column = Annotated[str | None, typer.Option(help="The column or field of the prompts; by default 'prompt'.")]
+Sheet = Annotated[str | None, typer.Option(help="In an xlsx file, the sheet; by default the one that has that column.")]
 Encoding = Annotated[str | None, typer.Option(help="That of a file of prompts that is not Unicode, such as cp1252.")]
 
 

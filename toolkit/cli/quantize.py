@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from .files.text_file import read_text
+from .files.text_file import read_bytes, text_in
 from .options import DEFAULT_MODEL, Model, Revision, Subfolder, located
 from .terminal import refusing
 
@@ -30,7 +30,9 @@ def quantize(
             raise ValueError(f"--bits must be 4 or 8, but is {bits}")
         if encoding is not None and calibration is None:
             raise ValueError("--encoding is that of a --calibration file; give one, or leave it out")
-        text = None if calibration is None else read_text(calibration, encoding, _MAX_BYTES, "the calibration text")
+        text = None
+        if calibration is not None:
+            text = text_in(read_bytes(calibration, _MAX_BYTES, "the calibration text"), calibration, encoding)
 
         from graphswitch.calibration import api
 

@@ -8,8 +8,9 @@ import typer
 from graphswitch.choices import MODES, checked_mode
 
 from .files.input_file import read_prompts
+from .files.input_formats import InputOptions
 from .flags import refuse_flags
-from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, Revision, Subfolder, check_options, located
+from .options import DEFAULT_MODEL, Column, Device, Dtype, Encoding, Revision, Sheet, Subfolder, check_options, located
 from .terminal import refusing, write
 
 _DEFAULT_PROMPTS = [
@@ -22,7 +23,7 @@ _DEFAULT_PROMPTS = [
 def verify(
     context: typer.Context,
     model: Annotated[
-        str | None, typer.Option(help=f"A Hugging Face name, or a folder; by default {DEFAULT_MODEL}.")
+        str | None, typer.Option(help=f"A generator or an encoder, by name or folder; by default {DEFAULT_MODEL}.")
     ] = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
@@ -38,6 +39,7 @@ def verify(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
     column: Column = None,
+    sheet: Sheet = None,
     encoding: Encoding = None,
 ) -> None:
     """Check that the modes agree. The exit status is 1 if one diverged or only fell back."""
@@ -46,7 +48,7 @@ def verify(
         if subjects.count(True) > 1:
             raise ValueError("give only one of --ops, --logits, and --model with --prompts")
         if prompts is None:
-            refuse_flags(context, ("column", "encoding"), "is for a --prompts file; give one, or leave it out")
+            refuse_flags(context, ("column", "sheet", "encoding"), "is for a --prompts file; give one, or leave it out")
         if ops:
             refuse_flags(
                 context, ("max_new_tokens", "dtype", "device", "folder"), "does not apply to --ops; leave it out"
@@ -56,12 +58,15 @@ def verify(
                 context, ("mode", "max_new_tokens", "device", "folder"), "does not apply to --logits; leave it out"
             )
         modes = [checked_mode(name) for name in mode or ("eager", "auto", "replay", "graph")]
-        texts = _DEFAULT_PROMPTS if prompts is None else read_prompts(prompts, encoding, column)
+        texts = (
+            _DEFAULT_PROMPTS if prompts is None else read_prompts(prompts, InputOptions(encoding, column, sheet=sheet))
+        )
         check_options(dtype=dtype)
-        from graphswitch.checkpoints.loading import chosen_dtype
+        from graphswitch.checkpoints.loading import chosen_dtype, read_config
+        from graphswitch.checkpoints.tasks import is_text_encoder
         from graphswitch.equivalence.saved_logits import compare_logits
 
-        from .checking import check_model, check_ops
+        from .checking import check_encoder, check_model, check_ops
         from .model import load
 
         if ops:
@@ -69,8 +74,10 @@ def verify(
             raise typer.Exit(0 if check_ops(compiled, as_json) else 1)
         if logits is not None:
             result = compare_logits(*logits, chosen_dtype(dtype))
+        elif is_text_encoder(read_config(source := located(model or DEFAULT_MODEL, revision, subfolder))):
+            refuse_flags(context, ["max_new_tokens"], "does not apply to an encoder; leave it out")
+            result = check_encoder(*load(source, device, dtype, is_encoder=True), texts, modes, folder)
         else:
-            network, tokenizer = load(located(model or DEFAULT_MODEL, revision, subfolder), device, dtype)
-            result = check_model(network, tokenizer, texts, max_new_tokens, modes, folder)
+            result = check_model(*load(source, device, dtype), texts, max_new_tokens, modes, folder)
     write(result.to_json() if as_json else str(result), "\n")
     raise typer.Exit(0 if result.ok else 1)

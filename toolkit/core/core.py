@@ -17,6 +17,7 @@ from graphswitch.ops import Reasoning
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import Scope, innermost
 
+from .bytes_read import count_bytes_read
 from .kv.kv_cache import KVCache, Query
 from .model_runner import ModelRunner
 from .prompt_logprobs import collect_prompt_logprobs
@@ -209,6 +210,7 @@ class EngineCore:
         if self.cache.windows or self.cache.states:
             self.cache.prepare([Query(request.kv, count, len(request.drafts)) for request, count in plan.items()])
         rule, model = rule_for(list(plan), self.rule), next(iter(plan)).model
+        count_bytes_read(plan, rows)
         output = self.runner.execute(plan, rule, rule is None and self._can_run_ahead(plan))
         was_replayed = self.runner.has_replayed
         if isinstance(output, TokensOnlyOutput):

@@ -106,6 +106,7 @@ class Engine:
         tensor_parallel: int | None = None,
         rank_timeout: float = RANK_TIMEOUT,
     ) -> None:
+        self._name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
         self.rank = 0 if tensor_parallel is None else rank_and_world_size()[0]
         # First, so that the reader learns of a failure to load.
         producer = None if deliver_to is None or self.rank else Producer(deliver_to)
@@ -159,6 +160,17 @@ class Engine:
         self._frontend = Frontend(loader, config, choice, self.report, ranks, producer)
         if self.rank == 0 and options.captures_at_start(models.target, first_mode):
             self._capture_ahead(models)
+
+    def __repr__(self) -> str:
+        if self._frontend.is_closed:
+            return f"<closed Engine of {self._name}>"
+        running, waiting, in_use, blocks, *_ = self.stats
+        load = f"{running:,} running, {waiting:,} waiting, {in_use:,} of {blocks:,} blocks in use"
+        return f"<Engine of {self._name} in {self.mode}: {load}>"
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """For IPython and notebooks."""
+        printer.text(f"{self!r}\n{self.report}")
 
     @property
     def tokenizer(self) -> Any:

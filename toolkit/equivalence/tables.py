@@ -53,6 +53,11 @@ def _parts(modes: dict[str, ModeResult], allowed_rms_error: float | None) -> Ite
         scale = ", ".join(f"{shade} up to {limit:g}" for limit, shade in _SHADES)
         yield f"Error by layer, with steps across, in multiples of stock's worst in that layer: {scale}, @ more."
     if texts := {name: mode.texts for name, mode in modes.items() if mode.texts}:
+        yield (
+            "Every mode was fed reference's tokens, so that all are compared on the same input.\n"
+            "Each text below is what its mode picked at each of those steps. After a flipped token it may not\n"
+            "read as a sentence, and it is not what that mode writes when left to itself."
+        )
         by_row = zip_longest(*texts.values(), fillvalue="")
         rows = [[str(row), *map(_printable, each)] for row, each in enumerate(by_row)]
         yield _table(["row", *texts], rows, lines=True)

@@ -6,13 +6,15 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import nullcontext
 from functools import partial, wraps
-from typing import Any, TypeVar, cast, overload
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from torch import nn
 
 from graphswitch.choices import Speculate
 from graphswitch.models.internals import PreTrainedModel
-from graphswitch.ops.runtime.scope import active_scope
+from graphswitch.ops.runtime.report import Report
+from graphswitch.ops.runtime.scope import Scope, active_scope
 
 from .calls import switching_scope
 from .scopes import Options, checked_options, opened
@@ -35,6 +37,7 @@ def inference(
     quantize_cache: str | None = None,
     prefix_cache: bool | None = None,
     speculate: Speculate = None,
+    profile: bool = False,
 ) -> Callable[[F], F]: ...
 def inference(
     function: Any = None,
@@ -47,17 +50,19 @@ def inference(
     quantize_cache: str | None = None,
     prefix_cache: bool | None = None,
     speculate: Speculate = None,
+    profile: bool = False,
 ) -> Any:
     """Run each call of the function in a scope, with the options of `gs.mode`.
 
-    A generator's scope opens when it is first advanced, and is in force only while its body runs.
+    A generator's scope opens when it is first advanced, and is in force only while its body runs. The
+    function's `report` is that of its latest call.
     """
-    options = checked_options(mode, strict, invariant, quantize, quantize_cache, prefix_cache, speculate)
+    options = checked_options(mode, strict, invariant, quantize, quantize_cache, prefix_cache, speculate, profile)
     return partial(decorate, options) if function is None else decorate(options, function)
 
 
-def decorate(options: Options, target: F, swapped: str | None = None) -> F:
-    """`swapped` names a module for `gs.swap` within each call's scope."""
+def decorate(options: Options, target: F, swapped: str | None = None, owner: object = None) -> F:
+    """`swapped` names a module for `gs.swap` within each call's scope. The `owner` gets each call's report too."""
     if isinstance(target, staticmethod | classmethod):
         return cast(F, type(target)(decorate(options, target.__func__, swapped)))
     if not callable(target):
@@ -73,14 +78,32 @@ def decorate(options: Options, target: F, swapped: str | None = None) -> F:
         wrap = _async_generator
     else:
         wrap = _function
-    return cast(F, wraps(target)(wrap(target, options, swapped)))
+    setting = _Setting(options, swapped, [] if owner is None else [vars(owner)])
+    decorated = wraps(target)(wrap(target, setting))
+    setting.owners.append(vars(decorated))  # and not the function, which would keep itself and its model alive
+    vars(decorated)["report"] = Report(options.mode or "auto")
+    return cast(F, decorated)
+
+
+class _Setting(NamedTuple):
+    """How each call's scope is opened, and who gets its report."""
+
+    options: Options
+    swapped: str | None
+    owners: list[dict[str, Any]]  # their attributes
+
+    def publish(self, scope: Scope) -> None:
+        for owner in self.owners:
+            owner["report"] = scope.report
 
 
 class _ModelInMode:
     """Stands for a module, and opens a scope around each call of it or of a method that its own class adds."""
 
-    def __init__(self, model: nn.Module, in_scope: Callable[[Any], Any]) -> None:
-        vars(self).update(__wrapped__=model, _in_scope=in_scope, _call=in_scope(partial(operator.call, model)))
+    def __init__(self, model: nn.Module, in_scope: Callable[..., Any]) -> None:
+        latest = SimpleNamespace(report=Report("auto"))
+        call = in_scope(partial(operator.call, model), owner=latest)
+        vars(self).update(__wrapped__=model, _in_scope=in_scope, _latest=latest, _call=call)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -94,13 +117,15 @@ class _ModelInMode:
 
     def __getattr__(self, name: str) -> Any:
         model = vars(self)["__wrapped__"]
+        if name == "report" and not hasattr(model, name):
+            return self._latest.report
         if not inspect.ismethod(value := getattr(model, name)):
             return value
 
         @wraps(value)
         def method(*args: Any, **kwargs: Any) -> Any:
             is_own = name.startswith("generate") or not hasattr(PreTrainedModel, name)
-            function = self._in_scope(partial(_call_method, model, value)) if is_own else value
+            function = self._in_scope(partial(_call_method, model, value), owner=self._latest) if is_own else value
             result = function(*args, **kwargs)
             return self if result is model else result  # as `to` and `eval` give
 
@@ -123,44 +148,51 @@ def _call_method(module: nn.Module, method: Callable[..., Any], /, *args: Any, *
     return call_method(scope, module, partial(method, *args, **kwargs))
 
 
-def _function(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
+def _function(target: Callable[..., Any], setting: _Setting) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        options, swapped, _ = setting
         with opened(options, active_scope()) as scope, nullcontext() if swapped is None else swap(swapped):
+            setting.publish(scope)
             result = target(*args, **kwargs)
-        later = Options(
-            scope.mode, options.strict, scope.invariant, *scope.quantisation, scope.prefix_cache, scope.speculate
-        )
+        inherited = scope.invariant, *scope.quantisation, scope.prefix_cache, scope.speculate
+        later = setting._replace(options=Options(scope.mode, options.strict, *inherited, options.profile))
         # A plain function, or another decorator, may hand back a body that has yet to run.
         if inspect.isgenerator(result):
-            return _generator(lambda: result, later, swapped)()
+            return _generator(lambda: result, later)()
         if inspect.iscoroutine(result):
-            return _coroutine(lambda: result, later, swapped)()
+            return _coroutine(lambda: result, later)()
         if inspect.isasyncgen(result):
-            return _async_generator(lambda: result, later, swapped)()
+            return _async_generator(lambda: result, later)()
         return result
 
     return call
 
 
-def _generator(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
+def _suspendable(setting: _Setting) -> Suspendable:
+    suspendable = Suspendable(setting.options, setting.swapped)
+    setting.publish(suspendable.scope)
+    return suspendable
+
+
+def _generator(target: Callable[..., Any], setting: _Setting) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with Suspendable(options, swapped) as scope:
+        with _suspendable(setting) as scope:
             return (yield from scope.drive(target(*args, **kwargs)))
 
     return call
 
 
-def _coroutine(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
+def _coroutine(target: Callable[..., Any], setting: _Setting) -> Callable[..., Any]:
     async def call(*args: Any, **kwargs: Any) -> Any:
-        with Suspendable(options, swapped) as scope:
+        with _suspendable(setting) as scope:
             return await scope.wait(target(*args, **kwargs))
 
     return call
 
 
-def _async_generator(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
+def _async_generator(target: Callable[..., Any], setting: _Setting) -> Callable[..., Any]:
     async def call(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        with Suspendable(options, swapped) as scope:
+        with _suspendable(setting) as scope:
             body = target(*args, **kwargs)
             step = _first_step(body)
             while True:

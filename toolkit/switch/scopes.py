@@ -16,8 +16,10 @@ from graphswitch.choices import (
 from graphswitch.eager import cuda as cuda  # which registers its kernels
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
+from graphswitch.models.bandwidth import read_bandwidth
 from graphswitch.models.quantised.quantising import refuse_in_verify, rounding_of
 from graphswitch.ops.runtime.block import Block
+from graphswitch.ops.runtime.report import Timer
 from graphswitch.ops.runtime.scope import Quantisation, Scope, active_scope, default, innermost, own_scope
 
 from . import swaps
@@ -36,12 +38,19 @@ class Options(NamedTuple):
     quantize_cache: str | None = None
     prefix_cache: bool | None = None
     speculate: Speculate = None
+    profile: bool = False
 
 
 def checked_options(*values: Any) -> Options:
     given = Options(*values)
     prefix_cache = False if given.prefix_cache is None else given.prefix_cache
-    for name, flag in (("strict", given.strict), ("invariant", given.invariant), ("prefix_cache", prefix_cache)):
+    flags = {
+        "strict": given.strict,
+        "invariant": given.invariant,
+        "prefix_cache": prefix_cache,
+        "profile": given.profile,
+    }
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, but is {flag!r}")
     check_quantisation(given.quantize, given.quantize_cache)
@@ -73,6 +82,8 @@ def scope_for(options: Options, parent: Scope | None) -> Scope:
         scope.prefix_cache = options.prefix_cache
     if options.speculate is not None:
         scope.speculate = options.speculate
+    if options.profile:
+        scope.start_timing(Timer(read_bandwidth))
     return scope
 
 
@@ -140,6 +151,7 @@ class mode(_Current):
             scopes. By default it does wherever that changes no bit.
         speculate: "self" to draft with a 4-bit copy of the model, "ngram" to draft from the text so far, or False for
             no drafts, here and in inner scopes. By default `auto` drafts where that pays, and other modes do not.
+        profile: have the report time each op, and say how near decoding came to the memory's bandwidth.
     """
 
     _name = "gs.mode(...)"
@@ -154,8 +166,9 @@ class mode(_Current):
         quantize_cache: str | None = None,
         prefix_cache: bool | None = None,
         speculate: Speculate = None,
+        profile: bool = False,
     ) -> None:
-        options = checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate)
+        options = checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate, profile)
         super().__init__(options, active_scope)
 
     def __call__(self, function: object) -> NoReturn:
@@ -171,9 +184,12 @@ def enable(
     quantize_cache: str | None = None,
     prefix_cache: bool | None = None,
     speculate: Speculate = None,
+    profile: bool = False,
 ) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
-    scope = scope_for(checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate), None)
+    scope = scope_for(
+        checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate, profile), None
+    )
     _set_default(scope)
     return scope
 

@@ -18,12 +18,12 @@ class Suspendable(Block["Suspendable"]):
     _swap: swap | None = None
 
     def __init__(self, options: Options, swapped: str | None) -> None:
-        self._scope, self._swapped = scope_for(options, active_scope()), swapped
-        self._innermost: Scope | None = self._scope
+        self.scope, self._swapped = scope_for(options, active_scope()), swapped
+        self._innermost: Scope | None = self.scope
         self._swaps = in_force.get()
 
     def _open(self) -> "Suspendable":
-        open_scope(self._scope)
+        open_scope(self.scope)
         if self._swapped is not None:
             self._swap = swap(self._swapped)
             with self.resumed():
@@ -33,7 +33,7 @@ class Suspendable(Block["Suspendable"]):
     def _close(self) -> None:
         if self._swap is not None:
             self._swap.undo()
-        close_scope(self._scope)
+        close_scope(self.scope)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:

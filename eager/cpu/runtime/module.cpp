@@ -99,6 +99,8 @@ DEFINE_MODULE(MODULE_NAME, module) {
       .def("empty", &Program::empty)
       .def("add_function", &Program::add_function)
       .def("replay", &Program::replay)
+      .def("launch_ops", &Program::launch_ops)
+      .def("replay_launch", &Program::replay_launch)
       .def_prop_ro("nbytes", &Program::nbytes);
   bind_changes(module);
   module.def("connect", connect);

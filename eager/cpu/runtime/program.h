@@ -58,6 +58,20 @@ class Program {
     run_launches(list_, threads);
   }
 
+  // For a profile, which names and times each launch.
+  nb::list launch_ops() const {
+    nb::list ops;
+    for (const Launch& launch : list_.launches) ops.append(launch.op);
+    return ops;
+  }
+
+  void replay_launch(size_t index) const {
+    const Launch& launch = list_.launches.at(index);
+    int threads = launch.parallel && !has_team() ? team_size() : 1;
+    nb::gil_scoped_release unlocked;
+    run_launches({&launch, 1}, list_.scratch_bytes, threads);
+  }
+
   int64_t nbytes() const { return pool_->nbytes() + list_.buffer_bytes + kLaunchBytes * list_.launches.size(); }
 
  private:

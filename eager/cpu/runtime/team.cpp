@@ -169,12 +169,12 @@ void lead_team(int threads, bool has_gaps, const std::function<void()>& body) {
 
 }  // namespace
 
-void run_launches(const LaunchList& list, int threads) {
+void run_launches(std::span<const Launch> launches, int64_t scratch_bytes, int threads) {
   Team* team = current_team;
-  if (!team && threads > 1) return lead_team(threads, false, [&] { run_launches(list, 1); });
-  int64_t scratch_bytes = round_up(list.scratch_bytes, kPage);
+  if (!team && threads > 1) return lead_team(threads, false, [&] { run_launches(launches, scratch_bytes, 1); });
+  scratch_bytes = round_up(scratch_bytes, kPage);
   char* memory = arena(scratch_bytes * (team ? team->threads : 1));
-  for (const Launch& launch : list.launches) {
+  for (const Launch& launch : launches) {
     Taken taken;
     if (launch.parallel && team && team->threads > 1) team->run(launch, memory, scratch_bytes);
     else run_named(launch, {0, 1, memory, &taken}, scratch_bytes);

@@ -1,12 +1,17 @@
 // The one owner of threads and working memory. The threads are those of torch's OpenMP pool.
 #pragma once
 
+#include <span>
+
 #include "launch.h"
 
 namespace gs {
 
 // Runs the launches in order, and rethrows the first error. Inside `with_team`, `threads` is not used.
-void run_launches(const LaunchList& list, int threads);
+void run_launches(std::span<const Launch> launches, int64_t scratch_bytes, int threads);
+inline void run_launches(const LaunchList& list, int threads) {
+  run_launches(list.launches, list.scratch_bytes, threads);
+}
 
 // Runs `body` on this thread while the others stand by, so that its launches need no parallel region each.
 void with_team(int threads, const std::function<void()>& body);

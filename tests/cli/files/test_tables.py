@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphswitch.cli.files import input_file
-from graphswitch.cli.files.input_file import InputOptions, read_requests
+from graphswitch.cli.files.input_file import read_requests
+from graphswitch.cli.files.input_formats import InputOptions
 from graphswitch.cli.files.template import Template
 
 ROWS = [('one, or\ntwo; "é"', {"id": "1"}), ("three", {"id": "2"})]
@@ -18,7 +19,7 @@ ROWS = [('one, or\ntwo; "é"', {"id": "1"}), ("three", {"id": "2"})]
 def read(tmp_path_factory):
     def read(content, name="in.csv", **options):
         (path := folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [(line.prompt, line.labels) for line in read_requests(path, {}, InputOptions(**options))]
+        return [(line.prompt, line.labels) for line in read_requests(path, {}, InputOptions(**options)).lines]
 
     folder = tmp_path_factory.mktemp("tables")
     return read
@@ -66,7 +67,7 @@ def test_a_template_s_names_are_filled_or_refused_and_other_braces_stay(read):
     prompts = [prompt for prompt, _ in read("prompt,language\na,{text}\nb\n", template=template)]
     assert prompts == ["a in {text}" + rest, "b in " + rest]
     with pytest.raises(
-        ValueError, match=r"line 2: --template has \{langauge\}, but there is only \{language\}, \{text\}"
+        ValueError, match=r"--template has \{langauge\}, but there is only \{prompt\}, \{language\}, \{text\}"
     ):
         read("prompt,language\na,b\n", template=Template("{text} {langauge}"))
 
@@ -77,7 +78,6 @@ def test_a_template_s_names_are_filled_or_refused_and_other_braces_stay(read):
         ("id,question\n1,a\n", "no column 'prompt'; name one of 'id', 'question' with --column"),
         ("id,prompt\n1,a, b\n", "line 2: it has more cells than the header's 2"),
         ('id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not pair up"),
-        ("id,prompt\n1,\n", "line 2: prompt is empty"),
         ("prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
         ("a,A,prompt\n1,2,b\n", "two columns are named 'a'"),
         ("Prompt\nid,prompt\n1,a\n", "line 1 and line 2 could each be the header"),
@@ -123,4 +123,4 @@ def test_the_limits_hold_for_rows_and_for_what_a_template_makes(read, monkeypatc
     with pytest.raises(ValueError, match=r"line 3: by here .* over the limit of 100"):
         read("prompt\n" + "a\n" * 3, template=Template("{text}" * 60))
     with pytest.raises(ValueError, match=r"needs \{text\}"):
-        Template("Summarise: {txt}")
+        Template("Summarise")

@@ -1,4 +1,4 @@
-"""Results as JSON Lines, in input order.
+"""The results of a file of prompts, in input order.
 
 Each result goes first to a journal beside the output, so that one which finishes before its turn survives a kill. The
 journal starts with {"format": 1, "settings": {...}}, then has [index, digest of the input line, result] on each line.
@@ -14,21 +14,20 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
 from contextlib import ExitStack, suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import IO, Any, Literal, Self
+from typing import IO, Literal, Self
 
 from graphswitch.engine.params import SamplingParams
 
 from .fingerprints import Fingerprints
-from .input_file import Line
+from .input_file import Requests
+from .output_formats import NotOurs, Record, Torn, append_json, format_for, json_or_none
 
 FORMAT = 1
-Record = dict[str, Any]
 IfExists = Literal["refuse", "resume", "overwrite"]
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # as Python's splitlines sees them
 _JOURNAL_START = b'{"format": 1, "settings": {'
 _MARKER = re.compile(rb"[0-9a-f\0]{0,128}")
 _OPEN_FILE = re.compile(r"/dev/std\w+|/(dev|proc/\w+)/fd/\d+")
@@ -46,11 +45,12 @@ class OutputFile:
         self,
         path: Path | None,
         if_exists: IfExists,
-        lines: Sequence[Line],
+        requests: Requests,
         settings: Record,
         fingerprints: Fingerprints,
     ) -> None:
-        self._lines, self._header = lines, {"format": FORMAT, "settings": json.loads(json.dumps(settings))}
+        self._format, self._finish_reasons = format_for(path, requests), dict[int, str]()
+        self._lines, self._header = requests.lines, {"format": FORMAT, "settings": json.loads(json.dumps(settings))}
         self._files, self._fingerprints, self._model = ExitStack(), fingerprints, ""
         self._stored_models: dict[str, str] = {}  # each model's part of a fingerprint, and the first place that has it
         self._unwritten: dict[int, Record] = {}  # results that wait for an earlier line's
@@ -59,13 +59,18 @@ class OutputFile:
         self._journal_path: Path | None = None
         self._created_path: Path | None = None
         self._marker_path: Path | None = None
-        self._has_begun = self._has_errors = False
+        self._has_begun = self._has_ended = False
         self._output: IO[bytes] = sys.stdout.buffer
         if path is not None:
             with self._files as files:
                 self._open(path, if_exists)
                 self._files = files.pop_all()
         self.done = {*range(self._written), *self._unwritten}
+
+    @property
+    def finish_reasons(self) -> Counter[str]:
+        """Of all the results, this run's and those that are kept."""
+        return Counter(self._finish_reasons.values())
 
     def set_model(self, model: str) -> None:
         """Give the model's part of the fingerprints, which is known only once it is loaded."""
@@ -81,17 +86,18 @@ class OutputFile:
         line = self._lines[index]
         parts = self._fingerprints.of_prompt(line), self._fingerprints.of_settings(line), self._model
         record = record | {"fingerprint": "-".join(parts)}
-        if "error" in record:
-            self._has_errors = True
+        self._finish_reasons[index] = record["finish_reason"]
         if self._journal is not None:
-            _append(self._journal, [index, line.digest, record])
+            append_json(self._journal, [index, line.digest, record])
         self._unwritten[index] = record
         self._write_in_order()
 
     def finish(self) -> None:
         self._begin()
         self._write_in_order()
-        if self._journal_path is not None and not self._has_errors:
+        self._end()
+        if self._journal_path is not None and not self.finish_reasons["error"]:
+            os.fsync(self._output.fileno())
             self._journal_path.unlink()
 
     def __enter__(self) -> Self:
@@ -104,7 +110,14 @@ class OutputFile:
                 self._created_path.unlink(missing_ok=True)
             if self._marker_path is not None and not is_interrupted:
                 self._marker_path.unlink(missing_ok=True)
-        self._files.close()
+        with self._files:
+            if self._has_begun:
+                self._end()
+
+    def _end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._format.end(self._output)
 
     def _open(self, path: Path, if_exists: IfExists) -> None:
         self._created_path = None if path.exists() else path
@@ -143,28 +156,26 @@ class OutputFile:
 
     def _read_output(self, path: Path, vouched: set[int] | None) -> None:
         """A line that a kill cut short is done again, and so is one that failed. With no journal, `vouched` is None."""
-        with path.open("rb") as file:
-            for index, text in enumerate(file):
-                record = _json_or_none(text)
-                is_torn = b"\0" in text or (not text.endswith(b"\n") and record is None)  # a crash may leave zeros
-                if is_torn and text.startswith((b"{", b"\0")) and (index or vouched is not None):
-                    break
-                if not text.strip() and not file.read().strip():
-                    break
-                if not isinstance(record, dict) or not record.keys() >= {"text", "token_ids", "finish_reason"}:
-                    raise ValueError(f"{path}, line {index + 1} is not a result; {_START_AFRESH}")
-                if index >= len(self._lines) or not _has_labels(record, self._lines[index].labels):
-                    raise ValueError(f"{path}, line {index + 1} is for another input; {_START_AFRESH}")
+        has_any = False
+        try:
+            for index, (record, size) in enumerate(self._format.stored(path)):
+                has_any = True
                 if "error" in record:
                     continue
                 self._check_belongs(index, record, f"{path}, line {index + 1}", index in (vouched or ()))
-                if index == self._written and text.endswith(b"\n"):
-                    self._written, self._written_bytes = index + 1, self._written_bytes + len(text)
+                if index == self._written and size:
+                    self._written, self._written_bytes = index + 1, self._written_bytes + size
                 else:
                     self._unwritten[index] = record
+        except Torn:
+            if not has_any and vouched is None:
+                raise ValueError(f"{path}, line 1 is not a result; {_START_AFRESH}") from None
+        except NotOurs as problem:
+            raise ValueError(f"{path}{problem}; {_START_AFRESH}") from None
 
     def _check_belongs(self, index: int, record: Record, where: str, is_vouched_for: bool) -> None:
         line, parts = self._lines[index], str(record.get("fingerprint")).split("-")
+        self._finish_reasons[index] = record.get("finish_reason", "")
         if len(parts) != 3:
             if is_vouched_for:
                 return
@@ -183,11 +194,11 @@ class OutputFile:
         """Returns the indices that the journal vouches for: none, if a crash has destroyed its header."""
         vouched = set()
         with journal.open("rb") as file:
-            if (header := _json_or_none(file.readline())) is not None:
+            if (header := json_or_none(file.readline())) is not None:
                 self._check_settings(header["settings"])
             file.seek(0)
             for text in file:
-                entry = _json_or_none(text.rpartition(b"\0")[2])  # a crash may leave zeros before a whole entry
+                entry = json_or_none(text.rpartition(b"\0")[2])  # a crash may leave zeros before a whole entry
                 if not (isinstance(entry, list) and len(entry) == 3) or "error" in (entry[2] or ()):
                     continue
                 index, digest, record = entry
@@ -215,9 +226,10 @@ class OutputFile:
             descriptor, fresh = tempfile.mkstemp(".new", f"{journal.name}.", journal.parent)
             self._journal = self._files.enter_context(os.fdopen(descriptor, "wb"))
             self._files.callback(Path(fresh).unlink, missing_ok=True)
-            _append(self._journal, self._header)
+            append_json(self._journal, self._header)
             for index in sorted(self.done):  # for a result that is in the output, the digest is enough
-                _append(self._journal, [index, self._lines[index].digest, self._unwritten.get(index)])
+                append_json(self._journal, [index, self._lines[index].digest, self._unwritten.get(index)])
+            os.fsync(descriptor)  # a table's rows are about to be in the journal alone
             if not self.done:  # an earlier run's output must never stand beside this journal
                 self._output.truncate(0)
             Path(fresh).replace(journal)
@@ -227,7 +239,7 @@ class OutputFile:
 
     def _write_in_order(self) -> None:
         while self._written in self._unwritten:
-            _append(self._output, self._unwritten.pop(self._written))
+            self._format.append(self._output, self._written, self._unwritten.pop(self._written))
             self._written += 1
 
 
@@ -239,21 +251,3 @@ def _start_of(path: Path) -> bytes:
 def _begins_a_journal(start: bytes) -> bool:
     """A crash may have cut the journal short, or left zeros."""
     return _JOURNAL_START.startswith(start.partition(b"\0")[0].rstrip(b"\n")[: len(_JOURNAL_START)])
-
-
-def _has_labels(record: Record, labels: Record) -> bool:
-    """Labels are also compared as text, since NaN is not equal to itself."""
-    return all(
-        record.get(name) == labels.get(name) or json.dumps(record.get(name)) == json.dumps(labels.get(name))
-        for name in ("id", *labels)
-    )
-
-
-def _append(file: IO[bytes], value: Any) -> None:
-    file.write(json.dumps(value, ensure_ascii=False).translate(_LINE_BREAKS).encode(errors="backslashreplace") + b"\n")
-    file.flush()
-
-
-def _json_or_none(text: bytes) -> Any:
-    with suppress(ValueError):
-        return json.loads(text)

@@ -1,28 +1,46 @@
-"""The rows of a CSV or TSV file, as spreadsheets save it."""
+"""What every format of prompts is read into, and how a header is found among a spreadsheet's top rows."""
 
-import csv
-import io
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"  # a table of one column may have any of them in its cells, unquoted
-_TOP_ROWS = 20  # among which the header is
-_TOP_CHARACTERS = 2**20
+from .cells import is_blank
+
+TOP_ROWS = 20  # among which the header is
 MAX_COLUMNS = 16_384
 
 
+class Entry(NamedTuple):
+    number: int  # of its first line, or of its row
+    cells: dict[str, Any]  # a short row lacks some
+
+
+class Table(NamedTuple):
+    """A file of prompts.
+
+    Attributes:
+        names: of the columns, in order. An entry may have more.
+        column: the name of the prompts' column, or None for JSON Lines in which each line is a request.
+        separator: of a CSV file.
+        arrow: a Parquet file's own columns, with their types.
+    """
+
+    names: list[str]
+    column: str | None
+    entries: Iterable[Entry]
+    separator: str = ","
+    arrow: Any = None
+
+
 class Row(NamedTuple):
-    number: int  # of its first line
-    cells: list[str]
+    number: int
+    cells: Sequence[Any]
 
     @property
     def width(self) -> int:
         """Up to its last cell that is not empty."""
-        return 1 + max(index for index, cell in enumerate(self.cells) if cell.strip())
+        return 1 + max(index for index, cell in enumerate(self.cells) if not is_blank(cell))
 
 
 class Header(NamedTuple):
@@ -30,61 +48,43 @@ class Header(NamedTuple):
     row: Row
     column_index: int  # of the prompts' column
 
-
-class Entry(NamedTuple):
-    """A prompt as it is written, with its row's other cells. A cell that a short row lacks is None."""
-
-    number: int
-    text: str
-    cells: dict[str, str | None]
+    @property
+    def names(self) -> list[str]:
+        return [name.strip() for name in self.row.cells]
 
 
 class BadTable(ValueError):
     """The message is to follow the file's name."""
 
 
-def read_table(text: str, column: str | None) -> Iterator[Entry]:
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    top_rows = {separator: _top_rows(text, separator) for separator in _SEPARATORS}
-    wanted = "prompt" if column is None else column
-    if (header := _find_header(top_rows, wanted.strip().casefold())) is not None:
-        return _entries(text, header)
-    if not (widest := max(top_rows.values(), key=_usual_width)):
-        return iter(())
-    names = next((row.cells for row in widest if len(row.cells) == _usual_width(widest)), widest[0].cells)
-    raise BadTable(
-        f" has no column {wanted!r}; name one of {', '.join(repr(name[:40]) for name in names[:20])} with --column, "
-        "or, if each line is a prompt, give it a name that ends in .txt"
-    )
-
-
-def _rows(text: str, separator: str, skips_spaces: bool = True) -> Iterator[Row]:
-    """The rows that are not blank."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=skips_spaces, strict=True)
-    number = 1
+def library(name: str, purpose: str) -> Any:
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield Row(number, cells)
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise BadTable(f", line {number}: its quotes do not pair up ({error}); double any inside a cell") from None
+        return import_module(name)
+    except ImportError:
+        raise ValueError(f"{purpose} needs more packages; pip install 'graphswitch[tables]'") from None
 
 
-def _top_rows(text: str, separator: str) -> list[Row]:
-    rows: list[Row] = []
-    with suppress(BadTable):
-        rows += islice(_rows(text[:_TOP_CHARACTERS], separator), _TOP_ROWS)
-    return rows
+def no_such_column(wanted: Sequence[str], names: Sequence[str], advice: str = "") -> BadTable:
+    listed = ", ".join(repr(name[:40]) for name in names[:20])
+    return BadTable(f" has no column {' or '.join(map(repr, wanted[:3]))}; name one of {listed} with --column{advice}")
 
 
-def _usual_width(rows: list[Row]) -> int:
-    """The last row's number of cells, if most rows have that many. Otherwise 0."""
-    widths = [len(row.cells) for row in rows]
-    return widths[-1] if len(widths) > 1 and widths.count(widths[-1]) > max(1, len(widths) / 2) else 0
+def column_among(names: Sequence[str], wanted: Sequence[str]) -> str:
+    """The first wanted column that there is, in any letter case."""
+    for name in wanted:
+        if name in names:
+            return name
+        if alike := [each for each in names if each.strip().casefold() == name.strip().casefold()]:
+            return alike[0]
+    raise no_such_column(wanted, names)
 
 
-def _find_header(top_rows: dict[str, list[Row]], name: str) -> Header | None:
+def find_header(top_rows: dict[str, list[Row]], wanted: Sequence[str]) -> Header | None:
+    """By the first wanted column that there is. The rows are of text, as each separator splits them."""
+    return next(filter(None, (_header_with(top_rows, name.strip().casefold()) for name in wanted)), None)
+
+
+def _header_with(top_rows: dict[str, list[Row]], name: str) -> Header | None:
     found = [
         Header(separator, row, column_index)
         for separator, rows in top_rows.items()
@@ -107,7 +107,7 @@ def _find_header(top_rows: dict[str, list[Row]], name: str) -> Header | None:
             f": line {first.row.number} has the cell {name!r}, but line {above.number} could be the header; "
             "name one of its columns with --column, or remove the lines above the header"
         )
-    return first._replace(separator=_NO_SEPARATOR) if len(first.row.cells) == 1 else first
+    return first
 
 
 def _rival_above(top_rows: dict[str, list[Row]], header: Header) -> Row | None:
@@ -125,31 +125,22 @@ def _rival_above(top_rows: dict[str, list[Row]], header: Header) -> Row | None:
     return None
 
 
-def _entries(text: str, header: Header) -> Iterator[Entry]:
-    """Spaces beside a separator belong to the cell, unless the header has them beside every one of its own."""
-    names, separator = [name.strip() for name in header.row.cells], header.separator
+def table_under(header: Header, rows: Iterable[Row]) -> Table:
+    """A column with no name is kept if it has a value."""
+    names = header.names
     if len(names) > MAX_COLUMNS:
         raise BadTable(f" has over {MAX_COLUMNS:,} columns")
     if twice := [name for name, count in Counter(map(str.casefold, names)).items() if name and count > 1]:
         raise BadTable(f", line {header.row.number}: two columns are named {twice[0]!r}; rename one")
-    line = next(islice(io.StringIO(text), header.row.number - 1, None)).strip().strip(separator)
-    is_padded_after = 0 < line.count(separator) == line.count(f"{separator} ")
-    is_padded_before = is_padded_after and line.count(separator) == line.count(f" {separator}")
-    for number, cells in _rows(text, separator, is_padded_after):
-        if number <= header.row.number:
-            continue
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise BadTable(
-                f", line {number}: it has more cells than the header's {len(names)}; "
-                f"put quotes around text that holds {separator!r}"
-            )
-        if is_padded_before:
-            cells = [cell.rstrip(" ") for cell in cells]
-        prompt, others = "", {}
-        for index, name in enumerate(names):
-            cell = cells[index] if index < len(cells) else None
-            if index == header.column_index:
-                prompt = cell or ""
-            elif name or (cell or "").strip():
-                others[name or f"column {index + 1}"] = cell
-        yield Entry(number, prompt, others)
+
+    def entries() -> Iterator[Entry]:
+        for number, cells in rows:
+            if number > header.row.number:
+                named = dict(pair for pair in zip(names, cells, strict=False) if pair[0])
+                for index, cell in enumerate(cells):
+                    if not (index < len(names) and names[index]) and not is_blank(cell):
+                        name = f"column {index + 1}"
+                        named[f"unnamed {name}" if name in names else name] = cell
+                yield Entry(number, named)
+
+    return Table(list(filter(None, names)), names[header.column_index], entries())

@@ -29,9 +29,9 @@ def blaming(path: Path, number: int) -> Iterator[None]:
         raise ValueError(f"{name_of(path)}, line {number}: {error}") from None
 
 
-def read_text(path: Path, encoding: str | None, max_bytes: int, content: str = "the prompts") -> str:
+def text_in(data: bytes, path: Path, encoding: str | None) -> str:
     """With "\\n" for every line end. Without an encoding, it is UTF-8 or what its byte-order mark says."""
-    data, name = _read(path, max_bytes, content), name_of(path)
+    name = name_of(path)
     marked = next((codec for marks, codec in _BYTE_ORDER_MARKS if data.startswith(marks)), None)
     codec = encoding or marked or "utf-8"
     try:
@@ -56,7 +56,7 @@ def _with_unix_newlines(text: str) -> str:
     return io.StringIO(text, newline=None).read()
 
 
-def _read(path: Path, max_bytes: int, content: str) -> bytes:
+def read_bytes(path: Path, max_bytes: int, content: str = "the prompts") -> bytes:
     too_large = ValueError(f"{name_of(path)} is over the limit of {max_bytes:,} bytes; give only a part of {content}")
     data = bytearray()
     try:

@@ -7,11 +7,12 @@ this, but no choice here can change a token.
 
 import time
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from graphswitch.core.bytes_read import count_bytes_read
 from graphswitch.core.kv.kv_cache import Query
 from graphswitch.core.model_runner import ModelRunner
 from graphswitch.core.request import Request
@@ -202,7 +203,7 @@ class AutoSpeculator:
 
         A forced request gets at least one draft, even if it does not pay.
         """
-        runner, costs, version = self._runner, self._costs, self._drafter.copy.version
+        runner, costs = self._runner, self._costs
         assert costs is not None
         most = self._max_drafts
         room = {request: step.reserve(request, min(most, request.tokens_left - 1)) for request in requests}
@@ -210,19 +211,9 @@ class AutoSpeculator:
         if runner.cache.windows or runner.cache.states:
             runner.cache.prepare([Query(request.kv, 1, room[request]) for request in reach])
         while reach and (is_forced or self._is_worth_drafting(costs, list(reach.values()), rows, rate)):
-            began, hints, draft_rows = time.perf_counter(), {}, len(reach)
-            for request in reach:
-                hints[request] = self._hints(request, room[request] - len(request.drafts) - 1, costs, draft_rows)
-                request.drafts = request.drafts + [hint.token for hint in hints[request]]
-                draft_rows += len(hints[request])
-            counts = {request: 1 + len(each) for request, each in hints.items()}
-            picks = zip(*runner.draft(counts, drafter, version), strict=True)
-            if runner.has_replayed:
-                costs.note(True, draft_rows, time.perf_counter() - began)
-
+            hints, picks = self._step_of_copy(drafter, costs, {request: room[request] for request in reach})
             for request, own_hints in hints.items():
-                del request.drafts[len(request.drafts) - len(own_hints) :]
-                for guess in self._agreed(request, own_hints, list(islice(picks, counts[request]))):
+                for guess in self._agreed(request, own_hints, list(islice(picks, 1 + len(own_hints)))):
                     self._guesses[request].own.append(guess)
                     reach[request] *= self._acceptance.chance(guess.kind)
                     pays = is_forced or reach[request] > rate * (costs.check(rows + 1) - costs.check(rows))
@@ -235,6 +226,24 @@ class AutoSpeculator:
                         del reach[request]
                         break
             is_forced = False
+
+    def _step_of_copy(
+        self, drafter: Forward, costs: StepCosts, room: dict[Request, int]
+    ) -> tuple[dict[Request, list[_Guess]], Iterator[tuple[int, float]]]:
+        """Each request's hints, and the copy's token and margin before each hint and after the last."""
+        began, hints, rows = time.perf_counter(), {}, len(room)
+        for request, most in room.items():
+            hints[request] = self._hints(request, most - len(request.drafts) - 1, costs, rows)
+            request.drafts = request.drafts + [hint.token for hint in hints[request]]
+            rows += len(hints[request])
+        counts = {request: 1 + len(each) for request, each in hints.items()}
+        picks = self._runner.draft(counts, drafter, self._drafter.copy.version)
+        if self._runner.has_replayed:
+            costs.note(True, rows, time.perf_counter() - began)
+        count_bytes_read(room, rows, costs.draft_share)
+        for request, each in hints.items():
+            del request.drafts[len(request.drafts) - len(each) :]
+        return hints, zip(*picks, strict=True)
 
     def _hints(self, request: Request, most: int, costs: StepCosts, rows: int) -> list[_Guess]:
         """N-gram guesses for the copy to check. Each costs its step a row, and may save it a step."""

@@ -24,7 +24,7 @@ class StepCosts:
 
     def __init__(self, step_bytes: StepBytes, draft_share: float) -> None:
         """`draft_share` is the share of those bytes that the drafter reads."""
-        self._bytes, self._draft_share = step_bytes, draft_share
+        self._bytes, self.draft_share = step_bytes, draft_share
         self._guesses: dict[tuple[bool, int], float] = {}  # by (is a draft, rows)
         # Each of these three has a value for checks, and then one for drafts.
         self._offsets = [0.0, 0.0]  # in logarithms, for any number of rows
@@ -68,7 +68,7 @@ class StepCosts:
             is_draft, rows = kind
             reading = self._bytes.for_rows(rows) / self._bytes.for_rows(1)
             if is_draft:
-                cost = math.hypot(self._draft_share * reading, _DRAFT_ROW * rows) + _DRAFT_OVERHEAD
+                cost = math.hypot(self.draft_share * reading, _DRAFT_ROW * rows) + _DRAFT_OVERHEAD
             else:
                 cost = math.hypot(reading, _ROW * rows)
             self._guesses[kind] = cost / math.hypot(1, _ROW)

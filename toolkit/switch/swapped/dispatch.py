@@ -14,6 +14,7 @@ from torch import is_grad_enabled
 from graphswitch.eager.cpu import has_only_our_kernels, torch_forms
 from graphswitch.graphs.definitions import COMPILED_DEFINITIONS
 from graphswitch.ops.runtime import torch_internals
+from graphswitch.ops.runtime.profiling import is_watched
 from graphswitch.ops.runtime.report import TORCH
 from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
 from graphswitch.ops.runtime.torch_internals import below_swapping, is_autocasting, is_transformed
@@ -193,7 +194,7 @@ def _shortcut_for(swap: Swap | None) -> _Shortcut | None:
     scope = active_scope()
     if swap is None or swap.copies or scope is None or not scope.is_fast or scope.audit or not has_only_our_kernels():
         return None
-    if scope.interceptor not in (None, COMPILED_DEFINITIONS):
+    if scope.interceptor not in (None, COMPILED_DEFINITIONS) or is_watched(scope):
         return None
     max_tokens = {
         dtype: min(sizes.tokens, sizes.few_tokens, sizes.transposed_tokens)
