@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from sweeps import mostly_long
 
 import graphswitch as gs
-from graphswitch.checkpoints.loading import load_model
+from graphswitch.checkpoints.loading import load_model, load_text_encoder
 
 QUANTISED = Path(__file__).parents[1] / "released/quantized-1"
 
@@ -108,6 +108,21 @@ WHISPER = {
     "encoder_layers": 1,
     "decoder_layers": 1,
 }
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor", "message"),
+    [
+        ("encoder.layer.1.output.dense.weight", torch.ones(8, 8), "no place for 1 weights"),
+        ("encoder.layer.0.output.dense.weight", torch.ones(8, 9), "its config gives"),
+        ("encoder.layer.0.output.dense.weight", torch.ones(8, 8, dtype=torch.int8), "stored as torch.int8"),
+    ],
+)
+def test_an_encoder_whose_layers_do_not_fit_its_config_is_refused(tmp_path, key, tensor, message):
+    hf.BertModel(BERT).save_pretrained(tmp_path)
+    add_tensors(tmp_path, {key: tensor})
+    with pytest.raises(ValueError, match=message):
+        load_text_encoder(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ _SPARE = (
     r"\.(k|v|kv)_scale$",  # for a cache in FP8
 )
 _TOWERS = r"vision|visual|audio|image_|multi_modal_projector"
+_LAYER_WEIGHT = re.compile(r"(layers?|block|h)\.\d+\..*(weight|scale)$")
 
 
 def check_keys(missing: Collection[str], extra: Collection[str]) -> None:
@@ -26,6 +27,13 @@ def check_keys(missing: Collection[str], extra: Collection[str]) -> None:
         raise ValueError(f"it is quantised in a way that is not supported, with scales such as {min(scales)}")
     if extra:
         raise ValueError(f"its config has no place for {len(extra):,} weights, such as {min(extra)}")
+
+
+def check_encoder_keys(loading_info: dict[str, Any]) -> None:
+    """Takes transformers' loading info. An encoder never uses a pooler, a decoder or another task's head."""
+    missing = [key for key in loading_info["missing_keys"] if not key.startswith("pooler.")]
+    unused = [key for key in loading_info["unexpected_keys"] if _LAYER_WEIGHT.search(key) and "decoder." not in key]
+    check_keys(missing, unused)
 
 
 def without_spare(keys: Iterable[str], model: Any, config: dict[str, Any]) -> list[str]:

@@ -5,8 +5,8 @@ import logging
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,11 +35,11 @@ from graphswitch.models.architectures.telechat2 import ARCHITECTURES
 from graphswitch.models.inspection.adapters import check_adapters
 from graphswitch.models.inspection.registry import DESCRIPTIONS
 
-from .completeness import check_files, check_keys, without_spare
+from .completeness import check_encoder_keys, check_files, check_keys, without_spare
 from .files import TOKENIZER_FILES, adapter_config_file, optional_file, weight_files
 from .gguf.parts import is_gguf, part_names
 from .side_settings import quantisation_settings
-from .stored import Stored, open_tensors
+from .stored import open_tensors
 from .tasks import other_task
 from .telechat2 import TeleChat2ForCausalLM
 
@@ -161,23 +161,11 @@ def load_model(
     base, has_adapter, config = locate_generator(name)
     if method_of(config) == "gguf":
         raise ValueError(f"{name} is a GGUF file, which only the engine, generate, chat and serve can open")
-    is_adapter_beside_weights = has_adapter and base == name
-    with loading(name), _without_adapter(base) if is_adapter_beside_weights else nullcontext(base) as source:
-        model_class: Any = telechat if is_telechat(config) else auto_class(config)
-        with without_load_report():
-            model, loading_info = model_class.from_pretrained(
-                source,
-                dtype=dtype or "auto",
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **attention_for(config),
-            )
+    with loading(name), _without_adapter(base, has_adapter and base == name) as source:
+        model_class = telechat if is_telechat(config) else auto_class(config)
+        model, loading_info = _from_pretrained(model_class, source, config, dtype)
         check_keys(loading_info["missing_keys"], without_spare(loading_info["unexpected_keys"], model, config))
-        for key, stored, expected in loading_info["mismatched_keys"]:
-            raise ValueError(f"{key} has the shape {list(stored)}, but its config gives {list(expected)}")
-        if method_of(config) is None and weight_files(source):
-            _check_floating(open_tensors(source))
+        _check_tensors(source, config, loading_info)
         if has_adapter:
             adapter_info = model.load_adapter(str(name))
             check_keys(getattr(adapter_info, "missing_keys", ()), getattr(adapter_info, "unexpected_keys", ()))
@@ -188,15 +176,47 @@ def load_model(
 
 
 def load_text_encoder(name: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
-    """With the head that it was saved with."""
-    with loading(name), without_load_report():
-        check_files(name)
-        saved_as = (read_config(name).get("architectures") or ["AutoModel"])[0]
-        model, loading_info = getattr(transformers, saved_as).from_pretrained(
-            name, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
-        )
-        check_keys([key for key in loading_info["missing_keys"] if not key.startswith("pooler.")], [])
+    """With the head that it was saved with. Raises ValueError unless all of its layers can be read."""
+    base, has_adapter, config = locate(name)
+    with loading(name), _without_adapter(base, has_adapter and base == name) as source:
+        for folder in {base, name}:
+            check_files(folder)
+        saved_as = (config.get("architectures") or ["AutoModel"])[0]
+        model, loading_info = _from_pretrained(getattr(transformers, saved_as), source, config, dtype)
+        check_encoder_keys(loading_info)
+        _check_tensors(source, config, loading_info)
+        if has_adapter:
+            with without_load_report():
+                adapter_info = model.load_adapter(str(name))
+            check_keys(getattr(adapter_info, "missing_keys", ()), ())  # it may also have a head for another task
         return copied_out_of_files(model.eval())
+
+
+def _from_pretrained(
+    model_class: Any, source: str | os.PathLike[str], config: dict[str, Any], dtype: torch.dtype | None
+) -> tuple[Any, dict[str, Any]]:
+    """A weight that is missing or has another shape gets random values, so the caller must check the loading info."""
+    with without_load_report():
+        model, loading_info = model_class.from_pretrained(
+            source,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **attention_for(config),
+        )
+    return model, loading_info
+
+
+def _check_tensors(source: str | os.PathLike[str], config: dict[str, Any], loading_info: dict[str, Any]) -> None:
+    for key, stored_shape, shape in loading_info["mismatched_keys"]:
+        raise ValueError(f"{key} has the shape {list(stored_shape)}, but its config gives {list(shape)}")
+    if method_of(config) is not None or not weight_files(source):
+        return
+    # transformers would cast quantised integers to floats, without their scales.
+    for key, stored in open_tensors(source).items():
+        if key.endswith(".weight") and stored.dtype in (torch.int8, torch.uint8, torch.int32):
+            raise ValueError(f"{key} is stored as {stored.dtype}, which its config does not explain")
 
 
 def copied_out_of_files(model: Any) -> Any:
@@ -218,13 +238,6 @@ def read_generation_config(model: Any, name: str | os.PathLike[str]) -> None:
     """If the checkpoint has no generation config, the model keeps its own."""
     if optional_file(name, "generation_config.json") is not None:
         model.generation_config = GenerationConfig.from_pretrained(name)
-
-
-def _check_floating(tensors: Mapping[str, Stored]) -> None:
-    """transformers would cast quantised integers to floats, without their scales."""
-    for key, stored in tensors.items():
-        if key.endswith(".weight") and stored.dtype in (torch.int8, torch.uint8, torch.int32):
-            raise ValueError(f"{key} is stored as {stored.dtype}, which its config does not explain")
 
 
 @contextmanager
@@ -262,8 +275,11 @@ def auto_class(config: dict[str, Any]) -> Any:
 
 
 @contextmanager
-def _without_adapter(folder: str | os.PathLike[str]) -> Iterator[str]:
-    """A folder of links to all but the adapter's config, which would stop transformers reporting missing weights."""
+def _without_adapter(folder: str | os.PathLike[str], holds_adapter: bool) -> Iterator[str | os.PathLike[str]]:
+    """The folder, or links to all but its adapter's config, which would stop transformers reporting missing weights."""
+    if not holds_adapter:
+        yield folder
+        return
     with TemporaryDirectory() as links:
         for file in Path(folder).resolve().iterdir():
             if file.name != "adapter_config.json":
@@ -272,7 +288,8 @@ def _without_adapter(folder: str | os.PathLike[str]) -> Iterator[str]:
 
 
 def is_telechat(config: dict[str, Any]) -> bool:
-    return config.get("model_type") == "telechat" or bool(set(config.get("architectures") or ()) & {*ARCHITECTURES})
+    architectures = config.get("architectures") or ()
+    return config.get("model_type") == "telechat" or any(name in ARCHITECTURES for name in architectures)
 
 
 @contextmanager
