@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphswitch.models import internals
 
-_MOMENT = 30  # seconds
+_HUB_CACHE_SECONDS = 30
 WEIGHTS_FILE = "model.safetensors"
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -37,22 +37,23 @@ SIDE_FILES = (
 
 def optional_file(name: str | os.PathLike[str], file: str) -> str | None:
     """The path of a file in a folder or a Hugging Face repository, or None if that has no such file."""
-    return _asked(_cached_file, name, file)
+    return _look_up(_cached_file, name, file)
 
 
 def adapter_config_file(name: str | os.PathLike[str]) -> str | None:
-    return _asked(internals.find_adapter_config_file, name)
+    return _look_up(internals.find_adapter_config_file, name)
 
 
-def _asked(find: Callable[..., str | None], name: str | os.PathLike[str], *args: str) -> str | None:
+def _look_up(find: Callable[..., str | None], name: str | os.PathLike[str], *args: str) -> str | None:
     """Opening a model asks for some files again and again, so the Hub's answers are kept for a moment."""
     if Path(name).exists():
         return find(str(name), *args)
-    return _remembered(time.monotonic() // _MOMENT, find, str(name), *args)
+    return _look_up_on_hub(time.monotonic() // _HUB_CACHE_SECONDS, find, str(name), *args)
 
 
 @lru_cache(32)
-def _remembered(moment: float, find: Callable[..., str | None], *args: str) -> str | None:
+def _look_up_on_hub(period: float, find: Callable[..., str | None], *args: str) -> str | None:
+    """`period` is only part of the cache's key, by which answers expire."""
     return find(*args)
 
 
@@ -67,5 +68,9 @@ def weight_files(name: str | os.PathLike[str], whole: str = WEIGHTS_FILE) -> lis
         return [Path(path)]
     if not (index := optional_file(name, f"{whole}.index.json")):
         return []
-    shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-    return [Path(internals.cached_file(name, shard)) for shard in sorted(shards)]
+    return [Path(internals.cached_file(name, shard)) for shard in shards_in(index)]
+
+
+def shards_in(index: str) -> list[str]:
+    """The names of the files that the index at that path lists."""
+    return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))

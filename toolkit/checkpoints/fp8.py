@@ -21,15 +21,17 @@ class Fp8Tensor:
 
     def __init__(self, name: str, codes: Stored, scales: Stored, block: Sequence[int] | None) -> None:
         self._name, self._codes, self._scales, self.shape = name, codes, scales, codes.shape
-        counts = (*scales.shape, *(1,) * (len(self.shape) - len(scales.shape)))
-        sizes = (*(1,) * (len(self.shape) - 2), *(block or (1, 1)))
-        if len(counts) == len(self.shape) == len(sizes):
-            self._block = [
-                whole if count == 1 else size for whole, count, size in zip(self.shape, counts, sizes, strict=True)
-            ]
-        if len(counts) != len(sizes) or counts != tuple(map(ceil_div, self.shape, self._block)):
-            raise ValueError(f"the scales of {name} have the shape {list(scales.shape)}, which does not fit it")
-        self._counts = counts
+        dims = len(self.shape)
+        self._counts = (*scales.shape, *[1] * (dims - len(scales.shape)))  # of the scales along each dim
+        sizes = (*[1] * (dims - 2), *(block or (1, 1)))
+        misfit = f"the scales of {name} have the shape {list(scales.shape)}, which does not fit it"
+        if len(self._counts) != dims or len(sizes) != dims:
+            raise ValueError(misfit)
+        self._block = [
+            whole if count == 1 else size for whole, count, size in zip(self.shape, self._counts, sizes, strict=True)
+        ]
+        if self._counts != tuple(map(ceil_div, self.shape, self._block)):
+            raise ValueError(misfit)
 
     def __getitem__(self, box: tuple[slice, ...]) -> Tensor:
         scales = self._scales[(slice(None),) * len(self._scales.shape)].float().view(self._counts)
@@ -43,10 +45,10 @@ class Fp8Tensor:
 
 
 def is_fp8(settings: Mapping[str, Any]) -> bool:
-    groups = (settings.get("config_groups") or {}).values()
-    kinds = {((weights := group.get("weights") or {}).get("type"), weights.get("num_bits")) for group in groups}
-    method = settings.get("quant_method")
-    return method in ("fp8", "fbgemm_fp8") or (method == "compressed-tensors" and kinds == {("float", 8)})
+    if (method := settings.get("quant_method")) != "compressed-tensors":
+        return method in ("fp8", "fbgemm_fp8")
+    schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    return {(scheme.get("type"), scheme.get("num_bits")) for scheme in schemes} == {("float", 8)}
 
 
 def with_fp8_tensors(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> dict[str, Stored]:

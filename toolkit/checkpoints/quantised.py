@@ -31,10 +31,9 @@ class GptqMatrix(GroupedMatrix):
         packed_shape = parts["qweight"].shape
         if len(packed_shape) != 2 or 0 in packed_shape:
             raise ValueError(f"{name} is quantised, but is no matrix")
-        is_own = bool(config.get("dynamic")) and all(
-            len(getattr(parts.get(p), "shape", ())) == 2 for p in ("scales", "qzeros")
-        )
-        if is_own and not self._OUTPUTS_IN_WORDS:  # layers may differ, and their tensors show how
+        has_matrices = all(part in parts and len(parts[part].shape) == 2 for part in ("scales", "qzeros"))
+        is_dynamic = bool(config.get("dynamic")) and has_matrices  # layers may differ, and their tensors show how
+        if is_dynamic and not self._OUTPUTS_IN_WORDS:
             self.bits = 32 * parts["qzeros"].shape[1] // packed_shape[1]
             if self.bits not in (4, 8):
                 raise ValueError(f"{name} has {self.bits} bits, which is not supported; 4 and 8 are")
@@ -47,7 +46,7 @@ class GptqMatrix(GroupedMatrix):
         self.shape = outputs, inputs
         group_size = config.get("group_size", 128)
         self.group = group_size if group_size > 0 else inputs
-        if is_own and (groups := parts["scales"].shape[0]) not in (0, ceil_div(inputs, self.group)):
+        if is_dynamic and (groups := parts["scales"].shape[0]) not in (0, ceil_div(inputs, self.group)):
             self.group = 1 << (ceil_div(inputs, groups) - 1).bit_length() if groups > 1 else inputs
         self.expect("qweight", parts["qweight"], packed_shape, torch.int32)
         self.expect("scales", parts.get("scales"), (self.groups, outputs), *FLOATS)

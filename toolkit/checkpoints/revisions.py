@@ -1,13 +1,12 @@
 """A checkpoint that lies in another revision of a repository, or in one of its folders."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from graphswitch.models import internals
 
-from .files import SIDE_FILES, WEIGHTS_FILE
+from .files import SIDE_FILES, WEIGHTS_FILE, shards_in
 from .loading import gguf_file, loading
 
 _MORE_FILES = (
@@ -59,7 +58,7 @@ def _download(name: str, revision: str | None, subfolder: str) -> str:
         if fetch(whole):
             break
         if index := fetch(f"{whole}.index.json"):
-            for shard in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())):
+            for shard in shards_in(index):
                 fetch(shard, is_needed=True)
             break
     return str(Path(config).parent)

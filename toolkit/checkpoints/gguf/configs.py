@@ -95,9 +95,8 @@ def _rope(meta: Metadata) -> Config:
         meta.expect("rope.scaling.yarn_beta_fast", 32)
         meta.expect("rope.scaling.yarn_beta_slow", 1)
         rope["original_max_position_embeddings"] = original_context
-        rope["truncate"] = meta.read(
-            "rope.scaling.yarn_truncate", meta.architecture != "gpt-oss"
-        )  # older files lack it
+        truncates_by_default = meta.architecture != "gpt-oss"  # older files lack the setting
+        rope["truncate"] = meta.read("rope.scaling.yarn_truncate", truncates_by_default)
     return rope
 
 

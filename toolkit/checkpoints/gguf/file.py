@@ -165,12 +165,10 @@ def read_header(path: Path) -> Header:
             raise ValueError(
                 "it is one part of a model, and the parts must keep their names, as in X-00001-of-00003.gguf"
             )
-    metadata, tensors = headers[0].metadata, {name: info for each in headers for name, info in each.tensors.items()}
-    if (
-        not len(tensors)
-        == sum(len(each.tensors) for each in headers)
-        == metadata.get("split.tensors.count", len(tensors))
-    ):
+    metadata = headers[0].metadata
+    tensors = {name: info for header in headers for name, info in header.tensors.items()}
+    has_repeats = len(tensors) != sum(len(header.tensors) for header in headers)
+    if has_repeats or len(tensors) != metadata.get("split.tensors.count", len(tensors)):
         raise ValueError("its parts do not belong together")
     return Header(metadata, tensors)
 

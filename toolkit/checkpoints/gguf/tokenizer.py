@@ -45,18 +45,25 @@ def load_gguf_tokenizer(path: Path) -> Any:
     }
     backend, adds_bos = _BUILDERS[kind](vocabulary, settings)
     backend.add_tokens(_added_tokens(tokens, vocabulary, settings))
-    before = [named["bos_token"]] if adds_bos and "bos_token" in named else []
-    after = [named["eos_token"]] if settings.get("add_eos_token") and "eos_token" in named else []
-    specials = {"BOS": before, "EOS": after}
-    backend.post_processor = processors.TemplateProcessing(
-        single=["BOS"] * len(before) + ["$A"] + ["EOS"] * len(after),
-        special_tokens=[
-            {"id": name, "ids": [vocabulary[each[0]]], "tokens": each} for name, each in specials.items() if each
-        ],
-    )
+    bos = named.get("bos_token") if adds_bos else None
+    eos = named.get("eos_token") if settings.get("add_eos_token") else None
+    backend.post_processor = _post_processor(vocabulary, bos, eos)
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     named = {name: token for name, token in named.items() if token in added or name in ("bos_token", "eos_token")}
     return TokenizersBackend(tokenizer_object=backend, chat_template=_templates(metadata), **named)
+
+
+def _post_processor(vocabulary: Mapping[str, int], bos: str | None, eos: str | None) -> Any:
+    """It puts these tokens before and after each text."""
+    template = ["$A"]
+    special_tokens: list[Any] = []
+    if bos is not None:
+        template.insert(0, "BOS")
+        special_tokens.append({"id": "BOS", "ids": [vocabulary[bos]], "tokens": [bos]})
+    if eos is not None:
+        template.append("EOS")
+        special_tokens.append({"id": "EOS", "ids": [vocabulary[eos]], "tokens": [eos]})
+    return processors.TemplateProcessing(single=template, special_tokens=special_tokens)
 
 
 def _byte_level(vocabulary: dict[str, int], settings: Mapping[str, Any]) -> tuple[Tokenizer, bool]:
@@ -126,7 +133,9 @@ def _added_tokens(tokens: Sequence[str], vocabulary: Mapping[str, int], settings
 def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     named = {name.removeprefix(f"{_TEMPLATES}."): text for name, text in metadata.items() if f"{_TEMPLATES}." in name}
     default: str | None = metadata.get(_TEMPLATES)
-    return ({} if default is None else {"default": default}) | named if named else default
+    if not named:
+        return default
+    return named if default is None else {"default": default} | named
 
 
 def _ends_among(vocabulary: Mapping[str, int]) -> list[str]:
