@@ -7,14 +7,15 @@ import torch
 
 from .checksum import checksums
 
-_BYTES = 2**29  # which outgrow the caches
+_CPU_BYTES, _GPU_BYTES = 2**29, 2**31  # which outgrow the caches
 _TRIALS = 7
 
 
 @cache
 def read_bandwidth(device: torch.device) -> float:
     """Bytes a second, at best. A checksum reads each byte once, on every thread, and does little else."""
-    memory, seconds = torch.ones(_BYTES * (1 if device.type == "cpu" else 4), dtype=torch.uint8, device=device), []
+    memory = torch.ones(_CPU_BYTES if device.type == "cpu" else _GPU_BYTES, dtype=torch.uint8, device=device)
+    seconds = []
     for _ in range(_TRIALS):
         start = time.perf_counter()
         checksums([memory])

@@ -57,17 +57,19 @@ def sharded(decoder: Decoder, place: Place) -> Decoder:
 
 
 def _layer(layer: Layer, decoder: Decoder, place: Place) -> Layer:
-    a, mlp = layer.attention, layer.mlp
-    is_plain = not isinstance(a, Attention) or not (
-        a.is_gated or a.head_gate or a.wide_norms or a.sinks is not None or layer.scalar
-    )
-    if not (is_plain and isinstance(a, Attention | LatentAttention) and isinstance(mlp, Mlp | Mixture)):
-        raise Unsupported("its kind of layer cannot be split over ranks yet; use tensor_parallel=1")
-    return layer._replace(
-        attention=_attention(a, *decoder.cache[1:3], place) if isinstance(a, Attention) else _latent(a, place),
-        mlp=_mlp(mlp, place) if isinstance(mlp, Mlp) else _mixture(mlp, place),
-        group=place.group,
-    )
+    attention, mlp = layer.attention, layer.mlp
+    refusal = "its kind of layer cannot be split over ranks yet; use tensor_parallel=1"
+    if not isinstance(attention, Attention | LatentAttention) or not isinstance(mlp, Mlp | Mixture):
+        raise Unsupported(refusal)
+    if isinstance(attention, Attention):
+        extras = attention.head_gate, attention.wide_norms, attention.sinks, layer.scalar
+        if attention.is_gated or any(each is not None for each in extras):
+            raise Unsupported(refusal)
+        attention = _attention(attention, decoder.cache.kv_heads, decoder.cache.head_dim, place)
+    else:
+        attention = _latent(attention, place)
+    mlp = _mlp(mlp, place) if isinstance(mlp, Mlp) else _mixture(mlp, place)
+    return layer._replace(attention=attention, mlp=mlp, group=place.group)
 
 
 def _kv_heads(count: int, place: Place) -> range:
@@ -78,14 +80,18 @@ def _kv_heads(count: int, place: Place) -> range:
 
 def _attention(a: Attention, kv_heads: int, head_dim: int, place: Place) -> Attention:
     heads = _outputs(a.qkv) // head_dim - 2 * kv_heads
-    place.bounds(heads, "attention heads")
-    kv, for_each = _kv_heads(kv_heads, place), heads // kv_heads
-    q = _scaled(kv, for_each)
+    place.bounds(heads, "attention heads")  # only to refuse too few
+    kv, queries_per_kv = _kv_heads(kv_heads, place), heads // kv_heads
+    q = _scaled(kv, queries_per_kv)
     if kv_heads < place.ranks:  # those that have the same KV head split its queries
         mates = [rank for rank in range(place.ranks) if _kv_heads(kv_heads, place._replace(rank=rank)) == kv]
-        q = _scaled(Place(mates.index(place.rank), len(mates), place.group).shard(for_each, "heads"), 1, q.start)
-    others = [_scaled(kv, 2, heads)] if a.alternating else [_scaled(kv, 1, heads), _scaled(kv, 1, heads + kv_heads)]
-    qkv = by_outputs(a.qkv, *(_scaled(part, head_dim) for part in (q, *others)))
+        among_mates = Place(rank=mates.index(place.rank), ranks=len(mates), group=place.group)
+        q = _shifted(among_mates.shard(queries_per_kv, "heads"), q.start)
+    if a.alternating:
+        own_heads = [q, _shifted(_scaled(kv, 2), heads)]
+    else:
+        own_heads = [q, _shifted(kv, heads), _shifted(kv, heads + kv_heads)]
+    qkv = by_outputs(a.qkv, *(_scaled(span, head_dim) for span in own_heads))
     return a._replace(qkv=qkv, out=_by_inputs(a.out, _scaled(q, head_dim), place))
 
 
@@ -104,7 +110,7 @@ def _latent(a: LatentAttention, place: Place) -> LatentAttention:
 def _mlp(mlp: Mlp, place: Place) -> Mlp:
     inner = mlp.down.weights[0].matrix.shape[1]
     own = place.shard(inner, "inner dims in an MLP", GROUP)
-    up = by_outputs(mlp.up, own, *([_scaled(own, 1, inner)] if mlp.gated else []))
+    up = by_outputs(mlp.up, own, _shifted(own, inner)) if mlp.gated else by_outputs(mlp.up, own)
     return mlp._replace(up=up, down=_by_inputs(mlp.down, own, place))
 
 
@@ -112,16 +118,21 @@ def _mixture(m: Mixture, place: Place) -> Mixture:
     """Every rank has a part of every expert, so that each has the same work wherever the tokens are routed."""
     inner = m.down[0].matrix.shape[2]
     own = place.shard(inner, "inner dims in an expert", GROUP)
+    spans = [own, _shifted(own, inner)] if m.parts == 1 else [own]  # a fused stack has the gate and then the up
     return m._replace(
-        up=tuple(_rows(stack, _scaled(own, 1, at)) for at in ((0, inner) if m.parts == 1 else (0,)) for stack in m.up),
+        up=tuple(_rows(stack, span) for span in spans for stack in m.up),
         down=tuple(_columns(stack, own, place) for stack in m.down),
         shared=None if m.shared is None else _mlp(m.shared, place),
         parts=2,
     )
 
 
-def _scaled(span: range, by: int, offset: int = 0) -> range:
-    return range(span.start * by + offset, span.stop * by + offset)
+def _scaled(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+def _shifted(span: range, offset: int) -> range:
+    return range(span.start + offset, span.stop + offset)
 
 
 def _outputs(linear: Linear) -> int:
@@ -135,7 +146,7 @@ def by_outputs(linear: Linear, *spans: range) -> Linear:
         for weight in linear.weights:
             if overlap := range(max(span.start, 0), min(span.stop, len(weight.matrix))):
                 yield _rows(weight, overlap)
-            span = _scaled(span, 1, -len(weight.matrix))
+            span = _shifted(span, -len(weight.matrix))
 
     def adapters() -> Iterator[LowRank]:
         for span, start in zip(spans, accumulate(map(len, spans), initial=0), strict=False):

@@ -27,9 +27,8 @@ class Ministral3(Mistral):
     summary = "Queries that grow with the position"
 
     def attention(self, module: Any, index: int) -> Attention:
-        growth, period = map(
-            self.config.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings")
-        )
+        parameters = self.config.rope_parameters
+        growth, period = parameters.get("llama_4_scaling_beta"), parameters.get("original_max_position_embeddings")
         if growth is None or growth < 0 or not isinstance(period, int) or period < 1:
             raise Unsupported(
                 "it needs a llama_4_scaling_beta and an original_max_position_embeddings that are positive"

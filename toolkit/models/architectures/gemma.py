@@ -110,9 +110,15 @@ class Gemma4(Gemma3):
         qkv = linears(module.q_proj, module.k_proj, module.k_proj if module.v_proj is None else module.v_proj)
         kv_heads = len(qkv.weights[1].matrix) // module.head_dim
         q_norm, k_norm = self.head_norms(module)
-        value_eps = self._eps_of_weightless(module.v_norm)
         return Attention(
-            qkv, out, scale, window, q_norm, k_norm, value_eps=value_eps, sizes=(kv_heads, module.head_dim)
+            qkv=qkv,
+            out=out,
+            scale=scale,
+            window=window,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            value_eps=self._eps_of_weightless(module.v_norm),
+            sizes=(kv_heads, module.head_dim),
         )
 
     def layer(self, block: Any, index: int) -> Layer:

@@ -92,7 +92,7 @@ class MpNet(Bert):
 
     def _layer(self, layer: Any) -> EncoderLayer:
         attention = self.part(self.part(layer.attention, "Attention").attn, "SelfAttention")
-        table_of(self.model.encoder.relative_attention_bias)
+        table_of(self.model.encoder.relative_attention_bias)  # only to check it; `positions` reads it for each call
         return EncoderLayer(
             qkv=linears(attention.q, attention.k, attention.v),
             out=linears(attention.o),
@@ -140,8 +140,8 @@ class ModernBert(Family):
 
     def layers(self) -> tuple[EncoderLayer, ...]:
         layers = [self.part(layer, "EncoderLayer") for layer in self.model.layers]
-        for layer in layers[:1]:
-            expect(layer.attn_norm, "Identity")
+        if layers:
+            expect(layers[0].attn_norm, "Identity")
         norms = [*(layer.attn_norm for layer in layers[1:]), self.model.final_norm]
         return tuple(map(self._layer, layers, norms))
 

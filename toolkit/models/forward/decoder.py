@@ -130,9 +130,8 @@ class Forward:
             if index == narrow_from:
                 if index < self._cached_layers and isinstance(layer.attention, Attention):
                     own_step = window_step if self._is_windowed[index] else full_step
-                    store_keys(
-                        x, layer.attention, layer_cache, own_step, None if layer.rope is None else angles[layer.rope]
-                    )
+                    own_angles = None if layer.rope is None else angles[layer.rope]
+                    store_keys(x, layer.attention, layer_cache, own_step, own_angles)
                 x, residual, *angles = (_last_tokens(each, step) for each in (x, residual, *angles))
                 own_inputs = None if own_inputs is None else _last_tokens(own_inputs, step)
                 full_step, window_step = _by_group(_of_last_tokens(step))
