@@ -11,6 +11,7 @@ import tiny
 import torch
 
 import graphswitch as gs
+from graphswitch.graphs.watch import Watch
 from graphswitch.switch import scopes
 
 INPUTS, OPS = tiny.prompts(5), {"linear", "paged_attention", "rms_norm", "sample_tokens"}
@@ -93,6 +94,13 @@ def test_a_decorated_function_has_its_latest_calls_report(model):
     wrapped = gs.inference(model)
     generate(wrapped, 5)
     assert wrapped.report.new_tokens == 5 and not hasattr(model, "report")
+
+
+def test_a_new_report_is_no_change_to_a_capture_that_reaches_the_function():
+    function = gs.inference(lambda: None)
+    watch, before = Watch([function]), function.report
+    function()
+    assert function.report is not before and watch.holds()
 
 
 def test_a_report_keeps_no_model_alive():
