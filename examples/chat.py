@@ -1,4 +1,4 @@
-"""A streaming chat that keeps its cache between turns. Only the decorator is graphswitch's.
+"""A streaming chat. The prefix cache spares it reading earlier turns again. Only the decorator is graphswitch's.
 
 Usage: python chat.py [a chat model's folder or Hugging Face name]; an empty line ends it.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, TextIteratorStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
 
 import graphswitch as gs
 
@@ -18,28 +18,20 @@ class Chat:
         self.model = model
         self.tokenizer = tokenizer
         self.messages: list[dict[str, str]] = []
-        self.cache = DynamicCache()
-        self.cached_ids: list[int] = []
 
     @gs.inference
     def reply(self, text: str, max_new_tokens: int = 256) -> Iterator[str]:
         self.messages.append({"role": "user", "content": text})
         inputs = self.tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, return_tensors="pt")
-        # The last answer may come back from the template as other tokens, so only the common prefix is kept.
-        pairs = list(zip(self.cached_ids, inputs["input_ids"][0, :-1].tolist(), strict=False))
-        common = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        if common < len(self.cached_ids):
-            self.cache.crop(common - len(self.cached_ids))
         streamer = TextIteratorStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        options = {"past_key_values": self.cache, "streamer": streamer, "max_new_tokens": max_new_tokens}
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(self.model.generate, **inputs, **options)
+            running = pool.submit(self.model.generate, **inputs, streamer=streamer, max_new_tokens=max_new_tokens)
             running.add_done_callback(lambda _: streamer.on_finalized_text("", stream_end=True))  # even after an error
             pieces = []
             for piece in streamer:
                 pieces.append(piece)
                 yield piece
-        self.cached_ids = running.result()[0, :-1].tolist()
+        running.result()  # which raises if generate did
         self.messages.append({"role": "assistant", "content": "".join(pieces)})
 
 

@@ -17,18 +17,24 @@ class Block(nn.Module):
     def __init__(self, width: int, grows: bool) -> None:
         super().__init__()
         self.grows = grows
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, x: Tensor, start: int, past: Past) -> tuple[Tensor, Past]:
         rows, count, width = x.shape
         q, k, v = self.qkv(self.norm1(x)).view(rows, count, 3, -1, HEAD_DIM).permute(2, 0, 3, 1, 4)
+        keys, values = past
         if self.grows:
-            past = k, v = torch.cat([past[0], k], dim=2), torch.cat([past[1], v], dim=2)
+            k = torch.cat([keys, k], dim=2)
+            v = torch.cat([values, v], dim=2)
+            past = k, v
         else:
-            past[0][:, :, start : start + count], past[1][:, :, start : start + count] = k, v
-            k, v = past[0][:, :, : start + count], past[1][:, :, : start + count]
+            keys[:, :, start : start + count] = k
+            values[:, :, start : start + count] = v
+            k, v = keys[:, :, : start + count], values[:, :, : start + count]
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=count > 1)
         x = x + self.out(y.transpose(1, 2).reshape(rows, count, width))
         return x + self.mlp(self.norm2(x)), past
@@ -40,9 +46,11 @@ class Gpt(nn.Module):
     def __init__(self, layers: int = 2, width: int = 128, vocab: int = 256, grows: bool = False) -> None:
         super().__init__()
         self.cache_shape = 1, width // HEAD_DIM, 0 if grows else CONTEXT, HEAD_DIM
-        self.tokens, self.positions = nn.Embedding(vocab, width), nn.Embedding(CONTEXT, width)
+        self.tokens = nn.Embedding(vocab, width)
+        self.positions = nn.Embedding(CONTEXT, width)
         self.blocks = nn.ModuleList(Block(width, grows) for _ in range(layers))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocab, bias=False)
 
     def forward(self, ids: Tensor, start: int, cache: list[Past]) -> tuple[Tensor, list[Past]]:
         x = self.tokens(ids) + self.positions(torch.arange(start, start + ids.shape[1], device=ids.device))
@@ -57,11 +65,13 @@ class Gpt(nn.Module):
 @torch.no_grad()
 def generate(model: Gpt, prompt: list[int], new_tokens: int) -> list[int]:
     like = model.head.weight
-    ids, start, new = torch.tensor([prompt], device=like.device), 0, []
+    ids = torch.tensor([prompt], device=like.device)
+    start, new = 0, []
     cache = [(like.new_zeros(model.cache_shape), like.new_zeros(model.cache_shape)) for _ in model.blocks]
     for _ in range(new_tokens):
         logits, cache = model(ids, start, cache)
-        start, ids = start + ids.shape[1], logits.argmax(-1, keepdim=True)
+        start += ids.shape[1]
+        ids = logits.argmax(-1, keepdim=True)
         new.append(int(ids))
     return new
 

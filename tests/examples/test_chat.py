@@ -10,6 +10,7 @@ def test_each_turn_streams_what_a_fresh_call_gives(smol):
         with gs.mode(strict=True) as scope:
             pieces = list(talk.reply(text, 16))
             inputs = tokenizer.apply_chat_template(talk.messages[:-1], add_generation_prompt=True, return_tensors="pt")
-            fresh = model.generate(**inputs, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
+            with gs.mode(prefix_cache=False):
+                fresh = model.generate(**inputs, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
         assert (len(pieces) > 2, scope.report.accelerated) == (True, 2)
         assert "".join(pieces) == tokenizer.decode(fresh, skip_special_tokens=True)
