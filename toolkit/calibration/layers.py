@@ -54,7 +54,9 @@ class Calibration:
     """Replaces the layers' `forward` in a shallow copy, so the model stays as it is."""
 
     def __init__(self, model: Any, names: list[str], bits: int) -> None:
-        self._model_copy, self._names, self._bits = shallow_copy(model), names, bits
+        self._model_copy = shallow_copy(model)
+        self._names = names
+        self._bits = bits
         self._quantised: dict[str, QuantisedMatrix] = {}
         # Queries, keys and values have one input, and so one Hessian, as gate and up do.
         self._last_input: Tensor | None = None

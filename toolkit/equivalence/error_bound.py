@@ -96,7 +96,7 @@ class ErrorBound:
 
 
 def _stock(row: Row, dtype: torch.dtype | None) -> Numbers:
-    is_scaled = row.stretches_from is not None and len(row.request.tokens) > row.stretches_from
+    is_scaled = row.rope_scales_from is not None and len(row.request.tokens) > row.rope_scales_from
     return run_stock(
         row.model,
         row.request.tokens,

@@ -39,7 +39,7 @@ class Row:
 
     model: nn.Module
     hidden: int  # the model's hidden size
-    stretches_from: int | None  # the length past which the model's RoPE changes
+    rope_scales_from: int | None  # the length past which the model's RoPE changes
     recomputes_past: int | None  # the length at which a growing sequence is computed again
     request: Request
     is_plain: bool  # its token is simply the highest logit
@@ -93,12 +93,20 @@ class Run:
         if call.core not in self._cores:  # so that every run computes the same tokens, in the same blocks
             self._cores.add(call.core)
             call.core.in_turn(call.core.cache.forget_prefixes)
-        decoder = call.model.decoder
-        sizes = decoder.hidden_size, call.model.spec.rope_scales_from, call.model.spec.recomputes_past
-        rows = [Row(call.module, *sizes, request, is_plain) for request in requests]
-        for index, row in enumerate(rows):
-            row.prompt = Prompt(call.input_ids, call.mask, call.arguments, index) if row.request.media else None
-            row.request.collected.logits, row.request.collected.scores = [], []
+        decoder, spec = call.model.decoder, call.model.spec
+        rows = []
+        for index, request in enumerate(requests):
+            request.collected.logits, request.collected.scores = [], []
+            row = Row(
+                model=call.module,
+                hidden=decoder.hidden_size,
+                rope_scales_from=spec.rope_scales_from,
+                recomputes_past=spec.recomputes_past,
+                request=request,
+                is_plain=is_plain,
+                prompt=Prompt(call.input_ids, call.mask, call.arguments, index) if request.media else None,
+            )
+            rows.append(row)
         fed = None if self._leader is None else self._leader.rows[len(self.rows) : len(self.rows) + len(rows)]
         if fed is not None and list(map(_prompt, fed)) != list(map(_prompt, rows)):
             raise Unrepeatable(self.mode)

@@ -52,7 +52,7 @@ class Patches:
 
     def __init__(self, continued: Continue) -> None:
         self._makers: dict[Place, Callable[[Method], Method]] = {
-            (GenerationMixin, "generate"): lambda stock: stock,
+            (GenerationMixin, "generate"): lambda stock: stock,  # it needs only its `ScopeCarrier`
             (GenerationMixin, "_sample"): partial(_decoding_loop, prepare),
             (GenerationMixin, "_beam_search"): _beam_search,
             (GenerationMixin, "_assisted_decoding"): partial(_decoding_loop, prepare_assisted),

@@ -187,9 +187,8 @@ def enable(
     profile: bool = False,
 ) -> Scope:
     """Set the mode of every thread that has no scope of its own, until `disable`. Returns that scope."""
-    scope = scope_for(
-        checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate, profile), None
-    )
+    options = checked_options(name, strict, invariant, quantize, quantize_cache, prefix_cache, speculate, profile)
+    scope = scope_for(options, parent=None)
     _set_default(scope)
     return scope
 

@@ -51,8 +51,10 @@ class _CarriedGenerate:
 
 def starting_scope() -> Scope | None:
     """The scope in which this thread was started, while that is open and the thread has none of its own."""
-    scope = noted() if (noted := _started_in.get(threading.current_thread())) else None
-    return scope if scope and scope.is_open and scope.traits.switches and active_scope() is None else None
+    reference = _started_in.get(threading.current_thread())
+    if reference is None or (scope := reference()) is None:
+        return None
+    return scope if scope.is_open and scope.traits.switches and active_scope() is None else None
 
 
 def noting_the_scope(stock: Method) -> Method:

@@ -36,6 +36,6 @@ def warm_up(model: nn.Module, mode: str | None = None, *, max_batch_size: int = 
 
 
 def check_sizes(max_batch_size: object, max_length: object) -> None:
-    for name, value, most in (("max_batch_size", max_batch_size, MAX_ROWS), ("max_length", max_length, _MAX_TOKENS)):
-        if type(value) is not int or not 1 <= value <= most:
-            raise ValueError(f"{name} must be an integer from 1 to {most:,}, but is {value!r}")
+    for name, value, limit in (("max_batch_size", max_batch_size, MAX_ROWS), ("max_length", max_length, _MAX_TOKENS)):
+        if type(value) is not int or not 1 <= value <= limit:
+            raise ValueError(f"{name} must be an integer from 1 to {limit:,}, but is {value!r}")

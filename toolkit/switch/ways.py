@@ -20,11 +20,12 @@ from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Quantisation, Scope
 from graphswitch.ops.runtime.torch_internals import incompatibility, is_compiling_here
 
+from .arguments import named_arguments
 from .calls import as_holder, as_one_call, as_running, current_holder, current_outcome, on_stock, running_model
 from .decoder.body import is_described_body
 from .decoder.call import Call
 from .decoder.checks import check_plain_run
-from .decoder.forward import named_arguments, prepare_forward
+from .decoder.forward import prepare_forward
 from .decoder.generate import generate_rows
 from .decoder.paged_cache import is_paged
 from .encoder.call import prepare_encoding
@@ -79,9 +80,8 @@ def call_beam_search(scope: Scope, call: ModelCall) -> Any:
     config = call.kwargs.get("generation_config")
     if config is None or not is_library_code(call.stock):
         return as_one_call(scope, call.run)
-    return as_one_call(
-        scope, partial(with_beams, config.num_beams, call.kwargs.get("encoder_outputs"), _with_quick_bans(call).run)
-    )
+    search = partial(with_beams, config.num_beams, call.kwargs.get("encoder_outputs"), _with_quick_bans(call).run)
+    return as_one_call(scope, search)
 
 
 def call_model(scope: Scope, call: ModelCall) -> Any:
@@ -225,7 +225,8 @@ def _call_module(scope: Scope, call: ModelCall, kind: Kind) -> Any:
             forget_problems(module, scope)  # the arguments were at fault, and this is the error that says how
             raise
 
-    return _observed(scope, call, partial(_swapped, scope, module, run, None, INVARIANT if is_head else None))
+    limits = INVARIANT if is_head else None
+    return _observed(scope, call, partial(_swapped, scope, module, run, afresh=None, limits=limits))
 
 
 def _observed(scope: Scope, call: ModelCall, run: Callable[[], Any]) -> Any:

@@ -37,11 +37,11 @@ def prepare_assisted(
         raise ValueError("assisted generate is only supported for batch_size = 1")
     if call.cache_name is None:
         raise Unsupported("assisted generation needs use_cache=True")
-    if (most := config.prompt_lookup_num_tokens) is not None:
-        longest = config.max_matching_ngram_size or MAX_NGRAM_LENGTH
-        if most <= 0 or longest <= 0:
+    if (max_drafts := config.prompt_lookup_num_tokens) is not None:
+        ngram_length = config.max_matching_ngram_size or MAX_NGRAM_LENGTH
+        if max_drafts <= 0 or ngram_length <= 0:
             raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be at least 1")
-        return replace(call, speculator=FixedSpeculator(PromptLookup(longest), device, most))
+        return replace(call, speculator=FixedSpeculator(PromptLookup(ngram_length), device, max_drafts))
     if assistant_model is None:
         raise Unsupported("this kind of assisted generation is not supported")
     try:

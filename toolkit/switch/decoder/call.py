@@ -25,9 +25,10 @@ from graphswitch.models.parts import windows_of
 from graphswitch.models.protocol import Adapter, ModelSpec
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope, active_scope, current_quantisation
+from graphswitch.switch.arguments import asks_for_something
 
 from .callbacks import users_callbacks
-from .checks import asks_for_something, check_padding, check_tokens, check_torch_state, has_padding_after_a_token
+from .checks import check_padding, check_tokens, check_torch_state, has_padding_after_a_token
 from .images import coordinates_in, media_arguments, read_media
 from .paged_cache import CACHE_NAMES, check_cache
 

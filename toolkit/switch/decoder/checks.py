@@ -47,9 +47,3 @@ def check_padding(decoder: Decoder, mask: Array, past: int) -> None:
         raise Unsupported("a row has padding after a token, which recurrent layers count; pad on the left")
     if any(weight.bias is not None for mixer in mixers for weight in mixer.into.weights):
         raise Unsupported("its recurrent layers have biases, and so count padding; give rows of one length")
-
-
-def asks_for_something(name: str, value: object) -> bool:
-    """False is no request only in a switch that is off by default. `is_causal=False` is one."""
-    is_off_by_default = name.startswith(("output_", "return_")) or name == "synced_gpus"
-    return value is not None and not (value is False and is_off_by_default)

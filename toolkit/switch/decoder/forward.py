@@ -1,10 +1,10 @@
 """Runs a direct `model(...)` call on the built-in decoder, and gives back what stock transformers would."""
 
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache as remembered
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
@@ -26,9 +26,10 @@ from graphswitch.models.loaded import LoadedModel
 from graphswitch.models.parts import Decoder, windows_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import active_scope
+from graphswitch.switch.arguments import asks_for_something, named_arguments
 
 from .body import with_head
-from .checks import asks_for_something, check_padding, check_tokens, check_torch_state, has_padding_after_a_token
+from .checks import check_padding, check_tokens, check_torch_state, has_padding_after_a_token
 from .images import ENCODED, coordinates_in, encoded, media_arguments, own_position_ids, read_media
 from .paged_cache import CACHE_NAMES, attach, check_cache, keeps_windows, pages_in
 
@@ -55,11 +56,13 @@ class _DirectCall:
 
     def run(self) -> Any:
         core = core_of(self.whole, self.loaded.spec)
-        version, is_decode = core.cache.version, self.past_mask.size and self.inputs.mask.shape[1] == 1
+        version = core.cache.version
+        is_decode = self.past_mask.size > 0 and self.inputs.mask.shape[1] == 1
         try:
             return self._output(*self._score(core))
         finally:
-            if not (is_decode and core.runner.has_replayed and core.cache.version is version):  # or nothing has grown
+            nothing_grew = is_decode and core.runner.has_replayed and core.cache.version is version
+            if not nothing_grew:
                 idle.trim()
 
     def _score(self, core: SharedCore) -> tuple[Tensor, list[Tensor]]:
@@ -134,14 +137,6 @@ def prepare_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     adapters = adapters_by_row(model, loaded, len(token_ids))
     inputs = DirectInputs(token_ids, positions, mask[:, past:], vectors, media, keeps_all, adapters)
     return _DirectCall(model, whole, loaded, inputs, mask[:, :past], cache, given).run
-
-
-def named_arguments(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """None if they do not fit the model's `forward`."""
-    names = _parameters_of(model.__class__)[: len(args)]
-    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
-        return None
-    return dict(zip(names, args, strict=True)) | kwargs
 
 
 def _holds_tokens(cache: Any) -> bool:
@@ -236,14 +231,7 @@ def _positions(decoder: Decoder, given: Any, mask: Array, past: int, is_bare: bo
     return np.broadcast_to(positions, shape)
 
 
-@remembered
-def _parameters_of(model_class: Any) -> list[str]:
-    """The names of the parameters of `forward` that can be given by position."""
-    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
-    return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
-
-
-@remembered
+@functools.cache
 def _output_type(model_class: Any, has_head: bool) -> tuple[Any, str]:
     """The class that the model's own forward returns, and the name of its field for the cache."""
     home = vars(sys.modules[model_class.__module__])

@@ -55,8 +55,9 @@ class _Generation:
     """
 
     def __init__(self, call: Call, scope: Scope, uncounted: Uncounted) -> None:
+        config = call.config
+        self.call = call
         self.uncounted = uncounted
-        self.call, config = call, call.config
         self.scope = scope.child()  # its own, since a call's requests fail together
         settings, self.processors = translate_processors(call)
         stopping, self.has_own_criteria = with_stopping(settings, call)
@@ -73,7 +74,8 @@ class _Generation:
             stopping = replace(settings, max_new_tokens=stopping.max_new_tokens)
         self.requests = self._requests(stopping)
         self.marks = call.model.marks() if self.speculator is not None and call.runs_user_code else None
-        self.client, self.sampler = CoreClient(call.core, self.requests), Sampler(self.requests, call.core.rule)
+        self.client = CoreClient(call.core, self.requests)
+        self.sampler = Sampler(self.requests, call.core.rule)
         self.sequences: Any = call.input_ids
         self.columns: list[list[int]] = []
         self.finished = [False] * len(self.requests)
@@ -131,7 +133,8 @@ class _Generation:
         lengths = []
         for row, request in enumerate(self.requests):
             if self.keeps_all_rows and request.finish:  # the caller's code has raised the criteria's limit
-                request.settings, request.finish = replace(request.settings, max_new_tokens=FOREVER), Finish.RUNNING
+                request.settings = replace(request.settings, max_new_tokens=FOREVER)
+                request.finish = Finish.RUNNING
                 request.revise()
             lengths.append(min(len(request.tokens) + 1, self._place(row) + _MAX_LEAD))
             if self.speculator is not None:
@@ -275,11 +278,15 @@ class _Generation:
             cache = DynamicCache(config=module.config) if call.cache is None else call.cache
             attach(cache, pages)
         self.client.close()
-        self.keeps_all_rows, self.watcher, self.speculator = True, None, None
+        self.keeps_all_rows = True
+        self.watcher = None
+        self.speculator = None
         for row, request in enumerate(self.requests):
             request.rewrite(request.prompt_len, [column[row] for column in self.columns])
             request.settings = replace(request.settings, end_ids=(), max_new_tokens=FOREVER)
-            request.finish, request.speculator, request.options.is_processed = Finish.RUNNING, None, True
+            request.finish = Finish.RUNNING
+            request.speculator = None
+            request.options.is_processed = True
             for kept in (request.collected.logits, request.collected.scores):
                 if kept:
                     kept.clear()

@@ -16,15 +16,25 @@ from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.torch_internals import tree_leaves
 
 ENCODED = "mm_encoder_outputs"
-_TOWER_INPUTS = """pixel_values pixel_values_videos pixel_attention_mask image_grid_thw video_grid_thw
-second_per_grid_ts image_sizes image_position_ids video_position_ids num_frames_per_video"""
+_TOWER_INPUTS = (
+    "pixel_values",
+    "pixel_values_videos",
+    "pixel_attention_mask",
+    "image_grid_thw",
+    "video_grid_thw",
+    "second_per_grid_ts",
+    "image_sizes",
+    "image_position_ids",
+    "video_position_ids",
+    "num_frames_per_video",
+)
 
 
 def media_arguments(model: Any, is_encoded: bool) -> list[str]:
     """The names of the image and video arguments that we handle. Once they are encoded, pixels are not among them."""
     if (description := multimodal_description(model)) is None:
         return []
-    names = [name for name in _TOWER_INPUTS.split() if not (is_encoded and name.startswith("pixel_values"))]
+    names = [name for name in _TOWER_INPUTS if not (is_encoded and name.startswith("pixel_values"))]
     return [ENCODED, description.token_types, *names]
 
 

@@ -14,8 +14,8 @@ from graphswitch.models.encoders.packing import Batch, Seen
 from graphswitch.models.quantised.quantising import quantised_parts, rounding_of
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.ops.runtime.scope import Scope
-from graphswitch.switch.decoder.checks import asks_for_something, check_torch_state
-from graphswitch.switch.decoder.forward import named_arguments
+from graphswitch.switch.arguments import asks_for_something, named_arguments
+from graphswitch.switch.decoder.checks import check_torch_state
 from graphswitch.switch.swapped.dispatch import with_swap
 from graphswitch.switch.swapped.heavy_ops import Swap
 from graphswitch.switch.swapped.limits import INVARIANT
@@ -45,7 +45,8 @@ def _encode(family: Family, layers: Layers, given: dict[str, Any], batch: Batch,
         states = batch.run(embeddings, layers, positions, all_layers)
     fields: dict[str, Any] = {"last_hidden_state": states[-1]}
     if (pooler := getattr(model, "pooler", None)) is not None:
-        fields["pooler_output"] = with_swap(Swap(INVARIANT, None, False), partial(pooler, states[-1]))
+        swap = Swap(INVARIANT, copies=None, takes_bmm_and_conv=False)
+        fields["pooler_output"] = with_swap(swap, partial(pooler, states[-1]))
     if all_layers:
         fields["hidden_states"] = embeddings, *states
     output = getattr(sys.modules[type(model).__module__], family.output)(**fields)

@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.step import LayerCache, Step
 from graphswitch.models.unsupported import Unsupported
 from graphswitch.models.weights import WatchedWeights, prepared_bytes
-from graphswitch.ops.runtime.scope import Scope, active_scope, innermost
+from graphswitch.ops.runtime.scope import Scope, active_scope, on_kernels
 from graphswitch.ops.runtime.tolerance import is_close, model_error
 from graphswitch.ops.runtime.torch_internals import incompatibility
 
@@ -44,7 +43,9 @@ class OwnCodeModel(OpaqueModel):
 
     def __init__(self, module: Any, refusal: str, quantize: str | None, is_borrowed: bool) -> None:
         _check_kind(module)
-        self.refusal, self._quantize, self._paged = refusal, quantize, _PagedCopy(module)
+        self.refusal = refusal
+        self._quantize = quantize
+        self._paged = _PagedCopy(module)
         try:
             spec = _probe(module, self._paged)
         except Exception as error:
@@ -128,27 +129,40 @@ def _probe(module: Any, paged: _PagedCopy) -> ModelSpec:
     """Run two packed prompts and one decode step, and compare with stock."""
     device, dtype, embedded = module.device, module.dtype, len(module.get_input_embeddings().weight)
     lengths = torch.tensor(_PROBES, device=device)
-    nothing, places = torch.zeros_like(lengths), torch.arange(max(_PROBES), device=device)
+    zeros = torch.zeros_like(lengths)
+    places = torch.arange(max(_PROBES), device=device)
     history = (places * 7 + 11 * lengths[:, None]) % embedded
     spec = ModelSpec(device, dtype, vocab=0, layers=(), context=_context(module.config.get_text_config()))
 
     def step(computed: Tensor, query_lens: Tensor) -> Step:
         """Row i has block i."""
-        tables, unused = torch.arange(len(_PROBES), device=device)[:, None], lengths.new_empty(len(_PROBES), 0)
-        rows = Rows(history, lengths, lengths, computed, query_lens, tables, nothing - 1, unused, unused, unused)
+        unused = lengths.new_empty(len(_PROBES), 0)
+        rows = Rows(
+            history=history,
+            lengths=lengths,
+            prompt_lens=lengths,
+            computed=computed,
+            query_lens=query_lens,
+            block_tables=torch.arange(len(_PROBES), device=device)[:, None],
+            adapters=torch.full_like(lengths, -1),
+            window_tables=unused,
+            state_slots=unused,
+            positions=unused,
+        )
         return build_step(rows, spec, _PROBE_BLOCK, int(query_lens.sum()))
 
-    with _in_mode("eager"):
-        measuring = AttentionContext(step(nothing, lengths.new_tensor([2, 1])), cache=None, takes_ours=True)
+    with on_kernels():
+        measuring = AttentionContext(step(zeros, lengths.new_tensor([2, 1])), cache=None, takes_ours=True)
         vocab = paged.run(measuring).shape[1]
         if not measuring.sizes:
             raise Unsupported("it does not use transformers' attention interface")
         shape = CacheShape(layers=len(measuring.sizes), kv_heads=1, head_dim=max(measuring.sizes))
         sizes = [(len(_PROBES), *size) for size, _ in shape.of_block(_PROBE_BLOCK, dtype)]
         cache = [tuple(torch.zeros(size, dtype=dtype, device=device) for size in sizes) for _ in range(shape.layers)]
-        paged.logits(step(nothing, lengths - 1), cache)
+        paged.logits(step(zeros, lengths - 1), cache)
         ours = paged.logits(step(lengths - 1, torch.ones_like(lengths)), cache)
-    with _in_mode("stock"), outside_inference_mode(), torch.no_grad():
+    unreported = Scope("stock", strict=False, parent=None)
+    with unreported.inner("stock"), outside_inference_mode(), torch.no_grad():
         stock = partial(shallow_copy(module), return_dict=True)
         expected = [
             stock(input_ids=row[None, :length], position_ids=places[None, :length]).logits[0, -1]
@@ -157,16 +171,6 @@ def _probe(module: Any, paged: _PagedCopy) -> ModelSpec:
     if not is_close(ours, torch.stack(expected).float(), model_error([dtype])):
         raise Unsupported("its logits are then not its own")
     return spec._replace(vocab=vocab, layers=uniform_layers(shape))
-
-
-@contextmanager
-def _in_mode(mode: str) -> Iterator[None]:
-    """A scope with no parent, so that its ops count in no report."""
-    token = innermost.set(Scope(mode, False, None))
-    try:
-        yield
-    finally:
-        innermost.reset(token)
 
 
 def _context(config: Any) -> int | None:

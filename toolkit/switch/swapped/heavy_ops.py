@@ -34,9 +34,10 @@ class Swap(NamedTuple):
 def swap_for(model: nn.Module, scope: Scope, copies: QuantisedCopies | None, limits: Limits | None = None) -> Swap:
     limits, weight = limits or limits_in(scope), next(model.parameters(), None)
     if copies is not None or weight is None or weight.dtype not in FLOATS or is_autocasting():
-        return Swap(limits, copies, True)
+        return Swap(limits, copies, takes_bmm_and_conv=True)
     sizes = limits.of(weight)
-    return Swap(limits, None, sizes.takes_bmm_and_conv, bool(sizes.tokens) or _may_have_experts(model))
+    takes_any = sizes.tokens > 0 or _may_have_experts(model)
+    return Swap(limits, None, sizes.takes_bmm_and_conv, takes_any)
 
 
 def _may_have_experts(model: nn.Module) -> bool:

@@ -28,13 +28,18 @@ class Sizes(NamedTuple):
         return self.tokens if matrix.stride(-1) == 1 else min(self.tokens, self.transposed_tokens)
 
 
-_ALL = Sizes(_ANY, _ANY, True)
-_FLOAT32 = Sizes(96, _ANY, False)
-_WITH_BULK = Sizes(_ANY, _ANY, False, few_tokens=28)
+_ALL = Sizes(tokens=_ANY, queries=_ANY, takes_bmm_and_conv=True)
+_NOTHING = Sizes(tokens=0, queries=0, takes_bmm_and_conv=False)
+_FLOAT32 = Sizes(tokens=96, queries=_ANY, takes_bmm_and_conv=False)
+_WITH_BULK = Sizes(tokens=_ANY, queries=_ANY, takes_bmm_and_conv=False, few_tokens=28)
 # Where torch has matmuls for the dtype that we lack or do not beat, we win only while memory is the limit.
-_UP_TO_32, _UP_TO_8 = Sizes(32, 8, False), Sizes(8, 8, False)
+_UP_TO_32 = Sizes(tokens=32, queries=8, takes_bmm_and_conv=False)
+_UP_TO_8 = Sizes(tokens=8, queries=8, takes_bmm_and_conv=False)
 # With AVX-512 and bf16 but no AMX, as on Zen 4 and Zen 5. We multiply bf16 pairs only along a matrix's inputs.
-_WITH_PAIRS = {torch.float32: Sizes(_ANY, _ANY, False), torch.bfloat16: Sizes(_ANY, _ANY, False, transposed_tokens=32)}
+_WITH_PAIRS = {
+    torch.float32: Sizes(tokens=_ANY, queries=_ANY, takes_bmm_and_conv=False),
+    torch.bfloat16: Sizes(tokens=_ANY, queries=_ANY, takes_bmm_and_conv=False, transposed_tokens=32),
+}
 _AVX512_FLAGS = {torch.bfloat16: ("avx512_bf16",), torch.float16: ("avx512_fp16",)}
 _AMX_OR_ARM_FLAGS = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("amx_fp16", "fp16_arith")}
 
@@ -51,7 +56,7 @@ class Limits(NamedTuple):
         return self.on_cpu[matrices.dtype].tokens_for(matrices) if matrices.is_cpu else self.experts_on_cuda
 
 
-INVARIANT = Limits(dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), _ALL, _ANY)
+INVARIANT = Limits(on_cpu=dict.fromkeys((torch.float32, *_AVX512_FLAGS), _ALL), on_cuda=_ALL, experts_on_cuda=_ANY)
 """Our ops take every call, each in one way."""
 
 
@@ -75,4 +80,4 @@ def _limits(isa: str | None) -> Limits:
             on_cpu[dtype] = _ALL
     if isa == "avx512_bf16" and not has("amx_bf16"):
         on_cpu |= _WITH_PAIRS
-    return Limits(on_cpu, Sizes(0, 0, False), 8)  # on CUDA, torch's experts may read their sizes on the host
+    return Limits(on_cpu, on_cuda=_NOTHING, experts_on_cuda=8)  # torch's experts may read their sizes on the host

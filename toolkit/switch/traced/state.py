@@ -1,9 +1,9 @@
 """What one of transformers' caches holds, and a copy of it whose tensors have fixed shapes."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache as remembered
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -119,7 +119,7 @@ def make_plain(layers: list[Any]) -> None:
         layer.__class__, layer.cumulative_length = type(layer).__bases__[0], 0
 
 
-@remembered
+@functools.cache
 def _static(kind: type) -> type:
     members = {name: member for name, member in vars(StaticLayer).items() if not name.startswith("__")}
     return type(kind.__name__, (kind,), members | {"_layer_type": None, "__module__": kind.__module__})

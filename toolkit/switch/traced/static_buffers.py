@@ -19,7 +19,7 @@ from graphswitch.graphs.memory import mmap_empty
 from .state import Place
 from .step import Padding, Step
 
-_SMALL = 1 << 16  # bytes; a smaller buffer is not worth a mapping of its own
+_MIN_MMAP_BYTES = 1 << 16  # a smaller buffer is not worth a mapping of its own
 
 
 class StaticBuffers:
@@ -35,7 +35,8 @@ class StaticBuffers:
 
     def __init__(self, step: Step, on_vacancy: Callable[[], None]) -> None:
         device, self._paddings = step.tensors[0].device, step.paddings
-        self.tensors = [_buffer(padding, device) for padding in (*step.paddings, Padding((), torch.int64, None, None))]
+        token_count = Padding(shape=(), dtype=torch.int64, rows=None, tokens=None)
+        self.tensors = [_buffer(padding, device) for padding in (*step.paddings, token_count)]
         self.thread, self._on_vacancy = threading.current_thread(), on_vacancy
         self._first = len(step.tensors)
         self._owner: Callable[[], Any] = lambda: None
@@ -151,7 +152,7 @@ def _extent(step: Step, more: int = 0) -> tuple[int, ...]:
 
 
 def _buffer(padding: Padding, device: torch.device) -> Tensor:
-    if torch.Size(padding.shape).numel() * padding.dtype.itemsize < _SMALL:
+    if torch.Size(padding.shape).numel() * padding.dtype.itemsize < _MIN_MMAP_BYTES:
         return torch.zeros(padding.shape, dtype=padding.dtype, device=device)
     return mmap_empty(padding.shape, padding.dtype, device)
 

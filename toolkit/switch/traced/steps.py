@@ -49,13 +49,16 @@ class _Version:
     """All that is kept of a model as it was at one time. Its tables go by signature and bucket."""
 
     def __init__(self, model: Any, steps_to_wait: int) -> None:
-        self.snapshot, self.problem = Snapshot(model, (), counts_writes=False), _problem_with(model)
+        self.snapshot = Snapshot(model, (), counts_writes=False)
+        self.problem = _problem_with(model)
         self.watch = None if self.problem else _watch_over(_users_modules(model))
         self.traces: dict[Hashable, TracedStep] = {}  # the least recently used first
         self.policies: dict[Hashable, CapturePolicy] = {}
         self.parked: list[_Parked] = []
-        # A user's code first runs for real, so that any state that it keeps shows as a change.
-        self.steps, self.steps_to_wait = 0, max(steps_to_wait, self.watch is not None)
+        self.steps = 0
+        self.steps_to_wait = steps_to_wait
+        if self.watch is not None:  # a user's code first runs for real, so any state that it keeps shows as a change
+            self.steps_to_wait = max(steps_to_wait, 1)
         self._signatures: dict[Hashable, int] = {}
 
     def number_of(self, signature: Hashable) -> int:
