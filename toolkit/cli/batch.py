@@ -23,7 +23,7 @@ from graphswitch.engine.engine import Engine
 from .files import fingerprints
 from .files.input_file import EMPTY, Line
 from .files.output_file import OutputFile
-from .files.output_formats import Record
+from .files.records import Record
 from .files.text_file import blaming
 from .model import as_chat
 from .speed import drafts_accepted

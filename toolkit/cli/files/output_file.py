@@ -24,7 +24,8 @@ from graphswitch.engine.params import SamplingParams
 
 from .fingerprints import Fingerprints
 from .input_file import Requests
-from .output_formats import NotOurs, Record, Torn, append_json, format_for, json_or_none
+from .output_formats import format_for
+from .records import NotOurs, Record, Torn, append_json, json_or_none
 
 FORMAT = 1
 IfExists = Literal["refuse", "resume", "overwrite"]
@@ -49,9 +50,11 @@ class OutputFile:
         settings: Record,
         fingerprints: Fingerprints,
     ) -> None:
-        self._format, self._finish_reasons = format_for(path, requests), dict[int, str]()
-        self._lines, self._header = requests.lines, {"format": FORMAT, "settings": json.loads(json.dumps(settings))}
-        self._files, self._fingerprints, self._model = ExitStack(), fingerprints, ""
+        self._format, self._lines = format_for(path, requests), requests.lines
+        self._header = {"format": FORMAT, "settings": json.loads(json.dumps(settings))}
+        self._fingerprints, self._model = fingerprints, ""
+        self._files = ExitStack()
+        self._finish_reasons: dict[int, str] = {}
         self._stored_models: dict[str, str] = {}  # each model's part of a fingerprint, and the first place that has it
         self._unwritten: dict[int, Record] = {}  # results that wait for an earlier line's
         self._written = self._written_bytes = 0
