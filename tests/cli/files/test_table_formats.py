@@ -254,7 +254,8 @@ def test_a_damaged_or_swollen_file_is_refused(run, monkeypatch):
     with zipfile.ZipFile(save("in.xlsx", ROWS), "a", zipfile.ZIP_DEFLATED) as file:
         file.writestr("more", bytes(10**6))
     save("in.parquet", [["prompt"], *[["a" * 100]] * 1000])
-    for name in ("in.xlsx", "in.parquet"):
+    pq.write_table(pa.table({"prompt": pa.array(["a" * 100] * 1000).dictionary_encode()}), "categories.parquet")
+    for name in ("in.xlsx", "in.parquet", "categories.parquet"):
         with pytest.raises(ValueError, match="unpacks to over"):
             read(name)
 

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +45,7 @@ def read_table(path: Path, options: InputOptions, max_bytes: int, max_entries: i
     """With its entries in a list, and with every column that any of them has. Blank rows are left out."""
     try:
         table = _table_in(read_bytes(path, max_bytes), path, options, max_bytes, max_entries)
-        entries = list(islice(table.entries, max_entries + 1))
+        entries = list(_within(islice(table.entries, max_entries + 1), max_bytes))
         if not 0 < len(entries) <= max_entries:
             count = f"over {max_entries:,}" if entries else "0"
             raise BadTable(f" has {count} prompts; give 1 to {max_entries:,}, one on each line")
@@ -58,6 +58,16 @@ def read_table(path: Path, options: InputOptions, max_bytes: int, max_entries: i
     except BadTable as error:
         raise ValueError(f"{name_of(path)}{error}") from None
     return table._replace(names=names, column=column, entries=entries)
+
+
+def _within(entries: Iterable[Entry], max_characters: int) -> Iterator[Entry]:
+    """A workbook and Parquet store a repeated text once, so a small file may stand for any amount of it."""
+    characters = 0
+    for entry in entries:
+        characters += sum(len(cell) if isinstance(cell, str) else 1 for cell in entry.cells.values())
+        if characters > max_characters:
+            raise BadTable(f" unpacks to over {max_characters:,} characters; give only a part of the prompts")
+        yield entry
 
 
 def _are_requests(names: Sequence[str], first: Entry, options: InputOptions) -> bool:
