@@ -19,6 +19,7 @@ from graphswitch.engine.engine import Engine
 from graphswitch.engine.loader import NotForTheEngine
 from graphswitch.engine.options import is_draft_model
 from graphswitch.engine.params import SamplingParams
+from graphswitch.engine.prompts import PrivateTokenizer
 from graphswitch.switch import scopes
 from graphswitch.switch.decoder.translate import refuse_nan
 
@@ -90,7 +91,7 @@ def _from_generate(
         tokenizer = with_chat_template(tokenizer, find_chat_template(chat_template, tokenizer))
         network.generation_config = _only_special_tokens(network.generation_config)
         context = context_of(network)
-        prompt_ids, turn_end_ids = encode(tokenizer, prompt, context, raw, system)
+        prompt_ids, turn_end_ids = encode(PrivateTokenizer(tokenizer), prompt, context, raw, system)
         ids, prompt_tokens = torch.tensor([prompt_ids], device=network.device), len(prompt_ids)
         options = _generate_options(params)
         if turn_end_ids:

@@ -53,8 +53,9 @@ def bench(
         passage = None if text is None else text_in(read_bytes(text, _MAX_TEXT, "the text"), text, None)
         from graphswitch.checkpoints.loading import load_tokenizer
 
+        from .bench_prompts import Prompts
         from .model import load_network
-        from .timing import Prompts, time_cases
+        from .timing import time_cases
 
         source = located(model, revision, subfolder)
         network = load_network(source, device, dtype)

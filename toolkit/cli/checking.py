@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from graphswitch.engine.prompts import PrivateTokenizer
 from graphswitch.equivalence.verification import FORMAT, Verification
 from graphswitch.equivalence.verify import verify as verify_function
 from graphswitch.ops.runtime.registry import REGISTRY
@@ -19,8 +20,8 @@ _BATCH_SIZE = 3  # these rows go into a bucket of four, so that its padding is c
 def check_model(
     model: Any, tokenizer: Any, prompts: list[str], new_tokens: int, modes: list[str], folder: Path | None
 ) -> Verification:
-    context = context_of(model)
-    rows = [torch.tensor(encode(tokenizer, prompt, context)[0]) for prompt in prompts]
+    context, encoder = context_of(model), PrivateTokenizer(tokenizer)
+    rows = [torch.tensor(encode(encoder, prompt, context)[0]) for prompt in prompts]
     longest = max(map(len, rows))
     if longest + new_tokens > context:
         raise ValueError(

@@ -56,12 +56,12 @@ def as_chat(tokenizer: Any, prompt: Any, raw: bool = False, system: str | None =
 
 
 def encode(
-    tokenizer: Any, text: str, context: int, raw: bool = False, system: str | None = None
+    encoder: prompts.PrivateTokenizer, text: str, context: int, raw: bool = False, system: str | None = None
 ) -> tuple[list[int], tuple[int, ...] | None]:
     """The ids that the engine would give this prompt, and for a chat those that end the model's turn."""
-    encoder, prompt = prompts.PrivateTokenizer(tokenizer), as_chat(tokenizer, text, raw, system)
+    prompt = as_chat(encoder.shared, text, raw, system)
     turn_end_ids = None
     if prompts.is_conversation(prompt):
         prompt, _, template, _ = chat_prompt(encoder, prompt, context, get_processor=lambda: None)
-        turn_end_ids = template.end_ids(len(tokenizer))
+        turn_end_ids = template.end_ids(len(encoder.shared))
     return prompts.encode(prompt, encoder, context), turn_end_ids

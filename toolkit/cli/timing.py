@@ -1,17 +1,15 @@
 """Times the modes on a model, for `graphswitch bench`."""
 
 import csv
-import random
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from rich import box
@@ -21,56 +19,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from graphswitch.choices import MODES
-from graphswitch.engine.prompts import MAX_CONTEXT_LENGTH
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.scope import FallbackError
 from graphswitch.switch import scopes
 
 from .bench_case import Case
-from .model import context_of, encode
+from .bench_prompts import Prompts
+from .model import context_of
 from .terminal import refusing
 
 _TOKENS_TO_ADAPT, _MAX_WARM_UPS = 192, 6
-_QUESTION, _ENDING = "\n\nExplain that at length, in your own words.", 24  # and the tokens that surely hold it
-
-
-class Prompts:
-    """Each is another piece of a text, since drafts gain nothing on random tokens, and too much on a repeated prompt.
-
-    A chat model is asked to explain its piece. Without a tokenizer, the tokens are random after all.
-    """
-
-    def __init__(self, network: Any, tokenizer: Any, text: str | None, length: int) -> None:
-        self.length, self._tokenizer, self._vocab = length, tokenizer, len(network.get_input_embeddings().weight)
-        self._text = text if text is not None else "\n".join(import_module("pydoc_data.topics").topics.values())
-        self._drawn: dict[int, list[int]] = {}
-        if tokenizer is not None and len(self._ids_of(self._text)) < length:
-            raise ValueError(f"the text has under {length:,} tokens; lower --input-len, or give a longer --text")
-
-    def batch(self, number: int, rows: int) -> Tensor:
-        """The same for every case."""
-        return torch.tensor([self._prompt(number * rows + row) for row in range(rows)])
-
-    def _prompt(self, number: int) -> list[int]:
-        if number not in self._drawn:
-            self._drawn[number] = self._draw(random.Random(str(number)))
-        return self._drawn[number]
-
-    def _draw(self, chance: random.Random) -> list[int]:
-        if self._tokenizer is None:
-            return chance.choices(range(self._vocab), k=self.length)
-        start = chance.randrange(len(self._text))
-        ids = self._ids_of(" ".join((self._text[start:] + self._text[:start]).split()))
-        if len(ids) < self.length:
-            ids = self._ids_of(self._text)
-        if self.length < 3 * _ENDING or getattr(self._tokenizer, "chat_template", None) is None:
-            return ids[: self.length]
-        asked, _ = encode(self._tokenizer, self._tokenizer.decode(ids[: self.length]) + _QUESTION, MAX_CONTEXT_LENGTH)
-        return asked[: self.length - _ENDING] + asked[-_ENDING:]
-
-    def _ids_of(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text[: 16 * self.length], add_special_tokens=False, verbose=False)
-        return ids
 
 
 def time_cases(
@@ -101,12 +59,7 @@ def time_cases(
         rows = {(size, case): _row(times, size, prompts.length) for (size, case), times in medians.items()}
         _print(rows)
         if file is not None:
-            if overwrite and file.seekable() and file.tell():
-                file.truncate(0)
-            labelled = [row | dict(zip(Case._fields[:3], case, strict=False)) for (_, case), row in rows.items()]
-            writer = csv.DictWriter(file, labelled[0])
-            writer.writeheader()
-            writer.writerows(labelled)
+            _write_csv(file, rows, overwrite)
 
 
 def _warm_up(run: Callable[[Case, int], object], case: Case, output_len: int) -> bool:
@@ -165,6 +118,19 @@ def _row(token_times: list[float], rows: int, input_len: int) -> dict[str, Any]:
     }
 
 
+def _write_csv(file: TextIO, rows: dict[tuple[int, Case], dict[str, Any]], overwrite: bool) -> None:
+    """The file is open for appending, so that its old contents stay until there are new ones."""
+    if overwrite and file.seekable() and file.tell():
+        file.truncate(0)
+    labelled = [
+        row | {"mode": case.mode, "quantize": case.quantize, "speculate": case.speculate}
+        for (_, case), row in rows.items()
+    ]
+    writer = csv.DictWriter(file, labelled[0])
+    writer.writeheader()
+    writer.writerows(labelled)
+
+
 def _print(rows: dict[tuple[int, Case], dict[str, Any]]) -> None:
     """Each speed-up is over the first case with that batch size."""
     [(_, first), *_] = rows
@@ -172,9 +138,9 @@ def _print(rows: dict[tuple[int, Case], dict[str, Any]]) -> None:
     for title in ("batch", "first token, ms", f"over {first}", "decode, tokens/s", f"over {first}"):
         table.add_column(title, justify="right")
     for (size, case), row in rows.items():
-        (prefill, base_prefill), (step, base_step) = (
-            (row[name], rows[size, first][name]) for name in ("prefill_time(ms)", "decoder_token_time(ms)")
-        )
+        base = rows[size, first]
+        prefill, base_prefill = row["prefill_time(ms)"], base["prefill_time(ms)"]
+        step, base_step = row["decoder_token_time(ms)"], base["decoder_token_time(ms)"]
         decode = f"{1000 * size / step:,.1f}", f"{base_step / step:.2f}"
         table.add_row(str(case), f"{size:,}", f"{prefill:,.1f}", f"{base_prefill / prefill:.2f}", *decode)
     Console(width=100, markup=False).print(table)
