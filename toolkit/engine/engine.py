@@ -14,7 +14,6 @@ from graphswitch.checkpoints.identity import refusing_changes
 from graphswitch.checkpoints.revisions import resolved
 from graphswitch.choices import checked_mode
 from graphswitch.core.drafts.choice import self_drafting_obstacle
-from graphswitch.core.grammar_matcher import MaskBudget
 from graphswitch.core.kv.kv_cache import BLOCK_SIZE
 from graphswitch.core.speculation import MAX_DRAFTS, AcceptanceRule
 from graphswitch.models.quantised.quantising import checked_quantisation
@@ -25,7 +24,6 @@ from graphswitch.switch.ways import way_in_engine
 from . import checks, options
 from .chat.tools import read_tools
 from .chat.turn import ChatStream, ChatTurn, TurnOptions, prepare_chat
-from .client import Models
 from .delivery.job import Job, Stream
 from .delivery.logit_files import LogitFiles
 from .delivery.output_queue import OutputQueue, Producer
@@ -37,8 +35,6 @@ from .parallel.ranks import RANK_TIMEOUT, rank_and_world_size
 from .params import SamplingParams
 from .prompts import Prompt, as_list
 from .requests import checked_params, context_of
-
-_MAX_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
 
 
 class Engine:
@@ -159,7 +155,7 @@ class Engine:
         self.report = Report(first_mode.mode)
         self._frontend = Frontend(loader, config, choice, self.report, ranks, producer)
         if self.rank == 0 and options.captures_at_start(models.target, first_mode):
-            self._capture_ahead(models)
+            self._frontend.capture_ahead(models)
 
     def __repr__(self) -> str:
         if self._frontend.is_closed:
@@ -240,14 +236,8 @@ class Engine:
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts):,} prompts but {len(each):,} params; give one, or one for each")
-        models, requests = self._open().read(), []
-        for index, (prompt, its) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                requests.append(self._frontend.check(prompt, its, models))
-            except (TypeError, ValueError) as error:
-                if len(prompts) == 1:
-                    raise error from None
-                raise type(error)(f"prompts[{index}]: {error}") from None
+        models = self._open().read()
+        requests = self._frontend.check_each(prompts, each, models)
         with ExitStack() as stack:
             files = None if save_logits is None else stack.enter_context(closing(LogitFiles(save_logits)))
             states = self._frontend.new_states(requests)
@@ -348,20 +338,7 @@ class Engine:
         """
         if not params:
             raise ValueError("params is empty; give at least one gs.SamplingParams")
-        models, requests = self._open().read(), []
-        for prompt in as_list(prompts):
-            first = self._frontend.check(prompt, params[0], models, check)
-            others = [self._frontend.check(first.prompt_ids(), each, models) for each in params[1:]]
-            for other in others:
-                other.request.media = first.request.media
-            requests += [first, *others]
-        states, budget = self._frontend.new_states(requests), MaskBudget()
-        for request, _ in requests:
-            request.options.caller = 1 + states[0].job.id
-            if request.matcher is not None and self._frontend.ranks is None:  # ranks' clocks would not agree
-                request.matcher.budget = budget
-        self._frontend.start(states, models)
-        return [Stream(state.job) for state in states]
+        return [Stream(job) for job in self._frontend.start_group(prompts, params, check)]
 
     def prepare(self, prompt: Prompt, params: SamplingParams | None = None) -> Prompt:
         """Raise what `submit` would, without starting it. Returns the token ids, or a prompt with images as it is."""
@@ -414,14 +391,3 @@ class Engine:
 
     def _open(self) -> ModelLoader:
         return self._frontend.loader()
-
-    def _capture_ahead(self, models: Models) -> None:
-        """Warm up for every length that fits the context and the cache, so that no request waits for a capture."""
-        config = self._frontend.config
-        rows = min(config.scheduler.max_batch_size, _MAX_AHEAD)
-        length = min(context_of(models.target.spec), config.num_blocks * config.block_size) - 1
-        try:
-            self._frontend.request_backend().warm_up(models, rows, length, Report(self.mode))
-        except BaseException:
-            self._frontend.close(wait=False, has_ended=False)
-            raise

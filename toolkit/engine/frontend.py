@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphswitch.choices import Speculate
+from graphswitch.core.grammar_matcher import MaskBudget
 from graphswitch.core.request import Request
 from graphswitch.eager.cpu import select_instruction_set
 from graphswitch.ops.runtime.report import Report
@@ -30,9 +31,11 @@ from .parallel.router import Router
 from .parallel.worker import Worker
 from .params import ReplyParams, SamplingParams
 from .processed import ids_in, media_in
-from .prompts import PrivateTokenizer, encode, is_conversation, is_processor_output
+from .prompts import PrivateTokenizer, as_list, encode, is_conversation, is_processor_output
 from .request_state import RequestState
 from .requests import checked_params, context_of, new_request
+
+_MAX_AHEAD = 256  # rows, for which an engine on a GPU captures at its start
 
 
 class ModeChoice(NamedTuple):
@@ -138,6 +141,18 @@ class Frontend:
                 request.media = media_in(prompt, ids, towers, models.target, poll)
         return CheckedRequest(request, params)
 
+    def check_each(self, prompts: Sequence[Any], params: Sequence[Any], models: Models) -> list[CheckedRequest]:
+        """Each prompt has its own `params`. Among several, an error names the prompt's index."""
+        requests = []
+        for index, (prompt, its) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                requests.append(self.check(prompt, its, models))
+            except (TypeError, ValueError) as error:
+                if len(prompts) == 1:
+                    raise error from None
+                raise type(error)(f"prompts[{index}]: {error}") from None
+        return requests
+
     def new_states(self, checked: Sequence[CheckedRequest]) -> list[RequestState]:
         """Give each request a job, a seed and the caller's reports. Nothing has started yet."""
         scope, loader, states = active_scope(), self.loader(), []
@@ -163,6 +178,34 @@ class Frontend:
         for report in (self._report, *_callers_reports()):
             report.accelerated += 1
             report._note_way(way, reasons)
+
+    def start_group(self, prompts: Any, params: Sequence[SamplingParams], poll: Callable[[], None] | None) -> list[Job]:
+        """Each prompt with each of the settings, as one caller's. A prompt is tokenised, and its images read, once."""
+        models, requests = self.loader().read(), []
+        for prompt in as_list(prompts):
+            first = self.check(prompt, params[0], models, poll)
+            others = [self.check(first.prompt_ids(), each, models) for each in params[1:]]
+            for other in others:
+                other.request.media = first.request.media
+            requests += [first, *others]
+        states, budget = self.new_states(requests), MaskBudget()
+        for request, _ in requests:
+            request.options.caller = 1 + states[0].job.id
+            if request.matcher is not None and self.ranks is None:  # ranks' clocks would not agree
+                request.matcher.budget = budget
+        self.start(states, models)
+        return [state.job for state in states]
+
+    def capture_ahead(self, models: Models) -> None:
+        """Warm up for every length that fits the context and the cache, so that no request waits for a capture."""
+        config = self.config
+        rows = min(config.scheduler.max_batch_size, _MAX_AHEAD)
+        length = min(context_of(models.target.spec), config.num_blocks * config.block_size) - 1
+        try:
+            self.request_backend().warm_up(models, rows, length, Report(self.backend.mode_config.mode))
+        except BaseException:
+            self.close(wait=False, has_ended=False)
+            raise
 
     def close(self, wait: bool, has_ended: bool) -> None:
         """`has_ended` is False if the engine's owner has raised."""
