@@ -36,12 +36,13 @@ def doctor() -> None:
         "reading weights": f"{cpu.tune()} (timed once; delete {cpu.tuning_file()} to time it again)",
         "default mode": mode,
     }
-    for gpu, problem in _gpus().items():
+    gpus = _gpus()
+    for gpu, problem in gpus.items():
         facts[gpu] = f"{torch.cuda.get_device_name(gpu)} ({problem or 'Triton and CuPy run on it'})"
-    if not torch.cuda.device_count():
+    if not gpus:
         facts["cuda"] = "no GPU"
-    faults, limits = _faults(), list(_limits(isa))
-    typer.echo("graphswitch is not ready." if faults else f"graphswitch is ready, on {_devices(isa)}.")
+    faults, limits = _faults(), list(_limits(isa, gpus))
+    typer.echo("graphswitch is not ready." if faults else f"graphswitch is ready, on {_devices(isa, gpus)}.")
     for finding in (*faults, *limits):
         typer.echo(f"- {finding}")
     typer.echo()
@@ -76,12 +77,12 @@ def _faults() -> list[str]:
             ours = generate()
     except FallbackError as error:
         return [f"models would run on stock, since {str(error).partition(': ')[2]}"]
-    return (
-        [] if torch.equal(ours, generate()) else ["a tiny model's tokens differ from stock's; run graphswitch verify"]
-    )
+    if not torch.equal(ours, generate()):
+        return ["a tiny model's tokens differ from stock's; run graphswitch verify"]
+    return []
 
 
-def _limits(isa: str) -> Iterator[str]:
+def _limits(isa: str, gpus: dict[str, str | None]) -> Iterator[str]:
     """What will be slower than it could be here."""
     from graphswitch.eager import cpu
     from graphswitch.graphs.inductor import missing_compiler
@@ -92,7 +93,9 @@ def _limits(isa: str) -> Iterator[str]:
         yield "this torch has no OpenMP, so the kernels have one thread"
     if (problem := missing_compiler()) is not None:
         yield f"the mode graph will run as replay, since {problem}"
-    yield from (f"{gpu} will not be used, since {problem}" for gpu, problem in _gpus().items() if problem)
+    for gpu, problem in gpus.items():
+        if problem:
+            yield f"{gpu} will not be used, since {problem}"
 
 
 def _gpus() -> dict[str, str | None]:
@@ -104,8 +107,9 @@ def _gpus() -> dict[str, str | None]:
     return {f"cuda:{index}": problem_with(torch.device("cuda", index)) for index in range(torch.cuda.device_count())}
 
 
-def _devices(isa: str) -> str:
+def _devices(isa: str, gpus: dict[str, str | None]) -> str:
     from graphswitch.eager import cpu
 
     threads = "1 thread" if cpu.thread_count() == 1 else f"{cpu.thread_count()} threads"
-    return " and ".join([*(gpu for gpu, problem in _gpus().items() if not problem), f"the CPU with {threads} of {isa}"])
+    usable = [gpu for gpu, problem in gpus.items() if not problem]
+    return " and ".join([*usable, f"the CPU with {threads} of {isa}"])

@@ -62,9 +62,6 @@ def check_options(
         checked_mode(mode)
     check_dtype(dtype)
     check_quantisation(quantize, quantize_cache)
-
-
-def check_not_stock(mode: str | None, quantize: str | None, quantize_cache: str | None) -> None:
     if mode is not None and not MODES[checked_mode(mode)].switches and (quantize or quantize_cache):
         raise ValueError(
             "--mode stock runs transformers untouched, so it cannot go with --quantize or --quantize-cache"
@@ -82,7 +79,6 @@ def engine_options(
 ) -> dict[str, Any]:
     """These flags, checked, as arguments of `gs.Engine`."""
     check_options(mode, dtype, quantize, quantize_cache)
-    check_not_stock(mode, quantize, quantize_cache)
     return {
         "mode": mode,
         "device": device,

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Mode, Quantize, QuantizeCache, check_not_stock, check_options
+from .options import Mode, Quantize, QuantizeCache, check_options
 from .terminal import refusing
 
 CONTEXT = {"allow_extra_args": True, "allow_interspersed_args": False}
@@ -32,7 +32,6 @@ def run(
     search = [str(Path.cwd() if is_module else Path(script).resolve().parent), *sys.path]
     with refusing(ValueError):
         check_options(mode, quantize=quantize, quantize_cache=quantize_cache)
-        check_not_stock(mode, quantize, quantize_cache)
         if is_module and not _is_importable(script.partition(".")[0], search):
             raise ValueError(f"there is no module {script!r}; install it, or name another")
         if not is_module and not Path(script).is_file():

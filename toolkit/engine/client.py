@@ -209,9 +209,11 @@ class EngineClient:
         if drafter is None and speculate != "ngram":
             return speculator_for(core, target, request.scope, speculate, config.draft_tokens)
         key = target.structure, None if drafter is None else drafter.structure
-        if key not in self._speculators and drafter is None:
+        if key in self._speculators:
+            return self._speculators[key]
+        if drafter is None:
             self._speculators[key] = speculator_for(core, target, request.scope, speculate, config.draft_tokens)
-        elif key not in self._speculators and drafter is not None:
+        else:
             proposer = DraftModel(drafter, self._core("draft", drafter), target)
             proposer.cost = config.draft_cost or proposer.cost
             self._speculators[key] = FixedSpeculator(

@@ -37,7 +37,9 @@ def new_request(
     is_scored = params.prompt_logprobs is not None
     if params.hidden_states and not spec.is_built_in:
         raise ValueError("hidden_states cannot be had from a model that runs its own code")
-    scored_from = (PromptHidden(len(ids)) if spec.is_built_in else PromptLogits()) if is_scored else None
+    scored_from: PromptHidden | PromptLogits | None = None
+    if is_scored:
+        scored_from = PromptHidden(len(ids)) if spec.is_built_in else PromptLogits()
     checks.in_vocabulary("the prompt", ids, spec.vocab)
     new_tokens = min(params.max_new_tokens, context_of(spec) - len(ids))
     if params.max_new_tokens == AS_MANY_AS_FIT:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-_WITH_ONE = "items additionalItems additionalProperties contains propertyNames not if then else unevaluatedItems "
-_WITH_ONE += "unevaluatedProperties"
+_WITH_ONE = """items additionalItems additionalProperties contains propertyNames not if then else unevaluatedItems
+unevaluatedProperties"""
 _SUBSCHEMAS = {*_WITH_ONE.split(), "allOf", "anyOf", "oneOf", "prefixItems"}
 _NAMED_SUBSCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _LIMITS = """type enum const required format pattern $ref $dynamicRef minimum maximum exclusiveMinimum exclusiveMaximum

@@ -80,6 +80,7 @@ class Routes:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._bodies, self._store = catalog, BodyReader(), ResponseStore()
+        self._max_per_request = min(MAX_SEQUENCES, catalog.max_sequences)
         self._image_lock = asyncio.Lock()
 
     async def health(self) -> Json:
@@ -104,7 +105,7 @@ class Routes:
 
     async def complete(self, request: Request) -> Response:
         async with self._exchange(request, CompletionBody) as (exchange, body):
-            prompts = len(each_of("prompt", body.prompt, min(MAX_SEQUENCES, self._catalog.max_sequences)))
+            prompts = len(each_of("prompt", body.prompt, self._max_per_request))
             generator = self._reserve(exchange, body, Generator, body.n * prompts)
             choices = await exchange.in_thread(partial(start_completion, generator, body))
             return exchange.answer(CompletionWriter(body, choices), body.stream)
@@ -180,7 +181,7 @@ class Routes:
     def _reserve(self, exchange: _Exchange, body: Body, kind: type[S], sequences: int = 1) -> S:
         """Returns the model, which must be of that kind."""
         served = self._catalog.of_kind(body.model, kind)
-        if sequences > (limit := min(MAX_SEQUENCES, self._catalog.max_sequences)):
+        if sequences > (limit := self._max_per_request):
             raise ApiError(400, f"n times the number of prompts is {sequences:,}, but the limit is {limit}", "n")
         exchange.places.callback(self._catalog.reserve(served, sequences))
         return served

@@ -131,9 +131,7 @@ def _text_prompt(
         return TextPrompt(tokenizer, ids, echoed="", offsets=[])
     if isinstance(given, str):
         return TextPrompt(tokenizer, ids, given, [] if token_bytes is None else engine.token_offsets(given))
-    offsets = (
-        []
-        if token_bytes is None
-        else TextOffsets(tokenizer, token_bytes, prompt=(), start=0, skips_special=False).of(ids)
-    )
+    offsets: list[int] = []
+    if token_bytes is not None:
+        offsets = TextOffsets(tokenizer, token_bytes, prompt=(), start=0, skips_special=False).of(ids)
     return TextPrompt(tokenizer, ids, tokenizer.decode(ids, clean_up_tokenization_spaces=False), offsets)

@@ -38,12 +38,14 @@ class Requests(NamedTuple):
 
 def read_prompts(path: Path, options: InputOptions) -> list[str]:
     """For `graphswitch verify`."""
-    table, prompts = read_table(path, options, MAX_VERIFIED_BYTES, MAX_VERIFIED), []
+    table = read_table(path, options, MAX_VERIFIED_BYTES, MAX_VERIFIED)
+    prompts = []
     for number, cells in table.entries:
         with blaming(path, number):
-            prompts.append(_asked(cells, table.column).prompt)
-            if not isinstance(prompts[-1], str) or not prompts[-1]:
+            prompt = _asked(cells, table.column).prompt
+            if not isinstance(prompt, str) or not prompt:
                 raise ValueError("the prompt must be text, and not empty")
+            prompts.append(prompt)
     return prompts
 
 

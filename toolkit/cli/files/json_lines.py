@@ -81,9 +81,10 @@ def request_in(record: Mapping[str, Any]) -> Asked:
 def _why_no_label(name: str) -> str | None:
     if name in (*_NOT_FROM_A_FILE, "tools", "tool_choice", "response_format", "do_sample", "num_beams", "system"):
         return f"a file cannot set {name!r}"
-    close = (
-        [_OPENAIS_NAMES[name]] if name in _OPENAIS_NAMES else get_close_matches(name[:100].lower(), _SETTINGS, 1, 0.85)
-    )
+    if name in _OPENAIS_NAMES:
+        close = [_OPENAIS_NAMES[name]]
+    else:
+        close = get_close_matches(name[:100].lower(), _SETTINGS, n=1, cutoff=0.85)
     return f"unknown setting {name[:100]!r} (did you mean {close[0]!r}?)" if close else None
 
 

@@ -95,9 +95,10 @@ class Tagged(NamedTuple):
     def write(self, arguments: Mapping[str, Any], protect: Protect) -> str:
         written = []
         for key, value in arguments.items():
-            before, text = (
-                (self.before_string, value) if isinstance(value, str) else (self.before_other, as_json(value))
-            )
+            if isinstance(value, str):
+                before, text = self.before_string, value
+            else:
+                before, text = self.before_other, as_json(value)
             before = before.replace(WORD, type_of(value))
             written.append(protect(self.before_key) + key + protect(before) + text + protect(self.after_value))
         return "".join(written)

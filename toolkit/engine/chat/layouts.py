@@ -119,7 +119,8 @@ def _calls_apart(messages: Sequence[Message], is_singly: bool, splits_text: bool
         text = {name: value for name, value in message.items() if name != "tool_calls"}
         has_text = any(part.get("text") != "" for part in message["content"])
         if len(message["tool_calls"]) > 1 and is_singly:
-            result += [text] if has_text else []
+            if has_text:
+                result.append(text)
             waiting = list(message["tool_calls"])
         elif has_text and (splits_text or is_singly):
             result += [text, empty | {"tool_calls": message["tool_calls"]}]

@@ -90,11 +90,11 @@ class ReplyReader:
         at_start = {_opening(each, each.first): each for each in form.calls}
         later = {_opening(each, mark): each for each, mark in form.calls_after_text()}
         before_text = [pattern_of(mark, "own", "own") for mark in form.before_text]
-        ending = (
-            [compiled(source_of(form.after_text, "own", "lines" if form.after_text.strip() else "own") + r"\Z")]
-            if form.after_text
-            else []
-        )
+        ending: list[Pattern] = []
+        if form.after_text:
+            ending.append(
+                compiled(source_of(form.after_text, "own", "lines" if form.after_text.strip() else "own") + r"\Z")
+            )
         opened = yield from scanner.accept(*before_text)
         if not (opened and opened[0].strip()) and (found := (yield from scanner.peek(*at_start))):
             yield from self._calls(at_start[found.re], found)
@@ -167,13 +167,15 @@ class ReplyReader:
         scanner, is_first = self._scanner, True
         yield from scanner.expect(pattern_of("{"))
         while (yield from has_another(scanner, "}", is_first)):
-            key, pieces, is_first = (yield from read_key(scanner)), list[str](), False
+            key = yield from read_key(scanner)
+            is_first = False
             is_arguments = key in _ARGUMENT_KEYS and not call.arguments
             if is_arguments and (yield from scanner.peek(pattern_of("{"))):
                 yield from read_value(scanner, emit)
                 continue
             if not (is_arguments or key in _SPARE_KEYS or (key in _NAME_KEYS and call.name is None)):
                 raise Unreadable
+            pieces: list[str] = []
             yield from read_value(scanner, pieces.append)
             if key in _SPARE_KEYS:
                 continue

@@ -70,7 +70,8 @@ class ChatTemplate:
         best = self.tool_format[0] if is_about_tools else self.plain_layout
         layouts = [best]
         if is_about_tools:
-            layouts += [best._replace(calls="apart")] if best.calls == "template" else []
+            if best.calls == "template":
+                layouts.append(best._replace(calls="apart"))
             layouts.append(best._replace(calls="text", results_as_text=True, string_arguments=False))
         layouts.append(layouts[-1]._replace(merges=True))
         if any(part["type"] == "image" for message in messages for part in message["content"]):

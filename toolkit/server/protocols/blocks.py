@@ -1,6 +1,6 @@
 """A reply as blocks of reasoning, text and calls that begin, grow and end, as Responses and Messages send it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -50,6 +50,16 @@ class Blocks:
         self._whole_calls: set[str] = set()
         self._scored: list[ScoredToken] = []  # whose text has not come yet
 
+    @property
+    def kept(self) -> list[Block]:
+        """A call that has broken off is left out, so that no client runs it."""
+        return [block for block in self.blocks if block.is_whole or block.kind != "call"]
+
+    def read_all(self, parts: Iterable[Reply]) -> None:
+        """For an answer that is sent whole, and so needs no events."""
+        for part in parts:
+            list(self.read(part))
+
     def read(self, part: Reply) -> Iterator[Event]:
         if (piece := part.piece) is not None:
             self._tokens += len(piece.token_ids)
@@ -76,7 +86,9 @@ class Blocks:
             return
         if self._open is None or self._open.kind != kind:
             yield from self._begin(kind)
-        block, tokens, self._scored = self.blocks[-1], self._scored if kind == "text" else [], []
+        block = self.blocks[-1]
+        tokens = self._scored if kind == "text" else []
+        self._scored = []
         block.pieces.append(text)
         block.tokens += tokens
         yield Event("delta", block, text, tuple(tokens))
@@ -90,7 +102,8 @@ class Blocks:
     def _end(self) -> Iterator[Event]:
         block, self._open = self._open, None
         if block is not None:
-            block.is_whole = (
-                block.call_id in self._whole_calls if block.kind == "call" else self.finish_reason != "length"
-            )
+            if block.kind == "call":
+                block.is_whole = block.call_id in self._whole_calls
+            else:
+                block.is_whole = self.finish_reason != "length"
             yield Event("end", block)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from graphswitch.engine.chat.messages import text_part
+
 from .fields import Json, Sampling
 
 
@@ -46,10 +48,6 @@ class Part(Protocol):
 
 def parts_of(content: str | Sequence[Part]) -> list[Json]:
     return [text_part(content)] if isinstance(content, str) else [each.part() for each in content]
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
 
 
 def image_part(url: str) -> Json:

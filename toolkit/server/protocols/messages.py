@@ -35,9 +35,8 @@ class MessagesWriter(Writer):
         }
 
     def whole(self) -> Json:
-        for part in self._stream:
-            list(self._blocks.read(part))
-        content = [_content_of(block) for block in self._blocks.blocks if block.is_whole or block.kind != "call"]
+        self._blocks.read_all(self._stream)
+        content = [_content_of(block) for block in self._blocks.kept]
         return self._begun | self._ending() | {"content": content, "usage": self._usage()}
 
     def start(self) -> bytes:

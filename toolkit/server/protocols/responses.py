@@ -60,8 +60,7 @@ class ResponsesWriter(Writer):
         }
 
     def whole(self) -> Json:
-        for part in self._stream:
-            list(self._blocks.read(part))
+        self._blocks.read_all(self._stream)
         return self._finished()
 
     def start(self) -> bytes:
@@ -108,10 +107,9 @@ class ResponsesWriter(Writer):
         yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
     def _finished(self) -> Json:
-        """A call that has broken off is left out, so that no client runs it."""
         prompt, cached, new = self.usage()
         response = self._begun | {
-            "output": [self._item(block) for block in self._blocks.blocks if block.is_whole or block.kind != "call"],
+            "output": [self._item(block) for block in self._blocks.kept],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

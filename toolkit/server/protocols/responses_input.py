@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, TypeAdapter
 
+from graphswitch.engine.chat.messages import text_part
 from graphswitch.server.errors import ApiError
 
-from .conversation import Conversation, add_to_reply, function_tool, image_part, parts_of, text_part, tool_call
+from .conversation import Conversation, add_to_reply, function_tool, image_part, parts_of, tool_call
 from .fields import Count, Fields, Json, List, OpenAISampling
 
 LOGPROBS = "message.output_text.logprobs"

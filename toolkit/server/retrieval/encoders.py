@@ -68,7 +68,8 @@ class _Encoder(ABC):
 
     async def _results(self, inputs: Sequence[Any], truncate: bool | None) -> tuple[list[Any], int]:
         """With the number of tokens. All inputs are checked before any runs."""
-        truncates, checked = self._options.truncates if truncate is None else truncate, list[tuple[Any, int]]()
+        truncates = self._options.truncates if truncate is None else truncate
+        checked: list[tuple[Any, int]] = []
         while len(checked) < len(inputs):
             checked += await self._batcher.between_batches(self._checked, inputs, len(checked), truncates)
         results = await self._batcher.run(checked)
