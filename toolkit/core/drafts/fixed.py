@@ -31,7 +31,10 @@ class Proposer(Protocol):
     """Of drafting one token, in steps of the target."""
 
     def prospect(self, request: Request) -> Prospect | None: ...
-    def propose(self, counts: Mapping[Request, int]) -> Mapping[Request, list[int]]: ...
+
+    def propose(self, counts: Mapping[Request, int]) -> Mapping[Request, list[int]]:
+        """Up to that many drafts for each request. Each has had a prospect in this step."""
+
     def forget(self, request: Request) -> None: ...
 
 

@@ -32,6 +32,7 @@ class PromptLookup:
     def __init__(self, longest: int = MAX_NGRAM_LENGTH) -> None:
         self._longest = longest
         self._texts: dict[Request, str] = {}  # a character for each token, since strings are searched fast
+        self._following: dict[Request, list[int]] = {}  # what `prospect` has found for the coming step
 
     def match(self, request: Request, count: int) -> Match | None:
         """The request's drafts count as its tokens. If what follows reaches the end, it is taken to repeat."""
@@ -47,16 +48,18 @@ class PromptLookup:
         return Match(length, tokens) if tokens else None
 
     def prospect(self, request: Request) -> Prospect | None:
-        if (match := self.match(request, 1)) is None:
+        if (match := self.match(request, MAX_DRAFTS)) is None:
             return None
+        self._following[request] = match.following
         kind = min(match.length, len(NGRAM_PRIORS))
         return Prospect(kind, NGRAM_PRIORS[kind - 1], match.following[0])
 
     def propose(self, counts: Mapping[Request, int]) -> dict[Request, list[int]]:
-        return {request: match.following for request, count in counts.items() if (match := self.match(request, count))}
+        return {request: self._following[request][:count] for request, count in counts.items()}
 
     def forget(self, request: Request) -> None:
         self._texts.pop(request, None)
+        self._following.pop(request, None)
 
 
 def _as_text(tokens: list[int]) -> str:
