@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
-from graphswitch.ops.runtime.integers import ceil_div
+from graphswitch.ops.runtime.integers import ceil_div, next_power_of_2
 from graphswitch.ops.runtime.scope import is_invariant
 
-from .tiles import contiguous, dot, find_row, next_power_of_2, program_id, softcap, tile_range
+from .tiles import contiguous, dot, find_row, program_id, softcap, tile_range
 
 _SPAN = 128  # a span's keys are a multiple of this
 _MAX_SPANS = 32

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops import Dense
-from graphswitch.ops.runtime.integers import ceil_div
+from graphswitch.ops.runtime.integers import ceil_div, next_power_of_2
 
-from .tiles import contiguous, dot, find_row, load_f32, next_power_of_2, program_id, tile_range, warps_for
+from .tiles import contiguous, dot, find_row, load_f32, program_id, tile_range, warps_for
 
 PLACES, COLUMNS = 32, 64  # of a tile
 _BLOCK = 1024

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
+from graphswitch.ops.runtime.integers import next_power_of_2
 
 from .rope import store_angles
-from .tiles import find_row, load_f32, next_power_of_2, program_id, tile_range
+from .tiles import find_row, load_f32, program_id, tile_range
 
 
 @Launchable

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
 from graphswitch.ops import Dense
-from graphswitch.ops.runtime.integers import ceil_div
+from graphswitch.ops.runtime.integers import ceil_div, next_power_of_2
 from graphswitch.ops.runtime.scope import is_invariant
 
 from .splitting import FEW_TOKENS, Split
-from .tiles import contiguous, dot, load_f32, next_power_of_2, program_id, tile_range
+from .tiles import contiguous, dot, load_f32, program_id, tile_range
 
 _MIN_TOKENS = 16  # the rows of a matmul on tensor cores
 _TILE_BYTES = 8192  # of weights; with a few in flight on each SM, the memory is kept busy

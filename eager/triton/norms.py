@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
+from graphswitch.ops.runtime.integers import next_power_of_2
 
-from .tiles import contiguous, load_f32, next_power_of_2, program_id, tile_range, warps_for
+from .tiles import contiguous, load_f32, program_id, tile_range, warps_for
 
 
 @Launchable

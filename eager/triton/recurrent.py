@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
-from graphswitch.ops.runtime.integers import ceil_div
+from graphswitch.ops.runtime.integers import ceil_div, next_power_of_2
 
 from .activations import activate
-from .tiles import contiguous, find_row, load_f32, next_power_of_2, program_id, tile_range, warps_for
+from .tiles import contiguous, find_row, load_f32, program_id, tile_range, warps_for
 
 _BLOCK = 256
 

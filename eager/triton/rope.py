@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from graphswitch.eager.cuda.plans import Launchable
-from graphswitch.ops.runtime.integers import ceil_div
+from graphswitch.ops.runtime.integers import ceil_div, next_power_of_2
 
-from .tiles import contiguous, load_f32, next_power_of_2, program_id, tile_range, warps_for
+from .tiles import contiguous, load_f32, program_id, tile_range, warps_for
 
 _TOKENS = 8  # in a program; they are neighbours in the transposed key cache, so their writes share sectors
 

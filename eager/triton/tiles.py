@@ -67,11 +67,6 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def next_power_of_2(size: int) -> int:
-    """Triton's own takes microseconds on the host, as its `cdiv` does."""
-    return 1 << (size - 1).bit_length() if size else 0
-
-
 def warps_for(elements: int) -> int:
     """For a tile that is only streamed: about eight elements a thread, which is one 16-byte load."""
     return min(max(elements // 256, 1), 16)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from graphswitch.ops import Reasoning
+from graphswitch.ops.runtime.integers import next_power_of_2
 
 from .kv.kv_cache import KVCache
 from .mirror import Field
 from .request import Request
 from .speculation import MAX_DRAFTS
 from .step_builder import RowBuffers, Rows
-from .step_sizes import ON_CPU, StepSizes, next_power_of_two
+from .step_sizes import ON_CPU, StepSizes
 
 _MIN_WIDTH, _MIN_BIASES = 4, 16
 _MAX_SPARE_HISTORY = 8  # times the history that is needed
@@ -85,14 +86,14 @@ class Layout(NamedTuple):
             allowed = max(allowed, len(settings.ids_after_reasoning))
             biases = max(biases, len(settings.biases))
         return cls(
-            rows=max(sizes.min_rows, next_power_of_two(rows)),
+            rows=max(sizes.min_rows, next_power_of_2(rows)),
             history=sizes.history(longest),
-            ends=next_power_of_two(ends),
-            stops=next_power_of_two(stops),
-            longest_stop=next_power_of_two(longest_stop),
-            bans=next_power_of_two(bans),
-            allowed=next_power_of_two(allowed),
-            biases=max(_MIN_BIASES, next_power_of_two(biases)) if biases else 0,
+            ends=next_power_of_2(ends),
+            stops=next_power_of_2(stops),
+            longest_stop=next_power_of_2(longest_stop),
+            bans=next_power_of_2(bans),
+            allowed=next_power_of_2(allowed),
+            biases=max(_MIN_BIASES, next_power_of_2(biases)) if biases else 0,
             mask_bytes=mask_bytes,
         )
 
@@ -257,10 +258,8 @@ class InputBatch:
         if held.owner != owner:
             self._write_settings(index, request)
             held = _Row(owner)
-        progress, written = (
-            _Progress(len(request.tokens), request.kv.computed, query, len(request.kv.blocks)),
-            held.written,
-        )
+        progress = _Progress(len(request.tokens), request.kv.computed, query, len(request.kv.blocks))
+        written = held.written
         if held.progress != progress or request.drafts:
             self._write_state(index, request, query, accepted, written)
             written = len(request.tokens)

@@ -11,6 +11,7 @@ from graphswitch.graphs.policy import RUNS_TO_REPAY, Action
 from graphswitch.graphs.runner import BACK_ENDS, Buckets, padded_rows
 from graphswitch.models.protocol import Model, ModelForward
 from graphswitch.models.step import LayerCache, StepMedia
+from graphswitch.ops.runtime.integers import next_power_of_2
 from graphswitch.ops.runtime.scope import Scope, active_scope
 from graphswitch.ops.runtime.trees import tensors_in
 
@@ -22,7 +23,7 @@ from .request import Request
 from .speculation import AcceptanceRule
 from .step import ModelRunnerOutput, StepKind, TokensOnlyOutput, draft_step, forward_and_sample
 from .step_builder import RowBuffers, Rows
-from .step_sizes import StepSizes, is_async_device, next_power_of_two, step_sizes
+from .step_sizes import StepSizes, is_async_device, step_sizes
 
 _SHORTEST_HISTORY_IN_AUTO = 512
 T = TypeVar("T")
@@ -100,7 +101,7 @@ class ModelRunner:
 
     def make_room(self, rows: int) -> None:
         """From now on every batch holds so many, so that a step of few rows has only one capture."""
-        self._sizes = self._sizes._replace(min_rows=max(self._sizes.min_rows, next_power_of_two(rows)))
+        self._sizes = self._sizes._replace(min_rows=max(self._sizes.min_rows, next_power_of_2(rows)))
 
     def warm_up(
         self, model: Model, max_rows: int, max_length: int, rule: AcceptanceRule | None, max_tokens: int = 0
@@ -141,7 +142,7 @@ class ModelRunner:
 
     def direct_rows(self, rows: int, longest: int) -> RowBuffers:
         """Buffers for a step of a direct call. They are apart from the requests', which a step ahead relies on."""
-        sizes = next_power_of_two(rows), self._sizes.history(longest)
+        sizes = next_power_of_2(rows), self._sizes.history(longest)
         if (buffers := self._buffers.get(sizes)) is None:
             buffers = self._buffers[sizes] = RowBuffers(*sizes, self.cache.device, self.cache, has_positions=True)
         self._direct_rows = buffers

@@ -6,13 +6,9 @@ import torch
 
 from graphswitch.graphs.cuda import CudaRecording
 from graphswitch.graphs.runner import BACK_ENDS
-from graphswitch.ops.runtime.integers import round_up
+from graphswitch.ops.runtime.integers import next_power_of_2, round_up
 
 _LARGE_GPU = 36 * 2**30  # bytes
-
-
-def next_power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 class StepSizes(NamedTuple):
@@ -44,7 +40,7 @@ class StepSizes(NamedTuple):
         Four sizes lie between each two powers of two, and each has room for one more token in every row.
         """
         tokens = max(tokens - rows, 1)
-        step = max(self.token_step, next_power_of_two(tokens) // 8)
+        step = max(self.token_step, next_power_of_2(tokens) // 8)
         return round_up(tokens, step) + rows
 
 
