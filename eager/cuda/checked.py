@@ -42,7 +42,7 @@ class CheckedKernel:
     def __init__(self, op: Op[..., Any], library: str, stem: str, device: str) -> None:
         self._op, self._library, self._stem, self._device = op, library, stem, device
         self._problems: dict[Hashable, str] = {}  # the problem with each kind of call, or "" for none
-        self._plans: dict[Hashable, Plan | None] = {}  # for those with none
+        self._plans: dict[Hashable, Plan | None] = {}  # for kinds with no problem; None if it cannot be planned
         self._trials: dict[Hashable, str] = {}  # the problem with each device and binary
 
     def __call__(self, *values: Any) -> Any:
@@ -82,7 +82,8 @@ class CheckedKernel:
     def _launcher(self, key: Hashable, values: Values, tensors: list[Tensor]) -> Callable[[], Any] | None:
         """None if the call is declined. A kind of call is planned when it comes for the second time."""
         is_known = key in self._problems
-        if self._problems.get(key) if is_known else self._check_first_call(key, values):
+        problem = self._problems.get(key) if is_known else self._check_first_call(key, values)
+        if problem:
             return None
         launch = partial(getattr(self.module, self._op.name), *values)
         if not is_known or key in self._plans or self._library != "triton":

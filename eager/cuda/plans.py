@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphswitch.ops.runtime.torch_internals import TorchDispatchMode
+from graphswitch.ops.runtime.torch_internals import TorchDispatchMode, incompatibility
 from graphswitch.ops.runtime.trees import tensors_in
 
 _planner: ContextVar["_Planner | None"] = ContextVar("graphswitch_planner", default=None)
@@ -86,7 +86,10 @@ def _start(tensor: Tensor) -> tuple[int, torch.dtype]:
 
 def run_and_plan(launcher: Callable[[], Any], inputs: list[Tensor]) -> tuple[Any, Plan | None]:
     """The launcher's result, and its plan if it can have one."""
-    token = _planner.set(planner := _Planner())
+    if incompatibility("capture") is not None:  # this torch's calls cannot be watched
+        return launcher(), None
+    planner = _Planner()
+    token = _planner.set(planner)
     try:
         with planner:
             inputs[0].new_empty(0)
@@ -95,7 +98,9 @@ def run_and_plan(launcher: Callable[[], Any], inputs: list[Tensor]) -> tuple[Any
             result = launcher()
     finally:
         _planner.reset(token)
-    return result, _plan(planner, inputs, result) if is_seeing and not planner.has_other_work else None
+    if not is_seeing or planner.has_other_work:
+        return result, None
+    return result, _plan(planner, inputs, result)
 
 
 def _plan(planner: _Planner, inputs: list[Tensor], result: Any) -> Plan | None:
@@ -103,7 +108,8 @@ def _plan(planner: _Planner, inputs: list[Tensor], result: Any) -> Plan | None:
     holes = {_start(tensor): _Hole(index) for index, tensor in enumerate(tensors)}
     if len(holes) < len(tensors):  # of two that start at one place, it is not known which the launcher has passed
         return None
-    if not {*map(id, tensors_in(result))} <= {*map(id, planner.allocations)}:
+    allocated = {id(tensor) for tensor in planner.allocations}
+    if any(id(tensor) not in allocated for tensor in tensors_in(result)):  # a plan makes no views
         return None
 
     def template(value: Any) -> Any:
