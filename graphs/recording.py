@@ -1,14 +1,13 @@
 """A function of ops, recorded once: pieces that a back end replays, with breaks for Python between them."""
 
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from graphswitch.ops.runtime.profiling import is_watched, watched
 from graphswitch.ops.runtime.registry import Kernel, Op, Program, Values
@@ -16,8 +15,9 @@ from graphswitch.ops.runtime.scope import Scope
 from graphswitch.ops.runtime.torch_internals import below_swapping, incompatibility, tree_leaves, tree_map_only
 from graphswitch.ops.runtime.trees import tensors_in
 
+from .footprint import Footprint
 from .guard import guarded, here, unguarded
-from .identity import aliases, describe, form, layout, placement
+from .identity import aliases, describe, form, placement
 from .interrupts import holding_ctrl_c
 from .memory import Slabs
 
@@ -177,35 +177,3 @@ class Break:
     def run(self, scope: Scope) -> None:
         with scope.inner(scope.mode) if scope.interceptor else nullcontext(scope) as direct, below_swapping():
             copy_result(self.result, self._op.run_kernel(direct, self._values), f"the op {self._op.name}")
-
-
-class Footprint:
-    """The calls of a recording, and the memory from outside it that they use. It keeps none of that alive."""
-
-    def __init__(self) -> None:
-        self.calls: list[Hashable] = []
-        self.written: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        self._made: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._outside: dict[int, weakref.ref[UntypedStorage]] = {}  # by address
-
-    def note(self, call: Hashable, values: Any, written: Sequence[Tensor] = (), result: Any = None) -> None:
-        self.calls.append((call, describe(values, self._origin)))
-        self.written.update(tensor.untyped_storage() for tensor in written)
-        for tensor in tensors_in(tree_leaves(result)):
-            if (storage := tensor.untyped_storage()) not in self.written:
-                self._made.setdefault(storage, len(self.calls))
-
-    def is_in_place(self) -> bool:
-        """Whether all of the outside memory is still alive, at the same address."""
-        for address, ref in self._outside.items():
-            storage = ref()
-            if storage is None or storage.data_ptr() != address:
-                return False
-        return True
-
-    def _origin(self, tensor: Tensor) -> Hashable:
-        """The number of the call that made the tensor, or else minus its storage's address, with its layout."""
-        storage = tensor.untyped_storage()
-        if storage not in self._made:
-            self._outside.setdefault(storage.data_ptr(), weakref.ref(storage))
-        return self._made.get(storage) or -storage.data_ptr(), tensor.storage_offset(), layout(tensor)
