@@ -109,12 +109,12 @@ def explain(error: Exception) -> str:
     cause = getattr(error, "inner_exception", error)
     first_line = str(cause).strip().partition("\n")[0]
     problem = f"torch.compile refused it ({first_line or type(cause).__name__})"
-    frames = [frame for frame in getattr(error, "real_stack", None) or () if not _is_ours(frame.filename)]
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if not _is_library(frame.filename)]
     return at_line(problem, frames[-1].filename, frames[-1].lineno) if frames else problem
 
 
-def _is_ours(file: str) -> bool:
-    """Or torch's."""
+def _is_library(file: str) -> bool:
+    """Whether the file is torch's or graphswitch's."""
     return file.startswith(torch_internals.FOLDER) or any(
         getattr(module, "__file__", None) == file
         for name, module in list(sys.modules.items())
@@ -137,10 +137,8 @@ def specialised(
         return shape, strides, tensor.dtype, tensor.device, tensor.is_inference()
 
     key = function, describe(args, form)
-    if key not in _specialised:
-        _specialised.setdefault(
-            key, Compiled(function, label, open_dims, is_small)
-        )  # another thread may have come first
+    if key not in _specialised:  # another thread may get there first
+        _specialised.setdefault(key, Compiled(function, label, open_dims, is_small))
     return _specialised[key]
 
 

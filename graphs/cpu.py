@@ -84,7 +84,8 @@ class CpuRecording(Recording):
             out = self._like(result)
             if is_lowered := self._lower(function, out, args, kwargs):
                 result = out
-                self._kept += filter(_is_from_torch, [out])
+                if _is_from_torch(out):
+                    self._kept.append(out)
         if not is_lowered:
             self.add_torch_call(TorchCall(function, args, kwargs, list(tensors_in(result))), function)
             self._kept += (each for each in tensors_in(result) if not aliases(each, written))
@@ -118,9 +119,9 @@ class CpuRecording(Recording):
 
     def _like(self, result: Tensor) -> Tensor:
         out = self.empty(result.shape, result.stride(), result.dtype)
-        return (
-            torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu") if out is None else out
-        )
+        if out is None:
+            return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu")
+        return out
 
     def _lower(self, function: Any, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """These ops are not the function's own, so they are in neither its log nor its footprint."""

@@ -41,9 +41,8 @@ class TorchCall:
     def __call__(self) -> None:
         with InferenceMode(True), below_swapping():
             result = self._function(*self._args, **self._kwargs)
-            for out, tensor in zip(
-                self._outs, (result,) if type(result) is Tensor else tensors_in(result), strict=False
-            ):
+            tensors = (result,) if type(result) is Tensor else tensors_in(result)
+            for out, tensor in zip(self._outs, tensors, strict=False):
                 if out is None or out.data_ptr() == tensor.data_ptr():
                     continue
                 if out.shape != tensor.shape:

@@ -70,11 +70,8 @@ def _inputs(draw: Draw) -> dict[str, Any]:
     tokens, inputs = draw.size(0, draw.choice([3, 30])), draw.size(16, 200)
     adapters, end = [], 0
     for _ in range(draw.size(1, 3)):
-        rank, outputs, dtype = (
-            draw.choice([1, 8, 13, 32, 40]),
-            draw.size(1, 70),
-            draw.choice([torch.float32, draw.dtype]),
-        )
+        rank, outputs = draw.choice([1, 8, 13, 32, 40]), draw.size(1, 70)
+        dtype = draw.choice([torch.float32, draw.dtype])
         down, up = draw.floats(rank, inputs, dtype=dtype, scale=inputs**-0.5), draw.floats(outputs, rank, dtype=dtype)
         adapters.append(LowRank(down, up, scale=draw.choice([1.0, 0.25]), column=end + draw.size(0, 2)))
         end = adapters[-1].column + outputs

@@ -69,10 +69,8 @@ def rounded_for(x: Tensor, weights: Sequence[Quantised]) -> list[tuple[Tensor, T
 def _rounded(x: Tensor, order: Tensor | None) -> tuple[Tensor, Tensor]:
     tokens, choices, inputs = x.shape
     rows, groups = tokens * choices, ceil_div(inputs, GROUP)
-    codes, factors = (
-        x.new_empty(rows, groups, GROUP, dtype=torch.int8),
-        x.new_empty(rows, groups, 4, dtype=torch.float32),
-    )
+    codes = x.new_empty(rows, groups, GROUP, dtype=torch.int8)
+    factors = x.new_empty(rows, groups, 4, dtype=torch.float32)
     if codes.numel():
         strides = x.stride(0), x.stride(1) if choices > 1 else 0, x.stride(2)  # one choice's would only add binaries
         _round_groups[rows, ceil_div(groups, _GROUPS_PER_PROGRAM)](

@@ -38,9 +38,8 @@ class Split(NamedTuple):
         tiles = tuple(accumulate((ceil_div(width, columns) for width in widths), initial=0))
         wanted_parts = ceil_div(programs, max(tiles[-1], 1))
         part_steps = max(steps // wanted_parts, 1)
-        return cls(
-            tiles, tuple(accumulate(widths, initial=0)), parts=max(ceil_div(steps, part_steps), 1), steps=part_steps
-        )
+        first_outputs = tuple(accumulate(widths, initial=0))
+        return cls(tiles, first_outputs, parts=max(ceil_div(steps, part_steps), 1), steps=part_steps)
 
     def run(self, out: Tensor, tile_tokens: int, launch: Callable[[tuple[int, int], Tensor, int], None]) -> None:
         """`launch` takes the grid, where to write [parts, tokens, outputs], and how many parts a program takes."""

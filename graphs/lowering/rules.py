@@ -23,11 +23,16 @@ _MAX_MULTIPLY_ADDS = 1 << 22  # of a matmul that the swap has left to torch
 
 
 # These round each result once, if at all, so they give torch's very bits. The last ones do so only in float32.
-_MOVES = """clone _to_copy copy cat stack repeat embedding index_select gather index_copy index index_put"""
-_EXACT = f"""{_MOVES} neg abs mul add sub rsub minimum maximum where relu eq ne lt le gt ge bitwise_and bitwise_or
-bitwise_not logical_and logical_or logical_not fill full full_like new_full zero zeros zeros_like new_zeros ones
-ones_like new_ones empty empty_like new_empty empty_strided masked_fill clamp clamp_min clamp_max
-constant_pad_nd""".split()
+_MOVES = (
+    "clone", "_to_copy", "copy", "cat", "stack", "repeat", "embedding", "index_select", "gather", "index_copy", "index",
+    "index_put",
+)  # fmt: skip
+_EXACT = (
+    "neg", "abs", "mul", "add", "sub", "rsub", "minimum", "maximum", "where", "relu", "eq", "ne", "lt", "le", "gt",
+    "ge", "bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not", "fill", "full",
+    "full_like", "new_full", "zero", "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "empty",
+    "empty_like", "new_empty", "empty_strided", "masked_fill", "clamp", "clamp_min", "clamp_max", "constant_pad_nd",
+)  # fmt: skip
 _EXACT_IN_FLOAT32 = ("div", "reciprocal", "rsqrt", "pow")
 
 
@@ -49,14 +54,15 @@ def _is_exact(name: str, out: Any, values: Sequence[Any]) -> bool:
     """Our ops do not promote dtypes as torch does, so only a copy may mix them."""
     if not isinstance(out, Tensor) or any(each.is_neg() for each in tensors_in(values)):
         return False
-    if name in _MOVES.split():
+    if name in _MOVES:
         return True
     dtypes = {each.dtype for each in (out, *tensors_in(values))} - {torch.bool}
     if name in _EXACT_IN_FLOAT32:
         is_product = name != "pow" or (not isinstance(values[1], Tensor) and values[1] in (1, 2, 3))
         return dtypes == {torch.float32} and is_product
     has_fraction = any(isinstance(each, float) for each in values)
-    return name in _EXACT and len(dtypes) <= 1 and not (has_fraction and not dtypes & set(FLOATS))
+    is_promoted = len(dtypes) > 1 or (has_fraction and dtypes.isdisjoint(FLOATS))
+    return name in _EXACT and not is_promoted
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:

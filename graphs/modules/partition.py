@@ -116,7 +116,10 @@ class Partition:
         """Those that must be dynamic, given the ones that are so far."""
         dynamic, casts = set(self.loose), 0
         for node in self._nodes:
-            casts += (_name(node) == "_enter_autocast") - (_name(node) == "_exit_autocast")
+            if _name(node) == "_enter_autocast":
+                casts += 1
+            elif _name(node) == "_exit_autocast":
+                casts -= 1
             if casts or self._varies(node) or self._reads_in_place(node, dynamic):
                 dynamic.add(node)
         if dynamic != self.loose:

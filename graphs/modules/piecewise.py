@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -89,10 +88,9 @@ class Piecewise:
         self.problem: str | None = None
         if compiles:
             size = partition.mean_size()
+            is_small = not free_symbols(size) and size_hint(size) <= _MAX_MEAN_SIZE
             try:
-                runs = compile_pieces(
-                    pieces, copied, label, not free_symbols(size) and size_hint(size) <= _MAX_MEAN_SIZE
-                )
+                runs = compile_pieces(pieces, copied, label, is_small)
             except CannotCompile as problem:
                 self.problem = str(problem)
         self._mode = "graph" if compiles and self.problem is None else "replay"
@@ -122,9 +120,8 @@ class Piecewise:
             capture = _capture_in(bucket, anchor)
             action = capture.policy.action(has_current_capture=bool(capture.pieces))
             if action is Action.RUN:
-                return self._run_uncaptured(
-                    values, scope
-                ), capture.policy.problem or "it has not yet run twice on the same sizes and weights"
+                why = capture.policy.problem or "it has not yet run twice on the same sizes and weights"
+                return self._run_uncaptured(values, scope), why
             if action is Action.REPLAY:
                 self._replay(values, scope, capture)
             else:
@@ -162,10 +159,10 @@ class Piecewise:
                 recording = record(partial(step.run, *inputs), inner, self._device, Slabs())
             _store(values, step.outputs, recording.result)
             pieces[number] = _Captured(recording, [(step.inputs[index], inputs[index]) for index in step.copied])
-            problems += filter(None, [recording.problem])
-        tensors = [
-            each for piece in pieces.values() for each in (*piece.recording.result, *map(itemgetter(1), piece.buffers))
-        ]
+            if recording.problem:
+                problems.append(recording.problem)
+        tensors = [each for piece in pieces.values() for each in piece.recording.result]
+        tensors += [buffer for piece in pieces.values() for _, buffer in piece.buffers]
         capture.memory = {each.untyped_storage() for each in tensors if isinstance(each, Tensor)}
         capture.policy.note(problems[0] if problems else None)
         if not problems:

@@ -162,11 +162,8 @@ class Report:
         printer.text(str(self))
 
     def _table_of_ops(self) -> Table:
-        table, seconds, kernels = (
-            Table("op", "kernel", box=box.MARKDOWN, show_edge=False),
-            self.op_seconds,
-            self.kernels,
-        )
+        table = Table("op", "kernel", box=box.MARKDOWN, show_edge=False)
+        seconds, kernels = self.op_seconds, self.kernels
         for title in ("calls", "ms", "share") if seconds else ("calls",):
             table.add_column(title, justify="right")
         total = sum(seconds.values())

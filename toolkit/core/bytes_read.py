@@ -16,10 +16,14 @@ def count_bytes_read(requests: Collection[Request], rows: int, share_of_weights:
     model = next(iter(requests)).model
     total = share_of_weights * model.step_bytes.for_rows(rows)
     for layer in model.spec.layers:
-        if layer.group is not None:
-            each = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layer.entries(1, model.spec.dtype))
-            lengths = (min(request.kv.computed, layer.window or request.kv.computed) for request in requests)
-            total += each * (len(requests) if layer.group == "states" else sum(lengths))
+        entry_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layer.entries(1, model.spec.dtype))
+        for request in requests:
+            if layer.group == "states":
+                total += entry_bytes
+            elif layer.window:
+                total += entry_bytes * min(request.kv.computed, layer.window)
+            else:
+                total += entry_bytes * request.kv.computed
     for timer in scope.timers:
         timer.decoded_bytes += total
         timer.device = model.spec.device

@@ -113,12 +113,8 @@ class AutoSpeculator:
             guesses.start, guesses.own = len(request.tokens), []
             guesses.ngram = self._look_up(request, min(self._max_drafts, request.tokens_left - 1))
             count, gain = _best_ngram_count(guesses, costs, rows, rate)
-            if (
-                count
-                and gain > max(self_gain, _MIN_NGRAM_GAIN * step.tokens)
-                and not is_forced
-                and (count := step.reserve(request, count))
-            ):
+            ngram_pays = count > 0 and gain > max(self_gain, _MIN_NGRAM_GAIN * step.tokens)
+            if ngram_pays and not is_forced and (count := step.reserve(request, count)):
                 drafts = [guess.token for guess in guesses.ngram[:count]]
                 if request.matcher is not None:
                     drafts = request.matcher.allowed_of(request.output, drafts)
@@ -205,8 +201,7 @@ class AutoSpeculator:
         """
         runner, costs = self._runner, self._costs
         assert costs is not None
-        most = self._max_drafts
-        room = {request: step.reserve(request, min(most, request.tokens_left - 1)) for request in requests}
+        room = {request: step.reserve(request, min(self._max_drafts, request.tokens_left - 1)) for request in requests}
         reach = {request: 1.0 for request in requests if room[request] > 0}  # the chance that all drafts are accepted
         if runner.cache.windows or runner.cache.states:
             runner.cache.prepare([Query(request.kv, 1, room[request]) for request in reach])
