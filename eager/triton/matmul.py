@@ -85,6 +85,9 @@ def linear(x: Tensor, weights: Sequence[Dense], float32: bool) -> Tensor:
     return out if float32 else out.to(x.dtype)
 
 
+bulk_linear = linear
+
+
 def backend_for(x: Tensor) -> str:
     """Unless torch's settings forbid it, cuBLAS may round partial sums to its output's dtype. So we ask for float32."""
     if is_invariant() or (x.itemsize == 2 and x.shape[0] <= FEW_TOKENS):

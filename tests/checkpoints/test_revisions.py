@@ -6,7 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 import graphswitch as gs
+from graphswitch.checkpoints.revisions import resolved
 from graphswitch.cli import app
+from graphswitch.models import internals
 
 NAME, COMMIT = "owner/model", "a" * 40
 
@@ -50,3 +52,13 @@ def test_what_is_not_there_is_named(snapshot):
     ]:
         with pytest.raises(ValueError, match=message):
             gs.Engine(name, **where)
+
+
+def test_a_revisions_named_templates_are_fetched_too(snapshot, monkeypatch):
+    asked, fetch = [], internals.cached_file
+    monkeypatch.setattr(internals, "list_repo_templates", lambda *_, **__: ["tool_use.jinja"], raising=False)
+    monkeypatch.setattr(
+        internals, "cached_file", lambda *given, **more: asked.append(given[1]) or fetch(*given, **more)
+    )
+    assert resolved(NAME, "old", None) == str(snapshot)
+    assert "additional_chat_templates/tool_use.jinja" in asked

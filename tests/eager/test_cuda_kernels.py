@@ -16,7 +16,6 @@ WITHOUT_A_KERNEL = {
     "dense_attention": "on CUDA, a swapped model keeps torch's own attention",
     "attention_by_token": "likewise",
     "packed_attention": "the built-in encoder runs only on the CPU",
-    "bulk_linear": "it serves the built-in encoder, and swapped models on the CPU",
 }
 """The ops that have no CUDA kernel, each with the reason."""
 

@@ -84,6 +84,7 @@ def test_a_decorated_function_has_its_latest_calls_report(model):
     assert plain.report.accelerated == 0
     for function, finish in (
         (plain, len),
+        (torch.no_grad()(gs.inference(lambda tokens: generate(model, tokens))), len),
         (gs.inference(pieces), list),
         (gs.inference(lambda tokens: pieces(tokens)), list),
         (gs.inference(later), asyncio.run),

@@ -56,7 +56,7 @@ def check_files(name: str | os.PathLike[str]) -> None:
         if (file := optional_file(name, "generation_config.json")) is not None:
             _check_side_file(Path(file))
         return
-    for path in (folder / file for file in SIDE_FILES):
+    for path in (each for file in SIDE_FILES for each in (folder.glob(file) if "*" in file else [folder / file])):
         if os.path.lexists(path):
             _check_side_file(path)
     index = folder / f"{WEIGHTS_FILE}.index.json"

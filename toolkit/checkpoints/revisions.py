@@ -54,6 +54,8 @@ def _download(name: str, revision: str | None, subfolder: str) -> str:
     found = {file: fetch(file) for file in (*SIDE_FILES, *_MORE_FILES) if "*" not in file}
     if not (config := found["config.json"] or found["adapter_config.json"]):
         raise ValueError(f"it has no {Path(subfolder, 'config.json')} at the revision {revision or 'main'}")
+    for template in internals.list_repo_templates(name, local_files_only=False, revision=revision):
+        fetch(f"additional_chat_templates/{template.removesuffix('.jinja')}.jinja")
     for whole in (WEIGHTS_FILE, "pytorch_model.bin"):
         if fetch(whole):
             break

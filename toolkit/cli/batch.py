@@ -51,7 +51,7 @@ def run_file(
         pending = {index: line for index, line in pending.items() if line.prompt}
         for index, line in pending.items():
             with blaming(source, line.number):
-                prompt = as_chat(engine.tokenizer, line.prompt, raw, system)
+                prompt = as_chat(engine.tokenizer, line.prompt, raw or line.is_raw, system)
                 pending[index] = line._replace(prompt=engine.prepare(prompt, line.params))
         max_in_flight = max(_MIN_IN_FLIGHT, 2 * options.get("max_batch_size", 0))
         outcomes = chain(empty, _as_finished(engine, pending, max_in_flight, files))

@@ -52,7 +52,7 @@ RankTimeout = Annotated[
 ]
 Column = Annotated[str | None, typer.Option(help="The column or field of the prompts; by default 'prompt'.")]
 Sheet = Annotated[str | None, typer.Option(help="In an xlsx file, the sheet; by default the one that has that column.")]
-Encoding = Annotated[str | None, typer.Option(help="That of a file of prompts that is not Unicode, such as cp1252.")]
+Encoding = Annotated[str | None, typer.Option(help="The encoding of a file that is not Unicode, such as cp1252.")]
 
 
 def check_options(

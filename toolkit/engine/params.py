@@ -42,7 +42,7 @@ class SamplingParams:
         seed: by default, one is drawn from torch's generator for each sampled request.
         stop: a string, or several. The text ends before the first that appears.
         min_new_tokens: below this, the end tokens and `stop_token_ids` are banned.
-        repetition_penalty: counts the prompt and the output. The other two penalties count the output.
+        repetition_penalty: it counts the prompt and the output. The frequency and presence penalties count the output.
         stop_token_ids: further end tokens.
         stop_sequences: lists of ids that end the output.
         banned_token_ids: never picked.

@@ -134,6 +134,7 @@ _FOUND_ON_USE = {
     "MODEL_FOR_MASKED_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "cached_file": "utils.hub",
+    "list_repo_templates": "utils.hub",
     "find_adapter_config_file": "utils.peft_utils",
 }
 

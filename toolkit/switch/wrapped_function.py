@@ -31,6 +31,13 @@ class ScopeSettings:
     options: Options
     swapped: str | None
     attributes: dict[str, Any]
+    first_report: Report | None = None
+
+    def publish(self, report: Report) -> None:
+        """An outer decorator has copied the wrapper's first report, so that one shows each later call too."""
+        self.attributes["report"] = report
+        if self.first_report is not None:
+            self.first_report.__dict__ = report.__dict__
 
 
 def empty_report(options: Options) -> Report:
@@ -40,7 +47,7 @@ def empty_report(options: Options) -> Report:
 
 def wrap_function(target: Callable[..., Any], options: Options, swapped: str | None) -> Callable[..., Any]:
     """The wrapper is of the target's kind, such as a coroutine function."""
-    settings = ScopeSettings(options, swapped, attributes={})
+    settings = ScopeSettings(options, swapped, attributes={}, first_report=empty_report(options))
     body = target if inspect.isroutine(target) or hasattr(target, "func") else type(target).__call__
     if inspect.isgeneratorfunction(body):
         wrapper = _generator(target, settings)
@@ -52,7 +59,7 @@ def wrap_function(target: Callable[..., Any], options: Options, swapped: str | N
         wrapper = in_scope(target, settings)
     wrapper.__dict__ = settings.attributes
     update_wrapper(wrapper, target)
-    settings.attributes["report"] = empty_report(options)  # last, since the target may have a `report` of its own
+    settings.attributes["report"] = settings.first_report  # last, since the target may have a `report` of its own
     return wrapper
 
 
@@ -62,7 +69,7 @@ def in_scope(target: Callable[..., Any], settings: ScopeSettings) -> Callable[..
     def call(*args: Any, **kwargs: Any) -> Any:
         options, swapped = settings.options, settings.swapped
         with opened(options, active_scope()) as scope, nullcontext() if swapped is None else swap(swapped):
-            settings.attributes["report"] = scope.report
+            settings.publish(scope.report)
             result = target(*args, **kwargs)
         if inspect.isgenerator(result):
             return _generator(lambda: result, _continuing(scope, settings))()
@@ -90,7 +97,7 @@ def _continuing(scope: Scope, settings: ScopeSettings) -> ScopeSettings:
 
 def _suspendable(settings: ScopeSettings) -> Suspendable:
     suspendable = Suspendable(settings.options, settings.swapped)
-    settings.attributes["report"] = suspendable.scope.report
+    settings.publish(suspendable.scope.report)
     return suspendable
 
 

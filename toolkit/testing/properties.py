@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import Tensor
 
 from graphswitch.eager.cpu import forced_threads
-from graphswitch.ops import linear
+from graphswitch.ops import bulk_linear, linear
 from graphswitch.ops.runtime.integers import ceil_div
 from graphswitch.ops.runtime.oracle import disagreement, results_of, type_of
 from graphswitch.ops.runtime.registry import REGISTRY, Arguments, Kernel, Op
@@ -145,7 +145,8 @@ def _check_case(op: Op[..., Any], kernel: Kernel, arguments: Arguments, shift: i
         is_same = name in again and same_bits(actual, again[name])
         _require(is_same, f"{label}: {name} changed with threads or alignment")
     # cuBLAS chooses its kernel by the row count.
-    is_cublas = linear in (op, *op.fuses) and kernel.native and not kernel.program and not is_invariant()
+    is_matmul = op is bulk_linear or linear in (op, *op.fuses)
+    is_cublas = is_matmul and kernel.native and not kernel.program and not is_invariant()
     if op.invariant_over is not None and not is_cublas:
         _check_invariance(op, kernel, arguments, results)
     return True

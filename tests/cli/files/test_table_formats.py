@@ -106,6 +106,24 @@ def test_no_name_cell_or_answer_is_a_formula(run):
     assert {row["text"] for row in rows} <= {"'=a", "'@b"}
 
 
+def test_no_part_of_a_cell_is_a_formula_where_a_spreadsheet_splits_it_elsewhere(run):
+    guarded = {"a;=1;b": "a;'=1;b", "a\n-f(1)": "a\n'-f(1)", "a, +x|'y'!A0": "a, '+x|'y'!A0"}
+    cells = guarded | {text: text for text in ("Good:\n- cheap (and near)\n- warm!", "1, -2")}
+    for options in ([], ["--resume"]):
+        source = save("in.csv", [["review"], *([cell] for cell in cells)])
+        assert run(source, "out.csv", *CHOICES, *options).exit_code == 0
+        assert [row["review"] for row in table("out.csv")] == list(cells.values())
+
+
+@pytest.mark.parametrize("change", [lambda text: (text + "Total,5").encode(), lambda text: text.encode("utf-16")])
+def test_a_table_that_its_user_has_added_to_or_saved_otherwise_is_left_alone(run, change):
+    run(save("in.csv", [*ROWS, [4, "", 1]]), "out.csv", *CHOICES)
+    Path("out.csv").write_bytes(changed := change(Path("out.csv").read_bytes().decode("utf-8-sig")))
+    assert Path("out.csv.partial").exists()
+    assert run(save("in.csv", [*ROWS, [4, "", 1], [5, "a", 1]]), "out.csv", *CHOICES, "--resume").exit_code == 2
+    assert Path("out.csv").read_bytes() == changed
+
+
 @pytest.mark.parametrize("output", OUTPUTS[::2])
 def test_a_schemas_fields_become_columns_and_answers_that_were_cut_short_are_counted(run, output):
     fields = {"stars": {"enum": [4]}, "error": {"enum": [False]}, "tags": {"const": [{"a": 1}]}}
@@ -213,6 +231,13 @@ def test_openais_batch_lines(run):
     )
     assert (line.params.max_new_tokens, line.params.logprobs, line.params.temperature) == (3, 2, 0.5)
     assert run("in.jsonl", "out.csv").exit_code == 0 and table("out.csv")[0]["custom_id"] == "a"
+    assert lines(max_completion_tokens=9)[0].params.max_new_tokens == 3
+    lines("/v1/completions", messages=None, prompt="One, two,")
+    run("in.jsonl", "continued.csv")
+    run(save("in.csv", [["prompt"], ["One, two,"]]), "raw.csv", "--raw", "--max-new-tokens", "3")
+    assert [table("continued.csv")[0][name] == table("raw.csv")[0][name] for name in ("text", "fingerprint")] == [
+        True
+    ] * 2
     for more, message in (({"n": 2}, "body.n"), ({"tools": []}, "body.tools"), ({"url": "/v1/embeddings"}, "url must")):
         with pytest.raises(ValueError, match=message):
             lines(**more)

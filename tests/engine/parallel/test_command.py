@@ -73,7 +73,7 @@ def child_of_rank(parent, rank):
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds a rank through /proc")
 def test_under_torchrun_a_killed_rank_ends_the_job_and_a_rerun_resumes(folder, tmp_path):
     source, output = write_prompts(tmp_path / "in.jsonl", [3, 1500, 3, 3, 1500, 3]), tmp_path / "out.jsonl"
-    journal, files = tmp_path / "out.jsonl.partial", ["--input", str(source), "--output", str(output)]
+    journal, files = tmp_path / "out.jsonl.partial", ["--input", str(source), "--output", str(output), "--raw"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     launcher += ["--master-port", str(free_port()), "-m", "graphswitch", "generate", "--model", folder]
     with subprocess.Popen(
@@ -94,4 +94,4 @@ def test_under_torchrun_a_killed_rank_ends_the_job_and_a_rerun_resumes(folder, t
     assert sorted(json.loads(line)[0] for line in journal.read_text().splitlines()[1:]) == [0, 2, 3, 5]
     status, _, summary = on_ranks(2, command, folder, *files, "--resume")[0]
     assert status == 0 and "2 prompts" in summary and not journal.exists()
-    assert output.read_text() == command(folder, "--input", source)[1]
+    assert output.read_text() == command(folder, "--input", source, "--raw")[1]

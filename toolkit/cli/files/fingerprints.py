@@ -18,7 +18,8 @@ class Fingerprints:
         self._raw, self._system = raw, system
 
     def of_prompt(self, line: Line) -> str:
-        return digest_of([line.prompt, self._raw and isinstance(line.prompt, str), self._system], size=8)
+        is_raw = (self._raw or line.is_raw) and isinstance(line.prompt, str)
+        return digest_of([line.prompt, is_raw, self._system], size=8)
 
     def of_settings(self, line: Line) -> str:
         """Defaults are left out, so that a later version may add settings."""

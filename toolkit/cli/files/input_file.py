@@ -29,6 +29,7 @@ class Line(NamedTuple):
     labels: dict[str, Any]  # its other fields, which its result in JSON repeats
     digest: str  # stored in journals, so how it is made must never change
     cells: dict[str, Any]  # all of its fields, which its result in a table repeats
+    is_raw: bool
 
 
 class Requests(NamedTuple):
@@ -57,7 +58,7 @@ def read_requests(path: Path, flags: Mapping[str, Any], options: InputOptions) -
     lines, size = [], 0
     for index, (number, cells) in enumerate(table.entries):
         with blaming(path, number):
-            prompt, settings, labels = _asked(cells, table.column)
+            prompt, settings, labels, is_raw = _asked(cells, table.column)
             hashed = without_gaps(cells) if table.column is None else {"prompt": prompt} | labels
             if template is not None:
                 prompt = hashed["with template"] = _with_template(prompt, template, cells, options.column is not None)
@@ -69,7 +70,7 @@ def read_requests(path: Path, flags: Mapping[str, Any], options: InputOptions) -
             if flags.get("seed") is not None:
                 settings.setdefault("seed", (flags["seed"] + index) % 2**64)
             params = SamplingParams(**{**flags, **settings}) if settings else shared_params()
-            lines.append(Line(number, prompt, params, labels, digest_of(hashed, size=8), cells))
+            lines.append(Line(number, prompt, params, labels, digest_of(hashed, size=8), cells, is_raw))
     return Requests(lines, table)
 
 
@@ -100,7 +101,7 @@ def _renamed(cells: Mapping[str, Any]) -> dict[str, Any]:
     labels = {}
     for name, cell in cells.items():
         key = "id" if name.casefold() == "id" else name
-        while key in RESULT_FIELDS or (key != name and key in cells):
+        while key in RESULT_FIELDS or key in labels or (key != name and key in cells):
             key = f"input_{key}"
         if cell is not None:
             labels[key] = cell

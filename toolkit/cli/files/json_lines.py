@@ -31,6 +31,7 @@ class Asked(NamedTuple):
     prompt: Any
     settings: dict[str, Any]
     labels: dict[str, Any]
+    is_raw: bool = False  # its text is to be continued, whatever the model
 
 
 def parsed(text: str) -> dict[str, Any]:
@@ -117,6 +118,8 @@ def _batch_request(record: Mapping[str, Any]) -> Asked:
     for name, default in (("n", 1), ("stream", False), ("response_format", {"type": "text"})):
         if body.get(name) == default:
             del body[name]
+    if limits := [body.pop(name) for name in _OPENAIS_NAMES if name in body]:
+        body["max_new_tokens"] = min(limits)
     if body.get("logprobs") is True:
         body["logprobs"] = body.pop("top_logprobs", 0)
     match body.get("response_format"):
@@ -126,8 +129,7 @@ def _batch_request(record: Mapping[str, Any]) -> Asked:
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             body["json_schema"] = schema
             del body["response_format"]
-    settings = {_OPENAIS_NAMES.get(name, name): value for name, value in body.items()}
-    if unknown := [name for name in settings if name not in _SETTINGS]:
+    if unknown := [name for name in body if name not in _SETTINGS]:
         raise ValueError(f"body.{unknown[0][:100]} is not supported in a file; remove it, or use graphswitch serve")
     labels = {name: value for name, value in record.items() if name not in ("method", "url", "body")}
-    return Asked(prompt, settings, labels)
+    return Asked(prompt, body, labels, is_raw=isinstance(prompt, str))

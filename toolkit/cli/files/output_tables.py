@@ -18,7 +18,11 @@ from .table import BadTable
 
 _MAX_CELLS = 2**28
 _LIKE_A_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their wide forms
+# A spreadsheet that expects another separator than ours splits within a cell, at that one and at line ends. There, a
+# sign is guarded only before a call or a link, since lists in prose begin their lines with one.
+_INNER_FORMULA = re.compile(r"""[,;\t\r\n][ "]*+(?==|[+\-@][^,;\t\r\n]*?(\w\(|![$'\w]))""")
 _NUMBER = re.compile(r"[+-][\d.,]*\d([eE][+-]?\d+)?")
+_DAMAGE = re.compile("[\0\udc80-\udcff]")  # a crash's zeros, or bytes that are not UTF-8
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}-[0-9a-f]{8}")
 
 
@@ -55,10 +59,6 @@ class _ResultTable(ABC):
                     raise NotOurs(f", row {index + 1} is for another input, or has been changed")
                 record = dict(zip(self._own, row[width:], strict=True))
                 yield {name: cell for name, cell in record.items() if name != "error" or cell}, 0
-
-    def _check_header(self, header: Sequence[str], expected: Sequence[str]) -> None:
-        if list(header) != list(expected):
-            raise NotOurs(" has other columns than this run writes")
 
     @abstractmethod
     def _rows_in(self, path: Path) -> Iterator[Sequence[Any]]:
@@ -125,23 +125,31 @@ class DelimitedTable(_ResultTable):
         """Each row is whole as it is."""
 
     def _rows_in(self, path: Path) -> Iterator[Sequence[Any]]:
-        """A row is whole if it ends in a whole fingerprint. Only the last may be torn, or one with a crash's zeros."""
+        """A row is whole if it ends in a whole fingerprint."""
         csv.field_size_limit(max(path.stat().st_size, csv.field_size_limit()))
         with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            rows, has_header = csv.reader(file, **self._dialect), False
-            for number, row in enumerate(filter(None, rows)):
-                if any("\0" in cell for cell in row):
-                    raise Torn
-                is_whole = len(row) == len(self.header) and (not has_header or _FINGERPRINT.fullmatch(row[-1]))
-                if not is_whole and next(filter(None, rows), None) is None:
-                    raise Torn
-                if not has_header:
-                    self._check_header(row, list(map(_as_text, self.header)))
-                    has_header = True
-                elif is_whole and not re.search("[\udc80-\udcff]", "".join(row)):
+            rows = filter(None, csv.reader(file, **self._dialect))
+            for number, row in enumerate(rows):
+                text = "".join(row)
+                is_whole = len(row) == len(self.header) and not _DAMAGE.search(text)
+                if number == 0 and row == list(map(_as_text, self.header)):
+                    continue
+                if number > 0 and is_whole and _FINGERPRINT.fullmatch(row[-1]):
                     yield row
+                elif ("\0" in text or next(rows, None) is None) and self._begins_row(number, row):
+                    raise Torn
+                elif number == 0:
+                    raise NotOurs(" has other columns than this run writes, or is not UTF-8")
                 else:
                     raise NotOurs(f", row {number} is not a result in UTF-8")
+
+    def _begins_row(self, number: int, row: Sequence[str]) -> bool:
+        """Whether a kill could have left this of that row, and so it is no row that the user has added."""
+        if number > len(self._lines) or row[0].startswith(("\udcff", "\udcfe")):  # UTF-16's mark
+            return False
+        expected = "\n".join(map(_as_text, self._input_cells(number - 1) if number else self.header))
+        written = _DAMAGE.split("\n".join(row), 1)[0]
+        return expected.startswith(written) or (number > 0 and written.startswith(f"{expected}\n"))
 
     def _is_same(self, stored: Sequence[Any], cells: Sequence[Any]) -> bool:
         return list(stored) == list(map(_as_text, cells))
@@ -150,6 +158,7 @@ class DelimitedTable(_ResultTable):
 def _as_text(value: Any) -> str:
     """Text that a spreadsheet would run gets an apostrophe before it. A NUL, which a crash leaves, becomes its sign."""
     text = text_of(value).replace("\0", "\u2400").encode(errors="backslashreplace").decode()
+    text = _INNER_FORMULA.sub(r"\g<0>'", text)
     return f"'{text}" if _LIKE_A_FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
@@ -178,7 +187,8 @@ class ParquetTable(_ResultTable):
         pa = arrow()
         try:
             table = pa.parquet.ParquetFile(pa.BufferReader(path.read_bytes())).read()
-            self._check_header(table.column_names, self.header)
+            if table.column_names != self.header:
+                raise NotOurs(" has other columns than this run writes")
             yield from (list(row.values()) for row in rows_of(table))
         except (pa.ArrowException, OSError, BadTable):
             raise Torn from None

@@ -1,7 +1,6 @@
 """Tells embedding models and rerankers from those that generate, and loads them whole through sentence-transformers."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from unittest.mock import patch
 
 from transformers import PreTrainedModel
 
-from graphswitch.checkpoints.completeness import check_keys
+from graphswitch.checkpoints.completeness import check_encoder_keys
 from graphswitch.checkpoints.identity import refusing_changes
 from graphswitch.checkpoints.loading import (
     base_of,
@@ -23,8 +22,6 @@ from graphswitch.checkpoints.loading import (
     without_load_report,
 )
 from graphswitch.checkpoints.tasks import sentence_task
-
-_LAYER_WEIGHT = re.compile(r"(layers?|block|h)\.\d+\..*(weight|scale)$")
 
 
 def retrieval_task(name: str | os.PathLike[str]) -> str | None:
@@ -60,7 +57,7 @@ def load_encoder(class_name: str, name: str, device: str | None, dtype: str | No
                 name, device=chosen_device(device), trust_remote_code=False
             )
         if model.transformers_model in loading_info:
-            _check_whole(loading_info[model.transformers_model])
+            check_encoder_keys(loading_info[model.transformers_model])
         return copied_out_of_files(model.eval().to(chosen_dtype(dtype)))
 
 
@@ -80,10 +77,3 @@ def _collecting_loading_info() -> Iterator[dict[Any, dict[str, Any]]]:
 
     with patch.object(PreTrainedModel, "from_pretrained", classmethod(from_pretrained)):
         yield by_model
-
-
-def _check_whole(loading_info: dict[str, Any]) -> None:
-    """transformers gives a missing weight random values. A pooler, a decoder or another task's head is never used."""
-    missing = [key for key in loading_info["missing_keys"] if not key.startswith("pooler.")]
-    unused = [key for key in loading_info["unexpected_keys"] if _LAYER_WEIGHT.search(key) and "decoder." not in key]
-    check_keys(missing, unused)
