@@ -15,4 +15,6 @@ def test_the_example_gives_the_same_tokens_in_every_mode(mode, grows):
     with gs.mode(mode, strict=True) as scope:
         assert example.generate(model, [1, 2, 3], 20) == expected
     assert len(set(expected)) > 5 and "torch" not in scope.report.kernels["linear"]
-    assert scope.report.ways.get("traced", 0) == (0 if mode == "auto" else 18)
+    # Inductor's first `cat`, onto an empty cache, has other strides than later ones, so one more step is read anew.
+    expected_traced = {"auto": 0, "replay": 18, "graph": 17 if grows else 18}
+    assert scope.report.ways.get("traced", 0) == expected_traced[mode]
