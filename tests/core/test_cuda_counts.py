@@ -14,7 +14,6 @@ import graphswitch as gs
 from graphswitch import ops
 from graphswitch.core.model_runner import ModelRunner
 from graphswitch.eager.cuda.plans import Launchable
-from graphswitch.models.forward.decoder import Forward
 from graphswitch.models.inspection import registry
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is set to compile for the GPU")
@@ -24,7 +23,6 @@ HIDDEN, MLP, KEYS, VOCAB = 2048, 8192, 512, 128_256
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(Forward, "splits_layers", False)  # which only the CPU does
     return dry_run.install(monkeypatch)
 
 

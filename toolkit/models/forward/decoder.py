@@ -13,6 +13,7 @@ from graphswitch.models.protocol import ModelSpec
 from graphswitch.models.spec import spec_of
 from graphswitch.models.step import LayerCache, Output, Step
 from graphswitch.ops import collectives
+from graphswitch.ops.fused import can_fuse, qkv_cache_write
 from graphswitch.ops.rescoring import rescore_best
 from graphswitch.ops.scaling import DTYPE_NAMES
 
@@ -98,7 +99,8 @@ class Forward:
     def _first_narrow_layer(self, step: Step) -> int | None:
         """Later tokens need only the keys and values of the last layer that has any, and nothing of those after it."""
         skipped, last = len(step.token_ids) - len(step.seq_lens), self._cached_layers - 1
-        may_split = self.splits_layers and step.media is None and self.spec.device.type == "cpu"
+        # Keys that were stored apart would be rounded twice, and so lack the bits of a fused matmul's.
+        may_split = self.splits_layers and step.media is None and not can_fuse(qkv_cache_write, step.token_ids)
         is_attention = any(isinstance(layer.attention, Attention) for layer in self.decoder.layers[last : last + 1])
         if skipped >= _MIN_SKIPPED and may_split and is_attention and has_only_our_kernels():
             return last
