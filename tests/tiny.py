@@ -7,7 +7,6 @@ import torch
 import transformers as hf
 
 import graphswitch as gs
-from graphswitch.core.step_sizes import is_async_device
 
 VOCAB = 97
 PAD, EOS = 0, 2
@@ -137,7 +136,7 @@ def generate(model, inputs, mode="eager", **options):
         assert ("definition" in scope.report.kernels["quantised_linear" if scope.quantize else "linear"]) == (
             mode == "reference"
         )
-        is_compiled = mode == "graph" and not is_async_device(model.device)
+        is_compiled = mode == "graph" and "cuda/triton" not in scope.report.kernels.get("paged_attention", ())
         assert any("inductor" in kernels for kernels in scope.report.kernels.values()) == is_compiled
     return result
 

@@ -112,12 +112,15 @@ def test_thousands_of_alternatives_are_followed_to_the_end(kind):
         assert engine.generate("Which?", params)[0].text == text
 
 
-def test_every_sampling_parameter_changes_the_result():
+def test_every_sampling_parameter_changes_the_result(tmp_path):
     def outcome(**given):
         [result] = engine.generate([prompt], gs.SamplingParams(**{"max_new_tokens": 24} | given))
         return result, result.hidden_states is None, result.cached_tokens
 
-    engine, prompt = gs.Engine(chatting.model(), chatting.tokenizer()), "Once upon a time, " * 3
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=64)
+    peft.get_peft_model(chatting.model(), config).save_pretrained(tmp_path)
+    engine = gs.Engine(chatting.model(), chatting.tokenizer(), adapters={"mine": tmp_path})
+    prompt = "Once upon a time, " * 3
     plain = outcome()[0]
     first, second, sampled = *plain.token_ids[:2], {"temperature": 1, "seed": 1}
     ending, thinking = {"logit_bias": {chatting.END: 99}}, {"think_end_id": 9, "think_newline_id": 8}
@@ -156,6 +159,7 @@ def test_every_sampling_parameter_changes_the_result():
         "grammar": ('start: "no"', {}),
         "prompt_logprobs": (True, {}),
         "cache_salt": ("mine", {}),
+        "adapter": ("mine", {}),
         "skip_special_tokens": (False, {"logit_bias": {1: 99}}),
     }
     assert cases.keys() == vars(gs.SamplingParams()).keys()

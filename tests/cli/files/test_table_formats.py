@@ -99,7 +99,7 @@ def test_a_table_has_every_column_the_bare_label_and_no_formula(run, output):
 
 
 def test_no_name_cell_or_answer_is_a_formula(run):
-    cells = ["=1+1", "+a", "-a", "@a", "\t=1", " =1", "-2+3", "\uff1d1"]
+    cells = ["=1+1", "+a", "-a", "@a", "\t1", " =1", "-2+3", "\uff1d1"]
     run(save("in.csv", [["prompt", "=name"], *(["a", cell] for cell in cells)], ";"), "out.csv", "--choices", "=a,@b")
     rows = table("out.csv", ";")
     assert [row["'=name"] for row in rows] == [f"'{cell}" for cell in cells]

@@ -159,7 +159,10 @@ def test_a_reply_can_be_read_by_asyncio_and_closing_it_cancels(engine):
         ({"tools": [{"type": "web_search"}]}, "of the type function"),
         ({"tools": TOOLS * 2}, "two functions of one name"),
         ({"tool_choice": "required"}, "tool_choice must be"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "among the tools"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}},
+            "name functions that are among them",
+        ),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set chat_template"),
     ],
 )
