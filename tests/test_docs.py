@@ -103,7 +103,7 @@ def test_the_files_that_the_architecture_page_names_exist():
 
 def test_the_readme_leads_to_every_page():
     linked = {target for _, target, _ in links(ROOT / "README.md")}
-    assert [page.name for page in PAGES if page.resolve() not in linked] == ["README.md"]
+    assert {page.resolve() for page in PAGES} - linked <= {(ROOT / "README.md").resolve()}
 
 
 def test_the_make_targets_that_the_manual_names_exist():

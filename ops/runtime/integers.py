@@ -11,5 +11,5 @@ def round_up(size: int, step: int) -> int:
 
 
 def next_power_of_2(size: int) -> int:
-    """Of a positive size. Triton's own takes microseconds on the host, as its `cdiv` does."""
+    """For 0 it is 2. Triton's own takes microseconds on the host, as its `cdiv` does."""
     return 1 << (size - 1).bit_length()
