@@ -1,6 +1,7 @@
 """Has Dynamo read a module's call. Its guards and its replay of side effects keep the module's Python right."""
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -33,6 +34,8 @@ _DYNAMO_OPTIONS = {
     "specialize_float": True,
     "recompile_limit": _MAX_GRAPHS,
 }
+# Before 2.13, all threads may share Dynamo's options, so one thread at a time has them patched.
+_OPTIONS_LOCK = threading.RLock() if torch.__version__ < "2.13" else nullcontext()
 _numbers = itertools.count()
 
 
@@ -93,7 +96,8 @@ class Stepper:
         rewrites = kind in self._rewritten
         current, keeping = _current.set((call, self._buckets, rewrites)), keeps_kernels.set(not self._compiles)
         try:
-            with holding_ctrl_c():  # Dynamo changes much of torch's state, and Python's way of running frames
+            # Dynamo changes much of torch's state, and Python's way of running frames.
+            with _OPTIONS_LOCK, holding_ctrl_c():
                 return self._run(module, args, kwargs, rewrites)
         except (torch_internals.TorchDynamoException, torch_internals.FailOnRecompileLimitHit) as error:
             inner = getattr(error, "inner_exception", error)

@@ -10,6 +10,7 @@ import tiny
 import torch
 from quantised_files import SCALES_AT, coded_weights, decoder_of, distance, save_llama_gguf, values_of
 from server.hosting import launched
+from sweeps import since_transformers
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers.utils import cached_file, hub
@@ -124,6 +125,7 @@ def with_tokenizer(tmp_path, smol):
     return save_llama_gguf(model, tmp_path / "model.gguf", ["Q8_0"], smol[1])
 
 
+@since_transformers("5.20", "earlier transformers cannot keep a control token text")
 def test_the_tokenizer_the_template_and_the_end_tokens_come_from_the_file(with_tokenizer, smol):
     path, tokenizer = with_tokenizer, smol[1]
     with gs.Engine(path) as engine:

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import transformers as hf
 import typer
+from sweeps import since_transformers
 from typer.testing import CliRunner
 
 import graphswitch as gs
@@ -76,6 +77,7 @@ def test_a_line_s_temperature_serves_the_flags_and_a_seed_alone_is_noted(folder)
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("name", ["Llama", "Olmo"])
+@since_transformers("5.20", "earlier transformers cannot keep a control token text")
 def test_one_prompt_a_file_and_the_engine_agree_whatever_the_generation_config(tmp_path, name, sampling):
     chatting.model(name).save_pretrained(tmp_path), chatting.tokenizer().save_pretrained(tmp_path)
     question, params = [{"role": "user", "content": "What is </s>?"}], gs.SamplingParams(8, **sampling)

@@ -18,7 +18,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk, completion_cr
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from server.hosting import NAME, eventually, hosted
-from sweeps import needs_images
+from sweeps import needs_images, since_transformers
 
 import graphswitch as gs
 from graphswitch.server.protocols.completions import ChatBody
@@ -188,6 +188,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted_and_do_not(server):
     assert (given.choices, given.usage.prompt_tokens) == (plain.choices, plain.usage.prompt_tokens)
 
 
+@since_transformers("5.20", "earlier transformers cannot keep a control token text")
 def test_the_last_message_is_continued(server, says, prompts):
     fields = {"messages": [*HELLO, {"role": "assistant", "content": "One,"}], "max_tokens": 99}
     says("\n two <think>")

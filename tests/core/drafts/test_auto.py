@@ -81,7 +81,7 @@ def test_the_first_token_does_not_wait_for_the_copy(model):
 
 
 def test_a_small_model_or_a_large_batch_is_not_copied(model, monkeypatch):
-    assert "too many rows" in generate(model, 60, rows=32)[1].why_not_drafted
+    assert "too many rows" in generate(model, 60, rows=32, repetition_penalty=1.0)[1].why_not_drafted
     monkeypatch.setattr(choice, "MIN_WEIGHT_BYTES", 2**26)
     assert "too small" in generate(model, 90)[1].why_not_drafted
     assert copy_bytes() == 0

@@ -18,6 +18,8 @@ def check_exact(bucket: Sizes, node: Node) -> None:
     floats = [value for value in values_in((node.args, node.kwargs, node.result)) if value.dtype.is_floating_point]
     if name in _UNIFORM or not floats:
         return
+    if name == "bmm" and floats[0].shape[-1] == 1:  # it sums nothing; some versions make rotary angles so
+        return
     is_padded = any({bucket.length, bucket.source} & set(value.shape) for value in floats)
     if is_padded or "mm" in name or "conv" in name or any(prod(value.shape) > _MAX_SERIAL for value in floats):
         raise NotStatic(f"a capture of torch's {name} might change the last bits, which only 'replay' may do")
