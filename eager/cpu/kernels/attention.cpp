@@ -66,15 +66,19 @@ int64_t list_tiles(const Plan& p, Tile* tiles, bool spans_apart) {
   return next - tiles;
 }
 
-// One step of the online softmax: adds a span's partial to a query's total.
-void merge(const Plan& p, float* total, float* partial) {
-  bool has_new_max = p.maximum(partial) > p.maximum(total);
-  float rescale = exp2(-std::abs(p.maximum(partial) - p.maximum(total)));
-  float old_weight = has_new_max ? rescale : 1, new_weight = has_new_max ? 1 : rescale;
-  for (int64_t i = 0; i < p.value_dim; i += kLanes)
-    store(total + i, fma(load(partial + i), splat(new_weight), load(total + i) * old_weight));
-  p.sum(total) = p.sum(partial) * new_weight + p.sum(total) * old_weight;
-  if (has_new_max) p.maximum(total) = p.maximum(partial);
+// One step of the online softmax: adds a span's partial to a query's total. Which maximum is larger cannot be
+// predicted, so nothing branches on it.
+INLINE void merge(const Plan& p, float* total, float* partial) {
+  const int64_t value_dim = p.value_dim;
+  const Vec old_max = splat(p.maximum(total)), new_max = splat(p.maximum(partial)), one = splat(1);
+  const Ints has_new_max = new_max > old_max;
+  Vec rescale[] = {has_new_max ? old_max - new_max : new_max - old_max};
+  exp2_each(rescale);
+  const Vec old_weight = has_new_max ? rescale[0] : one, new_weight = has_new_max ? one : rescale[0];
+  p.sum(total) = p.sum(partial) * new_weight[0] + p.sum(total) * old_weight[0];
+  p.maximum(total) = (has_new_max ? new_max : old_max)[0];
+  for (int64_t i = 0; i < value_dim; i += kLanes)
+    store(total + i, fma(load(partial + i), new_weight, load(total + i) * old_weight));
 }
 
 // Divides a query's total by its sum, and rounds it into the output.

@@ -116,10 +116,14 @@ inline void softmax(const Plan& p, const Worker& worker, const Tile& tile, const
     p.maximum(partials + i * p.stride) = mask(scores + i * kScoreStride, p.first_seen(position) - span.begin,
                                               p.last_seen(token, position) + 1 - span.begin, width);
   });
-  for (int64_t i = 0, stride = p.stride; i < queries; ++i, partials += stride) {
-    const float shift = p.maximum(partials) == -kInf ? 0 : p.maximum(partials);
-    p.sum(partials) = reduce(exponentiate(scores + i * kScoreStride, width, [shift](Vec x) { return x - shift; }), add);
+  // Each row's sums wait in its spare vector, so that folding them does not hold up the next row.
+  for (int64_t i = 0; i < queries; ++i) {
+    const float maximum = p.maximum(partials + i * p.stride), shift = maximum == -kInf ? 0 : maximum;
+    float* row = scores + i * kScoreStride;
+    store(row + kSpan, exponentiate(row, width, [shift](Vec x) { return x - shift; }));
   }
+  for (int64_t i = 0; i < queries; ++i)
+    p.sum(partials + i * p.stride) = reduce(load(scores + i * kScoreStride + kSpan), add);
   if (p.scales) scale_by(p, worker, tile, span, scores, 1);
 }
 
@@ -161,7 +165,8 @@ void weigh(const Plan& p, const Worker& worker, const Tile& tile, const Span& sp
        some.token += some.tokens, some.position += some.tokens) {
     some.tokens = std::min(p.softmax_tokens, tile.token + tile.tokens - some.token);
     whole.rows = some.tokens * p.group;
-    multiply_panel<Copy>(whole);
+    if (some.token == tile.token) multiply_panel<Copy, PanelPrefetch::upcoming>(whole);
+    else multiply_panel<Copy>(whole);
     softmax(p, worker, some, span, whole.c, partials);
     whole.a += whole.rows * whole.a_stride;
     whole.c += whole.rows * whole.c_stride;
@@ -195,7 +200,7 @@ void sum_values(const Plan& p, const Worker& worker, const Tile& tile, const Spa
     if (!span.copy) multiply_panel<T, PanelPrefetch::upcoming>(part);
     else widen_rows<T>(span.copy + column * copy_stride, copy_stride, part.b, part.b_stride, count, p.value_dim);
   }
-  if (span.copy) multiply_panel<float>(whole);
+  if (span.copy) multiply_panel<float, PanelPrefetch::upcoming>(whole);
 }
 
 // Each of the two matmuls prefetches for the next.

@@ -34,12 +34,6 @@ INLINE void exp2_each(Vec (&x)[Count]) {
   each([&](int i) { x[i] = series[i] * (Vec)((Bits)shifted[i] << 23); });
 }
 
-INLINE float exp2(float x) {
-  Vec one[] = {splat(x)};
-  exp2_each(one);
-  return one[0][0];
-}
-
 // Replaces each of `count` floats, up to a whole vector, with 2 to the power of `exponent(it)`. Returns each lane's
 // sum, which is taken in order.
 template <int Count = kRegisters / 4>
