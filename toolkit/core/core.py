@@ -95,9 +95,11 @@ class EngineCore:
         """Returns the requests that have moved on, or failed."""
         return self.in_turn(self._step)
 
-    def logits(self, model: Model, hidden: Tensor) -> Tensor:
+    def logits(self, model: Model, hidden: Tensor, is_rounded: bool = False) -> Tensor:
         """The output layer of a built-in model. Call it in the core's turn."""
-        logits: Tensor = self.runner.run(model, lambda forward, _: forward.logits(hidden))
+        logits: Tensor = self.runner.run(
+            model, lambda forward, _: forward.rounded_logits(hidden) if is_rounded else forward.logits(hidden)
+        )
         return logits
 
     def warm_up(self, model: Model, max_rows: int, max_length: int, drafts: int = 0) -> None:

@@ -251,6 +251,11 @@ class Head(NamedTuple):
     share: VocabShard | None = None
     exact: Dense | None = None  # the weight that `linear` is a quantised copy of, which scores the best tokens again
 
+    @property
+    def is_one_matmul(self) -> bool:
+        """If so, its logits can be rounded as they are made."""
+        return self.scale == 1 and self.cap is self.share is self.exact is None and not self.linear.adapters
+
 
 class CacheShape(NamedTuple):
     layers: int

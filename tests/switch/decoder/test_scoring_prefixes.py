@@ -11,6 +11,8 @@ import transformers as hf
 import graphswitch as gs
 from graphswitch.core.core import EngineCore
 from graphswitch.core.model_runner import ModelRunner
+from graphswitch.models.forward.decoder import Forward
+from graphswitch.models.parts import Head
 
 KINDS = ["Llama", "Mistral", "Qwen2", "Gemma4", "Mixtral", "DeepseekV3", *tiny.RECURRENT]
 
@@ -35,7 +37,7 @@ def assert_cold_bits(model, inputs, reused, mode="eager", **options):
 @pytest.fixture
 def head_rows(monkeypatch):
     rows, logits = [], EngineCore.logits
-    monkeypatch.setattr(EngineCore, "logits", lambda *args: rows.append(len(args[2])) or logits(*args))
+    monkeypatch.setattr(EngineCore, "logits", lambda *args, **kw: rows.append(len(args[2])) or logits(*args, **kw))
     return rows
 
 
@@ -64,6 +66,20 @@ def test_a_prefix_keeps_its_logits_once_it_has_come_twice(model, head_rows):
     for row in choices():
         score(model, [row])
     assert head_rows == [109, 109, 13, 13]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_logits_are_rounded_as_they_are_made_and_keep_their_bits(monkeypatch, dtype, quantize):
+    def logits():
+        with gs.mode("eager", strict=True, quantize=quantize, prefix_cache=False), torch.no_grad():
+            return model(torch.tensor(tiny.ids(40, 40))).logits
+
+    model, calls, rounded_logits = tiny.llama(dtype), [], Forward.rounded_logits
+    monkeypatch.setattr(Forward, "rounded_logits", lambda *args: calls.append(len(args[1])) or rounded_logits(*args))
+    at_once = logits()
+    monkeypatch.setattr(Head, "is_one_matmul", False)
+    assert torch.equal(at_once, logits()) and at_once.dtype == dtype and calls == [80]
 
 
 def test_writing_to_a_result_spoils_nothing(model):

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphswitch.core.core import EngineCore
 from graphswitch.core.media import Array
 from graphswitch.graphs.memory import huge_empty
-from graphswitch.models.protocol import Model
+from graphswitch.models.loaded import LoadedModel
 
 _CHUNK_BYTES, _MIN_ROWS = 2**25, 128  # of logits at a time, since they are made in float32
 
@@ -23,9 +23,14 @@ class KnownBlock(NamedTuple):
     was_reused: bool
 
 
-def logits_of(core: EngineCore, model: Model, hidden: Tensor, blocks: Sequence[KnownBlock] = ()) -> Tensor:
+def logits_of(core: EngineCore, model: LoadedModel, hidden: Tensor, blocks: Sequence[KnownBlock] = ()) -> Tensor:
     """From [rows, columns, hidden] to [rows, columns, vocab], in the model's dtype."""
     size, states = core.cache.block_size, hidden.flatten(0, 1)
+    if model.decoder.head.is_one_matmul and not _repeats(blocks):
+        # A float32 copy's pages would take as long to fault in as the logits take to compute.
+        return core.in_turn(partial(core.logits, model, states, is_rounded=True)).view(
+            *hidden.shape[:2], model.spec.vocab
+        )
     logits = huge_empty((len(states), model.spec.vocab), hidden.dtype, hidden.device)
     is_left = np.ones(len(states), bool)
     sources: dict[bytes, Tensor] = {}
@@ -59,6 +64,10 @@ def keep_logits(core: EngineCore, logits: Tensor, blocks: Sequence[KnownBlock]) 
     with core.cache.locked():
         for key, start in reversed(list(starts.items())[: kept.limit // flat[:size].nbytes]):
             kept.put(key, flat[start : start + size])
+
+
+def _repeats(blocks: Sequence[KnownBlock]) -> bool:
+    return any(block.was_reused for block in blocks) or len({block.key for block in blocks}) < len(blocks)
 
 
 def _scatter(part: Tensor, places: Array, whole: Tensor) -> None:

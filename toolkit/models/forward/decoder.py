@@ -159,6 +159,10 @@ class Forward:
         logits: Tensor = self.run(logits_of, self.decoder.head, x, query_starts)
         return logits
 
+    def rounded_logits(self, x: Tensor) -> Tensor:
+        """As `logits` and then a cast to x's dtype, for a head that `is_one_matmul`."""
+        return project(x, self.decoder.head.linear, None)
+
     def run(self, part: Callable[..., Any], weights: Any, *args: Any) -> Any:
         return part(weights, *args)
 
