@@ -39,6 +39,7 @@ def main() -> None:
     add_threads(parser)
     parser.add_argument("--only", nargs="+", choices=[part.__name__ for part in parts])
     parser.add_argument("--new-tokens", type=int, default=192, help="the most in an answer")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--settings", nargs="+", default=[""], metavar="TEXT", help="only peers' settings with one")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -52,11 +53,11 @@ def plain_peers(options: argparse.Namespace) -> None:
         times = worker.run(Work(question.prompt, _PLAIN_TOKENS))
         return Decoded(_PLAIN_TOKENS - 1, times[-1] - times[0])
 
-    _compare(options, [settings_of(peer, options.model, options.threads, None) for peer in PEERS], ask)
+    _compare(options, [settings_of(peer, options.model, options.threads, None) for peer in options.peers], ask)
 
 
 def drafting_peers(options: argparse.Namespace) -> None:
-    _compare(options, [drafting_settings_of(peer, options.model, options.threads) for peer in PEERS], _answer)
+    _compare(options, [drafting_settings_of(peer, options.model, options.threads) for peer in options.peers], _answer)
 
 
 def other_work(options: argparse.Namespace) -> None:
