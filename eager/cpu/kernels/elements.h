@@ -56,10 +56,10 @@ void store_elements(Strided to, const Number* from, int64_t count) {
   });
 }
 
-// `to` and `from` have the same dtype.
+// `to` and `from` have the same dtype. An empty tensor may have no address.
 inline void copy_row(Strided to, Strided from, int64_t count) {
   int64_t size = size_of(to.dtype);
-  if (to.step == size && from.step == size) return void(std::memmove(to.data, from.data, count * size));
+  if (count && to.step == size && from.step == size) return void(std::memmove(to.data, from.data, count * size));
   for (int64_t i = 0; i < count; ++i) std::memmove(to.data + i * to.step, from.data + i * from.step, size);
 }
 
