@@ -254,7 +254,8 @@ class Head(NamedTuple):
     @property
     def is_one_matmul(self) -> bool:
         """If so, its logits can be rounded as they are made."""
-        return self.scale == 1 and self.cap is self.share is self.exact is None and not self.linear.adapters
+        has_more = self.cap is not None or self.share is not None or self.exact is not None
+        return self.scale == 1 and not has_more and not self.linear.adapters
 
 
 class CacheShape(NamedTuple):
