@@ -28,9 +28,8 @@ def logits_of(core: EngineCore, model: LoadedModel, hidden: Tensor, blocks: Sequ
     size, states = core.cache.block_size, hidden.flatten(0, 1)
     if model.decoder.head.is_one_matmul and not _repeats(blocks):
         # A float32 copy's pages would take as long to fault in as the logits take to compute.
-        return core.in_turn(partial(core.logits, model, states, is_rounded=True)).view(
-            *hidden.shape[:2], model.spec.vocab
-        )
+        rounded = core.in_turn(partial(core.logits, model, states, is_rounded=True))
+        return rounded.view(*hidden.shape[:2], model.spec.vocab)
     logits = huge_empty((len(states), model.spec.vocab), hidden.dtype, hidden.device)
     is_left = np.ones(len(states), bool)
     sources: dict[bytes, Tensor] = {}
